@@ -1,0 +1,61 @@
+"""What every agent's config offers, and how an agent is found by its kind."""
+
+import abc
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Self
+
+from rollyard.core.config import Section
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.spaces import Spaces
+
+ENTRY_POINT_GROUP = "rollyard.agents"
+
+
+class AgentConfig(Section, abc.ABC):
+    """An agent's settings, and the door to the agent. Its module must not import Keras."""
+
+    kind: str
+    """Which agent: `ppo`."""
+
+    @abc.abstractmethod
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        """A new trainer. `steps` is the run's length, which schedules span."""
+
+    @abc.abstractmethod
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+        """The policy of a trainer that had these weights."""
+
+    @abc.abstractmethod
+    def steps_per_update(self) -> int:
+        """How many steps each environment takes before the agent first learns."""
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        """Raise InputError if these settings cannot work with that environment."""
+
+    def preload(self) -> None:
+        """Import what training needs, at a moment when there is time for it."""
+
+    def schedules(self, fraction: float) -> dict[str, float]:
+        """The values that change as the run goes on, once `fraction` of it is done."""
+        return {}
+
+    def misfits(self, source: Self) -> list[str]:
+        """The keys that keep this agent from starting warm from the weights of `source`."""
+        return []
+
+    def why_inexact(self) -> str | None:
+        """Why training on this machine is not repeatable bit for bit, if it is not."""
+        return None
+
+
+def agent_kinds() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def agent_config_class(kind: str) -> type[AgentConfig]:
+    found: type[AgentConfig] = entry_points(group=ENTRY_POINT_GROUP)[kind].load()
+    return found

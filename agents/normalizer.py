@@ -1,0 +1,55 @@
+"""Running means and variances. They are weights: saved with the policy, frozen in evaluation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from rollyard.core.protocols import Array, Arrays
+
+_CLIP = 10.0
+_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    count: float
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        return cls(0.0, np.zeros(size), np.ones(size))
+
+    @classmethod
+    def from_weights(cls, weights: Arrays, name: str) -> Self:
+        count, mean, variance = (weights[f"{name}.{k}"] for k in ("count", "mean", "variance"))
+        return cls(count.item(), mean, variance)
+
+    def weights(self, name: str) -> Arrays:
+        return {f"{name}.{k}": np.asarray(getattr(self, k)) for k in ("count", "mean", "variance")}
+
+    def including(self, batch: Array) -> Self:
+        """The statistics of all that was seen before, and of `batch [row, size]`."""
+        count = self.count + len(batch)
+        old, new = self.count / count, len(batch) / count
+        shift = batch.mean(axis=0, dtype=np.float64) - self.mean
+        variance = old * self.variance + new * batch.var(axis=0, dtype=np.float64)
+        return type(self)(count, self.mean + new * shift, variance + old * new * shift**2)
+
+    def standardize(self, batch: Array) -> Array:
+        return _clipped((batch - self.mean) * self._precision)
+
+    def scale(self, batch: Array) -> Array:
+        """Without centring: shifting a reward would change what it pays to stay alive."""
+        return _clipped(batch * self._precision)
+
+    @cached_property
+    def _precision(self) -> Array:
+        return np.asarray(1 / np.sqrt(self.variance + _EPSILON))
+
+
+def _clipped(values: Array) -> Array:
+    clipped: Array = np.minimum(np.maximum(values, -_CLIP), _CLIP)  # faster than np.clip
+    return clipped.astype(np.float32)

@@ -1,0 +1,106 @@
+"""PPO's settings, named as Stable-Baselines3 names them."""
+
+import importlib
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from rollyard.agents.config import AgentConfig
+from rollyard.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.spaces import Spaces
+
+
+class PPOConfig(AgentConfig):
+    n_steps: PositiveInt = 256
+    """Steps that each environment takes between updates."""
+    batch_size: int = Field(64, ge=2)
+    """Steps in a minibatch. A remainder is left out of the epoch, a different one each time."""
+    n_epochs: PositiveInt = 10
+    """Passes over the collected steps in one update."""
+    learning_rate: PositiveFloat = 3e-4
+    """Adam's step size."""
+    final_learning_rate: NonNegativeFloat | None = None
+    """If set, the learning rate moves in a straight line to this value at `steps`."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """How far advantages trust sampled rewards over the critic."""
+    clip_range: PositiveFloat = 0.2
+    """How far from 1 the probability ratio may move and still be rewarded."""
+    final_clip_range: NonNegativeFloat | None = None
+    """If set, the clip range moves in a straight line to this value at `steps`."""
+    clip_range_vf: PositiveFloat | None = None
+    """If set, how far the critic's prediction may move in one update."""
+    ent_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    final_ent_coef: NonNegativeFloat | None = None
+    """If set, that weight moves in a straight line to this value at `steps`."""
+    vf_coef: NonNegativeFloat = 0.5
+    """The weight of the critic's loss."""
+    max_grad_norm: PositiveFloat = 0.5
+    """Longer gradients are shortened to this norm."""
+    target_kl: PositiveFloat | None = None
+    """If set, an update ends once a minibatch's KL divergence passes 1.5 times this."""
+    normalize_advantage: bool = True
+    """Standardise the advantages in each minibatch."""
+    normalize_observations: bool = True
+    """Standardise observations, other than images, by their running mean and variance."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+    net_arch: tuple[PositiveInt, ...] = (64, 64)
+    """The widths of the hidden layers. Actor and critic each have their own."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """The hidden layers' activation."""
+    log_std_init: float = 0.0
+    """The first log standard deviation of continuous actions, whose bounds are at -1 and 1."""
+
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        from rollyard.agents.ppo.trainer import PPOTrainer
+
+        return PPOTrainer(self, spaces, experience, seed, steps)
+
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+        from rollyard.agents.ppo.policy import Inputs, PPOPolicy
+
+        return PPOPolicy(Inputs(self, spaces), weights)
+
+    def steps_per_update(self) -> int:
+        return self.n_steps
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        from rollyard.agents.features import Features
+
+        Features(spaces)
+        if self.batch_size > self.n_steps * env_count:
+            raise InputError(
+                f"agent.batch_size: {self.batch_size} is more than the {self.n_steps * env_count} "
+                "steps in an update (agent.n_steps times env.count). Lower it, or raise those."
+            )
+
+    def preload(self) -> None:
+        importlib.import_module("rollyard.agents.ppo.trainer")
+
+    def schedules(self, fraction: float) -> dict[str, float]:
+        ends = {
+            "learning_rate": (self.learning_rate, self.final_learning_rate),
+            "clip_range": (self.clip_range, self.final_clip_range),
+            "ent_coef": (self.ent_coef, self.final_ent_coef),
+        }
+        return {
+            name: start if end is None else start + min(fraction, 1) * (end - start)
+            for name, (start, end) in ends.items()
+        }
+
+    def misfits(self, source: Self) -> list[str]:
+        keys = ("net_arch", "activation", "normalize_observations", "normalize_rewards")
+        return [key for key in keys if getattr(self, key) != getattr(source, key)]
+
+    def why_inexact(self) -> str | None:
+        from rollyard.agents.backend import has_gpu
+
+        return "GPU kernels are not deterministic" if has_gpu() else None

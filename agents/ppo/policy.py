@@ -1,0 +1,98 @@
+"""Acting. A call into TensorFlow costs more than a small network does, so those run in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollyard.agents.features import Features, Image
+from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.ppo.config import PPOConfig
+from rollyard.agents.sampling import allowed_options, choose
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Continuous
+from rollyard.envs.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that determines the network's shape."""
+
+    vector: int
+    images: tuple[Image, ...]
+    hidden: tuple[int, ...]
+    activation: str
+    action: tuple[int, ...]
+    """`(size,)` of a Gaussian's mean, or `(part, option)` of logits."""
+
+    @property
+    def gaussian(self) -> bool:
+        return len(self.action) == 1
+
+
+class Inputs:
+    """Turns observations into the network's inputs, in the same way for acting and learning."""
+
+    def __init__(self, config: PPOConfig, spaces: Spaces) -> None:
+        self.spaces = spaces
+        self.features = features = Features(spaces)
+        self.normalized = config.normalize_observations
+        actions = spaces.actions
+        action = (actions.size,) if isinstance(actions, Continuous) else actions.options.shape
+        self.architecture = Architecture(
+            features.size, features.images, config.net_arch, config.activation, action
+        )
+
+    def __call__(self, observation: Arrays, normalizer: Normalizer) -> Arrays:
+        inputs = self.features.pictures(observation)
+        if self.features.size:
+            vector = self.features.vector(observation)
+            inputs["vector"] = normalizer.standardize(vector) if self.normalized else vector
+        return inputs
+
+
+class PPOPolicy:
+    def __init__(self, inputs: Inputs, weights: Arrays) -> None:
+        architecture = inputs.architecture
+        self._inputs = inputs
+        self._normalizer = Normalizer.from_weights(weights, "observation")
+        self._std = np.exp(weights["spread.log_std"]) if architecture.gaussian else None
+        self._actor = (_keras_actor if architecture.images else _numpy_actor)(architecture, weights)
+
+    def initial_state(self, batch: int) -> Arrays:
+        return {}
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        head = self._actor(self._inputs(observation, self._normalizer))
+        if self._std is None:
+            logits = head.reshape(-1, *self._inputs.architecture.action)
+            allowed = allowed_options(self._inputs.spaces, observation)
+            return choose(logits, allowed, None if deterministic else rng), state
+        if deterministic:
+            return head, state
+        return head + self._std * rng.standard_normal(head.shape, np.float32), state
+
+
+def _numpy_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
+    names = [*(f"actor_{index}" for index in range(len(architecture.hidden))), "action"]
+    *hidden, (kernel, bias) = [(weights[f"{n}.kernel"], weights[f"{n}.bias"]) for n in names]
+    tanh = architecture.activation == "tanh"
+
+    def actor(inputs: Arrays) -> Array:
+        x = inputs["vector"]
+        for hidden_kernel, hidden_bias in hidden:
+            x = x.dot(hidden_kernel) + hidden_bias
+            x = np.tanh(x) if tanh else np.maximum(x, 0)
+        head: Array = x.dot(kernel) + bias
+        return head
+
+    return actor
+
+
+def _keras_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
+    from rollyard.agents.ppo.networks import network_for
+
+    network = network_for(architecture)
+    return network.actor(network.flatten(weights))

@@ -1,0 +1,44 @@
+"""Choosing actions in NumPy, and the policy that chooses at random."""
+
+import numpy as np
+
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Choices, Continuous
+from rollyard.envs.spaces import Spaces
+
+
+def allowed_options(spaces: Spaces, observation: Arrays) -> Array:
+    """`[batch or 1, part, option]`: the options that exist and that the mask permits."""
+    assert isinstance(spaces.actions, Choices)
+    if spaces.mask is None:
+        return spaces.actions.options[None]
+    return spaces.actions.allowed(observation[spaces.mask])
+
+
+def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Array:
+    """`[batch, part]`: a sample from the softmax or, without `rng`, its most likely option."""
+    scores = logits if rng is None else logits + rng.gumbel(size=logits.shape)
+    chosen: Array = np.where(allowed, scores, -np.inf).argmax(axis=-1)
+    return chosen
+
+
+class RandomPolicy:
+    """Uniform over the allowed options, or between the bounds; normal where there are none."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._spaces = spaces
+
+    def initial_state(self, batch: int) -> Arrays:
+        return {}
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        actions, batch = self._spaces.actions, len(next(iter(observation.values())))
+        if isinstance(actions, Continuous):
+            shape = (batch, actions.size)
+            return np.where(
+                actions.bounded, rng.uniform(-1, 1, shape), rng.normal(size=shape)
+            ), state
+        logits = np.zeros((batch, *actions.options.shape))
+        return choose(logits, allowed_options(self._spaces, observation), rng), state

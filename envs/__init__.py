@@ -1,0 +1,1 @@
+"""Building, stepping, checking and restoring environments."""

@@ -1,0 +1,68 @@
+"""The `env` section of a config."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+
+from rollyard.core.config import HOUSEKEEPING, Section
+
+Reduction: TypeAlias = Literal["last", "sum", "mean", "max", "min"]
+BUILT_IN_METRICS = ("return", "length")
+
+
+class WrapperConfig(Section):
+    id: str
+    """`module:callable`. It is given the environment and returns the wrapped one."""
+    kwargs: dict[str, JsonValue] = {}
+    """Further arguments for the callable."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        return {"id": given} if isinstance(given, str) else given
+
+
+class EnvConfig(Section):
+    id: str = Field(min_length=1)
+    """A Gymnasium id, `module:Id-v0` to import the module first, or `module:callable`."""
+    kwargs: dict[str, JsonValue] = {}
+    """Arguments for the environment. `${env:NAME}` in a text is replaced where a step runs."""
+    wrappers: tuple[WrapperConfig, ...] = ()
+    """Wrappers, innermost first: each a `module:callable`, or `{id, kwargs}`."""
+    count: int = Field(8, ge=1, le=4096)
+    """How many environments train side by side."""
+    action_repeat: PositiveInt = 1
+    """Frames for which each action is held. Their rewards are added up."""
+    time_limit: PositiveInt | None = None
+    """Frames after which an episode is truncated, in place of a Gymnasium id's own limit."""
+    action_mask: str | None = None
+    """The observation key (dotted, if nested) that is 1 for each allowed action."""
+    parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
+    """Step the environments one after another, in threads, or in subprocesses."""
+    metrics: Annotated[dict[str, Reduction], HOUSEKEEPING] = {}
+    """`info` keys to report per episode: a list (last value), or key: last|sum|mean|max|min."""
+    restore: Annotated[Literal["auto", "replay", "reset"], HOUSEKEEPING] = "auto"
+    """How episodes in progress resume. `auto` uses `set_state` if it can, and replays if not."""
+    replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000
+    """The most actions of one episode that are kept for replay. A longer one starts anew."""
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _one_wrapper(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _metric_names(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = [given]
+        if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
+            return dict.fromkeys(given, "last")
+        return given
+
+    @field_validator("metrics")
+    @classmethod
+    def _metrics_are_new(cls, metrics: dict[str, Reduction]) -> dict[str, Reduction]:
+        if taken := sorted(metrics.keys() & BUILT_IN_METRICS):
+            raise ValueError(f"{taken[0]} is always reported; give yours another info key")
+        return metrics

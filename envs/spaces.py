@@ -1,0 +1,157 @@
+"""The spaces that Rollyard supports, and their stored form."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from gymnasium import spaces as gs
+
+from rollyard.core.errors import EnvError, InputError, suggest
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Choices, Continuous, actions_of
+from rollyard.envs.observations import Leaf
+
+Space: TypeAlias = gs.Space[Any]
+_LEAVES = (gs.Box, gs.Discrete, gs.MultiDiscrete, gs.MultiBinary)
+_LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
+
+
+@dataclass(frozen=True, eq=False)
+class Spaces:
+    """What an environment shows and takes. Raises InputError for what no agent could use."""
+
+    observation: Space
+    action: Space
+    action_mask: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.action, _LEAVES) or 0 in (self.action.shape or ()):
+            raise InputError(
+                f"The action space {self.action} is not supported. "
+                f"Add a wrapper (env.wrappers) that presents it as a {_LEAF_NAMES}."
+            )
+        names = [leaf.name for leaf in self.leaves]
+        if not names or len(set(names)) < len(names):
+            raise InputError(
+                f"The observation space {self.observation} is not supported: "
+                "it needs at least one entry, and no two with the same dotted path."
+            )
+        if self.action_mask is not None:
+            self._check_mask()
+
+    @functools.cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return tuple(_leaves(self.observation, ()))
+
+    @functools.cached_property
+    def actions(self) -> Continuous | Choices:
+        return actions_of(self.action)
+
+    @functools.cached_property
+    def mask(self) -> str | None:
+        """The name of the leaf that holds the action mask."""
+        return None if self.action_mask is None else f"observation.{self.action_mask}"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "observation": _describe(self.observation),
+            "action": _describe(self.action),
+            "action_mask": self.action_mask,
+        }
+
+    @classmethod
+    def from_description(cls, stored: dict[str, Any]) -> Self:
+        return cls(
+            _rebuild(stored["observation"]), _rebuild(stored["action"]), stored["action_mask"]
+        )
+
+    def require_same(self, other: Self, whose: str) -> None:
+        """Refuse to go on if `other`, which a policy was made for, differs from these."""
+        ours, theirs = self.describe(), other.describe()
+        for part in ours:
+            if ours[part] != theirs[part]:
+                raise InputError(
+                    f"The environment does not fit {whose}: its {part} is "
+                    f"{getattr(self, part)}, but was {getattr(other, part)}."
+                )
+
+    def require_an_action(self, observation: Arrays) -> None:
+        if self.mask and isinstance(self.actions, Choices):
+            allowed = self.actions.allowed(observation[self.mask][None])
+            if not allowed.any(axis=-1).all():
+                raise EnvError(f"{self.mask} allows no action")
+
+    def _check_mask(self) -> None:
+        shapes = {leaf.name: leaf.shape for leaf in self.leaves}
+        if self.mask not in shapes:
+            keys = [name.partition(".")[2] for name in shapes if "." in name]
+            hint = suggest(str(self.action_mask), keys) or "Make the observation a Dict."
+            raise InputError(f"env.action_mask: the observation has no {self.action_mask}. {hint}")
+        if isinstance(self.actions, Continuous):
+            raise InputError("env.action_mask: a Box of actions cannot be masked. Remove the key.")
+        size = int(np.prod(shapes[self.mask]))
+        if size != self.actions.mask_size:
+            raise InputError(
+                f"env.action_mask: {self.action_mask} has {size} entries, "
+                f"but {self.action} needs {self.actions.mask_size}."
+            )
+
+
+def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, gs.Dict | gs.Tuple):
+        children = space.spaces.items() if isinstance(space, gs.Dict) else enumerate(space.spaces)
+        for key, child in children:
+            yield from _leaves(child, (*path, key))
+    elif isinstance(space, _LEAVES):
+        yield Leaf(path, space)
+    else:
+        where = f" at {'.'.join(map(str, path))}" if path else ""
+        raise InputError(
+            f"The observation space {type(space).__name__}{where} is not supported. "
+            f"Add a wrapper (env.wrappers) that turns it into a {_LEAF_NAMES}."
+        )
+
+
+def _describe(space: Space) -> dict[str, Any]:
+    if isinstance(space, gs.Dict):  # pairs, because the order of the keys matters
+        return {"kind": "Dict", "spaces": [[k, _describe(v)] for k, v in space.spaces.items()]}
+    if isinstance(space, gs.Tuple):
+        return {"kind": "Tuple", "spaces": [_describe(child) for child in space.spaces]}
+    shared = {"shape": [int(n) for n in space.shape or ()], "dtype": str(space.dtype)}
+    if isinstance(space, gs.Box):
+        return {"kind": "Box", "low": _bound(space.low), "high": _bound(space.high), **shared}
+    if isinstance(space, gs.Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **shared}
+    if isinstance(space, gs.MultiDiscrete):
+        sizes = {"n": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"kind": "MultiDiscrete", **sizes, **shared}
+    return {"kind": "MultiBinary", **shared}
+
+
+def _bound(bound: Array) -> list[Any]:
+    """Flat; one entry if all are equal; infinities as text, since JSON has none."""
+    flat = bound.ravel()
+    values = flat[:1] if np.all(flat == flat[:1]) else flat
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _rebuild(stored: dict[str, Any]) -> Space:
+    match stored["kind"]:
+        case "Dict":
+            return gs.Dict([(key, _rebuild(child)) for key, child in stored["spaces"]])
+        case "Tuple":
+            return gs.Tuple(map(_rebuild, stored["spaces"]))
+        case "Box":
+            dtype, shape = stored["dtype"], tuple(stored["shape"])
+            low, high = (np.resize(np.array(stored[k], dtype), shape) for k in ("low", "high"))
+            return gs.Box(low, high, shape, dtype)
+        case "Discrete":
+            discrete: Space = gs.Discrete(stored["n"], start=stored["start"])
+            discrete.dtype = np.dtype(stored["dtype"])
+            return discrete
+        case "MultiDiscrete":
+            return gs.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+        case _:
+            return gs.MultiBinary(stored["shape"])

@@ -1,0 +1,1 @@
+"""The Prefect side: the flow, its server, its results and its artifacts."""

@@ -1,0 +1,1 @@
+"""What Rollyard runs on."""

@@ -1,0 +1,100 @@
+"""A store on a local disk or on NFS."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.core.errors import InputError, StoreError
+from rollyard.infra.stores.store import Outage
+
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
+_MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
+
+
+class Directory:
+    root = "/"
+
+    def read(self, key: str) -> bytes | None:
+        with _at(key) as path:
+            try:
+                return path.read_bytes()
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with _at(key) as path, _staged(path, data) as staged:
+            staged.replace(path)
+
+    def create(self, key: str, data: bytes) -> bool:
+        # Unlike a rename, a hard link fails if its name is taken, on NFS too.
+        with _at(key) as path, _staged(path, data) as staged:
+            try:
+                path.hardlink_to(staged)
+            except FileExistsError:
+                return False
+            return True
+
+    def names(self, folder: str) -> list[str]:
+        with _at(folder) as path:
+            try:
+                return [child.name for child in path.iterdir() if not child.name.startswith(".")]
+            except FileNotFoundError:
+                return []
+
+    def delete(self, key: str) -> None:
+        with _at(key) as path, contextlib.suppress(FileNotFoundError):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _at(key: str) -> Iterator[Path]:
+    """The key's path, with whatever goes wrong there turned into one of our errors."""
+    path = Path("/", key)
+    try:
+        yield path
+    except OSError as error:
+        message = f"Cannot use {path}: {error.strerror}."
+        if error.errno in _PASSING:
+            raise Outage(message) from error
+        if error.errno in _MISCONFIGURED:
+            advice = "The store must be a directory that allows writing and hard links."
+            raise InputError(f"{message} {advice}") from error
+        raise StoreError(message) from error
+
+
+@contextlib.contextmanager
+def _staged(path: Path, data: bytes) -> Iterator[Path]:
+    """A hidden file beside `path` that holds `data` durably, ready to be given its name."""
+    _make_folder(path.parent)
+    staged = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with staged.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,111 @@
+"""A folder in a store, with the rules that hold for every kind of store."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self, TypeVar
+
+from rollyard.core.errors import InputError, StoreError
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Outage(StoreError):
+    """A fault that may pass, so that the same request is worth repeating."""
+
+
+class Backend(Protocol):
+    """Whole files by key. A reader never sees part of one, and a write is durable on return."""
+
+    root: str
+    """What stands before a key to make its URI."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, key: str, data: bytes) -> None: ...
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write unless the key exists. Of several racing writers, exactly one succeeds."""
+
+    def names(self, folder: str) -> list[str]: ...
+
+    def delete(self, key: str) -> None:
+        """Remove a file, or a folder with all that it holds, if it exists."""
+
+
+@dataclass(frozen=True)
+class Store:
+    backend: Backend
+    path: str
+    patience: float = 0
+    """For how many seconds one operation is repeated during an outage."""
+    on_wait: Callable[[], None] = field(default=lambda: None, compare=False)
+
+    @property
+    def uri(self) -> str:
+        return self.backend.root + self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def __truediv__(self, key: str) -> Self:
+        return replace(self, path=self._inside(key))
+
+    def key_of(self, uri: str) -> str | None:
+        """The key that `uri` has here, or None if it lies elsewhere."""
+        prefix = self.uri.rstrip("/") + "/"
+        return uri.removeprefix(prefix) if uri.startswith(prefix) else None
+
+    def read(self, key: str) -> bytes | None:
+        return self._persist(lambda: self.backend.read(self._inside(key)))
+
+    def write(self, key: str, data: bytes) -> None:
+        self._persist(lambda: self.backend.write(self._inside(key), data))
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write unless the key exists, and say whether it now holds `data`."""
+        created = self._persist(lambda: self.backend.create(self._inside(key), data))
+        # A conflict may be with our own write, repeated because its reply was lost.
+        return created or self.read(key) == data
+
+    def names(self) -> list[str]:
+        """The files and folders directly in this folder, sorted."""
+        return sorted(self._persist(lambda: self.backend.names(self.path)))
+
+    def delete(self, key: str) -> None:
+        self._persist(lambda: self.backend.delete(self._inside(key)))
+
+    def probe(self) -> None:
+        """Make sure that the store can be written to, and that it honours create-if-absent."""
+        key = f"_probe-{uuid.uuid4().hex}"
+        honoured = self.create(key, b"first") and not self.create(key, b"second")
+        self.delete(key)
+        if not honoured:
+            raise InputError(
+                f"The store {self.uri} ignores If-None-Match, so two writers could mix their "
+                "work. Use a server that supports conditional writes, or a directory."
+            )
+
+    def _inside(self, key: str) -> str:
+        if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
+            raise InputError(f"The path {key!r} does not stay inside {self.uri}.")
+        return f"{self.path}/{key}" if self.path else key
+
+    def _persist(self, operation: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self.patience
+        delay = 0.5
+        while True:
+            try:
+                return operation()
+            except Outage as outage:
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    raise
+                logger.warning("%s Trying again for another %.0f s.", outage, left)
+                self.on_wait()
+                time.sleep(min(delay, left))
+                delay = min(2 * delay, 8)

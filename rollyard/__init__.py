@@ -1,0 +1,40 @@
+"""Reinforcement-learning pipelines that survive preemption.
+
+The names in `__all__` are the public API. They load on first use, so importing this is cheap.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rollyard.core import libraries
+from rollyard.core.errors import InputError, Interrupted, RollyardError
+
+if TYPE_CHECKING:
+    from rollyard.api import load_policy, run
+    from rollyard.tasks.policies import Policy
+    from rollyard.tasks.runs.summary import RunSummary
+
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "Policy",
+    "RollyardError",
+    "RunSummary",
+    "load_policy",
+    "run",
+]
+
+_HOMES = {
+    "Policy": "rollyard.tasks.policies",
+    "RunSummary": "rollyard.tasks.runs.summary",
+    "load_policy": "rollyard.api",
+    "run": "rollyard.api",
+}
+
+libraries.set_defaults()
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,200 @@
+"""The commands. Each imports what it needs late, so that help and errors come at once."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from rollyard.cli.terminal import Terminal
+from rollyard.core.errors import Interrupted, RollyardError
+
+app = typer.Typer(
+    help="Reinforcement-learning pipelines that survive preemption.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Config = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG]... [KEY=VALUE]...", help="Presets and YAML files, then overrides."
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
+]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
+Ref = Annotated[str, typer.Argument(help="RUN (its best), RUN@latest, RUN@STEP, a path or a URI.")]
+Name = Annotated[str | None, typer.Option(help="The run's name. By default, made from the config.")]
+StoreUri = Annotated[
+    str | None,
+    typer.Option(
+        "--store", help="A directory or s3://bucket/prefix. By default ROLLYARD_STORE, else ./runs."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Episodes = Annotated[
+    int | None, typer.Option(min=1, max=100_000, help="By default, the run's rollout.episodes.")
+]
+Seed = Annotated[int | None, typer.Option(min=0, help="Draws the episodes. By default, the run's.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Run the code that a snapshot from outside the store names.")
+]
+
+
+@app.command()
+def run(
+    config: Config = None,
+    name: Name = None,
+    store: StoreUri = None,
+    fresh: Annotated[
+        bool,
+        typer.Option("--fresh", help="Start anew although the run exists. The old one is kept."),
+    ] = False,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Go on although the environment was edited.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Run the pipeline, or resume it."""
+    with Terminal(json) as terminal:
+        from rollyard import api
+        from rollyard.infra.stores import open_store
+
+        plan = api.plan_run(config or [], name, open_store(store), fresh, accept_changes)
+
+        from rollyard.cli import views
+
+        try:
+            with terminal.progress_bars():
+                summary = api.carry_out(plan)
+        except (RollyardError, KeyboardInterrupt) as error:
+            terminal.add_to_error(*views.unfinished(plan, error, fresh))
+            raise
+        terminal.result(*views.summary(summary))
+
+
+@app.command()
+def check(
+    config: Config = None, name: Name = None, store: StoreUri = None, json: Json = False
+) -> None:
+    """Print the resolved config, and try the environment, the agent's fit and the store."""
+    with Terminal(json) as terminal:
+        from rollyard import api
+        from rollyard.infra.stores import open_store
+
+        plan = api.plan_run(config or [], name, open_store(store), False, False)
+
+        from rollyard.cli import views
+        from rollyard.tasks.runs.trial import try_out
+
+        terminal.result(*views.checked(plan, plan.trial or try_out(plan.config)))
+
+
+@app.command()
+def presets(json: Json = False) -> None:
+    """List the configs that ship with Rollyard."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+
+        terminal.result(*views.presets())
+
+
+@app.command("list")
+def list_runs(store: StoreUri = None, json: Json = False) -> None:
+    """List a store's runs, newest last."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.runs.names import Names
+        from rollyard.tasks.runs.summary import summarize_all
+
+        opened = open_store(store)
+        terminal.result(*views.runs(summarize_all(Names(opened).all()), opened.uri))
+
+
+@app.command()
+def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
+    """Show a run's status, scores and evaluations."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.runs.names import Names
+
+        terminal.result(*views.details(Names(open_store(store)).get(name)))
+
+
+@app.command()
+def evaluate(
+    ref: Ref,
+    overrides: Overrides = None,
+    episodes: Episodes = None,
+    seed: Seed = None,
+    store: StoreUri = None,
+    trust: Trust = False,
+    json: Json = False,
+) -> None:
+    """Score a snapshot."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.playback import open_playback
+
+        opened = open_playback(ref, open_store(store), overrides or [], seed, trust)
+        with opened as playback, terminal.progress_bars():
+            score = playback.evaluate(episodes)
+        terminal.result(*views.played(playback.snapshot, score))
+
+
+@app.command()
+def rollout(
+    ref: Ref,
+    overrides: Overrides = None,
+    episodes: Episodes = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many frames.")] = None,
+    videos: Annotated[int | None, typer.Option(min=0, help="How many episodes to film.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(help="An empty folder or S3 prefix. By default, one in ./rollouts."),
+    ] = None,
+    seed: Seed = None,
+    store: StoreUri = None,
+    trust: Trust = False,
+    json: Json = False,
+) -> None:
+    """Play a snapshot, saving every step and some videos."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.playback import open_playback
+
+        opened = open_playback(ref, open_store(store), overrides or [], seed, trust)
+        with opened as playback, terminal.progress_bars():
+            stored = playback.rollout(episodes, steps, videos, out)
+        terminal.result(*views.played(playback.snapshot, stored.manifest.score, stored))
+
+
+@app.command()
+def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
+    """Compare all that a run has committed with its checksums."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.runs import verification
+        from rollyard.tasks.runs.names import Names
+
+        findings = verification.verify(Names(open_store(store)).get(name))
+        terminal.result(*views.verified(name, findings))
+    if findings.problems:
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    def interrupt(number: int, _frame: object) -> None:
+        raise Interrupted(number)
+
+    signal.signal(signal.SIGTERM, interrupt)
+    app(prog_name="rollyard")

@@ -1,0 +1,84 @@
+"""Where a command's words go: the result to standard output, all else to standard error."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+from types import TracebackType
+from typing import Any, Self
+
+import typer
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from rollyard.core.errors import Interrupted, RollyardError
+
+
+class Terminal:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._known: dict[str, Any] = {}
+        self._advice = ""
+        self._errors = Console(stderr=True, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        # Moving the descriptor also catches what native code and subprocesses print.
+        sys.stdout.flush()
+        self._output = os.fdopen(os.dup(1), "w", errors="replace")
+        os.dup2(2, 1)
+        logger = logging.getLogger("rollyard")
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        logger.handlers = [_Handler(self._errors)]
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _traceback: TracebackType | None
+    ) -> None:
+        with self._output:
+            if isinstance(error, KeyboardInterrupt):
+                error = Interrupted(signal.SIGINT)
+            if not isinstance(error, RollyardError):
+                return
+            stopped = isinstance(error, Interrupted)
+            self._errors.print(
+                Text.assemble(("" if stopped else "Error: ", "bold red"), str(error))
+            )
+            if self._advice:
+                self._errors.print(Text(self._advice))
+            if self._as_json:
+                status = "interrupted" if stopped else "failed"
+                self.result({**self._known, "status": status, "error": str(error)}, "")
+            raise typer.Exit(error.exit_code)
+
+    def result(self, data: dict[str, Any], view: RenderableType) -> None:
+        if self._as_json:
+            print(json.dumps(data), file=self._output)
+        else:
+            # A pipe has no width, and a path that is folded cannot be copied.
+            width = None if self._output.isatty() else 10_000
+            Console(
+                file=self._output, width=width, markup=False, highlight=False, emoji=False
+            ).print(view, soft_wrap=isinstance(view, Text))
+
+    def add_to_error(self, known: dict[str, Any], advice: str) -> None:
+        self._known, self._advice = known, advice
+
+    def progress_bars(self) -> contextlib.AbstractContextManager[None]:
+        from rollyard.cli.progress_bars import progress_bars
+
+        return progress_bars(self._errors)
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, so that lines appear above the progress bars."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        self._console.print(Text.assemble((prefix, "yellow"), record.getMessage()))

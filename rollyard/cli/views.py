@@ -1,0 +1,174 @@
+"""Each command's result in two forms: as data for `--json`, and for people."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import yaml
+from rich.console import RenderableType
+from rich.text import Text
+
+from rollyard.core.errors import DamagedError, Interrupted, RollyardError, StallError, StoreError
+from rollyard.tasks.config.presets import preset_description
+from rollyard.tasks.config.presets import presets as preset_files
+from rollyard.tasks.records.manifests import Rollout, Snapshot
+from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.scores import Score
+from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.summary import RunSummary, summarize
+from rollyard.tasks.runs.trial import Trial
+from rollyard.tasks.runs.verification import Findings
+
+View: TypeAlias = tuple[dict[str, Any], RenderableType]
+
+
+def summary(run: RunSummary) -> tuple[dict[str, Any], Text]:
+    exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
+    rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
+    baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
+    score = None if run.mean_return is None else _mean(run.mean_return, run.interval) + baseline
+    facts = [
+        ("run", run.run),
+        ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
+        ("error", run.error),
+        ("exact", exact),
+        ("weights", run.weights_sha256),
+        ("snapshot", run.snapshot),
+        ("return", score),
+        *((name, f"{mean:.5g}") for name, mean in run.metrics.items() if name != "return"),
+        *(("video", video) for video in run.videos),
+    ]
+    return run.model_dump(mode="json"), _facts(facts)
+
+
+def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str, Any], str]:
+    """What is known of a run that an error ended, and how to go on."""
+    try:
+        run = summarize(Run(plan.run.name, plan.run.folder))
+    except RollyardError:  # the store is the trouble, or the run had not been created yet
+        run = None
+    advice = ""
+    if run and run.steps:
+        advice = f"{run.run} is saved at step {run.steps:,}. "
+    passing = isinstance(error, Interrupted | KeyboardInterrupt | StallError | StoreError)
+    if passing and not isinstance(error, DamagedError):
+        without = " without --fresh" if fresh and run else ""
+        advice += f"Run the same command again{without} to resume."
+    return run.model_dump(mode="json") if run else {"run": plan.run.name}, advice.strip()
+
+
+def details(run: Run) -> View:
+    data, text = summary(summarize(run))
+    birth, kept = run.birth.manifest, run.ranking()
+    evaluations = [
+        {
+            "step": evaluation.step,
+            "mean_return": evaluation.score.mean_return,
+            "interval": evaluation.score.interval,
+            "metrics": evaluation.score.means(),
+            "snapshot": (run.folder / "snapshots" / name).uri if name in kept else None,
+        }
+        for name, evaluation in run.evaluations().items()
+    ]
+    rows = []
+    for (name, evaluation), entry in zip(run.evaluations().items(), evaluations, strict=True):
+        means = evaluation.score.means()
+        mean = _mean(means.pop("return"), evaluation.score.interval)
+        others = ", ".join(f"{key} {value:.5g}" for key, value in means.items())
+        mark = "best" if entry["snapshot"] and name == kept[0] else "kept" * (name in kept)
+        rows.append([str(evaluation.step), mean, others, mark])
+    if rows:
+        text += "\n\n" + _table(["step", "evaluation return", "means", "snapshot"], rows).plain
+    return {
+        **data,
+        "evaluations": evaluations,
+        "config": run.state.config,
+        **run.state.model_dump(mode="json", include={"extensions"}),
+        **birth.model_dump(mode="json", include={"origin", "packages", "git"}),
+    }, text
+
+
+def runs(summaries: Sequence[RunSummary], store: str) -> View:
+    rows = [
+        [
+            run.run,
+            run.status,
+            f"{run.steps:,}",
+            "" if run.mean_return is None else f"{run.mean_return:.5g}",
+            f"{run.updated.astimezone():%Y-%m-%d %H:%M}",
+        ]
+        for run in summaries
+    ]
+    table = _table(["run", "status", "steps", "return", "updated"], rows)
+    data = {"runs": [run.model_dump(mode="json") for run in summaries]}
+    return data, table if rows else Text(f"There are no runs in {store}.")
+
+
+def presets() -> View:
+    described = {name: preset_description(path) for name, path in preset_files().items()}
+    data = [{"name": name, "description": text} for name, text in described.items()]
+    return {"presets": data}, _facts(described.items())
+
+
+def checked(plan: Plan, trial: Trial) -> View:
+    """For people, the findings are comments, so that the whole output is a config file."""
+    action = "start" if plan.trial else "report" if plan.finished else "resume"
+    findings = {
+        "run": plan.run.name,
+        "uri": plan.run.folder.uri,
+        "would": action,
+        "observation_space": str(plan.spaces.observation),
+        "action_space": str(plan.spaces.action),
+        "repeatable": trial.repeatable,
+    }
+    config = plan.config.plain()
+    comments = textwrap.indent("".join(f"{k}: {v}\n" for k, v in findings.items()), "# ")
+    text = comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    return {**findings, "config": config}, Text(text.rstrip())
+
+
+def played(
+    snapshot: Stored[Snapshot], score: Score, rollout: Stored[Rollout] | None = None
+) -> View:
+    data = {"snapshot": snapshot.folder.uri, **score.model_dump(mode="json")}
+    facts = [("snapshot", snapshot.folder.uri), ("episodes", str(len(score.returns)))]
+    for name, mean in score.means().items():
+        facts.append((name, _mean(mean, score.interval if name == "return" else None)))
+    if rollout:
+        videos = [(rollout.folder / path).uri for path in rollout.manifest.videos]
+        data |= {"rollout": rollout.folder.uri, "steps": rollout.manifest.frames, "videos": videos}
+        facts += [("steps", f"{rollout.manifest.frames:,}"), ("saved in", rollout.folder.uri)]
+        facts += [("video", video) for video in videos]
+    return data, _facts(facts)
+
+
+def verified(name: str, findings: Findings) -> View:
+    data = {
+        "run": name,
+        "ok": not findings.problems,
+        "files": findings.files,
+        "problems": findings.problems,
+    }
+    return data, Text(
+        "\n".join(findings.problems) or f"All {findings.files} files of {name} are whole."
+    )
+
+
+def _mean(mean: float, interval: tuple[float, float] | None) -> str:
+    return f"{mean:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+
+
+def _facts(facts: Iterable[tuple[str, str | None]]) -> Text:
+    """Not a table, which would fold long paths so that they cannot be copied."""
+    known = [(label, value) for label, value in facts if value is not None]
+    width = max(len(label) for label, _ in known) + 2
+    return Text("\n").join(
+        Text.assemble((label.ljust(width), "bold"), value) for label, value in known
+    )
+
+
+def _table(header: list[str], rows: list[list[str]]) -> Text:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])
+    return Text.assemble((head, "bold"), *(f"\n{line}" for line in lines))

@@ -1,0 +1,66 @@
+"""The base of every config section."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from rollyard.core.errors import suggest
+
+HOUSEKEEPING = "housekeeping"
+"""Marks, through `Annotated`, a field that does not affect learning. All others do."""
+
+
+class Section(BaseModel):
+    """A frozen group of keys, each documented by its docstring."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        ser_json_inf_nan="constants",
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_people_type(cls, given: Any) -> Any:
+        """Let an empty value mean the default and a choice take any case; refuse what is left."""
+        if not isinstance(given, dict):
+            return given
+        values = {}
+        for key, value in given.items():
+            if key not in cls.model_fields:
+                raise cls.refusal(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+            annotation = cls.model_fields[key].annotation
+            if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+                raise cls.refusal(key, f"cannot be {str(value).lower()}: it is not a switch.")
+            if isinstance(value, str) and get_origin(annotation) is Literal:
+                value = value.lower()
+            if value is not None:
+                values[key] = value
+        return values
+
+    @classmethod
+    def refusal(cls, key: str, reason: str) -> ValidationError:
+        """An error to raise in a validator, so that it is reported under the key's full path."""
+        error = PydanticCustomError("refused", "{reason}", {"reason": reason})
+        details = InitErrorDetails(type=error, loc=tuple(key.split(".")), input=None)
+        return ValidationError.from_exception_data(cls.__name__, [details])
+
+    def learning_keys(self, *, defaults: bool = True) -> dict[str, Any]:
+        """The keys that affect learning, by dotted path; optionally without those at default."""
+        return dict(self._learning_keys(defaults))
+
+    def _learning_keys(self, defaults: bool) -> Iterator[tuple[str, Any]]:
+        plain = self.model_dump(mode="json")
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if HOUSEKEEPING in field.metadata:
+                continue
+            if isinstance(value, Section):
+                yield from ((f"{name}.{key}", v) for key, v in value._learning_keys(defaults))
+            elif defaults or value != field.default:
+                yield name, plain[name]

@@ -1,0 +1,61 @@
+"""Errors that Rollyard reports by message. Anything else that is raised is a bug."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class RollyardError(Exception):
+    """A failure whose message names its cause."""
+
+    exit_code = 1
+
+
+class InputError(RollyardError):
+    """The user has to change something: a config key, an argument, a credential."""
+
+    exit_code = 2
+
+
+class EnvError(RollyardError):
+    """The user's environment raised, or returned something that its spaces rule out."""
+
+
+class NonFiniteError(RollyardError):
+    """An observation, a reward or a loss was NaN or infinite."""
+
+
+class StallError(RollyardError):
+    """A step made no progress for `stall_seconds`."""
+
+
+class StoreError(RollyardError):
+    """The store could not be read or written."""
+
+
+class DamagedError(StoreError):
+    """Something committed is missing, or does not match its checksum."""
+
+
+class SupersededError(RollyardError):
+    """A later attempt has taken the run over."""
+
+
+class Interrupted(RollyardError):
+    """A signal stopped the work."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+        self.exit_code = 128 + number
+
+    def __str__(self) -> str:
+        return f"Stopped by {self.signal.name}."
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice to a mistyped word, or lists them all."""
+    known = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(known[:30])}." if known else ""

@@ -1,0 +1,21 @@
+"""Settings that libraries read once, when they are imported. The user's own values win."""
+
+import os
+
+_DEFAULTS = {
+    # Telemetry
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    # Start-up chatter
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    # Keras would otherwise follow a file in the home directory.
+    "KERAS_BACKEND": "tensorflow",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+}
+
+
+def set_defaults() -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,77 @@
+"""The environments in which frozen policies are judged."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rollyard.core.protocols import Episode, Policy
+from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import Lane, ask, open_lanes
+from rollyard.envs.player import Player
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.records.scores import Score
+
+if TYPE_CHECKING:
+    from rollyard.tasks.job import Job
+
+logger = logging.getLogger(__name__)
+_CAP_WITHOUT_A_TIME_LIMIT = 10_000
+
+
+@dataclass(frozen=True)
+class Arena:
+    factory: Factory
+    lanes: list[Lane]
+    spaces: Spaces
+    deterministic: bool
+    max_frames: int
+    tick: Callable[[], None]
+
+    def player(self, policy: Policy, record: bool = False) -> Player:
+        return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
+
+    def score(self, policy: Policy, seed: int, purpose: Purpose, count: int) -> Score:
+        episodes: list[Episode] = []
+        for episode in self.player(policy).play(self.lanes, episode_seeds(seed, purpose, count)):
+            episodes.append(episode)
+            report(Progress("evaluate", len(episodes), count))
+        return self.scored(episodes)
+
+    def scored(self, episodes: list[Episode]) -> Score:
+        score = Score.of(episodes)
+        if score.capped:
+            logger.warning(
+                "%d of %d episodes had not ended after %s frames, and were capped there "
+                "(evaluate.max_frames).",
+                *(score.capped, len(episodes), f"{self.max_frames:,}"),
+            )
+        for name in self.factory.config.metrics:
+            if episodes and name not in score.metrics:
+                logger.warning("env.metrics names %s, but no episode's info held it.", name)
+        return score
+
+
+def episode_seeds(seed: int, purpose: Purpose, count: int | None) -> Iterator[int]:
+    """The same for every snapshot of a run, so that luck in the draw does not rank them."""
+    indices = itertools.count() if count is None else range(count)
+    return (episode_seed(seed, purpose, index) for index in indices)
+
+
+@contextlib.contextmanager
+def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> Iterator[Arena]:
+    env, rules = config.evaluation_env, config.evaluate
+    factory = Factory.of(env)
+    with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
+        ask(lanes[0], "spaces").require_same(spaces, "the policy")
+        cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
+        yield Arena(factory, lanes, spaces, rules.deterministic, cap, tick)
+
+
+def job_arena(job: "Job") -> Arena:
+    return job.resources.enter_context(open_arena(job.config, job.spaces, job.tick))

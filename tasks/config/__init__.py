@@ -1,0 +1,1 @@
+"""A run's config: the model, and reading it from presets, files and overrides."""

@@ -1,0 +1,140 @@
+"""The one config model that the CLI, the Python API and the flows share."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
+from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.core.errors import suggest
+from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
+from rollyard.tasks.config.merging import merged
+
+MOST_EPISODES = 100_000
+
+
+class PrefillConfig(Section):
+    steps: NonNegativeInt = 1000
+    """Frames of random play before training. They count towards `steps`."""
+
+
+class TrainConfig(Section):
+    checkpoint_seconds: PositiveFloat = 60
+    """Seconds of training between checkpoints: the most that a kill can cost."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints are kept."""
+
+
+class EvaluateConfig(Section):
+    every: PositiveInt | None = None
+    """Steps in a round. By default, a tenth of `steps`."""
+    episodes: int = Field(10, ge=1, le=MOST_EPISODES)
+    """Episodes in each evaluation."""
+    deterministic: bool = True
+    """Take the most likely action instead of sampling; also in rollouts and `load_policy`."""
+    metric: str = "return"
+    """What chooses the best snapshot: `return`, `length`, or a key of `env.metrics`."""
+    goal: Literal["max", "min"] = "max"
+    """Whether more of that metric is better, or less."""
+    max_frames: PositiveInt | None = None
+    """Where an evaluation or rollout episode is capped. By default its time limit, else 10,000."""
+    env: dict[str, JsonValue] = {}
+    """Keys of `env` that differ in evaluations and rollouts."""
+
+
+class SnapshotConfig(Section):
+    keep: PositiveInt = 5
+    """How many of the newest snapshots are kept, besides the best."""
+    every: PositiveInt | None = None
+    """If set, the first snapshot at or after each multiple of this step is kept for good."""
+
+
+class RolloutConfig(Section):
+    episodes: int = Field(100, ge=1, le=MOST_EPISODES)
+    """Episodes that give the final score. Every step of them is saved."""
+    videos: NonNegativeInt = 1
+    """How many of those episodes are filmed."""
+
+
+class StopConfig(Section):
+    episodes: PositiveInt | None = None
+    """Stop training after this many training episodes."""
+    target_return: float | None = None
+    """Stop training once an evaluation's mean return reaches this."""
+    seconds: PositiveFloat | None = None
+    """Stop training after this much training time, added up over all attempts."""
+
+
+class RunConfig(Section):
+    env: EnvConfig
+    agent: SerializeAsAny[AgentConfig]
+    steps: Annotated[int, HOUSEKEEPING] = Field(ge=1, le=10**12 - 10**9)
+    """Simulator frames in training environments, prefill included. Raise it to extend a run."""
+    seed: int = Field(0, ge=0, lt=2**64)
+    """The seed that every random stream derives from."""
+    init_from: str | None = None
+    """A snapshot to start from, with its normalisers and critic. Copied at the first start."""
+    stall_seconds: Annotated[PositiveFloat, HOUSEKEEPING] = Field(600, le=10**6)
+    """A step that makes no progress for this long fails, and prints its stacks."""
+    outage_seconds: Annotated[float, HOUSEKEEPING] = Field(120, ge=0)
+    """How long a run waits for a store that has stopped answering."""
+    prefill: PrefillConfig = PrefillConfig()
+    train: Annotated[TrainConfig, HOUSEKEEPING] = TrainConfig()
+    evaluate: Annotated[EvaluateConfig, HOUSEKEEPING] = EvaluateConfig()
+    snapshot: Annotated[SnapshotConfig, HOUSEKEEPING] = SnapshotConfig()
+    rollout: Annotated[RolloutConfig, HOUSEKEEPING] = RolloutConfig()
+    stop: Annotated[StopConfig, HOUSEKEEPING] = StopConfig()
+
+    @property
+    def round_steps(self) -> int:
+        return self.evaluate.every or -(-self.steps // 10)
+
+    @property
+    def evaluation_env(self) -> EnvConfig:
+        env = merged({"env": self.env.model_dump(mode="json")}, {"env": self.evaluate.env})
+        return EnvConfig.model_validate(env["env"])
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _agent_of_its_kind(cls, given: Any) -> Any:
+        if isinstance(given, AgentConfig):
+            return given
+        if not isinstance(given, dict):
+            raise ValueError("must be a section; write agent.kind to choose the agent")
+        kind, kinds = str(given.get("kind") or "").lower(), agent_kinds()
+        if kind not in kinds:
+            problem = f"unknown agent {given['kind']}." if kind else "is required."
+            raise cls.refusal("kind", f"{problem} {suggest(kind, kinds)}")
+        return agent_config_class(kind).model_validate({**given, "kind": kind})
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.steps <= self.prefill.steps:
+            raise self.refusal(
+                "steps",
+                f"{self.steps} leaves nothing to train on, as it includes prefill.steps "
+                f"({self.prefill.steps}). Raise it, or lower that.",
+            )
+        try:
+            metrics = [*BUILT_IN_METRICS, *self.evaluation_env.metrics]
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(["evaluate.env", *map(str, first["loc"])])
+            raise self.refusal(key, first["msg"]) from None
+        if self.evaluate.metric not in metrics:
+            hint = suggest(self.evaluate.metric, metrics)
+            raise self.refusal("evaluate.metric", f"is not listed in env.metrics. {hint}")
+        return self

@@ -1,0 +1,96 @@
+"""From presets, files and overrides to a validated config."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rollyard.core.errors import InputError, suggest
+from rollyard.tasks.config.merging import expanded, merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.yaml_text import SIZE_LIMIT, parse_yaml
+
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+"""A preset's name, a YAML file, a `key.path=value` override, or a mapping."""
+
+_OVERRIDE = re.compile(r"(\w[\w.-]*)\s*=(.*)", re.DOTALL)
+
+
+def combine(sources: Iterable[Source]) -> dict[str, Any]:
+    """Merge from left to right, with the overrides after all else."""
+    combined: dict[str, Any] = {}
+    for source in sorted(sources, key=is_override):
+        combined = merged(combined, _read(source))
+    return combined
+
+
+def validate(given: Mapping[str, Any]) -> RunConfig:
+    try:
+        return RunConfig.model_validate(dict(given))
+    except ValidationError as error:
+        # What is wrong says more than what is missing: it may be the missing key, misspelt.
+        first = min(error.errors(), key=lambda details: details["type"] == "missing")
+        raise InputError(_explain(first)) from None
+
+
+def is_override(source: Source) -> bool:
+    if not isinstance(source, str) or not _OVERRIDE.fullmatch(source):
+        return False
+    return not os.path.isfile(source)  # noqa: PTH113 (Path.is_file raises on a long override)
+
+
+def _read(source: Source) -> dict[str, Any]:
+    if isinstance(source, Mapping):
+        return expanded(source, "The config")
+    name = os.fspath(source)
+    if is_override(source):
+        key, _, text = name.partition("=")
+        return expanded({key.strip(): parse_yaml(text, f"The value of {key}")}, key)
+
+    path = Path(name).expanduser()
+    if not os.path.isfile(path):  # noqa: PTH113
+        path = presets().get(name.lower(), path)
+    try:
+        with path.open("rb") as file:
+            content = parse_yaml(file.read(SIZE_LIMIT + 1), name)
+    except FileNotFoundError:
+        hint = suggest(name, presets())
+        raise InputError(
+            f"{name} is not a file, a preset or a key=value override. {hint}"
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{name} must hold keys and values, such as `steps: 100_000`.")
+    return expanded(content or {}, name)
+
+
+def _explain(details: ErrorDetails) -> str:
+    key = ".".join(map(str, details["loc"]))
+    match details["type"]:
+        case "refused":
+            return f"{key}: {details['msg']}"
+        case "missing":
+            key = {"env": "env.id", "agent": "agent.kind"}.get(key, key)
+            return f"{key} is required. Add {key}=..., or start from one of `rollyard presets`."
+        case "model_type" | "dict_type":
+            advice = f" Write {key}.id=... to name it." if key == "env" else ""
+            return f"{key}: must be a section of keys and values, not {_shown(details)}.{advice}"
+        case "value_error":
+            return f"{key}: {details['msg'].removeprefix('Value error, ')}."
+        case "tuple_type":
+            return f"{key}: must be a list, such as [a, b], not {_shown(details)}."
+        case "string_type" if details["loc"][-1] == "[key]":
+            return f"{key.removesuffix('.[key]')}: keys must be text. Put this one in quotes."
+    reason = details["msg"].replace("Input should", "must").partition(", unable to parse")[0]
+    return f"{key}: {reason}; got {_shown(details)}."
+
+
+def _shown(details: ErrorDetails) -> str:
+    text = repr(details["input"])
+    return text if len(text) <= 60 else text[:57] + "..."

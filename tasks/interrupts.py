@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM, held back until the work can be saved."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+from rollyard.core.errors import Interrupted
+
+# Signals belong to the whole process, and so does this: each one's number and when it came.
+_received: list[tuple[int, float]] = []
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Inside, a signal only makes `pending` true. Nest it wherever a library sets handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.signal(number, _note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if previous[signal.SIGINT] is not _note:
+            _received.clear()
+
+
+def pending() -> bool:
+    return bool(_received)
+
+
+def raise_if_pending() -> None:
+    if _received:
+        raise Interrupted(_received[0][0])
+
+
+def _note(number: int, _frame: FrameType | None) -> None:
+    # Supervisors often deliver one signal twice in a moment; only a person's second try insists.
+    if _received and number == signal.SIGINT and time.monotonic() - _received[0][1] > 0.5:
+        raise Interrupted(number)
+    _received.append((number, time.monotonic()))

@@ -1,0 +1,98 @@
+"""Scoring or rolling out an existing snapshot, outside any run."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from rollyard.core.errors import InputError
+from rollyard.core.seeds import Purpose
+from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.arena import Arena, open_arena
+from rollyard.tasks.config.merging import merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import combine, is_override, validate
+from rollyard.tasks.policies import policy_of
+from rollyard.tasks.records.manifests import Rollout, Snapshot
+from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.scores import Score
+from rollyard.tasks.rollouts import roll_out
+from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+_CHANGEABLE = ("env", "evaluate.deterministic", "evaluate.max_frames", "stall_seconds")
+
+
+@dataclass(frozen=True)
+class Playback:
+    """Plays the seeds of the run's own rollout, which never chose a snapshot, or another seed's."""
+
+    snapshot: Stored[Snapshot]
+    config: RunConfig
+    arena: Arena
+    seed: int
+
+    def evaluate(self, episodes: int | None) -> Score:
+        count = episodes or self.config.rollout.episodes
+        return self.arena.score(policy_of(self.snapshot), self.seed, Purpose.ROLLOUT, count)
+
+    def rollout(
+        self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
+    ) -> Stored[Rollout]:
+        manifest, defaults = self.snapshot.manifest, self.config.rollout
+        name = f"{Path(manifest.run).name}-{manifest.step}-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        folder = open_store(out or f"rollouts/{name}")
+        if folder.names():
+            raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
+        folder.probe()
+        return roll_out(
+            self.arena,
+            self.snapshot,
+            folder,
+            seed=self.seed,
+            episodes=episodes if episodes or frames else defaults.episodes,
+            frames=frames,
+            videos=defaults.videos if videos is None else videos,
+        )
+
+
+@contextlib.contextmanager
+def open_playback(
+    ref: str, store: Store, overrides: Sequence[str], seed: int | None, trust: bool
+) -> Iterator[Playback]:
+    snapshot = find_snapshot(ref, store)
+    config = _overridden(validate(snapshot.manifest.config), overrides)
+    if not trust and store.key_of(snapshot.folder.uri) is None:
+        raise InputError(
+            f"{snapshot.folder.uri} is outside the store {store.uri}, and playing it imports and "
+            f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
+        )
+    spaces = Spaces.from_description(snapshot.manifest.spaces)
+    with (
+        Watchdog(config.stall_seconds, "Playing") as watchdog,
+        open_arena(config, spaces, watchdog.beat) as arena,
+    ):
+        then, now = snapshot.manifest.code, code_fingerprint(arena.factory)
+        if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
+            logger.warning("Changed since this snapshot was made: %s.", ", ".join(edited))
+        yield Playback(snapshot, config, arena, config.seed if seed is None else seed)
+
+
+def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if not is_override(override) or not f"{key}.".startswith(
+            tuple(f"{k}." for k in _CHANGEABLE)
+        ):
+            raise InputError(
+                f"{key} cannot be set for a trained policy. Give key=value for a key of env, "
+                f"or for {', '.join(_CHANGEABLE[1:])}."
+            )
+    as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
+    as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}
+    return validate(merged(as_evaluated, combine(overrides)))

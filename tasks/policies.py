@@ -1,0 +1,53 @@
+"""Policies from snapshots."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rollyard.core import protocols
+from rollyard.core.errors import EnvError, InputError, NonFiniteError
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.config.sources import validate
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
+from rollyard.tasks.records.record import Stored
+
+
+def policy_of(snapshot: Stored[Snapshot]) -> protocols.Policy:
+    """Needs only the installed agent: nothing that the snapshot names is imported."""
+    spaces = Spaces.from_description(snapshot.manifest.spaces)
+    weights = trees.unpack_arrays(snapshot.read(WEIGHTS))
+    return validate(snapshot.manifest.config).agent.policy(spaces, weights)
+
+
+@dataclass(frozen=True)
+class _Memory:
+    arrays: protocols.Arrays
+
+
+class Policy:
+    """A trained policy that acts in its environment's own spaces. `load_policy` makes one."""
+
+    def __init__(
+        self, snapshot: Stored[Snapshot], deterministic: bool | None, seed: int | None
+    ) -> None:
+        self._policy = policy_of(snapshot)
+        self._spaces = Spaces.from_description(snapshot.manifest.spaces)
+        as_evaluated: bool = snapshot.manifest.config["evaluate"]["deterministic"]
+        self._deterministic = as_evaluated if deterministic is None else deterministic
+        self._rng = np.random.default_rng(seed)
+        self.observation_space = self._spaces.observation
+        self.action_space = self._spaces.action
+
+    def act(self, observation: Any, state: Any = None) -> tuple[Any, Any]:
+        """The action for one observation, and the state to pass next; None starts an episode."""
+        try:
+            leaves = {leaf.name: leaf.read(observation) for leaf in self._spaces.leaves}
+            self._spaces.require_an_action(leaves)
+        except (EnvError, NonFiniteError) as error:
+            raise InputError(f"Cannot act: {error}.") from None
+        batch = {name: value[None] for name, value in leaves.items()}
+        memory = self._policy.initial_state(1) if state is None else state.arrays
+        chosen, memory = self._policy.act(batch, memory, self._rng, self._deterministic)
+        return self._spaces.actions.to_env(chosen)[0], _Memory(memory)

@@ -1,0 +1,32 @@
+"""How far a step has come, for whoever is watching: a terminal, or Prefect's UI."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    activity: str
+    done: int
+    total: int
+    mean_return: float | None = None
+    steps_per_second: float | None = None
+
+
+_listeners: ContextVar[tuple[Callable[[Progress], None], ...]] = ContextVar("listeners", default=())
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Progress], None]) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+def report(progress: Progress) -> None:
+    for listener in _listeners.get():
+        listener(progress)

@@ -1,0 +1,95 @@
+"""What a run and each of its steps commit. docs/store.md shows where."""
+
+from typing import Any, ClassVar
+
+from rollyard.tasks.records.record import Manifest, Part
+from rollyard.tasks.records.scores import Score
+
+WEIGHTS = "weights.safetensors"
+STATE = "state.safetensors"
+PROBE = "probe.safetensors"
+METRICS = "metrics.jsonl"
+EPISODES = "episodes.safetensors"
+
+
+class Origin(Part):
+    """The snapshot that a warm start copied."""
+
+    uri: str
+    weights_sha256: str
+
+
+class Birth(Manifest):
+    """What was true when a run first started. Its only file is a warm start's `WEIGHTS`."""
+
+    filename: ClassVar[str] = "run.json"
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    """The learning keys that were not at their defaults."""
+    spaces: dict[str, Any]
+    code: dict[str, str]
+    inputs: dict[str, str]
+    inexact: list[str]
+    origin: Origin | None
+    packages: dict[str, str]
+    git: dict[str, str | bool] | None
+
+
+class Chunk(Manifest):
+    """Consecutive random episodes, in `EPISODES`."""
+
+    episodes: int
+    frames: int
+
+
+class Prefill(Manifest):
+    chunks: list[str]
+    frames: int
+    baseline: Score
+    """Of the random episodes that ended."""
+
+
+class Checkpoint(Manifest):
+    """`WEIGHTS`, `STATE`, the `METRICS` since the checkpoint before, and a `PROBE`."""
+
+    step: int
+    episodes: int
+    seconds: float
+    ends_round: bool
+    machine: dict[str, str]
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.files[WEIGHTS].sha256
+
+
+class Evaluation(Manifest):
+    step: int
+    weights_sha256: str
+    conditions: str
+    """A checksum of the environment and rules of play. Only equal conditions compare."""
+    score: Score
+
+
+class Snapshot(Manifest):
+    """A policy that needs nothing else: `WEIGHTS`, and a `PROBE` of how it acted in training."""
+
+    run: str
+    step: int
+    config: dict[str, Any]
+    spaces: dict[str, Any]
+    code: dict[str, str]
+    score: Score
+
+
+class Rollout(Manifest):
+    """An `episode-N.npz` for each episode, and some `video-N.mp4`."""
+
+    snapshot: str
+    weights_sha256: str
+    frames: int
+    score: Score
+
+    @property
+    def videos(self) -> list[str]:
+        return [file.path for name, file in self.files.items() if name.endswith(".mp4")]

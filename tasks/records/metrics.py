@@ -1,0 +1,74 @@
+"""The curves, as JSON lines and as TensorBoard events.
+
+Rows are published only after the commit that holds them, in files named for their last step.
+So a resumed run neither repeats a row nor leaves a gap, and publishing twice changes nothing.
+"""
+
+import io
+import json
+import re
+import time
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any, TypeAlias
+
+from rollyard.core.protocols import Outcome
+from rollyard.infra.stores import Store
+
+Row: TypeAlias = dict[str, Any]
+"""`step`, `time`, and any number of `group/name: value`."""
+
+
+def row(step: int, **groups: dict[str, float]) -> Row:
+    values = {f"{g}/{name}": v for g, group in groups.items() for name, v in group.items()}
+    return {"step": step, "time": round(time.time(), 3), **values}
+
+
+def episode_means(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    columns: dict[str, list[float]] = {}
+    for outcome in outcomes:
+        values = {"return": outcome["reward"], "length": outcome["frames"], **outcome["metrics"]}
+        for name, value in values.items():
+            columns.setdefault(name, []).append(value)
+    return {name: fmean(column) for name, column in columns.items()}
+
+
+def encode_rows(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def decode_rows(data: bytes) -> list[Row]:
+    return [json.loads(line) for line in data.splitlines()]
+
+
+def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> None:
+    if rows:
+        run.write(f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows))
+        run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", _events(rows))
+
+
+def withdraw_after(run: Store, step: int) -> None:
+    """Take back the rows of work that has to be done again, since its checkpoint is damaged."""
+    for folder in (run / "metrics", run / "tensorboard"):
+        for name in folder.names():
+            if (found := re.search(r"\d{12}", name)) and int(found[0]) > step:
+                folder.delete(name)
+
+
+def read_rows(run: Store) -> list[Row]:
+    folder = run / "metrics"
+    return [row for name in folder.names() for row in decode_rows(folder.read(name) or b"")]
+
+
+def _events(rows: Sequence[Row]) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    writer.write(Event(wall_time=rows[0]["time"], file_version="brain.Event:2").SerializeToString())
+    for row in rows:
+        values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if "/" in tag]
+        event = Event(wall_time=row["time"], step=row["step"], summary={"value": values})
+        writer.write(event.SerializeToString())
+    return buffer.getvalue()

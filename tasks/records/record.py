@@ -1,0 +1,143 @@
+"""JSON records with a format version and a checksum, and the files that they vouch for."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import TypedDict
+
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.infra.stores import Store
+
+FORMAT = 1
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(value: Any) -> str:
+    """The checksum of a JSON value, whatever the order of its keys."""
+    return sha256(json.dumps(value, sort_keys=True).encode())
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Part(BaseModel):
+    """Something that is stored inside a record."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+
+class Record(Part):
+    format: int = FORMAT
+    time: datetime = Field(default_factory=now)
+
+    def encode(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps({**content, "sha256": digest(content)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, uri: str) -> Self:
+        try:
+            content = json.loads(data)
+            if content.pop("sha256") != digest(content):
+                raise ValueError("checksum")
+            if content["format"] > FORMAT:
+                raise InputError(
+                    f"{uri} has format {content['format']}, and this Rollyard reads up to "
+                    f"{FORMAT}. Upgrade Rollyard."
+                )
+            return cls.model_validate(content)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise DamagedError(
+                f"{uri} is damaged: it is not a valid {cls.__name__.lower()}."
+            ) from None
+
+
+class File(Part):
+    path: str
+    """Below the manifest's folder."""
+    sha256: str
+    size: int
+
+
+class Manifest(Record):
+    """Written last and only once: a folder counts as committed when this exists."""
+
+    filename: ClassVar[str] = "manifest.json"
+    files: dict[str, File] = {}
+
+
+class Ref(TypedDict):
+    """What steps hand each other: a committed folder, and the checksum of its manifest."""
+
+    uri: str
+    sha256: str
+
+
+M = TypeVar("M", bound=Manifest)
+
+
+@dataclass(frozen=True)
+class Stored(Generic[M]):
+    folder: Store
+    manifest: M
+    sha256: str
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(uri=self.folder.uri, sha256=self.sha256)
+
+    def read(self, name: str) -> bytes:
+        file = self.manifest.files[name]
+        data = self.folder.read(file.path)
+        if data is None or sha256(data) != file.sha256:
+            problem = "it is missing" if data is None else "it does not match its checksum"
+            raise DamagedError(f"{self.folder.uri}/{file.path} is damaged: {problem}.")
+        return data
+
+    def verify(self) -> Self:
+        for name in self.manifest.files:
+            self.read(name)
+        return self
+
+
+def find(folder: Store, kind: type[M]) -> Stored[M] | None:
+    """What is committed in the folder, if anything is."""
+    data = folder.read(kind.filename)
+    if data is None:
+        return None
+    return Stored(folder, kind.decode(data, f"{folder.uri}/{kind.filename}"), sha256(data))
+
+
+def load(folder: Store, kind: type[M], checksum: str | None = None) -> Stored[M]:
+    """What has to be committed in the folder."""
+    stored = find(folder, kind)
+    if stored is None or checksum not in (None, stored.sha256):
+        problem = "it is missing" if stored is None else "it is not the one that was committed"
+        raise DamagedError(f"{folder.uri}/{kind.filename} is damaged: {problem}.")
+    return stored
+
+
+def write_files(folder: Store, contents: Mapping[str, bytes], below: str = "") -> dict[str, File]:
+    files = {}
+    for name, data in contents.items():
+        path = f"{below}/{name}" if below else name
+        folder.write(path, data)
+        files[name] = File(path=path, sha256=sha256(data), size=len(data))
+    return files
+
+
+def commit(folder: Store, manifest: M) -> Stored[M]:
+    """Commit the folder. If another writer was first, theirs stands, and is returned."""
+    data = manifest.encode()
+    if folder.create(manifest.filename, data):
+        return Stored(folder, manifest, sha256(data))
+    return load(folder, type(manifest))

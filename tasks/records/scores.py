@@ -1,0 +1,60 @@
+"""The results of some episodes, with their statistics."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+
+from rollyard.core.protocols import Episode
+from rollyard.core.seeds import generator
+from rollyard.tasks.records.record import Part
+
+_RESAMPLES = 2000
+
+
+class Score(Part):
+    mean_return: float | None
+    interval: tuple[float, float] | None
+    """A 95% percentile-bootstrap interval of the mean return, given two episodes or more."""
+    returns: list[float]
+    lengths: list[int]
+    seeds: list[int]
+    metrics: dict[str, list[float | None]]
+    """The user's own; None for an episode that never reported the key."""
+    capped: int
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        outcomes = [episode["outcome"] for episode in episodes]
+        returns = [outcome["reward"] for outcome in outcomes]
+        names = sorted({name for outcome in outcomes for name in outcome["metrics"]})
+        return cls(
+            mean_return=fmean(returns) if returns else None,
+            interval=_interval(returns) if len(returns) > 1 else None,
+            returns=returns,
+            lengths=[outcome["frames"] for outcome in outcomes],
+            seeds=[outcome["seed"] for outcome in outcomes],
+            metrics={name: [o["metrics"].get(name) for o in outcomes] for name in names},
+            capped=sum(episode["capped"] for episode in episodes),
+        )
+
+    def means(self) -> dict[str, float]:
+        """Of `return`, `length` and the user's metrics, over the episodes that reported each."""
+        columns: dict[str, Sequence[float | None]] = {
+            "return": self.returns,
+            "length": self.lengths,
+            **self.metrics,
+        }
+        return {
+            name: fmean(value for value in column if value is not None)
+            for name, column in columns.items()
+            if column
+        }
+
+
+def _interval(values: Sequence[float]) -> tuple[float, float]:
+    rng, sample = generator(0, "bootstrap"), np.array(values)
+    means = [sample[rng.integers(len(sample), size=len(sample))].mean() for _ in range(_RESAMPLES)]
+    low, high = np.percentile(means, [2.5, 97.5]).tolist()
+    return low, high

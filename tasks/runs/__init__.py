@@ -1,0 +1,1 @@
+"""Finding, starting, describing and verifying runs."""

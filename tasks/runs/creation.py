@@ -1,0 +1,65 @@
+"""Committing a new run."""
+
+import logging
+
+from rollyard.core.errors import InputError
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.records.manifests import WEIGHTS, Birth, Origin, Snapshot
+from rollyard.tasks.records.record import Stored, commit, write_files
+from rollyard.tasks.runs import provenance
+from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.trial import Trial
+
+logger = logging.getLogger(__name__)
+
+
+def warm_source(config: RunConfig, spaces: Spaces, store: Store) -> Stored[Snapshot] | None:
+    """The snapshot that `init_from` names, if the new run can start from it."""
+    if config.init_from is None:
+        return None
+    try:
+        source = find_snapshot(config.init_from, store)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    whose = f"init_from ({config.init_from})"
+    spaces.require_same(Spaces.from_description(source.manifest.spaces), whose)
+    agent = RunConfig.model_validate(source.manifest.config).agent
+    misfits = config.agent.misfits(agent) if agent.kind == config.agent.kind else ["kind"]
+    if misfits:
+        needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)
+        raise InputError(f"The agent does not fit {whose}. Set {needed}.")
+    return source.verify()
+
+
+def create(
+    run: Run, config: RunConfig, trial: Trial, code: dict[str, str], source: Stored[Snapshot] | None
+) -> None:
+    """If another process creates the run at the same moment, the first one's stands."""
+    files, origin, inexact = {}, None, []
+    if source:
+        checksum = source.manifest.files[WEIGHTS].sha256
+        origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
+        files = write_files(run.folder, {WEIGHTS: source.read(WEIGHTS)}, f"origin/{checksum[:12]}")
+    if not trial.repeatable:
+        inexact = ["the environment ignores its seed"]
+        logger.warning(
+            "%s played differently twice from one seed, so this run cannot be repeated exactly. "
+            "Call super().reset(seed=seed), and draw from self.np_random.",
+            config.env.id,
+        )
+    birth = Birth(
+        files=files,
+        config=config.plain(),
+        identity=config.learning_keys(defaults=False),
+        spaces=trial.spaces.describe(),
+        code=code,
+        inputs=trial.inputs,
+        inexact=inexact,
+        origin=origin,
+        packages=provenance.packages(),
+        git=provenance.git_commit(),
+    )
+    commit(run.folder, birth)

@@ -1,0 +1,44 @@
+"""Where and with what a run was made."""
+
+import contextlib
+import os
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+_NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+
+
+def packages() -> dict[str, str]:
+    installed = {found.name: found.version for found in metadata.distributions() if found.name}
+    return {"python": platform.python_version(), **dict(sorted(installed.items()))}
+
+
+def git_commit() -> dict[str, str | bool] | None:
+    """Of the working directory, if that is in a repository."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=20).decode()
+
+    try:
+        commit = git("rev-parse", "HEAD").strip()
+        return {"commit": commit, "dirty": bool(git("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def machine() -> dict[str, str]:
+    """All that may change how floating-point results round."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = {"CPU": platform.machine(), "cores": str(cores)}
+    with contextlib.suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            facts["CPU"] = model[1]
+    for name in _NUMERIC_PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[name] = metadata.version(name)
+    return facts | {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}

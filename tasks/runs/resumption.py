@@ -1,0 +1,88 @@
+"""What a repeated command may change about an existing run."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.envs.fingerprint import checksum
+from rollyard.tasks.config.merging import expanded, merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.records.log import Entry, Extension
+from rollyard.tasks.records.manifests import Checkpoint, Rollout
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool) -> Entry:
+    """The run's state with what the command changes; InputError if it may not change that."""
+    state, stored = run.state, run.config
+    step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
+    config = _with_stored_learning(run, asked)
+    if state.status == "completed" and config.steps < stored.steps and config.steps <= step:
+        logger.warning("%s has already trained for %s steps.", run.name, f"{step:,}")
+        config = config.model_copy(update={"steps": stored.steps})
+    inputs = current_inputs(run)
+    changes: dict[str, Any] = {"config": config.plain(), "code": code, "inputs": inputs}
+
+    if edited := ", ".join(_differing(state.code | state.inputs, code | inputs)):
+        if not accept_changes:
+            raise InputError(
+                f"The environment of {run.name} has changed since it last ran: {edited}. "
+                "Add --fresh to start anew (the old run is kept), "
+                "or --accept-changes to go on with the changed environment."
+            )
+        changes["inexact"] = [*state.inexact, f"{edited} changed at step {step:,}"]
+    if config.steps != stored.steps:
+        extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
+        changes["extensions"] = [*state.extensions, extension]
+    return state.model_copy(update=changes)
+
+
+def current_inputs(run: Run) -> dict[str, str]:
+    return {path: checksum(Path(path)) for path in run.state.inputs}
+
+
+def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
+    state = run.state
+    if resumed != state or state.status != "completed" or not state.rollout:
+        return False
+    try:
+        run.follow(state.checkpoints[-1], Checkpoint).verify()
+        run.follow(state.rollout, Rollout)
+    except DamagedError:
+        return False
+    return True
+
+
+def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
+    before = config.agent.schedules(extension.at_step / extension.old_steps)
+    after = config.agent.schedules(extension.at_step / extension.new_steps)
+    for name in _differing(before, after):
+        logger.warning(
+            "Schedules span `steps`, so agent.%s jumps from %.3g to %.3g.",
+            *(name, before[name], after[name]),
+        )
+
+
+def _with_stored_learning(run: Run, asked: RunConfig) -> RunConfig:
+    old, new = run.config.learning_keys(), asked.learning_keys()
+    if old == new:
+        return asked
+    if asked.learning_keys(defaults=False) == run.birth.manifest.identity:
+        # The command is the same, and only a release's defaults have moved: the run keeps its own.
+        return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
+    differences = "; ".join(
+        f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
+        for key in _differing(old, new)
+    )
+    raise InputError(
+        f"{run.name} exists with other settings that affect learning: {differences}. "
+        "Restore them, choose another --name, or add --fresh."
+    )
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key in sorted(old | new) if old.get(key) != new.get(key)]

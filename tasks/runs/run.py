@@ -1,0 +1,96 @@
+"""A run's folder in a store, and reading what is committed there."""
+
+import functools
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollyard.core.errors import DamagedError
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.records.log import Attempt, Entry, Link, Log
+from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
+from rollyard.tasks.records.record import M, Stored, digest, find, load
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Store
+    _evaluations: dict[str, Evaluation] = field(default_factory=dict)
+
+    @functools.cached_property
+    def birth(self) -> Stored[Birth]:
+        return load(self.folder, Birth)
+
+    @functools.cached_property
+    def log(self) -> Log:
+        return Log(self.folder / "log")
+
+    @property
+    def state(self) -> Entry:
+        """The newest log entry or, if the run was stopped before its first, what that would say."""
+        if self.log.head:
+            return self.log.head
+        birth = self.birth.manifest
+        shared = birth.model_dump(include={"time", "config", "code", "inputs", "inexact"})
+        return Entry(status="interrupted", attempt=Attempt(id="", host="", pid=0), **shared)
+
+    @property
+    def config(self) -> RunConfig:
+        return RunConfig.model_validate(self.state.config)
+
+    def record(self, **changes: Any) -> None:
+        self.log.append(self.state.model_copy(update=changes))
+
+    def link(self, stored: Stored[Any]) -> Link:
+        return Link(path=str(self.folder.key_of(stored.folder.uri)), sha256=stored.sha256)
+
+    def follow(self, link: Link, kind: type[M]) -> Stored[M]:
+        return load(self.folder / link.path, kind, link.sha256)
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """For display: the newest whose manifest can be read. Its files are not checked."""
+        for link in reversed(self.state.checkpoints):
+            try:
+                return self.follow(link, Checkpoint).manifest
+            except DamagedError as error:
+                logger.warning("%s", error)
+        return None
+
+    def conditions(self) -> str:
+        """A checksum of all that makes two evaluations of this run incomparable."""
+        config, state = self.config, self.state
+        rules = [config.evaluate.deterministic, config.evaluate.max_frames]
+        env = config.evaluation_env.learning_keys(defaults=False)
+        return digest([env, rules, state.code, state.inputs])
+
+    def evaluations(self) -> dict[str, Evaluation]:
+        """By name, which is also their snapshots' name; in the order of their steps."""
+        folder = self.folder / "evaluations"
+        for name in folder.names():
+            try:
+                if name not in self._evaluations and (found := find(folder / name, Evaluation)):
+                    self._evaluations[name] = found.manifest
+            except DamagedError as error:
+                logger.warning("%s It is left out.", error)
+        return dict(
+            sorted(self._evaluations.items(), key=lambda item: (item[1].step, item[1].time))
+        )
+
+    def ranking(self) -> list[str]:
+        """The snapshots that are kept, best first. Of equals, the one trained longer wins."""
+        rules, conditions = self.config.evaluate, self.conditions()
+        evaluations = self.evaluations()
+
+        def merit(name: str) -> tuple[bool, bool, float, float, int]:
+            evaluation = evaluations[name]
+            means = evaluation.score.means()
+            value = means.get(rules.metric, 0) * (1 if rules.goal == "max" else -1)
+            comparable = evaluation.conditions == conditions
+            return comparable, rules.metric in means, value, means["return"], evaluation.step
+
+        kept = set((self.folder / "snapshots").names())
+        return sorted((name for name in evaluations if name in kept), key=merit, reverse=True)

@@ -1,0 +1,130 @@
+"""A run at a glance."""
+
+import logging
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict
+
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.tasks.records.manifests import Prefill, Rollout
+from rollyard.tasks.records.record import find
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+class RunSummary(BaseModel):
+    """What `rollyard.run` returns, and what `run --json` and `show --json` print."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    run: str
+    """The run's name."""
+    uri: str
+    """Its folder in the store."""
+    status: str
+    """`running`, `interrupted`, `failed` or `completed`."""
+    updated: datetime
+    """When it last committed."""
+    env: str
+    """`env.id`."""
+    agent: str
+    """`agent.kind`."""
+    steps: int = 0
+    """The newest checkpoint's step."""
+    target_steps: int
+    """The config's `steps`."""
+    episodes: int = 0
+    """Training episodes up to the newest checkpoint."""
+    stopped_by: str | None
+    """The rule that ended training: `steps`, `episodes`, `target_return` or `seconds`."""
+    exact: bool
+    """Whether an unbroken run would have given the same weights, as far as can be told."""
+    inexact_reasons: list[str]
+    """Why not."""
+    weights_sha256: str | None = None
+    """The checksum of the newest checkpoint's weights file."""
+    snapshot: str | None = None
+    """The best snapshot's URI."""
+    baseline_return: float | None = None
+    """The mean return of the random episodes that ended during prefill."""
+    mean_return: float | None = None
+    """The rollout's mean return."""
+    interval: tuple[float, float] | None = None
+    """Its 95% bootstrap interval."""
+    metrics: dict[str, float] = {}
+    """The rollout's means of return, length and the keys in `env.metrics`."""
+    rollout: str | None = None
+    """The rollout's URI."""
+    videos: list[str] = []
+    """The URIs of its videos."""
+    error: str | None
+    """What ended the last attempt, if it did not complete."""
+
+
+def summarize(run: Run) -> RunSummary:
+    state = run.state
+    killed = state.status == "running" and state.attempt.is_known_dead()
+    on_time = ["it stopped on wall time"] if state.stopped_by == "seconds" else []
+    inexact = state.inexact + on_time
+    summary = RunSummary(
+        run=run.name,
+        uri=run.folder.uri,
+        status="interrupted" if killed else state.status,
+        updated=state.time,
+        env=state.config["env"]["id"],
+        agent=state.config["agent"]["kind"],
+        target_steps=state.config["steps"],
+        stopped_by=state.stopped_by,
+        exact=not inexact,
+        inexact_reasons=inexact,
+        error=state.error,
+    )
+    for part in (_training, _baseline, _result):
+        try:
+            summary = summary.model_copy(update=part(run))
+        except DamagedError as error:
+            logger.warning("%s", error)
+    return summary
+
+
+def summarize_all(runs: list[Run]) -> list[RunSummary]:
+    """Newest last. A run that cannot be read does not hide the others."""
+    summaries = []
+    for run in runs:
+        try:
+            summaries.append(summarize(run))
+        except (DamagedError, InputError) as error:
+            logger.warning("%s", error)
+    return sorted(summaries, key=lambda summary: summary.updated)
+
+
+def _training(run: Run) -> dict[str, object]:
+    if not (newest := run.newest_checkpoint()):
+        return {}
+    return {
+        "steps": newest.step,
+        "episodes": newest.episodes,
+        "weights_sha256": newest.weights_sha256,
+    }
+
+
+def _baseline(run: Run) -> dict[str, object]:
+    prefill = find(run.folder / "prefill", Prefill)
+    return {"baseline_return": prefill.manifest.baseline.mean_return} if prefill else {}
+
+
+def _result(run: Run) -> dict[str, object]:
+    snapshots = run.folder / "snapshots"
+    if not run.state.rollout:
+        return {"snapshot": next(((snapshots / name).uri for name in run.ranking()), None)}
+    stored = run.follow(run.state.rollout, Rollout)
+    rollout = stored.manifest
+    return {
+        "snapshot": (snapshots / rollout.snapshot).uri,
+        "mean_return": rollout.score.mean_return,
+        "interval": rollout.score.interval,
+        "metrics": rollout.score.means(),
+        "rollout": stored.folder.uri,
+        "videos": [(stored.folder / path).uri for path in rollout.videos],
+    }

@@ -1,0 +1,66 @@
+"""Reading all that a run has committed, and comparing it with its checksums."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollyard.core.errors import DamagedError
+from rollyard.tasks.records import manifests
+from rollyard.tasks.records.record import Manifest, Stored, find, load
+from rollyard.tasks.runs.run import Run
+
+_FOLDERS: dict[str, type[Manifest]] = {
+    "evaluations": manifests.Evaluation,
+    "snapshots": manifests.Snapshot,
+    "rollouts": manifests.Rollout,
+}
+
+
+@dataclass
+class Findings:
+    files: int = 0
+    problems: list[str] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        self.files += 1
+        try:
+            yield
+        except DamagedError as error:
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
+
+    def check_files(self, stored: Stored[Any] | None) -> None:
+        if stored:
+            for name in stored.manifest.files:
+                with self.checking():
+                    stored.read(name)
+
+
+def verify(run: Run) -> Findings:
+    """A folder without a manifest is an upload that was cut short, and no fault."""
+    findings = Findings()
+    with findings.checking():
+        findings.check_files(run.birth)
+    for slot in range(max(run.log.slots(), default=-1) + 1):
+        with findings.checking():
+            run.log.read(slot)
+    with findings.checking():
+        if prefill := find(run.folder / "prefill", manifests.Prefill):
+            for chunk in prefill.manifest.chunks:
+                with findings.checking():
+                    findings.check_files(load(prefill.folder / chunk, manifests.Chunk))
+    for folder, kind in _FOLDERS.items():
+        for name in (run.folder / folder).names():
+            with findings.checking():
+                findings.check_files(find(run.folder / folder / name, kind))
+    if head := run.log.head:
+        for link in head.checkpoints:
+            with findings.checking():
+                findings.check_files(run.follow(link, manifests.Checkpoint))
+        if head.rollout:
+            with findings.checking():
+                best = run.follow(head.rollout, manifests.Rollout).manifest.snapshot
+                load(run.folder / "snapshots" / best, manifests.Snapshot)
+    return findings

@@ -1,0 +1,72 @@
+"""Prefill: random play, for observation statistics and a baseline."""
+
+import itertools
+import logging
+import time
+
+from rollyard.agents.sampling import RandomPolicy
+from rollyard.core.errors import Interrupted
+from rollyard.core.protocols import Episode
+from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import Lane, open_lanes
+from rollyard.envs.player import Player
+from rollyard.infra.stores import Store
+from rollyard.tasks.job import Job
+from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
+from rollyard.tasks.records.record import Ref, Stored, commit, write_files
+from rollyard.tasks.records.scores import Score
+
+logger = logging.getLogger(__name__)
+_CHUNK_BYTES = 64 * 2**20
+_CHUNK_EPISODES = 2000
+
+
+def prefill(job: Job) -> Ref:
+    folder = job.run.folder / "prefill"
+    if done := job.done(folder, Prefill):
+        return done.ref
+
+    chunks: list[str] = []
+    episodes: list[Episode] = []
+    frames = 0
+    with open_lanes(Factory.of(job.config.env), 1) as [lane]:
+        while frames < job.config.prefill.steps:
+            place = folder / f"{len(episodes):09d}"
+            chunk = job.done(place, Chunk) or _play_chunk(job, lane, place, len(episodes), frames)
+            chunks.append(place.name)
+            frames += chunk.manifest.frames
+            episodes += [
+                Episode(outcome=episode["outcome"], capped=episode["capped"])
+                for episode in trees.unpack(chunk.read(EPISODES))
+            ]
+    baseline = Score.of([episode for episode in episodes if not episode["capped"]])
+    if baseline.mean_return is not None:
+        logger.info("Random play returns %.5g.", baseline.mean_return)
+    return commit(folder, Prefill(chunks=chunks, frames=frames, baseline=baseline)).ref
+
+
+def _play_chunk(job: Job, lane: Lane, folder: Store, first: int, frames: int) -> Stored[Chunk]:
+    """Play from episode `first` on, until it is time to save."""
+    config = job.config
+    goal = config.prefill.steps
+    player = Player(RandomPolicy(job.spaces), job.spaces, False, goal, True, job.tick)
+    seeds = (episode_seed(config.seed, Purpose.TRAIN, "prefill", i) for i in itertools.count(first))
+    due = time.monotonic() + config.train.checkpoint_seconds
+    episodes: list[Episode] = []
+    played = size = 0
+    try:
+        for episode in player.play_for(lane, seeds, goal - frames):
+            episodes.append(episode)
+            played += episode["outcome"]["frames"]
+            size += sum(array.nbytes for array in episode["steps"].values())
+            report(Progress("prefill", frames + played, goal))
+            if size > _CHUNK_BYTES or len(episodes) == _CHUNK_EPISODES or time.monotonic() > due:
+                break
+    except Interrupted:
+        if not episodes:
+            raise  # otherwise they are saved first, and the next tick raises again
+    files = write_files(folder, {EPISODES: trees.pack(episodes)}, job.attempt)
+    return commit(folder, Chunk(files=files, episodes=len(episodes), frames=played))

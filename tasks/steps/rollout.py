@@ -1,0 +1,41 @@
+"""Rollout: the best snapshot on fresh seeds, for a score that its selection has not inflated."""
+
+import logging
+
+from rollyard.core.errors import DamagedError
+from rollyard.tasks.arena import job_arena
+from rollyard.tasks.job import Job
+from rollyard.tasks.records.manifests import Rollout, Snapshot
+from rollyard.tasks.records.record import Ref, Stored, digest, load
+from rollyard.tasks.rollouts import roll_out
+from rollyard.tasks.stopping import stop_rule
+
+logger = logging.getLogger(__name__)
+
+
+def rollout(job: Job, last_snapshot: Ref) -> Ref:
+    """Completes the run."""
+    config, best = job.config, _best(job)
+    step = job.open(last_snapshot, Snapshot).manifest.step
+    settings = [best.folder.name, config.rollout.model_dump(), config.evaluation_env.metrics]
+    folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
+    stored = job.done(folder, Rollout) or roll_out(
+        job.warm(job_arena),
+        best,
+        folder,
+        seed=config.seed,
+        episodes=config.rollout.episodes,
+        videos=config.rollout.videos,
+        below=job.attempt,
+    )
+    job.run.record(status="completed", rollout=job.run.link(stored), stopped_by=stop_rule(job))
+    return stored.ref
+
+
+def _best(job: Job) -> Stored[Snapshot]:
+    for name in job.run.ranking():
+        try:
+            return load(job.run.folder / "snapshots" / name, Snapshot).verify()
+        except DamagedError as error:
+            logger.warning("%s Falling back to the next best snapshot.", error)
+    raise DamagedError(f"{job.run.name} has no snapshot that is whole.")

@@ -1,0 +1,51 @@
+"""Snapshot: the evaluated policy, on its own, and shown to act as it did in training."""
+
+from rollyard.tasks import probes
+from rollyard.tasks.job import Job
+from rollyard.tasks.policies import policy_of
+from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Evaluation, Snapshot
+from rollyard.tasks.records.record import Ref, Stored, commit, write_files
+
+
+def snapshot(job: Job, evaluation: Ref) -> Ref:
+    evaluated = job.open(evaluation, Evaluation)
+    stored = job.done(job.run.folder / "snapshots" / evaluated.folder.name, Snapshot)
+    stored = stored or _write(job, evaluated)
+    _apply_retention(job, newest=stored.folder.name)
+    return stored.ref
+
+
+def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
+    run, trained = job.run, job.checkpoint
+    assert trained and job.round_name(trained.manifest) == evaluated.folder.name
+    folder = run.folder / "snapshots" / evaluated.folder.name
+    # The folder is named for its weights, so whoever writes these files writes the same policy.
+    manifest = Snapshot(
+        files=write_files(folder, {name: trained.read(name) for name in (WEIGHTS, PROBE)}),
+        run=run.name,
+        step=trained.manifest.step,
+        config=run.state.config,
+        spaces=run.birth.manifest.spaces,
+        code=run.state.code,
+        score=evaluated.manifest.score,
+    )
+    written = Stored(folder, manifest, sha256="")
+    probes.check(policy_of(written), written.read(PROBE), f"The snapshot at {folder.uri}")
+    return commit(folder, manifest)
+
+
+def _apply_retention(job: Job, newest: str) -> None:
+    """Keeps the newest few, the milestones, and the best under each set of conditions."""
+    run, rules = job.run, job.config.snapshot
+    evaluations, ranking = run.evaluations(), run.ranking()
+    recent = [name for name in evaluations if name in ranking][-rules.keep :]
+    best = {evaluations[name].conditions: name for name in reversed(ranking)}
+    milestones: dict[int, str] = {}
+    if rules.every:
+        for name, evaluation in evaluations.items():
+            if evaluation.step >= rules.every and name in ranking:
+                milestones.setdefault(evaluation.step // rules.every, name)
+    for name in set(ranking) - {newest, *recent, *best.values(), *milestones.values()}:
+        # The manifest goes first, so that a kill here cannot leave a snapshot that looks damaged.
+        run.folder.delete(f"snapshots/{name}/{Snapshot.filename}")
+        run.folder.delete(f"snapshots/{name}")

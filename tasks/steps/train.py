@@ -1,0 +1,60 @@
+"""Train: one round, from the newest good checkpoint."""
+
+import math
+import time
+
+from rollyard.tasks import interrupts
+from rollyard.tasks.checkpoints import recover
+from rollyard.tasks.job import Job
+from rollyard.tasks.progress import report
+from rollyard.tasks.records.manifests import Checkpoint, Snapshot
+from rollyard.tasks.records.record import Ref, Stored
+from rollyard.tasks.stopping import limit_reached, stop_rule
+from rollyard.tasks.training import Training
+
+_REPORT_SECONDS = 0.25
+
+
+def train(job: Job, after: Ref) -> Ref:
+    """Returns the checkpoint that ends the round. `after` only orders the steps."""
+    newest = job.checkpoint = job.checkpoint or recover(job)
+    if newest and (_awaits_snapshot(job, newest.manifest) or stop_rule(job)):
+        return newest.ref
+    return _train_round(job, job.warm(Training)).ref
+
+
+def _awaits_snapshot(job: Job, checkpoint: Checkpoint) -> bool:
+    folder = job.run.folder / "snapshots" / job.round_name(checkpoint)
+    return checkpoint.ends_round and not job.done(folder, Snapshot)
+
+
+def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
+    config, collector = job.config, training.collector
+    end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
+    most_episodes = config.stop.episodes or math.inf
+    saved_step, saved_seconds = collector.step, training.seconds
+
+    def pause() -> bool:
+        job.watchdog.beat()
+        late = time.monotonic() > until and collector.step > saved_step
+        return (
+            late
+            or collector.step >= end
+            or collector.episodes >= most_episodes
+            or interrupts.pending()
+        )
+
+    while True:
+        due = saved_seconds + config.train.checkpoint_seconds
+        until = time.monotonic() + min(_REPORT_SECONDS, due - training.seconds)
+        training.advance(pause)
+        report(training.progress())
+        limit = limit_reached(config, collector.step, collector.episodes, training.seconds)
+        if collector.step > saved_step:
+            if collector.step >= end or limit:
+                return training.save(ends_round=True)
+            if training.seconds >= due or interrupts.pending():
+                training.save(ends_round=False)
+                saved_step, saved_seconds = collector.step, training.seconds
+        if collector.step == saved_step:  # a signal is obeyed only when nothing is unsaved
+            job.tick()

@@ -1,0 +1,97 @@
+"""Filming episodes."""
+
+import contextlib
+import ctypes.util
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+
+from rollyard.core.errors import EnvError, InputError
+from rollyard.core.protocols import Array, Outcome
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import Lane, ProcessLane, ask
+from rollyard.envs.player import Player
+
+logger = logging.getLogger(__name__)
+_LONGEST_VIDEO = 3000  # pictures
+
+
+class _NoPicture(Exception):
+    pass
+
+
+def film(factory: Factory, player: Player, episodes: Sequence[Outcome]) -> Iterator[bytes]:
+    """Play the episodes again, and yield an MP4 of each, for as long as that works.
+
+    It happens in a subprocess, because graphics libraries that find no display may abort.
+    """
+    if not episodes:
+        return
+    try:
+        with contextlib.closing(ProcessLane(factory, True, _headless_variables())) as lane:
+            for episode in episodes:
+                yield _film(lane, player, episode, factory.config.action_repeat)
+    except _NoPicture:
+        logger.info("No video: %s does not render as rgb_array.", factory.config.id)
+    except (EnvError, InputError, OSError, RuntimeError, ValueError) as error:
+        logger.warning("No video: %s", str(error).strip().splitlines()[-1])
+
+
+def _film(lane: Lane, player: Player, episode: Outcome, action_repeat: int) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        path = Path(folder, "video.mp4")
+        encoder: Generator[None, Array, None] | None = None
+
+        def shoot() -> None:
+            nonlocal encoder
+            player.on_step()
+            picture, rate = ask(lane, "render")
+            if picture is None:
+                raise _NoPicture
+            if picture.ndim != 3 or picture.shape[2] not in (3, 4):
+                raise ValueError(
+                    f"render() gave the shape {picture.shape}, not (height, width, 3)."
+                )
+            encoder = encoder or stack.enter_context(
+                contextlib.closing(_encoder(path, picture, rate))
+            )
+            encoder.send(np.ascontiguousarray(picture[..., :3], np.uint8))
+
+        frames = min(episode["frames"], _LONGEST_VIDEO * action_repeat)
+        filming = replace(player, on_step=shoot, max_frames=frames, record=False)
+        list(filming.play([lane], [episode["seed"]]))
+        shoot()
+        stack.close()
+        return path.read_bytes()
+
+
+def _encoder(path: Path, picture: Array, rate: float) -> Generator[None, Array, None]:
+    encoder: Generator[None, Array, None] = imageio_ffmpeg.write_frames(
+        str(path),
+        picture.shape[1::-1],
+        fps=rate,
+        codec="libx264",
+        macro_block_size=1,
+        ffmpeg_log_level="error",
+        # H.264 needs sides of even length.
+        output_params=["-preset", "ultrafast", "-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"],
+    )
+    next(encoder)
+    return encoder
+
+
+def _headless_variables() -> dict[str, str]:
+    """Defaults only: whatever the user has set wins."""
+    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        for library in ("EGL", "OSMesa"):
+            if ctypes.util.find_library(library):
+                return variables | {"MUJOCO_GL": library.lower()}
+    return variables

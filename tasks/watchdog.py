@@ -1,0 +1,83 @@
+"""Ending work that has stopped making progress."""
+
+import contextlib
+import faulthandler
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Self
+
+from rollyard.core.errors import StallError
+
+_GRACE_SECONDS = 15
+_STDERR = 2
+
+
+class Watchdog:
+    """Without a `beat` for `seconds`, prints every thread's stack and raises StallError.
+
+    Only the main thread can be made to raise, and not while native code refuses to return.
+    If the error has had no effect after a grace period, the process is ended with status 1.
+    """
+
+    def __init__(self, seconds: float, activity: str) -> None:
+        self.activity = activity
+        self._seconds = seconds
+        self._interval = min(1, seconds / 4)
+        self._idle = 0.0
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._can_raise = threading.current_thread() is threading.main_thread()
+        self._previous: Any = None
+
+    def beat(self) -> None:
+        self._idle = 0
+
+    @contextlib.contextmanager
+    def allowing(self, extra_seconds: float) -> Iterator[None]:
+        """For one long call that cannot beat."""
+        usual, self._seconds = self._seconds, self._seconds + extra_seconds
+        self.beat()
+        try:
+            yield
+        finally:
+            self.beat()
+            self._seconds = usual
+
+    def __enter__(self) -> Self:
+        if self._can_raise:
+            self._previous = signal.signal(signal.SIGUSR2, self._raise)
+        self._arm_last_resort()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+        if self._can_raise:
+            signal.signal(signal.SIGUSR2, self._previous)
+
+    def _watch(self) -> None:
+        raised = False
+        while not self._over.wait(self._interval):
+            if self._idle == 0:
+                self._arm_last_resort()
+            self._idle += self._interval
+            if self._idle > self._seconds and not raised:
+                raised = True
+                faulthandler.dump_traceback(_STDERR)
+                if self._can_raise:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+
+    def _arm_last_resort(self) -> None:
+        """This timer runs in C, so it fires even if a hung library holds the interpreter's lock."""
+        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS, exit=True, file=_STDERR)
+
+    def _raise(self, _number: int, frame: FrameType | None) -> None:
+        place = f" in {frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+        raise StallError(
+            f"{self.activity} made no progress for {self._seconds:g} s{place}; the stacks are "
+            "above. If it is only slow, raise stall_seconds."
+        )
