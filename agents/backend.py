@@ -1,5 +1,7 @@
 """The seam to Keras's back end: the only module that knows TensorFlow."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -8,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollyard.core.errors import InputError
+from rollyard.core.libraries import usable_cores
 
 Tensor: TypeAlias = Any
 Extra = TypeVar("Extra")
@@ -18,6 +21,14 @@ if keras.backend.backend() != "tensorflow":
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+def share_cores(ways: int) -> None:
+    """Give each of `ways` simultaneous calls its part of the cores, unless the user has chosen."""
+    threads = max(1, usable_cores() // ways)
+    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+        with contextlib.suppress(RuntimeError):  # TensorFlow is already running, and keeps its own
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
 
 
 def compiled(function: Callable[..., Any], *, convolutional: bool) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollyard.core.protocols import Array, Arrays
 
-_CLIP = 10.0
+_LOW, _HIGH = np.array(-10, np.float32), np.array(10, np.float32)
 _EPSILON = 1e-8
 
 
@@ -39,17 +39,21 @@ class Normalizer:
         return type(self)(count, self.mean + new * shift, variance + old * new * shift**2)
 
     def standardize(self, batch: Array) -> Array:
-        return _clipped((batch - self.mean) * self._precision)
+        return _clipped((batch - self._centre) * self._precision)
 
     def scale(self, batch: Array) -> Array:
         """Without centring: shifting a reward would change what it pays to stay alive."""
-        return _clipped(batch * self._precision)
+        return _clipped((batch * self._precision).astype(np.float32))
+
+    @cached_property
+    def _centre(self) -> Array:
+        return self.mean.astype(np.float32)
 
     @cached_property
     def _precision(self) -> Array:
-        return np.asarray(1 / np.sqrt(self.variance + _EPSILON))
+        return np.asarray(1 / np.sqrt(self.variance + _EPSILON), np.float32)
 
 
 def _clipped(values: Array) -> Array:
-    clipped: Array = np.minimum(np.maximum(values, -_CLIP), _CLIP)  # faster than np.clip
-    return clipped.astype(np.float32)
+    clipped: Array = np.minimum(np.maximum(values, _LOW), _HIGH)  # faster than np.clip
+    return clipped

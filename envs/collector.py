@@ -1,31 +1,39 @@
 """Training experience from local lanes. It can be saved between any two steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
-from rollyard.envs.lanes import Lane, ask_each
-from rollyard.envs.observations import stack
-from rollyard.envs.simulator import Step
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.lanes import Lane
+from rollyard.envs.requests import ask_each, observe, side_by_side
+from rollyard.envs.restoring import Restorer, Tape, blank_tape, extended
 from rollyard.envs.spaces import Spaces
 
 
 class Collector:
-    def __init__(self, lanes: Sequence[Lane], spaces: Spaces, seed: int, step: int) -> None:
+    def __init__(
+        self, lanes: Sequence[Lane], config: EnvConfig, spaces: Spaces, seed: int, step: int
+    ) -> None:
         self.step = step
         self.episodes = 0
+        self.observation: Arrays = {
+            leaf.name: np.zeros((len(lanes), *leaf.shape), leaf.dtype) for leaf in spaces.leaves
+        }
+        """What every lane saw last, `[env, ...]`."""
         self._lanes = lanes
+        self._config = config
         self._spaces = spaces
         self._seed = seed
-        self._outcomes: list[Outcome] = []
 
+        self._outcomes: list[Outcome] = []
         self._started = [0] * len(lanes)  # episodes, by lane
         self._due = list(range(len(lanes)))  # the lanes that need a new episode
-        self._observations: list[Arrays] = [{} for _ in lanes]
-        self._memory: Arrays | None = None
+        self._memory: Arrays | None = None  # the policy's
+        self._tapes = [blank_tape() for _ in lanes]  # as of the last whole segment
 
         self._segments = 0
         self._rng = generator(seed, "act", 0)
@@ -37,14 +45,11 @@ class Collector:
                 return None
             self._rows.append(self._step(policy))
         segment: Segment = _stacked(self._rows)
+        self._tapes = self._tapes_after(segment)
         self._rows = []
         self._segments += 1
         self._rng = generator(self._seed, "act", self._segments)
         return segment
-
-    def observation(self) -> Arrays:
-        """What every lane saw last, `[env, ...]`."""
-        return stack(self._observations)
 
     def take_outcomes(self) -> list[Outcome]:
         """The episodes that have ended since the last call."""
@@ -55,73 +60,86 @@ class Collector:
         return {
             "step": self.step,
             "episodes": self.episodes,
+            "observation": self.observation,
             "outcomes": self._outcomes,
             "started": self._started,
             "due": self._due,
-            "observations": self._observations,
             "memory": self._memory,
+            "tapes": self._tapes,
             "segments": self._segments,
             "rng": self._rng.bit_generator.state,
             "rows": _stacked(self._rows) if self._rows else None,
-            "lanes": ask_each(self._playing(), "save"),
+            "lanes": ask_each(self._lanes, "save"),
         }
 
-    def load(self, state: State) -> set[str]:
+    def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
         """Go on from a saved state. Returns why episodes had to start anew, if any had to."""
         self.step, self.episodes = state["step"], state["episodes"]
-        self._outcomes, self._started, self._due = state["outcomes"], state["started"], state["due"]
-        self._observations, self._memory = state["observations"], state["memory"]
+        self.observation, self._outcomes = state["observation"], state["outcomes"]
+        self._started, self._memory, self._tapes = state["started"], state["memory"], state["tapes"]
         self._segments = state["segments"]
         self._rng.bit_generator.state = state["rng"]
         rows = state["rows"]
         self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
-        playing = self._playing()
-        reasons = ask_each(playing, "restore", state["lanes"])
-        lost = [self._lanes.index(lane) for lane, why in zip(playing, reasons, strict=True) if why]
-        self._due = sorted(self._due + lost)
+        tapes = self._tapes_after(rows) if rows else self._tapes
+        restorer = Restorer(self._config, self._spaces, on_step)
+        playing = [i for i in range(len(self._lanes)) if i not in state["due"]]
+        reasons = side_by_side(
+            restorer.restore(self._lanes[i], state["lanes"][i], tapes[i], _row(self.observation, i))
+            for i in playing
+        )
+        lost = [i for i, reason in zip(playing, reasons, strict=True) if reason]
+        self._due = sorted(state["due"] + lost)
         return set(filter(None, reasons))
 
-    def _playing(self) -> list[Lane]:
-        return [lane for index, lane in enumerate(self._lanes) if index not in self._due]
-
     def _step(self, policy: Policy) -> dict[str, Any]:
-        first = np.zeros(len(self._lanes), bool)
+        lanes, spaces = self._lanes, self._spaces
+        first = np.zeros(len(lanes), bool)
         if self._memory is None:
-            self._memory = policy.initial_state(len(self._lanes))
-        if self._due:
-            first[self._due] = True
-            for name, initial in policy.initial_state(len(self._due)).items():
-                self._memory[name][self._due] = initial
-            self._start_episodes()
+            self._memory = policy.initial_state(len(lanes))
+        if due := self._due:
+            first.put(due, True)
+            self.observation = _with_rows(self.observation, due, self._start_episodes(due))
+            self._memory = _with_rows(self._memory, due, policy.initial_state(len(due)))
+            self._due = []
 
-        observation = self.observation()
+        observation = self.observation
         action, self._memory = policy.act(observation, self._memory, self._rng, False)
-        steps: list[Step] = ask_each(self._lanes, "step", self._spaces.actions.to_env(action))
-        observations, rewards, terminated, truncated, frames = zip(*steps, strict=True)
-
-        self._observations = list(observations)
+        steps = ask_each(lanes, "step", spaces.actions.to_env(action))
+        seen, reward, terminated, truncated, frames = zip(*steps, strict=True)
         self.step += sum(frames)
-        if any(terminated) or any(truncated):
-            self._due = [i for i, step in enumerate(steps) if step.terminated or step.truncated]
-            self._outcomes += ask_each([self._lanes[i] for i in self._due], "outcome")
+        if True in terminated or True in truncated:
+            self._due = [i for i in range(len(lanes)) if terminated[i] or truncated[i]]
+            self._outcomes += ask_each([lanes[i] for i in self._due], "outcome")
             self.episodes += len(self._due)
+        self.observation = observe(lanes, spaces, seen, over=self._due)
         return {
             "observation": observation,
-            "next_observation": stack(observations),
+            "next_observation": self.observation,
             "action": action,
-            "reward": rewards,
+            "reward": reward,
             "first": first,
             "terminated": terminated,
         }
 
-    def _start_episodes(self) -> None:
-        due, self._due = self._due, []
+    def _start_episodes(self, due: list[int]) -> Arrays:
         seeds = [episode_seed(self._seed, Purpose.TRAIN, i, self._started[i]) for i in due]
-        observations = ask_each([self._lanes[i] for i in due], "reset", seeds)
-        for index, observation in zip(due, observations, strict=True):
-            self._observations[index] = observation
-            self._started[index] += 1
+        for i in due:
+            self._started[i] += 1
+        lanes = [self._lanes[i] for i in due]
+        return observe(lanes, self._spaces, ask_each(lanes, "reset", seeds))
+
+    def _tapes_after(self, segment: Segment) -> list[Tape]:
+        limit = self._config.replay_limit
+        return [extended(tape, segment, i, limit) for i, tape in enumerate(self._tapes)]
+
+
+def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:
+    changed = {name: array.copy() for name, array in arrays.items()}
+    for name, array in changed.items():
+        array[indices] = rows[name]
+    return changed
 
 
 def _stacked(rows: Sequence[Any]) -> Any:
@@ -130,7 +148,7 @@ def _stacked(rows: Sequence[Any]) -> Any:
     return np.array(rows)
 
 
-def _row(stacked: Any, time: int) -> Any:
+def _row(stacked: Any, index: int) -> Any:
     if isinstance(stacked, dict):
-        return {key: _row(value, time) for key, value in stacked.items()}
-    return stacked[time]
+        return {key: _row(value, index) for key, value in stacked.items()}
+    return stacked[index]

@@ -1,7 +1,4 @@
-"""Lanes: simulators in this thread, in threads of their own, or in subprocesses.
-
-A request is sent to every lane before any answer is awaited, so the lanes work side by side.
-"""
+"""Lanes: simulators in this thread, in threads of their own, or in subprocesses."""
 
 import contextlib
 import os
@@ -11,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import Pipe
 from typing import Any, Protocol
 
@@ -32,22 +29,6 @@ class Lane(Protocol):
         """Wait for that call, and return or raise what it did."""
 
     def close(self) -> None: ...
-
-
-def ask(lane: Lane, method: str, *arguments: Any) -> Any:
-    lane.send(method, *arguments)
-    return lane.receive()
-
-
-def ask_each(lanes: Sequence[Lane], method: str, arguments: Any = None) -> list[Any]:
-    """Call a method in every lane, with one argument each if `arguments` is given."""
-    if arguments is None:
-        for lane in lanes:
-            lane.send(method)
-    else:
-        for lane, argument in zip(lanes, arguments, strict=True):
-            lane.send(method, argument)
-    return [lane.receive() for lane in lanes]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Observations as flat dicts of arrays, one entry for each leaf of the space."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,44 +19,43 @@ class Leaf:
         self.name = ".".join(["observation", *map(str, path)])
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
-        self._is_float = self.dtype.kind == "f"
+        self.categories = categories_of(space)
 
-    @functools.cached_property
-    def categories(self) -> tuple[Array, Array] | None:
-        """For a discrete space, the first value and the number of values of each entry."""
-        return categories_of(self.space)
-
-    def read(self, observation: Any) -> Array:
-        """A checked copy of this leaf's value; environments may reuse their buffers."""
+    def read(self, observations: Sequence[Any]) -> Array:
+        """`[batch, *shape]`: a checked copy, since environments may reuse their buffers."""
         try:
             for key in self.path:
-                observation = observation[key]
-            value = np.array(observation, self.dtype)
-            if value.shape != self.shape:
-                value = self._reshaped(value)
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            if isinstance(observation, float) and not np.isfinite(observation):
-                raise NonFiniteError(f"{self.name} is {observation}") from None
+                observations = [observation[key] for observation in observations]
+            batch = np.array(observations)
+            if batch.shape[1:] != self.shape:
+                batch = self._reshaped(batch)
+            if batch.dtype != self.dtype:
+                self._require_finite(batch)  # a cast to whole numbers would hide a NaN
+                batch = batch.astype(self.dtype)
+        except (LookupError, TypeError, ValueError) as error:
             raise EnvError(f"{self.name} does not fit {self.space}: {error!r}") from None
-        if self._is_float:
-            if np.count_nonzero(np.isfinite(value)) != value.size:
-                index = np.argwhere(~np.isfinite(value))[0].tolist()
-                raise NonFiniteError(f"{self.name}{index or ''} is {value[tuple(index)]}")
-        elif self.categories is not None:
+        self._require_finite(batch)
+        if self.categories:
             start, sizes = self.categories
-            offsets = value.ravel() - start
+            offsets = batch.reshape(len(batch), -1) - start
             if np.count_nonzero((offsets < 0) | (offsets >= sizes)):
-                raise EnvError(f"{self.name} is {value}, which is outside {self.space}")
-        return value
+                raise EnvError(f"{self.name} is {batch[0]}, which is outside {self.space}")
+        return batch
 
-    def _reshaped(self, value: Array) -> Array:
+    def _require_finite(self, batch: Array) -> None:
+        if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) != batch.size:
+            index = np.argwhere(~np.isfinite(batch))[0].tolist()
+            raise NonFiniteError(f"{self.name}{index[1:] or ''} is {batch[tuple(index)]}")
+
+    def _reshaped(self, batch: Array) -> Array:
         """Forgive axes of length one, such as a bare number for a Box of shape (1,)."""
-        if value.squeeze().shape != tuple(n for n in self.shape if n != 1):
-            raise ValueError(f"its shape is {value.shape}")
-        return value.reshape(self.shape)
+        if [n for n in batch.shape[1:] if n != 1] != [n for n in self.shape if n != 1]:
+            raise ValueError(f"its shape is {batch.shape[1:]}")
+        return batch.reshape(len(batch), *self.shape)
 
 
 def categories_of(space: gs.Space[Any]) -> tuple[Array, Array] | None:
+    """For a discrete space, the first value and the number of values of each entry."""
     if isinstance(space, gs.Discrete):
         return np.array([space.start], np.int64), np.array([space.n], np.int64)
     if isinstance(space, gs.MultiDiscrete):
@@ -65,6 +63,5 @@ def categories_of(space: gs.Space[Any]) -> tuple[Array, Array] | None:
     return None
 
 
-def stack(rows: Sequence[Arrays]) -> Arrays:
-    """Put dicts of arrays together along a new first axis."""
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+def concatenate(batches: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rollyard.core.protocols import Array, Arrays, Episode, Outcome, Policy
+from rollyard.core.protocols import Episode, Policy
 from rollyard.core.seeds import generator
-from rollyard.envs.lanes import Lane, ask, ask_each
-from rollyard.envs.observations import stack
-from rollyard.envs.simulator import Step
+from rollyard.envs.lanes import Lane
+from rollyard.envs.observations import concatenate
+from rollyard.envs.requests import Routine, call, observe, side_by_side
 from rollyard.envs.spaces import Spaces
 
 
@@ -34,16 +34,7 @@ class Player:
         """The episodes in the order of their seeds, as many at a time as there are lanes."""
         waiting = iter(seeds)
         while wave := list(itertools.islice(waiting, len(lanes))):
-            used = lanes[: len(wave)]
-            starts = ask_each(used, "reset", wave)
-            games = [_Game(self, *game) for game in zip(used, wave, starts, strict=True)]
-            while running := [game for game in games if not game.over]:
-                self.on_step()
-                for game in running:
-                    game.act()
-                for game in running:
-                    game.observe()
-            yield from (game.episode() for game in games)
+            yield from side_by_side(map(self._episode, lanes, wave))
 
     def play_for(self, lane: Lane, seeds: Iterable[int], frames: int) -> Iterator[Episode]:
         """Episodes one after another, until they add up to `frames`; the last may be capped."""
@@ -54,55 +45,27 @@ class Player:
             frames -= episode["outcome"]["frames"]
             yield episode
 
+    def _episode(self, lane: Lane, seed: int) -> Routine[Episode]:
+        rng, memory = generator(seed, "act"), self.policy.initial_state(1)
+        observation = observe([lane], self.spaces, [(yield from call(lane, "reset", seed))])
+        observations, steps = [observation], []
+        frames, ended, capped = 0, False, False
+        while not (ended or capped):
+            self.on_step()
+            chosen, memory = self.policy.act(observation, memory, rng, self.deterministic)
+            action = self.spaces.actions.to_env(chosen)[0]
+            seen, reward, terminated, truncated, taken = yield from call(lane, "step", action)
+            frames += taken
+            ended = terminated or truncated
+            capped = not ended and frames >= self.max_frames
+            observation = observe([lane], self.spaces, [seen], [0] if ended else [])
+            if self.record:
+                observations.append(observation)
+                steps.append((action, reward, terminated, truncated or capped))
 
-class _Game:
-    """An episode while it is being played."""
-
-    def __init__(self, player: Player, lane: Lane, seed: int, observation: Arrays) -> None:
-        self.over = False
-        self._player = player
-        self._lane = lane
-        self._rng = generator(seed, "act")
-        self._memory = player.policy.initial_state(1)
-        self._observation = self._start = observation
-        self._ended = False
-        self._frames = 0
-        self._actions: list[Array] = []
-        self._steps: list[Step] = []
-
-    def act(self) -> None:
-        player = self._player
-        batch = {name: value[None] for name, value in self._observation.items()}
-        chosen, self._memory = player.policy.act(
-            batch, self._memory, self._rng, player.deterministic
-        )
-        action = player.spaces.actions.to_env(chosen)[0]
-        if player.record:
-            self._actions.append(action)
-        self._lane.send("step", action)
-
-    def observe(self) -> None:
-        step: Step = self._lane.receive()
-        self._observation = step.observation
-        self._frames += step.frames
-        self._ended = step.terminated or step.truncated
-        self.over = self._ended or self._frames >= self._player.max_frames
-        if self._player.record:
-            self._steps.append(step._replace(truncated=True) if self._capped() else step)
-
-    def episode(self) -> Episode:
-        outcome: Outcome = ask(self._lane, "outcome")
-        episode = Episode(outcome=outcome, capped=self._capped())
-        if self._player.record:
-            observations, reward, terminated, truncated, _ = zip(*self._steps, strict=True)
-            episode["steps"] = {
-                **stack([self._start, *observations]),
-                "action": np.array(self._actions),
-                "reward": np.array(reward),
-                "terminated": np.array(terminated),
-                "truncated": np.array(truncated),
-            }
+        episode = Episode(outcome=(yield from call(lane, "outcome")), capped=capped)
+        if self.record:
+            names = ("action", "reward", "terminated", "truncated")
+            columns = map(np.array, zip(*steps, strict=True))
+            episode["steps"] = concatenate(observations) | dict(zip(names, columns, strict=True))
         return episode
-
-    def _capped(self) -> bool:
-        return self.over and not self._ended

@@ -1,155 +1,121 @@
-"""One environment, checked at every step, with a record of the episode in progress."""
+"""One environment, with the tally of its episode in progress."""
 
+import logging
 import math
 import traceback
-import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 
 from rollyard.core.errors import EnvError, NonFiniteError, RollyardError
-from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.core.protocols import Array, Outcome, State
 from rollyard.envs import variables
 from rollyard.envs.factory import Factory, layers
 from rollyard.envs.info import InfoTally
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.states import can_save_state, get_state, set_state
 
+logger = logging.getLogger(__name__)
 
-class Step(NamedTuple):
-    observation: Arrays
-    reward: float
-    terminated: bool
-    truncated: bool
-    frames: int
+Step: TypeAlias = tuple[Any, float, bool, bool, int]
+"""The observation as the environment gave it, reward, terminated, truncated, frames taken."""
 
 
 class Simulator:
     """Everything that a lane can be asked to do, wherever the lane runs."""
 
     def __init__(self, factory: Factory, render: bool = False) -> None:
-        self._config = config = factory.config
-        self._env = env = factory.build(render=render)
-        observation, action = (getattr(env, f"{k}_space", None) for k in ("observation", "action"))
-        self._spaces = Spaces(observation, action, config.action_mask)  # type: ignore[arg-type]
-        self._by_state = config.restore == "auto" and can_save_state(env)
+        self._config = factory.config
+        self._repeat = factory.config.action_repeat
+        self._env = factory.build(render=render)
+        self._by_state = factory.config.restore == "auto" and can_save_state(self._env)
         self._begin(seed=0)
 
     def spaces(self) -> Spaces:
-        return self._spaces
+        missing: Any = None
+        observation = getattr(self._env, "observation_space", missing)
+        action = getattr(self._env, "action_space", missing)
+        return Spaces(observation, action, self._config.action_mask)
 
     def time_limit(self) -> int | None:
         """The frames after which a wrapper is certain to end an episode, if one does."""
         timers = [layer for layer in layers(self._env) if isinstance(layer, gym.wrappers.TimeLimit)]
         return min((timer._max_episode_steps for timer in timers), default=None)
 
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int) -> Any:
         self._begin(seed)
         try:
-            observation, _ = self._env.reset(seed=seed)
-            return self._observe(observation, over=False)
+            observation, _info = self._env.reset(seed=seed)
         except Exception as error:
             raise self._explained(error) from None
+        return observation
 
     def step(self, action: Array) -> Step:
         """Hold an action of the environment's own space for `action_repeat` frames."""
-        self._length += 1
-        if self._length <= self._config.replay_limit:
-            self._actions += action.tobytes()
-        total, before = 0.0, self._frames
+        total, frames = 0.0, 0
         try:
-            for _ in range(self._config.action_repeat):
-                self._frames += 1
+            while True:
+                frames += 1
                 given = action.copy() if action.ndim else action  # it may be changed in place
                 observation, reward, terminated, truncated, info = self._env.step(given)
-                total += _number(reward)
+                total += reward if type(reward) is float else float(np.asarray(reward).item())
                 if self._info:
                     self._info.add(info)
-                if terminated or truncated:
+                if terminated or truncated or frames == self._repeat:
                     break
             if not math.isfinite(total):
                 raise NonFiniteError(f"the reward is {total}")
-            self._reward += total
-            leaves = self._observe(observation, over=terminated or truncated)
-            return Step(leaves, total, bool(terminated), bool(truncated), self._frames - before)
         except Exception as error:
+            self._frames += frames
             raise self._explained(error) from None
+        self._frames += frames
+        self._reward += total
+        return observation, total, bool(terminated), bool(truncated), frames
 
     def outcome(self) -> Outcome:
         metrics = self._info.reduced() if self._info else {}
         return Outcome(seed=self._seed, reward=self._reward, frames=self._frames, metrics=metrics)
 
+    def where(self) -> str:
+        return f"{self._config.id}, at frame {self._frames} of the episode with seed {self._seed}"
+
     def render(self) -> tuple[Array | None, float]:
         """The picture, if the environment draws one, and how many make a second."""
-        rate = (self._env.metadata.get("render_fps") or 30) / self._config.action_repeat
-        if self._env.render_mode != "rgb_array":
-            return None, rate
-        picture = self._guarded(self._env.render)
+        rate = (self._env.metadata.get("render_fps") or 30) / self._repeat
+        picture = self._guarded(self._env.render) if self._env.render_mode == "rgb_array" else None
         return None if picture is None else np.asarray(picture), rate
 
     def save(self) -> State:
-        """All that `restore` needs to bring the episode in progress back."""
         return {
             "seed": self._seed,
-            "length": self._length,
             "frames": self._frames,
             "reward": self._reward,
-            "digest": self._digest,
             "info": self._info.state() if self._info else {},
-            "actions": np.frombuffer(bytes(self._actions), np.uint8),
             "env": self._guarded(lambda: get_state(self._env)) if self._by_state else None,
         }
 
-    def restore(self, saved: State) -> str | None:
-        """Bring a saved episode back. Returns None, or the reason why that did not work."""
-        if self._config.restore == "reset":
-            return "env.restore is reset"
+    def restore(self, saved: State) -> bool:
+        """Bring a saved episode back through `set_state`, and say whether that is possible."""
+        if not self._by_state or saved["env"] is None:
+            return False
         self.reset(saved["seed"])
-        if self._by_state and saved["env"] is not None:
-            self._guarded(lambda: set_state(self._env, saved["env"]))
-            self._length, self._frames = saved["length"], saved["frames"]
-            self._reward, self._digest = saved["reward"], saved["digest"]
-            self._actions = bytearray(saved["actions"].tobytes())
-            if self._info:
-                self._info.load(saved["info"])
-            return None
-        return self._replay(saved)
+        self._guarded(lambda: set_state(self._env, saved["env"]))
+        self._frames, self._reward = saved["frames"], saved["reward"]
+        if self._info:
+            self._info.load(saved["info"])
+        return True
 
     def close(self) -> None:
-        self._env.close()
-
-    def _replay(self, saved: State) -> str | None:
-        space = self._spaces.action
-        actions = np.frombuffer(saved["actions"].tobytes(), space.dtype)
-        actions = actions.reshape(-1, *space.shape or ())
-        if len(actions) < saved["length"]:
-            return "an episode was longer than env.replay_limit"
-        mismatch = "the environment did not repeat an episode from its seed and actions"
         try:
-            steps = (self.step(action) for action in actions)
-            ended = any(step.terminated or step.truncated for step in steps)
-        except EnvError:  # in an episode that went another way, an old action may be illegal
-            return mismatch
-        same = (self._digest, self._reward) == (saved["digest"], saved["reward"])
-        return None if same and not ended else mismatch
+            self._env.close()
+        except Exception as error:  # the work is done, and must not be lost over this
+            logger.warning("Closing the environment failed. %s", self._explained(error))
 
     def _begin(self, seed: int) -> None:
-        self._seed = seed
-        self._length = self._frames = self._digest = 0
-        self._reward = 0.0
-        self._actions = bytearray()
+        self._seed, self._frames, self._reward = seed, 0, 0.0
         self._info = InfoTally(self._config.metrics) if self._config.metrics else None
-
-    def _observe(self, observation: Any, over: bool) -> Arrays:
-        leaves = {}
-        for leaf in self._spaces.leaves:
-            leaves[leaf.name] = value = leaf.read(observation)
-            self._digest = zlib.crc32(value.tobytes(), self._digest)
-        if self._spaces.mask and not over:
-            self._spaces.require_an_action(leaves)
-        return leaves
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
@@ -158,14 +124,9 @@ class Simulator:
             raise self._explained(error) from None
 
     def _explained(self, error: Exception) -> RollyardError:
-        where = f"{self._config.id}, at frame {self._frames} of the episode with seed {self._seed}"
         if isinstance(error, EnvError | NonFiniteError):
-            return type(error)(f"In {where}: {error}.")
+            return type(error)(f"In {self.where()}: {error}.")
         if isinstance(error, RollyardError):
             return error
         trace = variables.redact("".join(traceback.format_exception(error)), self._config)
-        return EnvError(f"The environment raised in {where}:\n{trace.rstrip()}")
-
-
-def _number(reward: Any) -> float:
-    return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        return EnvError(f"The environment raised in {self.where()}:\n{trace.rstrip()}")

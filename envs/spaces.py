@@ -1,7 +1,7 @@
 """The spaces that Rollyard supports, and their stored form."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -77,11 +77,14 @@ class Spaces:
                     f"{getattr(self, part)}, but was {getattr(other, part)}."
                 )
 
-    def require_an_action(self, observation: Arrays) -> None:
+    def read(self, observations: Sequence[Any], over: Sequence[int] = ()) -> Arrays:
+        """A checked batch. Those listed in `over` end episodes, and so need allow no action."""
+        batch = {leaf.name: leaf.read(observations) for leaf in self.leaves}
         if self.mask and isinstance(self.actions, Choices):
-            allowed = self.actions.allowed(observation[self.mask][None])
-            if not allowed.any(axis=-1).all():
+            can_act = self.actions.allowed(batch[self.mask]).any(axis=2).all(axis=1)
+            if not can_act.all() and set(np.flatnonzero(~can_act)) - set(over):
                 raise EnvError(f"{self.mask} allows no action")
+        return batch
 
     def _check_mask(self) -> None:
         shapes = {leaf.name: leaf.shape for leaf in self.leaves}

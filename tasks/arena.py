@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from rollyard.core.protocols import Episode, Policy
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import Lane, ask, open_lanes
+from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Player
+from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.progress import Progress, report

@@ -43,11 +43,9 @@ class Policy:
     def act(self, observation: Any, state: Any = None) -> tuple[Any, Any]:
         """The action for one observation, and the state to pass next; None starts an episode."""
         try:
-            leaves = {leaf.name: leaf.read(observation) for leaf in self._spaces.leaves}
-            self._spaces.require_an_action(leaves)
+            batch = self._spaces.read([observation])
         except (EnvError, NonFiniteError) as error:
             raise InputError(f"Cannot act: {error}.") from None
-        batch = {name: value[None] for name, value in leaves.items()}
         memory = self._policy.initial_state(1) if state is None else state.arrays
         chosen, memory = self._policy.act(batch, memory, self._rng, self._deterministic)
         return self._spaces.actions.to_env(chosen)[0], _Memory(memory)

@@ -9,7 +9,8 @@ from rollyard.core.errors import DamagedError
 from rollyard.core.protocols import Pause
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import ask_each, open_lanes
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.requests import ask_each
 from rollyard.tasks import probes
 from rollyard.tasks.checkpoints import commit_checkpoint
 from rollyard.tasks.job import Job
@@ -48,7 +49,9 @@ class Training:
         )
         for spaces in ask_each(lanes, "spaces"):
             spaces.require_same(job.spaces, f"the run {job.run.name}")
-        self.collector = Collector(lanes, job.spaces, config.seed, prefill.manifest.frames)
+        self.collector = Collector(
+            lanes, config.env, job.spaces, config.seed, prefill.manifest.frames
+        )
         self._trainer = config.agent.trainer(job.spaces, self.collector, config.seed, config.steps)
         if job.checkpoint:
             self._resume(job.checkpoint)
@@ -85,7 +88,7 @@ class Training:
         contents = {
             WEIGHTS: trees.pack_arrays(self._trainer.weights()),
             STATE: trees.pack(state),
-            PROBE: probes.record(self._trainer.policy(), collector.observation()),
+            PROBE: probes.record(self._trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
@@ -120,9 +123,7 @@ class Training:
         logger.info("Resuming from step %s.", f"{step:,}")
         state = trees.unpack(checkpoint.read(STATE))
         self._trainer.load(trees.unpack_arrays(checkpoint.read(WEIGHTS)), state["trainer"])
-        # Replaying long episodes is many steps in one call, which no heartbeat reaches into.
-        with self._job.watchdog.allowing(checkpoint.manifest.seconds):
-            reasons = sorted(self.collector.load(state["experience"]))
+        reasons = sorted(self.collector.load(state["experience"], self._job.tick))
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
         if changed := sorted(dict(machine.items() ^ self._machine.items())):

@@ -16,8 +16,9 @@ import numpy as np
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Outcome
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import Lane, ProcessLane, ask
+from rollyard.envs.lanes import Lane, ProcessLane
 from rollyard.envs.player import Player
+from rollyard.envs.requests import ask
 
 logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures

@@ -1,10 +1,8 @@
 """Ending work that has stopped making progress."""
 
-import contextlib
 import faulthandler
 import signal
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -33,17 +31,6 @@ class Watchdog:
 
     def beat(self) -> None:
         self._idle = 0
-
-    @contextlib.contextmanager
-    def allowing(self, extra_seconds: float) -> Iterator[None]:
-        """For one long call that cannot beat."""
-        usual, self._seconds = self._seconds, self._seconds + extra_seconds
-        self.beat()
-        try:
-            yield
-        finally:
-            self.beat()
-            self._seconds = usual
 
     def __enter__(self) -> Self:
         if self._can_raise:

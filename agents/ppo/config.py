@@ -39,11 +39,11 @@ class PPOConfig(AgentConfig):
     final_ent_coef: NonNegativeFloat | None = None
     """If set, that weight moves in a straight line to this value at `steps`."""
     vf_coef: NonNegativeFloat = 0.5
-    """The weight of the critic's loss."""
+    """The scale of the critic's loss. It matters little: the critic has its own optimiser."""
     max_grad_norm: PositiveFloat = 0.5
-    """Longer gradients are shortened to this norm."""
+    """The actor's gradient and the critic's are each shortened to this norm."""
     target_kl: PositiveFloat | None = None
-    """If set, an update ends once a minibatch's KL divergence passes 1.5 times this."""
+    """If set, the actor's update ends once a minibatch's KL passes 1.5 times this."""
     normalize_advantage: bool = True
     """Standardise the advantages in each minibatch."""
     normalize_observations: bool = True

@@ -44,7 +44,7 @@ class Inputs:
         )
 
     def __call__(self, observation: Arrays, normalizer: Normalizer) -> Arrays:
-        inputs = self.features.pictures(observation)
+        inputs = self.features.pictures(observation) if self.features.images else {}
         if self.features.size:
             vector = self.features.vector(observation)
             inputs["vector"] = normalizer.standardize(vector) if self.normalized else vector
@@ -92,7 +92,6 @@ def _numpy_actor(architecture: Architecture, weights: Arrays) -> Callable[[Array
 
 
 def _keras_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
-    from rollyard.agents.ppo.networks import network_for
+    from rollyard.agents.ppo.networks import actor_for
 
-    network = network_for(architecture)
-    return network.actor(network.flatten(weights))
+    return actor_for(architecture).head(weights)

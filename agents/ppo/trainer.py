@@ -1,14 +1,20 @@
 """PPO's loop: collect a segment, judge it with the critic, update."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 
-from rollyard.agents.adam import Moments, initial_moments
+from rollyard.agents import backend
+from rollyard.agents.adam import Moments
+from rollyard.agents.backend import Tensor
+from rollyard.agents.descent import Batch, Descent
 from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.advantages import advantages, running_returns
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.learning import TERMS, Batch, Learner
-from rollyard.agents.ppo.networks import network_for
+from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
 from rollyard.agents.ppo.policy import Inputs, PPOPolicy
 from rollyard.agents.sampling import allowed_options
 from rollyard.core.errors import NonFiniteError
@@ -23,16 +29,35 @@ class PPOTrainer:
     def __init__(
         self, config: PPOConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
     ) -> None:
+        backend.share_cores(2)
         self._config = config
         self._experience = experience
         self._seed = seed
         self._steps = steps
         self._inputs = Inputs(config, spaces)
-        self._network = network_for(self._inputs.architecture)
-        self._learner = Learner(config, self._network)
+        self._architecture = architecture = self._inputs.architecture
+        self._actor, self._critic = actor_for(architecture), Critic(architecture)
 
-        self._parameters = self._network.initial_parameters(seed, config.log_std_init)
-        self._moments = initial_moments(self._parameters.size)
+        convolutional = bool(architecture.images)
+        descent = functools.partial(
+            Descent, max_norm=config.max_grad_norm, convolutional=convolutional
+        )
+        self._actor_descent = descent(
+            "actor",
+            initial_parameters(self._actor, seed, config.log_std_init),
+            functools.partial(losses.actor_loss, config, self._actor),
+            losses.ACTOR_TERMS,
+            limit=("approx_kl", 1.5 * config.target_kl) if config.target_kl else None,
+        )
+        self._critic_descent = descent(
+            "critic",
+            initial_parameters(self._critic, seed, config.log_std_init),
+            functools.partial(losses.critic_loss, config, self._critic),
+            losses.CRITIC_TERMS,
+        )
+        self._assess_rows = backend.compiled(self._opinions, convolutional=convolutional)
+        self._second_core = ThreadPoolExecutor(1, "critic")
+
         self._observations = Normalizer.blank(self._inputs.features.size)
         self._returns = Normalizer.blank(1)
         self._running_return = np.zeros(1)
@@ -44,36 +69,57 @@ class PPOTrainer:
         if segment is None:
             return None
         observation = _rows(segment["observation"])
-        batch = self._batch(observation, segment)
-        metrics = self._update(batch)
+        batch = self._acted(observation, segment["action"])
+        following = self._inputs(_rows(segment["next_observation"]), self._observations)
+        log_p, value, next_value = self._assess(batch, following)
+
+        shape = segment["reward"].shape
+        advantage = advantages(
+            self._scaled_rewards(segment),
+            value.reshape(shape),
+            next_value.reshape(shape),
+            segment["first"],
+            segment["terminated"],
+            self._config.gamma,
+            self._config.gae_lambda,
+        ).ravel()
+        metrics = self._update(
+            for_actor={**batch, "old_log_p": log_p, "advantage": advantage},
+            for_critic={"inputs": batch["inputs"], "old_value": value, "target": value + advantage},
+        )
         # Only now, so that learning saw the very inputs that acting did.
         self._observe(observation)
-        return metrics
+        unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
+        return {**metrics, "explained_variance": float(1 - unexplained)}
 
     def policy(self) -> PPOPolicy:
         return PPOPolicy(self._inputs, self.weights())
 
     def weights(self) -> Arrays:
         return {
-            **self._network.unflatten(self._parameters),
+            **self._actor.unflatten(self._actor_descent.parameters),
+            **self._critic.unflatten(self._critic_descent.parameters),
             **self._observations.weights("observation"),
             **self._returns.weights("return"),
         }
 
     def state(self) -> State:
         return {
-            "moments": self._moments._asdict(),
+            "actor": self._actor_descent.moments._asdict(),
+            "critic": self._critic_descent.moments._asdict(),
             "running_return": self._running_return,
             "updates": self._updates,
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
-        self._parameters = self._network.flatten(weights)
+        self._actor_descent.parameters = self._actor.flatten(weights)
+        self._critic_descent.parameters = self._critic.flatten(weights)
         self._observations = Normalizer.from_weights(weights, "observation")
         self._returns = Normalizer.from_weights(weights, "return")
         self._warm = True
         if state is not None:
-            self._moments = Moments(**state["moments"])
+            self._actor_descent.moments = Moments(**state["actor"])
+            self._critic_descent.moments = Moments(**state["critic"])
             self._running_return = state["running_return"]
             self._updates = state["updates"]
 
@@ -86,37 +132,30 @@ class PPOTrainer:
             vector = self._inputs.features.vector(observation)
             self._observations = self._observations.including(vector)
 
-    def _batch(self, observation: Arrays, segment: Segment) -> Batch:
-        action = segment["action"].reshape(-1, segment["action"].shape[-1])
+    def _acted(self, observation: Arrays, action: Array) -> Batch:
+        """What the actor was shown and what it did, `[row, ...]`."""
+        action = action.reshape(-1, action.shape[-1])
         batch: Batch = {"inputs": self._inputs(observation, self._observations), "action": action}
-        architecture = self._network.architecture
-        if not architecture.gaussian:
+        if not self._architecture.gaussian:
             allowed = allowed_options(self._inputs.spaces, observation)
-            batch["allowed"] = np.broadcast_to(allowed, (len(action), *architecture.action))
+            batch["allowed"] = np.broadcast_to(allowed, (len(action), *self._architecture.action))
             batch["action"] = action.astype(np.int32)
+        return batch
 
-        following = self._inputs(_rows(segment["next_observation"]), self._observations)
-        log_p, value = self._assess(batch)
-        _, next_value = self._assess({**batch, "inputs": following})
-        shape = segment["reward"].shape
-        advantage = advantages(
-            self._scaled_rewards(segment),
-            value.reshape(shape),
-            next_value.reshape(shape),
-            segment["first"],
-            segment["terminated"],
-            self._config.gamma,
-            self._config.gae_lambda,
-        )
-        return {**batch, "old": np.stack([log_p, value, advantage.ravel()], axis=1)}
-
-    def _assess(self, batch: Batch) -> tuple[Array, Array]:
+    def _assess(self, batch: Batch, following: Arrays) -> list[Array]:
         rows = len(batch["action"])
-        size = _IMAGES_AT_ONCE if self._network.architecture.images else rows
-        pieces = [slice(start, start + size) for start in range(0, rows, size)]
-        results = [self._learner.assess(self._parameters, _part(batch, piece)) for piece in pieces]
-        log_p, _, value = map(np.concatenate, zip(*results, strict=True))
-        return log_p, value
+        size = _IMAGES_AT_ONCE if self._architecture.images else rows
+        parameters = (self._actor_descent.parameters, self._critic_descent.parameters)
+        parts = (_part((batch, following), slice(at, at + size)) for at in range(0, rows, size))
+        results = [self._assess_rows(*parameters, *part) for part in parts]
+        return [np.concatenate(column) for column in zip(*results, strict=True)]
+
+    def _opinions(
+        self, actor: Tensor, critic: Tensor, batch: Batch, following: Arrays
+    ) -> list[Tensor]:
+        """The actions' log-probabilities, and the values before and after them."""
+        log_p, _ = self._actor.judge(actor, batch)
+        return [log_p, *(self._critic.value(critic, x) for x in (batch["inputs"], following))]
 
     def _scaled_rewards(self, segment: Segment) -> Array:
         reward, gamma = segment["reward"], self._config.gamma
@@ -127,35 +166,22 @@ class PPOTrainer:
         self._returns = self._returns.including(returns.reshape(-1, 1))
         return self._returns.scale(reward)
 
-    def _update(self, batch: Batch) -> dict[str, float]:
+    def _update(self, for_actor: Batch, for_critic: Batch) -> dict[str, float]:
         step = self._experience.step
         schedule = self._config.schedules(step / self._steps)
-        parameters, moments, last, mean = self._learner.update(
-            self._parameters,
-            self._moments,
-            batch,
-            self._minibatches(len(batch["action"])),
-            {name: np.array(value, np.float32) for name, value in schedule.items()},
+        minibatches = self._minibatches(len(for_actor["action"]))
+        critic = self._second_core.submit(
+            self._critic_descent.update, for_critic, minibatches, schedule
         )
-        for name, values in [*zip(TERMS, last, strict=True), ("parameters", parameters)]:
-            if not np.isfinite(values).all():
-                raise NonFiniteError(
-                    f"PPO's {name} became non-finite in the update at step {step:,}. Try a lower "
-                    "agent.learning_rate, and normalising observations and rewards."
-                )
-        gradient_steps = int(moments.steps - self._moments.steps)
-        self._parameters, self._moments = parameters, moments
-        self._updates += 1
-
-        _, value, advantage = batch["old"].T.astype(np.float64)
-        return {
-            **dict(zip(TERMS, mean.tolist(), strict=True)),
-            "explained_variance": float(
-                1 - advantage.var() / max((value + advantage).var(), 1e-12)
-            ),
-            "gradient_steps": gradient_steps,
-            **schedule,
-        }
+        try:
+            actor = self._actor_descent.update(for_actor, minibatches, schedule)
+            self._updates += 1
+            return actor | critic.result() | schedule
+        except NonFiniteError as error:
+            raise NonFiniteError(
+                f"PPO's {critic.exception() or error} in the update at step {step:,}. Try a lower "
+                "agent.learning_rate, and normalising observations and rewards."
+            ) from None
 
     def _minibatches(self, rows: int) -> Array:
         """`[gradient step, batch_size]`: each epoch takes the rows in a new order."""
@@ -169,6 +195,5 @@ def _rows(arrays: Arrays) -> Arrays:
     return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in arrays.items()}
 
 
-def _part(batch: Batch, rows: slice) -> Batch:
-    part: Batch = keras.tree.map_structure(lambda array: array[rows], batch)
-    return part
+def _part(batches: tuple[Batch, ...], rows: slice) -> tuple[Batch, ...]:
+    return tuple(keras.tree.map_structure(lambda array: array[rows], batches))

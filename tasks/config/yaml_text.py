@@ -23,7 +23,7 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         None: [(_TAG + kind, re.compile(rf"(?:{rule})\Z")) for kind, rule in _SCALARS.items()]
     }
 

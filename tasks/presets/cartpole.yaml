@@ -10,5 +10,7 @@ agent:
   learning_rate: 1e-3
   final_learning_rate: 0
   final_clip_range: 0
+  normalize_observations: false
+  normalize_rewards: false
 steps: 100_000
 evaluate: {every: 20_000}

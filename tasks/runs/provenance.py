@@ -8,6 +8,8 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from rollyard.core.libraries import usable_cores
+
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -33,8 +35,7 @@ def git_commit() -> dict[str, str | bool] | None:
 
 def machine() -> dict[str, str]:
     """All that may change how floating-point results round."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    facts = {"CPU": platform.machine(), "cores": str(cores)}
+    facts = {"CPU": platform.machine(), "cores": str(usable_cores())}
     with contextlib.suppress(OSError):
         if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             facts["CPU"] = model[1]

@@ -7,8 +7,9 @@ from rollyard.agents.sampling import RandomPolicy
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import named_files
-from rollyard.envs.lanes import ask, open_lanes
+from rollyard.envs.lanes import open_lanes
 from rollyard.envs.player import Player
+from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records import trees

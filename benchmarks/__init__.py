@@ -1,0 +1,1 @@
+"""Speed, memory and learning measurements. docs/benchmarks.md holds their results."""
