@@ -17,7 +17,7 @@ _STATELESS = (
 
 
 def can_save_state(env: Env) -> bool:
-    """Whether every layer can be saved. Any other wrapper may remember something, as a stack does."""
+    """Whether every layer can be saved. An unknown wrapper may remember things, as a stack does."""
     return all(
         _offers_state(layer) or isinstance(layer, (wrappers.TimeLimit, *_STATELESS))
         for layer in layers(env)

@@ -33,7 +33,7 @@ def launch(plan: Plan) -> None:
 
 @contextlib.contextmanager
 def _prefect_kept_off_the_terminal() -> Iterator[None]:
-    """Its lines for every task, and its tracebacks of errors that are raised anyway, go to the UI."""
+    """Its lines for each task, and its tracebacks of errors raised anyway, go only to the UI."""
     loggers = [logging.getLogger(f"prefect.{name}") for name in ("flow_runs", "task_runs")]
     before = [logger.propagate for logger in loggers]
     for logger in loggers:

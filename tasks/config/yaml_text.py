@@ -11,13 +11,14 @@ SIZE_LIMIT = 2**20
 _DEPTH_LIMIT = 32
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_DECIMAL = rf"(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?"
 
 # YAML 1.1 reads 1e-4 as text, 010 as 8, 1:30 as 90 and 2026-01-02 as a date. These rules do not.
 _SCALARS = {
     "null": r"~|null|Null|NULL|None|",
     "bool": r"(?i:true|false|yes|no|on|off)",
     "int": rf"[-+]?{_DIGITS}|0x[0-9a-fA-F]+",
-    "float": rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|[-+]?\.(?i:inf)",
+    "float": rf"[-+]?(?:{_DECIMAL}|\.(?i:inf))",
     "merge": r"<<",
 }
 
@@ -57,7 +58,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}.{advice}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{source} is not UTF-8 text ({error.reason}). Save it as that.") from None
-    except (RecursionError, ValueError, KeyError) as error:
+    except RecursionError:
+        raise InputError(f"{source} is nested over {_DEPTH_LIMIT} deep.") from None
+    except (ValueError, KeyError, AttributeError) as error:  # a tag that its value does not fit
         raise InputError(f"{source}: not usable YAML: {error}.") from None
 
 

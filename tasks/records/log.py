@@ -91,9 +91,7 @@ class Log:
     def append(self, entry: Entry) -> None:
         entry = entry.model_copy(update={"time": now()})
         if not self.folder.create(_key(self._next), entry.encode()):
-            raise SupersededError(
-                "Another process has taken this run over, so this one stops. Their work is not mixed."
-            )
+            raise SupersededError("Another process has taken this run over, so this one stops.")
         self._next += 1
         self.head = entry
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt
+
+.PHONY: demo test lint setup peers constraints
+
+demo: .venv/.core
+	$(BIN)/rollyard run cartpole
+
+test: setup
+	PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Without MinIO the S3 tests skip, and say how to get it.
+setup: .venv/.dev
+	@if ! [ -x .tools/minio/bin/minio ] && command -v micromamba >/dev/null; then \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" \
+	    --override-channels --channel conda-forge minio-server; \
+	fi
+
+peers: .venv/.dev
+	$(PYTHON) -m venv benchmarks/.peers
+	benchmarks/.peers/bin/pip install --quiet --requirement benchmarks/peers/requirements.txt
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[all,dev]'
+	@touch .venv/.core $@

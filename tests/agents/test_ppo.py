@@ -1,0 +1,147 @@
+"""PPO's arithmetic, against answers worked out by hand."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+
+from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.ppo import losses, policy
+from rollyard.agents.ppo.advantages import advantages, running_returns
+from rollyard.agents.ppo.networks import actor_for
+from rollyard.core.errors import NonFiniteError
+from rollyard.envs.collector import Collector
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.requests import ask
+from tests.support.pipelines import ENVS, PPO, config_of
+
+
+@contextlib.contextmanager
+def trainer_for(*overrides):
+    config = config_of(*PPO, "agent.final_learning_rate=", *overrides)
+    with open_lanes(Factory.of(config.env), config.env.count) as lanes:
+        spaces = ask(lanes[0], "spaces")
+        collector = Collector(lanes, config.env, spaces, config.seed, 0)
+        yield config.agent.trainer(spaces, collector, config.seed, config.steps), collector
+
+
+def learn(trainer, updates):
+    return [trainer.advance(lambda: False) for _ in range(updates)]
+
+
+def column(*values):
+    return np.array(values)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("first", "terminated", "expected"),
+    [
+        # The one-step errors are 1 + 10 - 10, 2 + 50 - 20 (or 2 - 20) and 3 + 20 - 30.
+        ([1, 0, 0], [0, 0, 0], [1 + 0.25 * (32 - 0.25 * 7), 32 - 0.25 * 7, -7]),
+        ([1, 0, 1], [0, 0, 0], [1 + 0.25 * 32, 32, -7]),
+        ([1, 0, 1], [0, 1, 0], [1 - 0.25 * 18, -18, -7]),
+    ],
+    ids=["going on", "time limit", "termination"],
+)
+def test_advantages(first, terminated, expected):
+    reward, value, following = column(1.0, 2, 3), column(10.0, 20, 30), column(20.0, 100, 40)
+    found = advantages(reward, value, following, column(*first), column(*terminated), 0.5, 0.5)
+    assert found.ravel().tolist() == expected
+
+
+def test_running_returns_carry_over_and_restart():
+    returns = running_returns(column(1.0, 1, 1), column(0, 0, 1), np.array([4.0]), 0.5)
+    assert returns.ravel().tolist() == [3, 2.5, 1]
+
+
+# With one state, V = 1 + 0.8 V if episodes are only cut off, and 1 + 0.8 (4/5) V if one step in
+# five is the end of the world.
+@pytest.mark.parametrize(("ending", "value"), [("truncated", 5), ("terminated", 1 / 0.36)])
+def test_the_critic_learns_that_a_time_limit_is_not_the_end(ending, value):
+    agent = "agent={gamma: 0.8, gae_lambda: 0, learning_rate: 0.01, n_steps: 20, batch_size: 80}"
+    raw = "agent={normalize_rewards: false, normalize_observations: false, n_epochs: 10}"
+    with trainer_for(f"env.id={ENVS}:Constant", f"env.kwargs.ending={ending}", agent, raw) as (
+        trainer,
+        _,
+    ):
+        learn(trainer, 80)
+        weights = trainer.weights()
+    hidden = np.tanh(weights["critic_0.kernel"][0] + weights["critic_0.bias"])
+    assert hidden @ weights["value.kernel"] + weights["value.bias"] == pytest.approx(
+        value, abs=0.05
+    )
+
+
+def test_the_policy_loss_clips_only_what_would_flatter_it():
+    class Fixed:
+        def judge(self, parameters, batch):
+            return np.log(np.float32([1.5, 0.5, 1.5, 0.5])), np.float32([2, 2, 2, 2])
+
+    config = config_of(*PPO, "agent.normalize_advantage=false").agent
+    batch = {"advantage": np.float32([1, 1, -1, -1]), "old_log_p": np.zeros(4, "f")}
+    loss, terms = losses.actor_loss(
+        config, Fixed(), batch, {"clip_range": 0.2, "ent_coef": 0.1}, None
+    )
+    policy_loss = -(1.2 + 0.5 - 1.5 - 0.8) / 4
+    assert float(loss) == pytest.approx(policy_loss - 0.2)
+    assert list(map(float, terms)) == pytest.approx([policy_loss, 2, -math.log(0.75) / 2, 1])
+
+
+def test_adam_steps_as_keras_does():
+    import keras
+
+    from rollyard.agents.adam import adam, initial_moments
+
+    rng = np.random.default_rng(0)
+    ours, moments = np.ones(5, "f"), initial_moments(5)
+    theirs, optimizer = keras.Variable(ours), keras.optimizers.Adam(0.1)
+    for gradient in rng.normal(size=(20, 5)).astype("f"):
+        ours, moments = adam(ours, gradient, moments, 0.1)
+        optimizer.apply([keras.ops.array(gradient)], [theirs])
+    np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_acting_in_numpy_equals_the_keras_network(activation):
+    with trainer_for(
+        "env.id=Pendulum-v1", f"agent={{activation: {activation}, net_arch: [9, 7]}}"
+    ) as (trainer, _):
+        learn(trainer, 2)
+    inputs = {"vector": np.random.default_rng(0).normal(size=(50, 3)).astype("f")}
+    architecture, weights = trainer._architecture, trainer.weights()
+    in_keras = actor_for(architecture).head(weights)(inputs)
+    np.testing.assert_allclose(
+        policy._numpy_actor(architecture, weights)(inputs), in_keras, atol=1e-6
+    )
+    assert np.abs(in_keras).max() > 1e-3
+
+
+def test_the_kl_limit_ends_the_actor_s_update_early():
+    with trainer_for("agent={target_kl: 1e-7, learning_rate: 0.01, n_epochs: 5}") as (trainer, _):
+        [metrics] = learn(trainer, 1)
+    assert (metrics["actor_gradient_steps"], metrics["critic_gradient_steps"]) == (1, 10)
+
+
+def test_schedules_read_the_global_step():
+    schedules = "agent={learning_rate: 1e-3, final_learning_rate: 0, final_clip_range: 0.1}"
+    with trainer_for("steps=640", schedules) as (trainer, collector):
+        collector.step = 256
+        [metrics] = learn(trainer, 1)
+    assert (metrics["learning_rate"], metrics["clip_range"]) == pytest.approx((5e-4, 0.15))
+
+
+def test_a_loss_that_overflows_is_named():
+    with trainer_for("env.kwargs.scale=1e25", "agent.normalize_rewards=false") as (trainer, _):
+        with pytest.raises(NonFiniteError, match=r"value_loss became non-finite .* at step 64"):
+            learn(trainer, 1)
+
+
+def test_running_statistics_equal_those_of_all_the_data():
+    data = np.random.default_rng(0).normal(3, [1, 50], (100, 2)).astype("f")
+    normalizer = Normalizer.blank(2).including(data[:7]).including(data[7:])
+    normalizer = Normalizer.from_weights(normalizer.weights("x"), "x")
+    np.testing.assert_allclose(
+        normalizer.standardize(data), (data - data.mean(0)) / data.std(0), atol=1e-4
+    )

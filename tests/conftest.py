@@ -1,0 +1,86 @@
+import os
+import tempfile
+import uuid
+
+import pytest
+
+import rollyard
+from tests.support import servers
+from tests.support.environments import Meter
+from tests.support.pipelines import TOY
+
+
+def pytest_configure(config):
+    """Keep the developer's own servers, stores and credentials out of reach."""
+    for name in list(os.environ):
+        if name.startswith(("PREFECT_API_", "PREFECT_PROFILE", "AWS_", "ROLLYARD_")):
+            del os.environ[name]
+    home = tempfile.TemporaryDirectory(prefix="rollyard-tests-")
+    config.add_cleanup(home.cleanup)
+    os.environ |= {
+        "PREFECT_HOME": home.name,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def meter():
+    Meter.steps, Meter.hooks = 0, {}
+    return Meter
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    server = servers.minio(tmp_path_factory.mktemp("minio")).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """The URI of a prefix in a new bucket."""
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.variables["MINIO_ROOT_USER"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.variables["MINIO_ROOT_PASSWORD"])
+    name = uuid.uuid4().hex
+    boto3.Session().client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}/some/prefix"
+
+
+@pytest.fixture(params=["directory", "s3"])
+def any_store(request, tmp_path):
+    return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def run(store):
+    """The toy pipeline, with overrides."""
+    return lambda *overrides, **options: rollyard.run(
+        *TOY, *overrides, **{"store": store, **options}
+    )
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The toy pipeline's result, from a store of its own. Do not change it."""
+    steps, hooks, Meter.hooks = Meter.steps, Meter.hooks, {}
+    summary = rollyard.run(*TOY, store=tmp_path_factory.mktemp("unbroken"))
+    Meter.steps, Meter.hooks = steps, hooks
+    return summary

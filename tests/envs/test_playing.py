@@ -1,0 +1,77 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from rollyard.agents.sampling import RandomPolicy
+from rollyard.envs.collector import Collector
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.info import InfoTally
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.player import Player
+from rollyard.envs.requests import ask
+from tests.support.environments import Walk
+from tests.support.pipelines import ENVS
+
+
+def play(count=1, seeds=range(1, 8), **keys):
+    with open_lanes(Factory.of(EnvConfig(**{"id": f"{ENVS}:Walk", **keys})), count) as lanes:
+        spaces = ask(lanes[0], "spaces")
+        return list(Player(RandomPolicy(spaces), spaces, False, 1000, True).play(lanes, seeds))
+
+
+@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
+def test_an_episode_does_not_depend_on_who_plays_it(parallel):
+    np.testing.assert_equal(play(count=3, parallel=parallel), play())
+
+
+def test_an_id_registered_in_this_process_reaches_a_subprocess(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Mine-v0", lambda: Walk(length=4))
+    monkeypatch.setitem(gym.registry, "Mine-v0", spec)
+    assert play(id="Mine-v0", parallel="process")[0]["outcome"]["frames"] == 4
+
+
+def test_wrappers_apply_in_order_with_their_arguments():
+    wrappers = [f"{ENVS}:Bonus", {"id": f"{ENVS}:Bonus", "kwargs": {"amount": 10}}]
+    wrapped, plain = play(wrappers=wrappers)[0]["steps"], play()[0]["steps"]
+    np.testing.assert_allclose(wrapped["reward"], plain["reward"] + 11)
+
+
+def test_a_repeated_action_adds_up_rewards_and_stops_at_the_end():
+    [episode] = play(
+        seeds=[1], id=f"{ENVS}:Constant", kwargs={"ending": "truncated"}, action_repeat=2
+    )
+    assert episode["steps"]["reward"].tolist() == [2, 2, 1] and episode["outcome"]["frames"] == 5
+
+
+def test_a_time_limit_replaces_a_registered_one():
+    [episode] = play(seeds=[1], id="Pendulum-v1", time_limit=250)
+    assert episode["outcome"]["frames"] == 250 and not episode["capped"]
+
+
+def test_a_segment_has_no_reset_rows_and_keeps_true_last_observations(monkeypatch):
+    def into_one_buffer(env):
+        buffer = env.__dict__.setdefault("buffer", np.zeros(2, np.float32))
+        buffer[:] = env.x, env.age
+        return buffer
+
+    monkeypatch.setattr(Walk, "observe", into_one_buffer)
+    config = EnvConfig(id=f"{ENVS}:Walk", kwargs={"length": 3})
+    with open_lanes(Factory.of(config), 2) as lanes:
+        spaces = ask(lanes[0], "spaces")
+        segment = Collector(lanes, config, spaces, 0, 0).collect(
+            RandomPolicy(spaces), 5, lambda: False
+        )
+    assert segment["observation"]["observation"][:, 0, 1].tolist() == [0, 1, 2, 0, 1]
+    assert segment["next_observation"]["observation"][:, 0, 1].tolist() == [1, 2, 3, 1, 2]
+    assert segment["first"][:, 0].tolist() == [True, False, False, True, False]
+    assert not segment["terminated"].any()
+
+
+def test_info_values_are_reduced_over_the_frames_that_have_them():
+    tally = InfoTally(
+        {how: how for how in ("last", "sum", "mean", "max", "min")} | {"never": "sum"}
+    )
+    for value in (np.float32(4), None, True, float("nan"), np.array([7]), 2):
+        tally.add(dict.fromkeys(("last", "sum", "mean", "max", "min"), value))
+    assert tally.reduced() == {"last": 2, "sum": 14, "mean": 3.5, "max": 7, "min": 1}

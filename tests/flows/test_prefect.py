@@ -1,0 +1,96 @@
+"""A run as a real Prefect server sees it."""
+
+import base64
+import json
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import httpx
+import pytest
+
+from rollyard.flows.artifacts import _literal
+from rollyard.infra.stores import open_store
+from tests.support import servers
+from tests.support.pipelines import ENVS, TOY, command
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = servers.prefect(tmp_path_factory.mktemp("prefect")).start()
+    yield server
+    server.stop()
+
+
+def query(server, kind, flow_run, enough=bool):
+    """The server records task runs and logs a moment after it hears of them."""
+    only = {"flow_runs": {"id": {"any_": [flow_run]}}}
+    if kind == "logs":
+        only = {"logs": {"flow_run_id": {"any_": [flow_run]}}}
+    for _ in range(600):
+        found = httpx.post(f"{server.url}/api/{kind}/filter", json=only).raise_for_status().json()
+        if enough(found):
+            return found
+        time.sleep(0.1)
+    pytest.fail(f"The server has only these {kind}: {found}")
+
+
+def flow_run_named(server, name):
+    only = {"flow_runs": {"name": {"any_": [name]}}}
+    [found] = httpx.post(f"{server.url}/api/flow_runs/filter", json=only).json()
+    return found
+
+
+def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
+    summary, _ = command(
+        *("run", *TOY, "--name", "seen", "--store", bucket, "--json"),
+        PREFECT_API_URL=f"{server.url}/api",
+    )
+    flow_run = flow_run_named(server, "seen")
+    assert flow_run["state_type"] == "COMPLETED"
+
+    def all_done(tasks):
+        return [task["state_type"] for task in tasks] == ["COMPLETED"] * 14
+
+    tasks = sorted(
+        query(server, "task_runs", flow_run["id"], all_done), key=lambda t: t["start_time"]
+    )
+    names = [task["name"].partition("-")[0] for task in tasks]
+    assert names == ["prefill", *["train", "evaluate", "snapshot"] * 4, "rollout"]
+    for earlier, later in zip(tasks, tasks[1:], strict=False):  # noqa: RUF007
+        assert earlier["id"] in json.dumps(later["task_inputs"])
+
+    results = open_store(summary["uri"]) / "results"
+    stored = json.loads(results.read(tasks[-1]["state"]["data"]["storage_key"]))
+    assert stored["metadata"]["serializer"]["type"] == "json"
+    assert json.loads(stored["result"])["uri"] == summary["rollout"]
+
+    artifacts = {a["type"]: a["data"] for a in query(server, "artifacts", flow_run["id"])}
+    assert artifacts["progress"] == 100 and summary["weights_sha256"] in artifacts["markdown"]
+    chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
+    assert len(chart.findall("{*}polyline")[1].get("points").split()) == 1 + 4
+    query(server, "logs", flow_run["id"], lambda logs: "Step 1,300: return" in str(logs))
+
+
+def test_a_failure_is_a_failed_flow_run_and_one_message(server, store):
+    faulty = (f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise", "--name", "bad", "--store", store)
+    _, errors = command("run", *TOY, *faulty, status=1, PREFECT_API_URL=f"{server.url}/api")
+    assert errors.count("ValueError: cannot reach") == 1
+    assert flow_run_named(server, "bad")["state_type"] == "FAILED"
+
+
+def test_a_server_that_does_not_answer_is_bad_input(store, tmp_path):
+    silent = servers.prefect(tmp_path).url  # a port of ours on which nothing was started
+    _, errors = command("run", *TOY, "--store", store, status=2, PREFECT_API_URL=f"{silent}/api")
+    assert "PREFECT_API_URL: cannot use the server" in errors and "Traceback" not in errors
+    assert list(store.iterdir()) == []
+
+
+def test_results_are_json_in_the_store_without_a_server_too(unbroken):
+    results = [json.loads(path.read_text()) for path in Path(unbroken.uri, "results").iterdir()]
+    assert len(results) == 14 + 1
+    assert all(json.loads(result["result"]).keys() == {"uri", "sha256"} for result in results)
+
+
+def test_text_in_the_summary_stays_text():
+    assert not set(_literal("<b>|[a](b)`*_\n")) & set("<>|[]()`*_\n")

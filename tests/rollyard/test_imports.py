@@ -1,0 +1,44 @@
+"""Heavy libraries load only where they are needed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import rollyard
+
+KERAS, PREFECT = {"keras", "tensorflow"}, {"prefect"}
+READ_A_CONFIG = "from rollyard.api import combine, validate; validate(combine(['cartpole']))"
+
+
+def run_python(code, variables=None):
+    return subprocess.check_output(
+        [sys.executable, "-P", "-c", code], text=True, env=variables
+    ).split()
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import rollyard.cli.app", KERAS | PREFECT | {"numpy", "pydantic"}),
+        (READ_A_CONFIG, KERAS | PREFECT | {"gymnasium", "boto3", "numpy"}),
+        ("import rollyard.flows.launch", KERAS),
+        ("import rollyard.envs.worker", KERAS | PREFECT),
+        ("import rollyard.tasks.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
+        ("import rollyard.tasks.steps.train", KERAS | PREFECT),
+    ],
+)
+def test_light_paths_stay_light(code, unwanted):
+    assert not unwanted & set(run_python(f"{code}; import sys; print(*sys.modules)"))
+
+
+def test_telemetry_is_off_unless_the_user_has_chosen():
+    code = "import rollyard, os; print(os.environ['DO_NOT_TRACK'])"
+    plain = {name: value for name, value in os.environ.items() if name != "DO_NOT_TRACK"}
+    assert run_python(code, plain) == ["1"]
+    assert run_python(code, plain | {"DO_NOT_TRACK": "0"}) == ["0"]
+
+
+def test_every_public_name_loads():
+    assert [getattr(rollyard, name).__name__ for name in rollyard.__all__] == rollyard.__all__

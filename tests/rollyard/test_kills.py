@@ -1,0 +1,110 @@
+"""Real processes, real signals."""
+
+import os
+import random
+import signal
+
+import psutil
+import pytest
+
+import rollyard
+from rollyard.tasks.runs.verification import verify
+from tests.support.pipelines import PPO, TOY, command, curve, finish, start, stored_run
+
+ROUND, REPLAY = 400, 4 * 30
+
+
+@pytest.fixture(scope="module")
+def unbroken_ppo(tmp_path_factory):
+    return rollyard.run(*PPO, store=tmp_path_factory.mktemp("unbroken"))
+
+
+def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
+    rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
+    arguments = ("run", *PPO, "--store", any_store, "--json")
+    faults = [
+        f"step@{rng.randrange(450, 750)}",
+        f"{rng.choice(['state.safetensors', 'manifest.json'])}@1",  # half way through a checkpoint
+        f"step@{rng.randrange(550, 750)}",
+    ]
+    for fault in [*faults, None]:
+        saved = (
+            stored_run(any_store, unbroken_ppo.run).newest_checkpoint().step
+            if meter.exists()
+            else 0
+        )
+        meter.write_bytes(b"")
+        killing = {"fault": f"SIGKILL@{fault}", "status": -9} if fault else {}
+        result, _ = command(*arguments, METER_FILE=meter, **killing)
+        now = stored_run(any_store, unbroken_ppo.run).newest_checkpoint().step
+        assert 0 < meter.stat().st_size - (now - saved) <= (ROUND if fault else 0) + REPLAY
+    assert saved >= 800
+    assert result["exact"] and result["weights_sha256"] == unbroken_ppo.weights_sha256
+    assert result["mean_return"] == unbroken_ppo.mean_return
+    assert curve(result["uri"]) == curve(unbroken_ppo.uri)
+    assert verify(stored_run(any_store, result["run"])).problems == []
+
+
+def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroken_ppo):
+    other = rollyard.run(*PPO, "evaluate.every=333", "train.checkpoint_seconds=1e-4", store=store)
+    assert other.weights_sha256 == unbroken_ppo.weights_sha256
+    assert rollyard.run(*PPO, "seed=1", store=store).weights_sha256 != other.weights_sha256
+
+
+def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbroken):
+    often = ("train.checkpoint_seconds=1e-9", "evaluate.every=1300")
+    command("run", *TOY, *often, "--store", store, fault="SIGKILL@step@708", status=-9)
+    assert command("show", unbroken.run, "--store", store, "--json")[0]["status"] == "interrupted"
+    assert run("evaluate.every=1300").weights_sha256 == unbroken.weights_sha256
+    assert meter.steps <= 1300 - 700 + 4 + REPLAY
+
+
+@pytest.mark.parametrize(
+    ("number", "parallel", "moment"),
+    [(signal.SIGINT, "none", "step@608"), (signal.SIGTERM, "process", "_evaluation.jsonl@1")],
+)
+def test_a_signal_saves_and_says_how_to_go_on(run, store, unbroken, number, parallel, moment):
+    arguments = ("run", *TOY, f"env.parallel={parallel}", "--store", store, "--json")
+    result, errors = command(*arguments, fault=f"{number.name}@{moment}", status=128 + number)
+    step = 600 if parallel == "none" else 400
+    assert (result["status"], result["steps"]) == ("interrupted", step)
+    assert f"saved at step {step}. Run the same command again to resume." in errors
+    assert "Traceback" not in errors
+    assert run().weights_sha256 == unbroken.weights_sha256
+
+
+def test_a_killed_run_leaves_no_process_behind(store):
+    process = start(
+        "run", *TOY, "env.parallel=process", "--store", store, fault="SIGSTOP@checkpoints@1"
+    )
+    os.waitpid(process.pid, os.WUNTRACED)
+    children = psutil.Process(process.pid).children()
+    assert len(children) == 1 + 4  # Prefect's server, and the environments
+    process.kill()
+    finish(process, -9)  # their standard error is the same pipe, which closes with the last of them
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, unbroken):
+    monkeypatch.delenv("PREFECT_HOME")
+    started = [
+        start("run", *TOY, f"seed={n}", "--json", cwd=tmp_path, HOME=tmp_path) for n in range(5)
+    ]
+    results = [finish(process)[0] for process in started]
+    assert [result["status"] for result in results] == ["completed"] * 5
+    assert len({result["weights_sha256"] for result in results}) == 5
+    assert results[0]["weights_sha256"] == unbroken.weights_sha256
+
+
+def test_two_processes_on_one_run_never_mix_their_work(any_store, unbroken):
+    arguments = ("run", *TOY, "--store", any_store, "--json")
+    older = start(*arguments, fault="SIGSTOP@step@600")
+    os.waitpid(older.pid, os.WUNTRACED)
+    result, _ = command(*arguments)
+    older.send_signal(signal.SIGCONT)
+    assert "has taken" in finish(older, 1)[1]
+    assert result["weights_sha256"] == unbroken.weights_sha256
+    assert curve(result["uri"]) == curve(unbroken.uri)
+    stored = stored_run(any_store, result["run"])
+    assert stored.state.status == "completed" and verify(stored).problems == []

@@ -1,0 +1,46 @@
+"""The `rollyard` command, with a signal at a chosen moment: python -m ... FAULT ARGUMENT...
+
+SIGNAL@step@N signals the process group at the Nth training step of this process.
+SIGNAL@TEXT@N does so just before the Nth write to a key that holds TEXT.
+"""
+
+import os
+import signal
+import sys
+
+from rollyard.cli.app import main
+from rollyard.infra.stores.store import Store
+from tests.support.environments import Meter
+
+
+def before_writes(hook, patch=setattr):
+    for method in ("write", "create", "delete"):
+        patch(Store, method, _calling_first(hook, getattr(Store, method)))
+
+
+def _calling_first(hook, original):
+    def method(store, key, *data):
+        hook(f"{store.path}/{key}")
+        return original(store, key, *data)
+
+    return method
+
+
+if __name__ == "__main__":
+    name, where, number = sys.argv.pop(1).split("@")
+    seen = []
+
+    def fire():
+        os.killpg(0, signal.Signals[name])
+
+    def count(key):
+        if where in key:
+            seen.append(key)
+            if len(seen) == int(number):
+                fire()
+
+    if where == "step":
+        Meter.hooks[int(number)] = fire
+    else:
+        before_writes(count)
+    main()

@@ -1,0 +1,82 @@
+"""Small runs: in this process, and as real commands."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from rollyard.infra.stores import open_store
+from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.records.metrics import read_rows
+from rollyard.tasks.runs.names import Names
+
+ROOT = Path(__file__).parents[2]
+ENVS = "tests.support.environments"
+TOY = [
+    f"env.id={ENVS}:Walk",
+    "env.count=4",
+    "agent.kind=toy",
+    "prefill.steps=100",
+    "steps=1300",
+    "evaluate={every: 400, episodes: 3}",
+    "rollout={episodes: 4, videos: 0}",
+]
+PPO = [
+    *TOY,
+    "agent={kind: ppo, n_steps: 16, batch_size: 32, n_epochs: 2, net_arch: [8]}",
+    "agent.final_learning_rate=0",
+]
+
+
+def config_of(*sources):
+    return validate(combine(sources))
+
+
+def stored_run(store, name):
+    return Names(open_store(store)).get(name)
+
+
+def curve(uri):
+    """The training rows, less what depends on the clock."""
+    timed = ("time", "run/seconds", "run/steps_per_second")
+    rows = [row for row in read_rows(open_store(uri)) if "run/episodes" in row]
+    return [{key: value for key, value in row.items() if key not in timed} for row in rows]
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def start(*arguments, cwd=None, fault=None, **variables):
+    """The `rollyard` command; with a fault from `faults.py`, if one is named."""
+    program = ["-m", "tests.support.faults", fault] if fault else ["-P", "-m", "rollyard"]
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
+    return subprocess.Popen(
+        [sys.executable, *program, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": paths} | {k: str(v) for k, v in variables.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    """Its output, parsed if it is JSON, and its standard error."""
+    try:
+        output, errors = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == status, errors
+    with contextlib.suppress(ValueError):
+        output = json.loads(output)
+    return output, errors
+
+
+def command(*arguments, status=0, **options):
+    return finish(start(*arguments, **options), status)

@@ -1,0 +1,64 @@
+"""Real servers on loopback."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+
+class Server:
+    def __init__(self, command, variables, health, folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.command = [part.format(port=self.port) for part in command]
+        self.variables, self.health, self.folder = variables, health, folder
+
+    def start(self):
+        with (self.folder / "server.log").open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                env=os.environ | self.variables,
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+            )
+        for _ in range(1800):
+            with contextlib.suppress(httpx.HTTPError):
+                if httpx.get(self.url + self.health, trust_env=False).is_success:
+                    return self
+            if self.process.poll() is not None:
+                break
+            time.sleep(0.1)
+        self.stop()
+        raise RuntimeError((self.folder / "server.log").read_text())
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def minio(folder):
+    if not shutil.which("minio"):
+        pytest.skip("MinIO is missing. Install micromamba, and `make test` fetches minio-server.")
+    variables = {
+        "MINIO_ROOT_USER": "tester",
+        "MINIO_ROOT_PASSWORD": "tester-secret",
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    command = ["minio", "server", "data", "--address", "127.0.0.1:{port}", "--certs-dir", "certs"]
+    return Server(command, variables, "/minio/health/cluster", folder)
+
+
+def prefect(folder):
+    program = str(Path(sys.executable).with_name("prefect"))
+    command = [program, "server", "start", "--host", "127.0.0.1", "--port", "{port}", "--no-ui"]
+    return Server(command, {"PREFECT_HOME": str(folder)}, "/api/health", folder)

@@ -1,0 +1,73 @@
+"""An agent without Keras, found through a real entry point, for quick tests of the pipeline.
+
+Its weights depend on every number it has seen, and its recurrent policy on its weights, so one
+wrong step anywhere changes the final checksum.
+"""
+
+import zlib
+
+import numpy as np
+
+from rollyard.agents.config import AgentConfig
+from rollyard.agents.sampling import allowed_options, choose
+
+
+class ToyConfig(AgentConfig):
+    n_steps: int = 16
+
+    def trainer(self, spaces, experience, seed, steps):
+        return ToyTrainer(self, spaces, experience)
+
+    def policy(self, spaces, weights):
+        return ToyPolicy(spaces, weights)
+
+    def steps_per_update(self):
+        return self.n_steps
+
+
+class ToyPolicy:
+    def __init__(self, spaces, weights):
+        self.spaces, self.digest = spaces, int(weights["digest"])
+
+    def initial_state(self, batch):
+        return {"age": np.zeros(batch, int)}
+
+    def act(self, observation, state, rng, deterministic):
+        options = np.arange(self.spaces.actions.options.shape[1])
+        logits = np.sin(self.digest + np.outer(state["age"] // 4 + 1, options))[:, None]
+        allowed = allowed_options(self.spaces, observation)
+        return choose(logits, allowed, None if deterministic else rng), {"age": state["age"] + 1}
+
+
+class ToyTrainer:
+    def __init__(self, config, spaces, experience):
+        self.config, self.spaces, self.experience = config, spaces, experience
+        self.digest = self.updates = 0
+
+    def advance(self, pause):
+        segment = self.experience.collect(self.policy(), self.config.n_steps, pause)
+        if segment is None:
+            return None
+        self.prefill(segment)
+        self.updates += 1
+        return {"updates": self.updates}
+
+    def prefill(self, arrays):
+        for value in arrays.values():
+            if isinstance(value, dict):
+                self.prefill(value)
+            else:
+                self.digest = zlib.crc32(value.tobytes(), self.digest)
+
+    def policy(self):
+        return ToyPolicy(self.spaces, self.weights())
+
+    def weights(self):
+        return {"digest": np.array(self.digest)}
+
+    def state(self):
+        return {"updates": self.updates}
+
+    def load(self, weights, state):
+        self.digest = int(weights["digest"])
+        self.updates = state["updates"] if state else 0

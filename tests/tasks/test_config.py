@@ -1,0 +1,153 @@
+import pytest
+
+from rollyard.core.errors import InputError
+from rollyard.tasks.config.presets import preset_description, presets
+from tests.support.pipelines import config_of
+
+CLEAN = "env:\n  id: CartPole-v1\nagent:\n  kind: ppo\n  learning_rate: 0.0001\nsteps: 1000000\n"
+BASE = ["env.id=CartPole-v1", "agent.kind=ppo", "steps=5000"]
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="config.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("0.0001", "1e-4"),
+        CLEAN.replace("0.0001", "1.0E-4"),
+        CLEAN.replace("0.0001", "'1e-4'"),
+        CLEAN.replace("1000000", "1e6"),
+        CLEAN.replace("1000000", "'1e6'"),
+        CLEAN.replace("1000000", "1_000_000"),
+        CLEAN.replace("1000000", "01000000"),
+        CLEAN.replace("ppo", "PPO"),
+        CLEAN.replace(
+            "ppo", "ppo\n  activation: Tanh\n  target_kl: None\n  normalize_rewards: yes"
+        ),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  # a comment\n\n"),
+        CLEAN.replace("  learning_rate", "agent.learning_rate"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN + "evaluate:\ntrain:\n  # nothing yet\n",
+        CLEAN.replace("v1\n", "v1\n  kwargs:\n  wrappers:\n"),
+        f"---\n{CLEAN}---\n",
+    ],
+)
+def test_yaml_as_people_type_it_means_what_they_meant(file, typed):
+    assert config_of(file(typed)) == config_of(file(CLEAN, "clean.yaml"))
+
+
+def test_arguments_for_the_environment_get_the_same_reading():
+    kwargs = "{a: 1e-4, b: 010, c: 2026-01-02, d: '1e3', e: [1.5e3, null], on: off, f: 1:30}"
+    read = config_of(*BASE, f"env.kwargs={kwargs}", "env.kwargs.g=.inf").plain()["env"]["kwargs"]
+    assert read == {
+        **{"a": 0.0001, "b": 10, "c": "2026-01-02", "d": "1e3", "e": [1500, None]},
+        **{"on": False, "f": "1:30", "g": float("inf")},
+    }
+
+
+def test_files_merge_left_to_right_and_overrides_come_last(file):
+    later = file("agent: {gamma: 0.5, n_epochs: 3}\nevaluate:\n")
+    config = config_of("agent.gamma=0.7", "cartpole", later)
+    assert (config.agent.gamma, config.agent.n_epochs, config.agent.n_steps) == (0.7, 3, 32)
+    assert config.evaluate.every == 20_000
+
+
+def test_an_empty_value_brings_the_default_back():
+    assert config_of("cartpole", "agent.final_clip_range=null").agent.final_clip_range is None
+    assert config_of("cartpole", "agent.n_steps=").agent.n_steps == 256
+
+
+def test_anchors_and_merge_keys_work(file):
+    text = CLEAN + "evaluate: &few {episodes: 3}\nrollout: {<<: *few, videos: 0}\n"
+    assert config_of(file(text)).rollout.episodes == 3
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("agent.learning_rte=1", r"^agent.learning_rte: unknown key. Did you mean learning_rate\?"),
+        ("stpes=1", r"^stpes: unknown key. Did you mean steps\?"),
+        ("learning_rate=1", r"^learning_rate: unknown key. Did you mean agent.learning_rate\?"),
+        ("evaluate.env.kwarg={}", r"^evaluate.env.kwarg: unknown key. Did you mean kwargs\?"),
+        ("agent.kind=pop", "^agent.kind: unknown agent pop"),
+        ("agent=ppo", "write agent.kind"),
+        ("env=CartPole-v1", "Write env.id"),
+        ("steps=many", "^steps: must be a valid integer; got 'many'"),
+        ("steps=1500.5", "^steps: must be a valid integer"),
+        ("steps=true", "^steps: cannot be true"),
+        ("steps=1000", "^steps: 1000 leaves nothing to train on"),
+        ("agent.gamma=1.5", "^agent.gamma: must be less than or equal to 1"),
+        ("agent.learning_rate=.inf", "^agent.learning_rate: must be a finite number"),
+        ("agent.net_arch=64", "^agent.net_arch: must be a list"),
+        ("env.parallel=fork", "^env.parallel: must be 'none', 'thread' or 'process'"),
+        ("env.kwargs={a: {1: 2}}", r"^env.kwargs.a.*1: keys must be text"),
+        ("evaluate.metric=sucess", "^evaluate.metric: is not listed in env.metrics"),
+        ("seed=[1", "The value of seed, line 1: not valid YAML"),
+        ("cartpol", r"not a file, a preset or a key=value override. Did you mean cartpole\?"),
+    ],
+)
+def test_bad_input_names_its_key_and_the_fix(override, message):
+    with pytest.raises(InputError, match=message):
+        config_of(*BASE, override)
+
+
+@pytest.mark.parametrize("missing", BASE)
+def test_a_missing_key_is_named(missing):
+    with pytest.raises(InputError, match=f"^{missing.partition('=')[0]}:? is required"):
+        config_of(*(source for source in BASE if source != missing))
+
+
+def bomb(template):
+    levels = [
+        f"a{n}: &a{n} " + template.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 25)
+    ]
+    return "\n".join(["a0: &a0 {x: 1}", *levels])
+
+
+BAD_FILES = {
+    "repeated key": (CLEAN + "steps: 5\n", "line 7: the key steps repeats line 6"),
+    "repeated section": (CLEAN + "env: {count: 2}\n", "the key env repeats line 1"),
+    "repeated dotted key": (CLEAN + "agent.kind: ppo\n", "agent.kind is given twice"),
+    "too large": (CLEAN + "#" * 2**20, "over the limit of 1 MiB"),
+    "alias bomb": (bomb("[{}]"), "aliases expand"),
+    "merge bomb": (bomb("{{<<: [{}]}}"), "aliases expand"),
+    "cycle": ("a: &a [*a]", "an alias holds itself"),
+    "too deep": ("a: " + "[" * 5000, "nested"),
+    "tab": ("env:\n\tid: x\n", "line 2.*Indent with spaces"),
+    "code": ("steps: !!python/object/apply:os.getpid []", "not valid YAML"),
+    "latin-1": ("# café\n".encode("latin-1"), "not UTF-8"),
+    "list": ("- cartpole\n", "must hold keys and values"),
+    "two documents": (f"{CLEAN}---\n{CLEAN}", "several YAML documents"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_is_named(file, content, message):
+    with pytest.raises(InputError, match=f"config.yaml.*{message}"):
+        config_of(file(content))
+
+
+def test_only_keys_that_affect_learning_are_marked_so():
+    housekeeping = ["steps=9000", "env.parallel=thread", "evaluate.every=7", "train.keep=1"]
+    assert config_of(*BASE, *housekeeping).learning_keys() == config_of(*BASE).learning_keys()
+    changed = config_of(*BASE, "seed=1", "agent.gamma=0.99", "prefill.steps=5")
+    assert changed.learning_keys(defaults=False) == {
+        **{"env.id": "CartPole-v1", "agent.kind": "ppo", "seed": 1, "prefill.steps": 5}
+    }
+
+
+def test_every_preset_is_complete_and_survives_being_stored():
+    assert list(presets()) == ["acrobot", "cartpole", "halfcheetah", "hopper", "pendulum"]
+    for name, path in presets().items():
+        assert config_of(config_of(name).plain()) == config_of(name)
+        assert preset_description(path)[0].isupper()
