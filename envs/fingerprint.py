@@ -55,7 +55,7 @@ def code_fingerprint(factory: Factory) -> dict[str, str]:
         if package in packages or not _is_installed(path):
             folders = name.split(".") if spec.submodule_search_locations else name.split(".")[:-1]
             checksums["/".join([*folders, path.name])] = checksum(path)
-            pending += _imports(path, spec.parent) if path.suffix == ".py" else []
+            pending += _imports(path, spec.parent or "") if path.suffix == ".py" else []
     return dict(sorted(checksums.items()))
 
 

@@ -81,7 +81,7 @@ class Spaces:
         """A checked batch. Those listed in `over` end episodes, and so need allow no action."""
         batch = {leaf.name: leaf.read(observations) for leaf in self.leaves}
         if self.mask and isinstance(self.actions, Choices):
-            can_act = self.actions.allowed(batch[self.mask]).any(axis=2).all(axis=1)
+            can_act = np.all(np.any(self.actions.allowed(batch[self.mask]), axis=2), axis=1)
             if not can_act.all() and set(np.flatnonzero(~can_act)) - set(over):
                 raise EnvError(f"{self.mask} allows no action")
         return batch
@@ -130,7 +130,8 @@ def _describe(space: Space) -> dict[str, Any]:
     if isinstance(space, gs.MultiDiscrete):
         sizes = {"n": space.nvec.tolist(), "start": space.start.tolist()}
         return {"kind": "MultiDiscrete", **sizes, **shared}
-    return {"kind": "MultiBinary", **shared}
+    assert isinstance(space, gs.MultiBinary)
+    return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist(), **shared}
 
 
 def _bound(bound: Array) -> list[Any]:
@@ -157,4 +158,4 @@ def _rebuild(stored: dict[str, Any]) -> Space:
         case "MultiDiscrete":
             return gs.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
         case _:
-            return gs.MultiBinary(stored["shape"])
+            return gs.MultiBinary(stored["n"])

@@ -48,7 +48,7 @@ class Artifacts:
         if not self._watched:
             return
         steps, evaluations = self._job.config.steps, self._job.run.evaluations().values()
-        curves = {
+        curves: dict[str, list[tuple[float, float]]] = {
             "training": [(part * steps / 500, value) for part, value in self._returns.items()],
             "evaluation": [(e.step, e.score.means()["return"]) for e in evaluations],
         }

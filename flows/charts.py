@@ -10,8 +10,8 @@ _COLOURS = ("#94a3b8", "#2563eb")
 
 def line_chart(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
     xs, ys = zip(*(point for curve in curves.values() for point in curve), strict=True)
-    end, low = max(xs), min(ys)
-    span = (max(ys) - low) or 1
+    end, low = float(max(xs)), float(min(ys))
+    span = (float(max(ys)) - low) or 1
 
     def across(x: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * x / end, 1)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 from prefect import settings
@@ -67,7 +68,7 @@ def connection() -> Iterator[None]:
         return
     server = _temporary_server(os.getpid())
     server.wait()
-    updates = {
+    updates: dict[Any, Any] = {
         settings.PREFECT_API_URL: server.url,
         settings.PREFECT_API_AUTH_STRING: server.password,
         settings.PREFECT_LOGGING_TO_API_ENABLED: False,

@@ -7,7 +7,7 @@ from rollyard.core.protocols import Array, Arrays, Policy
 from rollyard.core.seeds import generator
 from rollyard.tasks.records import trees
 
-_OBSERVATIONS = 8
+_OBSERVATIONS, _SAMPLES = 8, 15
 
 
 def record(policy: Policy, observation: Arrays) -> bytes:
@@ -26,5 +26,5 @@ def check(policy: Policy, probe: bytes, whose: str) -> None:
 def _actions(policy: Policy, observation: Arrays) -> Array:
     """The most likely actions and sampled ones, which depend on the whole distribution."""
     state = policy.initial_state(len(next(iter(observation.values()))))
-    modes = (True, False)
-    return np.array([policy.act(observation, state, generator(0, "probe"), m)[0] for m in modes])
+    rng, modes = generator(0, "probe"), [True, *[False] * _SAMPLES]
+    return np.array([policy.act(observation, state, rng, m)[0] for m in modes])

@@ -1,5 +1,6 @@
 """The base of every config section."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
@@ -18,7 +19,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         allow_inf_nan=False,
-        coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
         ser_json_inf_nan="constants",
         defer_build=True,
@@ -33,15 +33,18 @@ class Section(BaseModel):
         values = {}
         for key, value in given.items():
             if key not in cls.model_fields:
-                raise cls.refusal(str(key), f"unknown key. {suggest(str(key), cls.model_fields)}")
+                raise cls.refusal(str(key), f"unknown key. {cls._hint_for(str(key))}")
+            if value is None:
+                continue
             annotation = cls.model_fields[key].annotation
             if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
                 raise cls.refusal(key, f"cannot be {str(value).lower()}: it is not a switch.")
-            if isinstance(value, str) and get_origin(annotation) is Literal:
-                value = value.lower()
-            if value is not None:
-                values[key] = value
+            values[key] = _as_meant(value, annotation)
         return values
+
+    @classmethod
+    def _hint_for(cls, unknown: str) -> str:
+        return suggest(unknown, cls.model_fields)
 
     @classmethod
     def refusal(cls, key: str, reason: str) -> ValidationError:
@@ -64,3 +67,13 @@ class Section(BaseModel):
                 yield from ((f"{name}.{key}", v) for key, v in value._learning_keys(defaults))
             elif defaults or value != field.default:
                 yield name, plain[name]
+
+
+def _as_meant(value: Any, annotation: Any) -> Any:
+    if isinstance(value, str) and get_origin(annotation) is Literal:
+        return value.lower()
+    if annotation in (str, str | None):
+        return str(value) if isinstance(value, int) else value
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
+        return float(value)  # a quoted 1e6, which pydantic would not take for a whole number
+    return value

@@ -55,7 +55,7 @@ class Interrupted(RollyardError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice to a mistyped word, or lists them all."""
-    known = list(choices)
+    known = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(known[:30])}." if known else ""
+        return f"Did you mean {known[nearest[0]]}?"
+    return f"Choose from: {', '.join([*known.values()][:30])}." if known else ""

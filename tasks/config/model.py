@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     JsonValue,
     NonNegativeInt,
@@ -36,6 +37,8 @@ class TrainConfig(Section):
 
 
 class EvaluateConfig(Section):
+    model_config = ConfigDict(allow_inf_nan=True)  # for env.kwargs
+
     every: PositiveInt | None = None
     """Steps in a round. By default, a tenth of `steps`."""
     episodes: int = Field(10, ge=1, le=MOST_EPISODES)
@@ -106,6 +109,16 @@ class RunConfig(Section):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    @classmethod
+    def _hint_for(cls, unknown: str) -> str:
+        """A key is often right, and only lacks its section."""
+        agents = [("agent", agent_config_class(kind)) for kind in agent_kinds()]
+        fields = [(name, field.annotation) for name, field in cls.model_fields.items()]
+        for name, section in [*agents, *fields]:
+            if unknown in getattr(section, "model_fields", ()):
+                return f"Did you mean {name}.{unknown}?"
+        return super()._hint_for(unknown)
 
     @field_validator("agent", mode="before")
     @classmethod

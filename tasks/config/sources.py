@@ -71,7 +71,11 @@ def _read(source: Source) -> dict[str, Any]:
 
 
 def _explain(details: ErrorDetails) -> str:
-    key = ".".join(map(str, details["loc"]))
+    path = details["loc"]
+    if "kwargs" in path:  # below it, pydantic puts each container's type between the keys
+        cut = path.index("kwargs") + 1
+        path = (*path[:cut], *(part for part in path[cut:] if part not in ("dict", "list")))
+    key = ".".join(map(str, path))
     match details["type"]:
         case "refused":
             return f"{key}: {details['msg']}"

@@ -133,9 +133,11 @@ def test_schedules_read_the_global_step():
 
 
 def test_a_loss_that_overflows_is_named():
-    with trainer_for("env.kwargs.scale=1e25", "agent.normalize_rewards=false") as (trainer, _):
-        with pytest.raises(NonFiniteError, match=r"value_loss became non-finite .* at step 64"):
-            learn(trainer, 1)
+    with (
+        trainer_for("env.kwargs.scale=1e25", "agent.normalize_rewards=false") as (trainer, _),
+        pytest.raises(NonFiniteError, match=r"value_loss became non-finite .*at step 64"),
+    ):
+        learn(trainer, 1)
 
 
 def test_running_statistics_equal_those_of_all_the_data():

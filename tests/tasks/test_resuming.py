@@ -120,9 +120,7 @@ def test_get_state_and_set_state_spare_the_replay(run, meter, unbroken):
     "overrides",
     [
         ["env.time_limit=11"],
-        [
-            "env.wrappers=[{id: 'gymnasium.wrappers:FrameStackObservation', kwargs: {stack_size: 3}}]"
-        ],
+        ["env.wrappers={id: gymnasium.wrappers:FrameStackObservation, kwargs: {stack_size: 3}}"],
         ["env.action_repeat=3", "env.metrics={left: sum}"],
         ["env.parallel=process", "env.restore=replay"],
     ],

@@ -1,0 +1,48 @@
+"""Writes configuration.md from the config model."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.agents.ppo.config import PPOConfig
+from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.tasks.config.model import RunConfig
+
+PAGE = Path(__file__).with_suffix(".md")
+INTRODUCTION = """# Configuration
+
+<!-- Written by configuration.py; edit the model's docstrings instead. -->
+
+`env.id`, `agent.kind` and `steps` make a complete config. A key marked ● affects learning, and so
+belongs to the run's identity; any other may change between attempts.
+
+- Mappings merge key by key, and a list is replaced whole. An empty value, `null` or `None` means
+  the default. An empty section changes nothing.
+- `1e-4`, `1e6` and `100_000` are numbers everywhere. `010` is ten, and dates stay text.
+- A top-level key may be dotted, as in `agent.gamma: 0.9`. A repeated or unknown key is an error.
+- A file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB and 32 levels of nesting,
+  also once its aliases are written out.
+"""
+
+
+def table(title: str, section: type[Section], learning: bool) -> Iterator[str]:
+    yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
+    for name, field in section.model_fields.items():
+        if field.description:
+            mark = " ●" if learning and HOUSEKEEPING not in field.metadata else ""
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            meaning = field.description.replace("|", r"\|")
+            yield f"| `{name}`{mark} | {default} | {meaning} |"
+
+
+def page() -> str:
+    lines = [INTRODUCTION.rstrip(), *table("Top level", RunConfig, learning=True)]
+    for name, field in RunConfig.model_fields.items():
+        title, section = ("agent: ppo", PPOConfig) if name == "agent" else (name, field.annotation)
+        if isinstance(section, type) and issubclass(section, Section):
+            lines += table(title, section, learning=HOUSEKEEPING not in field.metadata)
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
