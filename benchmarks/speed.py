@@ -7,7 +7,6 @@ Run it on an otherwise idle machine, after `make peers`.
 import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 from benchmarks.running import measure, rollyard, rollyard_run
@@ -51,17 +50,10 @@ def whole() -> None:
 
 
 def fixed() -> None:
-    """One update and all five steps, with and without a Prefect home from an earlier run."""
+    """The shortest run with all five steps: one update, 10 + 100 episodes and a video."""
     least = (*SETTINGS, "steps=3048", "evaluate.every=3048")
-    first, later = [], []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as os.environ["PREFECT_HOME"]:
-            first.append(rollyard_run(*least)[0].seconds)
-            later.append(rollyard_run(*least)[0].seconds)
-    del os.environ["PREFECT_HOME"]
     times = {
-        "shortest run, first ever": first,
-        "shortest run, later": later,
+        "shortest run": [rollyard_run(*least)[0].seconds for _ in range(5)],
         "--help": [measure(rollyard("--help")).seconds for _ in range(5)],
         "config error": [
             measure(rollyard("run", "cartpole", "agent.gama=1"), status=2).seconds for _ in range(5)

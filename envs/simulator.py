@@ -81,10 +81,17 @@ class Simulator:
     def where(self) -> str:
         return f"{self._config.id}, at frame {self._frames} of the episode with seed {self._seed}"
 
+    def can_render(self) -> bool:
+        """Tries it, which also loads the graphics libraries."""
+        if self._env.render_mode != "rgb_array":
+            return False
+        self.reset(seed=3)  # no purpose has this seed
+        return self.render()[0] is not None
+
     def render(self) -> tuple[Array | None, float]:
         """The picture, if the environment draws one, and how many make a second."""
         rate = (self._env.metadata.get("render_fps") or 30) / self._repeat
-        picture = self._guarded(self._env.render) if self._env.render_mode == "rgb_array" else None
+        picture = self._guarded(self._env.render)
         return None if picture is None else np.asarray(picture), rate
 
     def save(self) -> State:

@@ -31,7 +31,7 @@ class Artifacts:
     def __init__(self, job: Job, watched: bool) -> None:
         self._job = job
         self._watched = watched
-        self._flow_run = flow_run.get_id()
+        self._flow_run = UUID(flow_run.get_id()) if watched else None
         self._unsent: dict[str, tuple[Any, str]] = {}  # by type: data and description
         self._ids: dict[str, UUID] = {}
         self._returns: dict[int, float] = {}

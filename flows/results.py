@@ -15,11 +15,19 @@ class RollyardStore(WritableFileSystem):
 
     uri: str = Field(description="A directory, or s3://bucket/prefix.")
 
-    async def read_path(self, path: str) -> bytes:
-        data = await asyncio.to_thread(open_store(self.uri).read, path)
+    # Prefect's base class declares these as coroutines, but its engine calls them with `_sync`,
+    # and looks for the `a...` methods when it wants coroutines.
+    def read_path(self, path: str, _sync: bool = True) -> bytes:  # type: ignore[override]
+        data = open_store(self.uri).read(path)
         if data is None:
             raise ValueError(f"There is no result {path} in {self.uri}.")
         return data
 
-    async def write_path(self, path: str, content: bytes) -> None:
-        await asyncio.to_thread(open_store(self.uri).write, path, content)
+    def write_path(self, path: str, content: bytes, _sync: bool = True) -> None:  # type: ignore[override]
+        open_store(self.uri).write(path, content)
+
+    async def aread_path(self, path: str) -> bytes:
+        return await asyncio.to_thread(self.read_path, path)
+
+    async def awrite_path(self, path: str, content: bytes) -> None:
+        await asyncio.to_thread(self.write_path, path, content)

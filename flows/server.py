@@ -1,14 +1,9 @@
 """The Prefect server that a run talks to: the user's, or a temporary one."""
 
 import contextlib
-import functools
 import os
-import secrets
-import socket
-import subprocess
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextvars import ContextVar
 from typing import Any
 
 import httpx
@@ -16,47 +11,26 @@ from prefect import settings
 from prefect.client.orchestration import get_client
 
 from rollyard.core.errors import InputError, RollyardError
+from rollyard.flows import temporary_server
 
 _START_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class TemporaryServer:
-    """Serves this process alone, from a database of its own, and ends when this process does.
-
-    Prefect's ephemeral server would share one SQLite file among all of a user's runs, outlive a
-    killed one, and start only when first needed instead of while TensorFlow loads.
-    """
-
-    url: str
-    password: str
-    process: "subprocess.Popen[bytes]"
-
-    def wait(self) -> None:
-        try:
-            httpx.get(f"{self.url}/health", timeout=_START_SECONDS, trust_env=False)
-        except httpx.HTTPError as error:
-            raise RollyardError(f"Prefect's temporary server did not start: {error!r}.") from None
+_is_temporary = ContextVar("is_temporary", default=False)
 
 
 def has_own_server() -> bool:
     """Whether the user has named a server, by PREFECT_API_URL or in a Prefect profile."""
-    url = settings.get_current_settings().api.url
-    return bool(url) and url not in _temporary_urls
+    return bool(settings.get_current_settings().api.url) and not _is_temporary.get()
 
 
-def begin_connecting() -> None:
-    """Start the temporary server without waiting for it, or check that the user's answers."""
-    if not has_own_server():
-        _temporary_server(os.getpid())
-        return
+def require_answer() -> None:
+    """Of the user's own server."""
     try:
         with get_client(sync_client=True) as client:
             client.read_flows(limit=1)  # unlike the health check, this needs the credentials
     except (httpx.HTTPError, httpx.InvalidURL, RuntimeError, ValueError) as error:
-        url = httpx.URL(settings.get_current_settings().api.url or "").copy_with(userinfo=b"")
+        cause = str(error).partition("\n")[0]
         raise InputError(
-            f"PREFECT_API_URL: cannot use the server at {url} ({str(error).splitlines()[0]}). "
+            f"PREFECT_API_URL: cannot use the server that it names ({cause}). "
             "Start it, check its credentials, or unset the variable to run without one."
         ) from None
 
@@ -66,39 +40,29 @@ def connection() -> Iterator[None]:
     if has_own_server():
         yield
         return
-    server = _temporary_server(os.getpid())
-    server.wait()
+    server = temporary_server.start()
+    _bypass_proxies()
+    try:
+        httpx.get(f"{server.url}/health", timeout=_START_SECONDS)
+    except httpx.HTTPError as error:
+        temporary_server.stop()
+        raise RollyardError(f"Prefect's temporary server did not start: {error!r}.") from None
     updates: dict[Any, Any] = {
         settings.PREFECT_API_URL: server.url,
         settings.PREFECT_API_AUTH_STRING: server.password,
         settings.PREFECT_LOGGING_TO_API_ENABLED: False,
     }
-    with settings.temporary_settings(updates):
-        yield
+    token = _is_temporary.set(True)
+    try:
+        with settings.temporary_settings(updates):
+            yield
+    finally:
+        _is_temporary.reset(token)
 
 
-_temporary_urls: set[str] = set()
-
-
-@functools.cache
-def _temporary_server(_pid: int) -> TemporaryServer:
-    password = f"rollyard:{secrets.token_urlsafe()}"
-    # A proxy that the user has set for the outside world could not reach this server.
+def _bypass_proxies() -> None:
+    """A proxy that is set for the outside world could not reach this machine's loopback."""
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = f"{bypassed},127.0.0.1" if bypassed else "127.0.0.1"
-    # The socket listens from now on, so a client that comes early simply waits.
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        home = str(settings.get_current_settings().home)
-        program = ["-P", "-m", "rollyard.flows.temporary_server", str(listener.fileno()), home]
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
-        process = subprocess.Popen(
-            [sys.executable, *program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[listener.fileno()],
-            env=inherited | {"PREFECT_SERVER_API_AUTH_STRING": password},
-            start_new_session=True,
-        )
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-    _temporary_urls.add(url)
-    return TemporaryServer(url, password, process)
+    hosts = bypassed.split(",") if bypassed else []
+    if not {"127.0.0.1", "*"} & set(hosts):
+        os.environ["no_proxy"] = ",".join([*hosts, "127.0.0.1"])

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from prefect import task
-from prefect.cache_policies import NO_CACHE
 
 from rollyard.tasks.job import Job
 from rollyard.tasks.records.record import Ref
@@ -12,14 +11,14 @@ from rollyard.tasks.records.record import Ref
 def as_task(step: Callable[..., Ref], job: Job) -> Callable[..., Ref]:
     """A task whose inputs and result are references, and which persists the result as JSON.
 
-    Prefect's cache is off: a step knows that it is done by its own manifest in the store.
+    Every task run has a key of its own, so Prefect's cache never answers for a step, which knows
+    that it is done by its own manifest. (With `NO_CACHE`, Prefect would persist nothing.)
     """
     name = step.__name__
 
     @task(
         name=name,
         description=step.__doc__,
-        cache_policy=NO_CACHE,
         persist_result=True,
         result_serializer="json",
         result_storage_key=name + "-{task_run.id}.json",

@@ -1,73 +1,111 @@
-"""The program behind `TemporaryServer`: Prefect's API on an inherited socket."""
+"""A Prefect server for one process alone: starting it, and the program that it runs.
+
+Prefect's ephemeral server would share one SQLite file among all of a user's runs, outlive a
+killed one, and start only when first needed instead of while TensorFlow loads. This module
+imports Prefect only in the subprocess, so that starting need not wait even for that.
+"""
 
 import asyncio
-import contextlib
+import functools
+import gc
 import os
+import secrets
 import shutil
 import signal
 import socket
-import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
-from importlib.metadata import version
-from pathlib import Path
+from dataclasses import dataclass
 
 
-def main(descriptor: int, prefect_home: Path) -> None:
-    home = Path(tempfile.mkdtemp(prefix="rollyard-prefect-"))
+@dataclass(frozen=True)
+class TemporaryServer:
+    url: str
+    password: str
+    process: "subprocess.Popen[bytes]"
+
+
+@functools.cache
+def start() -> TemporaryServer:
+    """Returns at once. The socket is listening already, so a client that comes early waits."""
+    password = f"rollyard:{secrets.token_urlsafe()}"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            env=inherited | {"PREFECT_SERVER_API_AUTH_STRING": password},
+            start_new_session=True,
+        )
+        return TemporaryServer(
+            f"http://127.0.0.1:{listener.getsockname()[1]}/api", password, process
+        )
+
+
+def stop() -> None:
+    """Only to free its memory early: it ends with this process in any case."""
+    if start.cache_info().currsize:
+        start().process.communicate()
+        start.cache_clear()
+
+
+def _main(descriptor: int) -> None:
+    # Schedulers signal every process of a job, but the run needs its server to the end.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    home = tempfile.mkdtemp(prefix="rollyard-prefect-")
     threading.Thread(target=_end_with_parent, args=[home], daemon=True).start()
     os.chdir(home)  # away from any prefect.toml or .env that names the user's own database
     os.environ |= {
-        "PREFECT_HOME": str(home),
+        "PREFECT_HOME": home,
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
     }
-    empty = prefect_home / "rollyard" / f"empty-{version('prefect')}.db"
-    asyncio.run(_serve(socket.socket(fileno=descriptor), home / "prefect.db", empty))
+    asyncio.run(_serve(socket.socket(fileno=descriptor)))
 
 
-async def _serve(listener: socket.socket, database: Path, empty: Path) -> None:
+async def _serve(listener: socket.socket) -> None:
+    gc.disable()
     import uvicorn
     from prefect.server.api.server import create_app
-    from prefect.server.database import provide_database_interface
-
-    # Migrating takes seconds, so an empty, migrated database is kept for the next time.
-    try:
-        shutil.copyfile(empty, database)
-    except OSError:
-        await provide_database_interface().create_db()
-        with contextlib.suppress(OSError, sqlite3.Error):
-            _keep_copy(database, empty)
+    from sqlalchemy.orm import configure_mappers
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: object) -> None:
-            """Schedulers signal every process of a job, but the run needs its server to the end."""
+            """Uvicorn would otherwise take SIGTERM back."""
 
+    await _create_tables()
+    configure_mappers()  # now, while the run is still importing, and not at its first request
     app = create_app(ephemeral=True, webserver_only=True)
+    gc.freeze()
+    gc.enable()
     await Server(uvicorn.Config(app, log_level="critical", timeout_keep_alive=3600)).serve(
         [listener]
     )
 
 
-def _keep_copy(database: Path, copy: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=copy.parent) as folder:
-        staged = Path(folder, copy.name)
-        with contextlib.closing(sqlite3.connect(database)) as connection:
-            connection.execute("VACUUM INTO ?", [str(staged)])
-        with staged.open("rb") as file:
-            os.fsync(file.fileno())
-        staged.replace(copy)
+async def _create_tables() -> None:
+    """Straight from the models: replaying Prefect's migrations would take seconds."""
+    from prefect.server.database import provide_database_interface
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    database = provide_database_interface()
+    async with (await database.engine()).begin() as connection:
+        for table in database.Base.metadata.tables.values():
+            await connection.execute(CreateTable(table))
+            for index in filter(lambda index: index.unique, table.indexes):
+                await connection.execute(CreateIndex(index, if_not_exists=True))
 
 
-def _end_with_parent(home: Path) -> None:
+def _end_with_parent(home: str) -> None:
     os.read(0, 1)  # standard input closes when the parent ends, however it ends
     shutil.rmtree(home, ignore_errors=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    _main(int(sys.argv[1]))

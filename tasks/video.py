@@ -24,28 +24,43 @@ logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures
 
 
-class _NoPicture(Exception):
-    pass
+class Camera:
+    """Renders in a subprocess, because graphics libraries that find no display may abort.
 
-
-def film(factory: Factory, player: Player, episodes: Sequence[Outcome]) -> Iterator[bytes]:
-    """Play the episodes again, and yield an MP4 of each, for as long as that works.
-
-    It happens in a subprocess, because graphics libraries that find no display may abort.
+    The subprocess gets ready in the background, from the moment that the camera is made.
     """
-    if not episodes:
-        return
+
+    def __init__(self, factory: Factory) -> None:
+        self._config = factory.config
+        self._lane: Lane | None = None
+        with _failing_softly():
+            self._lane = ProcessLane(factory, True, _headless_variables())
+            self._lane.send("can_render")
+
+    def film(self, player: Player, episodes: Sequence[Outcome]) -> Iterator[bytes]:
+        """Play the episodes again, and yield an MP4 of each, for as long as that works."""
+        with _failing_softly():
+            if self._lane and self._lane.receive():
+                for episode in episodes:
+                    frames = min(episode["frames"], _LONGEST_VIDEO * self._config.action_repeat)
+                    yield _film(self._lane, replace(player, max_frames=frames), episode["seed"])
+            elif self._lane:
+                logger.info("No video: %s does not render as rgb_array.", self._config.id)
+
+    def close(self) -> None:
+        if self._lane:
+            self._lane.close()
+
+
+@contextlib.contextmanager
+def _failing_softly() -> Iterator[None]:
     try:
-        with contextlib.closing(ProcessLane(factory, True, _headless_variables())) as lane:
-            for episode in episodes:
-                yield _film(lane, player, episode, factory.config.action_repeat)
-    except _NoPicture:
-        logger.info("No video: %s does not render as rgb_array.", factory.config.id)
+        yield
     except (EnvError, InputError, OSError, RuntimeError, ValueError) as error:
-        logger.warning("No video: %s", str(error).strip().splitlines()[-1])
+        logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
 
 
-def _film(lane: Lane, player: Player, episode: Outcome, action_repeat: int) -> bytes:
+def _film(lane: Lane, player: Player, seed: int) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
@@ -54,20 +69,13 @@ def _film(lane: Lane, player: Player, episode: Outcome, action_repeat: int) -> b
             nonlocal encoder
             player.on_step()
             picture, rate = ask(lane, "render")
-            if picture is None:
-                raise _NoPicture
-            if picture.ndim != 3 or picture.shape[2] not in (3, 4):
-                raise ValueError(
-                    f"render() gave the shape {picture.shape}, not (height, width, 3)."
-                )
-            encoder = encoder or stack.enter_context(
-                contextlib.closing(_encoder(path, picture, rate))
-            )
+            if np.shape(picture)[2:] not in ((3,), (4,)):
+                raise ValueError(f"render() gave the shape {np.shape(picture)}, not (H, W, 3).")
+            if encoder is None:
+                encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
             encoder.send(np.ascontiguousarray(picture[..., :3], np.uint8))
 
-        frames = min(episode["frames"], _LONGEST_VIDEO * action_repeat)
-        filming = replace(player, on_step=shoot, max_frames=frames, record=False)
-        list(filming.play([lane], [episode["seed"]]))
+        list(replace(player, on_step=shoot, record=False).play([lane], [seed]))
         shoot()
         stack.close()
         return path.read_bytes()

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs late, so that help and errors come at once."""
 
+import gc
 import signal
 from typing import Annotated
 
@@ -197,4 +198,7 @@ def main() -> None:
         raise Interrupted(number)
 
     signal.signal(signal.SIGTERM, interrupt)
-    app(prog_name="rollyard")
+    try:
+        app(prog_name="rollyard")
+    finally:
+        gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds

@@ -41,7 +41,7 @@ class EvaluateConfig(Section):
 
     every: PositiveInt | None = None
     """Steps in a round. By default, a tenth of `steps`."""
-    episodes: int = Field(10, ge=1, le=MOST_EPISODES)
+    episodes: int = Field(default=10, ge=1, le=MOST_EPISODES)
     """Episodes in each evaluation."""
     deterministic: bool = True
     """Take the most likely action instead of sampling; also in rollouts and `load_policy`."""
@@ -63,7 +63,7 @@ class SnapshotConfig(Section):
 
 
 class RolloutConfig(Section):
-    episodes: int = Field(100, ge=1, le=MOST_EPISODES)
+    episodes: int = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes that give the final score. Every step of them is saved."""
     videos: NonNegativeInt = 1
     """How many of those episodes are filmed."""

@@ -11,6 +11,7 @@ from rollyard.core.seeds import generator
 from rollyard.tasks.records.record import Part
 
 _RESAMPLES = 2000
+_BLOCK = 50  # resamples at a time, to bound the memory
 
 
 class Score(Part):
@@ -55,6 +56,7 @@ class Score(Part):
 
 def _interval(values: Sequence[float]) -> tuple[float, float]:
     rng, sample = generator(0, "bootstrap"), np.array(values)
-    means = [sample[rng.integers(len(sample), size=len(sample))].mean() for _ in range(_RESAMPLES)]
+    blocks = (rng.choice(sample, (_BLOCK, len(sample))) for _ in range(_RESAMPLES // _BLOCK))
+    means = np.concatenate([block.mean(axis=1) for block in blocks])
     low, high = np.percentile(means, [2.5, 97.5]).tolist()
     return low, high
