@@ -8,7 +8,7 @@ demo: .venv/.core
 	$(BIN)/rollyard run cartpole
 
 test: setup
-	PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest --numprocesses 2 $(ARGS)
+	PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

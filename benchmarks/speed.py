@@ -54,6 +54,12 @@ def fixed() -> None:
     least = (*SETTINGS, "steps=3048", "evaluate.every=3048")
     times = {
         "shortest run": [rollyard_run(*least)[0].seconds for _ in range(5)],
+        "shortest run, one episode, no video": [
+            rollyard_run(*least, "evaluate.episodes=1", "rollout={episodes: 1, videos: 0}")[
+                0
+            ].seconds
+            for _ in range(5)
+        ],
         "--help": [measure(rollyard("--help")).seconds for _ in range(5)],
         "config error": [
             measure(rollyard("run", "cartpole", "agent.gama=1"), status=2).seconds for _ in range(5)

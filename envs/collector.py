@@ -9,7 +9,7 @@ from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, Sta
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.lanes import Lane
-from rollyard.envs.requests import ask_each, observe, side_by_side
+from rollyard.envs.requests import ask, ask_each, observe, side_by_side
 from rollyard.envs.restoring import Restorer, Tape, blank_tape, extended
 from rollyard.envs.spaces import Spaces
 
@@ -82,6 +82,8 @@ class Collector:
         rows = state["rows"]
         self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
+        for i in state["due"]:  # between two episodes, `get_state` may still hold a curriculum
+            ask(self._lanes[i], "restore", state["lanes"][i])
         tapes = self._tapes_after(rows) if rows else self._tapes
         restorer = Restorer(self._config, self._spaces, on_step)
         playing = [i for i in range(len(self._lanes)) if i not in state["due"]]

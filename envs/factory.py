@@ -44,7 +44,7 @@ class Factory:
                 env = _checked(wrap(env, **variables.resolve(wrapper.kwargs)), wrapper.id)
         except RollyardError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(variables.redact(f"{what}: {_one_line(error)}", config)) from None
         return env
 
@@ -115,7 +115,9 @@ def _import(name: str, key: str) -> ModuleType:
         sys.path.insert(0, str(Path.cwd()))
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except RollyardError:  # a signal, during a slow import
+        raise
+    except (Exception, SystemExit) as error:
         advice = ""
         if name.startswith("gymnasium.envs.mujoco"):
             advice = " Install the mujoco extra: pip install '.[mujoco]' in Rollyard's folder."
@@ -130,7 +132,7 @@ def _checked(env: object, name: str) -> Env:
     return env
 
 
-def _one_line(error: Exception) -> str:
+def _one_line(error: BaseException) -> str:
     """The error, with the last place in the user's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import importlib.util
 import inspect
+import re
 import site
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
+_ENTRY_POINT = re.compile(r"\w+(\.\w+)*:[\w./-]+")
 
 
 def code_fingerprint(factory: Factory) -> dict[str, str]:
@@ -107,6 +109,8 @@ def _imports(path: Path, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Constant) and _ENTRY_POINT.fullmatch(str(node.value)):
+            yield str(node.value).partition(":")[0]  # as given to `gym.register` or `gym.make`
         elif isinstance(node, ast.ImportFrom):
             with contextlib.suppress(ImportError):
                 module = importlib.util.resolve_name(

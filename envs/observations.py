@@ -30,8 +30,7 @@ class Leaf:
             if batch.shape[1:] != self.shape:
                 batch = self._reshaped(batch)
             if batch.dtype != self.dtype:
-                self._require_finite(batch)  # a cast to whole numbers would hide a NaN
-                batch = batch.astype(self.dtype)
+                batch = self._cast(batch)
         except (LookupError, TypeError, ValueError) as error:
             raise EnvError(f"{self.name} does not fit {self.space}: {error!r}") from None
         self._require_finite(batch)
@@ -46,6 +45,13 @@ class Leaf:
         if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) != batch.size:
             index = np.argwhere(~np.isfinite(batch))[0].tolist()
             raise NonFiniteError(f"{self.name}{index[1:] or ''} is {batch[tuple(index)]}")
+
+    def _cast(self, batch: Array) -> Array:
+        self._require_finite(batch)
+        cast = batch.astype(self.dtype)
+        if self.dtype.kind != "f" and np.count_nonzero(cast != batch):
+            raise ValueError(f"{batch[cast != batch][0]} is not a value of {self.dtype}")
+        return cast
 
     def _reshaped(self, batch: Array) -> Array:
         """Forgive axes of length one, such as a bare number for a Box of shape (1,)."""

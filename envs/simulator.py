@@ -48,7 +48,7 @@ class Simulator:
         self._begin(seed)
         try:
             observation, _info = self._env.reset(seed=seed)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._explained(error) from None
         return observation
 
@@ -67,7 +67,7 @@ class Simulator:
                     break
             if not math.isfinite(total):
                 raise NonFiniteError(f"the reward is {total}")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._frames += frames
             raise self._explained(error) from None
         self._frames += frames
@@ -117,7 +117,7 @@ class Simulator:
     def close(self) -> None:
         try:
             self._env.close()
-        except Exception as error:  # the work is done, and must not be lost over this
+        except (Exception, SystemExit) as error:  # the work is done, and must not be lost over this
             logger.warning("Closing the environment failed. %s", self._explained(error))
 
     def _begin(self, seed: int) -> None:
@@ -127,10 +127,10 @@ class Simulator:
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._explained(error) from None
 
-    def _explained(self, error: Exception) -> RollyardError:
+    def _explained(self, error: BaseException) -> RollyardError:
         if isinstance(error, EnvError | NonFiniteError):
             return type(error)(f"In {self.where()}: {error}.")
         if isinstance(error, RollyardError):

@@ -38,7 +38,13 @@ def require_answer() -> None:
 @contextlib.contextmanager
 def connection() -> Iterator[None]:
     if has_own_server():
-        yield
+        try:
+            yield
+        except httpx.HTTPError as error:
+            raise RollyardError(
+                f"Prefect's server stopped answering ({type(error).__name__}). The store has all "
+                "that was committed: run the same command again."
+            ) from None
         return
     server = temporary_server.start()
     _bypass_proxies()

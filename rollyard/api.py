@@ -82,7 +82,6 @@ def plan_run(
 
 
 def carry_out(plan: "Plan") -> "RunSummary":
-    from rollyard.tasks.runs.run import Run
     from rollyard.tasks.runs.summary import summarize
 
     if plan.finished:
@@ -92,4 +91,4 @@ def carry_out(plan: "Plan") -> "RunSummary":
         from rollyard.flows.launch import launch
 
         launch(plan)
-    return summarize(Run(plan.run.name, plan.run.folder))
+    return summarize(plan.reopened())

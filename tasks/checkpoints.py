@@ -8,6 +8,7 @@ from rollyard.tasks.job import Job
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.manifests import METRICS, Checkpoint
 from rollyard.tasks.records.record import Stored, commit
+from rollyard.tasks.runs.resumption import current_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,8 @@ def commit_checkpoint(
     run = job.run
     stored = commit(folder, checkpoint)
     kept = [*run.state.checkpoints, run.link(stored)][-job.config.train.keep :]
-    run.record(checkpoints=kept, inexact=inexact)
+    inputs = run.state.inputs if run.state.checkpoints else _unwritten_inputs(job)
+    run.record(checkpoints=kept, inexact=inexact, inputs=inputs)
     job.checkpoint = stored
 
     # Names start with the step. No attempt can still commit one from before the oldest that is
@@ -54,3 +56,12 @@ def recover(job: Job) -> Stored[Checkpoint] | None:
         return stored
     metrics.withdraw_after(run.folder, 0)
     return None
+
+
+def _unwritten_inputs(job: Job) -> dict[str, str]:
+    """A file that has changed by the first checkpoint is one that the environment writes."""
+    inputs = job.run.state.inputs
+    unchanged = dict(inputs.items() & current_inputs(job.run).items())
+    for path in sorted(inputs.keys() - unchanged):
+        logger.info("%s changes while the run goes on, so it is not tracked as an input.", path)
+    return dict(sorted(unchanged.items()))

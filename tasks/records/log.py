@@ -16,6 +16,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.records.record import Part, Record, now
 
 logger = logging.getLogger(__name__)
+_TAKEN_OVER = "Another process has taken this run over, so this one stops."
 
 
 class Attempt(Part):
@@ -88,10 +89,15 @@ class Log:
         key = _key(slot)
         return Entry.decode(self.folder.read(key) or b"", f"{self.folder.uri}/{key}")
 
+    def require_no_successor(self) -> None:
+        """For what is not a commit, but must still be left to the attempt that holds the run."""
+        if self.folder.read(_key(self._next)) is not None:
+            raise SupersededError(_TAKEN_OVER)
+
     def append(self, entry: Entry) -> None:
         entry = entry.model_copy(update={"time": now()})
         if not self.folder.create(_key(self._next), entry.encode()):
-            raise SupersededError("Another process has taken this run over, so this one stops.")
+            raise SupersededError(_TAKEN_OVER)
         self._next += 1
         self.head = entry
 

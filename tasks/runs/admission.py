@@ -1,7 +1,7 @@
 """From a command to a run that this process holds. Every cheap check happens here."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -46,6 +46,10 @@ class Plan:
     source: Stored[Snapshot] | None = None
     finished: bool = False
 
+    def reopened(self) -> Run:
+        """The run as it is now, in a store that waits out an outage."""
+        return Run(self.run.name, replace(self.run.folder, patience=self.config.outage_seconds))
+
 
 def plan(
     config: RunConfig, store: Store, name: str | None, fresh: bool, accept_changes: bool
@@ -57,7 +61,7 @@ def plan(
     if config.evaluate.env:
         code |= code_fingerprint(Factory.of(config.evaluation_env))
     names = Names(store)
-    existing = names.newest(name) if name else _same_config(names, config)
+    existing = names.newest(name) if name else _same_config(names, config, fresh)
 
     if existing and not fresh:
         spaces = Spaces.from_description(existing.birth.manifest.spaces)
@@ -79,12 +83,12 @@ def plan(
 def claim(plan: Plan) -> Ticket:
     """Create the run if it is new, and take it over from whichever attempt had it."""
     if plan.trial:
-        create(plan.run, plan.config, plan.trial, plan.code, plan.source)
+        create(plan.reopened(), plan.config, plan.trial, plan.code, plan.source)
     attempt = Attempt.new()
     started: dict[str, Any] = {"status": "running", "attempt": attempt}
     cleared = dict.fromkeys(["rollout", "stopped_by", "error"])
     for _ in range(100):
-        run = Run(plan.run.name, plan.run.folder)
+        run = plan.reopened()
         before = run.state
         state = resumption.resumed_state(run, plan.config, plan.code, plan.accept_changes)
         try:
@@ -97,14 +101,16 @@ def claim(plan: Plan) -> Ticket:
     raise SupersededError(f"Cannot take {plan.run.name} over: another process keeps committing.")
 
 
-def _same_config(names: Names, config: RunConfig) -> Run | None:
+def _same_config(names: Names, config: RunConfig, fresh: bool) -> Run | None:
     """The run that this config started before, if the files that it read are as they were.
 
     Its name cannot simply be computed: a file that the arguments name may by now be one that
-    the environment wrote.
+    the environment wrote. An unfinished run is meant even if its files have changed, so that the
+    change is reported, and its work is not silently abandoned.
     """
-    for name in names.starting_with(default_name(config, {})):
-        run = names.newest(name)
-        if run and resumption.current_inputs(run) == run.state.inputs:
+    runs = list(filter(None, map(names.newest, names.starting_with(default_name(config, {})))))
+    for run in runs:
+        if resumption.current_inputs(run) == run.state.inputs:
             return run
-    return None
+    unfinished = [run for run in runs if run.state.status != "completed" and not fresh]
+    return max(unfinished, key=lambda run: run.state.time, default=None)

@@ -44,7 +44,7 @@ def create(
         origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
         files = write_files(run.folder, {WEIGHTS: source.read(WEIGHTS)}, f"origin/{checksum[:12]}")
     if not trial.repeatable:
-        inexact = ["the environment ignores its seed"]
+        inexact = ["the environment ignores its seed, or shares a random generator"]
         logger.warning(
             "%s played differently twice from one seed, so this run cannot be repeated exactly. "
             "Call super().reset(seed=seed), and draw from self.np_random.",

@@ -3,13 +3,17 @@
 import logging
 from dataclasses import dataclass
 
+import numpy as np
+
 from rollyard.agents.sampling import RandomPolicy
-from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.core.errors import EnvError, InputError
+from rollyard.core.protocols import Episode
+from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import named_files
-from rollyard.envs.lanes import open_lanes
+from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Player
-from rollyard.envs.requests import ask
+from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records import trees
@@ -40,20 +44,49 @@ def fitting_spaces(config: RunConfig) -> Spaces:
 
 
 def try_out(config: RunConfig) -> Trial:
-    """Play the same few steps in two new environments, and compare them."""
-    before = named_files(config.env)
+    """Play the same few steps in two new environments, and compare them.
+
+    They take turns, as in training, so that a generator which they share shows too.
+    """
+    before = _named_files(config)
     spaces = fitting_spaces(config)
-    plays = []
-    with Watchdog(config.stall_seconds, "Trying the environment") as watchdog:
+    seed = episode_seed(config.seed, Purpose.TRAIN, "trial")
+    with (
+        Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
+        open_lanes(Factory.of(config.env), 2, watchdog.beat) as lanes,
+    ):
         player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
-        for _ in range(2):
-            with open_lanes(Factory.of(config.env), 1) as lanes:
-                [episode] = player.play(lanes, [episode_seed(config.seed, Purpose.TRAIN, "trial")])
-                plays.append(trees.pack(episode["steps"]))
-                trees.pack(ask(lanes[0], "save"))  # refuses a state that no checkpoint could hold
+        first, second = player.play(lanes, [seed, seed])
+        repeatable = trees.pack(first["steps"]) == trees.pack(second["steps"])
+        _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
-    inputs = dict(sorted(before.items() & named_files(config.env).items()))
-    return Trial(spaces, repeatable=plays[0] == plays[1], inputs=inputs)
+    return Trial(spaces, repeatable, dict(sorted(before.items() & _named_files(config).items())))
+
+
+def _named_files(config: RunConfig) -> dict[str, str]:
+    return named_files(config.env) | named_files(config.evaluation_env)
+
+
+def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:
+    """Carry the first lane's state over to the second, as a resume would, and go on in both."""
+    advice = "Correct get_state and set_state, or set env.restore=replay."
+    saved = trees.unpack(trees.pack(ask(lanes[0], "save")))
+    try:
+        if not ask(lanes[1], "restore", saved) or not compare:
+            return
+    except EnvError as error:
+        raise InputError(f"set_state failed: {str(error).splitlines()[-1]}. {advice}") from None
+    policy, rng = RandomPolicy(spaces), generator(0, "trial")
+    observation = {leaf.name: played["steps"][leaf.name][-1:] for leaf in spaces.leaves}
+    for _ in range(_FRAMES):
+        [action] = spaces.actions.to_env(policy.act(observation, {}, rng, False)[0])
+        (seen, *outcome), (other, *other_outcome) = ask_each(lanes, "step", [action, action])
+        both = observe(lanes, spaces, [seen, other], over=[0, 1])
+        if outcome != other_outcome or any(np.any(pair[0] != pair[1]) for pair in both.values()):
+            raise InputError(f"After set_state, the environment goes on differently. {advice}")
+        if any(outcome[1:3]):  # terminated or truncated
+            return
+        observation = {name: pair[:1] for name, pair in both.items()}
 
 
 def _warn_if_too_short(config: RunConfig) -> None:

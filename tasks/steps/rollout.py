@@ -33,7 +33,14 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
 
 
 def _best(job: Job) -> Stored[Snapshot]:
-    for name in job.run.ranking():
+    ranking, evaluations = job.run.ranking(), job.run.evaluations()
+    metric = job.config.evaluate.metric
+    if lacking := [name for name in ranking if metric not in evaluations[name].score.means()]:
+        logger.warning(
+            "%d of %d snapshots were evaluated without %s, so they rank last, and by return.",
+            *(len(lacking), len(ranking), metric),
+        )
+    for name in ranking:
         try:
             return load(job.run.folder / "snapshots" / name, Snapshot).verify()
         except DamagedError as error:

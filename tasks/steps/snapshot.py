@@ -45,6 +45,7 @@ def _apply_retention(job: Job, newest: str) -> None:
         for name, evaluation in evaluations.items():
             if evaluation.step >= rules.every and name in ranking:
                 milestones.setdefault(evaluation.step // rules.every, name)
+    run.log.require_no_successor()  # whose rules may be others
     for name in set(ranking) - {newest, *recent, *best.values(), *milestones.values()}:
         # The manifest goes first, so that a kill here cannot leave a snapshot that looks damaged.
         run.folder.delete(f"snapshots/{name}/{Snapshot.filename}")

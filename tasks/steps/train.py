@@ -36,12 +36,11 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
 
     def pause() -> bool:
         job.watchdog.beat()
-        late = time.monotonic() > until and collector.step > saved_step
-        return (
-            late
-            or collector.step >= end
-            or collector.episodes >= most_episodes
-            or interrupts.pending()
+        if interrupts.pending():
+            return True
+        # At least one step between checkpoints, however short their interval.
+        return collector.step > saved_step and (
+            collector.step >= end or collector.episodes >= most_episodes or time.monotonic() > until
         )
 
     while True:

@@ -53,6 +53,7 @@ def test_the_largest_float_is_no_bound_to_scale_by():
         (gs.Box(0, 255, (2,), np.uint8), [1, np.inf], NonFiniteError, r"observation\[1\] is inf"),
         (gs.Box(0, 1, (2, 3)), np.zeros((3, 2)), EnvError, "its shape is"),
         (gs.Dict(a=gs.Discrete(2)), {"b": 1}, EnvError, "observation.a does not fit"),
+        (gs.Box(0, 255, (1,), np.uint8), [0.9], EnvError, "0.9 is not a value of uint8"),
         (gs.Discrete(2), None, EnvError, "does not fit"),
     ],
 )

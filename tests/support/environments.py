@@ -75,6 +75,44 @@ class UnsavableWalk(SavingWalk):
         return object()
 
 
+class ForgetfulWalk(SavingWalk):
+    def set_state(self, state):
+        self.x = state["place"][0]
+
+
+class MisfitWalk(SavingWalk):
+    def set_state(self, position, velocity):
+        pass
+
+
+class CurriculumWalk(SavingWalk):
+    """Pays more with every episode. All are equally long, so all lanes end together."""
+
+    def __init__(self):
+        super().__init__(length=5, scale=0)
+
+    def reset(self, **keywords):
+        self.scale += 1
+        return super().reset(**keywords)
+
+    def get_state(self):
+        return super().get_state() | {"scale": self.scale}
+
+    def set_state(self, state):
+        super().set_state(state)
+        self.scale = state["scale"]
+
+
+class GlobalWalk(Walk):
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.x += np.random.normal()
+        return super().step(action)
+
+
 class SeedlessWalk(Walk):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -93,13 +131,14 @@ class AbortingWalk(Walk):
 
 
 class LoggingWalk(Walk):
-    def __init__(self, log):
+    def __init__(self, log, at):
         super().__init__()
-        self.log = log
+        self.log, self.at = log, at
 
     def step(self, action):
-        with open(self.log, "a") as file:  # noqa: PTH123
-            file.write("step\n")
+        if self.age == self.at:
+            with open(self.log, "a") as file:  # noqa: PTH123
+                file.write("step\n")
         return super().step(action)
 
 
@@ -122,6 +161,8 @@ class Faulty(Walk):
         if self.steps == 20:
             if self.fault == "hang":
                 time.sleep(3600)
+            if self.fault == "exit":
+                raise SystemExit
             if self.fault == "die":
                 os._exit(7)
             raise ValueError(f"cannot reach {self.secret}")

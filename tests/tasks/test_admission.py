@@ -10,6 +10,9 @@ import pytest
 
 import rollyard
 from rollyard import InputError
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import code_fingerprint
 from tests.support.pipelines import ENVS, PPO, stored_run
 
 SPACED = f"env.id={ENVS}:Spaced"
@@ -33,6 +36,8 @@ SPACED = f"env.id={ENVS}:Spaced"
         ([SPACED, "env.kwargs.mask=[1, 1]", "env.action_mask=legal.now"], "has 2 entries"),
         ([f"evaluate.env.id={ENVS}:Spaced"], "does not fit evaluate.env"),
         ([f"env.id={ENVS}:UnsavableWalk"], "cannot be saved"),
+        ([f"env.id={ENVS}:ForgetfulWalk"], "After set_state, the environment goes on differently"),
+        ([f"env.id={ENVS}:MisfitWalk"], "set_state failed: TypeError.*env.restore=replay"),
         ([*PPO, "agent.batch_size=65"], "agent.batch_size: 65 is more than the 64"),
         (["init_from=nobody"], "init_from: There is no run nobody"),
     ],
@@ -124,6 +129,24 @@ def test_edited_code_is_noticed_and_never_given_the_old_score(run, project):
     assert run("env.id=plant.sim:make") == accepted
 
 
+def test_a_module_that_is_named_only_in_a_text_is_watched_too(project):
+    (project / "door.py").write_text("ENTRY = 'plant.sim:make'\nmake = print\n")
+    watched = code_fingerprint(Factory.of(EnvConfig(id="plant.door:make")))
+    assert "plant/prices.py" in watched and "plant/unused.py" not in watched
+
+
+def test_an_unfinished_run_is_not_abandoned_over_an_edited_file(run, meter, tmp_path):
+    level = tmp_path / "level.txt"
+    level.write_text("easy")
+    meter.hooks[600] = lambda: 1 / 0
+    with pytest.raises(rollyard.RollyardError, match="ZeroDivisionError"):
+        run(f"evaluate.env.kwargs.level={level}")
+    level.write_text("hard")
+    with pytest.raises(InputError, match=r"has changed.*level.txt"):
+        run(f"evaluate.env.kwargs.level={level}")
+    assert run(f"evaluate.env.kwargs.level={level}", fresh=True).exact
+
+
 def test_a_file_that_the_arguments_name_is_part_of_the_run(run, tmp_path):
     level = tmp_path / "level.txt"
     level.write_text("easy")
@@ -136,12 +159,12 @@ def test_a_file_that_the_arguments_name_is_part_of_the_run(run, tmp_path):
     assert run(f"env.kwargs.level={level}") == easy
 
 
-@pytest.mark.parametrize("before", [None, "an earlier log\n"])
-def test_a_file_that_the_environment_writes_is_not(run, tmp_path, before):
+@pytest.mark.parametrize(("before", "at"), [(None, 9), ("earlier\n", 1), ("earlier\n", 9)])
+def test_a_file_that_the_environment_writes_is_not(run, tmp_path, before, at):
     log = tmp_path / "log.txt"
     if before:
         log.write_text(before)
-    overrides = (f"env.id={ENVS}:LoggingWalk", f"env.kwargs.log={log}")
+    overrides = (f"env.id={ENVS}:LoggingWalk", f"env.kwargs.log={log}", f"env.kwargs.at={at}")
     assert run(*overrides, "steps=700").uri == run(*overrides).uri
 
 

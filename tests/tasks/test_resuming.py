@@ -113,7 +113,15 @@ def test_get_state_and_set_state_spare_the_replay(run, meter, unbroken):
     interrupted(run, meter, saving)
     summary = run(saving)
     assert summary.exact and summary.weights_sha256 == unbroken.weights_sha256
-    assert meter.steps == TRIAL + 1300
+    assert meter.steps == 2 * TRIAL + 1300  # set_state is tried too
+
+
+def test_state_that_outlives_an_episode_is_kept_between_two_episodes(run, tmp_path):
+    curriculum = f"env.id={ENVS}:CurriculumWalk"
+    run(curriculum, "steps=700")
+    assert (
+        run(curriculum).weights_sha256 == run(curriculum, store=tmp_path / "whole").weights_sha256
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,10 +158,10 @@ def test_episodes_that_cannot_come_back_start_anew_and_are_reported(run, meter, 
     assert [row["train/updates"] for row in curve(summary.uri)] == list(range(1, 19))
 
 
-def test_an_environment_that_ignores_its_seed_is_never_called_exact(run):
-    assert run(f"env.id={ENVS}:SeedlessWalk").inexact_reasons == [
-        "the environment ignores its seed"
-    ]
+@pytest.mark.parametrize("name", ["SeedlessWalk", "GlobalWalk"])
+def test_an_environment_that_does_not_follow_its_seed_is_never_called_exact(run, name):
+    [reason] = run(f"env.id={ENVS}:{name}", "steps=200").inexact_reasons
+    assert "ignores its seed" in reason
 
 
 def test_resuming_with_other_threads_is_reported(run, meter, monkeypatch):
@@ -232,6 +240,19 @@ def test_the_older_of_two_writers_stops_at_its_next_commit(run, any_store, meter
     summary = run(store=any_store)
     assert summary.weights_sha256 == unbroken.weights_sha256
     assert curve(summary.uri) == curve(unbroken.uri)
+
+
+def test_a_replaced_writer_removes_no_snapshot(run, store, monkeypatch):
+    def take_over(key):
+        if "snapshots/000000001300" in key and key.endswith("manifest.json"):
+            kept.extend(store.glob("*/snapshots/*"))
+            claim(api.plan_run(TOY, None, open_store(store), False, False))
+
+    kept = []
+    before_writes(take_over, monkeypatch.setattr)
+    with pytest.raises(SupersededError):
+        run("snapshot.keep=2", "evaluate.every=100")
+    assert len(kept) >= 3 and all(folder.exists() for folder in kept)
 
 
 def test_a_run_waits_out_a_short_s3_outage(

@@ -31,6 +31,10 @@ def test_steps_counts_frames_with_prefill_included(run, meter, store):
     assert summary.baseline_return == pytest.approx(np.mean(baseline.returns))
 
 
+def test_a_run_ends_even_if_prefill_overshoots_its_steps(run):
+    assert run("env.action_repeat=7", "steps=101").status == "completed"
+
+
 def test_a_run_needs_no_prefill(run):
     summary = run("prefill.steps=0")
     assert (summary.steps, summary.baseline_return) == (1300, None)
@@ -179,6 +183,17 @@ def test_a_bad_value_stops_the_run_and_keeps_the_last_checkpoint(
 def test_an_exception_is_reported_with_its_seed_and_traceback(run, parallel):
     with pytest.raises(EnvError, match=r"(?s)with seed \d+:.*environments.py.*cannot reach"):
         run(f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise", f"env.parallel={parallel}")
+
+
+def test_an_environment_that_exits_is_not_a_success(run):
+    with pytest.raises(EnvError, match="SystemExit"):
+        run(f"env.id={ENVS}:Faulty", "env.kwargs.fault=exit")
+
+
+def test_a_metric_added_later_is_said_to_be_missing(run, caplog):
+    run("steps=800")
+    assert Path(run("env.metrics=[left]", "evaluate.metric=left").snapshot).name > "000000001"
+    assert "2 of 4 snapshots were evaluated without left" in caplog.text
 
 
 def test_a_subprocess_that_dies_is_reported(run):

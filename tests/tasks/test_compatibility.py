@@ -1,0 +1,43 @@
+"""What a release stored must open, resume and act in every later one."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import rollyard
+from rollyard.tasks.runs.verification import verify
+from tests.support.pipelines import ROOT, curve, stored_run
+
+FORMAT_1 = [
+    "env={id: Pendulum-v1, count: 2, time_limit: 24}",
+    "agent={kind: ppo, n_steps: 16, batch_size: 16, net_arch: [4]}",
+    "prefill.steps=20",
+    "evaluate={every: 1000, episodes: 1}",
+    "rollout={episodes: 1, videos: 0}",
+]
+
+
+@pytest.fixture
+def old(store):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", store)
+    [folder] = store.iterdir()
+    return folder
+
+
+def test_format_1_is_whole_and_its_policy_acts_as_it_did(old, store):
+    assert verify(stored_run(store, old.name)).problems == []
+    policy = rollyard.load_policy(old.name, store=store)
+    [episode] = map(np.load, old.glob("rollouts/*/*/*.npz"))
+    actions = [policy.act(observation)[0] for observation in episode["observation"][:-1]]
+    np.testing.assert_allclose(actions, episode["action"], atol=1e-6)
+    assert np.ptp(actions) > 1e-3
+
+
+def test_format_1_resumes_in_mid_batch_under_its_default_name(old, store):
+    before = curve(old)
+    summary = rollyard.run(*FORMAT_1, "steps=500", store=store)
+    assert (summary.run, summary.status, summary.steps) == (old.name, "completed", 500)
+    assert curve(old)[: len(before)] == before
+    assert [row["step"] for row in curve(old)] == list(range(52, 501, 32))
+    assert all(reason.startswith("it resumed with a change") for reason in summary.inexact_reasons)
