@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import contextvars
+import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -59,8 +60,8 @@ class Artifacts:
         if not self._watched:
             return
         fields = summarize(self._job.run).model_dump(mode="json", exclude_none=True)
-        rows = [f"| {key} | {_literal(value)} |" for key, value in fields.items() if value != []]
-        self._unsent["markdown"] = ("\n".join(["| | |", "|---|---|", *rows]), "Summary")
+        rows = [{"field": k, "value": str(value)} for k, value in fields.items() if value != []]
+        self._unsent["table"] = (json.dumps(rows), "Summary")  # markdown would interpret the text
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
@@ -112,8 +113,3 @@ def showing(job: Job) -> Iterator[Artifacts]:
             ours.addHandler(handler)
             stack.callback(ours.removeHandler, handler)
         yield artifacts
-
-
-def _literal(value: object) -> str:
-    """Markdown that shows the value's text, whatever that holds."""
-    return "".join(c if c.isalnum() or c == " " else f"&#{ord(c)};" for c in str(value))

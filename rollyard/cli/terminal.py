@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import typer
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.text import Text
 
 from rollyard.core.errors import Interrupted, RollyardError
@@ -50,18 +50,15 @@ class Terminal:
                 self._errors.print(Text(self._advice))
             if self._as_json:
                 status = "interrupted" if stopped else "failed"
-                self.result({**self._known, "status": status, "error": str(error)}, "")
+                self.result({**self._known, "status": status, "error": str(error)}, Text())
             raise typer.Exit(error.exit_code)
 
-    def result(self, data: dict[str, Any], view: RenderableType) -> None:
+    def result(self, data: dict[str, Any], view: Text) -> None:
         if self._as_json:
             print(json.dumps(data), file=self._output)
         else:
-            # A pipe has no width, and a path that is folded cannot be copied.
-            width = None if self._output.isatty() else 10_000
-            Console(
-                file=self._output, width=width, markup=False, highlight=False, emoji=False
-            ).print(view, soft_wrap=isinstance(view, Text))
+            # Never folded, so that paths can be copied.
+            Console(file=self._output, soft_wrap=True).print(view)
 
     def add_to_error(self, known: dict[str, Any], advice: str) -> None:
         self._known, self._advice = known, advice

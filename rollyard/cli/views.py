@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import yaml
-from rich.console import RenderableType
 from rich.text import Text
 
 from rollyard.core.errors import DamagedError, Interrupted, RollyardError, StallError, StoreError
@@ -20,10 +19,10 @@ from rollyard.tasks.runs.summary import RunSummary, summarize
 from rollyard.tasks.runs.trial import Trial
 from rollyard.tasks.runs.verification import Findings
 
-View: TypeAlias = tuple[dict[str, Any], RenderableType]
+View: TypeAlias = tuple[dict[str, Any], Text]
 
 
-def summary(run: RunSummary) -> tuple[dict[str, Any], Text]:
+def summary(run: RunSummary) -> View:
     exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
     rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
     baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
@@ -60,32 +59,23 @@ def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str,
 
 def details(run: Run) -> View:
     data, text = summary(summarize(run))
-    birth, kept = run.birth.manifest, run.ranking()
-    evaluations = [
-        {
-            "step": evaluation.step,
-            "mean_return": evaluation.score.mean_return,
-            "interval": evaluation.score.interval,
-            "metrics": evaluation.score.means(),
-            "snapshot": (run.folder / "snapshots" / name).uri if name in kept else None,
-        }
-        for name, evaluation in run.evaluations().items()
-    ]
-    rows = []
-    for (name, evaluation), entry in zip(run.evaluations().items(), evaluations, strict=True):
-        means = evaluation.score.means()
-        mean = _mean(means.pop("return"), evaluation.score.interval)
-        others = ", ".join(f"{key} {value:.5g}" for key, value in means.items())
-        mark = "best" if entry["snapshot"] and name == kept[0] else "kept" * (name in kept)
-        rows.append([str(evaluation.step), mean, others, mark])
+    kept, evaluations, rows = run.ranking(), [], []
+    marks = dict.fromkeys(kept, "kept") | dict.fromkeys(kept[:1], "best")
+    for name, evaluation in run.evaluations().items():
+        score, means = evaluation.score, evaluation.score.means()
+        uri = (run.folder / "snapshots" / name).uri if name in kept else None
+        scores = {"mean_return": score.mean_return, "interval": score.interval, "metrics": means}
+        evaluations.append({"step": evaluation.step, **scores, "snapshot": uri})
+        others = ", ".join(f"{key} {mean:.5g}" for key, mean in means.items() if key != "return")
+        mean_return = _mean(means["return"], score.interval)
+        rows.append([str(evaluation.step), mean_return, others, marks.get(name, "")])
     if rows:
-        text += "\n\n" + _table(["step", "evaluation return", "means", "snapshot"], rows).plain
+        text += Text("\n\n") + _table(["step", "evaluation return", "means", "snapshot"], rows)
     return {
         **data,
         "evaluations": evaluations,
-        "config": run.state.config,
-        **run.state.model_dump(mode="json", include={"extensions"}),
-        **birth.model_dump(mode="json", include={"origin", "packages", "git"}),
+        **run.state.model_dump(mode="json", include={"config", "extensions"}),
+        **run.birth.manifest.model_dump(mode="json", include={"origin", "packages", "git"}),
     }, text
 
 
@@ -160,7 +150,6 @@ def _mean(mean: float, interval: tuple[float, float] | None) -> str:
 
 
 def _facts(facts: Iterable[tuple[str, str | None]]) -> Text:
-    """Not a table, which would fold long paths so that they cannot be copied."""
     known = [(label, value) for label, value in facts if value is not None]
     width = max(len(label) for label, _ in known) + 2
     return Text("\n").join(

@@ -55,6 +55,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Indent with spaces." if "\\t" in str(error.problem) else ""
+        if error.problem_mark and "\xa0" in str(error.problem_mark.buffer):
+            advice = " It holds a non-breaking space, as pasted text may. Retype that space."
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}.{advice}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{source} is not UTF-8 text ({error.reason}). Save it as that.") from None

@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 import httpx
 import pytest
 
-from rollyard.flows.artifacts import _literal
 from rollyard.infra.stores import open_store
 from tests.support import servers
 from tests.support.pipelines import ENVS, TOY, command
@@ -66,7 +65,8 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     assert json.loads(stored["result"])["uri"] == summary["rollout"]
 
     artifacts = {a["type"]: a["data"] for a in query(server, "artifacts", flow_run["id"])}
-    assert artifacts["progress"] == 100 and summary["weights_sha256"] in artifacts["markdown"]
+    assert artifacts["progress"] == 100
+    assert {"field": "snapshot", "value": summary["snapshot"]} in json.loads(artifacts["table"])
     chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
     assert len(chart.findall("{*}polyline")[1].get("points").split()) == 1 + 4
     query(server, "logs", flow_run["id"], lambda logs: "Step 1,300: return" in str(logs))
@@ -90,7 +90,3 @@ def test_results_are_json_in_the_store_without_a_server_too(unbroken):
     results = [json.loads(path.read_text()) for path in Path(unbroken.uri, "results").iterdir()]
     assert len(results) == 14 + 1
     assert all(json.loads(result["result"]).keys() == {"uri", "sha256"} for result in results)
-
-
-def test_text_in_the_summary_stays_text():
-    assert not set(_literal("<b>|[a](b)`*_\n")) & set("<>|[]()`*_\n")

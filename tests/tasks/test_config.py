@@ -124,6 +124,7 @@ BAD_FILES = {
     "cycle": ("a: &a [*a]", "an alias holds itself"),
     "too deep": ("a: " + "[" * 5000, "nested"),
     "tab": ("env:\n\tid: x\n", "line 2.*Indent with spaces"),
+    "pasted space": (CLEAN.replace("kind: ", "kind:\xa0"), "non-breaking space"),
     "code": ("steps: !!python/object/apply:os.getpid []", "not valid YAML"),
     "latin-1": ("# café\n".encode("latin-1"), "not UTF-8"),
     "list": ("- cartpole\n", "must hold keys and values"),
