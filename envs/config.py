@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import ConfigDict, Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from rollyard.core.config import HOUSEKEEPING, Section
 
@@ -11,8 +11,6 @@ BUILT_IN_METRICS = ("return", "length")
 
 
 class WrapperConfig(Section):
-    model_config = ConfigDict(allow_inf_nan=True)  # for kwargs
-
     id: str
     """`module:callable`. It is given the environment and returns the wrapped one."""
     kwargs: dict[str, JsonValue] = {}
@@ -25,8 +23,6 @@ class WrapperConfig(Section):
 
 
 class EnvConfig(Section):
-    model_config = ConfigDict(allow_inf_nan=True)  # for kwargs
-
     id: str = Field(min_length=1)
     """A Gymnasium id, `module:Id-v0` to import the module first, or `module:callable`."""
     kwargs: dict[str, JsonValue] = {}

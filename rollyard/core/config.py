@@ -1,8 +1,9 @@
 """The base of every config section."""
 
+import math
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
@@ -18,7 +19,6 @@ class Section(BaseModel):
 
     model_config = ConfigDict(
         frozen=True,
-        allow_inf_nan=False,
         use_attribute_docstrings=True,
         ser_json_inf_nan="constants",
         defer_build=True,
@@ -41,6 +41,14 @@ class Section(BaseModel):
                 raise cls.refusal(key, f"cannot be {str(value).lower()}: it is not a switch.")
             values[key] = _as_meant(value, annotation)
         return values
+
+    @model_validator(mode="after")
+    def _numbers_are_finite(self) -> Self:
+        """Not by `allow_inf_nan`, which would also reach into an environment's arguments."""
+        for key, value in self:
+            if isinstance(value, float) and not math.isfinite(value):
+                raise self.refusal(key, f"must be a finite number; got {value}.")
+        return self
 
     @classmethod
     def _hint_for(cls, unknown: str) -> str:

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    ConfigDict,
     Field,
     JsonValue,
     NonNegativeInt,
@@ -37,8 +36,6 @@ class TrainConfig(Section):
 
 
 class EvaluateConfig(Section):
-    model_config = ConfigDict(allow_inf_nan=True)  # for env.kwargs
-
     every: PositiveInt | None = None
     """Steps in a round. By default, a tenth of `steps`."""
     episodes: int = Field(default=10, ge=1, le=MOST_EPISODES)

@@ -87,6 +87,9 @@ def test_a_server_that_does_not_answer_is_bad_input(store, tmp_path):
 
 
 def test_results_are_json_in_the_store_without_a_server_too(unbroken):
-    results = [json.loads(path.read_text()) for path in Path(unbroken.uri, "results").iterdir()]
-    assert len(results) == 14 + 1
-    assert all(json.loads(result["result"]).keys() == {"uri", "sha256"} for result in results)
+    folder = Path(unbroken.uri, "results")
+    of_tasks = set(folder.glob("*-*.json"))
+    refs = [json.loads(json.loads(path.read_text())["result"]) for path in of_tasks]
+    assert [ref.keys() for ref in refs] == [{"uri", "sha256"}] * 14
+    [of_flow] = set(folder.iterdir()) - of_tasks
+    assert json.loads(of_flow.read_text())["uri"] == unbroken.rollout

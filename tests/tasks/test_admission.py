@@ -176,6 +176,12 @@ def test_a_variable_reaches_the_environment_but_never_the_store(run, store, monk
     assert b"${env:SIM_TOKEN}" in stored and b"hunter2" not in stored
 
 
+def test_an_infinite_argument_survives_the_store(run, store):
+    summary = run("env.kwargs.horizon=.inf", "steps=200")
+    assert stored_run(store, summary.run).config.env.kwargs == {"horizon": float("inf")}
+    assert run("env.kwargs.horizon=.inf", "steps=200") == summary
+
+
 def test_a_run_records_its_config_versions_and_commit(run, project):
     git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "x"]):
