@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 warm_up, updates = map(int, sys.argv[1:])
-torch.set_num_threads(1)  # its fastest setting for networks this small
+torch.set_num_threads(1)
 model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed=0), n_steps=256, seed=0, device="cpu")
 
 
