@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
 import site
 import sys
@@ -54,7 +55,7 @@ def code_fingerprint(factory: Factory) -> dict[str, str]:
         if not spec or not spec.has_location or not spec.origin:
             continue
         path = Path(spec.origin)
-        if package in packages or not _is_installed(path):
+        if package in packages or not is_installed(path):
             folders = name.split(".") if spec.submodule_search_locations else name.split(".")[:-1]
             checksums["/".join([*folders, path.name])] = checksum(path)
             pending += _imports(path, spec.parent or "") if path.suffix == ".py" else []
@@ -63,8 +64,12 @@ def code_fingerprint(factory: Factory) -> dict[str, str]:
 
 def named_files(config: EnvConfig) -> dict[str, str]:
     """By path as written: the files with content that any argument names."""
-    texts = _texts([config.kwargs, [wrapper.kwargs for wrapper in config.wrappers]])
-    return {text: found for text in sorted(texts) if (found := checksum(Path(text)))}
+    return {text: found for text in _arguments(config) if (found := checksum(Path(text)))}
+
+
+def named_paths(config: EnvConfig) -> list[Path]:
+    """The files and folders that any argument names."""
+    return [Path(text) for text in _arguments(config) if os.path.exists(text)]  # noqa: PTH110
 
 
 def checksum(path: Path) -> str:
@@ -75,6 +80,10 @@ def checksum(path: Path) -> str:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
     return ""
+
+
+def _arguments(config: EnvConfig) -> list[str]:
+    return sorted(_texts([config.kwargs, [wrapper.kwargs for wrapper in config.wrappers]]))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -119,7 +128,7 @@ def _imports(path: Path, package: str) -> Iterator[str]:
                 yield from [module, *(f"{module}.{alias.name}" for alias in node.names)]
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     roots += [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     return any(path.is_relative_to(root) for root in roots)

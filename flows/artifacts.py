@@ -1,115 +1,103 @@
-"""What Prefect's UI shows of a run: its log, and progress, curve and summary artifacts."""
+"""What Prefect's UI shows of a run: progress, curve and summary artifacts."""
 
 import base64
 import contextlib
-import contextvars
 import json
-import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from uuid import UUID
 
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
+from rollyard.core.background import repeating
 from rollyard.flows.charts import line_chart
-from rollyard.flows.server import has_own_server
-from rollyard.tasks.job import Job
+from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.tasks.progress import Progress, listening
+from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 
-logger = logging.getLogger(__name__)
 _SEND_SECONDS = 2
 _FAREWELL_SECONDS = 10
+_POINTS = 500
 
 
 class Artifacts:
-    """Sends from a thread of its own, so that a slow or absent server never holds training up."""
+    """One of each type for the current flow run, updated when its content changes."""
 
-    def __init__(self, job: Job, watched: bool) -> None:
-        self._job = job
-        self._watched = watched
-        self._flow_run = UUID(flow_run.get_id()) if watched else None
-        self._unsent: dict[str, tuple[Any, str]] = {}  # by type: data and description
-        self._ids: dict[str, UUID] = {}
+    def __init__(self, client: SyncPrefectClient) -> None:
+        self._client = client
+        self._flow_run = UUID(flow_run.get_id())
+        self._sent: dict[str, tuple[UUID, Any]] = {}
+
+    def show(self, kind: str, data: Any, description: str) -> None:
+        if kind not in self._sent:
+            new = ArtifactCreate(
+                type=kind, data=data, description=description, flow_run_id=self._flow_run
+            )
+            self._sent[kind] = (self._client.create_artifact(new).id, data)
+        elif data != self._sent[kind][1]:
+            id_ = self._sent[kind][0]
+            self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
+            self._sent[kind] = (id_, data)
+
+    def show_table(self, fields: Mapping[str, Any]) -> None:
+        """Not as markdown, which would interpret a user's text."""
+        rows = [{"field": k, "value": str(v)} for k, v in fields.items() if v not in ([], None)]
+        self.show("table", json.dumps(rows), "Summary")
+
+
+class _Dashboard:
+    """`send` is called from a thread of its own, so a slow server never holds training up."""
+
+    def __init__(self, run: Run, artifacts: Artifacts) -> None:
+        self._run = run
+        self._artifacts = artifacts
+        self._progress: Progress | None = None
         self._returns: dict[int, float] = {}
-        self._closing = threading.Event()
+        self._drawn: str | None = None
 
-    def show_progress(self, progress: Progress) -> None:
+    def note(self, progress: Progress) -> None:
         if progress.activity == "train":
-            text = f"{progress.done:,} of {progress.total:,} steps"
-            self._unsent["progress"] = (min(100.0, 100 * progress.done / progress.total), text)
+            self._progress = progress
             if progress.mean_return is not None:
-                self._returns[progress.done * 500 // progress.total] = progress.mean_return
+                self._returns[progress.done * _POINTS // progress.total] = progress.mean_return
 
-    def show_curve(self) -> None:
-        if not self._watched:
-            return
-        steps, evaluations = self._job.config.steps, self._job.run.evaluations().values()
-        curves: dict[str, list[tuple[float, float]]] = {
-            "training": [(part * steps / 500, value) for part, value in self._returns.items()],
-            "evaluation": [(e.step, e.score.means()["return"]) for e in evaluations],
-        }
-        svg = base64.b64encode(line_chart(curves).encode()).decode()
-        self._unsent["image"] = (f"data:image/svg+xml;base64,{svg}", "Mean return by step")
-
-    def show_summary(self) -> None:
-        if not self._watched:
-            return
-        fields = summarize(self._job.run).model_dump(mode="json", exclude_none=True)
-        rows = [{"field": k, "value": str(value)} for k, value in fields.items() if value != []]
-        self._unsent["table"] = (json.dumps(rows), "Summary")  # markdown would interpret the text
-
-    @contextlib.contextmanager
-    def sending(self) -> Iterator[None]:
-        # The copy of the context carries Prefect's settings into the thread.
-        send: Callable[..., None] = contextvars.copy_context().run
-        thread = threading.Thread(target=send, args=[self._keep_sending], daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._closing.set()
-            thread.join(_FAREWELL_SECONDS)
-
-    def _keep_sending(self) -> None:
-        last = False
-        while not last:
-            last = self._closing.wait(_SEND_SECONDS)
-            for kind in list(self._unsent):
-                content = self._unsent.pop(kind)
-                try:
-                    self._send(kind, *content)
-                except Exception:
-                    self._unsent.setdefault(kind, content)
-                    logger.debug("An artifact was not sent.", exc_info=True)
-
-    def _send(self, kind: str, data: Any, description: str) -> None:
-        with get_client(sync_client=True) as client:
-            if kind in self._ids:
-                client.update_artifact(
-                    self._ids[kind], ArtifactUpdate(data=data, description=description)
-                )
-            else:
-                new = ArtifactCreate(
-                    type=kind, data=data, description=description, flow_run_id=self._flow_run
-                )
-                self._ids[kind] = client.create_artifact(new).id
+    def send(self) -> None:
+        run = self._run
+        if progress := self._progress:
+            text = f"{progress.done:,} of {progress.total:,} steps"
+            self._artifacts.show("progress", min(100.0, 100 * progress.done / progress.total), text)
+        run.log.refresh()
+        if run.state.latest != self._drawn and (evaluations := run.evaluations().values()):
+            steps, returns = run.config.steps, list(self._returns.items())
+            curves: dict[str, list[tuple[float, float]]] = {
+                "training": [(part * steps / _POINTS, value) for part, value in returns],
+                "evaluation": [(e.step, e.score.means()["return"]) for e in evaluations],
+            }
+            svg = base64.b64encode(line_chart(curves).encode()).decode()
+            self._artifacts.show("image", f"data:image/svg+xml;base64,{svg}", "Mean return by step")
+        self._drawn = run.state.latest
+        if run.state.status == "completed":
+            self._artifacts.show_table(summarize(run).model_dump(mode="json"))
 
 
 @contextlib.contextmanager
-def showing(job: Job) -> Iterator[Artifacts]:
+def showing(run: Run) -> Iterator[None]:
     """A temporary server has no UI, so it is sent nothing."""
-    watched = has_own_server()
-    artifacts = Artifacts(job, watched)
-    with contextlib.ExitStack() as stack:
-        if watched:
-            stack.enter_context(artifacts.sending())
-            stack.enter_context(listening(artifacts.show_progress))
-            ours, handler = logging.getLogger("rollyard"), APILogHandler(logging.INFO)
-            ours.addHandler(handler)
-            stack.callback(ours.removeHandler, handler)
-        yield artifacts
+    if not has_own_server():
+        yield
+        return
+    with impatient_client() as client:
+        dashboard = _Dashboard(run.reopened(patience=0), Artifacts(client))
+        with (
+            repeating(dashboard.send, _SEND_SECONDS, _FAREWELL_SECONDS),
+            listening(dashboard.note),
+        ):
+            yield
+
+
+def show_table(fields: Mapping[str, Any]) -> None:
+    with impatient_client() as client:
+        Artifacts(client).show_table(fields)

@@ -7,54 +7,71 @@ import os
 import signal
 from collections.abc import Iterator
 
-from rollyard.core.errors import Interrupted
+from rollyard.core.errors import Interrupted, RollyardError
+from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
 from rollyard.tasks import interrupts
-from rollyard.tasks.records.record import digest
-from rollyard.tasks.runs.admission import Plan, claim
+from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.shipping import Ticket
+
+logger = logging.getLogger(__name__)
 
 
 def launch(plan: Plan) -> None:
-    if not os.environ.get("PREFECT_API_URL"):
+    if not os.environ.get("PREFECT_API_URL") and not plan.placements:
         temporary_server.start()  # on one core, while the imports below take the other
     with interrupts.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
-        with _importing():
-            from prefect.exceptions import TerminationSignal
-
+        with importing():
             from rollyard.flows import server
-            from rollyard.flows.pipeline import pipeline
-            from rollyard.flows.results import RollyardStore
+            from rollyard.flows.claims import claim_with_pools, ready_bundle
 
             if server.has_own_server():
                 temporary_server.stop()
                 server.require_answer()
+            bundle = ready_bundle(plan)
             interrupts.raise_if_pending()
-            plan.config.agent.preload()
+            if plan.trains_here:
+                plan.config.agent.preload()
         stack.enter_context(server.connection())
         stack.enter_context(_prefect_kept_off_the_terminal())
-
-        results = RollyardStore(uri=(plan.run.folder / "results").uri)
-        results.save(f"rollyard-{digest(results.uri)[:16]}", overwrite=True)
-        flow = pipeline.with_options(flow_run_name=plan.run.name, result_storage=results)
         interrupts.raise_if_pending()
+        _run_flow(plan, claim_with_pools(plan, bundle))
+
+
+def _run_flow(plan: Plan, ticket: Ticket) -> None:
+    import httpx
+    from prefect import flow
+    from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
+
+    from rollyard.flows.endings import state_for
+    from rollyard.flows.pipeline import conduct
+
+    endings: list[Exception | None] = []
+
+    @flow(name="rollyard", flow_run_name=ticket["run"], persist_result=False)
+    def pipeline(ticket: Ticket) -> object:
+        """Train a policy, keep its best snapshot, and score that on fresh episodes."""
         try:
-            flow(claim(plan))
-        except TerminationSignal:  # it came before the job had taken the signals back
-            raise Interrupted(signal.SIGTERM) from None
+            conduct(ticket)
+        except Exception as error:
+            endings.append(error)
+            return state_for(error)
+        endings.append(None)
+        return None
 
-
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Imports make many objects that are never garbage; looking through them costs seconds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
+        state = pipeline(ticket, return_state=True)
+        if not endings:
+            raise RollyardError(f"Prefect did not run the flow: {state.message}")
+    except TerminationSignal:  # it came before the job had taken the signals back
+        raise Interrupted(signal.SIGTERM) from None
+    except (httpx.HTTPError, ObjectNotFound, Abort):
+        if not endings:
+            raise
+        logger.warning("Prefect's server could not be told how %s ended.", plan.run.name)
+    if error := endings[0]:
+        raise error
 
 
 @contextlib.contextmanager

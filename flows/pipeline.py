@@ -1,32 +1,41 @@
-"""The pipeline: prefill, rounds of train → evaluate → snapshot, then rollout."""
+"""The pipeline: prefill, rounds of train → evaluate → snapshot, then rollout.
 
-from prefect import flow
+Every process of a run walks this same loop, and performs the steps that are placed with it.
+"""
 
 from rollyard.flows.artifacts import showing
-from rollyard.flows.steps import as_task
-from rollyard.tasks.job import open_job
-from rollyard.tasks.records.record import Ref
-from rollyard.tasks.runs.admission import Ticket
+from rollyard.flows.cancel_button import heeding_the_button
+from rollyard.flows.logs import logging_to_prefect
+from rollyard.flows.steps import Tasks
+from rollyard.flows.supervisor import supervising
+from rollyard.tasks import interrupts
+from rollyard.tasks.agenda import Agenda
+from rollyard.tasks.job import Job, open_job
+from rollyard.tasks.runs.shipping import Ticket, run_of
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
 from rollyard.tasks.steps.rollout import rollout
 from rollyard.tasks.steps.snapshot import snapshot
 from rollyard.tasks.steps.train import train
-from rollyard.tasks.stopping import stop_rule
 
 
-@flow(name="rollyard", result_serializer="json", persist_result=True)
-def pipeline(ticket: Ticket) -> Ref:
-    """Train a policy, keep its best snapshot, and score that on fresh episodes."""
-    with open_job(ticket) as job, showing(job) as artifacts:
-        latest = as_task(prefill, job)()
-        while True:
-            checkpoint = as_task(train, job)(latest)
-            evaluation = as_task(evaluate, job)(checkpoint)
-            latest = as_task(snapshot, job)(evaluation)
-            artifacts.show_curve()
-            if stop_rule(job):
-                break
-        result = as_task(rollout, job)(latest)
-        artifacts.show_summary()
-        return result
+def walk(job: Job) -> None:
+    agenda, tasks = Agenda(job), Tasks(job)
+    while agenda.has_more():
+        for step in (prefill, train, evaluate, snapshot, rollout):
+            if turn := agenda.turn(step.__name__):
+                agenda.hand_on(turn, tasks.perform(step, turn.input))
+
+
+def conduct(ticket: Ticket) -> None:
+    """Be a run's parent: start and watch its jobs, and perform the steps that have no pool."""
+    run, attempt = run_of(ticket), ticket["attempt"]
+    with (
+        interrupts.deferred(),
+        logging_to_prefect(),
+        showing(run),
+        supervising(run, attempt),
+        open_job(run, attempt) as job,
+        heeding_the_button(job),
+    ):
+        walk(job)

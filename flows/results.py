@@ -1,11 +1,17 @@
 """Prefect's result storage, inside a run's own folder."""
 
 import asyncio
+from typing import Self
 
 from prefect.filesystems import WritableFileSystem
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from rollyard.infra.stores import open_store
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.records.record import digest
+
+
+def block_name(folder: Store) -> str:
+    return f"rollyard-{digest(folder.uri)[:16]}"
 
 
 class RollyardStore(WritableFileSystem):
@@ -14,17 +20,26 @@ class RollyardStore(WritableFileSystem):
     _block_type_name = "Rollyard Store"
 
     uri: str = Field(description="A directory, or s3://bucket/prefix.")
+    _folder: Store | None = PrivateAttr(None)
+
+    @classmethod
+    def saved(cls, folder: Store) -> Self:
+        """Prefect takes only a block that its server knows. This one waits as `folder` does."""
+        block = cls(uri=folder.uri)
+        block.save(block_name(folder), overwrite=True)
+        block._folder = folder
+        return block
 
     # Prefect's base class declares these as coroutines, but its engine calls them with `_sync`,
     # and looks for the `a...` methods when it wants coroutines.
     def read_path(self, path: str, _sync: bool = True) -> bytes:  # type: ignore[override]
-        data = open_store(self.uri).read(path)
+        data = (self._folder or open_store(self.uri)).read(path)
         if data is None:
             raise ValueError(f"There is no result {path} in {self.uri}.")
         return data
 
     def write_path(self, path: str, content: bytes, _sync: bool = True) -> None:  # type: ignore[override]
-        open_store(self.uri).write(path, content)
+        (self._folder or open_store(self.uri)).write(path, content)
 
     async def aread_path(self, path: str) -> bytes:
         return await asyncio.to_thread(self.read_path, path)

@@ -1,6 +1,7 @@
 """The Prefect server that a run talks to: the user's, or a temporary one."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -8,13 +9,31 @@ from typing import Any
 
 import httpx
 from prefect import settings
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.context import SettingsContext, get_settings_context
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import temporary_server
 
+HEARTBEAT = 30
+"""Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
 _START_SECONDS = 300
+_ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)
+
+
+class _ImpatientClient(SyncPrefectClient):
+    """How often to retry is not an argument, but a setting that each request looks up."""
+
+    @functools.cached_property
+    def _no_retries(self) -> SettingsContext:
+        context = get_settings_context()
+        changed = context.settings.copy_with_update({settings.PREFECT_CLIENT_MAX_RETRIES: 0})
+        return SettingsContext(profile=context.profile, settings=changed)
+
+    def request(self, *arguments: Any, **options: Any) -> httpx.Response:
+        with self._no_retries.model_copy():
+            return super().request(*arguments, **options)
 
 
 def has_own_server() -> bool:
@@ -36,10 +55,27 @@ def require_answer() -> None:
 
 
 @contextlib.contextmanager
+def impatient_client() -> Iterator[SyncPrefectClient]:
+    """For those who ask again anyway. The flow's shared client would retry for a minute."""
+    api = settings.get_current_settings().api
+    client = _ImpatientClient(
+        str(api.url),
+        auth_string=api.auth_string.get_secret_value() if api.auth_string else None,
+        api_key=api.key.get_secret_value() if api.key else None,
+        httpx_settings={"timeout": _ANSWER_SECONDS},
+    )
+    with client:
+        yield client
+
+
+@contextlib.contextmanager
 def connection() -> Iterator[None]:
     if has_own_server():
         try:
-            yield
+            with settings.temporary_settings(
+                {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
+            ):
+                yield
         except httpx.HTTPError as error:
             raise RollyardError(
                 f"Prefect's server stopped answering ({type(error).__name__}). The store has all "
@@ -47,7 +83,7 @@ def connection() -> Iterator[None]:
             ) from None
         return
     server = temporary_server.start()
-    _bypass_proxies()
+    bypass_proxies()
     try:
         httpx.get(f"{server.url}/health", timeout=_START_SECONDS)
     except httpx.HTTPError as error:
@@ -66,7 +102,7 @@ def connection() -> Iterator[None]:
         _is_temporary.reset(token)
 
 
-def _bypass_proxies() -> None:
+def bypass_proxies() -> None:
     """A proxy that is set for the outside world could not reach this machine's loopback."""
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = bypassed.split(",") if bypassed else []

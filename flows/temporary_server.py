@@ -7,7 +7,6 @@ imports Prefect only in the subprocess, so that starting need not wait even for 
 
 import asyncio
 import functools
-import gc
 import os
 import secrets
 import shutil
@@ -18,6 +17,8 @@ import sys
 import tempfile
 import threading
 from dataclasses import dataclass
+
+from rollyard.core.libraries import importing
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,19 @@ def _main(descriptor: int) -> None:
 
 
 async def _serve(listener: socket.socket) -> None:
-    gc.disable()
-    import uvicorn
-    from prefect.server.api.server import create_app
-    from sqlalchemy.orm import configure_mappers
+    with importing():
+        import uvicorn
+        from prefect.server.api.server import create_app
+        from sqlalchemy.orm import configure_mappers
+
+        await _create_tables()
+        configure_mappers()  # now, while the run is still importing, and not at its first request
+        app = create_app(ephemeral=True, webserver_only=True)
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: object) -> None:
             """Uvicorn would otherwise take SIGTERM back."""
 
-    await _create_tables()
-    configure_mappers()  # now, while the run is still importing, and not at its first request
-    app = create_app(ephemeral=True, webserver_only=True)
-    gc.freeze()
-    gc.enable()
     await Server(uvicorn.Config(app, log_level="critical", timeout_keep_alive=3600)).serve(
         [listener]
     )

@@ -3,11 +3,13 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
+from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.merging import merged
-from rollyard.tasks.config.sources import Source, combine, validate
+from rollyard.tasks.config.sources import Source
+from rollyard.tasks.runs.requests import requested_config
 
 if TYPE_CHECKING:
     from rollyard.tasks.policies import Policy
@@ -24,6 +26,8 @@ def run(
     store: Location | None = None,
     fresh: bool = False,
     accept_changes: bool = False,
+    local: bool = False,
+    detach: bool = False,
 ) -> "RunSummary":
     """Run the pipeline, or resume it, as `rollyard run` does.
 
@@ -34,13 +38,17 @@ def run(
         store: A directory or `s3://bucket/prefix`. By default `ROLLYARD_STORE`, else `./runs`.
         fresh: Start anew although the run exists. The old one is kept.
         accept_changes: Go on although the environment's code or files have changed.
+        local: Ignore every step's pool, and run in this process.
+        detach: Hand the whole run over to Prefect, and return once a pool has taken it up.
 
     Raises:
         InputError: The config, the environment or the store has to be corrected.
-        Interrupted: Ctrl-C or SIGTERM stopped the run, which the same call resumes.
+        Interrupted: Ctrl-C, SIGTERM or a cancel stopped the run, which the same call resumes.
         RollyardError: Any other failure; also the base of those two.
     """
-    return carry_out(plan_run(config, name, open_store(store), fresh, accept_changes))
+    return carry_out(
+        plan_run(config, name, open_store(store), fresh, accept_changes, local), detach
+    )
 
 
 def load_policy(
@@ -65,29 +73,34 @@ def load_policy(
 
 
 def plan_run(
-    sources: Sequence[Source], name: str | None, store: Store, fresh: bool, accept_changes: bool
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool = False,
 ) -> "Plan":
-    given = combine(sources)
-    names_env = isinstance(given.get("env"), dict) and "id" in given["env"]
-    if name is not None and not names_env:  # the run's own config is meant, if there is a run
-        from rollyard.tasks.runs.names import Names, check_name
-
-        if existing := Names(store).newest(check_name(name)):
-            given = merged(existing.state.config, given)
-    config = validate(given)
+    config = requested_config(sources, name, store)
 
     from rollyard.tasks.runs.admission import plan
 
-    return plan(config, store, name, fresh, accept_changes)
+    return replace(plan(config, store, name, fresh, accept_changes), local=local)
 
 
-def carry_out(plan: "Plan") -> "RunSummary":
+def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
     from rollyard.tasks.runs.summary import summarize
 
+    if detached and plan.local:
+        raise InputError("--local runs here and --detach elsewhere. Give one of them.")
     if plan.finished:
         logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
+        return summarize(plan.reopened())
+    logger.info("Starting %s in %s.", plan.run.name, plan.run.folder.uri)
+    if detached:
+        from rollyard.flows.detach import detach
+
+        detach(plan)
     else:
-        logger.info("Starting %s in %s.", plan.run.name, plan.run.folder.uri)
         from rollyard.flows.launch import launch
 
         launch(plan)

@@ -6,9 +6,11 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.job import Job
 from rollyard.tasks.records import metrics
-from rollyard.tasks.records.manifests import METRICS, Checkpoint
+from rollyard.tasks.records.log import Entry, Link, Round
+from rollyard.tasks.records.manifests import METRICS, Checkpoint, Snapshot
 from rollyard.tasks.records.record import Stored, commit
 from rollyard.tasks.runs.resumption import current_inputs
+from rollyard.tasks.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
 
@@ -19,43 +21,78 @@ def commit_checkpoint(
     """A checkpoint counts once the log names it; that fails if the run has been taken over."""
     run = job.run
     stored = commit(folder, checkpoint)
-    kept = [*run.state.checkpoints, run.link(stored)][-job.config.train.keep :]
+    link = run.link(stored)
     inputs = run.state.inputs if run.state.checkpoints else _unwritten_inputs(job)
-    run.record(checkpoints=kept, inexact=inexact, inputs=inputs)
+    job.record(
+        lambda state: state.but(
+            checkpoints=[*state.checkpoints, link][-job.config.train.keep :],
+            rounds=[*state.rounds, Round(checkpoint=link)]
+            if checkpoint.ends_round
+            else state.rounds,
+            inexact=inexact,
+            inputs=inputs,
+        )
+    )
     job.checkpoint = stored
 
     # Names start with the step. No attempt can still commit one from before the oldest that is
     # kept, so this also clears away what killed attempts left half written.
-    checkpoints, oldest = run.folder / "checkpoints", (run.folder / kept[0].path).name
-    for name in checkpoints.names():
-        if name < oldest:
-            checkpoints.delete(name)
+    pending = {round_.checkpoint.path for round_ in run.state.rounds}
+    for name in (run.folder / "checkpoints").names():
+        path = f"checkpoints/{name}"
+        if path < run.state.checkpoints[0].path and path not in pending:
+            run.folder.delete(path)
     return stored
 
 
-def recover(job: Job) -> Stored[Checkpoint] | None:
-    """The newest checkpoint that is whole, with the curves brought in line with it."""
+def recover(job: Job) -> None:
+    """Find the newest checkpoint that is whole, and bring the log and the curves in line."""
     run = job.run
-    links = run.state.checkpoints
-    for index in reversed(range(len(links))):
+    newest = job.checkpoint = _newest_whole(job)
+    if newest is None:
+        metrics.withdraw_after(run.folder, 0)
+        return
+    link, links = run.link(newest), run.state.checkpoints
+    earlier = [r.checkpoint for r in run.state.rounds if r.checkpoint.path < link.path]
+    whole = [link, *(other for other in earlier if _is_whole(job, other))]
+    snapshot = run.folder / "snapshots" / job.round_name(newest.manifest)
+    needs_round = stop_rule(job) or (
+        newest.manifest.ends_round and not job.done(snapshot, Snapshot)
+    )
+
+    def recovered(state: Entry) -> Entry:
+        rounds = [round_ for round_ in state.rounds if round_.checkpoint in whole]
+        if needs_round and all(round_.checkpoint != link for round_ in rounds):
+            rounds.append(Round(checkpoint=link))
+        return state.but(checkpoints=links[: links.index(link) + 1], rounds=rounds)
+
+    job.record(recovered)
+    metrics.withdraw_after(run.folder, newest.manifest.step)
+    # The last attempt may have been killed between its commit and this.
+    metrics.publish(run.folder, newest.manifest.step, metrics.decode_rows(newest.read(METRICS)))
+
+
+def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
+    links = job.run.state.checkpoints
+    for link in reversed(links):
         try:
-            stored = run.follow(links[index], Checkpoint).verify()
+            return job.run.follow(link, Checkpoint).verify()
         except DamagedError as error:
-            if index == 0:
+            if link == links[0]:
                 raise DamagedError(
                     f"{error} No other checkpoint is whole. Restore it, or add --fresh."
                 ) from None
             logger.warning("%s Falling back to the checkpoint before.", error)
-            continue
-        if index < len(links) - 1:
-            run.record(checkpoints=links[: index + 1])
-        step = stored.manifest.step
-        metrics.withdraw_after(run.folder, step)
-        # The last attempt may have been killed between its commit and this.
-        metrics.publish(run.folder, step, metrics.decode_rows(stored.read(METRICS)))
-        return stored
-    metrics.withdraw_after(run.folder, 0)
     return None
+
+
+def _is_whole(job: Job, link: Link) -> bool:
+    try:
+        job.run.follow(link, Checkpoint).verify()
+    except DamagedError as error:
+        logger.warning("%s Its round gets no snapshot.", error)
+        return False
+    return True
 
 
 def _unwritten_inputs(job: Job) -> dict[str, str]:

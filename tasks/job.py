@@ -6,38 +6,70 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from rollyard.core.errors import DamagedError, Interrupted, RollyardError, SupersededError
+from rollyard.core.background import repeating
+from rollyard.core.errors import DamagedError
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.stores import Store, open_store
+from rollyard.infra.stores import Store
 from rollyard.tasks import interrupts
+from rollyard.tasks.config.placement import STEPS
+from rollyard.tasks.lookout import Lookout
+from rollyard.tasks.progress import listening
+from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Checkpoint
+from rollyard.tasks.records.pulses import PULSE_SECONDS
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
-from rollyard.tasks.runs.admission import Ticket
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.tenure import record_ending, require_going_on, require_holder
 from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-_PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
 
 
 class Job:
-    def __init__(self, run: Run, watchdog: Watchdog, resources: contextlib.ExitStack) -> None:
+    def __init__(
+        self, run: Run, attempt: str, watchdog: Watchdog, resources: contextlib.ExitStack
+    ) -> None:
         self.run = run
         self.config = run.config
-        self.attempt = run.state.attempt.id
+        self.attempt = attempt
+        order = run.state.order_of(attempt)
+        placed = {step for order in run.state.jobs for step in order.steps}
+        self.is_parent = order is None
+        self.steps = order.steps if order else [step for step in STEPS if step not in placed]
         self.spaces = Spaces.from_description(run.birth.manifest.spaces)
         self.watchdog = watchdog
+        self.lookout = Lookout(run.reopened(patience=0), attempt)
         self.resources = resources
         """What is entered here is closed when the job ends."""
         self.checkpoint: Stored[Checkpoint] | None = None
-        """The newest good one, once the train step has looked for it."""
+        """The newest good one, in the job that trains."""
         self._warm: dict[object, Any] = {}
+
+    def must_stop(self) -> bool:
+        return interrupts.pending() or self.lookout.ending is not None
 
     def tick(self) -> None:
         """Call while working, wherever it is safe to stop."""
         self.watchdog.beat()
         interrupts.raise_if_pending()
+        if self.lookout.ending:
+            raise self.lookout.ending
+
+    def refresh(self) -> None:
+        """Catch up with the other jobs. It is safe to stop here."""
+        self.run.log.refresh()
+        require_going_on(self.run, self.attempt)
+
+    def record(self, change: Callable[[Entry], Entry]) -> None:
+        """Commit to the log. That still works after a cancel, but not after being replaced."""
+
+        def as_holder(state: Entry) -> Entry:
+            require_holder(self.run, self.attempt)
+            changed, order = change(state), state.order_of(self.attempt)
+            return changed.with_order(order, failures=0) if order and changed != state else changed
+
+        self.run.update(as_holder)
 
     def warm(self, build: Callable[["Job"], T]) -> T:
         """`build(job)`, made once: a compiled trainer and open environments outlast a round."""
@@ -69,38 +101,21 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(ticket: Ticket) -> Iterator[Job]:
-    """If the work inside fails or is interrupted, the run's log is told why."""
-    folder = open_store(ticket["uri"])
-    config = Run(ticket["run"], replace(folder, patience=_PATIENCE_AT_START)).config
+def open_job(run: Run, attempt: str) -> Iterator[Job]:
+    """However the work inside ends, the run's log is told."""
+    config = run.config
     watchdog = Watchdog(config.stall_seconds, "The run")
-    patient = replace(folder, patience=config.outage_seconds, on_wait=watchdog.beat)
+    patient = replace(run.folder, patience=config.outage_seconds, on_wait=watchdog.beat)
     with interrupts.deferred(), watchdog, contextlib.ExitStack() as resources:
         try:
-            run = Run(ticket["run"], patient)
-            _require_holder(run, ticket)
-            yield Job(run, watchdog, resources)
+            job = Job(Run(run.name, patient), attempt, watchdog, resources)
+            job.refresh()
+            resources.enter_context(repeating(job.lookout.look, PULSE_SECONDS))
+            if not job.is_parent:
+                resources.enter_context(listening(job.lookout.note))
+            yield job
         except Exception as error:
-            _record_ending(Run(ticket["run"], folder), ticket, error)
+            record_ending(run.reopened(patience=0), attempt, error)
             raise
-
-
-def _require_holder(run: Run, ticket: Ticket) -> None:
-    if run.state.attempt.id != ticket["attempt"]:
-        holder = run.state.attempt
-        raise SupersededError(
-            f"Process {holder.pid} on {holder.host} has taken {run.name} over, so this one stops. "
-            "Their work is not mixed."
-        )
-
-
-def _record_ending(run: Run, ticket: Ticket, error: Exception) -> None:
-    try:
-        # Being replaced explains any other error, such as a checkpoint that has gone.
-        _require_holder(run, ticket)
-        status = "interrupted" if isinstance(error, Interrupted) else "failed"
-        run.record(status=status, error=str(error) or type(error).__name__)
-    except SupersededError as superseded:
-        raise superseded from None
-    except RollyardError:
-        logger.debug("The ending could not be recorded.", exc_info=True)
+        if not job.is_parent:
+            record_ending(job.run, attempt, None)

@@ -41,12 +41,15 @@ class Playback:
         count = episodes or self.config.rollout.episodes
         return self.arena.score(policy_of(self.snapshot), self.seed, Purpose.ROLLOUT, count)
 
+    def rollout_name(self) -> str:
+        manifest = self.snapshot.manifest
+        return f"{Path(manifest.run).name}-{manifest.step}-{datetime.now():%Y%m%d-%H%M%S-%f}"
+
     def rollout(
         self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
     ) -> Stored[Rollout]:
-        manifest, defaults = self.snapshot.manifest, self.config.rollout
-        name = f"{Path(manifest.run).name}-{manifest.step}-{datetime.now():%Y%m%d-%H%M%S-%f}"
-        folder = open_store(out or f"rollouts/{name}")
+        defaults = self.config.rollout
+        folder = open_store(out or f"rollouts/{self.rollout_name()}")
         if folder.names():
             raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
         folder.probe()

@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from rollyard.core.errors import InputError, StoreError
-from rollyard.infra.stores.store import Outage
+from rollyard.infra.stores.store import Listed, Outage
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
 _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
@@ -44,6 +45,16 @@ class Directory:
                 return [child.name for child in path.iterdir() if not child.name.startswith(".")]
             except FileNotFoundError:
                 return []
+
+    def files(self, folder: str, recursive: bool) -> list[Listed]:
+        found = []
+        with _at(folder) as path:
+            for child in path.glob("**/*" if recursive else "*"):
+                with contextlib.suppress(FileNotFoundError):  # gone since it was listed
+                    if stat.S_ISREG((status := child.lstat()).st_mode):
+                        key = str(child.relative_to(path))
+                        found.append(Listed(key, status.st_size, status.st_mtime))
+        return found
 
     def delete(self, key: str) -> None:
         with _at(key) as path, contextlib.suppress(FileNotFoundError):

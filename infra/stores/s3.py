@@ -9,7 +9,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from rollyard.core.errors import InputError, RollyardError, StoreError
-from rollyard.infra.stores.store import Outage
+from rollyard.infra.stores.store import Listed, Outage
 
 # Short limits: `Store` does the waiting, and tells the user about it.
 _CLIENT = Config(
@@ -64,6 +64,19 @@ class Bucket:
         with self._explained(folder):
             found = {key.removeprefix(prefix).rstrip("/") for key in self._list(prefix, "/")}
         return list(found - {""})  # consoles mark a folder with an object of the folder's name
+
+    def files(self, folder: str, recursive: bool) -> list[Listed]:
+        prefix, delimiter = f"{folder}/" if folder else "", "" if recursive else "/"
+        paginator = self._s3.get_paginator("list_objects_v2")
+        with self._explained(folder):
+            return [
+                Listed(item["Key"][len(prefix) :], item["Size"], item["LastModified"].timestamp())
+                for page in paginator.paginate(
+                    Bucket=self._name, Prefix=prefix, Delimiter=delimiter
+                )
+                for item in page.get("Contents", [])
+                if not item["Key"].endswith("/")
+            ]
 
     def delete(self, key: str) -> None:
         with self._explained(key):

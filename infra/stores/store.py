@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from rollyard.core.errors import InputError, StoreError
 
@@ -15,6 +15,13 @@ T = TypeVar("T")
 
 class Outage(StoreError):
     """A fault that may pass, so that the same request is worth repeating."""
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+    time: float
+    """When it was written, in seconds since 1970."""
 
 
 class Backend(Protocol):
@@ -31,6 +38,9 @@ class Backend(Protocol):
         """Write unless the key exists. Of several racing writers, exactly one succeeds."""
 
     def names(self, folder: str) -> list[str]: ...
+
+    def files(self, folder: str, recursive: bool) -> list[Listed]:
+        """With keys below the folder; also the hidden files that `names` leaves out."""
 
     def delete(self, key: str) -> None:
         """Remove a file, or a folder with all that it holds, if it exists."""
@@ -75,6 +85,9 @@ class Store:
     def names(self) -> list[str]:
         """The files and folders directly in this folder, sorted."""
         return sorted(self._persist(lambda: self.backend.names(self.path)))
+
+    def files(self, recursive: bool = True) -> list[Listed]:
+        return sorted(self._persist(lambda: self.backend.files(self.path, recursive)))
 
     def delete(self, key: str) -> None:
         self._persist(lambda: self.backend.delete(self._inside(key)))

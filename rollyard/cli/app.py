@@ -6,6 +6,20 @@ from typing import Annotated
 
 import typer
 
+from rollyard.cli import operations
+from rollyard.cli.options import (
+    Config,
+    Episodes,
+    Json,
+    Local,
+    Name,
+    Overrides,
+    Ref,
+    RunName,
+    Seed,
+    StoreUri,
+    Trust,
+)
 from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import Interrupted, RollyardError
 
@@ -16,34 +30,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Config = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[CONFIG]... [KEY=VALUE]...", help="Presets and YAML files, then overrides."
-    ),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
-]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
-Ref = Annotated[str, typer.Argument(help="RUN (its best), RUN@latest, RUN@STEP, a path or a URI.")]
-Name = Annotated[str | None, typer.Option(help="The run's name. By default, made from the config.")]
-StoreUri = Annotated[
-    str | None,
-    typer.Option(
-        "--store", help="A directory or s3://bucket/prefix. By default ROLLYARD_STORE, else ./runs."
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Episodes = Annotated[
-    int | None, typer.Option(min=1, max=100_000, help="By default, the run's rollout.episodes.")
-]
-Seed = Annotated[int | None, typer.Option(min=0, help="Draws the episodes. By default, the run's.")]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Run the code that a snapshot from outside the store names.")
-]
 
 
 @app.command()
@@ -58,6 +44,10 @@ def run(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Go on although the environment was edited.")
     ] = False,
+    local: Local = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Hand the whole run over to Prefect, and return.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Run the pipeline, or resume it."""
@@ -65,13 +55,13 @@ def run(
         from rollyard import api
         from rollyard.infra.stores import open_store
 
-        plan = api.plan_run(config or [], name, open_store(store), fresh, accept_changes)
+        plan = api.plan_run(config or [], name, open_store(store), fresh, accept_changes, local)
 
         from rollyard.cli import views
 
         try:
             with terminal.progress_bars():
-                summary = api.carry_out(plan)
+                summary = api.carry_out(plan, detach)
         except (RollyardError, KeyboardInterrupt) as error:
             terminal.add_to_error(*views.unfinished(plan, error, fresh))
             raise
@@ -80,19 +70,28 @@ def run(
 
 @app.command()
 def check(
-    config: Config = None, name: Name = None, store: StoreUri = None, json: Json = False
+    config: Config = None,
+    name: Name = None,
+    store: StoreUri = None,
+    local: Local = False,
+    json: Json = False,
 ) -> None:
-    """Print the resolved config, and try the environment, the agent's fit and the store."""
+    """Print the resolved config, and try the environment, the agent, the store and the pools."""
     with Terminal(json) as terminal:
         from rollyard import api
         from rollyard.infra.stores import open_store
 
-        plan = api.plan_run(config or [], name, open_store(store), False, False)
+        plan = api.plan_run(config or [], name, open_store(store), False, False, local)
 
         from rollyard.cli import views
         from rollyard.tasks.runs.trial import try_out
 
-        terminal.result(*views.checked(plan, plan.trial or try_out(plan.config)))
+        trial = plan.trial or try_out(plan.config)
+        if plan.placements:
+            from rollyard.flows.probes import try_pools
+
+            try_pools(plan)
+        terminal.result(*views.checked(plan, trial))
 
 
 @app.command()
@@ -191,6 +190,10 @@ def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
         terminal.result(*views.verified(name, findings))
     if findings.problems:
         raise typer.Exit(1)
+
+
+for command in (operations.cancel, operations.gc, operations.deploy, operations.up):
+    app.command()(command)
 
 
 def main() -> None:

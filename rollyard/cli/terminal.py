@@ -49,8 +49,7 @@ class Terminal:
             if self._advice:
                 self._errors.print(Text(self._advice))
             if self._as_json:
-                status = "interrupted" if stopped else "failed"
-                self.result({**self._known, "status": status, "error": str(error)}, Text())
+                self.result({**self._known, "status": error.status, "error": str(error)}, Text())
             raise typer.Exit(error.exit_code)
 
     def result(self, data: dict[str, Any], view: Text) -> None:
@@ -59,6 +58,7 @@ class Terminal:
         else:
             # Never folded, so that paths can be copied.
             Console(file=self._output, soft_wrap=True).print(view)
+        self._output.flush()
 
     def add_to_error(self, known: dict[str, Any], advice: str) -> None:
         self._known, self._advice = known, advice

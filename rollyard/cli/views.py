@@ -1,23 +1,32 @@
 """Each command's result in two forms: as data for `--json`, and for people."""
 
+import dataclasses
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import yaml
+from rich import filesize
 from rich.text import Text
 
-from rollyard.core.errors import DamagedError, Interrupted, RollyardError, StallError, StoreError
+from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.config.presets import preset_description
 from rollyard.tasks.config.presets import presets as preset_files
+from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.garbage import Sweep
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 from rollyard.tasks.runs.trial import Trial
 from rollyard.tasks.runs.verification import Findings
+
+if TYPE_CHECKING:
+    from rollyard.flows.deploy import Change
+    from rollyard.flows.up import Yard
 
 View: TypeAlias = tuple[dict[str, Any], Text]
 
@@ -50,8 +59,7 @@ def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str,
     advice = ""
     if run and run.steps:
         advice = f"{run.run} is saved at step {run.steps:,}. "
-    passing = isinstance(error, Interrupted | KeyboardInterrupt | StallError | StoreError)
-    if passing and not isinstance(error, DamagedError):
+    if may_pass(error) or isinstance(error, Cancelled):
         without = " without --fresh" if fresh and run else ""
         advice += f"Run the same command again{without} to resume."
     return run.model_dump(mode="json") if run else {"run": plan.run.name}, advice.strip()
@@ -59,6 +67,8 @@ def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str,
 
 def details(run: Run) -> View:
     data, text = summary(summarize(run))
+    if jobs := [_job_row(order) for order in run.state.jobs if run.state.is_live]:
+        text += Text("\n\n") + _table(["job", "pool", "where"], jobs)
     kept, evaluations, rows = run.ranking(), [], []
     marks = dict.fromkeys(kept, "kept") | dict.fromkeys(kept[:1], "best")
     for name, evaluation in run.evaluations().items():
@@ -74,7 +84,7 @@ def details(run: Run) -> View:
     return {
         **data,
         "evaluations": evaluations,
-        **run.state.model_dump(mode="json", include={"config", "extensions"}),
+        **run.state.model_dump(mode="json", include={"config", "extensions", "jobs"}),
         **run.birth.manifest.model_dump(mode="json", include={"origin", "packages", "git"}),
     }, text
 
@@ -111,6 +121,9 @@ def checked(plan: Plan, trial: Trial) -> View:
         "observation_space": str(plan.spaces.observation),
         "action_space": str(plan.spaces.action),
         "repeatable": trial.repeatable,
+        "jobs": [
+            {"pool": placement.pool, "steps": placement.steps} for placement in plan.placements
+        ],
     }
     config = plan.config.plain()
     comments = textwrap.indent("".join(f"{k}: {v}\n" for k, v in findings.items()), "# ")
@@ -145,8 +158,41 @@ def verified(name: str, findings: Findings) -> View:
     )
 
 
+def swept(sweep: Sweep, dry_run: bool) -> View:
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [
+        *sweep.removed,
+        *(f"Left {run} alone. {reason}" for run, reason in sweep.skipped.items()),
+        f"{verb} {len(sweep.removed):,} files, {filesize.decimal(sweep.bytes)}.",
+    ]
+    return {"dry_run": dry_run, **dataclasses.asdict(sweep)}, Text("\n".join(lines))
+
+
+def deployed(changes: Sequence["Change"]) -> View:
+    table = _table(["what", "name", "outcome"], [list(change) for change in changes])
+    return {"changes": [change._asdict() for change in changes]}, table
+
+
+def is_up(yard: "Yard") -> View:
+    data = {"url": yard.url, "variables_file": str(yard.variables_file), "workers": yard.workers}
+    facts = [
+        ("UI", yard.url),
+        ("password", yard.password),
+        ("workers", ", ".join(yard.workers)),
+        ("in a shell", f"source {shlex.quote(str(yard.variables_file))}"),
+    ]
+    changes, table = deployed(yard.changes)
+    return data | changes, Text("\n\n").join([table, _facts(facts), Text("Ctrl-C stops it all.")])
+
+
 def _mean(mean: float, interval: tuple[float, float] | None) -> str:
     return f"{mean:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+
+
+def _job_row(order: Order) -> list[str]:
+    attempt = order.attempt
+    where = attempt and (attempt.ending or f"process {attempt.pid} on {attempt.host}")
+    return ["+".join(order.steps), order.pool, where or "not started"]
 
 
 def _facts(facts: Iterable[tuple[str, str | None]]) -> Text:

@@ -9,6 +9,7 @@ class RollyardError(Exception):
     """A failure whose message names its cause."""
 
     exit_code = 1
+    status = "failed"
 
 
 class InputError(RollyardError):
@@ -44,6 +45,8 @@ class SupersededError(RollyardError):
 class Interrupted(RollyardError):
     """A signal stopped the work."""
 
+    status = "interrupted"
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.signal = signal.Signals(number)
@@ -51,6 +54,24 @@ class Interrupted(RollyardError):
 
     def __str__(self) -> str:
         return f"Stopped by {self.signal.name}."
+
+
+class Cancelled(Interrupted):
+    """`rollyard cancel`, or Prefect's Cancel button, stopped the work."""
+
+    status = "cancelled"
+
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        super().__init__(number)
+
+    def __str__(self) -> str:
+        return "The run was cancelled."
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the same work may succeed when it is tried again."""
+    passing = Interrupted | KeyboardInterrupt | StallError | StoreError
+    return isinstance(error, passing) and not isinstance(error, DamagedError | Cancelled)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,12 +1,17 @@
-"""Settings that libraries read once, when they are imported. The user's own values win."""
+"""Importing heavy libraries, and the settings that they read then. The user's own values win."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 
-_DEFAULTS = {
-    # Telemetry
+TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+_DEFAULTS = {
+    **TELEMETRY,
     # Start-up chatter
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -23,3 +28,16 @@ def usable_cores() -> int:
 def set_defaults() -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects that are never garbage; looking through them costs seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

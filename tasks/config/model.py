@@ -1,5 +1,6 @@
 """The one config model that the CLI, the Python API and the flows share."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,23 +20,24 @@ from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.core.errors import suggest
 from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
 from rollyard.tasks.config.merging import merged
+from rollyard.tasks.config.placement import STEPS, JobsConfig, Placeable, Placement
 
 MOST_EPISODES = 100_000
 
 
-class PrefillConfig(Section):
+class PrefillConfig(Placeable):
     steps: NonNegativeInt = 1000
     """Frames of random play before training. They count towards `steps`."""
 
 
-class TrainConfig(Section):
+class TrainConfig(Placeable):
     checkpoint_seconds: PositiveFloat = 60
     """Seconds of training between checkpoints: the most that a kill can cost."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
 
 
-class EvaluateConfig(Section):
+class EvaluateConfig(Placeable):
     every: PositiveInt | None = None
     """Steps in a round. By default, a tenth of `steps`."""
     episodes: int = Field(default=10, ge=1, le=MOST_EPISODES)
@@ -52,14 +54,14 @@ class EvaluateConfig(Section):
     """Keys of `env` that differ in evaluations and rollouts."""
 
 
-class SnapshotConfig(Section):
+class SnapshotConfig(Placeable):
     keep: PositiveInt = 5
     """How many of the newest snapshots are kept, besides the best."""
     every: PositiveInt | None = None
     """If set, the first snapshot at or after each multiple of this step is kept for good."""
 
 
-class RolloutConfig(Section):
+class RolloutConfig(Placeable):
     episodes: int = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes that give the final score. Every step of them is saved."""
     videos: NonNegativeInt = 1
@@ -94,6 +96,7 @@ class RunConfig(Section):
     snapshot: Annotated[SnapshotConfig, HOUSEKEEPING] = SnapshotConfig()
     rollout: Annotated[RolloutConfig, HOUSEKEEPING] = RolloutConfig()
     stop: Annotated[StopConfig, HOUSEKEEPING] = StopConfig()
+    jobs: Annotated[JobsConfig, HOUSEKEEPING] = JobsConfig()
 
     @property
     def round_steps(self) -> int:
@@ -104,6 +107,22 @@ class RunConfig(Section):
         env = merged({"env": self.env.model_dump(mode="json")}, {"env": self.evaluate.env})
         return EnvConfig.model_validate(env["env"])
 
+    def placements(self) -> list[Placement]:
+        """The jobs that pools are asked for."""
+        placements: dict[str, Placement] = {}
+        for step in STEPS:
+            section: Placeable = getattr(self, step)
+            if section.pool:
+                key = json.dumps([section.pool, section.resources.model_dump()], sort_keys=True)
+                placement = Placement(section.pool, section.resources, [])
+                placements.setdefault(key, placement).steps.append(step)
+        return list(placements.values())
+
+    def unplaced(self) -> dict[str, Any]:
+        """All that can change a result."""
+        where: dict[str, Any] = {step: set(Placeable.model_fields) for step in STEPS}
+        return self.model_dump(mode="json", exclude={"jobs": True, **where})
+
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -112,6 +131,8 @@ class RunConfig(Section):
         """A key is often right, and only lacks its section."""
         agents = [("agent", agent_config_class(kind)) for kind in agent_kinds()]
         fields = [(name, field.annotation) for name, field in cls.model_fields.items()]
+        if unknown in Placeable.model_fields:
+            return f"Each step has its own. Did you mean train.{unknown}?"
         for name, section in [*agents, *fields]:
             if unknown in getattr(section, "model_fields", ()):
                 return f"Did you mean {name}.{unknown}?"

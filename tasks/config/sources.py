@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rollyard.core.config import Section
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.model import RunConfig
@@ -18,6 +19,7 @@ from rollyard.tasks.config.yaml_text import SIZE_LIMIT, parse_yaml
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A preset's name, a YAML file, a `key.path=value` override, or a mapping."""
 
+S = TypeVar("S", bound=Section)
 _OVERRIDE = re.compile(r"(\w[\w.-]*)\s*=(.*)", re.DOTALL)
 
 
@@ -30,8 +32,12 @@ def combine(sources: Iterable[Source]) -> dict[str, Any]:
 
 
 def validate(given: Mapping[str, Any]) -> RunConfig:
+    return validate_as(RunConfig, given)
+
+
+def validate_as(section: type[S], given: Mapping[str, Any]) -> S:
     try:
-        return RunConfig.model_validate(dict(given))
+        return section.model_validate(dict(given))
     except ValidationError as error:
         # What is wrong says more than what is missing: it may be the missing key, misspelt.
         first = min(error.errors(), key=lambda details: details["type"] == "missing")
@@ -87,6 +93,8 @@ def _explain(details: ErrorDetails) -> str:
             return f"{key}: must be a section of keys and values, not {_shown(details)}.{advice}"
         case "value_error":
             return f"{key}: {details['msg'].removeprefix('Value error, ')}."
+        case "string_pattern_mismatch":
+            return f"{key}: must be letters, digits, '.', '_' and '-'; got {_shown(details)}."
         case "tuple_type":
             return f"{key}: must be a list, such as [a, b], not {_shown(details)}."
         case "string_type" if details["loc"][-1] == "[key]":

@@ -1,8 +1,7 @@
 """A run's log: numbered entries, each created only if its slot is free.
 
-That is all the locking there is. An attempt takes a run over by filling the next slot, and the
-attempt before it finds out when it wants that slot. Every entry holds the run's whole state,
-so that reading the newest is enough.
+That is all the locking there is. Whoever finds its slot taken reads on, and learns whether it may
+still commit. Every entry holds the run's whole state, so that reading the newest is enough.
 """
 
 import logging
@@ -11,33 +10,55 @@ import socket
 import uuid
 from typing import Any, Literal, Self
 
-from rollyard.core.errors import DamagedError, SupersededError
+from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.record import Part, Record, now
+from rollyard.tasks.config.placement import Step
+from rollyard.tasks.records.record import FORMAT, File, Part, Record, now
 
 logger = logging.getLogger(__name__)
-_TAKEN_OVER = "Another process has taken this run over, so this one stops."
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 class Attempt(Part):
-    """One try at a run, by one process."""
+    """One process's try at a run, or at some of its steps."""
 
     id: str
     host: str
     pid: int
+    ending: str | None = None
+    """Why it has left, if it could still tell."""
 
     @classmethod
     def new(cls) -> Self:
-        return cls(id=uuid.uuid4().hex[:12], host=socket.gethostname(), pid=os.getpid())
+        return cls(id=new_id(), host=socket.gethostname(), pid=os.getpid())
 
-    def is_known_dead(self) -> bool:
-        if self.host != socket.gethostname():
-            return False
+    def may_be_alive(self) -> bool:
+        if self.ending is not None or self.host != socket.gethostname():
+            return self.ending is None
         try:
             os.kill(self.pid, 0)
         except OSError as error:
-            return isinstance(error, ProcessLookupError)
-        return False
+            return not isinstance(error, ProcessLookupError)
+        return True
+
+
+class Order(Part):
+    """A job that is asked of a pool. Only the first process to take it up may work on it."""
+
+    id: str
+    pool: str
+    steps: list[Step]
+    flow_run: str | None = None
+    attempt: Attempt | None = None
+    failures: int = 0
+    """How many jobs in a row were lost before this one, if none has committed anything since."""
+
+    @property
+    def title(self) -> str:
+        return f"The {'+'.join(self.steps)} job on {self.pool}"
 
 
 class Link(Part):
@@ -47,6 +68,15 @@ class Link(Part):
     sha256: str
 
 
+class Round(Part):
+    """A checkpoint that ended a round, on its way to becoming a snapshot."""
+
+    checkpoint: Link
+    awaits: Step = "train"
+    result: str | None = None
+    """The key, in `results/`, of what the step before has handed on."""
+
+
 class Extension(Part):
     at_step: int
     old_steps: int
@@ -54,8 +84,9 @@ class Extension(Part):
 
 
 class Entry(Record):
-    status: Literal["running", "interrupted", "failed", "completed"]
+    status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
     attempt: Attempt
+    """The parent: it does the steps that have no pool, and looks after the `jobs`."""
     config: dict[str, Any]
     code: dict[str, str]
     inputs: dict[str, str]
@@ -66,6 +97,33 @@ class Entry(Record):
     rollout: Link | None = None
     stopped_by: str | None = None
     error: str | None = None
+    bad_input: bool = False
+    """Whether that error is for the user to correct."""
+    jobs: list[Order] = []
+    rounds: list[Round] = []
+    latest: str | None = None
+    """The key, in `results/`, of the newest snapshot's reference or else the prefill's."""
+    bundle: File | None = None
+    release: str | None = None
+    owner: str | None = None
+    """Names the deployment's flow run that is, or is to be, the parent."""
+    revoked: list[str] = []
+    """Owners that were cancelled, and may not come back."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in ("queued", "running")
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Those that may commit."""
+        return [self.attempt, *(order.attempt for order in self.jobs if order.attempt)]
+
+    def with_order(self, order: Order, /, **changes: Any) -> Self:
+        return self.but(jobs=[o.but(**changes) if o.id == order.id else o for o in self.jobs])
+
+    def order_of(self, attempt: str) -> Order | None:
+        return next((o for o in self.jobs if o.attempt and o.attempt.id == attempt), None)
 
 
 class Log:
@@ -75,31 +133,41 @@ class Log:
         self._next = slots[-1] + 1 if slots else 0
         self.head: Entry | None = None
         for slot in reversed(slots):
-            try:
-                self.head = self.read(slot)
+            if self._adopt(slot, self.folder.read(_key(slot)) or b""):
                 break
-            except DamagedError as error:
-                logger.warning("%s Falling back to the entry before.", error)
 
     def slots(self) -> list[int]:
         stems = (name.removesuffix(".json") for name in self.folder.names())
         return [int(stem) for stem in stems if stem.isdecimal()]
 
     def read(self, slot: int) -> Entry:
-        key = _key(slot)
-        return Entry.decode(self.folder.read(key) or b"", f"{self.folder.uri}/{key}")
+        return self._decode(slot, self.folder.read(_key(slot)) or b"")
 
-    def require_no_successor(self) -> None:
-        """For what is not a commit, but must still be left to the attempt that holds the run."""
-        if self.folder.read(_key(self._next)) is not None:
-            raise SupersededError(_TAKEN_OVER)
+    def refresh(self) -> None:
+        """Read what others have appended."""
+        while (data := self.folder.read(_key(self._next))) is not None:
+            self._adopt(self._next, data)
+            self._next += 1
 
-    def append(self, entry: Entry) -> None:
-        entry = entry.model_copy(update={"time": now()})
+    def append(self, entry: Entry) -> bool:
+        """False if another writer was first."""
+        entry = entry.but(time=now(), format=FORMAT)
         if not self.folder.create(_key(self._next), entry.encode()):
-            raise SupersededError(_TAKEN_OVER)
+            return False
         self._next += 1
         self.head = entry
+        return True
+
+    def _adopt(self, slot: int, data: bytes) -> bool:
+        try:
+            self.head = self._decode(slot, data)
+        except DamagedError as error:
+            logger.warning("%s Falling back to the entry before.", error)
+            return False
+        return True
+
+    def _decode(self, slot: int, data: bytes) -> Entry:
+        return Entry.decode(data, f"{self.folder.uri}/{_key(slot)}")
 
 
 def _key(slot: int) -> str:

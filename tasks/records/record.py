@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store
 
-FORMAT = 1
+FORMAT = 2
 
 
 def sha256(data: bytes) -> str:
@@ -33,6 +33,9 @@ class Part(BaseModel):
     """Something that is stored inside a record."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
 
 class Record(Part):
@@ -82,6 +85,14 @@ class Ref(TypedDict):
     sha256: str
 
 
+def read_file(folder: Store, file: File) -> bytes:
+    data = folder.read(file.path)
+    if data is None or sha256(data) != file.sha256:
+        problem = "it is missing" if data is None else "it does not match its checksum"
+        raise DamagedError(f"{folder.uri}/{file.path} is damaged: {problem}.")
+    return data
+
+
 M = TypeVar("M", bound=Manifest)
 
 
@@ -96,12 +107,7 @@ class Stored(Generic[M]):
         return Ref(uri=self.folder.uri, sha256=self.sha256)
 
     def read(self, name: str) -> bytes:
-        file = self.manifest.files[name]
-        data = self.folder.read(file.path)
-        if data is None or sha256(data) != file.sha256:
-            problem = "it is missing" if data is None else "it does not match its checksum"
-            raise DamagedError(f"{self.folder.uri}/{file.path} is damaged: {problem}.")
-        return data
+        return read_file(self.folder, self.manifest.files[name])
 
     def verify(self) -> Self:
         for name in self.manifest.files:

@@ -1,6 +1,8 @@
 """Where and with what a run was made."""
 
 import contextlib
+import functools
+import importlib
 import os
 import platform
 import re
@@ -9,7 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 from rollyard.core.libraries import usable_cores
+from rollyard.tasks.records.record import digest, sha256
 
+_LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -17,6 +21,18 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_
 def packages() -> dict[str, str]:
     installed = {found.name: found.version for found in metadata.distributions() if found.name}
     return {"python": platform.python_version(), **dict(sorted(installed.items()))}
+
+
+@functools.cache
+def release() -> str:
+    """The version, with a checksum of the source: two commits often share a version number."""
+    modules = {}
+    for layer in _LAYERS:
+        [folder] = importlib.import_module(f"rollyard.{layer}").__path__
+        for path in Path(folder).rglob("*.py"):
+            source = path.read_bytes().replace(b"\r\n", b"\n")
+            modules[f"{layer}/{path.relative_to(folder)}"] = sha256(source)
+    return f"{metadata.version('rollyard')}+{digest(modules)[:8]}"
 
 
 def git_commit() -> dict[str, str | bool] | None:

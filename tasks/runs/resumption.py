@@ -27,7 +27,7 @@ def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_chang
     inputs = current_inputs(run)
     changes: dict[str, Any] = {"config": config.plain(), "code": code, "inputs": inputs}
 
-    if edited := ", ".join(_differing(state.code | state.inputs, code | inputs)):
+    if edited := ", ".join(differing(state.code | state.inputs, code | inputs)):
         if not accept_changes:
             raise InputError(
                 f"The environment of {run.name} has changed since it last ran: {edited}. "
@@ -38,7 +38,7 @@ def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_chang
     if config.steps != stored.steps:
         extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
         changes["extensions"] = [*state.extensions, extension]
-    return state.model_copy(update=changes)
+    return state.but(**changes)
 
 
 def current_inputs(run: Run) -> dict[str, str]:
@@ -47,7 +47,9 @@ def current_inputs(run: Run) -> dict[str, str]:
 
 def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
     state = run.state
-    if resumed != state or state.status != "completed" or not state.rollout:
+    if resumed.but(config=state.config) != state or not state.rollout:
+        return False
+    if RunConfig.model_validate(resumed.config).unplaced() != run.config.unplaced():
         return False
     try:
         run.follow(state.checkpoints[-1], Checkpoint).verify()
@@ -60,7 +62,7 @@ def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
 def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
     before = config.agent.schedules(extension.at_step / extension.old_steps)
     after = config.agent.schedules(extension.at_step / extension.new_steps)
-    for name in _differing(before, after):
+    for name in differing(before, after):
         logger.warning(
             "Schedules span `steps`, so agent.%s jumps from %.3g to %.3g.",
             *(name, before[name], after[name]),
@@ -76,7 +78,7 @@ def _with_stored_learning(run: Run, asked: RunConfig) -> RunConfig:
         return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
     differences = "; ".join(
         f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
-        for key in _differing(old, new)
+        for key in differing(old, new)
     )
     raise InputError(
         f"{run.name} exists with other settings that affect learning: {differences}. "
@@ -84,5 +86,5 @@ def _with_stored_learning(run: Run, asked: RunConfig) -> RunConfig:
     )
 
 
-def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [key for key in sorted(old | new) if old.get(key) != new.get(key)]

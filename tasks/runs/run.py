@@ -2,10 +2,11 @@
 
 import functools
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollyard.core.errors import DamagedError
+from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.log import Attempt, Entry, Link, Log
@@ -13,6 +14,7 @@ from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
 from rollyard.tasks.records.record import M, Stored, digest, find, load
 
 logger = logging.getLogger(__name__)
+_MOST_CONFLICTS = 100
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Run:
     name: str
     folder: Store
     _evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    _config: tuple[dict[str, Any], RunConfig] | None = None
 
     @functools.cached_property
     def birth(self) -> Stored[Birth]:
@@ -40,10 +43,24 @@ class Run:
 
     @property
     def config(self) -> RunConfig:
-        return RunConfig.model_validate(self.state.config)
+        plain = self.state.config
+        if self._config is None or self._config[0] is not plain:
+            self._config = (plain, RunConfig.model_validate(plain))
+        return self._config[1]
 
-    def record(self, **changes: Any) -> None:
-        self.log.append(self.state.model_copy(update=changes))
+    def reopened(self, patience: float) -> "Run":
+        """The run as it is now, for another thread or with another patience during outages."""
+        return Run(self.name, replace(self.folder, patience=patience))
+
+    def update(self, change: Callable[[Entry], Entry]) -> None:
+        """Append `change(state)`. If another writer is first, `change` is applied to theirs."""
+        for _ in range(_MOST_CONFLICTS):
+            self.log.refresh()
+            state = self.state
+            changed = change(state)
+            if changed == state or self.log.append(changed):
+                return
+        raise StoreError(f"Cannot commit to {self.name}: other processes keep coming first.")
 
     def link(self, stored: Stored[Any]) -> Link:
         return Link(path=str(self.folder.key_of(stored.folder.uri)), sha256=stored.sha256)

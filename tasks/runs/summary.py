@@ -23,7 +23,7 @@ class RunSummary(BaseModel):
     uri: str
     """Its folder in the store."""
     status: str
-    """`running`, `interrupted`, `failed` or `completed`."""
+    """`queued`, `running`, `interrupted`, `cancelled`, `failed` or `completed`."""
     updated: datetime
     """When it last committed."""
     env: str
@@ -64,7 +64,7 @@ class RunSummary(BaseModel):
 
 def summarize(run: Run) -> RunSummary:
     state = run.state
-    killed = state.status == "running" and state.attempt.is_known_dead()
+    killed = state.status == "running" and not any(a.may_be_alive() for a in state.attempts)
     on_time = ["it stopped on wall time"] if state.stopped_by == "seconds" else []
     inexact = state.inexact + on_time
     summary = RunSummary(

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.records import manifests
-from rollyard.tasks.records.record import Manifest, Stored, find, load
+from rollyard.tasks.records.record import Manifest, Stored, find, load, read_file
 from rollyard.tasks.runs.run import Run
 
 _FOLDERS: dict[str, type[Manifest]] = {
@@ -56,7 +56,10 @@ def verify(run: Run) -> Findings:
             with findings.checking():
                 findings.check_files(find(run.folder / folder / name, kind))
     if head := run.log.head:
-        for link in head.checkpoints:
+        if head.bundle:
+            with findings.checking():
+                read_file(run.folder, head.bundle)
+        for link in dict.fromkeys([*(r.checkpoint for r in head.rounds), *head.checkpoints]):
             with findings.checking():
                 findings.check_files(run.follow(link, manifests.Checkpoint))
         if head.rollout:

@@ -8,7 +8,6 @@ from rollyard.tasks.job import Job
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, digest, load
 from rollyard.tasks.rollouts import roll_out
-from rollyard.tasks.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     """Completes the run."""
     config, best = job.config, _best(job)
     step = job.open(last_snapshot, Snapshot).manifest.step
-    settings = [best.folder.name, config.rollout.model_dump(), config.evaluation_env.metrics]
+    settings = [best.folder.name, config.unplaced()["rollout"], config.evaluation_env.metrics]
     folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
     stored = job.done(folder, Rollout) or roll_out(
         job.warm(job_arena),
@@ -28,7 +27,9 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
         videos=config.rollout.videos,
         below=job.attempt,
     )
-    job.run.record(status="completed", rollout=job.run.link(stored), stopped_by=stop_rule(job))
+    link = job.run.link(stored)
+    # If it was cancelled meanwhile, it stays so.
+    job.record(lambda s: s.but(status="completed", rollout=link) if s.is_live else s)
     return stored.ref
 
 

@@ -3,7 +3,7 @@
 from rollyard.tasks import probes
 from rollyard.tasks.job import Job
 from rollyard.tasks.policies import policy_of
-from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Evaluation, Snapshot
+from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
 
@@ -16,8 +16,9 @@ def snapshot(job: Job, evaluation: Ref) -> Ref:
 
 
 def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
-    run, trained = job.run, job.checkpoint
-    assert trained and job.round_name(trained.manifest) == evaluated.folder.name
+    run = job.run
+    pending = (run.follow(round_.checkpoint, Checkpoint) for round_ in run.state.rounds)
+    trained = next(c for c in pending if job.round_name(c.manifest) == evaluated.folder.name)
     folder = run.folder / "snapshots" / evaluated.folder.name
     # The folder is named for its weights, so whoever writes these files writes the same policy.
     manifest = Snapshot(
@@ -45,7 +46,7 @@ def _apply_retention(job: Job, newest: str) -> None:
         for name, evaluation in evaluations.items():
             if evaluation.step >= rules.every and name in ranking:
                 milestones.setdefault(evaluation.step // rules.every, name)
-    run.log.require_no_successor()  # whose rules may be others
+    job.refresh()  # a successor may have other rules
     for name in set(ranking) - {newest, *recent, *best.values(), *milestones.values()}:
         # The manifest goes first, so that a kill here cannot leave a snapshot that looks damaged.
         run.folder.delete(f"snapshots/{name}/{Snapshot.filename}")

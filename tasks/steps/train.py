@@ -3,13 +3,11 @@
 import math
 import time
 
-from rollyard.tasks import interrupts
-from rollyard.tasks.checkpoints import recover
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import report
-from rollyard.tasks.records.manifests import Checkpoint, Snapshot
+from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.records.record import Ref, Stored
-from rollyard.tasks.stopping import limit_reached, stop_rule
+from rollyard.tasks.stopping import limit_reached
 from rollyard.tasks.training import Training
 
 _REPORT_SECONDS = 0.25
@@ -17,15 +15,10 @@ _REPORT_SECONDS = 0.25
 
 def train(job: Job, after: Ref) -> Ref:
     """Returns the checkpoint that ends the round. `after` only orders the steps."""
-    newest = job.checkpoint = job.checkpoint or recover(job)
-    if newest and (_awaits_snapshot(job, newest.manifest) or stop_rule(job)):
-        return newest.ref
+    for round_ in job.run.state.rounds:
+        if round_.awaits == "train":  # an earlier attempt trained it, and did not hand it on
+            return job.run.follow(round_.checkpoint, Checkpoint).ref
     return _train_round(job, job.warm(Training)).ref
-
-
-def _awaits_snapshot(job: Job, checkpoint: Checkpoint) -> bool:
-    folder = job.run.folder / "snapshots" / job.round_name(checkpoint)
-    return checkpoint.ends_round and not job.done(folder, Snapshot)
 
 
 def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
@@ -36,7 +29,7 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
 
     def pause() -> bool:
         job.watchdog.beat()
-        if interrupts.pending():
+        if job.must_stop():
             return True
         # At least one step between checkpoints, however short their interval.
         return collector.step > saved_step and (
@@ -52,7 +45,7 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
         if collector.step > saved_step:
             if collector.step >= end or limit:
                 return training.save(ends_round=True)
-            if training.seconds >= due or interrupts.pending():
+            if training.seconds >= due or job.must_stop():
                 training.save(ends_round=False)
                 saved_step, saved_seconds = collector.step, training.seconds
         if collector.step == saved_step:  # a signal is obeyed only when nothing is unsaved

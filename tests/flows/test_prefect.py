@@ -91,5 +91,4 @@ def test_results_are_json_in_the_store_without_a_server_too(unbroken):
     of_tasks = set(folder.glob("*-*.json"))
     refs = [json.loads(json.loads(path.read_text())["result"]) for path in of_tasks]
     assert [ref.keys() for ref in refs] == [{"uri", "sha256"}] * 14
-    [of_flow] = set(folder.iterdir()) - of_tasks
-    assert json.loads(of_flow.read_text())["uri"] == unbroken.rollout
+    assert unbroken.rollout in [ref["uri"] for ref in refs]

@@ -9,7 +9,9 @@ import pytest
 import rollyard
 
 KERAS, PREFECT = {"keras", "tensorflow"}, {"prefect"}
-READ_A_CONFIG = "from rollyard.api import combine, validate; validate(combine(['cartpole']))"
+READ_A_CONFIG = (
+    "from rollyard.api import requested_config; requested_config(['cartpole'], None, None)"
+)
 
 
 def run_python(code, variables=None):

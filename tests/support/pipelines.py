@@ -51,7 +51,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def start(*arguments, cwd=None, fault=None, **variables):
+def start(*arguments, cwd=None, fault=None, umask=-1, **variables):
     """The `rollyard` command; with a fault from `faults.py`, if one is named."""
     program = ["-m", "tests.support.faults", fault] if fault else ["-P", "-m", "rollyard"]
     paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
@@ -62,6 +62,7 @@ def start(*arguments, cwd=None, fault=None, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        umask=umask,
         start_new_session=True,
     )
 

@@ -1,4 +1,4 @@
-"""Real servers on loopback."""
+"""Real servers, on loopback or where a test cluster's pods can reach them."""
 
 import contextlib
 import os
@@ -14,10 +14,10 @@ import pytest
 
 
 class Server:
-    def __init__(self, command, variables, health, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+    def __init__(self, command, variables, health, folder, host):
+        with socket.create_server((host, 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self.command = [part.format(port=self.port) for part in command]
         self.variables, self.health, self.folder = variables, health, folder
 
@@ -45,7 +45,7 @@ class Server:
         self.process.wait()
 
 
-def minio(folder):
+def minio(folder, host="127.0.0.1"):
     if not shutil.which("minio"):
         pytest.skip("MinIO is missing. Install micromamba, and `make test` fetches minio-server.")
     variables = {
@@ -54,11 +54,13 @@ def minio(folder):
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
     }
-    command = ["minio", "server", "data", "--address", "127.0.0.1:{port}", "--certs-dir", "certs"]
-    return Server(command, variables, "/minio/health/cluster", folder)
+    command = ["minio", "server", "data", "--address", host + ":{port}", "--certs-dir", "certs"]
+    return Server(command, variables, "/minio/health/cluster", folder, host)
 
 
-def prefect(folder):
+def prefect(folder, host="127.0.0.1", password=None):
     program = str(Path(sys.executable).with_name("prefect"))
-    command = [program, "server", "start", "--host", "127.0.0.1", "--port", "{port}", "--no-ui"]
-    return Server(command, {"PREFECT_HOME": str(folder)}, "/api/health", folder)
+    command = [program, "server", "start", "--host", host, "--port", "{port}", "--no-ui"]
+    variables = {"PREFECT_HOME": str(folder)}
+    variables |= {"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}
+    return Server(command, variables, "/api/health", folder, host)

@@ -10,13 +10,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollyard
-from rollyard import api
 from rollyard.core.errors import DamagedError, StoreError, SupersededError
-from rollyard.flows.pipeline import pipeline
-from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.admission import claim
+from rollyard.tasks.records.log import Log
 from rollyard.tasks.runs.verification import verify
 from tests.support.faults import before_writes
+from tests.support.jobs import PlainTasks, claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit, stored_run
 
 TRIAL = 8  # steps that a new run plays to try its environment
@@ -62,19 +60,25 @@ def test_a_crash_before_any_write_loses_nothing(store, unbroken, monkeypatch):
 
     def crash(key):
         shape = "".join(key.split(attempt[-1])) if attempt else "probe"
-        shape = f"log entry after {len(died_at) // 2}" if "/log/" in key else shape
-        if attempt and shape not in died_at:
+        if attempt and shape not in died_at and "/log/" not in key:
             died_at.add(shape)
             raise Crash
 
+    def append(log, entry, append=Log.append):
+        steps = [link.path[:24] for link in entry.checkpoints]
+        awaited = [round_.awaits for round_ in entry.rounds]
+        crash(f"{entry.status} {entry.stopped_by} {str(entry.latest)[:7]} {steps} {awaited}")
+        return append(log, entry)
+
     before_writes(crash, monkeypatch.setattr)
-    monkeypatch.setattr("rollyard.flows.pipeline.as_task", lambda f, job: lambda *a: f(job, *a))
+    monkeypatch.setattr(Log, "append", append)
+    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     for _ in range(500):
         attempt.clear()
-        ticket = claim(api.plan_run(TOY, None, open_store(store), False, False))
+        ticket = claimed(store)
         attempt.append(ticket["attempt"])
         try:
-            pipeline.fn(ticket)
+            work(ticket)
             break
         except Crash:
             assert verify(stored_run(store, unbroken.run)).problems == []
@@ -230,7 +234,7 @@ def test_a_store_can_be_moved(run, store, meter, unbroken):
 
 def test_the_older_of_two_writers_stops_at_its_next_commit(run, any_store, meter, unbroken):
     def take_over():
-        claim(api.plan_run(TOY, None, open_store(any_store), False, False))
+        claimed(any_store)
 
     meter.hooks[600] = take_over
     with pytest.raises(SupersededError):
@@ -246,7 +250,7 @@ def test_a_replaced_writer_removes_no_snapshot(run, store, monkeypatch):
     def take_over(key):
         if "snapshots/000000001300" in key and key.endswith("manifest.json"):
             kept.extend(store.glob("*/snapshots/*"))
-            claim(api.plan_run(TOY, None, open_store(store), False, False))
+            claimed(store)
 
     kept = []
     before_writes(take_over, monkeypatch.setattr)

@@ -1,0 +1,115 @@
+"""Bringing a server in line with a blueprint. What is as it should be is not written again."""
+
+from typing import Any, Literal, NamedTuple
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.exceptions import ObjectNotFound
+from pydantic_core import to_jsonable_python
+
+from rollyard.core.errors import InputError, RollyardError
+from rollyard.flows import pools, server
+from rollyard.flows.automation import dead_runs
+from rollyard.flows.blueprint import Blueprint, Pool
+from rollyard.flows.hosted import DEPLOYED_CODE
+from rollyard.flows.results import RollyardStore, block_name
+from rollyard.infra.stores import Store
+from rollyard.tasks.records.record import digest, sha256
+from rollyard.tasks.runs import bundles
+
+Outcome = Literal["created", "updated", "unchanged"]
+
+
+class Change(NamedTuple):
+    kind: str
+    name: str
+    outcome: Outcome
+
+
+def deploy(blueprint: Blueprint) -> list[Change]:
+    pools.require_server("Deploying")
+    server.require_answer()
+    blueprint.store.probe()
+    try:
+        with get_client(sync_client=True) as client:
+            return [
+                *(Change("pool", pool.name, _pool(client, pool)) for pool in blueprint.pools),
+                Change(
+                    "result storage", blueprint.results.uri, _results(client, blueprint.results)
+                ),
+                *([_code(blueprint.store, blueprint.bundle)] if blueprint.bundle else []),
+                *(
+                    Change("deployment", f"{flow}/{spec['name']}", _deployment(client, flow, spec))
+                    for flow, spec in blueprint.deployments
+                ),
+                _automation(client),
+            ]
+    except httpx.HTTPError as error:
+        refusal = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
+        raise RollyardError(f"Prefect's server did not take it all: {refusal[:500]}") from None
+
+
+def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:
+    try:
+        found = client.read_work_pool(pool.name)
+    except ObjectNotFound:
+        if pool.type is None:
+            raise InputError(
+                f"pools.{pool.name}.type is required: there is no such pool yet."
+            ) from None
+        client.create_work_pool(
+            WorkPoolCreate(name=pool.name, type=pool.type, base_job_template=pool.template)
+        )
+        return "created"
+    if not pool.is_asked_for or (found.type, found.base_job_template) == (pool.type, pool.template):
+        return "unchanged"
+    if found.type != pool.type:
+        raise InputError(
+            f"pools.{pool.name}.type: it exists as a {found.type} pool, and Prefect cannot change "
+            f"that. Choose another name, or run: prefect work-pool delete {pool.name}"
+        )
+    client.update_work_pool(pool.name, WorkPoolUpdate(base_job_template=pool.template))
+    return "updated"
+
+
+def _results(client: SyncPrefectClient, folder: Store) -> Outcome:
+    try:
+        client.read_block_document_by_name(block_name(folder), RollyardStore.get_block_type_slug())
+    except ObjectNotFound:
+        RollyardStore.saved(folder)
+        return "created"
+    return "unchanged"
+
+
+def _code(store: Store, bundle: bytes) -> Change:
+    name = f"{sha256(bundle)[:12]}, {len(bundles.names(bundle)):,} files"
+    if (store / DEPLOYED_CODE).read(f"{sha256(bundle)}.zip") == bundle:
+        return Change("code", name, "unchanged")
+    bundles.save(bundle, store, DEPLOYED_CODE)
+    return Change("code", name, "created")
+
+
+def _deployment(client: SyncPrefectClient, flow: str, spec: dict[str, Any]) -> Outcome:
+    """Its version is a checksum of all that is asked for, so edits in the UI last until then."""
+    version = digest(to_jsonable_python(spec))[:12]
+    try:
+        found = client.read_deployment_by_name(f"{flow}/{spec['name']}")
+    except ObjectNotFound:
+        found = None
+    if found and (found.version, found.work_pool_name) == (version, spec["work_pool_name"]):
+        return "unchanged"
+    client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
+    return "updated" if found else "created"
+
+
+def _automation(client: SyncPrefectClient) -> Change:
+    wanted = dead_runs()
+    found = next(iter(client.read_automations_by_name(wanted.name)), None)
+    if found is None:
+        client.create_automation(wanted)
+        return Change("automation", wanted.name, "created")
+    if (found.trigger, found.actions) == (wanted.trigger, wanted.actions):
+        return Change("automation", wanted.name, "unchanged")
+    client.update_automation(found.id, wanted)
+    return Change("automation", wanted.name, "updated")

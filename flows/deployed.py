@@ -1,0 +1,147 @@
+"""The flows that deployments run. Their parameters are the forms in Prefect's UI."""
+
+import enum
+from typing import TYPE_CHECKING, Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from rollyard.flows import firings, hosted, probes
+from rollyard.flows.artifacts import show_table
+from rollyard.flows.endings import reporting
+from rollyard.flows.pools import STEP_FLOW
+from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.sources import Source
+from rollyard.tasks.runs.shipping import Ticket
+
+if TYPE_CHECKING:
+    Preset = enum.StrEnum
+else:
+    Preset = enum.StrEnum("Preset", {name: name for name in presets()})
+
+deployable = flow(name="rollyard", persist_result=True, result_serializer="json")
+
+
+@deployable
+@reporting
+def pipeline(
+    preset: Preset | None = None,
+    overrides: dict[str, Any] = {},  # noqa: B006 (the form shows a default, and nothing changes it)
+    name: str | None = None,
+    store: str | None = None,
+    code: str | None = None,
+) -> Any:
+    """Train a policy, keep its best snapshot, and score that on fresh episodes.
+
+    Args:
+        preset: The config to start from.
+        overrides: Keys that differ from it, such as {"steps": 50000, "train.pool": "process"}.
+        name: The run's name. By default, made from the config. An existing run is resumed.
+        store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
+        code: The folder that `rollyard deploy` sent, by its checksum.
+    """
+    return hosted.run(
+        [str(preset) if preset else {}, overrides], name or None, hosted.lasting_store(store), code
+    )
+
+
+@deployable
+@reporting
+def nightly(
+    preset: Preset | None = None,
+    overrides: dict[str, Any] = {},  # noqa: B006
+    prefix: str = "nightly",
+    store: str | None = None,
+    code: str | None = None,
+) -> Any:
+    """A new run at each firing, named and seeded from its scheduled time. A retry resumes it.
+
+    Args:
+        preset: The config to start from.
+        overrides: Keys that differ from it.
+        prefix: What stands before the time in a run's name.
+        store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
+        code: The folder that `rollyard deploy` sent, by its checksum.
+    """
+    opened = hosted.lasting_store(store)
+    name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
+    sources: list[Source] = [str(preset) if preset else {}, overrides, {"seed": seed}]
+    return firings.skip_if_busy(opened, prefix, name) or hosted.run(sources, name, opened, code)
+
+
+@deployable
+@reporting
+def evaluate(
+    ref: str,
+    episodes: int | None = None,
+    seed: int | None = None,
+    overrides: list[str] = [],  # noqa: B006
+    store: str | None = None,
+    code: str | None = None,
+) -> Any:
+    """Score an existing snapshot.
+
+    Args:
+        ref: RUN (its best snapshot), RUN@latest or RUN@STEP.
+        episodes: By default, the run's rollout.episodes.
+        seed: Draws the episodes. By default, the run's.
+        overrides: Changes to the environment, each as env.KEY=VALUE.
+        store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
+        code: The folder that `rollyard deploy` sent. A run's own code comes first.
+    """
+    hosted.require_ranges(episodes=episodes, seed=seed)
+    with hosted.playback(ref, hosted.lasting_store(store), overrides, seed, code) as playback:
+        score = playback.evaluate(episodes)
+    result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
+    show_table({"snapshot": result["snapshot"], **score.means(), "interval": score.interval})
+    return result
+
+
+@deployable
+@reporting
+def rollout(
+    ref: str,
+    episodes: int | None = None,
+    steps: int | None = None,
+    videos: int | None = None,
+    seed: int | None = None,
+    overrides: list[str] = [],  # noqa: B006
+    store: str | None = None,
+    code: str | None = None,
+) -> Any:
+    """Play an existing snapshot, saving every step and some videos in the store's `_rollouts`.
+
+    Args:
+        ref: RUN (its best snapshot), RUN@latest or RUN@STEP.
+        episodes: By default, the run's rollout.episodes.
+        steps: Stop after this many frames.
+        videos: How many episodes to film.
+        seed: Draws the episodes. By default, the run's.
+        overrides: Changes to the environment, each as env.KEY=VALUE.
+        store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
+        code: The folder that `rollyard deploy` sent. A run's own code comes first.
+    """
+    hosted.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    opened = hosted.lasting_store(store)
+    with hosted.playback(ref, opened, overrides, seed, code) as playback:
+        out = opened / "_rollouts" / playback.rollout_name()
+        stored = playback.rollout(episodes, steps, videos, out.uri)
+    score = stored.manifest.score
+    places = {"snapshot": playback.snapshot.folder.uri, "rollout": stored.folder.uri}
+    show_table({**places, **score.means(), "interval": score.interval})
+    return {**places, **score.model_dump(mode="json")}
+
+
+@flow(name=STEP_FLOW, persist_result=False)
+@reporting
+def step(ticket: Ticket | None = None, probe: probes.Probe | None = None) -> None:
+    """The steps of a run that are placed on this pool. Only Rollyard itself starts this.
+
+    Args:
+        ticket: Which run, and which of its jobs.
+        probe: From `rollyard check`, in place of a ticket.
+    """
+    if probe:
+        probes.answer(probe)
+    if ticket:
+        hosted.job(ticket)

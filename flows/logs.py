@@ -1,0 +1,66 @@
+"""Sending what Rollyard logs, and what an environment prints, to the flow run's log."""
+
+import contextlib
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import flow_run
+
+from rollyard.envs import variables
+from rollyard.envs.config import EnvConfig
+from rollyard.flows.server import has_own_server
+
+logger = logging.getLogger(__name__)
+MOST_PRINTED_LINES = 1000
+
+
+@contextlib.contextmanager
+def logging_to_prefect() -> Iterator[None]:
+    """A temporary server has no UI, so it is sent nothing."""
+    ours, handler = logging.getLogger("rollyard"), APILogHandler(logging.INFO)
+    if not has_own_server() or any(isinstance(h, APILogHandler) for h in ours.handlers):
+        yield
+        return
+    flow_run_id = flow_run.get_id()
+
+    def label(record: logging.LogRecord) -> bool:
+        record.flow_run_id = flow_run_id  # an environment's threads have no context to tell it
+        return True
+
+    handler.addFilter(label)
+    ours.addHandler(handler)
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+        handler.flush()
+
+
+def logging_prints(env: EnvConfig) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.redirect_stdout(_Printed(env))
+
+
+class _Printed(io.TextIOWrapper):
+    """Standard output, except that its first lines of text are logged instead."""
+
+    def __init__(self, env: EnvConfig) -> None:
+        super().__init__(io.FileIO(sys.stdout.fileno(), "w", closefd=False), line_buffering=True)
+        self._env = env
+        self._begun = ""
+        self._lines = 0
+
+    def write(self, text: str) -> int:
+        if self._lines > MOST_PRINTED_LINES:
+            return super().write(variables.redact(text, self._env))
+        *lines, self._begun = (self._begun + text).split("\n")
+        for line in lines:
+            self._lines += 1
+            if self._lines <= MOST_PRINTED_LINES:
+                logger.info("%s", variables.redact(line, self._env))
+            elif self._lines == MOST_PRINTED_LINES + 1:
+                logger.info("What the environment prints from here on stays with its pool.")
+        return len(text)

@@ -1,0 +1,202 @@
+"""The parent's watch over its jobs. It alone replaces one, so no two retries ever meet."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from prefect.client.orchestration import SyncPrefectClient
+
+from rollyard.core.background import repeating
+from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
+from rollyard.flows import pools
+from rollyard.flows.cancel_button import is_cancelled
+from rollyard.flows.children import Child
+from rollyard.flows.endings import error_for
+from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.tasks.agenda import is_due, remains
+from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.records.log import Entry, Order, new_id
+from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
+from rollyard.tasks.runs.cancellation import STOP_SECONDS
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.shipping import Ticket
+from rollyard.tasks.runs.tenure import ended_by, require_holder
+
+logger = logging.getLogger(__name__)
+_ROUND_SECONDS = 1.5
+# Prefect also calls a job dead whose heartbeats it has missed, so the pulse has the last word.
+_SILENCE_OF_THE_DEAD = 3 * PULSE_SECONDS
+
+
+@dataclass
+class _Watch:
+    child: Child
+    waiting: Silence = field(default_factory=Silence)
+    silence: Silence = field(default_factory=Silence)
+    shown: list[Progress] = field(default_factory=list)
+
+    @property
+    def is_dead(self) -> bool:
+        return self.child.has_ended and self.silence.seconds >= _SILENCE_OF_THE_DEAD
+
+
+class Supervisor:
+    def __init__(self, run: Run, attempt: str, client: SyncPrefectClient) -> None:
+        self._run = run
+        self._attempt = attempt
+        self._client = client
+        self._rules = run.config.jobs
+        self._watches: dict[str, _Watch] = {}
+        for order in run.state.jobs:
+            if order.attempt and order.attempt.ending is None:
+                logger.info("%s is under way: attaching to it.", order.title)
+                self._watch(order).child.skip_logs_before(run.state.time)
+
+    def look(self) -> None:
+        """Whatever it decides goes into the run's log, where the main thread reads it too."""
+        run = self._run
+        try:
+            run.log.refresh()
+            require_holder(run, self._attempt)
+            for order in run.state.jobs:
+                if run.state.is_live and is_due(order.steps, run.state):
+                    self._look_after(order)
+                elif order.id in self._watches:
+                    self._listen(order)
+        except (StoreError, SupersededError):
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, RollyardError) else repr(error)
+            self._record(lambda state: ended_by(state, error, message))  # noqa: F821
+
+    def see_off(self) -> None:
+        """Once the run has ended, wait for every job to leave, and remove those that do not."""
+        run, deadline = self._run, time.monotonic() + STOP_SECONDS
+        while not run.state.is_live and run.state.attempt.id == self._attempt:
+            present = [order for order in run.state.jobs if self._is_present(order)]
+            for order in present:
+                if not order.attempt or time.monotonic() > deadline:
+                    self._watch(order).child.dismiss()
+            if time.monotonic() > deadline or not any(order.attempt for order in present):
+                return
+            time.sleep(0.25)
+            run.log.refresh()
+
+    def _is_present(self, order: Order) -> bool:
+        if not order.flow_run and order.id not in self._watches:
+            return False
+        watch = self._listen(order)
+        if order.attempt and order.attempt.ending is None:
+            return not watch.is_dead and watch.silence.seconds < self._rules.silence_seconds
+        # With the server away, there are no last log lines to wait for either.
+        return not watch.child.has_ended and (watch.child.is_known or not order.attempt)
+
+    def _look_after(self, order: Order) -> None:
+        watch = self._listen(order)
+        child, state = watch.child, watch.child.state
+        if is_cancelled(state):
+            raise Cancelled
+        if order.attempt is None:
+            if state and state.is_failed():
+                self._run.log.refresh()
+                if order in self._run.state.jobs:  # or it had started, and has said why itself
+                    raise error_for(state, order.title)
+            elif state and state.is_final():
+                self._replace(order, child.cause())
+            else:
+                self._start(order, watch)
+        elif order.attempt.ending is not None:
+            self._replace(order, order.attempt.ending)
+        elif child.id and watch.is_dead:
+            self._replace(order, child.cause())
+        elif watch.silence.seconds >= self._rules.silence_seconds:
+            self._replace(order, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
+
+    def _listen(self, order: Order) -> _Watch:
+        watch = self._watch(order)
+        if not watch.child.has_ended or not watch.is_dead:
+            watch.child.poll()
+        if order.attempt and not watch.is_dead:
+            pulse = read_pulse(self._run.folder, order.attempt.id)
+            watch.silence.hear(pulse)
+            for progress in pulse.progress if pulse else []:
+                if progress not in watch.shown:
+                    report(progress)
+            watch.shown = pulse.progress if pulse else []
+        return watch
+
+    def _start(self, order: Order, watch: _Watch) -> None:
+        run, child = self._run, watch.child
+        if watch.waiting.hear(None) > self._rules.start_seconds:
+            raise RollyardError(
+                f"{order.title} did not start within {self._rules.start_seconds:g} s "
+                f"(jobs.start_seconds). {child.cause()}"
+            )
+        if child.id is None:
+            child.submit(
+                pools.step_deployment(order.pool),
+                key=order.id,
+                flow_run_name=f"{run.name}-{'-'.join(order.steps)}",
+                parameters={"ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)},
+                job_variables=pools.job_variables(getattr(run.config, order.steps[0]).resources),
+            )
+            if child.id:
+                logger.info("%s is submitted.", order.title)
+        if child.id != order.flow_run:
+            self._record(lambda state: state.with_order(order, flow_run=child.id))
+
+    def _replace(self, order: Order, cause: str) -> None:
+        def replaced(state: Entry) -> Entry:
+            if order not in state.jobs or not state.is_live or not remains(order.steps, state):
+                return state  # it has moved on since it was judged
+            if order.failures >= self._rules.retries:
+                times = f" {order.failures + 1} times in a row" if order.failures else ""
+                error = RollyardError(f"{order.title} was lost{times} (jobs.retries). {cause}")
+                return ended_by(state, error)
+            fresh = {"id": new_id(), "flow_run": None, "attempt": None}
+            return state.with_order(order, failures=order.failures + 1, **fresh)
+
+        self._record(replaced)
+        if all(other.id != order.id for other in self._run.state.jobs):
+            logger.warning("%s was lost, and is replaced. %s", order.title, cause)
+            child = self._watches.pop(order.id).child
+            if order.attempt and order.attempt.ending is None:
+                child.dismiss()
+
+    def _watch(self, order: Order) -> _Watch:
+        if order.id not in self._watches:
+            self._watches[order.id] = _Watch(Child(self._client, order.pool, order.flow_run))
+        return self._watches[order.id]
+
+    def _record(self, change: Callable[[Entry], Entry]) -> None:
+        def as_parent(state: Entry) -> Entry:
+            require_holder(self._run, self._attempt)
+            return change(state)
+
+        self._run.update(as_parent)
+
+
+@contextlib.contextmanager
+def supervising(run: Run, attempt: str) -> Iterator[None]:
+    if not run.state.jobs:
+        yield
+        return
+    with impatient_client() as client:
+        supervisor = Supervisor(run.reopened(patience=0), attempt, client)
+        try:
+            with repeating(supervisor.look, _ROUND_SECONDS, farewell=STOP_SECONDS):
+                yield
+        finally:
+            with contextlib.suppress(StoreError):
+                supervisor.see_off()
+
+
+def dismiss_unstarted(orders: list[Order]) -> None:
+    """A job that has started reads its dismissal in the store. A pending pod never would."""
+    waiting = [order for order in orders if order.flow_run and not order.attempt]
+    if waiting and has_own_server():
+        with impatient_client() as client:
+            for order in waiting:
+                Child(client, order.pool, order.flow_run).dismiss()

@@ -1,0 +1,56 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rollyard-worker
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: rollyard-worker}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rollyard-worker}
+    spec:
+      serviceAccountName: rollyard-worker
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      volumes:
+        - {name: scratch, emptyDir: {}}
+      containers:
+        - name: worker
+          image: rollyard
+          imagePullPolicy: IfNotPresent
+          args: [prefect, worker, start, --pool, $(POOL), --no-create-pool-if-not-found,
+                 --type, kubernetes, --install-policy, never, --with-healthcheck]
+          envFrom:
+            - configMapRef: {name: rollyard-worker}
+          env:
+            - {name: HOME, value: /tmp}
+            - {name: USER, value: rollyard}
+            - {name: DO_NOT_TRACK, value: "1"}
+            - {name: PREFECT_WORKER_QUERY_SECONDS, value: "2"}
+            # Without this, a pod that never starts would stay for ever.
+            - {name: PREFECT_WORKER_ENABLE_CANCELLATION, value: "true"}
+            - name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: PREFECT_API_AUTH_STRING
+              valueFrom: {secretKeyRef: {name: rollyard, key: PREFECT_API_AUTH_STRING, optional: true}}
+            - name: PREFECT_API_KEY
+              valueFrom: {secretKeyRef: {name: rollyard, key: PREFECT_API_KEY, optional: true}}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: 100m, memory: 384Mi}
+            limits: {memory: 1Gi}
+          livenessProbe:
+            httpGet: {path: /health, port: 8080}
+            initialDelaySeconds: 60
+            periodSeconds: 30
+            timeoutSeconds: 10

@@ -1,0 +1,111 @@
+"""The commands that look after runs, stores and servers. Like the others, they import late."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rollyard.cli.options import Json, RunName, Site, StoreUri
+from rollyard.cli.terminal import Terminal
+from rollyard.core.errors import Interrupted
+
+if TYPE_CHECKING:
+    from rollyard.flows.blueprint import Blueprint
+
+logger = logging.getLogger(__name__)
+
+
+def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
+    """Stop a run and all its jobs, after a checkpoint. Repeating its command resumes it."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.runs import cancellation
+        from rollyard.tasks.runs.names import Names
+        from rollyard.tasks.runs.summary import summarize
+
+        run = Names(open_store(store)).get(name)
+        cancellation.cancel(run)
+        if run.state.status != "cancelled":
+            logger.info("%s is not running, so there is nothing to cancel.", name)
+        elif any(order.flow_run and not order.attempt for order in run.state.jobs):
+            from rollyard.flows.supervisor import dismiss_unstarted
+
+            dismiss_unstarted(run.state.jobs)
+        for attempt in cancellation.await_stop(run):
+            logger.warning(
+                "Process %d on %s has not confirmed. If it is alive, it stops when it next can.",
+                *(attempt.pid, attempt.host),
+            )
+        terminal.result(*views.summary(summarize(run)))
+
+
+def gc(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="By default, every run.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
+    older_than: Annotated[
+        float, typer.Option(min=0, metavar="HOURS", help="Younger files stay.")
+    ] = 24,
+    store: StoreUri = None,
+    json: Json = False,
+) -> None:
+    """Remove what killed jobs have left behind, and nothing refers to."""
+    with Terminal(json) as terminal:
+        from rollyard.cli import views
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.runs import garbage
+        from rollyard.tasks.runs.names import Names
+
+        opened = open_store(store)
+        known = Names(opened)
+        runs = [known.get(name) for name in dict.fromkeys(names)] if names else known.all()
+        terminal.result(*views.swept(garbage.collect(opened, runs, older_than, dry_run), dry_run))
+
+
+def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> None:
+    """Make pools, deployments, result storage and an automation on Prefect's server."""
+    with Terminal(json) as terminal:
+        blueprint = _blueprint(site, store)
+
+        from rollyard.cli import views
+        from rollyard.flows.deploy import deploy
+
+        terminal.result(*views.deployed(deploy(blueprint)))
+
+
+def up(
+    site: Site = None,
+    store: StoreUri = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 4200,
+    home: Annotated[
+        Path, typer.Option(help="Holds the server's database, its password and the logs.")
+    ] = Path("~/.rollyard"),
+    json: Json = False,
+) -> None:
+    """Run a local Prefect server, its UI and workers, with everything deployed."""
+    with Terminal(json) as terminal, contextlib.suppress(KeyboardInterrupt, Interrupted):
+        blueprint = _blueprint(site, store)
+
+        from rollyard.cli import views
+        from rollyard.flows.up import up
+
+        logger.info("Starting Prefect's server and workers.")
+        with up(blueprint, home.expanduser().resolve(), port) as yard:
+            terminal.result(*views.is_up(yard))
+            yard.wait()
+
+
+def _blueprint(site: list[str] | None, store: str | None) -> "Blueprint":
+    from rollyard.infra.stores import open_store
+    from rollyard.tasks.config.site import SiteConfig
+    from rollyard.tasks.config.sources import combine, validate_as
+
+    config = validate_as(SiteConfig, combine(site or []))
+
+    from rollyard.flows.blueprint import blueprint
+
+    return blueprint(config, open_store(store))

@@ -1,0 +1,96 @@
+"""The keys that say where a step runs."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeAlias, get_args
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+
+from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.core.errors import suggest
+
+Step: TypeAlias = Literal["prefill", "train", "evaluate", "snapshot", "rollout"]
+STEPS: tuple[Step, ...] = get_args(Step)
+POOL_NAME = r"^[A-Za-z0-9][\w.-]{0,62}$"
+_TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
+
+
+def as_text(value: Any) -> Any:
+    """Kubernetes wants text where YAML gives a number or a switch."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+class Resources(Section):
+    cpus: PositiveFloat | None = None
+    """Cores to reserve. The job may use more while they are idle."""
+    memory: str | None = None
+    """Memory to reserve, and the most that the job may use, such as `4Gi` or `500 MB`."""
+    gpus: NonNegativeInt = 0
+    """NVIDIA GPUs."""
+    image: str | None = None
+    """A container image, in place of the pool's own."""
+    node_selector: dict[str, str] = {}
+    """Labels that the node must have."""
+    tolerations: tuple[dict[str, str | int], ...] = ()
+    """Taints that the node may have, as Kubernetes writes them: `{key, operator, effect, ...}`."""
+
+    @field_validator("memory")
+    @classmethod
+    def _quantity(cls, given: str) -> str:
+        """To Kubernetes, `500m` would be half a byte and `4` four bytes."""
+        found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([mgt])(i?)b?", given.strip().lower())
+        if not found or not float(found[1]):
+            raise ValueError(f"must be an amount with a unit, such as 4Gi or 500M; got {given!r}")
+        return found[1] + found[2].upper() + found[3]
+
+    @field_validator("node_selector", mode="before")
+    @classmethod
+    def _labels(cls, given: Any) -> Any:
+        return {k: as_text(v) for k, v in given.items()} if isinstance(given, dict) else given
+
+    @field_validator("tolerations", mode="before")
+    @classmethod
+    def _one_toleration(cls, given: Any) -> Any:
+        tolerations = [given] if isinstance(given, dict) else given
+        if not isinstance(tolerations, list | tuple):
+            return given
+        return [cls._toleration(one) if isinstance(one, dict) else one for one in tolerations]
+
+    @staticmethod
+    def _toleration(given: dict[str, Any]) -> dict[str, Any]:
+        for key in sorted(given.keys() - set(_TOLERATION_KEYS)):
+            raise ValueError(f"unknown key {key}. {suggest(key, _TOLERATION_KEYS).rstrip('.')}")
+        return {key: as_text(value) if key == "value" else value for key, value in given.items()}
+
+
+class Placeable(Section):
+    """What every step's section has."""
+
+    pool: Annotated[str | None, HOUSEKEEPING] = Field(default=None, pattern=POOL_NAME)
+    """The work pool that runs this step. By default, the process that started the run."""
+    resources: Annotated[Resources, HOUSEKEEPING] = Resources()
+    """What the step asks of its pool. Steps with equal `pool` and `resources` share one job."""
+
+    @classmethod
+    def _hint_for(cls, unknown: str) -> str:
+        if unknown in Resources.model_fields:
+            return f"Did you mean resources.{unknown}?"
+        return super()._hint_for(unknown)
+
+
+class JobsConfig(Section):
+    start_seconds: PositiveFloat = 900
+    """How long a job may take to start: to find a worker and a node, and to pull its image."""
+    silence_seconds: float = Field(default=90, ge=10)
+    """A job that shows no sign of life for this long is given up, and replaced."""
+    retries: NonNegativeInt = 3
+    """How many lost jobs in a row are replaced although they committed nothing."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Steps that share a job on a pool."""
+
+    pool: str
+    resources: Resources
+    steps: list[Step]

@@ -1,0 +1,90 @@
+"""What `rollyard deploy` and `rollyard up` are told: pools, and the nightly schedule."""
+
+import re
+import zoneinfo
+from typing import Any, Self
+
+from pydantic import JsonValue, field_validator, model_validator
+
+from rollyard.core.config import Section
+from rollyard.core.errors import suggest
+from rollyard.tasks.config.placement import POOL_NAME, as_text
+
+_CREDENTIAL = re.compile(r"SECRET|PASSWORD|TOKEN$|_KEY$|KEY_ID$|AUTH_STRING", re.IGNORECASE)
+
+
+class PoolConfig(Section):
+    type: str | None = None
+    """`process`, `kubernetes`, or another installed worker type. Without it, the pool must exist,
+    and is left as it is."""
+    variables: dict[str, JsonValue] = {}
+    """Defaults for its jobs, such as `image` and `namespace`: any variable of its job template."""
+    env: dict[str, str] = {}
+    """Environment variables for its jobs. Prefect shows them, so credentials are refused."""
+    claim: str | None = None
+    """A PersistentVolumeClaim that holds a directory store. Pods mount it at the store's path."""
+    nfs: str | None = None
+    """An export that does, as `server:/path`."""
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _no_credentials(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in filter(_CREDENTIAL.search, given):
+            raise ValueError(f"{name} looks like a credential. Give it to the worker, or a Secret")
+        return {name: as_text(value) for name, value in given.items()}
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.type is None and self.model_fields_set:
+            raise self.refusal("type", "is required to change a pool, such as type: kubernetes.")
+        if "env" in self.variables:
+            raise self.refusal("variables.env", "belongs one level up, beside `variables`.")
+        if self.nfs and (self.claim or not re.fullmatch(r".+:/.*", self.nfs)):
+            raise self.refusal("nfs", "must be server:/path, and cannot stand beside `claim`.")
+        return self
+
+
+class NightlyConfig(Section):
+    config: tuple[str | dict[str, JsonValue], ...] | None = None
+    """What it trains, as for `rollyard run`: presets, files and overrides. By default, cartpole."""
+    cron: str | None = None
+    """When it fires. By default, `0 2 * * *`."""
+    timezone: str | None = None
+    """An IANA name, such as `Europe/Oslo`. By default, UTC."""
+    active: bool | None = None
+    """Whether it fires. By default it does, unless it was switched off in the UI."""
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _one_source(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, given: str) -> str:
+        zones = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
+        if given.lower() not in zones:
+            raise ValueError(f"unknown zone {given}. {suggest(given, zones.values())[:80]}")
+        return zones[given.lower()]
+
+
+class SiteConfig(Section):
+    pools: dict[str, PoolConfig] = {}
+    nightly: NightlyConfig = NightlyConfig()
+    code: bool = True
+    """Send the working directory to the store, for runs that start from the UI or a schedule."""
+
+    @field_validator("pools", mode="before")
+    @classmethod
+    def _pool_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in given:
+            if not re.fullmatch(POOL_NAME, name) or name.lower().startswith("prefect"):
+                raise ValueError(
+                    f"{name!r} cannot be a pool's name. Use letters, digits, '.', '_' and '-', "
+                    "and do not start with `prefect`"
+                )
+        return {name: {} if pool is None else pool for name, pool in given.items()}

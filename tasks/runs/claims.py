@@ -1,0 +1,47 @@
+"""Becoming a run's parent."""
+
+from rollyard.core.errors import Cancelled
+from rollyard.tasks.records.log import Attempt, Entry, Order, Round, new_id
+from rollyard.tasks.runs import bundles, provenance, resumption
+from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.creation import create
+from rollyard.tasks.runs.shipping import Ticket
+
+
+def claim(
+    plan: Plan, bundle: bytes | None = None, owner: str | None = None, queued: bool = False
+) -> Ticket:
+    """Create the run if it is new, and take it over from whichever parent had it.
+
+    Jobs that are under way go on if nothing has changed for them. Otherwise they are replaced.
+    """
+    run = plan.reopened()
+    if plan.trial:
+        create(run, plan.config, plan.trial, plan.code, plan.source)
+    attempt = Attempt.new().but(ending="It has handed the run over." if queued else None)
+    sent = bundles.save(bundle, run.folder, "code") if bundle else None
+    orders = [Order(id=new_id(), pool=p.pool, steps=p.steps) for p in plan.placements]
+
+    def take_over(before: Entry) -> Entry:
+        if owner in before.revoked:
+            raise Cancelled
+        state = resumption.resumed_state(run, plan.config, plan.code, plan.accept_changes)
+        state = state.but(release=provenance.release())
+        if not (before.is_live and orders and before.jobs and state == before):
+            state = _restarted(state).but(jobs=orders, bundle=sent)
+        return state.but(status="queued" if queued else "running", attempt=attempt, owner=owner)
+
+    extensions = run.state.extensions
+    run.update(take_over)
+    if run.state.extensions != extensions:
+        resumption.warn_of_jumps(run.config, run.state.extensions[-1])
+    return Ticket(run=run.name, uri=run.folder.uri, attempt=attempt.id)
+
+
+def _restarted(state: Entry) -> Entry:
+    """Results hold absolute URIs, and may be lost. Steps that are done hand theirs on anew."""
+    return state.but(
+        rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],
+        bad_input=False,
+        **dict.fromkeys(["latest", "rollout", "stopped_by", "error"]),
+    )

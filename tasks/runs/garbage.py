@@ -1,0 +1,97 @@
+"""Finding and removing the files that nothing refers to. What Rollyard did not write is left."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.infra.stores import Listed, Store
+from rollyard.tasks.records.manifests import Chunk, Prefill, Rollout, Snapshot
+from rollyard.tasks.records.record import Manifest, find
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+_PART = re.compile(r"(.*/)?\.[0-9a-f]{32}\.part")
+_PROBE = re.compile(r"_probe-[0-9a-f]{32}")
+_TAG = r"\d{12}-[0-9a-f]{8}"
+_ATTEMPT = "[0-9a-f]{12}"
+# For each kind of file that can be left over: its path, with the folder that would vouch for it.
+_DISPOSABLE = re.compile(
+    rf"(checkpoints/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
+    rf"|(prefill/\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
+    rf"|(snapshots/{_TAG})/\w+\.safetensors"
+    rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episode-\d+\.npz|video-\d+\.mp4)"
+    rf"|(code)/[0-9a-f]{{64}}\.zip"
+    rf"|(pulses)/{_ATTEMPT}\.json"
+)
+_KINDS: dict[str, type[Manifest]] = {"prefill": Chunk, "snapshots": Snapshot, "rollouts": Rollout}
+
+
+@dataclass
+class Sweep:
+    removed: list[str] = field(default_factory=list)
+    """URIs; in a dry run, of what would be removed."""
+    bytes: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Runs that were left alone, with the reason."""
+
+
+def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep:
+    """Files younger than `hours` may belong to an upload in progress, and stay."""
+    sweep, before = Sweep(), time.time() - 3600 * hours
+
+    def remove(folder: Store, file: Listed) -> None:
+        if file.time <= before:
+            if not dry_run:
+                folder.delete(file.key)
+            sweep.removed.append(f"{folder.uri.rstrip('/')}/{file.key}")
+            sweep.bytes += file.size
+
+    for file in store.files(recursive=False):
+        if _PROBE.fullmatch(file.key) or _PART.fullmatch(file.key):
+            remove(store, file)
+    for run in runs:
+        try:
+            state = run.state
+            if run.log.slots():
+                run.log.read(max(run.log.slots()))  # a damaged head may have named more
+            if state.is_live:
+                sweep.skipped[run.name] = f"It is {state.status}. If it has died, cancel it first."
+                continue
+            for file in list(_unreferenced(run)):
+                run.log.refresh()
+                if run.state is not state and run.log.head:
+                    sweep.skipped[run.name] = "It has just been resumed."
+                    break
+                remove(run.folder, file)
+        except (DamagedError, InputError) as error:
+            sweep.skipped[run.name] = str(error)
+    return sweep
+
+
+def _unreferenced(run: Run) -> Iterator[Listed]:
+    state, files = run.state, run.folder.files()
+    links = [*state.checkpoints, *(round_.checkpoint for round_ in state.rounds), state.rollout]
+    folders = {link.path for link in links if link}
+    if prefill := find(run.folder / "prefill", Prefill):
+        folders |= {f"prefill/{chunk}" for chunk in prefill.manifest.chunks}
+    kept = {state.bundle.path} if state.bundle else set()
+    committed = set()
+    for file in files:
+        folder, _, name = file.key.rpartition("/")
+        kind = _KINDS.get(folder.partition("/")[0]) if folder.count("/") == 1 else None
+        if kind and name == kind.filename and (stored := find(run.folder / folder, kind)):
+            committed.add(folder)
+            kept |= {f"{folder}/{named.path}" for named in stored.manifest.files.values()}
+            if isinstance(stored.manifest, Rollout):
+                folders.add(f"snapshots/{stored.manifest.snapshot}")
+    # Where a manifest is there, it decides. Where one should be, all is kept, for a repair.
+    whole_folders = folders - committed
+    for file in files:
+        if found := _DISPOSABLE.fullmatch(file.key):
+            if file.key not in kept and found[found.lastindex or 0] not in whole_folders:
+                yield file
+        elif _PART.fullmatch(file.key):
+            yield file

@@ -1,0 +1,95 @@
+"""Both ends of sending a run to a pool: what has to travel, and checking it on arrival."""
+
+import os
+from pathlib import Path
+
+from typing_extensions import TypedDict
+
+from rollyard.core.errors import InputError
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import code_fingerprint, named_paths
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.record import read_file
+from rollyard.tasks.runs import bundles, provenance, resumption
+from rollyard.tasks.runs.run import Run
+
+_PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
+
+
+class Ticket(TypedDict):
+    """All that a flow needs to work on a run. The rest is in the store."""
+
+    run: str
+    uri: str
+    attempt: str
+    """The parent's id, or that of a job's order."""
+
+
+def run_of(ticket: Ticket) -> Run:
+    return Run(ticket["run"], open_store(ticket["uri"])).reopened(_PATIENCE_AT_START)
+
+
+def fingerprint(config: RunConfig) -> dict[str, str]:
+    code = code_fingerprint(Factory.of(config.env))
+    if config.evaluate.env:
+        code |= code_fingerprint(Factory.of(config.evaluation_env))
+    return code
+
+
+def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
+    """The working directory, if the environment is made from anything in it."""
+    if any(name.startswith("__main__:") for name in code):
+        raise InputError(
+            "env.id: a pool cannot import an environment from the script or notebook that starts "
+            "the run. Move it to a module of its own."
+        )
+    modules = [Path(root, name) for root in bundles.import_paths() for name in code]
+    arguments = named_paths(config.env) + named_paths(config.evaluation_env)
+    needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
+    if not needed:
+        return None
+    bundle = bundles.pack(store)
+    sent = set(bundles.names(bundle))
+    for path in needed:
+        # An empty file is no input, and the environment may well be about to write it.
+        if path.is_file() and path.stat().st_size and os.path.normpath(path) not in sent:
+            raise InputError(
+                f"The environment needs {path}, which would not reach the pools: it is ignored, "
+                "hidden, or outside the working directory. Move it, or name it by an absolute "
+                "path that the pools have too."
+            )
+    return bundle
+
+
+def bundle_of(run: Run) -> bytes | None:
+    return read_file(run.folder, run.state.bundle) if run.state.bundle else None
+
+
+def require_in_sight(folder: Store, key: str = Birth.filename) -> None:
+    if folder.read(key) is None:
+        raise InputError(
+            f"{folder.uri} cannot be seen from this pool. Mount a directory store at the same "
+            "path; for S3, give the pool the same endpoint."
+        )
+
+
+def require_release(wanted: str | None) -> None:
+    if wanted != provenance.release():
+        raise InputError(
+            f"This pool has Rollyard {provenance.release()}, but the run was started with "
+            f"{wanted}. Install the same on both, or build the image again."
+        )
+
+
+def require_same_environment(run: Run) -> None:
+    """What did not travel, such as an installed package or an absolute path, may differ here."""
+    state, inputs = run.state, resumption.current_inputs(run)
+    if not state.checkpoints:  # it is not known yet which of them the environment writes
+        inputs = {path: state.inputs[path] for path, checksum in inputs.items() if checksum}
+    if names := resumption.differing(state.code | state.inputs, fingerprint(run.config) | inputs):
+        raise InputError(
+            f"These are missing on this pool, or are not as where the run was started: "
+            f"{', '.join(names)}. Update them there, or move them into the working directory."
+        )

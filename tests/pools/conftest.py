@@ -1,0 +1,53 @@
+import pytest
+
+from tests.support import clusters
+from tests.support.sites import Site
+
+
+@pytest.fixture(scope="session")
+def installation(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("site"), clusters.HOST).running() as site:
+        site.deploy("pools.second.type=process")
+        for pool in ("rollyard", "process", "second"):
+            site.start_worker(pool)
+        yield site
+
+
+@pytest.fixture
+def site(installation, monkeypatch):
+    site = installation
+    site.enter(monkeypatch)
+    site.gate.order = "go"
+    site.await_workers(*site.workers)
+    yield site
+    site.gate.order = "go"
+    while site.commands:
+        with site.commands.pop() as process:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def kubernetes(installation):
+    with clusters.Cluster(installation).running() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(kubernetes, site):
+    return kubernetes
+
+
+def in_process(site, name, *overrides):
+    store = site.folder / "unbroken"
+    return site.command("run", *site.corridor(name, *overrides), "--store", store, "--json")[0]
+
+
+@pytest.fixture(scope="session")
+def toy(installation):
+    """The corridor's result with the toy agent, from one process and a store of its own."""
+    return in_process(installation, "toy", "agent.kind=toy")
+
+
+@pytest.fixture(scope="session")
+def ppo(installation):
+    return in_process(installation, "ppo")

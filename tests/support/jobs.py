@@ -1,0 +1,36 @@
+"""A run's jobs without Prefect: the real loop, with results handed on through a dict."""
+
+import uuid
+
+from rollyard import api
+from rollyard.flows import pipeline
+from rollyard.infra.stores import open_store
+from rollyard.tasks.job import open_job
+from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.runs.shipping import run_of
+from rollyard.tasks.runs.tenure import take_order
+from tests.support.pipelines import TOY
+
+
+class PlainTasks:
+    results = {}
+
+    def __init__(self, job):
+        self.job = job
+
+    def perform(self, step, input_key):
+        key = f"{step.__name__}-{uuid.uuid4()}"
+        self.job.tick()
+        self.results[key] = step(self.job, *([self.results[input_key]] if input_key else []))
+        return key
+
+
+def claimed(store, *overrides, **options):
+    return claim(api.plan_run([*TOY, *overrides], None, open_store(store), False, False), **options)
+
+
+def work(ticket, order=None):
+    """As the parent, or as the job that takes this order up."""
+    run = run_of(ticket)
+    with open_job(run, take_order(run, order.id) if order else ticket["attempt"]) as job:
+        pipeline.walk(job)

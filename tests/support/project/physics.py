@@ -1,0 +1,2 @@
+def slip(rng):
+    return rng.random()
