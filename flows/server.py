@@ -85,7 +85,8 @@ def connection() -> Iterator[None]:
     server = temporary_server.start()
     bypass_proxies()
     try:
-        httpx.get(f"{server.url}/health", timeout=_START_SECONDS)
+        # There is no TLS to verify, and loading certificates is slow.
+        httpx.get(f"{server.url}/health", timeout=_START_SECONDS, verify=False)
     except httpx.HTTPError as error:
         temporary_server.stop()
         raise RollyardError(f"Prefect's temporary server did not start: {error!r}.") from None

@@ -18,8 +18,11 @@ _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy", "tenso
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
+@functools.cache
 def packages() -> dict[str, str]:
-    installed = {found.name: found.version for found in metadata.distributions() if found.name}
+    # Each access to a distribution's name or version would parse its whole description again.
+    headers = [found.metadata for found in metadata.distributions()]
+    installed = {found["Name"]: found["Version"] for found in reversed(headers) if "Name" in found}
     return {"python": platform.python_version(), **dict(sorted(installed.items()))}
 
 

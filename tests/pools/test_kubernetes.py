@@ -87,7 +87,7 @@ def test_a_cancel_stops_a_pod_and_a_late_one_cannot_revive_the_run(site, cluster
     parent, state = site.start_held("late", IN_A_POD, late)
     until(lambda: any(pod.status.phase == "Pending" for pod in cluster.job_pods()), "the late pod")
     parent.kill()  # and this cancel knows of no server, so nobody removes the pending pod
-    cancelled, _ = site.command("cancel", "late", "--json", PREFECT_API_URL="")
+    site.command("cancel", "late", "--json", PREFECT_API_URL="")
     saved = stored_run(site.store, "late").state
     assert saved.status == "cancelled" and saved.jobs[0].attempt.ending == "The run was cancelled."
     assert saved.checkpoints != state.checkpoints

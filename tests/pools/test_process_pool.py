@@ -71,6 +71,7 @@ def test_a_step_reads_its_input_from_prefects_result_storage_in_s3(site, toy):
     site.assert_same(site.command("run", "--name", "relay", "--local", "--json")[0], toy)
 
 
+@slow
 def test_a_killed_job_is_replaced_and_a_killed_parent_attaches_again(site, toy):
     parent, state = site.start_held("killed", *APART)
     os.kill(trainer(state).pid, signal.SIGKILL)
@@ -131,6 +132,7 @@ def test_a_cancel_stops_every_job_after_a_checkpoint(site, toy, how):
     site.assert_same(site.command("run", "--name", name, "--local", "--json")[0], toy)
 
 
+@slow
 def test_a_detached_run_needs_neither_the_command_nor_its_folder(site, toy):
     site.gate.order = "hold"
     arguments = site.corridor("away", "agent.kind=toy", "evaluate.pool=second")

@@ -220,4 +220,4 @@ class Site:
         """What a deployment's flow returned."""
         key = state["data"]["storage_key"]
         stored = pipelines.open_store(f"{self.store}/_results").read(key)
-        return json.loads(json.loads(stored)["result"])
+        return json.loads(stored)

@@ -1,0 +1,173 @@
+"""Runs that start from Prefect: its command line, a schedule, and the UI."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+from datetime import UTC, datetime
+
+import httpx
+import psutil
+import pytest
+
+from rollyard.infra.stores import open_store
+from tests.support import pipelines
+from tests.support.pipelines import ROOT, stored_run
+from tests.support.sites import Site, is_alive, until
+
+slow = pytest.mark.slow
+
+
+def corridor(site, **more):
+    return {**pipelines.combine([site.project / "corridor.yaml", "agent.kind=toy"]), **more}
+
+
+def holdings(site):
+    kinds = ("deployments", "work_pools", "automations", "block_documents")
+    changing = ("updated", "status", "last_polled", "active_slots")  # by a worker's polling
+    return [
+        {key: value for key, value in thing.items() if key not in changing}
+        for kind in kinds
+        for thing in sorted(site.post(f"{kind}/filter"), key=lambda thing: thing["id"])
+    ]
+
+
+def test_deploying_again_changes_nothing(site):
+    first = site.deploy("pools.second.type=process")
+    before = holdings(site)
+    second = site.deploy("pools.second.type=process")
+    assert second == [change | {"outcome": "unchanged"} for change in first]
+    assert holdings(site) == before
+    assert {change["kind"] for change in first} == {
+        *("pool", "result storage", "code", "deployment", "automation")
+    }
+
+    [pipeline] = [d for d in site.post("deployments/filter") if d["name"] == "pipeline"]
+    form = pipeline["parameter_openapi_schema"]
+    assert "cartpole" in form["definitions"]["Preset"]["enum"] and not form.get("required")
+
+
+@slow
+def test_prefect_deployment_run_trains_the_users_code_and_plays_its_snapshot(site, toy):
+    overrides = json.dumps(corridor(site, **{"train.pool": "process"}))
+    arguments = ("--param", f"overrides={overrides}", "--param", "name=asked", "--watch")
+    site.prefect("deployment", "run", "rollyard/pipeline", *arguments)
+    summary = site.result_of(site.ending_of(site.flow_runs("asked")[0]))
+    site.assert_same(summary, toy)
+
+    scoring = site.submit("rollyard/evaluate", ref="asked")
+    playing = site.submit("rollyard/rollout", ref="asked@latest", episodes=2)
+    mistaken = site.submit("rollyard/pipeline", preset="cartpole", overrides={"stepz": 1})
+    assert site.result_of(site.ending_of(scoring))["mean_return"] == toy["mean_return"]
+    played = site.result_of(site.ending_of(playing))
+    assert played["rollout"].startswith(f"{site.store}/_rollouts/asked-3000-")
+    assert len(open_store(played["rollout"]).names()) == 2 + 1
+    assert site.ending_of(mistaken)["message"] == "stepz: unknown key. Did you mean steps?"
+
+
+@slow
+def test_a_schedule_fires_never_overlaps_and_a_retry_resumes(site):
+    site.gate.order = "hold"
+    config = json.dumps(["corridor.yaml", "agent.kind=toy", f"env.kwargs.gate={site.gate.url}"])
+    site.deploy(f"nightly={{cron: '* * * * *', timezone: asia/tokyo, config: {config}}}")
+    try:
+        [first] = until(lambda: site.flow_runs("nightly"), "a firing")
+        time = datetime.fromisoformat(first["expected_start_time"]).astimezone(UTC)
+        name = f"nightly-{time:%Y%m%d-%H%M}00"
+        assert first["auto_scheduled"] and first["name"] == name
+        state = site.await_state(name, lambda state: state.checkpoints, "a checkpoint")
+        assert state.config["seed"] == int(f"{time:%Y%m%d%H%M}00")
+
+        only = {"flow_runs": {"state": {"name": {"any_": ["Skipped"]}}}}
+        skipped = until(lambda: site.post("flow_runs/filter", only), "a second firing")[0]
+        assert skipped["state"]["message"] == f"{name} is still running."
+    finally:
+        site.deploy("nightly.active=false")
+
+    os.kill(state.attempt.pid, signal.SIGKILL)
+    assert site.ending_of(first)["type"] == "CRASHED"
+    site.gate.order = "go"
+    retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # as the UI's button sends
+    site.post(f"flow_runs/{first['id']}/set_state", {"state": retry})
+    summary = site.result_of(site.ending_of(first))
+    assert (summary["run"], summary["status"], summary["exact"]) == (name, "completed", True)
+    logs = site.post("logs/filter", {"logs": {"flow_run_id": {"any_": [first["id"]]}}})
+    assert any(log["message"].startswith("Resuming from step") for log in logs)
+
+
+@slow
+def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
+    with Site(tmp_path, "127.0.0.1").running() as site:
+        site.enter(monkeypatch)
+        for pool in ("rollyard", "process"):
+            site.prefect("work-pool", "create", pool, "--type", "process")
+        template = ("--base-job-template", ROOT / "infra/kubernetes/pool.json")
+        site.prefect("work-pool", "create", "kubernetes", "--type", "kubernetes", *template)
+        site.prefect("deploy", "--all", cwd=ROOT)
+        deployed = {d["name"]: d for d in site.post("deployments/filter")}
+        assert deployed.keys() == {
+            *("pipeline", "nightly", "evaluate", "rollout", "process", "kubernetes")
+        }
+        assert all(not d["pull_steps"] and not d["path"] for d in deployed.values())
+        [nightly] = deployed["nightly"]["schedules"]
+        assert nightly["active"] and nightly["schedule"]["timezone"] == "UTC"
+
+        for pool in ("rollyard", "process"):
+            site.start_worker(pool)
+        site.await_workers("process")
+        small = {"steps": 3000, "rollout.videos": 0, "train.pool": "process"}
+        flow_run = site.submit(
+            "rollyard/pipeline", preset="cartpole", overrides=small, name="plain"
+        )
+        assert site.ending_of(flow_run)["type"] == "COMPLETED"
+        assert stored_run(site.store, "plain").state.status == "completed"
+
+
+@pytest.fixture
+def up(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (tmp_path / "project").mkdir()
+    options = ("--port", port, "--home", tmp_path / "home", "--json")
+    with pipelines.start("up", *options, cwd=tmp_path / "project") as process:
+        try:
+            yield process, json.loads(process.stdout.readline() or process.stderr.read())
+        finally:
+            process.kill()
+
+
+@slow
+def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(up, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is missing. On Debian: apt-get install chromium")
+    process, yard = up
+    home, store = tmp_path / "home", tmp_path / "project/runs"
+    password = (home / "password").read_text().strip()
+    assert {(home / name).stat().st_mode & 0o777 for name in ("password", "env")} == {0o600}
+    assert httpx.post(f"{yard['url']}/api/deployments/filter").status_code == 401
+    programs = psutil.Process(process.pid).children(recursive=True)
+    sockets = [s for program in programs for s in program.net_connections() if s.status == "LISTEN"]
+    assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page = browser.new_page(viewport={"width": 1280, "height": 1000})
+        page.set_default_timeout(60_000)
+        page.goto(yard["url"])
+        page.locator("input[type=password]").fill(password)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="Deployments").first.click()
+        page.get_by_role("link", name="pipeline", exact=True).click()
+        page.get_by_role("button", name="Run", exact=True).click()
+        page.get_by_text("Custom run").click()
+        page.screenshot(path=tmp_path / "form0.png")
+        (tmp_path / "form.html").write_text(page.content())
+        expect(page.get_by_text("nothing")).to_be_visible()
+
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 0
+    assert not any(is_alive(program.pid) for program in programs)
