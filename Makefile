@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt
+PYTEST = PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest
 
-.PHONY: demo test lint setup peers constraints
+.PHONY: demo test test-cluster lint setup peers constraints
 
 demo: .venv/.core
 	$(BIN)/rollyard run cartpole
 
 test: setup
-	PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+
+# With TEST_CLUSTER_IMAGE, the cluster is your kubeconfig's. Without, a private one is started.
+test-cluster: setup
+ifdef TEST_CLUSTER_IMAGE
+	$(PYTEST) tests/pools $(ARGS)
+else
+	.ci/with-cluster $(MAKE) test-cluster
+endif
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

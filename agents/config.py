@@ -1,7 +1,8 @@
 """What every agent's config offers, and how an agent is found by its kind."""
 
 import abc
-from importlib.metadata import entry_points
+import functools
+from importlib.metadata import EntryPoints, entry_points
 from typing import TYPE_CHECKING, Self
 
 from rollyard.core.config import Section
@@ -52,10 +53,15 @@ class AgentConfig(Section, abc.ABC):
         return None
 
 
+@functools.cache
+def _registered() -> EntryPoints:
+    return entry_points(group=ENTRY_POINT_GROUP)
+
+
 def agent_kinds() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+    return sorted(_registered().names)
 
 
 def agent_config_class(kind: str) -> type[AgentConfig]:
-    found: type[AgentConfig] = entry_points(group=ENTRY_POINT_GROUP)[kind].load()
+    found: type[AgentConfig] = _registered()[kind].load()
     return found

@@ -7,6 +7,8 @@ from pathlib import Path
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.placement import Placeable, Resources
+from rollyard.tasks.config.site import NightlyConfig, PoolConfig, SiteConfig
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Configuration
@@ -23,15 +25,24 @@ belongs to the run's identity; any other may change between attempts.
 - A file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB and 32 levels of nesting,
   also once its aliases are written out.
 """
+SITE = """
+# Keys of `deploy` and `up`
+
+These are read from files and overrides in the same way. [Deployments](deployments.md) has examples.
+"""
 
 
 def table(title: str, section: type[Section], learning: bool) -> Iterator[str]:
     yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
     for name, field in section.model_fields.items():
-        if field.description:
+        if field.description and (section is Placeable or name not in Placeable.model_fields):
             mark = " ●" if learning and HOUSEKEEPING not in field.metadata else ""
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            meaning = field.description.replace("|", r"\|")
+            default = (
+                "required"
+                if field.is_required()
+                else f"`{json.dumps(field.default, default=lambda _: {})}`"
+            )
+            meaning = " ".join(field.description.split()).replace("|", r"\|")
             yield f"| `{name}`{mark} | {default} | {meaning} |"
 
 
@@ -41,6 +52,16 @@ def page() -> str:
         title, section = ("agent: ppo", PPOConfig) if name == "agent" else (name, field.annotation)
         if isinstance(section, type) and issubclass(section, Section):
             lines += table(title, section, learning=HOUSEKEEPING not in field.metadata)
+        if name == "rollout":
+            lines += table("Each of those five steps", Placeable, learning=False)
+            lines += table("resources", Resources, learning=False)
+    lines.append(SITE.rstrip())
+    for title, section in [
+        ("Site", SiteConfig),
+        ("pools.NAME", PoolConfig),
+        ("nightly", NightlyConfig),
+    ]:
+        lines += table(title, section, learning=False)
     return "\n".join(lines) + "\n"
 
 

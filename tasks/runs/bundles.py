@@ -48,7 +48,7 @@ def names(bundle: bytes) -> list[str]:
 def import_paths() -> list[str]:
     """The working directory, and the folders in it that Python imports from, such as `src`."""
     root = Path.cwd()
-    paths = [root, *(Path(entry).resolve() for entry in sys.path)]
+    paths = [root, *(Path(entry).resolve() for entry in sys.path if Path(entry).is_dir())]
     inside = [path for path in paths if path.is_relative_to(root) and not is_installed(path)]
     return list(dict.fromkeys(str(path.relative_to(root)) for path in inside))
 

@@ -4,6 +4,14 @@ from tests.support import clusters
 from tests.support.sites import Site
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One test process starts the installation, and runs all that need it."""
+    for item in items:
+        if "installation" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("installation"))
+
+
 @pytest.fixture(scope="session")
 def installation(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("site"), clusters.HOST).running() as site:
