@@ -41,6 +41,8 @@ class Blueprint:
     pools: list[Pool]
     deployments: list[tuple[str, dict[str, Any]]]
     """Each with its flow's name, as arguments for Prefect's `create_deployment`."""
+    unsaid: set[str]
+    """The parameters and schedule fields that only have their defaults: deployed ones stay."""
 
 
 def blueprint(site: SiteConfig, store: Store) -> Blueprint:
@@ -51,7 +53,7 @@ def blueprint(site: SiteConfig, store: Store) -> Blueprint:
         raise InputError(f"{error} To send no code at all, add code=false.") from None
     if bundle and not any(name.endswith(".py") for name in bundles.names(bundle)):
         bundle = bundle if site.nightly.config else None  # which may name a data file
-    shared = {"store": store.uri, "code": sha256(bundle) if bundle else None}
+    shared = {"store": store.uri, "code": sha256(bundle) if bundle else ""}
     results = store / "_results"
 
     listed = yaml.safe_load((resources.files("rollyard.flows") / "prefect.yaml").read_bytes())
@@ -60,12 +62,20 @@ def blueprint(site: SiteConfig, store: Store) -> Blueprint:
     for name in sorted(site.pools.keys() - {entry["name"] for entry in steps}):
         pool = {**steps[0]["work_pool"], "name": name}
         entries.append({**steps[0], "name": name, "work_pool": pool})
+    nightly = site.nightly
+    said: dict[str, object] = {
+        "preset": nightly.config,
+        "overrides": nightly.config,
+        "code": bundle or not site.code,
+    }
+    said |= {"cron": nightly.cron, "timezone": nightly.timezone}
     return Blueprint(
         store,
         results,
         bundle,
         [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools],
         [_deployment(entry, shared, results, site.nightly) for entry in entries],
+        {key for key, value in said.items() if not value},
     )
 
 
@@ -87,7 +97,7 @@ def _deployment(
         storage = f"rollyard-store/{block_name(results)}"
         variables["env"]["PREFECT_RESULTS_DEFAULT_STORAGE_BLOCK"] = storage
     if "schedules" in entry and nightly.config:
-        parameters |= {"preset": None, "overrides": _nightly_config(nightly)}
+        parameters |= {"preset": "none", "overrides": _nightly_config(nightly)}
     return flow.name, {
         "name": entry["name"],
         "entrypoint": entry["entrypoint"],

@@ -13,9 +13,11 @@ from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import FlowRun, Log, State
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import temporary_settings
 from prefect.states import Cancelling
 
 from rollyard.flows.pools import lack_of_worker
+from rollyard.flows.server import IMPATIENCE
 
 logger = logging.getLogger(__name__)
 _PAGE = 200  # the most that a server gives by default
@@ -51,7 +53,7 @@ class Child:
 
     def submit(self, deployment: str, key: str, **options: Any) -> None:
         """With the same key, this finds the same flow run again."""
-        with self._asking():
+        with self._asking(), temporary_settings(IMPATIENCE):
             submitted: Any = run_deployment(deployment, timeout=0, idempotency_key=key, **options)
             self.id = str(submitted.id)
 
@@ -70,7 +72,7 @@ class Child:
                 self._relay_logs()
 
     def dismiss(self) -> None:
-        """Have its worker remove it, whether it is queued, pending or running."""
+        """Have its worker remove it. A Kubernetes worker does so only until it has started."""
         if self.id and not self.has_ended:
             with self._asking():
                 self._client.set_flow_run_state(UUID(self.id), Cancelling())
@@ -112,14 +114,14 @@ class Child:
         if log.name.startswith("rollyard"):
             logger.log(log.level, "[%s] %s", self._label, log.message)
         elif log.level >= logging.WARNING and log.name not in _ENGINE_LOGGERS:
-            self._complaint = log.message.strip().splitlines()[-1]
+            self._complaint = log.message.strip().rpartition("\n")[2]
             logger.warning("[%s] %s", self._label, self._complaint)
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.HTTPError, ObjectNotFound) as error:
+        except (httpx.HTTPError, ObjectNotFound, ValueError) as error:  # also a proxy's page
             if isinstance(error, ObjectNotFound):
                 trouble = "Its deployment is missing. Run `rollyard deploy`."
             elif isinstance(error, httpx.HTTPStatusError):

@@ -1,7 +1,7 @@
 """Claiming a run that may have jobs on pools."""
 
 from rollyard.flows import pools
-from rollyard.flows.supervisor import dismiss_unstarted
+from rollyard.flows.supervisor import dismiss
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.shipping import Ticket, bundle_for, run_of
@@ -24,9 +24,10 @@ def ready_bundle(plan: Plan) -> bytes | None:
 def claim_with_pools(
     plan: Plan, bundle: bytes | None, owner: str | None = None, queued: bool = False
 ) -> Ticket:
-    earlier = [] if plan.trial else plan.reopened().state.jobs
+    before = None if plan.trial else plan.reopened().state
     ticket = claim(plan, bundle, owner, queued)
-    if earlier:
-        kept = {order.id for order in run_of(ticket).state.jobs}
-        dismiss_unstarted([order for order in earlier if order.id not in kept])
+    if before and before.unstarted:
+        wanted = {order.flow_run for order in run_of(ticket).state.jobs}
+        wanted |= {before.queued_as} if before.owner == owner else set()
+        dismiss([flow_run for flow_run in before.unstarted if flow_run not in wanted])
     return ticket

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from pydantic_core import to_jsonable_python
 
@@ -27,12 +29,14 @@ class Change(NamedTuple):
     outcome: Outcome
 
 
-def deploy(blueprint: Blueprint) -> list[Change]:
+def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
     pools.require_server("Deploying")
     server.require_answer()
-    blueprint.store.probe()
     try:
         with get_client(sync_client=True) as client:
+            if not store_is_named:
+                _require_same_store(client, blueprint.store)
+            blueprint.store.probe()
             return [
                 *(Change("pool", pool.name, _pool(client, pool)) for pool in blueprint.pools),
                 Change(
@@ -40,7 +44,11 @@ def deploy(blueprint: Blueprint) -> list[Change]:
                 ),
                 *([_code(blueprint.store, blueprint.bundle)] if blueprint.bundle else []),
                 *(
-                    Change("deployment", f"{flow}/{spec['name']}", _deployment(client, flow, spec))
+                    Change(
+                        "deployment",
+                        f"{flow}/{spec['name']}",
+                        _deployment(client, flow, spec, blueprint.unsaid),
+                    )
                     for flow, spec in blueprint.deployments
                 ),
                 _automation(client),
@@ -90,17 +98,53 @@ def _code(store: Store, bundle: bytes) -> Change:
     return Change("code", name, "created")
 
 
-def _deployment(client: SyncPrefectClient, flow: str, spec: dict[str, Any]) -> Outcome:
+def _deployment(
+    client: SyncPrefectClient, flow: str, spec: dict[str, Any], unsaid: set[str]
+) -> Outcome:
     """Its version is a checksum of all that is asked for, so edits in the UI last until then."""
-    version = digest(to_jsonable_python(spec))[:12]
-    try:
-        found = client.read_deployment_by_name(f"{flow}/{spec['name']}")
-    except ObjectNotFound:
-        found = None
+    found = _deployed(client, f"{flow}/{spec['name']}")
+    if found:
+        spec = _keeping(unsaid, found, spec)
+    # Whether a schedule is active stays as it is unless it is given, and so is compared apart.
+    timing = [schedule.schedule for schedule in spec["schedules"]]
+    version = digest(to_jsonable_python(spec | {"schedules": timing}))[:12]
     if found and (found.version, found.work_pool_name) == (version, spec["work_pool_name"]):
-        return "unchanged"
+        active = {(schedule.slug, schedule.active) for schedule in found.schedules}
+        given = (s for s in spec["schedules"] if "active" in s.model_fields_set)
+        if all((schedule.slug, schedule.active) in active for schedule in given):
+            return "unchanged"
     client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
     return "updated" if found else "created"
+
+
+def _deployed(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        return None
+
+
+def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) -> dict[str, Any]:
+    if found.parameters.get("store") != spec["parameters"].get("store"):
+        unsaid = unsaid - {"code"}  # which lies in that store
+    parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unsaid}
+    deployed = {schedule.slug: schedule.schedule for schedule in found.schedules}
+    schedules = []
+    for wanted in spec["schedules"]:
+        if isinstance(old := deployed.get(wanted.slug), CronSchedule):
+            timing = wanted.schedule.model_copy(update=old.model_dump(include=unsaid))
+            wanted = wanted.model_copy(update={"schedule": timing})
+        schedules.append(wanted)
+    return spec | {"parameters": parameters, "schedules": schedules}
+
+
+def _require_same_store(client: SyncPrefectClient, store: Store) -> None:
+    found = _deployed(client, pools.PIPELINE)
+    if found and found.parameters.get("store", store.uri) != store.uri:
+        raise InputError(
+            f"The deployments use the store {found.parameters['store']}, and no store is named "
+            "here. Name that one with --store, or another to move them."
+        )
 
 
 def _automation(client: SyncPrefectClient) -> Change:

@@ -17,19 +17,25 @@ from rollyard.tasks.runs.shipping import Ticket
 if TYPE_CHECKING:
     Preset = enum.StrEnum
 else:
-    Preset = enum.StrEnum("Preset", {name: name for name in presets()})
+    Preset = enum.StrEnum("Preset", {name: name for name in ["none", *presets()]})
+NO_PRESET = Preset("none")
 
+# Text parameters default to "": the UI would show `str | None` as two tabs, with None chosen.
 deployable = flow(name="rollyard", persist_result=True, result_serializer="json")
+
+
+def _source(preset: Preset) -> Source:
+    return {} if preset == NO_PRESET else str(preset)
 
 
 @deployable
 @reporting
 def pipeline(
-    preset: Preset | None = None,
+    preset: Preset = NO_PRESET,
     overrides: dict[str, Any] = {},  # noqa: B006 (the form shows a default, and nothing changes it)
-    name: str | None = None,
-    store: str | None = None,
-    code: str | None = None,
+    name: str = "",
+    store: str = "",
+    code: str = "",
 ) -> Any:
     """Train a policy, keep its best snapshot, and score that on fresh episodes.
 
@@ -40,19 +46,17 @@ def pipeline(
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
-    return hosted.run(
-        [str(preset) if preset else {}, overrides], name or None, hosted.lasting_store(store), code
-    )
+    return hosted.run([_source(preset), overrides], name or None, hosted.lasting_store(store), code)
 
 
 @deployable
 @reporting
 def nightly(
-    preset: Preset | None = None,
+    preset: Preset = NO_PRESET,
     overrides: dict[str, Any] = {},  # noqa: B006
     prefix: str = "nightly",
-    store: str | None = None,
-    code: str | None = None,
+    store: str = "",
+    code: str = "",
 ) -> Any:
     """A new run at each firing, named and seeded from its scheduled time. A retry resumes it.
 
@@ -65,7 +69,7 @@ def nightly(
     """
     opened = hosted.lasting_store(store)
     name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
-    sources: list[Source] = [str(preset) if preset else {}, overrides, {"seed": seed}]
+    sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
     return firings.skip_if_busy(opened, prefix, name) or hosted.run(sources, name, opened, code)
 
 
@@ -76,8 +80,8 @@ def evaluate(
     episodes: int | None = None,
     seed: int | None = None,
     overrides: list[str] = [],  # noqa: B006
-    store: str | None = None,
-    code: str | None = None,
+    store: str = "",
+    code: str = "",
 ) -> Any:
     """Score an existing snapshot.
 
@@ -106,8 +110,8 @@ def rollout(
     videos: int | None = None,
     seed: int | None = None,
     overrides: list[str] = [],  # noqa: B006
-    store: str | None = None,
-    code: str | None = None,
+    store: str = "",
+    code: str = "",
 ) -> Any:
     """Play an existing snapshot, saving every step and some videos in the store's `_rollouts`.
 

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from rollyard.core.errors import RollyardError
+from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import pools, server
 from rollyard.flows.children import Child
 from rollyard.flows.claims import claim_with_pools, require_pools
@@ -30,8 +30,9 @@ def detach(plan: Plan) -> None:
     with server.impatient_client() as client:
         child = Child(client, "parent")
         parameters: dict[str, object] = {"name": run.name, "store": plan.store.uri}
-        parameters |= {"preset": None, "overrides": {}, "code": None}  # not the deployment's
+        parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
         child.submit(pools.PIPELINE, owner, flow_run_name=run.name, parameters=parameters)
+        run.update(lambda s: s.but(queued_as=child.id) if s.attempt.id == ticket["attempt"] else s)
         while run.state.status == "queued" and time.monotonic() < deadline:
             if child.has_ended:
                 state, subject = child.state, "Handing the run over"
@@ -44,4 +45,6 @@ def detach(plan: Plan) -> None:
             run.log.refresh()
     if run.state.status == "queued":
         logger.warning("It is handed over, but has not started yet. %s", child.cause())
+    elif run.state.status == "failed":
+        raise (InputError if run.state.bad_input else RollyardError)(run.state.error)
     logger.info("%s no longer needs this machine. Follow it with `rollyard show`.", run.name)

@@ -37,8 +37,11 @@ def reporting(body: Callable[P, Any]) -> Callable[P, Any]:
         logging.getLogger("rollyard").setLevel(logging.INFO)
         with logging_to_prefect():
             try:
-                return body(*arguments, **options)
+                result = body(*arguments, **options)
             except RollyardError as error:
-                return state_for(error)
+                result = state_for(error)
+        if isinstance(result, State):  # the engine would go on to log it as a traceback
+            logging.getLogger("prefect.flow_runs").addFilter(lambda record: not record.exc_info)
+        return result
 
     return reported

@@ -1,6 +1,7 @@
 """What a deployment's flow does on a pool, far from the user's folder and terminal."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from prefect import states
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 
-from rollyard.core.errors import Cancelled, InputError, Interrupted
+from rollyard.core.errors import Cancelled, InputError, Interrupted, Revoked
 from rollyard.core.libraries import importing
 from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.claims import claim_with_pools, require_pools
@@ -23,12 +24,13 @@ from rollyard.tasks.config.model import MOST_EPISODES
 from rollyard.tasks.config.sources import Source
 from rollyard.tasks.job import open_job
 from rollyard.tasks.playback import Playback, open_playback
+from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.record import sha256
 from rollyard.tasks.runs import admission, bundles, shipping
 from rollyard.tasks.runs.names import Names, check_name
 from rollyard.tasks.runs.requests import requested_config
 from rollyard.tasks.runs.summary import summarize
-from rollyard.tasks.runs.tenure import take_order
+from rollyard.tasks.runs.tenure import ended_by, take_order
 
 logger = logging.getLogger(__name__)
 DEPLOYED_CODE = "_code"
@@ -47,13 +49,14 @@ def job(ticket: shipping.Ticket) -> None:
         heeding_the_button(job),
     ):
         with importing():
-            shipping.require_same_environment(job.run)
+            doubts = shipping.require_same_environment(job.run, "prefill" in job.steps)
             if "train" in job.steps:
                 job.config.agent.preload()
+        job.record(lambda state: state.but(inexact=job.inexact_with(*doubts)))
         walk(job)
 
 
-def run(sources: Sequence[Source], name: str | None, store: Store, code: str | None) -> Any:
+def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
     """Be a run's parent. Returns its summary, or the state that has it started again."""
     context = FlowRunContext.get()
     assert context and context.flow_run
@@ -63,35 +66,50 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str | N
         lack = f"This pool sees no run {name} in {store.uri}. " if name else ""
         raise InputError(f"{lack}Choose a preset, or give env.id, agent.kind and steps.")
     is_ours = existing is not None and existing.state.owner == owner
-    if existing and is_ours and existing.state.status == "queued":
-        shipping.require_release(existing.state.release)
-    own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
-    bundle = own or _deployed_bundle(store, code)
+    try:
+        if existing and is_ours and existing.state.status == "queued":
+            shipping.require_release(existing.state.release)
+        own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
+        bundle = own or _deployed_bundle(store, code)
+        with bundles.working_in(bundle):
+            plan = admission.plan(requested_config(sources, name, store), store, name, False, False)
+            with get_client(sync_client=True) as client:
+                client.set_flow_run_name(context.flow_run.id, plan.run.name)
+            return _carry_out(plan, bundle, owner)
+    except Exception as error:
+        if existing and is_ours:  # or a detached run would stay queued
+            existing.update(functools.partial(_unqueued, owner, error))
+        raise
 
-    with bundles.working_in(bundle):
-        plan = admission.plan(requested_config(sources, name, store), store, name, False, False)
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_name(context.flow_run.id, plan.run.name)
-        if plan.finished:
-            logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
-        else:
-            require_pools(plan)
-            if plan.trains_here:
-                with importing():
-                    plan.config.agent.preload()
-            try:
-                with logging_prints(plan.config.env):
-                    conduct(claim_with_pools(plan, bundle, owner))
-            except Interrupted as error:
-                if isinstance(error, Cancelled):
-                    raise
-                return states.AwaitingRetry(message=f"{error} It resumes where it has saved.")
+
+def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> Any:
+    for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
+        if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
+            raise Revoked
+    if plan.finished:
+        logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
+    else:
+        require_pools(plan)
+        if plan.trains_here:
+            with importing():
+                plan.config.agent.preload()
+        try:
+            with logging_prints(plan.config.env):
+                conduct(claim_with_pools(plan, bundle, owner))
+        except Interrupted as error:
+            if isinstance(error, Cancelled):
+                raise
+            return states.AwaitingRetry(message=f"{error} It resumes where it has saved.")
     return summarize(plan.reopened()).model_dump(mode="json")
+
+
+def _unqueued(owner: str, error: Exception, state: Entry) -> Entry:
+    return ended_by(state, error) if (state.owner, state.status) == (owner, "queued") else state
 
 
 @contextlib.contextmanager
 def playback(
-    ref: str, store: Store, overrides: Sequence[str], seed: int | None, code: str | None
+    ref: str, store: Store, overrides: Sequence[str], seed: int | None, code: str
 ) -> Iterator[Playback]:
     own = None if "/" in ref else shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
     with (
@@ -101,9 +119,9 @@ def playback(
         yield opened
 
 
-def lasting_store(uri: str | None) -> Store:
+def lasting_store(uri: str) -> Store:
     """A job's working directory is thrown away, and a volume may not have been mounted."""
-    uri = uri or os.environ.get("ROLLYARD_STORE")
+    uri = uri or os.environ.get("ROLLYARD_STORE", "")
     if not uri:
         raise InputError("No store is named. Give `store`, or set ROLLYARD_STORE for the worker.")
     store = open_store(uri)
@@ -124,7 +142,7 @@ def require_ranges(**given: int | None) -> None:
         raise InputError(f"episodes: must be at most {MOST_EPISODES:,}.")
 
 
-def _deployed_bundle(store: Store, code: str | None) -> bytes | None:
+def _deployed_bundle(store: Store, code: str) -> bytes | None:
     if not code:
         return None
     bundle = (store / DEPLOYED_CODE).read(f"{code}.zip")

@@ -89,6 +89,13 @@ def _deployed_pool(client: SyncPrefectClient, name: str) -> WorkPool:
 
 
 def _require_fit(pool: WorkPool, placement: Placement) -> None:
+    variables = pool.base_job_template.get("job_configuration", {}).get("env")
+    if pool.type == "kubernetes" and "PREFECT_API_AUTH_STRING" not in str(variables):
+        logger.warning(
+            "%s has Prefect's own job template, which may copy its worker's password into every "
+            "Job, and kills a deleted pod before it saves. Define it with `rollyard deploy`.",
+            pool.name,
+        )
     known = pool.base_job_template.get("variables", {}).get("properties", {})
     unknown = [name for name in job_variables(placement.resources) if name not in known]
     keys = ", ".join(f"{placement.steps[0]}.resources.{name}" for name in unknown)
@@ -97,5 +104,5 @@ def _require_fit(pool: WorkPool, placement: Placement) -> None:
     elif unknown:
         raise InputError(
             f"{keys}: the job template of the pool {pool.name} has no such variable. Remove the "
-            f"key, or give the pool Rollyard's template: rollyard deploy pools.{pool.name}.type=..."
+            "key, or define the pool with a `type` for `rollyard deploy`, which replaces it."
         )

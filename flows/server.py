@@ -17,6 +17,8 @@ from rollyard.flows import temporary_server
 
 HEARTBEAT = 30
 """Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
+IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
+"""One retry gets past a busy SQLite database."""
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)
@@ -26,13 +28,13 @@ class _ImpatientClient(SyncPrefectClient):
     """How often to retry is not an argument, but a setting that each request looks up."""
 
     @functools.cached_property
-    def _no_retries(self) -> SettingsContext:
+    def _impatience(self) -> SettingsContext:
         context = get_settings_context()
-        changed = context.settings.copy_with_update({settings.PREFECT_CLIENT_MAX_RETRIES: 0})
+        changed = context.settings.copy_with_update(IMPATIENCE)
         return SettingsContext(profile=context.profile, settings=changed)
 
     def request(self, *arguments: Any, **options: Any) -> httpx.Response:
-        with self._no_retries.model_copy():
+        with self._impatience.model_copy():
             return super().request(*arguments, **options)
 
 

@@ -33,13 +33,16 @@ _SILENCE_OF_THE_DEAD = 3 * PULSE_SECONDS
 @dataclass
 class _Watch:
     child: Child
-    waiting: Silence = field(default_factory=Silence)
+    submitted: float | None = None
+    """When this parent began to wait for the job's start."""
+    is_inherited: bool = False
     silence: Silence = field(default_factory=Silence)
     shown: list[Progress] = field(default_factory=list)
 
     @property
     def is_dead(self) -> bool:
-        return self.child.has_ended and self.silence.seconds >= _SILENCE_OF_THE_DEAD
+        state = self.child.state
+        return bool(state and state.is_final()) and self.silence.seconds >= _SILENCE_OF_THE_DEAD
 
 
 class Supervisor:
@@ -74,51 +77,51 @@ class Supervisor:
     def see_off(self) -> None:
         """Once the run has ended, wait for every job to leave, and remove those that do not."""
         run, deadline = self._run, time.monotonic() + STOP_SECONDS
-        while not run.state.is_live and run.state.attempt.id == self._attempt:
-            present = [order for order in run.state.jobs if self._is_present(order)]
-            for order in present:
-                if not order.attempt or time.monotonic() > deadline:
-                    self._watch(order).child.dismiss()
-            if time.monotonic() > deadline or not any(order.attempt for order in present):
-                return
+        if run.state.is_live or run.state.attempt.id != self._attempt:
+            return  # the jobs go on, for another parent
+        while any(map(self._is_leaving, run.state.jobs)) and time.monotonic() < deadline:
             time.sleep(0.25)
             run.log.refresh()
+        for order in run.state.jobs:
+            if not order.attempt or order.attempt.ending is None:
+                self._watch(order).child.dismiss()
 
-    def _is_present(self, order: Order) -> bool:
-        if not order.flow_run and order.id not in self._watches:
+    def _is_leaving(self, order: Order) -> bool:
+        if order.attempt is None:
             return False
         watch = self._listen(order)
-        if order.attempt and order.attempt.ending is None:
+        if order.attempt.ending is None:
             return not watch.is_dead and watch.silence.seconds < self._rules.silence_seconds
         # With the server away, there are no last log lines to wait for either.
-        return not watch.child.has_ended and (watch.child.is_known or not order.attempt)
+        return not watch.child.has_ended and watch.child.is_known
 
     def _look_after(self, order: Order) -> None:
         watch = self._listen(order)
         child, state = watch.child, watch.child.state
-        if is_cancelled(state):
-            raise Cancelled
         if order.attempt is None:
+            if is_cancelled(state) and not watch.is_inherited:  # a started job sees that itself
+                raise Cancelled
             if state and state.is_failed():
                 self._run.log.refresh()
                 if order in self._run.state.jobs:  # or it had started, and has said why itself
                     raise error_for(state, order.title)
-            elif state and state.is_final():
+            elif state and (state.is_final() or state.is_cancelling()):
                 self._replace(order, child.cause())
             else:
                 self._start(order, watch)
         elif order.attempt.ending is not None:
             self._replace(order, order.attempt.ending)
-        elif child.id and watch.is_dead:
+        elif watch.is_dead:
             self._replace(order, child.cause())
         elif watch.silence.seconds >= self._rules.silence_seconds:
             self._replace(order, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
 
     def _listen(self, order: Order) -> _Watch:
         watch = self._watch(order)
-        if not watch.child.has_ended or not watch.is_dead:
-            watch.child.poll()
-        if order.attempt and not watch.is_dead:
+        if watch.is_dead:
+            return watch
+        watch.child.poll()
+        if order.attempt:
             pulse = read_pulse(self._run.folder, order.attempt.id)
             watch.silence.hear(pulse)
             for progress in pulse.progress if pulse else []:
@@ -129,7 +132,8 @@ class Supervisor:
 
     def _start(self, order: Order, watch: _Watch) -> None:
         run, child = self._run, watch.child
-        if watch.waiting.hear(None) > self._rules.start_seconds:
+        watch.submitted = watch.submitted or time.monotonic()
+        if time.monotonic() - watch.submitted > self._rules.start_seconds:
             raise RollyardError(
                 f"{order.title} did not start within {self._rules.start_seconds:g} s "
                 f"(jobs.start_seconds). {child.cause()}"
@@ -167,7 +171,8 @@ class Supervisor:
 
     def _watch(self, order: Order) -> _Watch:
         if order.id not in self._watches:
-            self._watches[order.id] = _Watch(Child(self._client, order.pool, order.flow_run))
+            child = Child(self._client, order.pool, order.flow_run)
+            self._watches[order.id] = _Watch(child, is_inherited=order.flow_run is not None)
         return self._watches[order.id]
 
     def _record(self, change: Callable[[Entry], Entry]) -> None:
@@ -193,10 +198,9 @@ def supervising(run: Run, attempt: str) -> Iterator[None]:
                 supervisor.see_off()
 
 
-def dismiss_unstarted(orders: list[Order]) -> None:
-    """A job that has started reads its dismissal in the store. A pending pod never would."""
-    waiting = [order for order in orders if order.flow_run and not order.attempt]
-    if waiting and has_own_server():
+def dismiss(flow_runs: list[str]) -> None:
+    """For those that have not started: a pending pod cannot read its dismissal in the store."""
+    if flow_runs and has_own_server():
         with impatient_client() as client:
-            for order in waiting:
-                Child(client, order.pool, order.flow_run).dismiss()
+            for flow_run in flow_runs:
+                Child(client, "cancel", flow_run).dismiss()

@@ -5,10 +5,7 @@ import fcntl
 import os
 import secrets
 import shlex
-import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,14 +16,12 @@ import httpx
 from prefect import settings
 from prefect.client.orchestration import get_client
 
-from rollyard.core.errors import InputError, RollyardError
+from rollyard.core.errors import InputError
 from rollyard.core.libraries import TELEMETRY
 from rollyard.flows import pools, server
 from rollyard.flows.blueprint import Blueprint
 from rollyard.flows.deploy import Change, deploy
-from rollyard.tasks.runs.cancellation import STOP_SECONDS
-
-_START_SECONDS = 300
+from rollyard.flows.programs import Program, await_ready
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Yard:
     variables_file: Path
     changes: list[Change]
     workers: list[str]
-    programs: "list[_Program]"
+    programs: list[Program]
 
     def wait(self) -> None:
         """Until a signal comes, or a program ends."""
@@ -44,36 +39,6 @@ class Yard:
             for program in self.programs:
                 program.require_alive()
             time.sleep(1)
-
-
-class _Program:
-    def __init__(self, name: str, arguments: list[str], home: Path, env: dict[str, str]) -> None:
-        self._name, self._log = name, home / f"{name}.log"
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                # The kernel ends it if this process is killed. Ctrl-C does not reach its session.
-                ["setpriv", "--pdeathsig", "TERM", sys.executable, "-m", "prefect", *arguments],
-                cwd=home,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def require_alive(self) -> None:
-        if self._process.poll() is not None:
-            raise RollyardError(f"The {self._name} has stopped. Its log is {self._log}.")
-
-    def interrupt(self) -> None:
-        self._process.send_signal(signal.SIGINT)
-
-    def await_end(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(STOP_SECONDS + 10)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
 
 
 @contextlib.contextmanager
@@ -94,9 +59,13 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
         env = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")} | shared
         env |= {name: os.environ[name] for name in TELEMETRY} | {"PREFECT_HOME": str(home)}
 
-        def start(programs: dict[str, list[str]], variables: dict[str, str]) -> list[_Program]:
-            started = [_Program(k, v, home, env | variables) for k, v in programs.items()]
-            for action in (_Program.await_end, _Program.interrupt):  # undone last to first
+        def start(
+            programs: dict[str, list[str]],
+            variables: dict[str, str],
+            stop: Callable[[Program], None],
+        ) -> list[Program]:
+            started = [Program(k, v, home, env | variables) for k, v in programs.items()]
+            for action in (Program.await_end, stop):  # undone last to first
                 for program in started:
                     stack.callback(action, program)
             return started
@@ -109,8 +78,9 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
                 "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
                 "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             },
+            Program.interrupt,
         )
-        _await(lambda: httpx.get(f"{url}/api/health").is_success, [api])
+        await_ready(lambda: httpx.get(f"{url}/api/health").is_success, [api])
         updates: dict[Any, Any] = {
             settings.PREFECT_API_URL: shared["PREFECT_API_URL"],
             settings.PREFECT_API_AUTH_STRING: password,
@@ -125,8 +95,11 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
             workers = start(
                 {f"worker-{p.name}": ["worker", "start", "--pool", p.name] for p in local},
                 {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_ENABLE_CANCELLATION": "true"},
+                Program.drain,
             )
-            _await(lambda: not any(pools.lack_of_worker(client, pool) for pool in local), workers)
+            await_ready(
+                lambda: not any(pools.lack_of_worker(client, pool) for pool in local), workers
+            )
         names = [pool.name for pool in local]
         yield Yard(url, password, home / "env", changes, names, [api, *workers])
 
@@ -143,6 +116,7 @@ def _occupying(home: Path) -> Iterator[str]:
             raise InputError(f"`rollyard up` is running in {home}. Give another --home.") from None
         except OSError as error:
             raise InputError(f"--home: cannot use {home}: {error.strerror}.") from None
+        (home / ".gitignore").write_text("*\n")  # so it never travels with a project's code
         file = home / "password"
         if not file.exists() or not file.read_text().strip():
             _write_private(file, f"rollyard:{secrets.token_urlsafe(18)}\n")
@@ -161,15 +135,3 @@ def _require_free(port: int) -> None:
         raise InputError(
             f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}."
         ) from None
-
-
-def _await(is_ready: Callable[[], bool], programs: list[_Program]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while time.monotonic() < deadline:
-        for program in programs:
-            program.require_alive()
-        with contextlib.suppress(httpx.HTTPError):
-            if is_ready():
-                return
-        time.sleep(0.25)
-    raise RollyardError(f"Prefect did not come up in {_START_SECONDS} s. See the logs in --home.")

@@ -39,7 +39,7 @@ class Job:
         self.steps = order.steps if order else [step for step in STEPS if step not in placed]
         self.spaces = Spaces.from_description(run.birth.manifest.spaces)
         self.watchdog = watchdog
-        self.lookout = Lookout(run.reopened(patience=0), attempt)
+        self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
         self.resources = resources
         """What is entered here is closed when the job ends."""
         self.checkpoint: Stored[Checkpoint] | None = None
@@ -70,6 +70,11 @@ class Job:
             return changed.with_order(order, failures=0) if order and changed != state else changed
 
         self.run.update(as_holder)
+
+    def note_progress(self) -> None:
+        """For work that is committed outside the log: it earns the job its retries back."""
+        if (order := self.run.state.order_of(self.attempt)) and order.failures:
+            self.record(lambda state: state.with_order(order, failures=0))
 
     def warm(self, build: Callable[["Job"], T]) -> T:
         """`build(job)`, made once: a compiled trainer and open environments outlast a round."""

@@ -5,13 +5,18 @@ from rollyard.tasks.progress import Progress
 from rollyard.tasks.records.pulses import write_pulse
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.tenure import require_going_on
+from rollyard.tasks.watchdog import Watchdog
+
+_SECONDS_TO_LEAVE = 12
 
 
 class Lookout:
     """`look` is called from a thread of its own, and so has a `Run` of its own."""
 
-    def __init__(self, run: Run, attempt: str) -> None:
+    def __init__(self, run: Run, attempt: str, watchdog: Watchdog, is_on_a_pool: bool) -> None:
+        self._watchdog = watchdog
         self._run = run
+        self._is_on_a_pool = is_on_a_pool
         self._attempt = attempt
         self._progress: dict[str, Progress] = {}
         self.ending: RollyardError | None = None
@@ -28,5 +33,7 @@ class Lookout:
             require_going_on(run, self._attempt)
         except RollyardError as error:
             self.ending = error
+            if self._is_on_a_pool:  # nobody could stop a stuck pod
+                self._watchdog.hurry(_SECONDS_TO_LEAVE)
         if state.jobs or state.owner:  # otherwise nobody listens
             write_pulse(run.folder, self._attempt, list(self._progress.values()))

@@ -83,6 +83,10 @@ class Training:
         return Progress("train", self.collector.step, self._job.config.steps, recent, speed)
 
     def save(self, ends_round: bool) -> Stored[Checkpoint]:
+        with self._job.watchdog.saving():
+            return self._save(ends_round)
+
+    def _save(self, ends_round: bool) -> Stored[Checkpoint]:
         job, collector = self._job, self.collector
         state = {"trainer": self._trainer.state(), "experience": collector.state()}
         contents = {

@@ -1,8 +1,10 @@
 """Ending work that has stopped making progress."""
 
+import contextlib
 import faulthandler
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -23,6 +25,9 @@ class Watchdog:
         self.activity = activity
         self._seconds = seconds
         self._interval = min(1, seconds / 4)
+        self._hurried = seconds
+        self._is_saving = False
+        self._armed_for = seconds
         self._idle = 0.0
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -31,6 +36,23 @@ class Watchdog:
 
     def beat(self) -> None:
         self._idle = 0
+
+    def hurry(self, seconds: float) -> None:
+        """From now on, allow no more than this, except while `saving`."""
+        self._hurried = min(seconds, self._seconds)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        self._is_saving = True
+        try:
+            yield
+        finally:
+            self._is_saving = False
+            self.beat()
+
+    @property
+    def _limit(self) -> float:
+        return self._seconds if self._is_saving else self._hurried
 
     def __enter__(self) -> Self:
         if self._can_raise:
@@ -49,10 +71,12 @@ class Watchdog:
     def _watch(self) -> None:
         raised = False
         while not self._over.wait(self._interval):
+            if self._limit != self._armed_for:
+                self._idle = 0
             if self._idle == 0:
                 self._arm_last_resort()
             self._idle += self._interval
-            if self._idle > self._seconds and not raised:
+            if self._idle > self._limit and not raised:
                 raised = True
                 faulthandler.dump_traceback(_STDERR)
                 if self._can_raise:
@@ -60,11 +84,12 @@ class Watchdog:
 
     def _arm_last_resort(self) -> None:
         """This timer runs in C, so it fires even if a hung library holds the interpreter's lock."""
-        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS, exit=True, file=_STDERR)
+        self._armed_for = self._limit
+        faulthandler.dump_traceback_later(self._limit + _GRACE_SECONDS, exit=True, file=_STDERR)
 
     def _raise(self, _number: int, frame: FrameType | None) -> None:
         place = f" in {frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
         raise StallError(
-            f"{self.activity} made no progress for {self._seconds:g} s{place}; the stacks are "
+            f"{self.activity} made no progress for {self._limit:g} s{place}; the stacks are "
             "above. If it is only slow, raise stall_seconds."
         )

@@ -28,7 +28,8 @@ spec:
           envFrom:
             - configMapRef: {name: rollyard-worker}
           env:
-            - {name: HOME, value: /tmp}
+            - {name: HOME, value: /scratch}
+            - {name: TMPDIR, value: /scratch}
             - {name: USER, value: rollyard}
             - {name: DO_NOT_TRACK, value: "1"}
             - {name: PREFECT_WORKER_QUERY_SECONDS, value: "2"}
@@ -41,7 +42,7 @@ spec:
             - name: PREFECT_API_KEY
               valueFrom: {secretKeyRef: {name: rollyard, key: PREFECT_API_KEY, optional: true}}
           volumeMounts:
-            - {name: scratch, mountPath: /tmp}
+            - {name: scratch, mountPath: /scratch}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,10 +31,10 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
         cancellation.cancel(run)
         if run.state.status != "cancelled":
             logger.info("%s is not running, so there is nothing to cancel.", name)
-        elif any(order.flow_run and not order.attempt for order in run.state.jobs):
-            from rollyard.flows.supervisor import dismiss_unstarted
+        elif run.state.unstarted:
+            from rollyard.flows.supervisor import dismiss
 
-            dismiss_unstarted(run.state.jobs)
+            dismiss(run.state.unstarted)
         for attempt in cancellation.await_stop(run):
             logger.warning(
                 "Process %d on %s has not confirmed. If it is alive, it stops when it next can.",
@@ -74,7 +75,8 @@ def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> Non
         from rollyard.cli import views
         from rollyard.flows.deploy import deploy
 
-        terminal.result(*views.deployed(deploy(blueprint)))
+        is_named = bool(store or os.environ.get("ROLLYARD_STORE"))
+        terminal.result(*views.deployed(deploy(blueprint, store_is_named=is_named)))
 
 
 def up(

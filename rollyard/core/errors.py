@@ -68,6 +68,13 @@ class Cancelled(Interrupted):
         return "The run was cancelled."
 
 
+class Revoked(Cancelled):
+    """A flow run has come to work on a run that is no longer its own."""
+
+    def __str__(self) -> str:
+        return "The run was cancelled, or taken over. To resume it, start a new run with its name."
+
+
 def may_pass(error: BaseException) -> bool:
     """Whether the same work may succeed when it is tried again."""
     passing = Interrupted | KeyboardInterrupt | StallError | StoreError

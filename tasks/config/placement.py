@@ -58,7 +58,7 @@ class Resources(Section):
 
     @staticmethod
     def _toleration(given: dict[str, Any]) -> dict[str, Any]:
-        for key in sorted(given.keys() - set(_TOLERATION_KEYS)):
+        for key in sorted(set(map(str, given)) - set(_TOLERATION_KEYS)):
             raise ValueError(f"unknown key {key}. {suggest(key, _TOLERATION_KEYS).rstrip('.')}")
         return {key: as_text(value) if key == "value" else value for key, value in given.items()}
 

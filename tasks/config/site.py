@@ -10,7 +10,11 @@ from rollyard.core.config import Section
 from rollyard.core.errors import suggest
 from rollyard.tasks.config.placement import POOL_NAME, as_text
 
-_CREDENTIAL = re.compile(r"SECRET|PASSWORD|TOKEN$|_KEY$|KEY_ID$|AUTH_STRING", re.IGNORECASE)
+_CREDENTIAL = re.compile(
+    r"SECRET|PASSW|TOKEN(?![A-Z])|(_|API)KEY(_ID)?$|AUTH_STRING", re.IGNORECASE
+)
+_ONLY_ITS_PLACE = re.compile(r"_(DIR|FILE|PATH|NAME)$", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 
 
 class PoolConfig(Section):
@@ -31,9 +35,14 @@ class PoolConfig(Section):
     def _no_credentials(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name in filter(_CREDENTIAL.search, given):
-            raise ValueError(f"{name} looks like a credential. Give it to the worker, or a Secret")
-        return {name: as_text(value) for name, value in given.items()}
+        variables = {str(name): as_text(value) for name, value in given.items()}
+        for name, value in variables.items():
+            is_named_so = _CREDENTIAL.search(name) and not _ONLY_ITS_PLACE.search(name)
+            if is_named_so or _URL_WITH_PASSWORD.search(str(value)):
+                raise ValueError(
+                    f"{name} looks like a credential. Give it to the worker, or a Secret"
+                )
+        return variables
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -48,13 +57,13 @@ class PoolConfig(Section):
 
 class NightlyConfig(Section):
     config: tuple[str | dict[str, JsonValue], ...] | None = None
-    """What it trains, as for `rollyard run`: presets, files and overrides. By default, cartpole."""
+    """What it trains, as for `rollyard run`: presets, files and overrides. At first, cartpole."""
     cron: str | None = None
-    """When it fires. By default, `0 2 * * *`."""
+    """When it fires. At first, `0 2 * * *`."""
     timezone: str | None = None
-    """An IANA name, such as `Europe/Oslo`. By default, UTC."""
+    """An IANA name, such as `Europe/Oslo`. At first, UTC."""
     active: bool | None = None
-    """Whether it fires. By default it does, unless it was switched off in the UI."""
+    """Whether it fires. At first it does."""
 
     @field_validator("config", mode="before")
     @classmethod
@@ -81,10 +90,10 @@ class SiteConfig(Section):
     def _pool_names(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name in given:
+        for name in map(str, given):
             if not re.fullmatch(POOL_NAME, name) or name.lower().startswith("prefect"):
                 raise ValueError(
                     f"{name!r} cannot be a pool's name. Use letters, digits, '.', '_' and '-', "
                     "and do not start with `prefect`"
                 )
-        return {name: {} if pool is None else pool for name, pool in given.items()}
+        return {str(name): {} if pool is None else pool for name, pool in given.items()}

@@ -107,8 +107,10 @@ class Entry(Record):
     release: str | None = None
     owner: str | None = None
     """Names the deployment's flow run that is, or is to be, the parent."""
+    queued_as: str | None = None
+    """That flow run's id, until it starts."""
     revoked: list[str] = []
-    """Owners that were cancelled, and may not come back."""
+    """Owners that were cancelled or replaced, and may not come back."""
 
     @property
     def is_live(self) -> bool:
@@ -118,6 +120,12 @@ class Entry(Record):
     def attempts(self) -> list[Attempt]:
         """Those that may commit."""
         return [self.attempt, *(order.attempt for order in self.jobs if order.attempt)]
+
+    @property
+    def unstarted(self) -> list[str]:
+        """Flow runs that are submitted, and have not taken their work up."""
+        waiting = (order.flow_run for order in self.jobs if not order.attempt)
+        return list(filter(None, [self.queued_as, *waiting]))
 
     def with_order(self, order: Order, /, **changes: Any) -> Self:
         return self.but(jobs=[o.but(**changes) if o.id == order.id else o for o in self.jobs])

@@ -31,7 +31,11 @@ def pack(store: Store) -> bytes:
     root, buffer = Path.cwd(), io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.comment = json.dumps({"import_paths": import_paths()}).encode()
-        for name in _within_limits(root, _files(root, store)):
+        listed = _within_limits(root, _files(root, store))
+        sent = {root / name for name in listed}
+        for name in listed:
+            if (root / name).resolve() not in sent:  # a link to what must stay behind
+                continue
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o755 if os.access(root / name, os.X_OK) else 0o644) << 16
             try:

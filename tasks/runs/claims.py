@@ -1,6 +1,6 @@
 """Becoming a run's parent."""
 
-from rollyard.core.errors import Cancelled
+from rollyard.core.errors import Revoked
 from rollyard.tasks.records.log import Attempt, Entry, Order, Round, new_id
 from rollyard.tasks.runs import bundles, provenance, resumption
 from rollyard.tasks.runs.admission import Plan
@@ -24,12 +24,19 @@ def claim(
 
     def take_over(before: Entry) -> Entry:
         if owner in before.revoked:
-            raise Cancelled
+            raise Revoked
         state = resumption.resumed_state(run, plan.config, plan.code, plan.accept_changes)
         state = state.but(release=provenance.release())
         if not (before.is_live and orders and before.jobs and state == before):
             state = _restarted(state).but(jobs=orders, bundle=sent)
-        return state.but(status="queued" if queued else "running", attempt=attempt, owner=owner)
+        replaced = {before.owner} - {owner, None, *before.revoked}
+        return state.but(
+            status="queued" if queued else "running",
+            attempt=attempt,
+            owner=owner,
+            queued_as=None,
+            revoked=[*before.revoked, *replaced],
+        )
 
     extensions = run.state.extensions
     run.update(take_over)

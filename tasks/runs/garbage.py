@@ -1,18 +1,17 @@
 """Finding and removing the files that nothing refers to. What Rollyard did not write is left."""
 
-import logging
 import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
 from rollyard.tasks.records.manifests import Chunk, Prefill, Rollout, Snapshot
-from rollyard.tasks.records.record import Manifest, find
+from rollyard.tasks.records.record import Manifest, find, now
 from rollyard.tasks.runs.run import Run
 
-logger = logging.getLogger(__name__)
 _PART = re.compile(r"(.*/)?\.[0-9a-f]{32}\.part")
 _PROBE = re.compile(r"_probe-[0-9a-f]{32}")
 _TAG = r"\d{12}-[0-9a-f]{8}"
@@ -59,6 +58,10 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep
                 run.log.read(max(run.log.slots()))  # a damaged head may have named more
             if state.is_live:
                 sweep.skipped[run.name] = f"It is {state.status}. If it has died, cancel it first."
+                continue
+            is_recent = now() - state.time < timedelta(hours=1) and state.status != "completed"
+            if is_recent and any(attempt.may_be_alive() for attempt in state.attempts):
+                sweep.skipped[run.name] = "It has ended, but a job may still be saving."
                 continue
             for file in list(_unreferenced(run)):
                 run.log.refresh()

@@ -1,5 +1,6 @@
 """Both ends of sending a run to a pool: what has to travel, and checking it on arrival."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from rollyard.tasks.records.record import read_file
 from rollyard.tasks.runs import bundles, provenance, resumption
 from rollyard.tasks.runs.run import Run
 
+logger = logging.getLogger(__name__)
 _PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
 
 
@@ -60,6 +62,8 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
                 "hidden, or outside the working directory. Move it, or name it by an absolute "
                 "path that the pools have too."
             )
+        if path.is_dir() and not any(Path(name).is_relative_to(path) for name in sent):
+            logger.warning("The folder %s is empty or ignored, and will not reach the pools.", path)
     return bundle
 
 
@@ -83,13 +87,19 @@ def require_release(wanted: str | None) -> None:
         )
 
 
-def require_same_environment(run: Run) -> None:
-    """What did not travel, such as an installed package or an absolute path, may differ here."""
+def require_same_environment(run: Run, prefills: bool) -> list[str]:
+    """What did not travel, such as an installed package or an absolute path, may differ here.
+
+    Between the first episode and the first checkpoint, a file may also differ because the
+    environment writes it. Such files are returned, as reasons to doubt that the run is exact.
+    """
     state, inputs = run.state, resumption.current_inputs(run)
-    if not state.checkpoints:  # it is not known yet which of them the environment writes
-        inputs = {path: state.inputs[path] for path, checksum in inputs.items() if checksum}
-    if names := resumption.differing(state.code | state.inputs, fingerprint(run.config) | inputs):
+    names = resumption.differing(state.code | state.inputs, fingerprint(run.config) | inputs)
+    is_first = prefills and not (run.folder / "prefill").names()
+    doubtful = [] if state.checkpoints or is_first else [name for name in names if inputs.get(name)]
+    if refused := [name for name in names if name not in doubtful]:
         raise InputError(
             f"These are missing on this pool, or are not as where the run was started: "
-            f"{', '.join(names)}. Update them there, or move them into the working directory."
+            f"{', '.join(refused)}. Update them there, or move them into the working directory."
         )
+    return [f"a pool found {name} other than it was where the run started" for name in doubtful]

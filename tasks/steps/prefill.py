@@ -69,4 +69,6 @@ def _play_chunk(job: Job, lane: Lane, folder: Store, first: int, frames: int) ->
         if not episodes:
             raise  # otherwise they are saved first, and the next tick raises again
     files = write_files(folder, {EPISODES: trees.pack(episodes)}, job.attempt)
-    return commit(folder, Chunk(files=files, episodes=len(episodes), frames=played))
+    chunk = commit(folder, Chunk(files=files, episodes=len(episodes), frames=played))
+    job.note_progress()
+    return chunk

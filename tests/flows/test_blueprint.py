@@ -70,6 +70,7 @@ def test_steps_share_a_job_if_pool_and_resources_are_equal():
         ("train.resources.gpu=1", "Did you mean gpus?"),
         ("train.gpus=1", "Did you mean resources.gpus?"),
         ("pool=gpu", "Did you mean train.pool?"),
+        ("train.resources.tolerations={1: x}", "unknown key 1."),
         ("train.pool=a/b", "train.pool: must be letters"),
         ("train.resources.tolerations={efect: x}", "unknown key efect. Did you mean effect?"),
     ],
@@ -88,6 +89,7 @@ def test_bad_placement_names_its_key(override, message):
         ("pools.a={type: kubernetes, nfs: files}", "pools.a.nfs: must be server:/path"),
         ("pools.a.claim=runs", "pools.a.type: is required"),
         ("pools.a={type: process, env: {AWS_SECRET_ACCESS_KEY: x}}", "looks like a credential"),
+        ("pools.a={type: process, env: {DB: 'pg://me:pw@host'}}", "looks like a credential"),
         ("nightly.cron=often", "nightly.cron: 'often' is not a cron line"),
         ("nightly.timezone=Europe/Olso", "Did you mean Europe/Oslo?"),
         ("nightly.config=[cartpole, stepz=1]", "nightly.config: stepz: unknown key"),
@@ -104,7 +106,7 @@ def test_every_pool_gets_a_step_deployment():
     assert steps == {name: name for name in ("process", "kubernetes", "gpu", "rollyard")}
 
 
-@pytest.mark.parametrize("uri", [None, ".", "/not/mounted"])
+@pytest.mark.parametrize("uri", ["", ".", "/not/mounted"])
 def test_a_deployed_flow_refuses_a_store_that_would_vanish_with_its_job(uri):
     with pytest.raises(InputError, match=r"No store is named|cannot be seen from this pool"):
         lasting_store(uri)

@@ -1,7 +1,9 @@
 """Runs that start from Prefect: its command line, a schedule, and the UI."""
 
+import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -12,9 +14,11 @@ import psutil
 import pytest
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.summary import summarize, summarize_all
 from tests.support import pipelines
 from tests.support.pipelines import ROOT, stored_run
-from tests.support.sites import Site, is_alive, until
+from tests.support.sites import Gate, Site, is_alive, until
 
 slow = pytest.mark.slow
 
@@ -46,6 +50,15 @@ def test_deploying_again_changes_nothing(site):
     [pipeline] = [d for d in site.post("deployments/filter") if d["name"] == "pipeline"]
     form = pipeline["parameter_openapi_schema"]
     assert "cartpole" in form["definitions"]["Preset"]["enum"] and not form.get("required")
+
+
+@slow
+def test_what_a_deploy_leaves_out_stays(site):
+    site.deploy("nightly={cron: '30 4 1 1 *', timezone: Europe/Oslo, config: pendulum}")
+    before = holdings(site)
+    assert {change["outcome"] for change in site.deploy("pools.second={}")} == {"unchanged"}
+    _, errors = site.command("deploy", status=2, ROLLYARD_STORE="")
+    assert f"The deployments use the store {site.store}" in errors and holdings(site) == before
 
 
 @slow
@@ -90,6 +103,8 @@ def test_a_schedule_fires_never_overlaps_and_a_retry_resumes(site):
     site.gate.order = "go"
     retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # as the UI's button sends
     site.post(f"flow_runs/{first['id']}/set_state", {"state": retry})
+    # Prefect's worker may report the first crash once more, after the retry has begun.
+    until(lambda: site.flow_runs(name)[0]["state_type"] == "COMPLETED", "the retry")
     summary = site.result_of(site.ending_of(first))
     assert (summary["run"], summary["status"], summary["exact"]) == (name, "completed", True)
     logs = site.post("logs/filter", {"logs": {"flow_run_id": {"any_": [first["id"]]}}})
@@ -124,26 +139,55 @@ def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
         assert stored_run(site.store, "plain").state.status == "completed"
 
 
-@pytest.fixture
-def up(tmp_path):
+@contextlib.contextmanager
+def up(folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    (tmp_path / "project").mkdir()
-    options = ("--port", port, "--home", tmp_path / "home", "--json")
-    with pipelines.start("up", *options, cwd=tmp_path / "project") as process:
+    (folder / "project").mkdir(exist_ok=True)
+    options = ("--port", port, "--home", folder / "home", "--json")
+    with pipelines.start("up", *options, cwd=folder / "project") as process:
         try:
             yield process, json.loads(process.stdout.readline() or process.stderr.read())
+            programs = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(120) == 0
+            assert not any(is_alive(program.pid) for program in programs)
         finally:
             process.kill()
 
 
 @slow
-def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(up, tmp_path):
+def test_stopping_up_saves_a_detached_run_which_resumes_with_the_next_start(tmp_path, toy):
+    project = shutil.copytree(ROOT / "tests/support/project", tmp_path / "project")
+    gate = Gate("127.0.0.1")
+    gate.order = "hold"
+    arguments = ("corridor.yaml", "agent.kind=toy", f"env.kwargs.gate={gate.url}", "--name", "nap")
+    with up(tmp_path):
+        lines = (tmp_path / "home/env").read_text().splitlines()
+        variables = dict(shlex.split(line)[1].split("=", 1) for line in lines)
+        pipelines.command("run", *arguments, "--detach", cwd=project, **variables)
+        until(lambda: stored_run(project / "runs", "nap").state.checkpoints, "a checkpoint")
+    assert stored_run(project / "runs", "nap").state.error == "Stopped by SIGTERM."
+    gate.order = "go"
+    with up(tmp_path):
+        until(lambda: stored_run(project / "runs", "nap").state.rollout, "the end")
+    gate.shutdown()
+    assert summarize(stored_run(project / "runs", "nap")).weights_sha256 == toy["weights_sha256"]
+
+
+@pytest.fixture
+def yard(tmp_path):
+    with up(tmp_path) as running:
+        yield running
+
+
+@slow
+def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is missing. On Debian: apt-get install chromium")
-    process, yard = up
+    process, yard = yard
     home, store = tmp_path / "home", tmp_path / "project/runs"
     password = (home / "password").read_text().strip()
     assert {(home / name).stat().st_mode & 0o777 for name in ("password", "env")} == {0o600}
@@ -164,10 +208,18 @@ def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(up, tmp_path):
         page.get_by_role("link", name="pipeline", exact=True).click()
         page.get_by_role("button", name="Run", exact=True).click()
         page.get_by_text("Custom run").click()
-        page.screenshot(path=tmp_path / "form0.png")
-        (tmp_path / "form.html").write_text(page.content())
-        expect(page.get_by_text("nothing")).to_be_visible()
+        page.get_by_role("button", name="Select preset").click()
+        page.get_by_role("option", name="cartpole").click()
+        page.get_by_role("button", name="Submit").click()
 
-    process.send_signal(signal.SIGINT)
-    assert process.wait(120) == 0
-    assert not any(is_alive(program.pid) for program in programs)
+        def results():
+            return [run for run in summarize_all(Names(open_store(store)).all()) if run.rollout]
+
+        [summary] = until(results, "the run")
+        assert summary.mean_return >= 475
+        page.get_by_role("link", name="Runs").first.click()
+        page.get_by_role("link", name=summary.run).first.click()
+        expect(page.get_by_text("17 Task runs")).to_be_visible(timeout=60_000)
+        page.get_by_role("tab", name="Artifacts").click()
+        for description in ("100,000 of 100,000 steps", "Mean return by step", "Summary"):
+            expect(page.get_by_text(description)).to_be_visible(timeout=60_000)

@@ -13,6 +13,7 @@ APART = (
     "train.pool=process",
     "evaluate.pool=process",
     "evaluate.resources.cpus=1",
+    "jobs.silence_seconds=20",
 )
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.runs.cancellation import cancel
 from rollyard.tasks.runs.garbage import collect
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.verification import verify
@@ -60,6 +61,8 @@ def test_a_running_run_is_left_alone(store, unbroken):
     opened = littered(store, unbroken)
     claimed(store, "steps=2000")
     assert sweep(opened).removed == [] and "running" in sweep(opened).skipped[unbroken.run]
+    cancel(stored_run(store, unbroken.run))
+    assert sweep(opened).removed == [] and "saving" in sweep(opened).skipped[unbroken.run]
 
 
 @pytest.mark.parametrize("record", ["log/*.json", "rollouts/*/manifest.json", "prefill/*.json"])

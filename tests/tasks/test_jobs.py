@@ -153,6 +153,24 @@ def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter
     assert_same(complete(claimed(store, *APART)), unbroken)
 
 
+def test_an_owner_that_was_replaced_cannot_come_back(store):
+    claimed(store, owner="first", queued=True)
+    cancel(run_of(ticket := claimed(store, owner="second", queued=True)))
+    for owner in ("first", "second"):
+        with pytest.raises(Cancelled):
+            claimed(store, owner=owner)
+    assert run_of(ticket).state.status == "cancelled"
+
+
+def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
+    monkeypatch.setattr("rollyard.tasks.lookout._SECONDS_TO_LEAVE", 1)
+    ticket = claimed(store, *APART)
+    meter.hooks[260] = lambda: cancel(run_of(ticket)) or threading.Event().wait()
+    with pytest.raises(StallError, match="no progress for 1 s"):
+        work(ticket, orders(ticket)[0])
+    assert run_of(ticket).state.status == "cancelled"
+
+
 def test_a_run_in_one_process_can_be_cancelled_too(store, run, meter, unbroken, monkeypatch):
     monkeypatch.undo()
     meter.hooks[600] = lambda: cancel(run_of({"run": "", "uri": str(store / unbroken.run)}))

@@ -51,13 +51,15 @@ def test_ignored_hidden_and_stored_files_stay_behind(repository):
     write(dict.fromkeys([*left, "data/små kart.txt", "vendor/sim.py", "vendor/build.o"], "x"))
     write({".gitignore": "*.log\r\n", "data/.gitignore": "*.bin", "vendor/.gitignore": "*.o"})
     write({".rollyardignore": "\ufeff*.mp4\r\n"})
+    Path("settings.env").symlink_to(".env")
+    Path("sim.py").symlink_to("vendor/sim.py")
     for folder in ["vendor", *(["."] if repository else [])]:
         subprocess.run(["git", "init", "--quiet", folder], check=True)
     if repository:
         subprocess.run(["git", "add", ".env", "physics.py"], check=True)
     assert bundles.names(planned()[1]) == [
         *("corridor.py", "corridor.yaml", "data/små kart.txt", "maps/short.txt", "physics.py"),
-        "vendor/sim.py",
+        *("sim.py", "vendor/sim.py"),
     ]
 
 
@@ -87,6 +89,12 @@ def test_a_needed_file_that_would_stay_behind_is_named(needed):
         planned()
 
 
+def test_a_named_folder_that_would_stay_behind_is_warned_of(caplog):
+    write({".gitignore": "data", "data/a.txt": "1"})
+    planned("env.kwargs.gate=null", "evaluate.env.kwargs.gate=data")
+    assert "The folder data is empty or ignored" in caplog.text
+
+
 def test_a_folder_over_the_limit_is_refused_unread():
     write({"videos/big.raw": ""})
     os.truncate("videos/big.raw", 10**12)
@@ -100,11 +108,16 @@ def test_a_pool_refuses_code_or_inputs_that_differ_there(tmp_path):
     plan, bundle = planned(f"env.kwargs.layout={layout}")
     run = shipping.run_of(claim(plan, bundle))
     assert shipping.bundle_of(run) == bundle
-    shipping.require_same_environment(run)
+    assert shipping.require_same_environment(run, prefills=True) == []
+    layout.write_text("4")
+    with pytest.raises(InputError, match=r"outside\.txt"):
+        shipping.require_same_environment(run, prefills=True)
+    [doubt] = shipping.require_same_environment(run, prefills=False)
+    assert "outside.txt" in doubt
     layout.unlink()
     write({"physics.py": "def slip(rng): return 0"})
     with pytest.raises(InputError, match=r"outside\.txt, physics\.py\. Update them there"):
-        shipping.require_same_environment(run)
+        shipping.require_same_environment(run, prefills=False)
 
 
 def test_a_pool_refuses_another_release():
