@@ -72,7 +72,7 @@ class Child:
                 self._relay_logs()
 
     def dismiss(self) -> None:
-        """Have its worker remove it. A Kubernetes worker does so only until it has started."""
+        """Have its pool remove it. On Kubernetes, that is prompt only until it has started."""
         if self.id and not self.has_ended:
             with self._asking():
                 self._client.set_flow_run_state(UUID(self.id), Cancelling())

@@ -9,6 +9,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: rollyard-worker}
+      annotations: {kubectl.kubernetes.io/default-container: worker}
     spec:
       serviceAccountName: rollyard-worker
       enableServiceLinks: false
@@ -25,25 +26,23 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [prefect, worker, start, --pool, $(POOL), --no-create-pool-if-not-found,
                  --type, kubernetes, --install-policy, never, --with-healthcheck]
-          envFrom:
+          envFrom: &settings
             - configMapRef: {name: rollyard-worker}
-          env:
+          env: &variables
             - {name: HOME, value: /scratch}
             - {name: TMPDIR, value: /scratch}
             - {name: USER, value: rollyard}
             - {name: DO_NOT_TRACK, value: "1"}
             - {name: PREFECT_WORKER_QUERY_SECONDS, value: "2"}
-            # Without this, a pod that never starts would stay for ever.
-            - {name: PREFECT_WORKER_ENABLE_CANCELLATION, value: "true"}
             - name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: PREFECT_API_AUTH_STRING
               valueFrom: {secretKeyRef: {name: rollyard, key: PREFECT_API_AUTH_STRING, optional: true}}
             - name: PREFECT_API_KEY
               valueFrom: {secretKeyRef: {name: rollyard, key: PREFECT_API_KEY, optional: true}}
-          volumeMounts:
+          volumeMounts: &mounts
             - {name: scratch, mountPath: /scratch}
-          securityContext:
+          securityContext: &confinement
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
@@ -55,3 +54,14 @@ spec:
             initialDelaySeconds: 60
             periodSeconds: 30
             timeoutSeconds: 10
+        - name: reaper  # removes cancelled jobs that never started, and tells why one does not
+          image: rollyard
+          imagePullPolicy: IfNotPresent
+          args: [python, -m, rollyard.infra.reaper, $(PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES)]
+          envFrom: *settings
+          env: *variables
+          volumeMounts: *mounts
+          securityContext: *confinement
+          resources:
+            requests: {cpu: 10m, memory: 192Mi}
+            limits: {memory: 512Mi}

@@ -73,6 +73,20 @@ def test_a_pod_that_cannot_start_ends_the_run_with_the_cause(
 
 
 @slow
+def test_a_volume_that_cannot_be_mounted_is_named(site, cluster):
+    volumes = "[{name: maps, configMap: {name: no-such-maps}}]"
+    mounts = "[{name: maps, mountPath: /maps}]"
+    try:
+        site.deploy(f"pools.kubernetes.variables={{volumes: {volumes}, volume_mounts: {mounts}}}")
+        arguments = site.corridor("volume", IN_A_POD, "jobs.start_seconds=30")
+        _, errors = site.command("check", *arguments, status=2)
+    finally:
+        site.deploy()
+    assert 'configmap "no-such-maps" not found' in errors.partition("Error: ")[2]
+    cluster.assert_nothing_runs()
+
+
+@slow
 def test_running_out_of_memory_is_retried_and_then_named(site, cluster):
     placed = (IN_A_POD, "train.resources.memory=300Mi", "jobs.retries=1")
     _, errors = site.command("run", *site.corridor("memory", *placed), status=1)

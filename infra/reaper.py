@@ -1,0 +1,95 @@
+"""Looks after pods that have not started. It runs beside the worker: python -m ... NAMESPACE
+
+Prefect's worker leaves such a pod for five minutes after its flow run is cancelled, and does not
+tell why a volume or a container cannot be set up.
+"""
+
+import logging
+import sys
+import time
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+import httpx
+import kubernetes  # type: ignore[import-untyped,unused-ignore]
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import LogCreate
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+
+logger = logging.getLogger(__name__)
+_ROUND_SECONDS = 3
+_OURS = "app.kubernetes.io/component=rollyard-job"
+_UNTOLD = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+
+
+class Reaper:
+    def __init__(self, namespace: str, prefect: SyncPrefectClient) -> None:
+        self._namespace = namespace
+        self._prefect = prefect
+        self._core: Any = kubernetes.client.CoreV1Api()
+        self._batch: Any = kubernetes.client.BatchV1Api()
+        self._told: dict[str, str] = {}
+
+    def look(self) -> None:
+        pods = self._core.list_namespaced_pod(
+            self._namespace,
+            label_selector=_OURS,
+            field_selector="status.phase=Pending",
+            _request_timeout=30,
+        ).items
+        self._told = {pod.metadata.name: self._told.get(pod.metadata.name, "") for pod in pods}
+        for pod in pods:
+            flow_run = UUID(pod.metadata.labels["prefect.io/flow-run-id"])
+            try:
+                state = self._prefect.read_flow_run(flow_run).state
+            except ObjectNotFound:  # it may be another server's
+                continue
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                job = pod.metadata.labels["job-name"]
+                self._batch.delete_namespaced_job(
+                    job, self._namespace, propagation_policy="Background", _request_timeout=30
+                )
+                self._prefect.set_flow_run_state(flow_run, Cancelled(message="It never started."))
+            else:
+                self._explain(pod, flow_run)
+
+    def _explain(self, pod: Any, flow_run: UUID) -> None:
+        name = pod.metadata.name
+        events = self._core.list_namespaced_event(
+            self._namespace,
+            field_selector=f"involvedObject.name={name},type=Warning",
+            _request_timeout=30,
+        ).items
+        causes = [event.message for event in events if event.reason in _UNTOLD]
+        for container in pod.status.container_statuses or []:
+            waiting = container.state.waiting
+            if waiting and waiting.reason in ("CreateContainerConfigError", "InvalidImageName"):
+                causes.append(waiting.message)
+        if causes and causes[-1] != self._told[name]:
+            log = LogCreate(
+                name="kubernetes",
+                level=logging.WARNING,
+                message=f"The pod cannot start: {' '.join(causes[-1].split())}",
+                timestamp=datetime.now(UTC),
+                flow_run_id=flow_run,
+            )
+            self._prefect.create_logs([log])
+            self._told[name] = causes[-1]
+
+
+def main(namespace: str) -> None:
+    kubernetes.config.load_incluster_config()
+    with get_client(sync_client=True) as prefect:
+        reaper = Reaper(namespace, prefect)
+        while True:
+            try:
+                reaper.look()
+            except (httpx.HTTPError, kubernetes.client.ApiException) as error:
+                logger.warning("Trying again after: %s", error)
+            time.sleep(_ROUND_SECONDS)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
