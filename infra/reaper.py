@@ -7,16 +7,17 @@ tell why a volume or a container cannot be set up.
 import logging
 import sys
 import time
-from datetime import UTC, datetime
+from datetime import UTC
 from typing import Any
 from uuid import UUID
 
 import httpx
-import kubernetes  # type: ignore[import-untyped,unused-ignore]
+import kubernetes
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import LogCreate
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
+from prefect.types import DateTime
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
@@ -72,7 +73,7 @@ class Reaper:
                 name="kubernetes",
                 level=logging.WARNING,
                 message=f"The pod cannot start: {' '.join(causes[-1].split())}",
-                timestamp=datetime.now(UTC),
+                timestamp=DateTime.now(UTC),
                 flow_run_id=flow_run,
             )
             self._prefect.create_logs([log])
@@ -80,7 +81,7 @@ class Reaper:
 
 
 def main(namespace: str) -> None:
-    kubernetes.config.load_incluster_config()
+    kubernetes.config.load_incluster_config()  # type: ignore[no-untyped-call]
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
