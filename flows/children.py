@@ -13,14 +13,13 @@ from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import FlowRun, Log, State
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import temporary_settings
 from prefect.states import Cancelling
 
 from rollyard.flows.pools import lack_of_worker
-from rollyard.flows.server import IMPATIENCE
 
 logger = logging.getLogger(__name__)
 _PAGE = 200  # the most that a server gives by default
+_DISMISSALS = 3  # tries, since nobody will ask again
 _LATENESS = timedelta(seconds=30)  # logs come in batches, from processes with different clocks
 _ENGINE_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 
@@ -53,7 +52,7 @@ class Child:
 
     def submit(self, deployment: str, key: str, **options: Any) -> None:
         """With the same key, this finds the same flow run again."""
-        with self._asking(), temporary_settings(IMPATIENCE):
+        with self._asking():
             submitted: Any = run_deployment(deployment, timeout=0, idempotency_key=key, **options)
             self.id = str(submitted.id)
 
@@ -73,9 +72,12 @@ class Child:
 
     def dismiss(self) -> None:
         """Have its pool remove it. On Kubernetes, that is prompt only until it has started."""
-        if self.id and not self.has_ended:
-            with self._asking():
-                self._client.set_flow_run_state(UUID(self.id), Cancelling())
+        for _ in range(_DISMISSALS):
+            if self.id and not self.has_ended:
+                with self._asking():
+                    self._client.set_flow_run_state(UUID(self.id), Cancelling())
+            if self.is_known or self.has_ended:
+                return
 
     def cause(self) -> str:
         """The best account there is of why it has not started, or has gone."""

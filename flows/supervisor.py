@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.settings import temporary_settings
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
@@ -14,7 +15,7 @@ from rollyard.flows import pools
 from rollyard.flows.cancel_button import is_cancelled
 from rollyard.flows.children import Child
 from rollyard.flows.endings import error_for
-from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
 from rollyard.tasks.agenda import is_due, remains
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records.log import Entry, Order, new_id
@@ -139,13 +140,18 @@ class Supervisor:
                 f"(jobs.start_seconds). {child.cause()}"
             )
         if child.id is None:
-            child.submit(
-                pools.step_deployment(order.pool),
-                key=order.id,
-                flow_run_name=f"{run.name}-{'-'.join(order.steps)}",
-                parameters={"ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)},
-                job_variables=pools.job_variables(getattr(run.config, order.steps[0]).resources),
-            )
+            with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
+                child.submit(
+                    pools.step_deployment(order.pool),
+                    key=order.id,
+                    flow_run_name=f"{run.name}-{'-'.join(order.steps)}",
+                    parameters={
+                        "ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)
+                    },
+                    job_variables=pools.job_variables(
+                        getattr(run.config, order.steps[0]).resources
+                    ),
+                )
             if child.id:
                 logger.info("%s is submitted.", order.title)
         if child.id != order.flow_run:
