@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from importlib.metadata import distribution
 
 import pytest
 
@@ -218,6 +219,7 @@ def test_a_pool_with_another_release_does_no_work(site, tmp_path):
     other = tmp_path / "rollyard-9.9.dist-info"
     other.mkdir()
     (other / "METADATA").write_text("Metadata-Version: 2.1\nName: rollyard\nVersion: 9.9\n")
+    (other / "entry_points.txt").write_text(distribution("rollyard").read_text("entry_points.txt"))
     arguments = site.corridor("newer", "train.pool=process")
     _, errors = site.command("run", *arguments, status=2, PYTHONPATH=tmp_path)
     assert "but the run was started with 9.9+" in errors
