@@ -35,6 +35,8 @@ setup: .venv/.dev
 peers: .venv/.dev
 	$(PYTHON) -m venv benchmarks/.peers
 	benchmarks/.peers/bin/pip install --quiet --requirement benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv benchmarks/.sheeprl
+	benchmarks/.sheeprl/bin/pip install --quiet --requirement benchmarks/peers/sheeprl.txt
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt

@@ -25,7 +25,7 @@ def initial_moments(size: int) -> Moments:
 
 
 def adam(
-    parameters: Tensor, gradient: Tensor, old: Moments, rate: Tensor
+    parameters: Tensor, gradient: Tensor, old: Moments, rate: Tensor, epsilon: float = _EPSILON
 ) -> tuple[Tensor, Moments]:
     new = Moments(
         steps=old.steps + 1,
@@ -36,7 +36,7 @@ def adam(
     # Written to multiply the long vectors by scalars, which is cheaper than dividing them.
     step_size = rate / (1 - _BETA1**steps)
     spread = ops.sqrt(new.second) * ops.rsqrt(1 - _BETA2**steps)
-    return parameters - step_size * new.first / (spread + _EPSILON), new
+    return parameters - step_size * new.first / (spread + epsilon), new
 
 
 def clip_by_norm(gradient: Tensor, limit: float) -> tuple[Tensor, Tensor]:

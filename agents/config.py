@@ -18,7 +18,7 @@ class AgentConfig(Section, abc.ABC):
     """An agent's settings, and the door to the agent. Its module must not import Keras."""
 
     kind: str
-    """Which agent: `ppo`."""
+    """Which agent: `ppo`, `dreamer`, `tia` or `inverse`."""
 
     @abc.abstractmethod
     def trainer(
@@ -36,6 +36,9 @@ class AgentConfig(Section, abc.ABC):
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         """Raise InputError if these settings cannot work with that environment."""
+
+    def check_machine(self, spaces: "Spaces") -> None:
+        """Raise InputError if this machine could not train with these settings."""
 
     def preload(self) -> None:
         """Import what training needs, at a moment when there is time for it."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.model import RunConfig
@@ -32,10 +33,12 @@ These are read from files and overrides in the same way. [Deployments](deploymen
 """
 
 
-def table(title: str, section: type[Section], learning: bool) -> Iterator[str]:
+def table(
+    title: str, section: type[Section], learning: bool, less: type[Section] = Placeable
+) -> Iterator[str]:
     yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
     for name, field in section.model_fields.items():
-        if field.description and (section is Placeable or name not in Placeable.model_fields):
+        if field.description and (section is less or name not in less.model_fields):
             mark = " ●" if learning and HOUSEKEEPING not in field.metadata else ""
             default = (
                 "required"
@@ -52,6 +55,12 @@ def page() -> str:
         title, section = ("agent: ppo", PPOConfig) if name == "agent" else (name, field.annotation)
         if isinstance(section, type) and issubclass(section, Section):
             lines += table(title, section, learning=HOUSEKEEPING not in field.metadata)
+        if name == "agent":
+            lines += table("agent: dreamer, tia and inverse", DreamerConfig, learning=True)
+            lines += table("agent: tia also has", TIAConfig, learning=True, less=DreamerConfig)
+            lines += table(
+                "agent: inverse also has", InverseConfig, learning=True, less=DreamerConfig
+            )
         if name == "rollout":
             lines += table("Each of those five steps", Placeable, learning=False)
             lines += table("resources", Resources, learning=False)

@@ -41,6 +41,11 @@ class Continuous:
         clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._space.dtype).reshape(len(actions), *self._space.shape)
 
+    def from_env(self, actions: Array) -> Array:
+        shifted = actions.reshape(len(actions), -1) - self._centre
+        scaled: Array = shifted / np.where(self._radius > 0, self._radius, 1)
+        return scaled.astype(np.float32)
+
 
 class Choices:
     """A Discrete, MultiDiscrete or MultiBinary: parts that each choose one of a few options."""
@@ -70,6 +75,10 @@ class Choices:
         """`[batch, part]` to `[batch, *space.shape]`."""
         shifted: Array = actions + self._start
         return shifted.astype(self._space.dtype).reshape(len(actions), *self._shape)
+
+    def from_env(self, actions: Array) -> Array:
+        indices: Array = actions.reshape(len(actions), -1).astype(np.int64) - self._start
+        return indices
 
 
 def actions_of(space: gs.Space[Any]) -> Continuous | Choices:

@@ -19,6 +19,7 @@ class Collector:
         self, lanes: Sequence[Lane], config: EnvConfig, spaces: Spaces, seed: int, step: int
     ) -> None:
         self.step = step
+        self.frames_per_step = len(lanes) * config.action_repeat
         self.episodes = 0
         self.observation: Arrays = {
             leaf.name: np.zeros((len(lanes), *leaf.shape), leaf.dtype) for leaf in spaces.leaves

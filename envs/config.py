@@ -24,7 +24,7 @@ class WrapperConfig(Section):
 
 class EnvConfig(Section):
     id: str = Field(min_length=1)
-    """A Gymnasium id, `module:Id-v0` to import the module first, or `module:callable`."""
+    """A Gymnasium id, `module:Id-v0` to import that first, `module:callable`, or `dmc_...`."""
     kwargs: dict[str, JsonValue] = {}
     """Arguments for the environment. `${env:NAME}` in a text is replaced where a step runs."""
     wrappers: tuple[WrapperConfig, ...] = ()

@@ -17,6 +17,8 @@ from gymnasium.envs.registration import EnvSpec
 from rollyard.core.errors import InputError, RollyardError, suggest
 from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
+from rollyard.envs.control.names import PREFIX as CONTROL
+from rollyard.envs.control.names import control_maker
 
 Env: TypeAlias = gym.Env[Any, Any]
 
@@ -78,6 +80,8 @@ def layers(env: Env) -> Iterator[Env]:
 
 def _maker(name: str) -> EnvSpec | Callable[..., Any]:
     module, _, registered = name.rpartition(":")
+    if not module and name.startswith(CONTROL) and name not in gym.registry:
+        return control_maker(name)
     if module:
         imported = _import(module, "env.id")
         is_id = registered in gym.registry or not registered.replace(".", "_").isidentifier()

@@ -26,12 +26,17 @@ class Leaf:
         try:
             for key in self.path:
                 observations = [observation[key] for observation in observations]
-            batch = np.array(observations)
+            return self.checked(np.array(observations))
+        except (LookupError, TypeError, ValueError) as error:
+            raise EnvError(f"{self.name} does not fit {self.space}: {error!r}") from None
+
+    def checked(self, batch: Array) -> Array:
+        try:
             if batch.shape[1:] != self.shape:
                 batch = self._reshaped(batch)
             if batch.dtype != self.dtype:
                 batch = self._cast(batch)
-        except (LookupError, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             raise EnvError(f"{self.name} does not fit {self.space}: {error!r}") from None
         self._require_finite(batch)
         if self.categories:

@@ -15,6 +15,7 @@ from rollyard.core.background import repeating
 from rollyard.flows.charts import line_chart
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.tasks.progress import Progress, listening
+from rollyard.tasks.records import pictures
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 
@@ -24,23 +25,24 @@ _POINTS = 500
 
 
 class Artifacts:
-    """One of each type for the current flow run, updated when its content changes."""
+    """The current flow run's, by type and name. Each is updated when its content changes."""
 
     def __init__(self, client: SyncPrefectClient) -> None:
         self._client = client
         self._flow_run = UUID(flow_run.get_id())
         self._sent: dict[str, tuple[UUID, Any]] = {}
 
-    def show(self, kind: str, data: Any, description: str) -> None:
-        if kind not in self._sent:
+    def show(self, kind: str, data: Any, description: str, name: str = "") -> None:
+        key = kind + name
+        if key not in self._sent:
             new = ArtifactCreate(
                 type=kind, data=data, description=description, flow_run_id=self._flow_run
             )
-            self._sent[kind] = (self._client.create_artifact(new).id, data)
-        elif data != self._sent[kind][1]:
-            id_ = self._sent[kind][0]
+            self._sent[key] = (self._client.create_artifact(new).id, data)
+        elif data != self._sent[key][1]:
+            id_ = self._sent[key][0]
             self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
-            self._sent[kind] = (id_, data)
+            self._sent[key] = (id_, data)
 
     def show_table(self, fields: Mapping[str, Any]) -> None:
         """Not as markdown, which would interpret a user's text."""
@@ -78,6 +80,10 @@ class _Dashboard:
             }
             svg = base64.b64encode(line_chart(curves).encode()).decode()
             self._artifacts.show("image", f"data:image/svg+xml;base64,{svg}", "Mean return by step")
+            for name, key in pictures.newest(run.folder).items():
+                png = base64.b64encode(run.folder.read(key) or b"").decode()
+                title = name.replace("_", " ").capitalize()
+                self._artifacts.show("image", f"data:image/png;base64,{png}", title, name)
         self._drawn = run.state.latest
         if run.state.status == "completed":
             self._artifacts.show_table(summarize(run).model_dump(mode="json"))

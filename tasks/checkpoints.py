@@ -1,11 +1,12 @@
 """Which checkpoints count: committing one, and finding the newest that is whole."""
 
+import contextlib
 import logging
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.job import Job
-from rollyard.tasks.records import metrics
+from rollyard.tasks.records import metrics, replays
 from rollyard.tasks.records.log import Entry, Link, Round
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, Snapshot
 from rollyard.tasks.records.record import Stored, commit
@@ -42,6 +43,10 @@ def commit_checkpoint(
         path = f"checkpoints/{name}"
         if path < run.state.checkpoints[0].path and path not in pending:
             run.folder.delete(path)
+    if checkpoint.replay and checkpoint.replay.start:
+        with contextlib.suppress(DamagedError):  # then what it needs is not known
+            if oldest := run.follow(run.state.checkpoints[0], Checkpoint).manifest.replay:
+                replays.remove_before(run.folder, oldest.start)
     return stored
 
 
@@ -76,7 +81,12 @@ def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
     links = job.run.state.checkpoints
     for link in reversed(links):
         try:
-            return job.run.follow(link, Checkpoint).verify()
+            stored = job.run.follow(link, Checkpoint).verify()
+            # The checkpoint before needs the other chunks too, so those are checked as they load.
+            for chunk in replays.chunks(job.run.folder, stored.manifest.replay, only_fresh=True):
+                chunk.verify()
+                job.watchdog.beat()
+            return stored
         except DamagedError as error:
             if link == links[0]:
                 raise DamagedError(

@@ -27,4 +27,8 @@ def _actions(policy: Policy, observation: Arrays) -> Array:
     """The most likely actions and sampled ones, which depend on the whole distribution."""
     state = policy.initial_state(len(next(iter(observation.values()))))
     rng, modes = generator(0, "probe"), [True, *[False] * _SAMPLES]
-    return np.array([policy.act(observation, state, rng, m)[0] for m in modes])
+    actions = []
+    for deterministic in modes:  # one after another, so that what the policy remembers counts too
+        action, state = policy.act(observation, state, rng, deterministic)
+        actions.append(action)
+    return np.array(actions)

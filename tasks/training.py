@@ -6,7 +6,7 @@ import time
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError
-from rollyard.core.protocols import Pause
+from rollyard.core.protocols import Illustrates, KeepsReplay, Pause
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
@@ -15,7 +15,7 @@ from rollyard.tasks import probes
 from rollyard.tasks.checkpoints import commit_checkpoint
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import Progress
-from rollyard.tasks.records import metrics, trees
+from rollyard.tasks.records import metrics, pictures, replays, trees
 from rollyard.tasks.records.manifests import (
     EPISODES,
     METRICS,
@@ -87,14 +87,19 @@ class Training:
             return self._save(ends_round)
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
-        job, collector = self._job, self.collector
-        state = {"trainer": self._trainer.state(), "experience": collector.state()}
+        job, collector, trainer = self._job, self.collector, self._trainer
+        state = {"trainer": trainer.state(), "experience": collector.state()}
         contents = {
-            WEIGHTS: trees.pack_arrays(self._trainer.weights()),
+            WEIGHTS: trees.pack_arrays(trainer.weights()),
             STATE: trees.pack(state),
-            PROBE: probes.record(self._trainer.policy(), collector.observation),
+            PROBE: probes.record(trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
+        tail = job.checkpoint.manifest.replay if job.checkpoint else None
+        if isinstance(trainer, KeepsReplay):
+            tail = replays.save(
+                job.run.folder, job.attempt, trainer.replay, tail, job.watchdog.beat
+            )
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
         checkpoint = Checkpoint(
             files=write_files(folder, contents),
@@ -103,10 +108,13 @@ class Training:
             seconds=self.seconds,
             ends_round=ends_round,
             machine=self._machine,
+            replay=tail,
         )
         stored = commit_checkpoint(job, folder, checkpoint, job.inexact_with(*self._inexact))
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
         self._rows = []
+        if ends_round and isinstance(trainer, Illustrates):
+            pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
         return stored
 
     def _start(self, prefill: Stored[Prefill]) -> None:
@@ -127,6 +135,9 @@ class Training:
         logger.info("Resuming from step %s.", f"{step:,}")
         state = trees.unpack(checkpoint.read(STATE))
         self._trainer.load(trees.unpack_arrays(checkpoint.read(WEIGHTS)), state["trainer"])
+        if isinstance(self._trainer, KeepsReplay):
+            tail, job = checkpoint.manifest.replay, self._job
+            replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
         reasons = sorted(self.collector.load(state["experience"], self._job.tick))
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)

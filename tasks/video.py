@@ -1,10 +1,7 @@
 """Filming episodes."""
 
 import contextlib
-import ctypes.util
 import logging
-import os
-import sys
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +13,7 @@ import numpy as np
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Outcome
 from rollyard.envs.factory import Factory
+from rollyard.envs.graphics import headless_renderer
 from rollyard.envs.lanes import Lane, ProcessLane
 from rollyard.envs.player import Player
 from rollyard.envs.requests import ask
@@ -99,8 +97,5 @@ def _encoder(path: Path, picture: Array, rate: float) -> Generator[None, Array, 
 def _headless_variables() -> dict[str, str]:
     """Defaults only: whatever the user has set wins."""
     variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        for library in ("EGL", "OSMesa"):
-            if ctypes.util.find_library(library):
-                return variables | {"MUJOCO_GL": library.lower()}
-    return variables
+    renderer = headless_renderer()
+    return variables | {"MUJOCO_GL": renderer} if renderer else variables

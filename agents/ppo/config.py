@@ -101,6 +101,6 @@ class PPOConfig(AgentConfig):
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.backend import has_gpu
+        from rollyard.agents.backend import why_inexact
 
-        return "GPU kernels are not deterministic" if has_gpu() else None
+        return why_inexact()

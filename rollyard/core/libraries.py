@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -17,12 +18,23 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # Keras would otherwise follow a file in the home directory.
     "KERAS_BACKEND": "tensorflow",
+    # Take a GPU's memory as it is needed.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
+    """Bytes: the machine's, or a container's limit under cgroup v2 or v1."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def set_defaults() -> None:

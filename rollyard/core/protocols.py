@@ -1,7 +1,7 @@
 """How steps, agents and sources of experience speak to each other."""
 
-from collections.abc import Callable
-from typing import Any, NotRequired, Protocol, TypeAlias, TypedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NotRequired, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,10 @@ class Experience(Protocol):
     def step(self) -> int:
         """The run's global step: simulator frames so far, prefill included."""
 
+    @property
+    def frames_per_step(self) -> int:
+        """The most frames that one step of all the environments takes."""
+
 
 class Trainer(Protocol):
     def advance(self, pause: Pause) -> dict[str, float] | None:
@@ -90,3 +94,30 @@ class Trainer(Protocol):
 
     def prefill(self, episode: Arrays) -> None:
         """Take in the steps of one random episode, before training starts."""
+
+
+class Rows(Protocol):
+    """Numbered rows that never change, of which the oldest are forgotten."""
+
+    @property
+    def span(self) -> range:
+        """Those that are held."""
+
+    def pieces(self, rows: range, most_bytes: int) -> Iterator[tuple[range, Arrays]]: ...
+
+    def restore(self, rows: range, arrays: Arrays) -> None:
+        """Put a piece back, after the trainer's `load`."""
+
+
+@runtime_checkable
+class KeepsReplay(Protocol):
+    """A trainer with more state than each checkpoint could hold."""
+
+    @property
+    def replay(self) -> Rows: ...
+
+
+@runtime_checkable
+class Illustrates(Protocol):
+    def pictures(self) -> Arrays:
+        """By name, RGB bytes `[height, width, 3]`. Drawing them does not affect learning."""

@@ -28,6 +28,10 @@ def episode_seed(seed: int, purpose: Purpose, *counters: str | int) -> int:
     return derive(seed, purpose.name, *counters) & ~0b11 | purpose
 
 
+def purpose_of(seed: int) -> Purpose | None:
+    return next((purpose for purpose in Purpose if seed & 0b11 == purpose), None)
+
+
 def _hash(*parts: str | int) -> int:
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest())

@@ -28,6 +28,8 @@ MOST_EPISODES = 100_000
 class PrefillConfig(Placeable):
     steps: NonNegativeInt = 1000
     """Frames of random play before training. They count towards `steps`."""
+    episodes: str | None = None
+    """A folder or S3 prefix of `.npz` episodes to start from. Random play only tops them up."""
 
 
 class TrainConfig(Placeable):

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.record import Manifest, Part
 from rollyard.tasks.records.scores import Score
 
@@ -9,6 +10,7 @@ WEIGHTS = "weights.safetensors"
 STATE = "state.safetensors"
 PROBE = "probe.safetensors"
 METRICS = "metrics.jsonl"
+ROWS = "rows.safetensors"
 EPISODES = "episodes.safetensors"
 
 
@@ -49,6 +51,23 @@ class Prefill(Manifest):
     """Of the random episodes that ended."""
 
 
+class ReplayChunk(Manifest):
+    """The rows from `start` up to `stop`, in `ROWS`."""
+
+    start: int
+    stop: int
+    previous: Link | None
+
+
+class ReplayTail(Part):
+    """A checkpoint's replay has the rows from `start` up to `stop`. Those from `fresh` are new."""
+
+    start: int
+    fresh: int
+    stop: int
+    newest: Link | None
+
+
 class Checkpoint(Manifest):
     """`WEIGHTS`, `STATE`, the `METRICS` since the checkpoint before, and a `PROBE`."""
 
@@ -57,6 +76,7 @@ class Checkpoint(Manifest):
     seconds: float
     ends_round: bool
     machine: dict[str, str]
+    replay: ReplayTail | None = None
 
     @property
     def weights_sha256(self) -> str:

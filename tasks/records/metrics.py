@@ -44,12 +44,15 @@ def decode_rows(data: bytes) -> list[Row]:
 def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> None:
     if rows:
         run.write(f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows))
-        run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", _events(rows))
+        run.write(
+            f"tensorboard/events.out.tfevents.{step:012d}{suffix}",
+            encode_events(list(map(_summary, rows))),
+        )
 
 
 def withdraw_after(run: Store, step: int) -> None:
     """Take back the rows of work that has to be done again, since its checkpoint is damaged."""
-    for folder in (run / "metrics", run / "tensorboard"):
+    for folder in (run / "metrics", run / "tensorboard", run / "pictures"):
         for name in folder.names():
             if (found := re.search(r"\d{12}", name)) and int(found[0]) > step:
                 folder.delete(name)
@@ -60,15 +63,20 @@ def read_rows(run: Store) -> list[Row]:
     return [row for name in folder.names() for row in decode_rows(folder.read(name) or b"")]
 
 
-def _events(rows: Sequence[Row]) -> bytes:
+def encode_events(summaries: Sequence[tuple[float, int, list[dict[str, Any]]]]) -> bytes:
+    """A TensorBoard file, from each summary's time, step and values."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     buffer = io.BytesIO()
     writer = RecordWriter(buffer)
-    writer.write(Event(wall_time=rows[0]["time"], file_version="brain.Event:2").SerializeToString())
-    for row in rows:
-        values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if "/" in tag]
-        event = Event(wall_time=row["time"], step=row["step"], summary={"value": values})
+    writer.write(Event(wall_time=summaries[0][0], file_version="brain.Event:2").SerializeToString())
+    for when, step, values in summaries:
+        event = Event(wall_time=when, step=step, summary={"value": values})
         writer.write(event.SerializeToString())
     return buffer.getvalue()
+
+
+def _summary(row: Row) -> tuple[float, int, list[dict[str, Any]]]:
+    values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if "/" in tag]
+    return row["time"], row["step"], values

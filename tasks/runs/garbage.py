@@ -8,7 +8,8 @@ from datetime import timedelta
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
-from rollyard.tasks.records.manifests import Chunk, Prefill, Rollout, Snapshot
+from rollyard.tasks.records import replays
+from rollyard.tasks.records.manifests import Checkpoint, Chunk, Prefill, Rollout, Snapshot
 from rollyard.tasks.records.record import Manifest, find, now
 from rollyard.tasks.runs.run import Run
 
@@ -19,9 +20,10 @@ _ATTEMPT = "[0-9a-f]{12}"
 # For each kind of file that can be left over: its path, with the folder that would vouch for it.
 _DISPOSABLE = re.compile(
     rf"(checkpoints/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
-    rf"|(prefill/\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
+    rf"|(prefill/(?:imported-)?\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
     rf"|(snapshots/{_TAG})/\w+\.safetensors"
     rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episode-\d+\.npz|video-\d+\.mp4)"
+    rf"|(replay/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|json)"
     rf"|(code)/[0-9a-f]{{64}}\.zip"
     rf"|(pulses)/{_ATTEMPT}\.json"
 )
@@ -80,6 +82,10 @@ def _unreferenced(run: Run) -> Iterator[Listed]:
     folders = {link.path for link in links if link}
     if prefill := find(run.folder / "prefill", Prefill):
         folders |= {f"prefill/{chunk}" for chunk in prefill.manifest.chunks}
+    if (run.folder / "replay").names():
+        for link in state.checkpoints:
+            chunks = replays.chunks(run.folder, run.follow(link, Checkpoint).manifest.replay)
+            folders |= {run.link(chunk).path for chunk in chunks}
     kept = {state.bundle.path} if state.bundle else set()
     committed = set()
     for file in files:

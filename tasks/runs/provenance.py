@@ -14,7 +14,7 @@ from rollyard.core.libraries import usable_cores
 from rollyard.tasks.records.record import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
-_NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
+_NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
@@ -58,7 +58,7 @@ def machine() -> dict[str, str]:
     with contextlib.suppress(OSError):
         if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             facts["CPU"] = model[1]
-    for name in _NUMERIC_PACKAGES:
+    for name in (*_NUMERIC_PACKAGES, os.environ.get("KERAS_BACKEND", "tensorflow")):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
     return facts | {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}

@@ -49,6 +49,7 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
         )
     modules = [Path(root, name) for root in bundles.import_paths() for name in code]
     arguments = named_paths(config.env) + named_paths(config.evaluation_env)
+    arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
     needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
     if not needed:
         return None

@@ -16,6 +16,7 @@ from rollyard.envs.player import Player
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.imports import read_episodes
 from rollyard.tasks.records import trees
 from rollyard.tasks.watchdog import Watchdog
 
@@ -40,6 +41,8 @@ def fitting_spaces(config: RunConfig) -> Spaces:
             with open_lanes(Factory.of(config.evaluation_env), 1) as [lane]:
                 spaces.require_same(ask(lane, "spaces"), "evaluate.env")
     config.agent.check(spaces, config.env.count)
+    if not config.train.pool:
+        config.agent.check_machine(spaces)
     return spaces
 
 
@@ -50,6 +53,8 @@ def try_out(config: RunConfig) -> Trial:
     """
     before = _named_files(config)
     spaces = fitting_spaces(config)
+    if config.prefill.episodes:  # the others are checked as prefill takes them in
+        next(read_episodes(config.prefill.episodes, spaces))
     seed = episode_seed(config.seed, Purpose.TRAIN, "trial")
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,

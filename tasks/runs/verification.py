@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollyard.core.errors import DamagedError
-from rollyard.tasks.records import manifests
+from rollyard.tasks.records import manifests, replays
 from rollyard.tasks.records.record import Manifest, Stored, find, load, read_file
 from rollyard.tasks.runs.run import Run
 
@@ -62,6 +62,13 @@ def verify(run: Run) -> Findings:
         for link in dict.fromkeys([*(r.checkpoint for r in head.rounds), *head.checkpoints]):
             with findings.checking():
                 findings.check_files(run.follow(link, manifests.Checkpoint))
+        chunks: dict[str, Stored[Any]] = {}
+        for link in head.checkpoints:
+            with findings.checking():
+                tail = run.follow(link, manifests.Checkpoint).manifest.replay
+                chunks |= {chunk.folder.name: chunk for chunk in replays.chunks(run.folder, tail)}
+        for stored in chunks.values():
+            findings.check_files(stored)
         if head.rollout:
             with findings.checking():
                 best = run.follow(head.rollout, manifests.Rollout).manifest.snapshot

@@ -1,8 +1,9 @@
-"""Prefill: random play, for observation statistics and a baseline."""
+"""Prefill: imported episodes and random play, for a replay, statistics and a baseline."""
 
 import itertools
 import logging
 import time
+from collections.abc import Sequence
 
 from rollyard.agents.sampling import RandomPolicy
 from rollyard.core.errors import Interrupted
@@ -12,6 +13,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Player
 from rollyard.infra.stores import Store
+from rollyard.tasks.imports import episode_files, read_episodes
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records import trees
@@ -29,9 +31,11 @@ def prefill(job: Job) -> Ref:
     if done := job.done(folder, Prefill):
         return done.ref
 
-    chunks: list[str] = []
+    imported = _import(job, folder)
+    chunks = [chunk.folder.name for chunk in imported]
     episodes: list[Episode] = []
-    frames = 0
+    # However many frames are imported, they use up no more of `steps` than random play would.
+    frames = min(sum(chunk.manifest.frames for chunk in imported), job.config.prefill.steps)
     with open_lanes(Factory.of(job.config.env), 1) as [lane]:
         while frames < job.config.prefill.steps:
             place = folder / f"{len(episodes):09d}"
@@ -46,6 +50,28 @@ def prefill(job: Job) -> Ref:
     if baseline.mean_return is not None:
         logger.info("Random play returns %.5g.", baseline.mean_return)
     return commit(folder, Prefill(chunks=chunks, frames=frames, baseline=baseline)).ref
+
+
+def _import(job: Job, folder: Store) -> list[Stored[Chunk]]:
+    source, chunks, count = job.config.prefill.episodes, [], 0
+    total = len(episode_files(source)) if source else 0
+    while source and count < total:
+        place = folder / f"imported-{count:09d}"
+        chunk = job.done(place, Chunk)
+        if chunk is None:
+            episodes, size = [], 0
+            for steps in read_episodes(source, job.spaces, skip=count):
+                job.tick()
+                episodes.append({"steps": steps})
+                size += sum(array.nbytes for array in steps.values())
+                if size > _CHUNK_BYTES or len(episodes) == _CHUNK_EPISODES:
+                    break
+            decisions = sum(len(episode["steps"]["reward"]) for episode in episodes)
+            chunk = _commit_chunk(job, place, episodes, decisions * job.config.env.action_repeat)
+        chunks.append(chunk)
+        count += chunk.manifest.episodes
+        report(Progress("import", count, total))
+    return chunks
 
 
 def _play_chunk(job: Job, lane: Lane, folder: Store, first: int, frames: int) -> Stored[Chunk]:
@@ -68,7 +94,13 @@ def _play_chunk(job: Job, lane: Lane, folder: Store, first: int, frames: int) ->
     except Interrupted:
         if not episodes:
             raise  # otherwise they are saved first, and the next tick raises again
+    return _commit_chunk(job, folder, episodes, played)
+
+
+def _commit_chunk(
+    job: Job, folder: Store, episodes: Sequence[object], frames: int
+) -> Stored[Chunk]:
     files = write_files(folder, {EPISODES: trees.pack(episodes)}, job.attempt)
-    chunk = commit(folder, Chunk(files=files, episodes=len(episodes), frames=played))
+    chunk = commit(folder, Chunk(files=files, episodes=len(episodes), frames=frames))
     job.note_progress()
     return chunk

@@ -1,12 +1,14 @@
 """What every agent must do, through the whole pipeline."""
 
+import re
+
 import gymnasium as gym
 import pytest
 import safetensors.numpy
 
 import rollyard
 from tests.support.environments import Spaced
-from tests.support.pipelines import ENVS, PPO, curve
+from tests.support.pipelines import ENVS, PPO, WORLD, curve
 
 SHORT = (
     "prefill.steps=20",
@@ -16,38 +18,52 @@ SHORT = (
 )
 
 
-@pytest.fixture(params=[PPO], ids=["ppo"])
-def run(request, store):
-    def run(*overrides, **options):
-        constant = "agent.final_learning_rate="
-        return rollyard.run(*request.param, constant, *overrides, **{"store": store, **options})
+AGENTS = {
+    "ppo": [*PPO, "agent.final_learning_rate="],
+    **{kind: [*WORLD, f"agent.kind={kind}"] for kind in ("dreamer", "tia", "inverse")},
+}
 
-    return run
+
+@pytest.fixture
+def kind():
+    return "ppo"
+
+
+@pytest.fixture
+def run(kind, store):
+    return lambda *more, **options: rollyard.run(
+        *AGENTS[kind], *more, **{"store": store, **options}
+    )
 
 
 def weights_of(snapshot):
     return safetensors.numpy.load_file(f"{snapshot}/weights.safetensors")
 
 
+SPACES = [
+    {"observation": "scalar", "action": "box"},
+    {"observation": "matrix", "action": "open"},
+    {"observation": "whole", "action": "scalar"},
+    {"observation": "discrete", "action": "whole"},
+    {"observation": "multi", "action": "binary", "mask": [1, 0, 1]},
+    {"observation": "binary", "action": "multi", "mask": [1, 0, 0, 1, 1, 0]},
+    {"observation": "nested", "action": "discrete", "mask": [1, 1, 0]},
+    {"observation": "image", "action": "multi"},
+]
+# The world models share all that reads spaces, so they take turns; each gets the nested one.
+TURNS = ["dreamer", "tia", "inverse", "dreamer", "tia", "inverse", "dreamer", "inverse"]
+
+
 @pytest.mark.parametrize(
-    "kwargs",
-    [
-        {"observation": "scalar", "action": "box"},
-        {"observation": "matrix", "action": "open"},
-        {"observation": "whole", "action": "scalar"},
-        {"observation": "discrete", "action": "whole"},
-        {"observation": "multi", "action": "binary", "mask": [1, 0, 1]},
-        {"observation": "binary", "action": "multi", "mask": [1, 0, 0, 1, 1, 0]},
-        {"observation": "nested", "action": "discrete", "mask": [1, 1, 0]},
-        {"observation": "image", "action": "multi"},
-    ],
-    ids=lambda kwargs: "-".join(map(str, kwargs.values())),
+    ("kind", "kwargs"),
+    [*(("ppo", kwargs) for kwargs in SPACES), *zip(TURNS, SPACES, strict=True)],
+    ids=lambda given: given if isinstance(given, str) else "-".join(map(str, given.values())),
 )
-def test_every_space_trains_and_its_snapshot_acts_in_it(run, store, kwargs):
+def test_every_space_trains_and_its_snapshot_acts_in_it(run, store, kind, kwargs):
     """The environment raises on any action outside its space or its mask."""
     mask = ["env.action_mask=legal.now"] if "mask" in kwargs else []
     summary = run(*SHORT, f"env.id={ENVS}:Spaced", f"env.kwargs={kwargs}", *mask)
-    assert summary.exact and len(curve(summary.uri)) == 3
+    assert summary.exact and len(curve(summary.uri)) == (3 if kind == "ppo" else 4)
     for deterministic in (True, False):
         policy = rollyard.load_policy(summary.run, store=store, deterministic=deterministic, seed=0)
         env, state = Spaced(**kwargs), None
@@ -62,11 +78,11 @@ def test_every_space_trains_and_its_snapshot_acts_in_it(run, store, kwargs):
 
 
 @pytest.mark.parametrize(
-    "env",
-    [["env.id=Hopper-v4"], [f"env.id={ENVS}:Spaced", "env.kwargs.observation=nested"]],
-    ids=["mujoco", "images"],
+    ("kind", "env"), [("ppo", "mujoco"), *((kind, "images") for kind in AGENTS)]
 )
 def test_a_run_in_two_parts_equals_one_in_one(run, tmp_path, env):
+    nested = [f"env.id={ENVS}:Spaced", "env.kwargs.observation=nested"]
+    env = ["env.id=Hopper-v4"] if env == "mujoco" else nested
     whole = run(*SHORT, *env, store=tmp_path / "whole")
     run(*SHORT, *env, "steps=131")
     parts = run(*SHORT, *env)
@@ -92,19 +108,21 @@ def test_it_learns_continuous_actions(run):
     assert run(*box, "steps=3000", "agent.learning_rate=0.01").mean_return > 0.9 * 6 * 2
 
 
-def test_a_warm_start_has_all_weights_and_is_pinned_at_the_first_start(run, store):
+@pytest.mark.parametrize(("kind", "size"), [("ppo", "net_arch=[8]"), ("dreamer", "num_units=4")])
+def test_a_warm_start_has_all_weights_and_is_pinned_at_the_first_start(run, store, kind, size):
     source = run(*SHORT, name="source")
-    warm = run(*SHORT, "init_from=source", "steps=24", name="warm")  # too short for an update
+    idle = ["init_from=source", *(["agent.pretrain=0"] if kind != "ppo" else [])]
+    warm = run(*SHORT, *idle, "steps=24", name="warm")  # too short for an update
     assert warm.weights_sha256 == source.weights_sha256
-    assert weights_of(warm.snapshot)["observation.count"] > 200
+    assert weights_of(warm.snapshot)["observation.count"] > (200 if kind == "ppo" else 20)
 
     moved = (store / "source").rename(store.parent / "gone")
-    longer = run(*SHORT, "init_from=source", name="warm")
+    longer = run(*SHORT, *idle, name="warm")
     assert longer.status == "completed" and longer.weights_sha256 != source.weights_sha256
 
     [snapshot] = moved.glob("snapshots/*")
-    with pytest.raises(rollyard.InputError, match=r"Set agent.net_arch=\[8\]"):
-        run(f"init_from={snapshot}", "agent.net_arch=[9]")
+    with pytest.raises(rollyard.InputError, match=re.escape(f"Set agent.{size}")):
+        run(f"init_from={snapshot}", "agent." + re.sub(r"\d", "9", size))
     with pytest.raises(rollyard.InputError, match="its observation is Box"):
         run(f"init_from={snapshot}", "env.id=CartPole-v1")
 

@@ -273,3 +273,19 @@ class Bonus(gym.Wrapper):
 
 def not_an_environment():
     return "sorry"
+
+
+class Lamp(gym.Env):
+    """A picture whose brightness the action sets."""
+
+    observation_space = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+    action_space = spaces.Box(0, 4, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return np.zeros((8, 8, 3), np.uint8), {}
+
+    def step(self, action):
+        self.age += 1
+        return np.full((8, 8, 3), 60 * action[0], np.uint8), action[0], False, self.age == 5, {}

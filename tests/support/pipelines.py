@@ -28,6 +28,12 @@ PPO = [
     "agent={kind: ppo, n_steps: 16, batch_size: 32, n_epochs: 2, net_arch: [8]}",
     "agent.final_learning_rate=0",
 ]
+WORLD = [
+    *TOY,
+    "agent={kind: dreamer, deter_size: 4, stoch_size: 2, num_units: 4, cnn_depth: 2, horizon: 2}",
+    "agent={batch_size: 4, batch_length: 4, pretrain: 2, train_every: 64, train_steps: 2}",
+    "agent.replay_capacity=500",
+]
 
 
 def config_of(*sources):

@@ -16,6 +16,12 @@ FORMAT_1 = [
     "evaluate={every: 1000, episodes: 1}",
     "rollout={episodes: 1, videos: 0}",
 ]
+FORMAT_2 = [
+    *FORMAT_1,
+    "prefill.pool=gpu",
+    "train={pool: gpu, keep: 1}",
+    "evaluate={every: 60, pool: cpu, resources: {memory: 1Gi}}",
+]
 
 
 @pytest.fixture
@@ -41,3 +47,13 @@ def test_format_1_resumes_in_mid_batch_under_its_default_name(old, store):
     assert curve(old)[: len(before)] == before
     assert [row["step"] for row in curve(old)] == list(range(52, 501, 32))
     assert all(reason.startswith("it resumed with a change") for reason in summary.inexact_reasons)
+
+
+def test_format_2_goes_on_from_a_cancel_with_three_rounds_unevaluated(store):
+    shutil.copytree(ROOT / "tests/fixtures/format-2", store)
+    [old] = store.iterdir()
+    assert verify(stored_run(store, old.name)).problems == []
+    summary = rollyard.run(*FORMAT_2, "steps=300", store=store, local=True)
+    assert (summary.run, summary.status, summary.steps) == (old.name, "completed", 300)
+    evaluations = stored_run(store, old.name).evaluations().values()
+    assert [evaluation.step for evaluation in evaluations] == [60, 120, 180, 240, 300]

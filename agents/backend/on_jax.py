@@ -1,0 +1,46 @@
+"""The seam on JAX, which always compiles with XLA, and chooses its own threads."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+Extra = TypeVar("Extra")
+
+
+def has_gpu() -> bool:
+    return bool(jax.default_backend() != "cpu")
+
+
+def share_cores(ways: int) -> None:
+    pass
+
+
+def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = jax.jit(function)
+    return compiled
+
+
+def dry_run(function: Callable[[], object]) -> None:
+    jax.eval_shape(function)
+
+
+def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any, Extra]:
+    found: tuple[Any, Extra] = jax.grad(function, has_aux=True)(at)
+    return found
+
+
+def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
+    return jax.lax.scan(lambda state, given: (step(state, given),) * 2, first, inputs)[1]
+
+
+def take_rows(tensor: Any, rows: Any) -> Any:
+    return tensor[rows]
+
+
+def normal(shape: tuple[int, ...], seed: Any) -> Any:
+    return jax.random.normal(seed, shape)
+
+
+def uniform(shape: tuple[int, ...], seed: Any) -> Any:
+    return jax.random.uniform(seed, shape)

@@ -1,0 +1,80 @@
+"""The seam on TensorFlow. Its docstrings hold for JAX too."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from rollyard.core.libraries import usable_cores
+
+Extra = TypeVar("Extra")
+# In a plain graph, a short loop runs faster written out. XLA would take far longer to compile it.
+_MOST_UNROLLED = 20
+_may_unroll = ContextVar("may_unroll", default=True)
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+def share_cores(ways: int) -> None:
+    """Give each of `ways` simultaneous calls its part of the cores, unless the user has chosen."""
+    threads = max(1, usable_cores() // ways)
+    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+        with contextlib.suppress(RuntimeError):  # TensorFlow is already running, and keeps its own
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+
+
+def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+    """A pure function of nested tensors, compiled. Its results stay on the device."""
+
+    def traced(*arguments: Any) -> Any:
+        token = _may_unroll.set(not xla)
+        try:
+            return function(*arguments)
+        finally:
+            _may_unroll.reset(token)
+
+    graph: Callable[..., Any] = tf.function(traced, jit_compile=xla, autograph=False)
+    return graph
+
+
+def dry_run(function: Callable[[], object]) -> None:
+    """Call it once as cheaply as possible, for what it does in Python."""
+    function()
+
+
+def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any, Extra]:
+    """The gradient of a function's first result at nested tensors, and its second result."""
+    with tf.GradientTape() as tape:
+        tape.watch(at)
+        loss, extra = function(at)
+    return tape.gradient(loss, at, unconnected_gradients=tf.UnconnectedGradients.ZERO), extra
+
+
+def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
+    """`state = step(state, input)` along the inputs' first axis. Returns all states, stacked."""
+    columns = tf.nest.flatten(inputs)
+    if not _may_unroll.get() or columns[0].shape[0] > _MOST_UNROLLED:
+        return tf.scan(step, inputs, first, parallel_iterations=1)
+    states = [first]
+    for given in zip(*map(tf.unstack, columns), strict=True):
+        states.append(step(states[-1], tf.nest.pack_sequence_as(inputs, given)))
+    return tf.nest.map_structure(lambda *parts: tf.stack(parts), *states[1:])
+
+
+def take_rows(tensor: Any, rows: Any) -> Any:
+    """`keras.ops.take`, less its handling of negative indices, which shows in small updates."""
+    return tf.gather(tensor, rows)
+
+
+def normal(shape: tuple[int, ...], seed: Any) -> Any:
+    """From two uint32. `keras.random` takes no tensor for a seed here."""
+    return tf.random.stateless_normal(shape, tf.cast(seed, tf.int32))
+
+
+def uniform(shape: tuple[int, ...], seed: Any) -> Any:
+    return tf.random.stateless_uniform(shape, tf.cast(seed, tf.int32))

@@ -1,0 +1,207 @@
+"""The world models' settings, named as in the papers' code where that has them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from rollyard.agents.config import AgentConfig
+from rollyard.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.spaces import Spaces
+
+Activation: TypeAlias = Literal["elu", "relu", "swish", "leaky_relu"]
+_SHAPING = ("_size", "_depth", "_units", "_layers", "_act", "pcont", "normalize", "_std", "_mask")
+
+
+class DreamerConfig(AgentConfig):
+    deter_size: PositiveInt = 32
+    """The size of the recurrent state."""
+    stoch_size: PositiveInt = 8
+    """The size of the sampled state."""
+    cnn_depth: PositiveInt = 16
+    """Channels of an image's first convolution. Each later one doubles them."""
+    num_units: PositiveInt = 32
+    """The width of hidden layers."""
+    vector_layers: PositiveInt = 1
+    """Hidden layers in the encoder and the decoder of all that is not an image."""
+    reward_layers: PositiveInt = 2
+    """Hidden layers in the reward head."""
+    pcont_layers: PositiveInt = 1
+    """Hidden layers in the continue head."""
+    actor_layers: PositiveInt = 2
+    """Hidden layers in the actor."""
+    value_layers: PositiveInt = 2
+    """Hidden layers in the value head."""
+    dense_act: Activation = "elu"
+    """The activation of hidden layers, those of the RSSM included."""
+    cnn_act: Activation = "relu"
+    """The activation of convolutions."""
+    precision: Literal["32", "16", "bfloat16"] = "32"
+    """What layers compute in while they learn. `16` scales its losses. Weights stay float32."""
+    xla: bool | None = None
+    """Whether TensorFlow compiles updates with XLA. By default, only on a GPU."""
+
+    replay_capacity: int = Field(default=500_000, ge=2)
+    """The most rows that are kept: one for each decision, and one more for each episode."""
+    batch_size: PositiveInt = 16
+    """Sequences in a batch."""
+    batch_length: int = Field(default=16, ge=2)
+    """Rows in a sequence. It may span episodes."""
+    pretrain: NonNegativeInt = 100
+    """Updates on the prefill alone."""
+    train_every: PositiveInt = 50
+    """Frames between bursts of updates."""
+    train_steps: PositiveInt = 25
+    """Updates in a burst."""
+
+    normalize: bool = True
+    """Standardise vectors and scale rewards, by what the replay holds at the first update."""
+    clip_rewards: Literal["none", "tanh"] = "none"
+    """Squash rewards before they are learned."""
+    free_nats: NonNegativeFloat = 1.0
+    """The KL below which nothing is gained."""
+    kl_scale: NonNegativeFloat = 1.0
+    """The weight of the KL."""
+    kl_balance: bool = True
+    """Pull the prior ten times as hard as the posterior, and floor each step's KL, not the mean."""
+    reward_scale: NonNegativeFloat = 1.0
+    """The weight of the reward's loss."""
+    pcont: bool = True
+    """Learn where episodes terminate. Without it, imagined ones never do."""
+    pcont_scale: NonNegativeFloat = 1.0
+    """The weight of that loss."""
+    model_lr: PositiveFloat = 3e-3
+    """The world model's learning rate."""
+    actor_lr: PositiveFloat = 1e-3
+    """The actor's."""
+    value_lr: PositiveFloat = 3e-3
+    """The value head's."""
+    grad_clip: PositiveFloat = 100.0
+    """Each optimiser's gradient is shortened to this norm."""
+    weight_decay: float = Field(default=0.0, ge=0, lt=1)
+    """The share of every weight that each update takes away."""
+
+    horizon: PositiveInt = 10
+    """Steps that are imagined."""
+    imagine_starts: PositiveInt = 64
+    """From how many of a batch's states, at most."""
+    discount: float = Field(default=0.98, ge=0, le=1)
+    """For each decision."""
+    disclam: float = Field(default=0.95, ge=0, le=1)
+    """The λ of the imagined returns."""
+    value_scale: PositiveFloat = 10.0
+    """The value is this many times its head's output."""
+    slow_value_rate: float = Field(default=0.05, gt=0, le=1)
+    """How fast the copy of the value head that returns bootstrap from follows it. 1 is at once."""
+    normalize_returns: bool = True
+    """Divide the actor's objective by the spread of the returns, where that is above 1."""
+    actor_entropy: NonNegativeFloat = 3e-3
+    """The weight of the entropy bonus."""
+    action_init_std: PositiveFloat | None = None
+    """If set, continuous actions start with this unbounded spread, not one from 0.1 to 1."""
+    expl_amount: NonNegativeFloat = 0.0
+    """While collecting: the spread of noise on an action, or the chance of a random option."""
+    expl_decay: NonNegativeFloat = 0.0
+    """If above 0, the steps in which that amount halves."""
+    expl_min: NonNegativeFloat = 0.0
+    """The least that it decays to."""
+    log_images: bool = True
+    """Draw the model's predictions at the end of each round, if it sees images."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _precision_as_typed(cls, given: Any) -> Any:
+        names = {"float32": "32", "fp32": "32", "float16": "16", "fp16": "16", "bf16": "bfloat16"}
+        return names.get(str(given), str(given))
+
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        from rollyard.agents.dreamer.trainer import DreamerTrainer
+
+        return DreamerTrainer(self, spaces, experience, seed)
+
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+        from rollyard.agents.dreamer.inputs import Inputs
+        from rollyard.agents.dreamer.policy import DreamerPolicy
+
+        return DreamerPolicy(self, Inputs.trained(self, spaces, weights), weights)
+
+    def steps_per_update(self) -> int:
+        return 0
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        from rollyard.agents.features import Features
+
+        Features(spaces)
+        if self.replay_capacity < self.batch_length * env_count:
+            raise InputError(
+                f"agent.replay_capacity: {self.replay_capacity} rows cannot hold one sequence of "
+                "each environment (agent.batch_length times env.count). Raise it."
+            )
+
+    def check_machine(self, spaces: "Spaces") -> None:
+        from rollyard.agents.dreamer.inputs import row_layout
+        from rollyard.agents.replay import row_bytes
+        from rollyard.core.libraries import usable_memory
+
+        size, memory = row_bytes(row_layout(spaces)), usable_memory()
+        if self.replay_capacity * size > 0.9 * memory:
+            raise InputError(
+                f"agent.replay_capacity: {self.replay_capacity:,} rows of {size:,} bytes need "
+                f"{self.replay_capacity * size / 1e9:,.1f} GB, and there are {memory / 1e9:,.1f} "
+                f"GB here. Lower it to {memory // size // 2:,}, say, or use smaller images."
+            )
+
+    def preload(self) -> None:
+        importlib.import_module("rollyard.agents.dreamer.trainer")
+
+    def misfits(self, source: Self) -> list[str]:
+        shaping = [key for key in type(self).model_fields if key.endswith(_SHAPING)]
+        differing = (key for key in shaping if getattr(self, key) != getattr(source, key))
+        return [key for key in differing if key != "batch_size"]
+
+    def why_inexact(self) -> str | None:
+        from rollyard.agents.backend import why_inexact
+
+        return why_inexact()
+
+    def exploration(self, step: int) -> float:
+        decay = 0.5 ** (step / self.expl_decay) if self.expl_decay else 1
+        return float(max(self.expl_min, self.expl_amount * decay))
+
+
+class InverseConfig(DreamerConfig):
+    action_layers: PositiveInt = 2
+    """Hidden layers in the head that tells the action from two embeddings."""
+
+
+class TIAConfig(DreamerConfig):
+    disen_deter_size: PositiveInt = 32
+    """The size of the distractor model's recurrent state."""
+    disen_stoch_size: PositiveInt = 8
+    """The size of its sampled state."""
+    disen_cnn_depth: PositiveInt = 16
+    """The depth of its convolutions."""
+    disen_kl_scale: NonNegativeFloat = 1.0
+    """The weight of its KL."""
+    disen_rec_scale: NonNegativeFloat = 1.5
+    """The weight of reconstructing the observation from the distractor state alone."""
+    disen_neg_rew_scale: NonNegativeFloat = 1.0
+    """The weight of hiding the reward from that state. It has to grow with the number of pixels."""
+    crisp_mask: bool = True
+    """Start the mask near 0, and bound both pictures, so that none can shine through a low mask."""
+    disen_reward_lr: PositiveFloat = 3e-3
+    """The learning rate of the adversary, which looks for the reward in that state."""
+    num_reward_opt_iters: PositiveInt = 20
+    """The adversary's steps in each update."""

@@ -1,0 +1,162 @@
+"""The world models' loop: make the updates that are due, then collect more."""
+
+import collections
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+
+from rollyard.agents import backend
+from rollyard.agents.dreamer import pictures
+from rollyard.agents.dreamer.config import DreamerConfig
+from rollyard.agents.dreamer.inputs import Inputs, row_layout
+from rollyard.agents.dreamer.learner import Learned, learner_for
+from rollyard.agents.dreamer.policy import DreamerPolicy
+from rollyard.agents.dreamer.sequences import SEEDS, Batch
+from rollyard.agents.replay import Replay
+from rollyard.core.errors import NonFiniteError
+from rollyard.core.protocols import Arrays, Experience, Pause, State
+from rollyard.core.seeds import generator
+from rollyard.envs.spaces import Spaces
+
+_PIECE_BYTES = 16 * 2**20
+_IN_FLIGHT = 2  # updates that the device may lag behind the host
+
+
+class DreamerTrainer:
+    def __init__(
+        self, config: DreamerConfig, spaces: Spaces, experience: Experience, seed: int
+    ) -> None:
+        config.check_machine(spaces)
+        self._config = config
+        self._experience = experience
+        self._seed = seed
+        self._inputs = Inputs.blank(config, spaces)
+        self._learner = learner = learner_for(config, self._inputs.shapes)
+        self._learned = backend.to_device(learner.start(learner.initial_weights(seed)))
+        self._sampler = ThreadPoolExecutor(1, "sampler")
+        self.replay = Replay(row_layout(spaces), config.replay_capacity)
+
+        self._first_step = experience.step
+        self._updates = 0
+        self._earned = config.pretrain
+        self._totals: dict[str, float] = {}  # of the burst so far, with its count of `updates`
+
+    def advance(self, pause: Pause) -> dict[str, float] | None:
+        c, experience = self._config, self._experience
+        while self._updates == self._earned or not self.replay.span:
+            explorer = DreamerPolicy(
+                c, self._inputs, self.weights(), c.exploration(self._collected_to)
+            )
+            length = max(1, round(c.train_every / experience.frames_per_step))
+            if (segment := experience.collect(explorer, length, pause)) is None:
+                return None
+            self.replay.add_segment(segment)
+            frames = experience.step - self._first_step
+            self._earned = c.pretrain + frames * c.train_steps // c.train_every
+        if not self._burst(pause):
+            return None
+        totals, self._totals = self._totals, {}
+        count = totals.pop("updates")
+        return {name: total / count for name, total in totals.items()} | {"updates": self._updates}
+
+    def policy(self) -> DreamerPolicy:
+        return DreamerPolicy(self._config, self._inputs, self.weights())
+
+    def weights(self) -> Arrays:
+        vectors = {name: np.asarray(group.vector) for name, group in self._learned.groups.items()}
+        return self._learner.optimizers.arrays(vectors) | self._inputs.weights()
+
+    def state(self) -> State:
+        learned = backend.to_host(self._learned)
+        return {
+            # The vectors are left out: they are the weights.
+            "optimizers": {k: keras.tree.flatten(g[1:]) for k, g in learned.groups.items()},
+            "slow_value": learned.slow_value,
+            "spread": learned.spread,
+            "replay": self.replay.state(),
+            "counts": [self._first_step, self._updates, self._earned],
+            "totals": self._totals,
+        }
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        self._inputs = Inputs.trained(self._config, self._inputs.spaces, weights)
+        learned = self._learner.start(weights)
+        if state is not None:
+            groups = {
+                name: keras.tree.pack_sequence_as(group, [group.vector, *state["optimizers"][name]])
+                for name, group in learned.groups.items()
+            }
+            learned = Learned(groups, state["slow_value"], state["spread"])
+            self.replay.load(state["replay"])
+            self._first_step, self._updates, self._earned = state["counts"]
+            self._totals = state["totals"]
+        self._learned = backend.to_device(learned)
+
+    def prefill(self, episode: Arrays) -> None:
+        spaces = self._inputs.spaces
+        steps = {key: episode[key] for key in ("reward", "terminated")}
+        steps["action"] = spaces.actions.from_env(episode["action"])
+        arrivals = {key: np.concatenate([np.zeros_like(x[:1]), x]) for key, x in steps.items()}
+        self.replay.add_episode(
+            {leaf.name: episode[leaf.name] for leaf in spaces.leaves} | arrivals
+        )
+
+    def pictures(self) -> Arrays:
+        if not (self._config.log_images and self._inputs.shapes.images and self.replay.span):
+            return {}
+        rng = generator(self._seed, "pictures")
+        drawn = self.replay.sample(rng, 20 * pictures.SEQUENCES, pictures.LENGTH)
+        # Nobody could predict a new episode, so those with the fewest are shown.
+        shown = drawn["first"][1:].sum(axis=0).argsort(kind="stable")[: pictures.SEQUENCES]
+        rows = {name: column[:, shown] for name, column in drawn.items()}
+        return pictures.draw(self._learner, self._learned.groups, self._inputs.batch(rows))
+
+    @property
+    def _collected_to(self) -> int:
+        """About the step at which the last segment ended: the same wherever a pause has fallen."""
+        c = self._config
+        return self._first_step + (self._earned - c.pretrain) * c.train_every // c.train_steps
+
+    def _burst(self, pause: Pause) -> bool:
+        """False if paused. The next batch is prepared while the device works on this one."""
+        running: collections.deque[dict[str, Any]] = collections.deque()
+        coming = None
+        while self._updates < self._earned and not pause():
+            if self._config.normalize and not self._inputs.normalizer.count:
+                pieces = self.replay.pieces(self.replay.span, _PIECE_BYTES)
+                self._inputs = self._inputs.fitted(rows for _, rows in pieces)
+            batch = coming.result() if coming else self._batch(self._updates)
+            self._updates += 1
+            is_last = self._updates == self._earned
+            coming = None if is_last else self._sampler.submit(self._batch, self._updates)
+            self._learned, metrics = self._learner.update(self._learned, batch)
+            running.append(metrics)
+            if len(running) > _IN_FLIGHT:
+                self._count(running.popleft())
+        while running:
+            self._count(running.popleft())
+        if coming:
+            coming.result()  # so that nothing reads the replay while it changes
+        return self._updates == self._earned
+
+    def _batch(self, update: int) -> Batch:
+        c, rng = self._config, generator(self._seed, "update", update)
+        batch = self._inputs.batch(self.replay.sample(rng, c.batch_size, c.batch_length))
+        batch["starts"] = rng.permutation(len(batch["reward"]))[: c.imagine_starts].astype(np.int32)
+        batch["seeds"] = rng.integers(2**31, size=(SEEDS, 2), dtype=np.uint32)
+        on_device: Batch = backend.to_device(batch)
+        return on_device
+
+    def _count(self, metrics: dict[str, Any]) -> None:
+        values = {name: float(value) for name, value in metrics.items()}
+        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+            raise NonFiniteError(
+                f"{', '.join(sorted(broken))} became non-finite in an update at step "
+                f"{self._experience.step:,}. Try lower learning rates, agent.normalize=true, or "
+                "agent.precision=32."
+            )
+        for name, value in sorted((values | {"updates": 1}).items()):
+            self._totals[name] = self._totals.get(name, 0) + value

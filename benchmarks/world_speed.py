@@ -1,0 +1,118 @@
+"""Dreamer's updates beside SheepRL's, at equal sizes: python -m benchmarks.world_speed [TURNS]"""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.running import measure
+
+PEER = os.environ.get("SHEEPRL_PYTHON", str(Path(__file__).parent / ".sheeprl/bin/python"))
+SECONDS = 6
+# As SheepRL has it: no continue head, and imagination from every state of the batch.
+SIZES = {
+    "vector": {"deter": 32, "stoch": 8, "units": 32, "depth": 1, "batch": 16, "length": 16},
+    "pixels": {"deter": 128, "stoch": 16, "units": 128, "depth": 16, "batch": 8, "length": 16},
+}
+
+
+class Blank(gym.Env[Any, Any]):
+    """The spaces of SheepRL's dummy environment. Only updates are timed."""
+
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def __init__(self, size: str) -> None:
+        image = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+        self.observation_space = image if size == "pixels" else gym.spaces.Box(-20, 20, (10,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return self.observation_space.sample(), float(action[0]), False, False, {}
+
+
+def ours(size: str, xla: str) -> None:
+    from benchmarks.bare import bare
+
+    s = SIZES[size]
+    agent = {"kind": "dreamer", "deter_size": s["deter"], "stoch_size": s["stoch"], "pcont": False}
+    agent |= {"num_units": s["units"], "cnn_depth": s["depth"], "vector_layers": 2, "horizon": 10}
+    agent |= {"batch_size": s["batch"], "batch_length": s["length"], "imagine_starts": 10_000}
+    agent |= {"pretrain": 10**6, "replay_capacity": 1000, "xla": xla == "xla"}
+    env = {"id": "benchmarks.world_speed:Blank", "kwargs": {"size": size}, "count": 1}
+    with bare({"env": env, "agent": agent, "steps": 1000, "prefill.steps": 300}) as run:
+        milliseconds, first = run.milliseconds_per_update(SECONDS)
+        weights = sum(array.size for array in run.trainer.weights().values())
+    print(json.dumps({"milliseconds": milliseconds, "first": first, "weights": weights}))
+
+
+def theirs(size: str, threads: int, logs: str) -> list[str]:
+    s, keys = SIZES[size], ("[rgb]", "[]") if size == "pixels" else ("[]", "[state]")
+    model = {"stochastic_size": s["stoch"], "encoder.cnn_channels_multiplier": s["depth"]}
+    model |= {f"{part}_model.hidden_size": s["deter"] for part in ("transition", "representation")}
+    model |= {"recurrent_model.recurrent_state_size": s["deter"]}
+    algo = {"dense_units": s["units"], "mlp_layers": 2, "critic.mlp_layers": 2, "horizon": 10}
+    algo |= {"per_rank_batch_size": s["batch"], "per_rank_sequence_length": s["length"]}
+    algo |= {"learning_starts": 300, "per_rank_pretrain_steps": 1000 if size == "vector" else 60}
+    return [
+        *(
+            "env",
+            f"OMP_NUM_THREADS={threads}",
+            PEER,
+            str(Path(__file__).parent / "peers/sheeprl_dreamer.py"),
+            str(SECONDS),
+        ),
+        *("exp=dreamer_v1", "env=dummy", "env.id=continuous_dummy", "env.num_envs=1"),
+        *("env.capture_video=false", "env.sync_env=true", "buffer.size=1000", "metric.log_level=0"),
+        *(
+            "fabric.accelerator=cpu",
+            f"num_threads={threads}",
+            f"hydra.run.dir={logs}",
+            f"root_dir={logs}",
+        ),
+        *(f"algo.cnn_keys.{part}={keys[0]}" for part in ("encoder", "decoder")),
+        *(f"algo.mlp_keys.{part}={keys[1]}" for part in ("encoder", "decoder")),
+        *(f"algo.{key}={value}" for key, value in algo.items()),
+        *(f"algo.world_model.{key}={value}" for key, value in model.items()),
+    ]
+
+
+def compare(size: str, turns: int) -> None:
+    own = [sys.executable, "-m", "benchmarks.world_speed", size]
+    with tempfile.TemporaryDirectory() as logs:
+        commands = {
+            "graph": [*own, "graph"],
+            "xla": [*own, "xla"],
+            "sheeprl, 1 thread": theirs(size, 1, logs),
+            "sheeprl, 2 threads": theirs(size, 2, logs),
+        }
+        results = [
+            {k: measure(command).result for k, command in commands.items()} for _ in range(turns)
+        ]
+    for name in commands:
+        peer = [
+            min(turn[k]["milliseconds"] for k in commands if "sheeprl" in k) for turn in results
+        ]
+        times = [turn[name]["milliseconds"] for turn in results]
+        ratios = ", ".join(f"{best / time:.2f}" for best, time in zip(peer, times, strict=True))
+        last = results[-1][name]
+        print(
+            f"{size}, {name}: {1000 / median(times):.1f} updates/s; against the peer: {ratios}; "
+            f"{last['weights']:,} weights; first update {last.get('first', 0):.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[2:]:
+        ours(*sys.argv[1:])
+    else:
+        for size in SIZES:
+            compare(size, int(sys.argv[1]) if sys.argv[1:] else 3)

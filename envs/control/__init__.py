@@ -1,0 +1,1 @@
+"""The DeepMind Control Suite, with backgrounds that distract."""

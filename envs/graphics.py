@@ -1,0 +1,33 @@
+"""Rendering without a display."""
+
+import ctypes.util
+import os
+import sys
+
+from rollyard.core.errors import InputError
+
+_LIBRARIES = {"egl": ("EGL", "libegl1"), "osmesa": ("OSMesa", "libosmesa6")}
+
+
+def headless_renderer() -> str | None:
+    """What MUJOCO_GL should be here, if there is no display and a library can do without one."""
+    if sys.platform != "linux" or os.environ.get("DISPLAY"):
+        return None
+    return next(
+        (name for name, (lib, _) in _LIBRARIES.items() if ctypes.util.find_library(lib)), None
+    )
+
+
+def require_renderer() -> None:
+    """Call before MuJoCo is imported. The user's own MUJOCO_GL stands."""
+    chosen = os.environ.get("MUJOCO_GL", "").lower()
+    if chosen in _LIBRARIES and not ctypes.util.find_library(_LIBRARIES[chosen][0]):
+        library, package = _LIBRARIES[chosen]
+        raise InputError(f"MUJOCO_GL is {chosen}, but lib{library} is missing. Install {package}.")
+    if not chosen and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        if not (renderer := headless_renderer()):
+            raise InputError(
+                "Rendering without a display needs libEGL or libOSMesa, and both are missing. "
+                "Install libegl1 or libosmesa6."
+            )
+        os.environ["MUJOCO_GL"] = renderer

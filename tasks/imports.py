@@ -1,0 +1,107 @@
+"""Episodes from elsewhere, for prefill: the `.npz` files of a rollout or of Dreamer's code."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from rollyard.core.errors import EnvError, InputError, NonFiniteError
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Continuous
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import open_store
+
+_MOST_BYTES = 2 * 2**30  # of one episode, unpacked
+
+
+def episode_files(source: str) -> list[str]:
+    files = open_store(source).files()
+    names = [file.key for file in files if file.key.endswith(".npz") and "/." not in f"/{file.key}"]
+    if not names:
+        raise InputError(f"prefill.episodes: there is no .npz file in {open_store(source).uri}.")
+    return names
+
+
+def read_episodes(source: str, spaces: Spaces, skip: int = 0) -> Iterator[Arrays]:
+    """As an `Episode`'s `steps`, in the order of their files' names."""
+    folder = open_store(source)
+    for name in episode_files(source)[skip:]:
+        try:
+            yield _checked(_arrays(folder.read(name) or b""), spaces)
+        except (
+            ValueError,
+            EnvError,
+            NonFiniteError,
+            OSError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise InputError(
+                f"prefill.episodes: cannot use {folder.uri}/{name}: {error}."
+            ) from None
+
+
+def _arrays(data: bytes) -> Arrays:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > _MOST_BYTES:
+            raise ValueError(f"it unpacks to over the limit of {_MOST_BYTES >> 30} GiB")
+    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
+    steps = arrays if "terminated" in arrays else _from_dreamer(arrays, spaces)
+    length = len(np.atleast_1d(_entry(steps, "reward")))
+    if not length:
+        raise ValueError("it holds no step")
+    checked = {}
+    for leaf in spaces.leaves:
+        checked[leaf.name] = leaf.checked(_entry(steps, leaf.name, (length + 1, *leaf.shape)))
+    action = _entry(steps, "action", (length, *(spaces.action.shape or ())))
+    reward = _entry(steps, "reward", (length,)).astype(np.float64)
+    if not (np.isfinite(action).all() and np.isfinite(reward).all()):
+        raise ValueError("an action or a reward is not finite")
+    if not isinstance(spaces.actions, Continuous):
+        index, options = spaces.actions.from_env(action), spaces.actions.options.sum(axis=1)
+        if np.any((index < 0) | (index >= options)):
+            raise ValueError(f"an action is outside {spaces.action}")
+    flags = {key: _entry(steps, key, (length,)).astype(bool) for key in ("terminated", "truncated")}
+    return checked | flags | {"action": action.astype(spaces.action.dtype), "reward": reward}
+
+
+def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
+    """There, row 0 has a blank action and reward, and actions span -1 to 1 or are one-hot."""
+    reward, actions = np.atleast_1d(_entry(arrays, "reward")), spaces.actions
+    if isinstance(actions, Continuous):
+        chosen = _entry(arrays, "action", (len(reward), actions.size)).astype(np.float32)
+    else:
+        one_hot = _entry(arrays, "action", (len(reward), actions.options.size))
+        chosen = one_hot.reshape(len(reward), *actions.options.shape).argmax(axis=-1)
+    terminated = _entry(arrays, "discount", reward.shape)[1:] == 0
+    is_last = np.arange(len(terminated)) == len(terminated) - 1
+    return {
+        **{
+            leaf.name: _entry(arrays, leaf.name.partition(".")[2] or "image")
+            for leaf in spaces.leaves
+        },
+        "action": actions.to_env(chosen)[1:],
+        "reward": reward[1:],
+        "terminated": terminated,
+        "truncated": is_last & ~terminated,
+    }
+
+
+def _entry(arrays: Arrays, key: str, shape: tuple[int, ...] | None = None) -> Array:
+    """Axes of length one are forgiven."""
+    if key not in arrays:
+        raise ValueError(f"it has no {key}, only {', '.join(sorted(arrays)) or 'nothing'}")
+    found = arrays[key]
+    if found.dtype.kind not in "biuf":
+        raise ValueError(f"its {key} is not numeric")
+    if shape is None:
+        return found
+    if [n for n in found.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(f"its {key} has the shape {found.shape}, but this run needs {shape}")
+    return found.reshape(shape)

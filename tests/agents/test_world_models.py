@@ -1,0 +1,260 @@
+"""The losses' wiring and arithmetic, on tiny networks that are called directly."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gymnasium import spaces as gs
+from keras import ops
+
+from rollyard.agents import backend
+from rollyard.agents.dreamer.behaviour import lambda_returns
+from rollyard.agents.dreamer.inputs import Inputs
+from rollyard.agents.dreamer.learner import learner_for
+from rollyard.agents.dreamer.policy import _compiled
+from rollyard.agents.dreamer.rssm import Latent
+from rollyard.agents.dreamer.senses import Senses
+from rollyard.agents.dreamer.sequences import SEEDS, Noise
+from rollyard.agents.layers import Layers, NewLayers
+from rollyard.agents.optimizers import Optimizers
+from rollyard.envs.spaces import Spaces
+from tests.support.pipelines import ROOT, WORLD, config_of
+
+BOTH = gs.Dict(image=gs.Box(0, 255, (8, 10, 3), np.uint8), speed=gs.Box(-1, 1, (2,)))
+PICTURE = gs.Box(0, 255, (8, 8, 1), np.uint8)
+BOX, CHOICES = gs.Box(-1, 1, (2,)), gs.MultiDiscrete([2, 3])
+rng = np.random.default_rng(0)
+
+
+class Rig:
+    def __init__(self, kind, *overrides, observation=BOTH, action=BOX):
+        self.config = config_of(*WORLD, f"agent.kind={kind}", "agent.free_nats=0", *overrides).agent
+        self.spaces = spaces = Spaces(observation, action)
+        self.inputs = Inputs.blank(self.config, spaces)
+        self.learner = learner_for(self.config, self.inputs.shapes)
+        # Heads start at zero, and would pass no gradient on.
+        drawn = self.learner.initial_weights(0).items()
+        self.weights = {k: np.float32(w + rng.normal(0, 0.2, w.shape)) for k, w in drawn}
+        size = (self.config.batch_length, self.config.batch_size)
+        self.rows = {
+            leaf.name: rng.uniform(0, 9, (*size, *leaf.shape)).astype(leaf.dtype)
+            for leaf in spaces.leaves
+        } | {
+            "action": rng.integers(2, size=(*size, 2)),
+            "reward": rng.normal(size=size).astype("f4"),
+            "first": np.zeros(size, bool),
+            "terminated": rng.random(size) < 0.2,
+        }
+
+    def batch(self):
+        extra = {"starts": np.arange(4, dtype=np.int32), "seeds": np.ones((SEEDS, 2), np.uint32)}
+        return backend.to_device(self.inputs.batch(self.rows) | extra)
+
+    def terms(self, weights):
+        layers, batch = Layers(weights, ops), self.batch()
+        noise = Noise(batch["seeds"])
+        fixed = {k: ops.stop_gradient(w) for k, w in weights.items() if k.startswith("disen_rew")}
+        terms, seen = self.learner.model.losses(
+            layers, batch, noise, lambda _: layers.replacing(fixed)
+        )
+        return terms, seen
+
+    def moved_by(self, loss):
+        gradients, _ = backend.gradient(lambda w: (loss(w), None), backend.to_device(self.weights))
+        return {".".join(k.split(".")[:2]) for k, g in gradients.items() if np.any(g)}
+
+
+TASK, OTHER = {"model.encoder", "model.rssm"}, {"disen.encoder", "disen.rssm"}
+SHARED = {"div": TASK, "reward_loss": {*TASK, "model.reward"}, "pcont_loss": {*TASK, "model.pcont"}}
+MOVES = {
+    "dreamer": SHARED | {"image_loss": {*TASK, "model.decoder"}},
+    "inverse": SHARED | {"action_loss": {"model.encoder", "model.action"}},
+    "tia": {
+        **SHARED,
+        "image_loss": {*TASK, *OTHER, "decode.task", "decode.distractor", "decode.mask"},
+        "disen_div": OTHER,
+        "disen_only_loss": {*OTHER, "disen.decoder"},
+        "disen_reward_loss": OTHER,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", MOVES)
+def test_each_term_moves_only_its_own_weights(kind):
+    rig = Rig(kind)
+    terms, _ = rig.terms(rig.weights)
+    moved = {name: rig.moved_by(lambda w, name=name: rig.terms(w)[0][name].value) for name in terms}
+    assert moved == MOVES[kind]
+    assert [name for name, term in terms.items() if term.weight < 0] == ["disen_reward_loss"] * (
+        kind == "tia"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rate", "groups"),
+    [
+        ("model_lr", {"model", "disen", "decode"}),
+        ("disen_reward_lr", {"disen_reward"}),
+        ("actor_lr", {"actor"}),
+        ("value_lr", {"value"}),
+    ],
+)
+def test_each_optimiser_moves_only_its_own_group(rate, groups):
+    others = {"model_lr", "disen_reward_lr", "actor_lr", "value_lr"} - {rate}
+    still = [f"agent.{name}=1e-30" for name in others]
+    rig = Rig("tia", *still, "agent.num_reward_opt_iters=7", observation=BOX)
+    old = backend.to_device(rig.learner.start(rig.weights))
+    new, _ = rig.learner._update(old, rig.batch())
+    assert {k for k, g in new.groups.items() if np.any(g.vector != old.groups[k].vector)} == groups
+    steps = {name: int(group.moments.steps) for name, group in new.groups.items()}
+    assert steps == dict.fromkeys(old.groups, 1) | {"disen_reward": 7}
+
+
+@pytest.mark.parametrize("action", [BOX, CHOICES], ids=["dynamics", "reinforce"])
+def test_actor_and_value_losses_do_not_reach_each_other(action):
+    rig = Rig("dreamer", observation=BOX, action=action)
+    behaviour, batch = rig.learner.behaviour, rig.batch()
+    start = Latent(*map(ops.stop_gradient, rig.terms(rig.weights)[1].latent))
+
+    def dream(weights):
+        actor = {name: w for name, w in weights.items() if name.startswith("actor")}
+        layers = Layers(backend.to_device(rig.weights) | actor, ops)
+        return behaviour.dream(layers, start, batch["goes_on"], Noise(batch["seeds"]))
+
+    assert rig.moved_by(lambda w: behaviour.value_loss(Layers(w, ops), dream(w))) == {"value.head"}
+    actor_loss = lambda w: behaviour.actor_loss(Layers(w, ops), dream(w), 1.0)[0]  # noqa: E731
+    assert rig.moved_by(actor_loss) == {"actor.head"}
+    dreamed = dream(rig.weights)
+    np.testing.assert_array_equal(dreamed.weights[0], batch["goes_on"])
+    if action is CHOICES:  # the third option of the first part only pads it
+        assert not np.any(dreamed.actions[..., 2]) and np.all(ops.sum(dreamed.actions, -1) == 2)
+
+
+def test_the_inverse_head_predicts_the_action_between_two_observations_without_seeing_it():
+    rig = Rig("inverse", observation=BOX)
+
+    def loss(action):
+        rig.rows["action"] = action
+        return float(rig.terms(rig.weights)[0]["action_loss"].value)
+
+    # If its guess does not depend on the actions, its loss is this very parabola in them.
+    action = rng.normal(size=rig.rows["action"].shape)
+    curvature = loss(action) + loss(-action) - 2 * loss(0 * action)
+    assert curvature == pytest.approx(np.square(action[1:]).sum(axis=-1).mean(), rel=1e-4)
+
+
+def test_a_first_row_forgets_all_before_it():
+    rig = Rig("dreamer", observation=BOX)
+    rig.rows["first"][2] = True
+    states = [np.array(rig.terms(rig.weights)[1].state)]
+    rig.rows["observation"][:2] += 1
+    rig.rows["action"][:3] += 1
+    states.append(np.array(rig.terms(rig.weights)[1].state))
+    changed = np.any(states[0] != states[1], axis=1).reshape(rig.config.batch_length, -1)
+    assert changed[:2].all() and not changed[2:].any()
+
+
+def test_lambda_returns_stop_at_a_termination():
+    reward, discount, value = np.float32([[1, 2, 4], [0.5, 0, 0.5], [8, 16, 32]])
+    returns = lambda_returns(*map(ops.convert_to_tensor, (reward, discount, value)), 0.75)
+    np.testing.assert_allclose(returns, [1 + 0.5 * (0.25 * 8 + 0.75 * 2), 2, 4 + 0.5 * 32])
+
+
+def test_acting_in_numpy_follows_the_states_that_learning_computes():
+    rig = Rig("dreamer", observation=BOX)
+    policy = rig.config.policy(rig.spaces, rig.weights | rig.inputs.weights())
+    state = theirs = policy.initial_state(rig.config.batch_size)
+    for seen in rig.rows["observation"]:
+        inputs, still = rig.inputs.observation({"observation": seen}), 0 * state["stoch"]
+        latent, actor = _compiled(rig.config, rig.inputs.shapes)(rig.weights, inputs, theirs, still)
+        action, state = policy.act({"observation": seen}, state, rng, True)
+        theirs = latent._asdict() | {"action": action}
+        np.testing.assert_allclose(action, np.tanh(5 * np.tanh(actor[:, :2] / 5)), atol=1e-5)
+    assert np.ptp(action) > 0.01
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (64, 64, 1), (84, 84, 4), (13, 50, 2)])
+def test_a_decoder_gives_the_images_shape(shape):
+    config = config_of(*WORLD).agent
+    shapes = Inputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
+    senses, layers = Senses(config, shapes, 2), NewLayers(ops)
+    embedding = senses.encode(layers, "in", {"image_0": ops.zeros((3, *shape))})
+    assert senses.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
+
+
+def test_a_one_pixel_deconvolution_equals_the_real_one():
+    x, kernel = np.float32(rng.normal(size=(2, 1, 1, 4))), np.float32(rng.normal(size=(5, 5, 3, 4)))
+    layers = Layers(backend.to_device({"a.kernel": kernel, "a.bias": np.zeros(3, "f4")}), ops)
+    grown = layers.grow("a", ops.convert_to_tensor(x), 3, 5, "valid")
+    np.testing.assert_allclose(grown, ops.conv_transpose(x, kernel, 2), atol=1e-5)
+
+
+def test_the_papers_sizes_have_the_papers_weights():
+    """Counted from the papers' architecture, for six actions."""
+    spaces = Spaces(gs.Box(0, 255, (64, 64, 3), np.uint8), gs.Box(-1, 1, (6,)))
+    config = config_of("dreamer-dmc").agent
+    shapes = learner_for(config, Inputs.blank(config, spaces).shapes).optimizers.shapes
+    counts = {}
+    for name, shape in (item for group in shapes.values() for item in group.items()):
+        counts[name.split(".")[1] + name[0]] = counts.get(
+            name.split(".")[1] + name[0], 0
+        ) + np.prod(shape)
+    assert list(counts.values()) == [616_412, 7_505_418, 1_363_635, 291_201, 1_112_075, 451_601]
+
+
+def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
+    optimizers = Optimizers({"a": {"a.w": (1,)}}, {"a": 0.1}, 100, 0, "float16")
+    groups = backend.to_device(optimizers.start({"a.w": np.float32([1])}))
+    for expected in [(1, 2**14), (1, 2**13), (0.9, 2**13)]:
+        loss = lambda w: (ops.sum(ops.cast(w["a.w"], "float32")) * 4, None)  # noqa: E731
+        groups, norms, _ = optimizers.descend(groups, loss)
+        assert (groups["a"].vector[0], groups["a"].loss_scale) == pytest.approx(expected)
+    assert norms["a_grad_norm"] == 4
+
+
+@pytest.mark.parametrize("precision", ["16", "bfloat16"])
+def test_low_precision_gives_about_the_same_losses(precision):
+    rig = Rig("tia")
+    narrow = Rig("tia", f"agent.precision={precision}").learner
+    start, batch = backend.to_device(rig.learner.start(rig.weights)), rig.batch()
+    (_, exact), (new, rough) = (one._update(start, batch) for one in (rig.learner, narrow))
+    for name in ("image_loss", "reward_loss", "div", "value_loss"):
+        assert float(rough[name]) == pytest.approx(float(exact[name]), rel=0.1)
+    assert {group.vector.dtype.name for group in new.groups.values()} == {"float32"}
+
+
+def test_jax_learns_with_the_same_code_and_acts_on_the_same_weights(tmp_path):
+    """Both ways: each back end acts on what the other has learned."""
+    code = (
+        "from tests.agents.test_world_models import exchange; exchange(*__import__('sys').argv[1:])"
+    )
+    exchange(tmp_path / "tensorflow.npz")
+    arguments = [sys.executable, "-c", code, tmp_path / "jax.npz", tmp_path / "tensorflow.npz"]
+    subprocess.run(arguments, env=os.environ | {"KERAS_BACKEND": "jax"}, cwd=ROOT, check=True)
+    exchange(tmp_path / "again.npz", tmp_path / "jax.npz")
+
+
+def exchange(ours, theirs=None):
+    rig = Rig("tia", "agent.horizon=1", "agent.batch_length=2", observation=PICTURE)
+    seen = {leaf.name: np.full((1, *leaf.shape), 3, leaf.dtype) for leaf in rig.spaces.leaves}
+
+    def actions(weights):
+        policy, acted = rig.config.policy(rig.spaces, weights), []
+        state = policy.initial_state(1)
+        for _ in range(3):
+            action, state = policy.act(seen, state, rng, True)
+            acted.append(action)
+        return np.array(acted)
+
+    if theirs:
+        saved = dict(np.load(theirs))
+        np.testing.assert_allclose(actions(saved), saved["acted"], atol=1e-5)
+        assert np.ptp(saved["acted"], axis=0).min() > 1e-4
+    update = rig.learner.update if theirs and "jax" in str(ours) else rig.learner._update
+    learned, _ = update(backend.to_device(rig.learner.start(rig.weights)), rig.batch())
+    vectors = {name: np.asarray(group.vector) for name, group in learned.groups.items()}
+    weights = rig.learner.optimizers.arrays(vectors) | rig.inputs.weights()
+    assert all(np.any(weights[name] != rig.weights[name]) for name in rig.weights)
+    np.savez(ours, acted=actions(weights), **weights)
