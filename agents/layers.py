@@ -47,8 +47,8 @@ class Layers:
     def weight(self, name: str, shape: tuple[int, ...], start: Start) -> Tensor:
         return self.weights[name]
 
-    def replacing(self, weights: Mapping[str, Tensor], dtype: str | None = None) -> "Layers":
-        return Layers({**self.weights, **weights}, self.ops, dtype or self.dtype)
+    def replacing(self, weights: Mapping[str, Tensor]) -> "Layers":
+        return Layers({**self.weights, **weights}, self.ops, self.dtype)
 
     def narrow(self, x: Tensor) -> Tensor:
         return x if self.dtype == "float32" else self.ops.cast(x, self.dtype)

@@ -39,7 +39,12 @@ class Normalizer:
         return type(self)(count, self.mean + new * shift, variance + old * new * shift**2)
 
     def standardize(self, batch: Array) -> Array:
-        return _clipped((batch - self._centre) * self._precision)
+        return _clipped(self.scores(batch))
+
+    def scores(self, batch: Array) -> Array:
+        """In standard deviations from the mean, however many."""
+        scores: Array = (batch - self._centre) * self._precision
+        return scores
 
     def scale(self, batch: Array) -> Array:
         """Without centring: shifting a reward would change what it pays to stay alive."""

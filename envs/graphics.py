@@ -19,15 +19,14 @@ def headless_renderer() -> str | None:
 
 
 def require_renderer() -> None:
-    """Call before MuJoCo is imported. The user's own MUJOCO_GL stands."""
+    """Name the library that rendering would miss. The user's own MUJOCO_GL stands."""
     chosen = os.environ.get("MUJOCO_GL", "").lower()
     if chosen in _LIBRARIES and not ctypes.util.find_library(_LIBRARIES[chosen][0]):
         library, package = _LIBRARIES[chosen]
         raise InputError(f"MUJOCO_GL is {chosen}, but lib{library} is missing. Install {package}.")
-    if not chosen and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        if not (renderer := headless_renderer()):
-            raise InputError(
-                "Rendering without a display needs libEGL or libOSMesa, and both are missing. "
-                "Install libegl1 or libosmesa6."
-            )
-        os.environ["MUJOCO_GL"] = renderer
+    is_headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
+    if not chosen and is_headless and not headless_renderer():
+        raise InputError(
+            "Rendering without a display needs libEGL or libOSMesa, and both are missing. "
+            "Install libegl1 or libosmesa6."
+        )

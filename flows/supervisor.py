@@ -1,6 +1,7 @@
 """The parent's watch over its jobs. It alone replaces one, so no two retries ever meet."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -73,11 +74,12 @@ class Supervisor:
             raise
         except Exception as error:
             message = str(error) if isinstance(error, RollyardError) else repr(error)
-            self._record(lambda state: ended_by(state, error, message))  # noqa: F821
+            self._record(functools.partial(ended_by, error=error, message=message))
 
     def see_off(self) -> None:
         """Once the run has ended, wait for every job to leave, and remove those that do not."""
         run, deadline = self._run, time.monotonic() + STOP_SECONDS
+        run.log.refresh()
         if run.state.is_live or run.state.attempt.id != self._attempt:
             return  # the jobs go on, for another parent
         while any(map(self._is_leaving, run.state.jobs)) and time.monotonic() < deadline:

@@ -8,7 +8,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.job import Job
 from rollyard.tasks.records import metrics, replays
 from rollyard.tasks.records.log import Entry, Link, Round
-from rollyard.tasks.records.manifests import METRICS, Checkpoint, Snapshot
+from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
 from rollyard.tasks.records.record import Stored, commit
 from rollyard.tasks.runs.resumption import current_inputs
 from rollyard.tasks.stopping import stop_rule
@@ -43,10 +43,8 @@ def commit_checkpoint(
         path = f"checkpoints/{name}"
         if path < run.state.checkpoints[0].path and path not in pending:
             run.folder.delete(path)
-    if checkpoint.replay and checkpoint.replay.start:
-        with contextlib.suppress(DamagedError):  # then what it needs is not known
-            if oldest := run.follow(run.state.checkpoints[0], Checkpoint).manifest.replay:
-                replays.remove_before(run.folder, oldest.start)
+    if checkpoint.replay and checkpoint.replay.start and (oldest := _oldest_replay(job)):
+        replays.remove_before(run.folder, oldest.start)
     return stored
 
 
@@ -82,8 +80,11 @@ def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
     for link in reversed(links):
         try:
             stored = job.run.follow(link, Checkpoint).verify()
-            # The checkpoint before needs the other chunks too, so those are checked as they load.
-            for chunk in replays.chunks(job.run.folder, stored.manifest.replay, only_fresh=True):
+            # Every kept checkpoint needs the older chunks, so those are only checked as they load.
+            shared = (
+                oldest.stop if stored.manifest.replay and (oldest := _oldest_replay(job)) else 0
+            )
+            for chunk in replays.chunks(job.run.folder, stored.manifest.replay, since=shared):
                 chunk.verify()
                 job.watchdog.beat()
             return stored
@@ -93,6 +94,12 @@ def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
                     f"{error} No other checkpoint is whole. Restore it, or add --fresh."
                 ) from None
             logger.warning("%s Falling back to the checkpoint before.", error)
+    return None
+
+
+def _oldest_replay(job: Job) -> ReplayTail | None:
+    with contextlib.suppress(DamagedError):
+        return job.run.follow(job.run.state.checkpoints[0], Checkpoint).manifest.replay
     return None
 
 

@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,22 +12,26 @@ from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
+from rollyard.tasks.records.manifests import Rollout
+from rollyard.tasks.records.record import find
 
 _MOST_BYTES = 2 * 2**30  # of one episode, unpacked
 
 
 def episode_files(source: str) -> list[str]:
-    files = open_store(source).files()
-    names = [file.key for file in files if file.key.endswith(".npz") and "/." not in f"/{file.key}"]
-    if not names:
-        raise InputError(f"prefill.episodes: there is no .npz file in {open_store(source).uri}.")
-    return names
-
-
-def read_episodes(source: str, spaces: Spaces, skip: int = 0) -> Iterator[Arrays]:
-    """As an `Episode`'s `steps`, in the order of their files' names."""
+    """Those that a rollout's manifest names, or else the folder's own."""
     folder = open_store(source)
-    for name in episode_files(source)[skip:]:
+    rollout = find(folder, Rollout)
+    names = [file.path for file in rollout.manifest.files.values()] if rollout else folder.names()
+    if found := [name for name in names if name.endswith(".npz") and not name.startswith(".")]:
+        return found
+    raise InputError(f"prefill.episodes: {folder.uri} is no rollout, and holds no .npz file.")
+
+
+def read_episodes(source: str, names: Sequence[str], spaces: Spaces) -> Iterator[Arrays]:
+    """As an `Episode`'s `steps`."""
+    folder = open_store(source)
+    for name in names:
         try:
             yield _checked(_arrays(folder.read(name) or b""), spaces)
         except (
@@ -63,22 +67,30 @@ def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
     reward = _entry(steps, "reward", (length,)).astype(np.float64)
     if not (np.isfinite(action).all() and np.isfinite(reward).all()):
         raise ValueError("an action or a reward is not finite")
-    if not isinstance(spaces.actions, Continuous):
-        index, options = spaces.actions.from_env(action), spaces.actions.options.sum(axis=1)
-        if np.any((index < 0) | (index >= options)):
-            raise ValueError(f"an action is outside {spaces.action}")
+    actions = spaces.actions
+    chosen = actions.from_env(action)
+    exists = isinstance(actions, Continuous) or np.all(
+        (chosen >= 0) & (chosen < actions.options.sum(axis=1))
+    )
+    if not exists or not np.allclose(actions.to_env(chosen), action, 1e-3, 1e-3):
+        raise ValueError(f"an action is outside {spaces.action}")
     flags = {key: _entry(steps, key, (length,)).astype(bool) for key in ("terminated", "truncated")}
     return checked | flags | {"action": action.astype(spaces.action.dtype), "reward": reward}
 
 
 def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
     """There, row 0 has a blank action and reward, and actions span -1 to 1 or are one-hot."""
-    reward, actions = np.atleast_1d(_entry(arrays, "reward")), spaces.actions
+    reward, actions = _entry(arrays, "reward").ravel(), spaces.actions
     if isinstance(actions, Continuous):
         chosen = _entry(arrays, "action", (len(reward), actions.size)).astype(np.float32)
+        if np.any(np.abs(chosen[:, actions.bounded]) > 1.001):
+            raise ValueError("its actions must lie between -1 and 1")
     else:
         one_hot = _entry(arrays, "action", (len(reward), actions.options.size))
-        chosen = one_hot.reshape(len(reward), *actions.options.shape).argmax(axis=-1)
+        one_hot = one_hot.reshape(len(reward), *actions.options.shape)
+        if not np.allclose(one_hot[1:].max(axis=-1), 1, atol=0.01):
+            raise ValueError("its actions must be one-hot")
+        chosen = one_hot.argmax(axis=-1)
     terminated = _entry(arrays, "discount", reward.shape)[1:] == 0
     is_last = np.arange(len(terminated)) == len(terminated) - 1
     return {

@@ -110,11 +110,11 @@ class Training:
             machine=self._machine,
             replay=tail,
         )
+        if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
+            pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
         stored = commit_checkpoint(job, folder, checkpoint, job.inexact_with(*self._inexact))
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
         self._rows = []
-        if ends_round and isinstance(trainer, Illustrates):
-            pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
         return stored
 
     def _start(self, prefill: Stored[Prefill]) -> None:
@@ -137,7 +137,10 @@ class Training:
         self._trainer.load(trees.unpack_arrays(checkpoint.read(WEIGHTS)), state["trainer"])
         if isinstance(self._trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
-            replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
+            try:
+                replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
+            except DamagedError as error:
+                raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         reasons = sorted(self.collector.load(state["experience"], self._job.tick))
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)

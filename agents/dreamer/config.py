@@ -187,12 +187,12 @@ class InverseConfig(DreamerConfig):
 
 
 class TIAConfig(DreamerConfig):
-    disen_deter_size: PositiveInt = 32
-    """The size of the distractor model's recurrent state."""
-    disen_stoch_size: PositiveInt = 8
-    """The size of its sampled state."""
-    disen_cnn_depth: PositiveInt = 16
-    """The depth of its convolutions."""
+    disen_deter_size: PositiveInt | None = None
+    """The size of the distractor model's recurrent state. By default, as the task's."""
+    disen_stoch_size: PositiveInt | None = None
+    """The size of its sampled state. Likewise."""
+    disen_cnn_depth: PositiveInt | None = None
+    """The depth of its convolutions. Likewise."""
     disen_kl_scale: NonNegativeFloat = 1.0
     """The weight of its KL."""
     disen_rec_scale: NonNegativeFloat = 1.5

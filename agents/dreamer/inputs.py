@@ -16,6 +16,8 @@ from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 1e-10
+_LEAST_REWARD_SIZE = 0.1  # random play may have seen nothing but a small cost of living
+_LINEAR_SCORES = 5
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Inputs:
             squares, largest = squares + float(reward @ reward), max(largest, np.abs(reward).max())
         # What has not varied yet keeps its own scale, and a rare reward does not become a huge one.
         variance = np.where(seen.variance < _LEAST_VARIANCE, 1, seen.variance)
-        size = max(math.sqrt(squares / seen.count), largest / 10) or 1.0
+        size = max(math.sqrt(squares / seen.count), largest / 10, _LEAST_REWARD_SIZE)
         return replace(self, normalizer=replace(seen, variance=variance), reward_size=float(size))
 
     def observation(self, leaves: Arrays) -> Arrays:
@@ -86,7 +88,7 @@ class Inputs:
         if self.features.size:
             vector = self.features.vector(leaves)
             inputs["vector"] = (
-                self.normalizer.standardize(vector) if self.config.normalize else vector
+                _tamed(self.normalizer.scores(vector)) if self.config.normalize else vector
             )
         return inputs
 
@@ -112,3 +114,10 @@ class Inputs:
 
     def _squashed(self, reward: Array) -> Array:
         return np.tanh(reward) if self.config.clip_rewards == "tanh" else reward
+
+
+def _tamed(scores: Array) -> Array:
+    """Far out they grow by their logarithm. A clip would hide all that random play never saw."""
+    near = np.minimum(np.maximum(scores, -_LINEAR_SCORES), _LINEAR_SCORES)
+    tamed: Array = near + np.sign(scores) * np.log1p(np.abs(scores - near))
+    return tamed

@@ -65,8 +65,13 @@ def task_stream(config: DreamerConfig, shapes: Shapes) -> Stream:
 
 
 def distractor_stream(config: TIAConfig, shapes: Shapes) -> Stream:
-    senses = Senses(config, shapes, config.disen_cnn_depth)
-    return Stream("disen", senses, config.disen_deter_size, config.disen_stoch_size)
+    senses = Senses(config, shapes, config.disen_cnn_depth or config.cnn_depth)
+    return Stream(
+        "disen",
+        senses,
+        config.disen_deter_size or config.deter_size,
+        config.disen_stoch_size or config.stoch_size,
+    )
 
 
 def sampled(layers: Layers, deter: Tensor, normal: Normal, noise: Tensor) -> Latent:

@@ -54,7 +54,7 @@ def _checked_clips(folder: Path) -> tuple[Path, ...]:
     return clips
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=8)
 def _frames(clip: Path, size: int, most: int) -> Array:
     """`[time, size, size, 1]`."""
     options = ["-vf", f"scale={size}:{size}", "-frames:v", str(most)]

@@ -15,7 +15,16 @@ from rollyard.core.seeds import Purpose, generator, purpose_of
 from rollyard.envs.control import backgrounds
 from rollyard.envs.graphics import require_renderer
 
-_WALKING = ("cheetah", "hopper", "quadruped", "stacker", "walker")  # their floor stays
+_WALKING = (
+    "cheetah",
+    "dog",
+    "hopper",
+    "humanoid",
+    "humanoid_CMU",
+    "quadruped",
+    "stacker",
+    "walker",
+)
 _CAMERAS = {"quadruped": 2}
 # About the suite's own model files, so nothing that a user could act on.
 logging.getLogger("absl").addFilter(lambda record: "'settotalmass'" not in record.getMessage())
@@ -44,6 +53,10 @@ class ControlTask(gym.Env[Arrays, Array]):
             )
         if type(image_size) is not int or not 8 <= image_size <= 480:
             raise InputError(f"env.kwargs.image_size: must be from 8 to 480, not {image_size}.")
+        if background != "video" and (video_dir or video_dir_train or video_dir_test):
+            raise InputError("env.id must end in _video or _driving for the video folders to show.")
+        if background != "none" and observation == "state":
+            raise InputError("env.kwargs.observation: a state has no background. Remove env.id's.")
         self._has_image, self._has_state = observation != "state", observation != "pixels"
         if self._has_image or render_mode:
             require_renderer()
@@ -62,8 +75,13 @@ class ControlTask(gym.Env[Arrays, Array]):
                 )
 
         self._env = suite.load(domain, task, {"random": 0})
-        is_floor = self._env.physics.model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
-        self._replaced = np.flatnonzero(is_floor & (domain not in _WALKING))
+        model = self._env.physics.model
+        self._replaced = [
+            plane
+            for plane in np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)
+            if domain not in _WALKING or model.id2name(plane, "geom") == "background"
+        ]
+        self._is_training = True
         self._backdrops: Iterator[Array] | None = None
         self._backdrop: Array | None = None
         self.render_mode = render_mode
@@ -85,13 +103,15 @@ class ControlTask(gym.Env[Arrays, Array]):
     ) -> tuple[Arrays, dict[str, Any]]:
         """Training episodes get the training clips, and all others the test clips."""
         super().reset(seed=seed)
+        if seed is not None:  # a wrapper's own reset goes on with the same kind of episode
+            self._is_training = purpose_of(seed) is Purpose.TRAIN
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         self._env.task.random.seed(seed)
         rng = generator(seed, "background")
         if self._background == "noise":
             self._backdrops = backgrounds.noise(rng, self._size)
         elif self._background == "video":
-            key = "video_dir_train" if purpose_of(seed) is Purpose.TRAIN else "video_dir_test"
+            key = "video_dir_train" if self._is_training else "video_dir_test"
             self._backdrops = backgrounds.video(rng, self._size, self._clips[key])
         return self._observed(self._env.reset()), {}
 

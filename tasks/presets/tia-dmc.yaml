@@ -5,9 +5,6 @@ agent:
   deter_size: 200
   stoch_size: 30
   cnn_depth: 26
-  disen_deter_size: 200
-  disen_stoch_size: 30
-  disen_cnn_depth: 26
   disen_neg_rew_scale: 20_000
   disen_rec_scale: 1.5
   crisp_mask: false

@@ -60,10 +60,9 @@ class ReplayChunk(Manifest):
 
 
 class ReplayTail(Part):
-    """A checkpoint's replay has the rows from `start` up to `stop`. Those from `fresh` are new."""
+    """A checkpoint's replay has the rows from `start` up to `stop`."""
 
     start: int
-    fresh: int
     stop: int
     newest: Link | None
 

@@ -27,17 +27,15 @@ def save(
         chunk = ReplayChunk(files=files, start=rows.start, stop=rows.stop, previous=newest)
         newest = Link(path=path, sha256=commit(run / path, chunk).sha256)
         on_chunk()
-    return ReplayTail(start=span.start, fresh=unsaved.start, stop=span.stop, newest=newest)
+    return ReplayTail(start=span.start, stop=span.stop, newest=newest)
 
 
-def chunks(
-    run: Store, tail: ReplayTail | None, only_fresh: bool = False
-) -> Iterator[Stored[ReplayChunk]]:
-    """Newest first: all that a checkpoint needs, or only those that were written for it."""
+def chunks(run: Store, tail: ReplayTail | None, since: int = 0) -> Iterator[Stored[ReplayChunk]]:
+    """Newest first: all that a checkpoint needs, or of those only the ones past `since`."""
     if tail is None:
         return
     link, missing = tail.newest, tail.stop
-    while link and missing > (tail.fresh if only_fresh else tail.start):
+    while link and missing > max(tail.start, since):
         chunk = load(run / link.path, ReplayChunk, link.sha256)
         yield chunk
         link, missing = chunk.manifest.previous, chunk.manifest.start

@@ -16,7 +16,7 @@ from rollyard.envs.player import Player
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.imports import read_episodes
+from rollyard.tasks.imports import episode_files, read_episodes
 from rollyard.tasks.records import trees
 from rollyard.tasks.watchdog import Watchdog
 
@@ -53,8 +53,8 @@ def try_out(config: RunConfig) -> Trial:
     """
     before = _named_files(config)
     spaces = fitting_spaces(config)
-    if config.prefill.episodes:  # the others are checked as prefill takes them in
-        next(read_episodes(config.prefill.episodes, spaces))
+    if source := config.prefill.episodes:  # the others are checked as prefill takes them in
+        next(read_episodes(source, episode_files(source), spaces))
     seed = episode_seed(config.seed, Purpose.TRAIN, "trial")
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,

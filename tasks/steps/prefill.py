@@ -54,13 +54,13 @@ def prefill(job: Job) -> Ref:
 
 def _import(job: Job, folder: Store) -> list[Stored[Chunk]]:
     source, chunks, count = job.config.prefill.episodes, [], 0
-    total = len(episode_files(source)) if source else 0
-    while source and count < total:
+    names = episode_files(source) if source else []
+    while source and count < len(names):
         place = folder / f"imported-{count:09d}"
         chunk = job.done(place, Chunk)
         if chunk is None:
             episodes, size = [], 0
-            for steps in read_episodes(source, job.spaces, skip=count):
+            for steps in read_episodes(source, names[count:], job.spaces):
                 job.tick()
                 episodes.append({"steps": steps})
                 size += sum(array.nbytes for array in steps.values())
@@ -70,7 +70,7 @@ def _import(job: Job, folder: Store) -> list[Stored[Chunk]]:
             chunk = _commit_chunk(job, place, episodes, decisions * job.config.env.action_repeat)
         chunks.append(chunk)
         count += chunk.manifest.episodes
-        report(Progress("import", count, total))
+        report(Progress("import", count, len(names)))
     return chunks
 
 

@@ -258,3 +258,12 @@ def exchange(ours, theirs=None):
     weights = rig.learner.optimizers.arrays(vectors) | rig.inputs.weights()
     assert all(np.any(weights[name] != rig.weights[name]) for name in rig.weights)
     np.savez(ours, acted=actions(weights), **weights)
+
+
+def test_what_lies_far_beyond_random_play_can_still_be_told_apart():
+    inputs = Rig("dreamer", observation=BOX).inputs
+    inputs = inputs.fitted(
+        [{"observation": rng.normal(0, 0.01, (99, 2)), "reward": np.full(99, 1e-4)}]
+    )
+    far = inputs.observation({"observation": np.float32([[0.5, 0], [1, 0]])})["vector"][:, 0]
+    assert 5 < far[0] < far[1] - 0.5 < 10 and inputs.reward_size == 0.1

@@ -15,7 +15,7 @@ from rollyard.tasks.runs.garbage import collect
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, WORLD, curve, flip_a_bit, stored_run
 
-SMALL = ("agent.replay_capacity=500", "evaluate.every=200", "train.keep=2")
+SMALL = ("agent.replay_capacity=500", "evaluate.every=200", "train.keep=3")
 
 
 @pytest.fixture
@@ -35,9 +35,9 @@ def test_a_full_replay_is_bounded_in_the_store_and_survives_a_damaged_chunk(run,
     name = run(*SMALL, "steps=1200").run
     chunks = sorted(store.glob("*/replay/*/rows.safetensors"))
     sizes = [len(trees.unpack_arrays(chunk.read_bytes())["reward"]) for chunk in chunks]
-    assert len(sizes) == 4 and max(sizes) < 280  # a round's steps, in segments of 64
+    assert len(sizes) == 5 and max(sizes) < 280  # a round's steps, in segments of 64
     assert collect(open_store(store), [stored_run(store, name)], 0, False).removed == []
-    flip_a_bit(chunks[-1])
+    flip_a_bit(chunks[-2])
     assert len(verify(stored_run(store, name)).problems) == 1
     resumed = run(*SMALL, "steps=1400")
     assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
@@ -98,6 +98,7 @@ def test_dreamers_own_episodes_are_imported_and_tia_draws_its_strips(run, store,
             r"observation has the shape \(4, 64, 64, 3\), but this run needs \(4, 8, 8, 3\)",
         ),
         ({"action": np.zeros((4, 6))}, r"action has the shape \(4, 6\)"),
+        ({"action": np.full((4, 1), 3.0)}, "between -1 and 1"),
         ({"reward": np.float16([0, 1, np.inf, 0])}, "not finite"),
         ({"reward": np.array([{}, 1, 2, 3])}, "Object arrays cannot be loaded"),
     ],

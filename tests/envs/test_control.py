@@ -34,7 +34,7 @@ def pictures(env, seed, steps=2):
     return np.array([seen["image"] for seen in [first, *later]])
 
 
-@pytest.mark.parametrize("name", ["ball_in_cup_catch", "cup_catch_noise", "finger_turn_easy_none"])
+@pytest.mark.parametrize("name", ["ball_in_cup_catch", "cup_catch", "finger_turn_easy_none"])
 def test_names_may_hold_underscores_and_states_fit_their_space(name):
     env = make(f"dmc_{name}", observation="state")
     seen = env.reset(seed=1)[0]
@@ -87,6 +87,13 @@ def test_a_useless_video_folder_is_named(tmp_path, files, message):
         (bad / name).write_bytes(data)
     with pytest.raises(InputError, match=f"video_dir_test: .*{message}"):
         make("dmc_walker_walk_video", video_dir_train=good, video_dir_test=str(bad))
+
+
+def test_a_background_that_would_not_show_is_refused():
+    with pytest.raises(InputError, match="must end in _video"):
+        make("dmc_walker_walk", video_dir="clips")
+    with pytest.raises(InputError, match="a state has no background"):
+        make("dmc_walker_walk_noise", observation="state")
 
 
 def test_a_mistyped_task_gets_a_suggestion():
