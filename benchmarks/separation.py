@@ -19,17 +19,18 @@ SHARED = [
     "agent={num_units: 64, batch_size: 16, batch_length: 8, horizon: 8, model_lr: 1e-3}",
     "agent={pcont: false, train_every: 50, train_steps: 25, replay_capacity: 50_000}",
     "prefill.steps=4000",
-    "steps=10_000",
+    "steps=9000",
 ]
 # Dreamer's one stream is widened until the two world models have about as many weights.
 SIZES = {
     "tia": [
         "agent={kind: tia, deter_size: 32, stoch_size: 4, cnn_depth: 8}",
         "agent={disen_deter_size: 32, disen_stoch_size: 16, disen_cnn_depth: 8}",
-        "agent={reward_scale: 30, disen_neg_rew_scale: 30, num_reward_opt_iters: 5}",
+        "agent={reward_scale: 100, disen_neg_rew_scale: 200, disen_rec_scale: 0.25}",
+        "agent={ num_reward_opt_iters: 5}",
     ],
     "dreamer": [
-        "agent={kind: dreamer, deter_size: 56, stoch_size: 20, cnn_depth: 14, reward_scale: 30}"
+        "agent={kind: dreamer, deter_size: 56, stoch_size: 20, cnn_depth: 14, reward_scale: 100}"
     ],
 }
 EPISODES, LENGTH = 200, 26

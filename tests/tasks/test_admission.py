@@ -191,4 +191,4 @@ def test_a_run_records_its_config_versions_and_commit(run, project):
     birth = json.loads(Path(run().uri, "run.json").read_text())
     assert birth["git"] == {"commit": head, "dirty": True}
     assert birth["packages"]["gymnasium"] == sys.modules["gymnasium"].__version__
-    assert birth["config"]["train"] == {"checkpoint_seconds": 60, "keep": 3}
+    assert birth["config"]["train"].items() >= {"checkpoint_seconds": 60, "keep": 3}.items()

@@ -148,7 +148,11 @@ def test_only_keys_that_affect_learning_are_marked_so():
 
 
 def test_every_preset_is_complete_and_survives_being_stored():
-    assert list(presets()) == ["acrobot", "cartpole", "halfcheetah", "hopper", "pendulum"]
+    assert set(presets()) == {
+        *("acrobot", "cartpole", "halfcheetah", "hopper", "pendulum", "debug"),
+        *("dreamer-cartpole", "dreamer-pendulum", "dreamer-dmc", "inverse-dmc", "tia-dmc"),
+    }
     for name, path in presets().items():
-        assert config_of(config_of(name).plain()) == config_of(name)
+        config = config_of("tia-dmc", name) if name == "debug" else config_of(name)
+        assert config_of(config.plain()) == config
         assert preset_description(path)[0].isupper()
