@@ -30,6 +30,11 @@ class PoolConfig(Section):
     nfs: str | None = None
     """An export that does, as `server:/path`."""
 
+    @field_validator("type")
+    @classmethod
+    def _in_any_case(cls, given: str) -> str:
+        return given.lower()
+
     @field_validator("env", mode="before")
     @classmethod
     def _no_credentials(cls, given: Any) -> Any:

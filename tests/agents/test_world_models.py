@@ -210,7 +210,9 @@ def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
     for expected in [(1, 2**14), (1, 2**13), (0.9, 2**13)]:
         loss = lambda w: (ops.sum(ops.cast(w["a.w"], "float32")) * 4, None)  # noqa: E731
         groups, norms, _ = optimizers.descend(groups, loss)
-        assert (float(groups["a"].vector[0]), float(groups["a"].loss_scale)) == pytest.approx(expected)
+        assert (float(groups["a"].vector[0]), float(groups["a"].loss_scale)) == pytest.approx(
+            expected
+        )
     assert float(norms["a_grad_norm"]) == 4
 
 

@@ -101,7 +101,7 @@ def test_a_bad_site_is_refused_before_a_server_is_asked(setting, message):
 
 
 def test_every_pool_gets_a_step_deployment():
-    deployments = planned("pools.gpu.type=kubernetes", "pools.rollyard.type=kubernetes").deployments
+    deployments = planned("pools.gpu.type=Kubernetes", "pools.rollyard.type=kubernetes").deployments
     steps = {spec["name"]: spec["work_pool_name"] for flow, spec in deployments if "step" in flow}
     assert steps == {name: name for name in ("process", "kubernetes", "gpu", "rollyard")}
 
