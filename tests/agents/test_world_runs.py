@@ -1,5 +1,7 @@
 """What the world models add to a run: a stored replay, imported episodes and pictures."""
 
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollyard
+from rollyard.agents.dreamer.trainer import DreamerTrainer
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import replays, trees
 from rollyard.tasks.records.manifests import ROWS
@@ -124,3 +127,22 @@ def test_a_non_finite_loss_is_named(run, meter):
     meter.hooks |= dict.fromkeys(range(300, 400), lambda: {1: 1e38})
     with pytest.raises(rollyard.RollyardError, match=r"reward_loss.* became non-finite"):
         run(*SMALL)
+
+
+def test_a_checkpoint_in_the_middle_of_a_burst_resumes_exactly(run, tmp_path, monkeypatch):
+    whole = run(*SMALL, "steps=400", store=tmp_path / "whole")
+    batch = DreamerTrainer._batch
+
+    def interrupting(trainer, update):
+        if update == 2:  # the first of the second burst's two
+            os.kill(os.getpid(), signal.SIGTERM)
+        return batch(trainer, update)
+
+    with monkeypatch.context() as patch, pytest.raises(rollyard.Interrupted):
+        patch.setattr(DreamerTrainer, "_batch", interrupting)
+        run(*SMALL, "steps=400")
+    [saved] = tmp_path.glob("store/*/checkpoints/*/state.safetensors")
+    assert trees.unpack(saved.read_bytes())["trainer"]["totals"]["updates"] == 1
+    resumed = run(*SMALL, "steps=400")
+    assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+    assert curve(resumed.uri) == curve(whole.uri)
