@@ -13,9 +13,8 @@ from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.tasks.job import Job
-from rollyard.tasks.records.log import Entry
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.tenure import ended_by, require_holder
+from rollyard.tasks.runs.tenure import ended_by, update_as
 
 _ASK_SECONDS = 5
 
@@ -53,9 +52,4 @@ def heeding_the_button(job: Job) -> Iterator[None]:
 
 def _cancel_as(run: Run, attempt: str) -> None:
     """A job that was replaced has its flow run cancelled too, which must not end the run."""
-
-    def cancelled(state: Entry) -> Entry:
-        require_holder(run, attempt)
-        return ended_by(state, Cancelled())
-
-    run.update(cancelled)
+    update_as(run, attempt, lambda state: ended_by(state, Cancelled()))

@@ -24,7 +24,7 @@ from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
 from rollyard.tasks.runs.cancellation import STOP_SECONDS
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import Ticket
-from rollyard.tasks.runs.tenure import ended_by, require_holder
+from rollyard.tasks.runs.tenure import ended_by, require_holder, update_as
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.5
@@ -184,11 +184,7 @@ class Supervisor:
         return self._watches[order.id]
 
     def _record(self, change: Callable[[Entry], Entry]) -> None:
-        def as_parent(state: Entry) -> Entry:
-            require_holder(self._run, self._attempt)
-            return change(state)
-
-        self._run.update(as_parent)
+        update_as(self._run, self._attempt, change)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.records.pulses import PULSE_SECONDS
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.tenure import record_ending, require_going_on, require_holder
+from rollyard.tasks.runs.tenure import record_ending, require_going_on, update_as
 from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -64,12 +64,11 @@ class Job:
     def record(self, change: Callable[[Entry], Entry]) -> None:
         """Commit to the log. That still works after a cancel, but not after being replaced."""
 
-        def as_holder(state: Entry) -> Entry:
-            require_holder(self.run, self.attempt)
+        def forgiving_failures(state: Entry) -> Entry:
             changed, order = change(state), state.order_of(self.attempt)
             return changed.with_order(order, failures=0) if order and changed != state else changed
 
-        self.run.update(as_holder)
+        update_as(self.run, self.attempt, forgiving_failures)
 
     def note_progress(self) -> None:
         """For work that is committed outside the log: it earns the job its retries back."""

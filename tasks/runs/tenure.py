@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections.abc import Callable
 
 from rollyard.core.errors import (
     Cancelled,
@@ -24,6 +25,16 @@ def require_holder(run: Run, attempt: str) -> None:
             f"Process {parent.pid} on {parent.host} has taken {run.name} over, so this one stops. "
             "Their work is not mixed."
         )
+
+
+def update_as(run: Run, attempt: str, change: Callable[[Entry], Entry]) -> None:
+    """Commit to the log, unless the attempt has been replaced."""
+
+    def as_holder(state: Entry) -> Entry:
+        require_holder(run, attempt)
+        return change(state)
+
+    run.update(as_holder)
 
 
 def require_going_on(run: Run, attempt: str) -> None:
@@ -52,7 +63,6 @@ def record_ending(run: Run, attempt: str, error: BaseException | None) -> None:
     reason = "It has finished." if error is None else str(error) or type(error).__name__
 
     def leave(state: Entry) -> Entry:
-        require_holder(run, attempt)
         order = state.order_of(attempt)
         if order and order.attempt:
             state = state.with_order(order, attempt=order.attempt.but(ending=reason))
@@ -63,7 +73,7 @@ def record_ending(run: Run, attempt: str, error: BaseException | None) -> None:
         return ended_by(state, error, reason) if error else state
 
     try:
-        run.update(leave)
+        update_as(run, attempt, leave)
     except SupersededError as superseded:
         if error:  # being replaced explains any other error, such as a checkpoint that has gone
             raise superseded from None
