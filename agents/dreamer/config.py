@@ -1,6 +1,5 @@
 """The world models' settings, named as in the papers' code where that has them."""
 
-import importlib
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from pydantic import (
@@ -14,6 +13,7 @@ from pydantic import (
 
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
+from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
@@ -164,7 +164,7 @@ class DreamerConfig(AgentConfig):
             )
 
     def preload(self) -> None:
-        importlib.import_module("rollyard.agents.dreamer.trainer")
+        import_quietly("rollyard.agents.dreamer.trainer")
 
     def misfits(self, source: Self) -> list[str]:
         shaping = [key for key in type(self).model_fields if key.endswith(_SHAPING)]

@@ -1,12 +1,12 @@
 """PPO's settings, named as Stable-Baselines3 names them."""
 
-import importlib
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
+from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
@@ -83,7 +83,7 @@ class PPOConfig(AgentConfig):
             )
 
     def preload(self) -> None:
-        importlib.import_module("rollyard.agents.ppo.trainer")
+        import_quietly("rollyard.agents.ppo.trainer")
 
     def schedules(self, fraction: float) -> dict[str, float]:
         ends = {

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import importlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,10 +20,13 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # Keras would otherwise follow a file in the home directory.
     "KERAS_BACKEND": "tensorflow",
+    # TensorFlow chooses oneDNN on some Intel CPUs only, but its convolutions are faster on AMD too.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
     # Take a GPU's memory as it is needed.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
+_GREETINGS = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
 
 
 def usable_cores() -> int:
@@ -53,3 +58,15 @@ def importing() -> Iterator[None]:
         gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def import_quietly(module: str) -> None:
+    """TensorFlow's native code greets whoever imports it, whatever its log level."""
+    with tempfile.TemporaryFile() as said, os.fdopen(os.dup(2), "wb") as errors:
+        os.dup2(said.fileno(), 2)
+        try:
+            importlib.import_module(module)
+        finally:
+            os.dup2(errors.fileno(), 2)
+            said.seek(0)
+            errors.writelines(line for line in said if not any(g in line for g in _GREETINGS))

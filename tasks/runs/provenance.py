@@ -15,7 +15,7 @@ from rollyard.tasks.records.record import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_KERNEL_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
 
 
 @functools.cache
@@ -61,4 +61,4 @@ def machine() -> dict[str, str]:
     for name in (*_NUMERIC_PACKAGES, os.environ.get("KERAS_BACKEND", "tensorflow")):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
-    return facts | {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}
+    return facts | {name: os.environ[name] for name in _KERNEL_VARIABLES if name in os.environ}

@@ -9,7 +9,7 @@ import pytest
 
 import rollyard
 from rollyard.tasks.runs.verification import verify
-from tests.support.pipelines import PPO, TOY, command, curve, finish, start, stored_run
+from tests.support.pipelines import PPO, TOY, WORLD, command, curve, finish, start, stored_run
 
 ROUND, REPLAY = 400, 4 * 30
 
@@ -43,6 +43,19 @@ def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_pat
     assert result["mean_return"] == unbroken_ppo.mean_return
     assert curve(result["uri"]) == curve(unbroken_ppo.uri)
     assert verify(stored_run(any_store, result["run"])).problems == []
+
+
+def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
+    whole = rollyard.run(*WORLD, store=tmp_path / "whole")
+    arguments = ("run", *WORLD, "--store", store, "--json")
+    # Between a chunk of the replay and the checkpoint that would have named it.
+    _, errors = command(*arguments, fault="SIGKILL@state.safetensors@3", status=-9)
+    assert "oneDNN" not in errors
+    assert stored_run(store, whole.run).newest_checkpoint().step == 800
+    resumed = rollyard.run(*WORLD, store=store)
+    assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+    assert curve(resumed.uri) == curve(whole.uri)
+    assert verify(stored_run(store, whole.run)).problems == []
 
 
 def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroken_ppo):
