@@ -4,7 +4,7 @@ Keras's optimisers cannot be called without state on TensorFlow, and they update
 tensor, which for small networks takes longer than the gradient does.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -25,7 +25,12 @@ def initial_moments(size: int) -> Moments:
 
 
 def adam(
-    parameters: Tensor, gradient: Tensor, old: Moments, rate: Tensor, epsilon: float = _EPSILON
+    parameters: Tensor,
+    gradient: Tensor,
+    old: Moments,
+    rate: Tensor,
+    epsilon: float = _EPSILON,
+    ops: Any = ops,
 ) -> tuple[Tensor, Moments]:
     new = Moments(
         steps=old.steps + 1,
@@ -39,7 +44,7 @@ def adam(
     return parameters - step_size * new.first / (spread + epsilon), new
 
 
-def clip_by_norm(gradient: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+def clip_by_norm(gradient: Tensor, limit: float, ops: Any = ops) -> tuple[Tensor, Tensor]:
     """The gradient, no longer than `limit`, and the norm that it had."""
     norm = ops.sqrt(ops.sum(ops.square(gradient)))
     return gradient * ops.minimum(1.0, limit / (norm + 1e-6)), norm

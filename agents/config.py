@@ -18,7 +18,7 @@ class AgentConfig(Section, abc.ABC):
     """An agent's settings, and the door to the agent. Its module must not import Keras."""
 
     kind: str
-    """Which agent: `ppo`, `dreamer`, `tia` or `inverse`."""
+    """Which agent: `ppo`, `dreamer`, `tia`, `inverse` or `mlsh`."""
 
     @abc.abstractmethod
     def trainer(
@@ -39,6 +39,14 @@ class AgentConfig(Section, abc.ABC):
 
     def check_machine(self, spaces: "Spaces") -> None:
         """Raise InputError if this machine could not train with these settings."""
+
+    def why_not_on(self, ranks: int) -> str | None:
+        """Why so many ranks, two or more, cannot share the training, if they cannot."""
+        return f"{self.kind} trains in one process, and cannot use {ranks} ranks. Remove the key."
+
+    def subpolicies(self) -> int:
+        """How many there are. With any, the agent's policy is a `MetaPolicy`."""
+        return 0
 
     def preload(self) -> None:
         """Import what training needs, at a moment when there is time for it."""

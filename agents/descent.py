@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -19,6 +19,28 @@ Batch: TypeAlias = dict[str, Any]
 
 Loss: TypeAlias = Callable[[Batch, dict[str, Tensor], Tensor], tuple[Tensor, list[Tensor]]]
 """From a minibatch, the schedules' values and the parameters to a loss and terms to report."""
+
+
+class Plan(NamedTuple):
+    """The steps of one update."""
+
+    batch: Batch
+    rows: Tensor
+    """`[step, row]`: each step's minibatch."""
+    columns: dict[str, Tensor]
+    """`[step, row]`: further entries of the minibatches, whose values depend on the step."""
+    schedule: dict[str, Tensor]
+
+
+class Course(NamedTuple):
+    """How far an update has come."""
+
+    parameters: Tensor
+    moments: Moments
+    steps: Tensor
+    terms: Tensor
+    """Of the last step."""
+    total: Tensor
 
 
 class Descent:
@@ -45,47 +67,55 @@ class Descent:
         self._limit = limit
         self._compiled = backend.compiled(self._steps, convolutional=convolutional)
 
-    def update(
-        self, batch: Batch, minibatches: Array, schedule: dict[str, float]
-    ) -> dict[str, float]:
-        """Take a step for each row of indices in `minibatches`. Returns the terms' means."""
-        values = {name: np.array(value, np.float32) for name, value in schedule.items()}
-        state = (self.parameters, self.moments)
-        (parameters, moments), last, mean = self._compiled(state, batch, minibatches, values)
-        for name, value in [*zip(self._terms, last, strict=True), (self._name, parameters)]:
+    def update(self, plan: Plan) -> dict[str, float]:
+        return self.finish(self._compiled(self.start(), plan))
+
+    def start(self) -> Course:
+        zeros = np.zeros(len(self._terms), np.float32)
+        return Course(self.parameters, self.moments, np.zeros((), np.int32), zeros, zeros)
+
+    def goes_on(self, course: Course) -> Tensor:
+        # One step after a non-finite term all are, and its source could not be named.
+        return ops.isfinite(ops.sum(course.terms)) & self._within_limit(course.terms)
+
+    def slope(self, course: Course, plan: Plan, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient and the loss's terms on one minibatch."""
+        rows = plan.rows[index]
+        minibatch = keras.tree.map_structure(lambda x: backend.take_rows(x, rows), plan.batch)
+        minibatch |= {name: column[index] for name, column in plan.columns.items()}
+        loss = functools.partial(self._loss, minibatch, plan.schedule)
+        gradient, terms = backend.gradient(loss, course.parameters)
+        return gradient, ops.stack(terms)
+
+    def stepped(self, course: Course, plan: Plan, gradient: Tensor, terms: Tensor) -> Course:
+        gradient, norm = clip_by_norm(gradient, self._max_norm)
+        terms = ops.concatenate([terms, norm[None]])
+        old = (course.parameters, course.moments)
+        new = adam(course.parameters, gradient, course.moments, plan.schedule["learning_rate"])
+        if self._limit:
+            choose = functools.partial(ops.where, self._within_limit(terms))
+            new = keras.tree.map_structure(choose, new, old)
+        return Course(*new, course.steps + 1, terms, course.total + terms)
+
+    def finish(self, course: Course) -> dict[str, float]:
+        """Keep the result. Returns the terms' means."""
+        named = [*zip(self._terms, course.terms, strict=True), (self._name, course.parameters)]
+        for name, value in named:
             if not np.isfinite(value).all():
                 raise NonFiniteError(f"{name} became non-finite")
-        taken = {f"{self._name}_gradient_steps": int(moments.steps - self.moments.steps)}
-        self.parameters, self.moments = parameters, moments
-        return dict(zip(self._terms, mean.tolist(), strict=True)) | taken
+        taken = {f"{self._name}_gradient_steps": int(course.moments.steps - self.moments.steps)}
+        self.parameters, self.moments = course.parameters, course.moments
+        return dict(zip(self._terms, (course.total / course.steps).tolist(), strict=True)) | taken
 
-    def _steps(
-        self, state: Any, batch: Batch, minibatches: Tensor, schedule: dict[str, Tensor]
-    ) -> tuple[tuple[Tensor, Moments], Tensor, Tensor]:
-        def within_limit(terms: Tensor) -> Tensor:
-            return (
-                terms[self._terms.index(self._limit[0])] <= self._limit[1] if self._limit else True
-            )
+    def _within_limit(self, terms: Tensor) -> Tensor:
+        return terms[self._terms.index(self._limit[0])] <= self._limit[1] if self._limit else True
 
-        def goes_on(index: Tensor, _state: Any, terms: Tensor, _total: Tensor) -> Tensor:
-            # One step after a non-finite term all are, and its source could not be named.
-            finite = ops.isfinite(ops.sum(terms))
-            return (index < minibatches.shape[0]) & finite & within_limit(terms)
+    def _steps(self, start: Course, plan: Plan) -> Course:
+        def goes_on(course: Course) -> Tensor:
+            return (course.steps < plan.rows.shape[0]) & self.goes_on(course)
 
-        def step(index: Tensor, old: tuple[Tensor, Moments], _terms: Tensor, total: Tensor) -> Any:
-            parameters, moments = old
-            rows = minibatches[index]
-            minibatch = keras.tree.map_structure(lambda x: backend.take_rows(x, rows), batch)
-            loss = functools.partial(self._loss, minibatch, schedule)
-            gradient, measured = backend.gradient(loss, parameters)
-            gradient, norm = clip_by_norm(gradient, self._max_norm)
-            terms = ops.stack([*measured, norm])
-            new = adam(parameters, gradient, moments, schedule["learning_rate"])
-            if self._limit:
-                choose = functools.partial(ops.where, within_limit(terms))
-                new = keras.tree.map_structure(choose, new, old)
-            return index + 1, new, terms, total + terms
+        def step(course: Course) -> list[Course]:
+            return [self.stepped(course, plan, *self.slope(course, plan, course.steps))]
 
-        zeros = ops.zeros(len(self._terms))
-        count, state, last, total = ops.while_loop(goes_on, step, (0, state, zeros, zeros))
-        return state, last, total / ops.cast(count, "float32")
+        end: Course = ops.while_loop(goes_on, step, [start])[0]
+        return end

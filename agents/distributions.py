@@ -11,15 +11,15 @@ _LOG_TAU = math.log(math.tau)
 
 
 def categorical(logits: Tensor, allowed: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probability and entropy `[batch]`, from `[batch, part, option]`; `action` is one-hot."""
+    """Log-probability and entropy `[...]`, from `[..., part, option]`; `action` is one-hot."""
     logits = ops.where(allowed, logits, _FORBIDDEN)
     logits -= ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True))
     log_p = logits - ops.log(ops.sum(ops.exp(logits), axis=-1, keepdims=True))
-    return ops.sum(action * log_p, axis=(1, 2)), -ops.sum(ops.exp(log_p) * log_p, axis=(1, 2))
+    return ops.sum(action * log_p, axis=(-2, -1)), -ops.sum(ops.exp(log_p) * log_p, axis=(-2, -1))
 
 
 def gaussian(mean: Tensor, log_std: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probability and entropy `[batch]` of independent normals `[batch, size]`."""
+    """Log-probability and entropy `[...]` of independent normals `[..., size]`."""
     z = (action - mean) * ops.exp(-log_std)
     log_p = -0.5 * (ops.square(z) + _LOG_TAU) - log_std
     return ops.sum(log_p, axis=-1), ops.sum(log_std + 0.5 * (1 + _LOG_TAU), axis=-1)

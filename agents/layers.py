@@ -25,6 +25,12 @@ NUMPY = SimpleNamespace(
     cast=lambda x, dtype: x.astype(dtype, copy=False),
     concatenate=np.concatenate,
     split=np.split,
+    reshape=np.reshape,
+    square=np.square,
+    sqrt=np.sqrt,
+    rsqrt=lambda x: 1 / np.sqrt(x),
+    sum=np.sum,
+    minimum=np.minimum,
     tanh=np.tanh,
     sigmoid=_sigmoid,
     softplus=lambda x: np.logaddexp(x, 0),
@@ -33,7 +39,7 @@ NUMPY = SimpleNamespace(
     swish=lambda x: x * _sigmoid(x),
     leaky_relu=lambda x: np.maximum(x, 0.2 * x),
 )
-"""As much of `keras.ops` as acting on vectors needs."""
+"""As much of `keras.ops` as acting on vectors, and Adam, need."""
 
 
 class Layers:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from rollyard.core.protocols import Array, Arrays
+from rollyard.core.team import ALONE, Team
 
 _LOW, _HIGH = np.array(-10, np.float32), np.array(10, np.float32)
 _EPSILON = 1e-8
@@ -30,12 +31,18 @@ class Normalizer:
     def weights(self, name: str) -> Arrays:
         return {f"{name}.{k}": np.asarray(getattr(self, k)) for k in ("count", "mean", "variance")}
 
-    def including(self, batch: Array) -> Self:
-        """The statistics of all that was seen before, and of `batch [row, size]`."""
-        count = self.count + len(batch)
-        old, new = self.count / count, len(batch) / count
-        shift = batch.mean(axis=0, dtype=np.float64) - self.mean
-        variance = old * self.variance + new * batch.var(axis=0, dtype=np.float64)
+    def including(self, batch: Array, team: Team = ALONE) -> Self:
+        """The statistics of all that was seen before, and of every rank's `batch [row, size]`."""
+        own = len(batch), batch.mean(axis=0, dtype=np.float64), batch.var(axis=0, dtype=np.float64)
+        merged = self
+        for part in team.gather(own):
+            merged = merged._merged(*part)
+        return merged
+
+    def _merged(self, rows: int, mean: Array, variance: Array) -> Self:
+        count = self.count + rows
+        old, new, shift = self.count / count, rows / count, mean - self.mean
+        variance = old * self.variance + new * variance
         return type(self)(count, self.mean + new * shift, variance + old * new * shift**2)
 
     def standardize(self, batch: Array) -> Array:

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rollyard.agents.sampling import RandomPolicy
-from rollyard.core.protocols import Policy
+from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
-from rollyard.envs.player import Player
+from rollyard.envs.player import Game
 from rollyard.envs.requests import ask
-from rollyard.tasks.arena import Arena, open_arena
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, validate
+from rollyard.tasks.judging import judge
+from rollyard.tasks.players import Players, at_random
+from rollyard.tasks.seat import Seat
+from rollyard.tasks.watchdog import Watchdog
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Bare:
     config: RunConfig
     trainer: Any
     collector: Collector
-    arena: Arena
+    seat: Seat
     seconds: float = 0
 
     def train_to(self, step: int) -> dict[str, float]:
@@ -36,9 +38,11 @@ class Bare:
         self.seconds += time.perf_counter() - start
         return metrics
 
-    def score(self, episodes: int, purpose: Purpose, policy: Policy | None = None) -> float:
-        policy = policy or self.trainer.policy()
-        return self.arena.score(policy, self.config.seed, purpose, episodes).means()["return"]
+    def score(self, episodes: int, purpose: Purpose, weights: Arrays | None = None) -> float:
+        weights = weights or self.trainer.weights()
+        return judge(self.seat, weights, self.config.seed, purpose, episodes).score.means()[
+            "return"
+        ]
 
     def milliseconds_per_update(self, seconds: float) -> tuple[float, float]:
         """Of a world model, with sampling; and the seconds of the first, which compiles."""
@@ -56,15 +60,16 @@ class Bare:
 def bare(*sources: Source) -> Iterator[Bare]:
     """Prefilled as a run would be."""
     config = validate(combine(sources))
-    with open_lanes(Factory.of(config.env), config.env.count) as lanes:
-        spaces, frames = ask(lanes[0], "spaces"), config.prefill.steps
+    with contextlib.ExitStack() as resources:
+        lanes = resources.enter_context(open_lanes(Factory.of(config.env), config.env.count))
+        spaces = ask(lanes[0], "spaces")
+        seat = Seat(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
         seeds = (episode_seed(config.seed, Purpose.TRAIN, "prefill", i) for i in itertools.count())
-        player = Player(RandomPolicy(spaces), spaces, False, frames, record=True)
-        episodes = list(player.play_for(lanes[0], seeds, frames))
+        with contextlib.closing(Players(seat, at_random)) as players:
+            episodes = list(players.play_for(map(Game, seeds), config.prefill.steps))
         played = sum(episode["outcome"]["frames"] for episode in episodes)
         collector = Collector(lanes, config.env, spaces, config.seed, played)
         trainer = config.agent.trainer(spaces, collector, config.seed, config.steps)
         while episodes:
             trainer.prefill(episodes.pop(0)["steps"])
-        with open_arena(config, spaces, lambda: None) as arena:
-            yield Bare(config, trainer, collector, arena)
+        yield Bare(config, trainer, collector, seat)

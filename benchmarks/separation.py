@@ -16,22 +16,20 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 
 SHARED = [
     "env={id: 'benchmarks.spotlight:Spotlight', count: 2}",
-    "agent={num_units: 64, batch_size: 16, batch_length: 8, horizon: 8, model_lr: 1e-3}",
-    "agent={pcont: false, train_every: 50, train_steps: 25, replay_capacity: 50_000}",
+    "agent={num_units: 64, batch_size: 16, batch_length: 8, horizon: 8, model_lr: 2e-3}",
+    "agent={pcont: false, cnn_act: elu, reward_scale: 100}",
+    "agent={train_every: 50, train_steps: 25, replay_capacity: 50_000}",
     "prefill.steps=4000",
-    "steps=9000",
+    "steps=24_000",
 ]
 # Dreamer's one stream is widened until the two world models have about as many weights.
 SIZES = {
     "tia": [
         "agent={kind: tia, deter_size: 32, stoch_size: 4, cnn_depth: 8}",
         "agent={disen_deter_size: 32, disen_stoch_size: 16, disen_cnn_depth: 8}",
-        "agent={reward_scale: 100, disen_neg_rew_scale: 200, disen_rec_scale: 0.25}",
-        "agent={ num_reward_opt_iters: 5}",
+        "agent={disen_neg_rew_scale: 1000, num_reward_opt_iters: 10, crisp_mask: false}",
     ],
-    "dreamer": [
-        "agent={kind: dreamer, deter_size: 56, stoch_size: 20, cnn_depth: 14, reward_scale: 100}"
-    ],
+    "dreamer": ["agent={kind: dreamer, deter_size: 48, stoch_size: 20, cnn_depth: 12}"],
 }
 EPISODES, LENGTH = 200, 26
 

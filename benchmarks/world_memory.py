@@ -25,7 +25,9 @@ def peaks(rows: int) -> list[float]:
 if __name__ == "__main__":
     sizes = {rows * ROW_BYTES / 1e6: peaks(rows) for rows in (10_000, 160_000)}
     for raw, (first, resumed) in sizes.items():
-        print(f"A replay of {raw:,.0f} MB: a peak of {first:,.0f} MB, and {resumed:,.0f} MB resumed")
+        print(
+            f"A replay of {raw:,.0f} MB: a peak of {first:,.0f} MB, and {resumed:,.0f} MB resumed"
+        )
     (small, low), (large, high) = sizes.items()
     growth = max(more - less for less, more in zip(low, high, strict=True)) / (large - small)
     print(f"Each further byte of replay takes {growth:.2f} bytes (aim: 1.2 or less)")

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.core.team import ALONE, Team
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.lanes import Lane
 from rollyard.envs.requests import ask, ask_each, observe, side_by_side
@@ -16,10 +17,18 @@ from rollyard.envs.spaces import Spaces
 
 class Collector:
     def __init__(
-        self, lanes: Sequence[Lane], config: EnvConfig, spaces: Spaces, seed: int, step: int
+        self,
+        lanes: Sequence[Lane],
+        config: EnvConfig,
+        spaces: Spaces,
+        seed: int,
+        step: int,
+        team: Team = ALONE,
     ) -> None:
+        self.team = team
+        self.count = len(lanes) * team.size
         self.step = step
-        self.frames_per_step = len(lanes) * config.action_repeat
+        self.frames_per_step = self.count * config.action_repeat
         self.episodes = 0
         self.observation: Arrays = {
             leaf.name: np.zeros((len(lanes), *leaf.shape), leaf.dtype) for leaf in spaces.leaves
@@ -35,9 +44,10 @@ class Collector:
         self._due = list(range(len(lanes)))  # the lanes that need a new episode
         self._memory: Arrays | None = None  # the policy's
         self._tapes = [blank_tape() for _ in lanes]  # as of the last whole segment
+        self._tasks: list[int | None] = [None] * len(lanes)
 
         self._segments = 0
-        self._rng = generator(seed, "act", 0)
+        self._rng = self._segment_rng()
         self._rows: list[dict[str, Any]] = []  # the segment so far
 
     def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
@@ -49,8 +59,13 @@ class Collector:
         self._tapes = self._tapes_after(segment)
         self._rows = []
         self._segments += 1
-        self._rng = generator(self._seed, "act", self._segments)
+        self._rng = self._segment_rng()
         return segment
+
+    def assign(self, tasks: Sequence[int | None]) -> None:
+        changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]
+        ask_each([self._lanes[i] for i in changed], "set_task", [tasks[i] for i in changed])
+        self._tasks, self._due = list(tasks), sorted({*self._due, *changed})
 
     def take_outcomes(self) -> list[Outcome]:
         """The episodes that have ended since the last call."""
@@ -65,6 +80,7 @@ class Collector:
             "outcomes": self._outcomes,
             "started": self._started,
             "due": self._due,
+            "tasks": self._tasks,
             "memory": self._memory,
             "tapes": self._tapes,
             "segments": self._segments,
@@ -79,7 +95,10 @@ class Collector:
         self.observation, self._outcomes = state["observation"], state["outcomes"]
         self._started, self._memory, self._tapes = state["started"], state["memory"], state["tapes"]
         self._segments = state["segments"]
-        self._rng.bit_generator.state = state["rng"]
+        self._rng = self._segment_rng()
+        if isinstance(state["rng"], dict):  # a team has a list, of no use to a team of another size
+            self._rng.bit_generator.state = state["rng"]
+        self.assign(state.get("tasks", self._tasks))
         rows = state["rows"]
         self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
@@ -109,6 +128,7 @@ class Collector:
 
         observation = self.observation
         action, self._memory = policy.act(observation, self._memory, self._rng, False)
+        notes = {key: self._memory[key] for key in getattr(policy, "noted", ())}
         steps = ask_each(lanes, "step", spaces.actions.to_env(action))
         seen, reward, terminated, truncated, frames = zip(*steps, strict=True)
         self.step += sum(frames)
@@ -124,10 +144,15 @@ class Collector:
             "reward": reward,
             "first": first,
             "terminated": terminated,
+            **({"notes": notes} if notes else {}),
         }
 
+    def _segment_rng(self) -> np.random.Generator:
+        return generator(self._seed, "act", self._segments, *self.team.stream)
+
     def _start_episodes(self, due: list[int]) -> Arrays:
-        seeds = [episode_seed(self._seed, Purpose.TRAIN, i, self._started[i]) for i in due]
+        own = self.team.share(self.count)
+        seeds = [episode_seed(self._seed, Purpose.TRAIN, own[i], self._started[i]) for i in due]
         for i in due:
             self._started[i] += 1
         lanes = [self._lanes[i] for i in due]

@@ -15,7 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard.core.errors import InputError, RollyardError, suggest
-from rollyard.envs import variables
+from rollyard.envs import families, variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.control.names import PREFIX as CONTROL
 from rollyard.envs.control.names import control_maker
@@ -87,6 +87,7 @@ def _maker(name: str) -> EnvSpec | Callable[..., Any]:
         is_id = registered in gym.registry or not registered.replace(".", "_").isidentifier()
         if hasattr(imported, registered) or not is_id:
             return _callable(name, "env.id")
+    families.register()
     try:
         spec = gym.spec(registered)
     except gym.error.Error as error:

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.core.protocols import Episode, Policy
+from rollyard.core.protocols import Episode, MetaPolicy, Policy
 from rollyard.core.seeds import generator
 from rollyard.envs.lanes import Lane
 from rollyard.envs.observations import concatenate
@@ -14,9 +15,18 @@ from rollyard.envs.requests import Routine, call, observe, side_by_side
 from rollyard.envs.spaces import Spaces
 
 
+class Game(NamedTuple):
+    """An episode that is yet to be played."""
+
+    seed: int
+    task: int | None = None
+    max_frames: int | None = None
+    """If it is to be capped sooner than the player's others."""
+
+
 @dataclass(frozen=True)
 class Player:
-    """An episode's result depends on its seed alone.
+    """An episode's result depends on its game alone.
 
     Each has its own random stream, and the policy sees it in a batch of one, because a matrix
     product rounds differently in batches of different sizes.
@@ -30,42 +40,42 @@ class Player:
     record: bool = False
     on_step: Callable[[], None] = lambda: None
 
-    def play(self, lanes: Sequence[Lane], seeds: Iterable[int]) -> Iterator[Episode]:
-        """The episodes in the order of their seeds, as many at a time as there are lanes."""
-        waiting = iter(seeds)
+    def play(self, lanes: Sequence[Lane], games: Iterable[Game]) -> Iterator[Episode]:
+        """The episodes in order, as many at a time as there are lanes."""
+        waiting = iter(games)
         while wave := list(itertools.islice(waiting, len(lanes))):
             yield from side_by_side(map(self._episode, lanes, wave))
 
-    def play_for(self, lane: Lane, seeds: Iterable[int], frames: int) -> Iterator[Episode]:
-        """Episodes one after another, until they add up to `frames`; the last may be capped."""
-        for seed in seeds:
-            if frames <= 0:
-                return
-            [episode] = replace(self, max_frames=min(self.max_frames, frames)).play([lane], [seed])
-            frames -= episode["outcome"]["frames"]
-            yield episode
-
-    def _episode(self, lane: Lane, seed: int) -> Routine[Episode]:
-        rng, memory = generator(seed, "act"), self.policy.initial_state(1)
+    def _episode(self, lane: Lane, game: Game) -> Routine[Episode]:
+        seed, task, policy = game.seed, game.task, self.policy
+        most = min(self.max_frames, game.max_frames or self.max_frames)
+        if self.spaces.tasks:
+            yield from call(lane, "set_task", task)
+        if task is not None and isinstance(policy, MetaPolicy):
+            policy = policy.for_task(task)
+        rng, memory = generator(seed, "act"), policy.initial_state(1)
+        noted = getattr(policy, "noted", ())
         observation = observe([lane], self.spaces, [(yield from call(lane, "reset", seed))])
         observations, steps = [observation], []
         frames, ended, capped = 0, False, False
         while not (ended or capped):
             self.on_step()
-            chosen, memory = self.policy.act(observation, memory, rng, self.deterministic)
+            chosen, memory = policy.act(observation, memory, rng, self.deterministic)
             action = self.spaces.actions.to_env(chosen)[0]
             seen, reward, terminated, truncated, taken = yield from call(lane, "step", action)
             frames += taken
             ended = terminated or truncated
-            capped = not ended and frames >= self.max_frames
+            capped = not ended and frames >= most
             observation = observe([lane], self.spaces, [seen], [0] if ended else [])
             if self.record:
                 observations.append(observation)
-                steps.append((action, reward, terminated, truncated or capped))
+                notes = (memory[key][0] for key in noted)
+                steps.append((action, reward, terminated, truncated or capped, *notes))
 
         episode = Episode(outcome=(yield from call(lane, "outcome")), capped=capped)
         if self.record:
-            names = ("action", "reward", "terminated", "truncated")
+            names = ("action", "reward", "terminated", "truncated", *noted)
             columns = map(np.array, zip(*steps, strict=True))
             episode["steps"] = concatenate(observations) | dict(zip(names, columns, strict=True))
+            episode["steps"] |= {} if task is None else {"task": np.array(task)}
         return episode

@@ -31,13 +31,20 @@ class Simulator:
         self._repeat = factory.config.action_repeat
         self._env = factory.build(render=render)
         self._by_state = factory.config.restore == "auto" and can_save_state(self._env)
+        self._task: int | None = None
         self._begin(seed=0)
 
     def spaces(self) -> Spaces:
         missing: Any = None
         observation = getattr(self._env, "observation_space", missing)
         action = getattr(self._env, "action_space", missing)
-        return Spaces(observation, action, self._config.action_mask)
+        counts = (getattr(layer, "task_count", None) for layer in layers(self._env))
+        tasks = next((int(n) for n in counts if isinstance(n, int | np.integer) and n > 0), None)
+        return Spaces(observation, action, self._config.action_mask, tasks)
+
+    def set_task(self, task: int | None) -> None:
+        """For the episodes that start from now on. None leaves it to the environment."""
+        self._task = task
 
     def time_limit(self) -> int | None:
         """The frames after which a wrapper is certain to end an episode, if one does."""
@@ -46,8 +53,9 @@ class Simulator:
 
     def reset(self, seed: int) -> Any:
         self._begin(seed)
+        told: Any = {} if self._task is None else {"options": {"task": self._task}}
         try:
-            observation, _info = self._env.reset(seed=seed)
+            observation, _info = self._env.reset(seed=seed, **told)
         except (Exception, SystemExit) as error:
             raise self._explained(error) from None
         return observation
@@ -79,7 +87,8 @@ class Simulator:
         return Outcome(seed=self._seed, reward=self._reward, frames=self._frames, metrics=metrics)
 
     def where(self) -> str:
-        return f"{self._config.id}, at frame {self._frames} of the episode with seed {self._seed}"
+        name = self._config.id + ("" if self._task is None else f", task {self._task}")
+        return f"{name}, at frame {self._frames} of the episode with seed {self._seed}"
 
     def can_render(self) -> bool:
         """Tries it, which also loads the graphics libraries."""

@@ -25,6 +25,8 @@ class Spaces:
     observation: Space
     action: Space
     action_mask: str | None = None
+    tasks: int | None = None
+    """How many there are, if the environment is a family of tasks."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.action, _LEAVES) or 0 in (self.action.shape or ()):
@@ -59,23 +61,28 @@ class Spaces:
             "observation": _describe(self.observation),
             "action": _describe(self.action),
             "action_mask": self.action_mask,
+            **({"tasks": self.tasks} if self.tasks else {}),
         }
 
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            _rebuild(stored["observation"]), _rebuild(stored["action"]), stored["action_mask"]
-        )
+        observation, action = _rebuild(stored["observation"]), _rebuild(stored["action"])
+        return cls(observation, action, stored["action_mask"], stored.get("tasks"))
 
     def require_same(self, other: Self, whose: str) -> None:
         """Refuse to go on if `other`, which a policy was made for, differs from these."""
         ours, theirs = self.describe(), other.describe()
-        for part in ours:
+        for part in ("observation", "action", "action_mask"):
             if ours[part] != theirs[part]:
                 raise InputError(
                     f"The environment does not fit {whose}: its {part} is "
                     f"{getattr(self, part)}, but was {getattr(other, part)}."
                 )
+
+    def require_task(self, task: int | None, key: str) -> None:
+        if task is not None and task >= (self.tasks or 0):
+            known = f"tasks 0 to {self.tasks - 1}" if self.tasks else "no `task_count`"
+            raise InputError(f"{key}: there is no task {task}. The environment has {known}.")
 
     def read(self, observations: Sequence[Any], over: Sequence[int] = ()) -> Arrays:
         """A checked batch. Those listed in `over` end episodes, and so need allow no action."""

@@ -12,10 +12,11 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
 from rollyard.core.background import repeating
-from rollyard.flows.charts import line_chart
+from rollyard.flows.charts import Curves, line_chart
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.tasks.progress import Progress, listening
 from rollyard.tasks.records import pictures
+from rollyard.tasks.records.scores import TaskResult
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 
@@ -43,6 +44,10 @@ class Artifacts:
             id_ = self._sent[key][0]
             self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
             self._sent[key] = (id_, data)
+
+    def show_chart(self, curves: Curves, description: str, name: str = "") -> None:
+        svg = base64.b64encode(line_chart(curves).encode()).decode()
+        self.show("image", f"data:image/svg+xml;base64,{svg}", description, name)
 
     def show_table(self, fields: Mapping[str, Any]) -> None:
         """Not as markdown, which would interpret a user's text."""
@@ -78,8 +83,9 @@ class _Dashboard:
                 "training": [(part * steps / _POINTS, value) for part, value in returns],
                 "evaluation": [(e.step, e.score.means()["return"]) for e in evaluations],
             }
-            svg = base64.b64encode(line_chart(curves).encode()).decode()
-            self._artifacts.show("image", f"data:image/svg+xml;base64,{svg}", "Mean return by step")
+            self._artifacts.show_chart(curves, "Mean return by step")
+            if (ranking := run.ranking()) and (tasks := run.evaluations()[ranking[0]].score.tasks):
+                self._show_adaptation(tasks)
             for name, key in pictures.newest(run.folder).items():
                 png = base64.b64encode(run.folder.read(key) or b"").decode()
                 title = name.replace("_", " ").capitalize()
@@ -87,6 +93,13 @@ class _Dashboard:
         self._drawn = run.state.latest
         if run.state.status == "completed":
             self._artifacts.show_table(summarize(run).model_dump(mode="json"))
+
+    def _show_adaptation(self, tasks: list[TaskResult]) -> None:
+        rows = [{"task": task.task, **task.means()} for task in tasks]
+        self._artifacts.show("table", json.dumps(rows), "The best snapshot on each task", "tasks")
+        curves = {f"task {task.task}": points for task in tasks if (points := task.whole_curve())}
+        if curves:
+            self._artifacts.show_chart(curves, "Fresh masters' return as they adapt", "adaptation")
 
 
 @contextlib.contextmanager

@@ -2,15 +2,18 @@
 
 import html
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 _WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 680, 40, 305
-_COLOURS = ("#94a3b8", "#2563eb")
+_COLOURS = ("#94a3b8", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0f172a")
+Curves: TypeAlias = Mapping[str, Sequence[tuple[float, float]]]
+"""By name. A chart has room for six."""
 
 
-def line_chart(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
+def line_chart(curves: Curves) -> str:
     xs, ys = zip(*(point for curve in curves.values() for point in curve), strict=True)
-    end, low = float(max(xs)), float(min(ys))
+    end, low = float(max(xs)) or 1, float(min(ys))
     span = (float(max(ys)) - low) or 1
 
     def across(x: float) -> float:
@@ -33,7 +36,7 @@ def line_chart(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
         parts += [
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2.5"'
             ' stroke-linecap="round" stroke-linejoin="round"/>',
-            f'<text x="{_LEFT + 90 * index}" y="22" fill="{colour}">{html.escape(name)}</text>',
+            f'<text x="{_LEFT + 105 * index}" y="22" fill="{colour}">{html.escape(name)}</text>',
         ]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}"'

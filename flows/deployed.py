@@ -97,7 +97,9 @@ def evaluate(
     with hosted.playback(ref, hosted.lasting_store(store), overrides, seed, code) as playback:
         score = playback.evaluate(episodes)
     result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
-    show_table({"snapshot": result["snapshot"], **score.means(), "interval": score.interval})
+    tasks = {f"task {task.task}": task.means() for task in score.tasks}
+    facts = {"snapshot": result["snapshot"], **score.means(), "interval": score.interval}
+    show_table(facts | tasks)
     return result
 
 
@@ -121,7 +123,7 @@ def rollout(
         steps: Stop after this many frames.
         videos: How many episodes to film.
         seed: Draws the episodes. By default, the run's.
-        overrides: Changes to the environment, each as env.KEY=VALUE.
+        overrides: Each as env.KEY=VALUE; for MLSH also rollout.task=N or rollout.subpolicy=N.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent. A run's own code comes first.
     """

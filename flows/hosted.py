@@ -19,6 +19,7 @@ from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.claims import claim_with_pools, require_pools
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import conduct, walk
+from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.model import MOST_EPISODES
 from rollyard.tasks.config.sources import Source
@@ -48,9 +49,10 @@ def job(ticket: shipping.Ticket) -> None:
         open_job(run, take_order(run, ticket["attempt"])) as job,
         heeding_the_button(job),
     ):
+        require_launcher(job.config.rank_keys(job.steps, pooled=True))
         with importing():
             doubts = shipping.require_same_environment(job.run, "prefill" in job.steps)
-            if "train" in job.steps:
+            if "train" in job.steps and not job.config.ranks("train", pooled=True):
                 job.config.agent.preload()
         job.record(lambda state: state.but(inexact=job.inexact_with(*doubts)))
         walk(job)
@@ -90,6 +92,7 @@ def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> Any:
         logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
     else:
         require_pools(plan)
+        plan.require_launcher()
         if plan.trains_here:
             with importing():
                 plan.config.agent.preload()

@@ -22,8 +22,8 @@ def step_deployment(pool: str) -> str:
 
 
 def job_variables(resources: Resources) -> dict[str, Any]:
-    """A pool's job template takes resources under their own names."""
-    return resources.model_dump(mode="json", exclude_defaults=True)
+    """A pool's job template takes resources under their own names. A job starts its own ranks."""
+    return resources.model_dump(mode="json", exclude_defaults=True, exclude={"ranks"})
 
 
 def require_server(what: str) -> None:
@@ -99,7 +99,7 @@ def _require_fit(pool: WorkPool, placement: Placement) -> None:
     known = pool.base_job_template.get("variables", {}).get("properties", {})
     unknown = [name for name in job_variables(placement.resources) if name not in known]
     keys = ", ".join(f"{placement.steps[0]}.resources.{name}" for name in unknown)
-    if unknown and pool.type == "process":
+    if unknown and pool.type in ("process", "mpi"):
         logger.warning("%s runs plain processes, so it ignores %s.", pool.name, keys)
     elif unknown:
         raise InputError(

@@ -4,12 +4,14 @@ import contextlib
 import logging
 import time
 import uuid
+from typing import NotRequired
 
 from typing_extensions import TypedDict
 
 from rollyard.core.errors import InputError
 from rollyard.flows import pools, server
 from rollyard.flows.children import Child
+from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
 from rollyard.tasks.runs import provenance, shipping
@@ -22,10 +24,12 @@ class Probe(TypedDict):
     store: str
     key: str
     release: str
+    rank_keys: NotRequired[list[str]]
 
 
 def answer(probe: Probe) -> None:
     shipping.require_release(probe["release"])
+    require_launcher(probe.get("rank_keys", []))
     store = open_store(probe["store"])
     shipping.require_in_sight(store, probe["key"])
     store.probe()
@@ -46,13 +50,15 @@ def try_pools(plan: Plan) -> None:
         children = []
         for (pool, image), placement in distinct.items():
             logger.info("Trying the pool %s.", pool)
+            steps = [step for p in placements if p.pool == pool for step in p.steps]
+            keys = plan.config.rank_keys(steps, pooled=True)
             child = Child(client, pool)
             cleanup.callback(child.dismiss)
             child.submit(
                 pools.step_deployment(pool),
                 key=uuid.uuid4().hex,
                 flow_run_name="check",
-                parameters={"probe": probe},
+                parameters={"probe": {**probe, "rank_keys": keys}},
                 job_variables={"image": image} if image else {},
             )
             children.append((placement, child))

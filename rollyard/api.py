@@ -57,6 +57,8 @@ def load_policy(
     store: Location | None = None,
     deterministic: bool | None = None,
     seed: int | None = None,
+    task: int | None = None,
+    subpolicy: int | None = None,
 ) -> "Policy":
     """Load a snapshot's policy. Nothing that the snapshot names is imported or run.
 
@@ -65,11 +67,14 @@ def load_policy(
         store: Where to look for `RUN`.
         deterministic: Take the most likely action. By default, as the run was evaluated.
         seed: For sampled actions.
+        task: For MLSH: act with the master that was adapted to this task. By default, task 0.
+        subpolicy: For MLSH: have this sub-policy act throughout.
     """
     from rollyard.tasks.policies import Policy
     from rollyard.tasks.runs.refs import find_snapshot
 
-    return Policy(find_snapshot(os.fspath(ref), open_store(store)), deterministic, seed)
+    snapshot = find_snapshot(os.fspath(ref), open_store(store))
+    return Policy(snapshot, deterministic, seed, task, subpolicy)
 
 
 def plan_run(
@@ -95,6 +100,8 @@ def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
     if plan.finished:
         logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
         return summarize(plan.reopened())
+    if not detached:
+        plan.require_launcher()
     logger.info("Starting %s in %s.", plan.run.name, plan.run.folder.uri)
     if detached:
         from rollyard.flows.detach import detach

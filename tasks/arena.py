@@ -1,25 +1,19 @@
 """The environments in which frozen policies are judged."""
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rollyard.core.protocols import Episode, Policy
-from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Player
 from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records.scores import Score
-
-if TYPE_CHECKING:
-    from rollyard.tasks.job import Job
+from rollyard.tasks.seat import Seat
 
 logger = logging.getLogger(__name__)
 _CAP_WITHOUT_A_TIME_LIMIT = 10_000
@@ -37,13 +31,6 @@ class Arena:
     def player(self, policy: Policy, record: bool = False) -> Player:
         return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
 
-    def score(self, policy: Policy, seed: int, purpose: Purpose, count: int) -> Score:
-        episodes: list[Episode] = []
-        for episode in self.player(policy).play(self.lanes, episode_seeds(seed, purpose, count)):
-            episodes.append(episode)
-            report(Progress("evaluate", len(episodes), count))
-        return self.scored(episodes)
-
     def scored(self, episodes: list[Episode]) -> Score:
         score = Score.of(episodes)
         if score.capped:
@@ -58,21 +45,18 @@ class Arena:
         return score
 
 
-def episode_seeds(seed: int, purpose: Purpose, count: int | None) -> Iterator[int]:
-    """The same for every snapshot of a run, so that luck in the draw does not rank them."""
-    indices = itertools.count() if count is None else range(count)
-    return (episode_seed(seed, purpose, index) for index in indices)
-
-
 @contextlib.contextmanager
 def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> Iterator[Arena]:
     env, rules = config.evaluation_env, config.evaluate
     factory = Factory.of(env)
     with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
-        ask(lanes[0], "spaces").require_same(spaces, "the policy")
+        found: Spaces = ask(lanes[0], "spaces")
+        found.require_same(spaces, "the policy")
+        if config.agent.subpolicies():
+            found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
         cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
         yield Arena(factory, lanes, spaces, rules.deterministic, cap, tick)
 
 
-def job_arena(job: "Job") -> Arena:
-    return job.resources.enter_context(open_arena(job.config, job.spaces, job.tick))
+def seat_arena(seat: Seat) -> Arena:
+    return seat.resources.enter_context(open_arena(seat.config, seat.spaces, seat.tick))

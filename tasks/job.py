@@ -4,10 +4,10 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import DamagedError
+from rollyard.core.team import ALONE, Team
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks import interrupts
@@ -20,38 +20,39 @@ from rollyard.tasks.records.pulses import PULSE_SECONDS
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.tenure import record_ending, require_going_on, update_as
+from rollyard.tasks.seat import Seat
 from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
-class Job:
+class Job(Seat):
     def __init__(
-        self, run: Run, attempt: str, watchdog: Watchdog, resources: contextlib.ExitStack
+        self,
+        run: Run,
+        attempt: str,
+        watchdog: Watchdog,
+        resources: contextlib.ExitStack,
+        team: Team = ALONE,
     ) -> None:
-        self.run = run
-        self.config = run.config
+        folder = replace(run.folder, patience=run.config.outage_seconds, on_wait=watchdog.beat)
+        self.run = run = Run(run.name, folder)
+        spaces = Spaces.from_description(run.birth.manifest.spaces)
+        super().__init__(run.config, spaces, watchdog, resources, team)
         self.attempt = attempt
         order = run.state.order_of(attempt)
         placed = {step for order in run.state.jobs for step in order.steps}
         self.is_parent = order is None
         self.steps = order.steps if order else [step for step in STEPS if step not in placed]
-        self.spaces = Spaces.from_description(run.birth.manifest.spaces)
-        self.watchdog = watchdog
         self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
-        self.resources = resources
-        """What is entered here is closed when the job ends."""
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest good one, in the job that trains."""
-        self._warm: dict[object, Any] = {}
 
     def must_stop(self) -> bool:
         return interrupts.pending() or self.lookout.ending is not None
 
     def tick(self) -> None:
-        """Call while working, wherever it is safe to stop."""
-        self.watchdog.beat()
+        self.beat()
         interrupts.raise_if_pending()
         if self.lookout.ending:
             raise self.lookout.ending
@@ -75,12 +76,10 @@ class Job:
         if (order := self.run.state.order_of(self.attempt)) and order.failures:
             self.record(lambda state: state.with_order(order, failures=0))
 
-    def warm(self, build: Callable[["Job"], T]) -> T:
-        """`build(job)`, made once: a compiled trainer and open environments outlast a round."""
-        if build not in self._warm:
-            self._warm[build] = build(self)
-        kept: T = self._warm[build]
-        return kept
+    def follow_checkpoints(self) -> None:
+        """A job and the leader of its ranks each catch up with the other."""
+        links = self.run.state.checkpoints
+        self.checkpoint = self.run.follow(links[-1], Checkpoint) if links else None
 
     def open(self, ref: Ref, kind: type[M]) -> Stored[M]:
         return load(self.run.folder / str(self.run.folder.key_of(ref["uri"])), kind, ref["sha256"])
@@ -107,12 +106,10 @@ class Job:
 @contextlib.contextmanager
 def open_job(run: Run, attempt: str) -> Iterator[Job]:
     """However the work inside ends, the run's log is told."""
-    config = run.config
-    watchdog = Watchdog(config.stall_seconds, "The run")
-    patient = replace(run.folder, patience=config.outage_seconds, on_wait=watchdog.beat)
+    watchdog = Watchdog(run.config.stall_seconds, "The run")
     with interrupts.deferred(), watchdog, contextlib.ExitStack() as resources:
         try:
-            job = Job(Run(run.name, patient), attempt, watchdog, resources)
+            job = Job(run, attempt, watchdog, resources)
             job.refresh()
             resources.enter_context(repeating(job.lookout.look, PULSE_SECONDS))
             if not job.is_parent:

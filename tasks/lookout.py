@@ -32,8 +32,8 @@ class Lookout:
         try:
             require_going_on(run, self._attempt)
         except RollyardError as error:
-            self.ending = error
             if self._is_on_a_pool:  # nobody could stop a stuck pod
                 self._watchdog.hurry(_SECONDS_TO_LEAVE)
+            self.ending = error
         if state.jobs or state.owner:  # otherwise nobody listens
             write_pulse(run.folder, self._attempt, list(self._progress.values()))

@@ -12,20 +12,30 @@ from rollyard.core.seeds import Purpose
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.arena import Arena, open_arena
+from rollyard.tasks.arena import seat_arena
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import combine, is_override, validate
-from rollyard.tasks.policies import policy_of
-from rollyard.tasks.records.manifests import Rollout, Snapshot
+from rollyard.tasks.judging import judge
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.rollouts import roll_out
 from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.seat import Seat
 from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
-_CHANGEABLE = ("env", "evaluate.deterministic", "evaluate.max_frames", "stall_seconds")
+_CHANGEABLE = (
+    "env",
+    "evaluate.deterministic",
+    "evaluate.max_frames",
+    "evaluate.adaptation",
+    "rollout.task",
+    "rollout.subpolicy",
+    "stall_seconds",
+)
 
 
 @dataclass(frozen=True)
@@ -33,13 +43,13 @@ class Playback:
     """Plays the seeds of the run's own rollout, which never chose a snapshot, or another seed's."""
 
     snapshot: Stored[Snapshot]
-    config: RunConfig
-    arena: Arena
+    seat: Seat
     seed: int
 
     def evaluate(self, episodes: int | None) -> Score:
-        count = episodes or self.config.rollout.episodes
-        return self.arena.score(policy_of(self.snapshot), self.seed, Purpose.ROLLOUT, count)
+        count = episodes or self.seat.config.rollout.episodes
+        weights = trees.unpack_arrays(self.snapshot.read(WEIGHTS))
+        return judge(self.seat, weights, self.seed, Purpose.ROLLOUT, count).score
 
     def rollout_name(self) -> str:
         manifest = self.snapshot.manifest
@@ -48,13 +58,13 @@ class Playback:
     def rollout(
         self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
     ) -> Stored[Rollout]:
-        defaults = self.config.rollout
+        defaults = self.seat.config.rollout
         folder = open_store(out or f"rollouts/{self.rollout_name()}")
         if folder.names():
             raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
         folder.probe()
         return roll_out(
-            self.arena,
+            self.seat,
             self.snapshot,
             folder,
             seed=self.seed,
@@ -76,14 +86,14 @@ def open_playback(
             f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
         )
     spaces = Spaces.from_description(snapshot.manifest.spaces)
-    with (
-        Watchdog(config.stall_seconds, "Playing") as watchdog,
-        open_arena(config, spaces, watchdog.beat) as arena,
-    ):
+    spaces.require_task(config.rollout.task, "rollout.task")
+    with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
+        seat = Seat(config, spaces, watchdog, resources)
+        arena = seat.warm(seat_arena)
         then, now = snapshot.manifest.code, code_fingerprint(arena.factory)
         if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
             logger.warning("Changed since this snapshot was made: %s.", ", ".join(edited))
-        yield Playback(snapshot, config, arena, config.seed if seed is None else seed)
+        yield Playback(snapshot, seat, config.seed if seed is None else seed)
 
 
 def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
@@ -98,4 +108,5 @@ def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
             )
     as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
     as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}
+    as_evaluated["rollout"] |= {"task": None, "subpolicy": None}
     return validate(merged(as_evaluated, combine(overrides)))

@@ -8,17 +8,35 @@ import numpy as np
 from rollyard.core import protocols
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
+from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import Stored
 
 
-def policy_of(snapshot: Stored[Snapshot]) -> protocols.Policy:
+def policy_from(
+    config: RunConfig, spaces: Spaces, weights: protocols.Arrays, subpolicy: int | None = None
+) -> protocols.Policy:
+    policy = config.agent.policy(spaces, weights)
+    if subpolicy is not None and isinstance(policy, protocols.MetaPolicy):
+        return policy.forcing(subpolicy)
+    return policy
+
+
+def policy_of(
+    snapshot: Stored[Snapshot], task: int | None = None, subpolicy: int | None = None
+) -> protocols.Policy:
     """Needs only the installed agent: nothing that the snapshot names is imported."""
+    config = validate(snapshot.manifest.config)
     spaces = Spaces.from_description(snapshot.manifest.spaces)
-    weights = trees.unpack_arrays(snapshot.read(WEIGHTS))
-    return validate(snapshot.manifest.config).agent.policy(spaces, weights)
+    for key, value in {"task": task, "subpolicy": subpolicy}.items():
+        if value is not None and not config.agent.subpolicies():
+            raise InputError(f"{key}: {config.agent.kind} has no master to choose.")
+    policy = policy_from(config, spaces, trees.unpack_arrays(snapshot.read(WEIGHTS)), subpolicy)
+    if task is not None and isinstance(policy, protocols.MetaPolicy):
+        return policy.for_task(task)
+    return policy
 
 
 @dataclass(frozen=True)
@@ -30,9 +48,14 @@ class Policy:
     """A trained policy that acts in its environment's own spaces. `load_policy` makes one."""
 
     def __init__(
-        self, snapshot: Stored[Snapshot], deterministic: bool | None, seed: int | None
+        self,
+        snapshot: Stored[Snapshot],
+        deterministic: bool | None,
+        seed: int | None,
+        task: int | None = None,
+        subpolicy: int | None = None,
     ) -> None:
-        self._policy = policy_of(snapshot)
+        self._policy = policy_of(snapshot, task, subpolicy)
         self._spaces = Spaces.from_description(snapshot.manifest.spaces)
         as_evaluated: bool = snapshot.manifest.config["evaluate"]["deterministic"]
         self._deterministic = as_evaluated if deterministic is None else deterministic

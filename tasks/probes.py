@@ -23,6 +23,11 @@ def record(policy: Policy, observation: Arrays) -> bytes:
     return trees.pack({"observation": few, "actions": np.array(actions), "states": states[:-1]})
 
 
+def observations(probe: bytes) -> Arrays:
+    few: Arrays = trees.unpack(probe)["observation"]
+    return few
+
+
 def check(policy: Policy, probe: bytes, whose: str) -> None:
     """Each step starts from its recorded state, so that rounding does not build up."""
     recorded, rng = trees.unpack(probe), generator(0, "probe")

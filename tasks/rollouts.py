@@ -6,19 +6,22 @@ from statistics import fmean
 
 import numpy as np
 
-from rollyard.core.protocols import Arrays, Episode
+from rollyard.core.protocols import Arrays, Episode, MetaPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
-from rollyard.tasks.arena import Arena, episode_seeds
-from rollyard.tasks.policies import policy_of
+from rollyard.tasks.adaptation import adapted_to
+from rollyard.tasks.arena import seat_arena
+from rollyard.tasks.players import Players, games, trained
 from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import File, Stored, commit, write_files
-from rollyard.tasks.video import Camera
+from rollyard.tasks.seat import Seat
+from rollyard.tasks.video import Camera, Scene
 
 
 def roll_out(
-    arena: Arena,
+    seat: Seat,
     snapshot: Stored[Snapshot],
     folder: Store,
     *,
@@ -28,29 +31,34 @@ def roll_out(
     videos: int,
     below: str = "",
 ) -> Stored[Rollout]:
-    """Stops at `episodes` or at `frames`, whichever comes first. One episode is held at a time."""
-    player = arena.player(policy_of(snapshot), record=True)
-    seeds = episode_seeds(seed, Purpose.ROLLOUT, episodes)
-    if frames:
-        games = player.play_for(arena.lanes[0], seeds, frames)
-    else:
-        games = player.play(arena.lanes, seeds)
+    """Stops at `episodes` or at `frames`, whichever comes first. It holds few episodes at once."""
+    arena, choice = seat.warm(seat_arena), seat.config.rollout
+    weights = trees.unpack_arrays(snapshot.read(WEIGHTS))
+    if choice.task is not None and choice.subpolicy is None:
+        weights = adapted_to(seat, weights, choice.task, seed)
+    players = Players(seat, trained, weights, True, choice.subpolicy)
+    player = players.own.player
+    held = player.policy.tasks if isinstance(player.policy, MetaPolicy) else []
+    tasks = held if choice.task is None else [choice.task]
+    planned = games(seed, Purpose.ROLLOUT, episodes, tasks)
+    filmed: list[Scene] = []
     files: dict[str, File] = {}
     played: list[Episode] = []
     total = 0
     with (
         contextlib.closing(Camera(arena.factory)) if videos else contextlib.nullcontext() as camera
     ):
-        for episode in games:
-            name = f"episode-{len(played):05d}.npz"
-            files |= write_files(folder, {name: _npz(episode.pop("steps"))}, below)
+        for episode in players.play_for(planned, frames) if frames else players.play(planned):
+            name, steps = f"episode-{len(played):05d}.npz", episode.pop("steps")
+            files |= write_files(folder, {name: _npz(steps)}, below)
+            if len(filmed) < videos:
+                filmed.append(Scene.of(episode["outcome"], steps))
             played.append(episode)
             total += episode["outcome"]["frames"]
             recent = fmean(episode["outcome"]["reward"] for episode in played[-100:])
             done, goal = (len(played), episodes) if episodes else (total, frames or 0)
             report(Progress("rollout", done, goal, recent))
 
-        filmed = [episode["outcome"] for episode in played[:videos]]
         for index, video in enumerate(camera.film(player, filmed) if camera else []):
             files |= write_files(folder, {f"video-{index:05d}.mp4": video}, below)
 

@@ -5,12 +5,8 @@ import logging
 import time
 from statistics import fmean
 
-from rollyard.core.errors import DamagedError
+from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Illustrates, KeepsReplay, Pause
-from rollyard.envs.collector import Collector
-from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
-from rollyard.envs.requests import ask_each
 from rollyard.tasks import probes
 from rollyard.tasks.checkpoints import commit_checkpoint
 from rollyard.tasks.job import Job
@@ -28,31 +24,24 @@ from rollyard.tasks.records.manifests import (
 )
 from rollyard.tasks.records.record import Stored, load, write_files
 from rollyard.tasks.runs import provenance
+from rollyard.tasks.seat import Everywhere
+from rollyard.tasks.share import Share
 
 logger = logging.getLogger(__name__)
 
 
 class Training:
     def __init__(self, job: Job) -> None:
-        config = job.config
         self._job = job
-        self._machine = provenance.machine()
-        self._inexact = [config.agent.why_inexact()]
+        self._machine = provenance.machine(job.team.size)
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
 
         prefill = load(job.run.folder / "prefill", Prefill)
-        factory = Factory.of(config.env)
-        lanes = job.resources.enter_context(
-            open_lanes(factory, config.env.count, job.watchdog.beat)
-        )
-        for spaces in ask_each(lanes, "spaces"):
-            spaces.require_same(job.spaces, f"the run {job.run.name}")
-        self.collector = Collector(
-            lanes, config.env, job.spaces, config.seed, prefill.manifest.frames
-        )
-        self._trainer = config.agent.trainer(job.spaces, self.collector, config.seed, config.steps)
+        self._shares = Everywhere(job, Share, job.run.name, prefill.manifest.frames)
+        self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
+        self._inexact = [job.config.agent.why_inexact()]
         if job.checkpoint:
             self._resume(job.checkpoint)
         else:
@@ -61,10 +50,11 @@ class Training:
 
     def advance(self, pause: Pause) -> None:
         start = time.monotonic()
-        learned = self._trainer.advance(pause)
+        self._shares.own.pause = pause
+        update = self._shares.call(Share.advance)[0]
         self.seconds += time.monotonic() - start
-        if learned is not None:
-            outcomes = self.collector.take_outcomes()
+        if update:
+            learned, outcomes = update
             self._returns.extend(outcome["reward"] for outcome in outcomes)
             totals = {
                 "episodes": self.collector.episodes,
@@ -88,10 +78,14 @@ class Training:
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
         job, collector, trainer = self._job, self.collector, self._trainer
-        state = {"trainer": trainer.state(), "experience": collector.state()}
+        if job.team.size > 1 and len(set(self._shares.call(Share.weights_sha256))) > 1:
+            raise RollyardError(
+                f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
+                "libraries, and the same kind of CPU."
+            )
         contents = {
             WEIGHTS: trees.pack_arrays(trainer.weights()),
-            STATE: trees.pack(state),
+            STATE: trees.pack(self._shares.call(Share.state)[0]),
             PROBE: probes.record(trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
@@ -120,28 +114,29 @@ class Training:
     def _start(self, prefill: Stored[Prefill]) -> None:
         birth = self._job.run.birth
         if birth.manifest.origin:
-            self._trainer.load(trees.unpack_arrays(birth.read(WEIGHTS)), None)
+            self._shares.call(Share.load, trees.unpack_arrays(birth.read(WEIGHTS)), None)
         for name in prefill.manifest.chunks:
             try:
                 episodes = trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
-            for episode in episodes:
-                self._trainer.prefill(episode["steps"])
-                self._job.tick()
+            self._shares.call(Share.prefill, [episode["steps"] for episode in episodes])
 
     def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
         state = trees.unpack(checkpoint.read(STATE))
-        self._trainer.load(trees.unpack_arrays(checkpoint.read(WEIGHTS)), state["trainer"])
+        weights = trees.unpack_arrays(checkpoint.read(WEIGHTS))
+        self._shares.call(Share.load, weights, state["trainer"])
         if isinstance(self._trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
             try:
                 replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
-        reasons = sorted(self.collector.load(state["experience"], self._job.tick))
+        reasons = sorted(
+            set().union(*self._shares.call(Share.restore_episodes, state["experience"]))
+        )
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
         if changed := sorted(dict(machine.items() ^ self._machine.items())):

@@ -1,25 +1,40 @@
 """Filming episodes."""
 
 import contextlib
+import itertools
 import logging
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import imageio_ffmpeg
 import numpy as np
 
 from rollyard.core.errors import EnvError, InputError
-from rollyard.core.protocols import Array, Outcome
+from rollyard.core.protocols import Array, Arrays, Outcome
 from rollyard.envs.factory import Factory
 from rollyard.envs.graphics import headless_renderer
 from rollyard.envs.lanes import Lane, ProcessLane
-from rollyard.envs.player import Player
+from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
 
 logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures
+
+
+class Scene(NamedTuple):
+    """An episode to play again, with a caption for each of its steps or for none."""
+
+    game: Game
+    captions: list[str]
+
+    @classmethod
+    def of(cls, outcome: Outcome, steps: Arrays) -> Self:
+        task = int(steps["task"]) if "task" in steps else None
+        captions = [f"task {task}, sub-policy {k}" for k in steps.get("subpolicy", ())]
+        return cls(Game(outcome["seed"], task, outcome["frames"]), captions)
 
 
 class Camera:
@@ -35,13 +50,13 @@ class Camera:
             self._lane = ProcessLane(factory, True, _headless_variables())
             self._lane.send("can_render")
 
-    def film(self, player: Player, episodes: Sequence[Outcome]) -> Iterator[bytes]:
+    def film(self, player: Player, scenes: Sequence[Scene]) -> Iterator[bytes]:
         """Play the episodes again, and yield an MP4 of each, for as long as that works."""
         with _failing_softly():
             if self._lane and self._lane.receive():
-                for episode in episodes:
-                    frames = min(episode["frames"], _LONGEST_VIDEO * self._config.action_repeat)
-                    yield _film(self._lane, replace(player, max_frames=frames), episode["seed"])
+                most = _LONGEST_VIDEO * self._config.action_repeat
+                for scene in scenes:
+                    yield _film(self._lane, replace(player, max_frames=most), scene)
             elif self._lane:
                 logger.info("No video: %s does not render as rgb_array.", self._config.id)
 
@@ -58,10 +73,12 @@ def _failing_softly() -> Iterator[None]:
         logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
 
 
-def _film(lane: Lane, player: Player, seed: int) -> bytes:
+def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
+
+        captions = itertools.chain(scene.captions, scene.captions[-1:])
 
         def shoot() -> None:
             nonlocal encoder
@@ -71,12 +88,24 @@ def _film(lane: Lane, player: Player, seed: int) -> bytes:
                 raise ValueError(f"render() gave the shape {np.shape(picture)}, not (H, W, 3).")
             if encoder is None:
                 encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
-            encoder.send(np.ascontiguousarray(picture[..., :3], np.uint8))
+            picture = np.ascontiguousarray(picture[..., :3], np.uint8)
+            encoder.send(
+                _captioned(picture, caption) if (caption := next(captions, "")) else picture
+            )
 
-        list(replace(player, on_step=shoot, record=False).play([lane], [seed]))
+        list(replace(player, on_step=shoot, record=False).play([lane], [scene.game]))
         shoot()
         stack.close()
         return path.read_bytes()
+
+
+def _captioned(picture: Array, caption: str) -> Array:
+    from PIL import Image, ImageDraw
+
+    image, size = Image.fromarray(picture), max(8, picture.shape[1] // 20)
+    style: dict[str, Any] = {"font_size": size, "stroke_width": 2, "stroke_fill": "black"}
+    ImageDraw.Draw(image).text((size // 2, size // 4), caption, "white", **style)
+    return np.asarray(image)
 
 
 def _encoder(path: Path, picture: Array, rate: float) -> Generator[None, Array, None]:

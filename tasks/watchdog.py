@@ -25,7 +25,7 @@ class Watchdog:
         self.activity = activity
         self._seconds = seconds
         self._interval = min(1, seconds / 4)
-        self._hurried = seconds
+        self.allowance = seconds
         self._is_saving = False
         self._armed_for = seconds
         self._idle = 0.0
@@ -39,7 +39,7 @@ class Watchdog:
 
     def hurry(self, seconds: float) -> None:
         """From now on, allow no more than this, except while `saving`."""
-        self._hurried = min(seconds, self._seconds)
+        self.allowance = min(seconds, self._seconds)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Watchdog:
 
     @property
     def _limit(self) -> float:
-        return self._seconds if self._is_saving else self._hurried
+        return self._seconds if self._is_saving else self.allowance
 
     def __enter__(self) -> Self:
         if self._can_raise:

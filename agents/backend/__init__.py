@@ -27,16 +27,21 @@ scan = _engine.scan
 normal = _engine.normal
 uniform = _engine.uniform
 take_rows = _engine.take_rows
+on_host = _engine.on_host
 
 
 def why_inexact() -> str | None:
     return "GPU kernels are not deterministic" if has_gpu() else None
 
 
+def suits_xla(convolutional: bool) -> bool:
+    """On a CPU, XLA fuses small operations well but runs convolutions far slower than a graph."""
+    return has_gpu() or not convolutional
+
+
 def compiled(function: Callable[..., Any], *, convolutional: bool) -> Callable[..., Any]:
     """A pure function of nested arrays, compiled. It takes and returns NumPy arrays."""
-    # On a CPU, XLA fuses small operations well but runs convolutions far slower than a graph.
-    on_device = jit(function, xla=has_gpu() or not convolutional)
+    on_device = jit(function, xla=suits_xla(convolutional))
     return lambda *arguments: to_host(on_device(*arguments))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import io_callback
 
 Extra = TypeVar("Extra")
 
@@ -36,6 +38,11 @@ def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
 
 def take_rows(tensor: Any, rows: Any) -> Any:
     return tensor[rows]
+
+
+def on_host(function: Callable[[Any], Any], tensor: Any) -> Any:
+    like = jax.typeof(tensor)
+    return io_callback(lambda x: function(np.asarray(x)), like, tensor, ordered=True)
 
 
 def normal(shape: tuple[int, ...], seed: Any) -> Any:

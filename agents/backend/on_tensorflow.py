@@ -71,6 +71,13 @@ def take_rows(tensor: Any, rows: Any) -> Any:
     return tf.gather(tensor, rows)
 
 
+def on_host(function: Callable[[Any], Any], tensor: Any) -> Any:
+    """Call NumPy code, which keeps the shape and type, from a function that is not for XLA."""
+    result = tf.numpy_function(function, [tensor], tensor.dtype)
+    result.set_shape(tensor.shape)
+    return result
+
+
 def normal(shape: tuple[int, ...], seed: Any) -> Any:
     """From two uint32. `keras.random` takes no tensor for a seed here."""
     return tf.random.stateless_normal(shape, tf.cast(seed, tf.int32))

@@ -1,8 +1,9 @@
-"""Sums along time. Every array is `[time, env]`."""
+"""Advantages and returns. Unless it is said otherwise, every array is `[time, env]`."""
 
 import numpy as np
 
 from rollyard.core.protocols import Array
+from rollyard.core.team import Team
 
 
 def advantages(
@@ -24,6 +25,16 @@ def advantages(
     for time in range(len(reward) - 1, 0, -1):
         advantage[time - 1] += carried[time] * advantage[time]
     return advantage
+
+
+def standardized(advantage: Array, team: Team, mask: Array | None = None) -> Array:
+    """Each row of `[set, sample]`, by the mean and deviation of all ranks' unmasked samples."""
+    weight = np.ones(advantage.shape) if mask is None else mask.astype(float)
+    weighted = weight * advantage
+    count, total, squares = team.sum(np.sum([weight, weighted, weighted * advantage], axis=2))
+    mean, square = (x[:, None] / np.maximum(count[:, None], 1) for x in (total, squares))
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
+    return np.asarray((advantage - mean) / (deviation + 1e-8), np.float32)
 
 
 def running_returns(reward: Array, first: Array, before: Array, gamma: float) -> Array:

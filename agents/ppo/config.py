@@ -82,6 +82,11 @@ class PPOConfig(AgentConfig):
                 "steps in an update (agent.n_steps times env.count). Lower it, or raise those."
             )
 
+    def why_not_on(self, ranks: int) -> str | None:
+        if self.batch_size % ranks:
+            return f"{ranks} ranks cannot share agent.batch_size ({self.batch_size}) evenly."
+        return None
+
     def preload(self) -> None:
         import_quietly("rollyard.agents.ppo.trainer")
 

@@ -11,18 +11,18 @@ ACTOR_TERMS = ("policy_loss", "entropy", "approx_kl", "clip_fraction")
 CRITIC_TERMS = ("value_loss",)
 
 
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    return ops.minimum(ratio * advantage, ops.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
 def actor_loss(
-    config: PPOConfig, actor: Actor, batch: Batch, schedule: dict[str, Tensor], parameters: Tensor
+    actor: Actor, batch: Batch, schedule: dict[str, Tensor], parameters: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     log_p, entropy = actor.judge(parameters, batch)
     advantage, clip = batch["advantage"], schedule["clip_range"]
-    if config.normalize_advantage:
-        advantage = (advantage - ops.mean(advantage)) / (ops.std(advantage) + 1e-8)
-
     log_ratio = log_p - batch["old_log_p"]
     ratio = ops.exp(log_ratio)
-    clipped = ops.clip(ratio, 1 - clip, 1 + clip)
-    policy_loss = -ops.mean(ops.minimum(ratio * advantage, clipped * advantage))
+    policy_loss = -ops.mean(clipped_objective(ratio, advantage, clip))
     entropy = ops.mean(entropy)
 
     approx_kl = ops.mean(ratio - 1 - log_ratio)

@@ -1,7 +1,6 @@
 """PPO's loop: collect a segment, judge it with the critic, update."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from rollyard.agents import backend
 from rollyard.agents.adam import Moments
 from rollyard.agents.backend import Tensor
-from rollyard.agents.descent import Batch, Descent
+from rollyard.agents.descent import Batch, Descent, Plan
+from rollyard.agents.joint_descent import TeamDescent, ThreadedDescent
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo import losses
-from rollyard.agents.ppo.advantages import advantages, running_returns
+from rollyard.agents.ppo.advantages import advantages, running_returns, standardized
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
 from rollyard.agents.ppo.policy import Inputs, PPOPolicy
@@ -20,6 +20,7 @@ from rollyard.agents.sampling import allowed_options
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
+from rollyard.core.team import ALONE, Team
 from rollyard.envs.spaces import Spaces
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that assessing a segment takes
@@ -32,6 +33,7 @@ class PPOTrainer:
         backend.share_cores(2)
         self._config = config
         self._experience = experience
+        self._team = team = experience.team
         self._seed = seed
         self._steps = steps
         self._inputs = Inputs(config, spaces)
@@ -45,7 +47,7 @@ class PPOTrainer:
         self._actor_descent = descent(
             "actor",
             initial_parameters(self._actor, seed, config.log_std_init),
-            functools.partial(losses.actor_loss, config, self._actor),
+            functools.partial(losses.actor_loss, self._actor),
             losses.ACTOR_TERMS,
             limit=("approx_kl", 1.5 * config.target_kl) if config.target_kl else None,
         )
@@ -56,11 +58,16 @@ class PPOTrainer:
             losses.CRITIC_TERMS,
         )
         self._assess_rows = backend.compiled(self._opinions, convolutional=convolutional)
-        self._second_core = ThreadPoolExecutor(1, "critic")
+        both = [self._actor_descent, self._critic_descent]
+        self._descent = (
+            TeamDescent(both, team, convolutional=convolutional)
+            if team.size > 1
+            else ThreadedDescent(both)
+        )
 
         self._observations = Normalizer.blank(self._inputs.features.size)
         self._returns = Normalizer.blank(1)
-        self._running_return = np.zeros(1)
+        self._running_return = np.zeros(len(team.share(experience.count)))
         self._updates = 0
         self._warm = False
 
@@ -84,11 +91,12 @@ class PPOTrainer:
             self._config.gae_lambda,
         ).ravel()
         metrics = self._update(
-            for_actor={**batch, "old_log_p": log_p, "advantage": advantage},
+            for_actor={**batch, "old_log_p": log_p},
             for_critic={"inputs": batch["inputs"], "old_value": value, "target": value + advantage},
+            advantage=advantage,
         )
         # Only now, so that learning saw the very inputs that acting did.
-        self._observe(observation)
+        self._observe(observation, self._team)
         unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
         return {**metrics, "explained_variance": float(1 - unexplained)}
 
@@ -107,7 +115,7 @@ class PPOTrainer:
         return {
             "actor": self._actor_descent.moments._asdict(),
             "critic": self._critic_descent.moments._asdict(),
-            "running_return": self._running_return,
+            "running_return": np.concatenate(self._team.gather(self._running_return)),
             "updates": self._updates,
         }
 
@@ -120,17 +128,19 @@ class PPOTrainer:
         if state is not None:
             self._actor_descent.moments = Moments(**state["actor"])
             self._critic_descent.moments = Moments(**state["critic"])
-            self._running_return = state["running_return"]
+            count = self._experience.count
+            running = np.broadcast_to(state["running_return"], count)
+            self._running_return = running[self._team.share(count)]
             self._updates = state["updates"]
 
     def prefill(self, episode: Arrays) -> None:
         if not self._warm:  # a random policy's states would shift what trained weights expect
-            self._observe(episode)
+            self._observe(episode, ALONE)  # every rank is given every episode
 
-    def _observe(self, observation: Arrays) -> None:
+    def _observe(self, observation: Arrays, team: Team) -> None:
         if self._config.normalize_observations and self._inputs.features.size:
             vector = self._inputs.features.vector(observation)
-            self._observations = self._observations.including(vector)
+            self._observations = self._observations.including(vector, team)
 
     def _acted(self, observation: Arrays, action: Array) -> Batch:
         """What the actor was shown and what it did, `[row, ...]`."""
@@ -163,29 +173,36 @@ class PPOTrainer:
             return reward.astype(np.float32)
         returns = running_returns(reward, segment["first"], self._running_return, gamma)
         self._running_return = returns[-1]
-        self._returns = self._returns.including(returns.reshape(-1, 1))
+        self._returns = self._returns.including(returns.reshape(-1, 1), self._team)
         return self._returns.scale(reward)
 
-    def _update(self, for_actor: Batch, for_critic: Batch) -> dict[str, float]:
+    def _update(self, for_actor: Batch, for_critic: Batch, advantage: Array) -> dict[str, float]:
         step = self._experience.step
         schedule = self._config.schedules(step / self._steps)
-        minibatches = self._minibatches(len(for_actor["action"]))
-        critic = self._second_core.submit(
-            self._critic_descent.update, for_critic, minibatches, schedule
-        )
+        values = {name: np.array(value, np.float32) for name, value in schedule.items()}
+        rows = self._minibatches(len(advantage))
+        advantage = advantage[rows]
+        if self._config.normalize_advantage:
+            advantage = standardized(advantage, self._team)
         try:
-            actor = self._actor_descent.update(for_actor, minibatches, schedule)
-            self._updates += 1
-            return actor | critic.result() | schedule
+            actor, critic = self._descent.update(
+                [
+                    Plan(for_actor, rows, {"advantage": advantage}, values),
+                    Plan(for_critic, rows, {}, values),
+                ]
+            )
         except NonFiniteError as error:
             raise NonFiniteError(
-                f"PPO's {critic.exception() or error} in the update at step {step:,}. Try a lower "
+                f"PPO's {error} in the update at step {step:,}. Try a lower "
                 "agent.learning_rate, and normalising observations and rewards."
             ) from None
+        self._updates += 1
+        return actor | critic | schedule
 
     def _minibatches(self, rows: int) -> Array:
-        """`[gradient step, batch_size]`: each epoch takes the rows in a new order."""
-        size, rng = self._config.batch_size, generator(self._seed, "shuffle", self._updates)
+        """`[gradient step, row]`: each epoch takes this rank's rows in a new order."""
+        size = self._config.batch_size // self._team.size
+        rng = generator(self._seed, "shuffle", self._updates, *self._team.stream)
         epochs = [rng.permutation(rows)[: rows - rows % size] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)
 

@@ -86,6 +86,7 @@ def check(
         from rollyard.cli import views
         from rollyard.tasks.runs.trial import try_out
 
+        plan.require_launcher()
         trial = plan.trial or try_out(plan.config)
         if plan.placements:
             from rollyard.flows.probes import try_pools
@@ -160,6 +161,12 @@ def rollout(
         str | None,
         typer.Option(help="An empty folder or S3 prefix. By default, one in ./rollouts."),
     ] = None,
+    task: Annotated[
+        int | None, typer.Option(min=0, help="For MLSH: adapt a fresh master to this task.")
+    ] = None,
+    subpolicy: Annotated[
+        int | None, typer.Option(min=0, help="For MLSH: have this sub-policy act throughout.")
+    ] = None,
     seed: Seed = None,
     store: StoreUri = None,
     trust: Trust = False,
@@ -171,7 +178,9 @@ def rollout(
         from rollyard.infra.stores import open_store
         from rollyard.tasks.playback import open_playback
 
-        opened = open_playback(ref, open_store(store), overrides or [], seed, trust)
+        choices = {"task": task, "subpolicy": subpolicy}
+        chosen = [f"rollout.{key}={value}" for key, value in choices.items() if value is not None]
+        opened = open_playback(ref, open_store(store), [*(overrides or []), *chosen], seed, trust)
         with opened as playback, terminal.progress_bars():
             stored = playback.rollout(episodes, steps, videos, out)
         terminal.result(*views.played(playback.snapshot, stored.manifest.score, stored))

@@ -75,12 +75,15 @@ def details(run: Run) -> View:
         score, means = evaluation.score, evaluation.score.means()
         uri = (run.folder / "snapshots" / name).uri if name in kept else None
         scores = {"mean_return": score.mean_return, "interval": score.interval, "metrics": means}
-        evaluations.append({"step": evaluation.step, **scores, "snapshot": uri})
+        tasks = score.model_dump(mode="json", include={"tasks"} if score.tasks else set())
+        evaluations.append({"step": evaluation.step, **scores, **tasks, "snapshot": uri})
         others = ", ".join(f"{key} {mean:.5g}" for key, mean in means.items() if key != "return")
         mean_return = _mean(means["return"], score.interval)
         rows.append([str(evaluation.step), mean_return, others, marks.get(name, "")])
     if rows:
         text += Text("\n\n") + _table(["step", "evaluation return", "means", "snapshot"], rows)
+    if kept:
+        text += _tasks(run.evaluations()[kept[0]].score)
     return {
         **data,
         "evaluations": evaluations,
@@ -143,7 +146,7 @@ def played(
         data |= {"rollout": rollout.folder.uri, "steps": rollout.manifest.frames, "videos": videos}
         facts += [("steps", f"{rollout.manifest.frames:,}"), ("saved in", rollout.folder.uri)]
         facts += [("video", video) for video in videos]
-    return data, _facts(facts)
+    return data, _facts(facts) + _tasks(score)
 
 
 def verified(name: str, findings: Findings) -> View:
@@ -187,6 +190,19 @@ def is_up(yard: "Yard") -> View:
 
 def _mean(mean: float, interval: tuple[float, float] | None) -> str:
     return f"{mean:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+
+
+def _tasks(score: Score) -> Text:
+    """Of a meta-learner: fresh masters before and after they adapt, and each sub-policy alone."""
+    if not score.tasks:
+        return Text()
+    alone = [f"sub-policy {k}" for k in range(len(score.tasks[0].subpolicies))]
+    header = ["task", "fresh master", f"after {score.tasks[0].frames:,} steps", *alone]
+    rows = []
+    for task in score.tasks:
+        means = [task.curve[0][1] if task.curve else None, task.mean_return, *task.subpolicies]
+        rows.append([str(task.task), *("" if mean is None else f"{mean:.4g}" for mean in means)])
+    return Text("\n\n") + _table(header, rows)
 
 
 def _job_row(order: Order) -> list[str]:

@@ -30,6 +30,10 @@ class StallError(RollyardError):
     """A step made no progress for `stall_seconds`."""
 
 
+class LostError(RollyardError):
+    """A process that shares the work has died, or did not start."""
+
+
 class StoreError(RollyardError):
     """The store could not be read or written."""
 
@@ -77,7 +81,7 @@ class Revoked(Cancelled):
 
 def may_pass(error: BaseException) -> bool:
     """Whether the same work may succeed when it is tried again."""
-    passing = Interrupted | KeyboardInterrupt | StallError | StoreError
+    passing = Interrupted | KeyboardInterrupt | LostError | StallError | StoreError
     return isinstance(error, passing) and not isinstance(error, DamagedError | Cancelled)
 
 

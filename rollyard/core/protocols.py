@@ -1,10 +1,21 @@
 """How steps, agents and sources of experience speak to each other."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NotRequired, Protocol, TypeAlias, TypedDict, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    NotRequired,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    runtime_checkable,
+)
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from rollyard.core.team import Team
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -29,7 +40,8 @@ class Episode(TypedDict):
     """One played episode.
 
     `steps` holds every observation leaf `[time + 1, ...]`, and `action` (in the environment's
-    own space), `reward`, `terminated` and `truncated` `[time, ...]`.
+    own space), `reward`, `terminated`, `truncated` and a policy's notes `[time, ...]`. In a
+    family of tasks, it also names the `task`.
     """
 
     outcome: Outcome
@@ -50,6 +62,8 @@ class Segment(TypedDict):
     reward: Array
     first: Array
     terminated: Array
+    notes: NotRequired[Arrays]
+    """Of a policy that `TakesNotes`."""
 
 
 class Policy(Protocol):
@@ -62,8 +76,45 @@ class Policy(Protocol):
         """Actions `[batch, part]`, as `envs.actions` defines them, and the next state."""
 
 
+class TakesNotes(Protocol):
+    @property
+    def noted(self) -> tuple[str, ...]:
+        """The entries of the policy's state that are recorded with each action."""
+
+
+@runtime_checkable
+class MetaPolicy(Policy, Protocol):
+    """Sub-policies that all tasks share, and for some tasks a master that chooses among them."""
+
+    @property
+    def tasks(self) -> list[int]:
+        """Those that it has a master for."""
+
+    def for_task(self, task: int) -> Policy: ...
+
+    def forcing(self, subpolicy: int) -> Policy: ...
+
+    def environments(self, env_count: int) -> int:
+        """How many environments a master adapts in."""
+
+    def adapt(
+        self, experience: "Experience", task: int, seed: int, pause: Pause
+    ) -> Iterator[Arrays]:
+        """Train a fresh master. After each iteration, the weights that add it to this policy's."""
+
+
 class Experience(Protocol):
-    """Where a trainer's data comes from."""
+    """Where a trainer's data comes from. In a team, each rank has a share of the environments."""
+
+    @property
+    def team(self) -> "Team": ...
+
+    @property
+    def count(self) -> int:
+        """The environments of the whole team."""
+
+    def assign(self, tasks: Sequence[int]) -> None:
+        """Give each of this rank's environments a task. One that gets another starts anew."""
 
     def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
         """The next `length` steps, or None if paused; the next call then carries on."""

@@ -1,6 +1,7 @@
 """The one config model that the CLI, the Python API and the flows share."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -39,6 +40,15 @@ class TrainConfig(Placeable):
     """How many of the newest checkpoints are kept."""
 
 
+class AdaptationConfig(Section):
+    iterations: int = Field(default=10, ge=1, le=10_000)
+    """The budget: a fresh master is trained for this many iterations, and then scored."""
+    masters: int = Field(default=4, ge=1, le=1000)
+    """How many fresh masters adapt to each task."""
+    tasks: int = Field(default=16, ge=1, le=1000)
+    """Of a larger family, only this many tasks are evaluated: the first."""
+
+
 class EvaluateConfig(Placeable):
     every: PositiveInt | None = None
     """Steps in a round. By default, a tenth of `steps`."""
@@ -54,6 +64,7 @@ class EvaluateConfig(Placeable):
     """Where an evaluation or rollout episode is capped. By default its time limit, else 10,000."""
     env: dict[str, JsonValue] = {}
     """Keys of `env` that differ in evaluations and rollouts."""
+    adaptation: AdaptationConfig = AdaptationConfig()
 
 
 class SnapshotConfig(Placeable):
@@ -68,6 +79,10 @@ class RolloutConfig(Placeable):
     """Episodes that give the final score. Every step of them is saved."""
     videos: NonNegativeInt = 1
     """How many of those episodes are filmed."""
+    task: NonNegativeInt | None = None
+    """For MLSH: adapt a fresh master to this task. By default, the snapshot's tasks take turns."""
+    subpolicy: NonNegativeInt | None = None
+    """For MLSH: have this sub-policy act throughout, with no master."""
 
 
 class StopConfig(Section):
@@ -120,6 +135,15 @@ class RunConfig(Section):
                 placements.setdefault(key, placement).steps.append(step)
         return list(placements.values())
 
+    def ranks(self, step: str, pooled: bool) -> int | None:
+        """How many ranks a step has, on its pool or not. `--local` ignores those of a pool."""
+        section: Placeable = getattr(self, step)
+        is_shared = step != "snapshot"  # it is a moment's work for one
+        return section.resources.ranks if is_shared and pooled == bool(section.pool) else None
+
+    def rank_keys(self, steps: Iterable[str], pooled: bool) -> list[str]:
+        return [f"{step}.resources.ranks" for step in steps if self.ranks(step, pooled)]
+
     def unplaced(self) -> dict[str, Any]:
         """All that can change a result."""
         where: dict[str, Any] = {step: set(Placeable.model_fields) for step in STEPS}
@@ -170,4 +194,15 @@ class RunConfig(Section):
         if self.evaluate.metric not in metrics:
             hint = suggest(self.evaluate.metric, metrics)
             raise self.refusal("evaluate.metric", f"is not listed in env.metrics. {hint}")
+        if (ranks := self.train.resources.ranks or 1) > 1:
+            reason = self.agent.why_not_on(ranks)
+            if not reason and self.env.count % ranks:
+                reason = f"{ranks} ranks cannot share env.count ({self.env.count}) evenly."
+            if reason:
+                raise self.refusal("train.resources.ranks", reason)
+        for key in ("task", "subpolicy"):
+            if getattr(self.rollout, key) is not None and not self.agent.subpolicies():
+                raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")
+        if (self.rollout.subpolicy or 0) >= (count := self.agent.subpolicies()) > 0:
+            raise self.refusal("rollout.subpolicy", f"the sub-policies are 0 to {count - 1}.")
         return self

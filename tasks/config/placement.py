@@ -27,6 +27,8 @@ class Resources(Section):
     """Memory to reserve, and the most that the job may use, such as `4Gi` or `500 MB`."""
     gpus: NonNegativeInt = 0
     """NVIDIA GPUs."""
+    ranks: int | None = Field(default=None, ge=1, le=4096)
+    """MPI ranks that share the step's work. They start wherever the step runs."""
     image: str | None = None
     """A container image, in place of the pool's own."""
     node_selector: dict[str, str] = {}

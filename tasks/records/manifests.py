@@ -83,6 +83,8 @@ class Checkpoint(Manifest):
 
 
 class Evaluation(Manifest):
+    """A meta-learner's has the `WEIGHTS` with adapted masters, and their `PROBE`."""
+
     step: int
     weights_sha256: str
     conditions: str

@@ -14,6 +14,27 @@ _RESAMPLES = 2000
 _BLOCK = 50  # resamples at a time, to bound the memory
 
 
+class TaskResult(Part):
+    """How a meta-learner did on one task."""
+
+    task: int
+    frames: int
+    """The adaptation budget that each fresh master had."""
+    mean_return: float | None
+    """Of those masters, afterwards."""
+    curve: list[tuple[int, float]]
+    """Their mean return while they adapted, by the frames so far."""
+    subpolicies: list[float]
+    """The mean return of each one alone."""
+
+    def whole_curve(self) -> list[tuple[int, float]]:
+        return self.curve + ([] if self.mean_return is None else [(self.frames, self.mean_return)])
+
+    def means(self) -> dict[str, float]:
+        adapted = {} if self.mean_return is None else {"adapted": self.mean_return}
+        return adapted | {f"subpolicy_{k}": mean for k, mean in enumerate(self.subpolicies)}
+
+
 class Score(Part):
     mean_return: float | None
     interval: tuple[float, float] | None
@@ -24,6 +45,7 @@ class Score(Part):
     metrics: dict[str, list[float | None]]
     """The user's own; None for an episode that never reported the key."""
     capped: int
+    tasks: list[TaskResult] = []
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from rollyard.envs.spaces import Spaces
+from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.placement import Placement
+from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import resumption
@@ -38,7 +39,13 @@ class Plan:
 
     @property
     def trains_here(self) -> bool:
-        return self.local or not self.config.train.pool
+        """In this very process."""
+        is_placed = self.config.train.pool and not self.local
+        return not is_placed and not self.config.ranks("train", pooled=False)
+
+    def require_launcher(self) -> None:
+        """For the ranks that would start on this machine."""
+        require_launcher(self.config.rank_keys(STEPS, pooled=False))
 
     def reopened(self) -> Run:
         """The run as it is now, in a store that waits out an outage."""

@@ -22,6 +22,7 @@ from rollyard.tasks.records.record import File, sha256
 MOST_BYTES = 100 * 2**20
 MOST_FILES = 20_000
 IGNORE_FILE = ".rollyardignore"
+_COPY = "rollyard-code-"
 # Hidden files are where credentials live: .env, .aws, .git.
 _NEVER = [".*", "__pycache__/", "/runs/", "/rollouts/"]
 
@@ -67,7 +68,7 @@ def save(bundle: bytes, folder: Store, below: str) -> File:
 def working_in(bundle: bytes | None) -> Iterator[None]:
     """Inside, the working directory is a copy of the bundle; without one, an empty folder."""
     search_path = list(sys.path)
-    with tempfile.TemporaryDirectory(prefix="rollyard-code-") as root, contextlib.chdir(root):
+    with tempfile.TemporaryDirectory(prefix=_COPY) as root, contextlib.chdir(root):
         if bundle:
             with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
                 for entry in archive.infolist():
@@ -78,6 +79,10 @@ def working_in(bundle: bytes | None) -> Iterator[None]:
             yield
         finally:
             sys.path[:] = search_path
+
+
+def is_in_a_copy() -> bool:
+    return Path.cwd().name.startswith(_COPY)
 
 
 def _files(root: Path, store: Store) -> Iterator[str]:

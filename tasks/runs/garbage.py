@@ -9,7 +9,14 @@ from datetime import timedelta
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
 from rollyard.tasks.records import replays
-from rollyard.tasks.records.manifests import Checkpoint, Chunk, Prefill, Rollout, Snapshot
+from rollyard.tasks.records.manifests import (
+    Checkpoint,
+    Chunk,
+    Evaluation,
+    Prefill,
+    Rollout,
+    Snapshot,
+)
 from rollyard.tasks.records.record import Manifest, find, now
 from rollyard.tasks.runs.run import Run
 
@@ -22,12 +29,18 @@ _DISPOSABLE = re.compile(
     rf"(checkpoints/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
     rf"|(prefill/(?:imported-)?\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
     rf"|(snapshots/{_TAG})/\w+\.safetensors"
+    rf"|(evaluations/{_TAG})/{_ATTEMPT}/\w+\.safetensors"
     rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episode-\d+\.npz|video-\d+\.mp4)"
     rf"|(replay/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|json)"
     rf"|(code)/[0-9a-f]{{64}}\.zip"
     rf"|(pulses)/{_ATTEMPT}\.json"
 )
-_KINDS: dict[str, type[Manifest]] = {"prefill": Chunk, "snapshots": Snapshot, "rollouts": Rollout}
+_KINDS: dict[str, type[Manifest]] = {
+    "prefill": Chunk,
+    "evaluations": Evaluation,
+    "snapshots": Snapshot,
+    "rollouts": Rollout,
+}
 
 
 @dataclass

@@ -15,7 +15,12 @@ from rollyard.tasks.records.record import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
-_KERNEL_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS")
+_KERNEL_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_ENABLE_ONEDNN_OPTS",
+)
 
 
 @functools.cache
@@ -52,9 +57,11 @@ def git_commit() -> dict[str, str | bool] | None:
         return None
 
 
-def machine() -> dict[str, str]:
+def machine(ranks: int = 1) -> dict[str, str]:
     """All that may change how floating-point results round."""
     facts = {"CPU": platform.machine(), "cores": str(usable_cores())}
+    if ranks > 1:
+        facts["ranks"] = str(ranks)
     with contextlib.suppress(OSError):
         if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             facts["CPU"] = model[1]

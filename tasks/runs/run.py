@@ -80,7 +80,9 @@ class Run:
     def conditions(self) -> str:
         """A checksum of all that makes two evaluations of this run incomparable."""
         config, state = self.config, self.state
-        rules = [config.evaluate.deterministic, config.evaluate.max_frames]
+        rules: list[object] = [config.evaluate.deterministic, config.evaluate.max_frames]
+        if config.agent.subpolicies():
+            rules.append(config.evaluate.adaptation.model_dump())
         env = config.evaluation_env.learning_keys(defaults=False)
         return digest([env, rules, state.code, state.inputs])
 

@@ -12,7 +12,7 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import named_files
 from rollyard.envs.lanes import Lane, open_lanes
-from rollyard.envs.player import Player
+from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
@@ -41,6 +41,7 @@ def fitting_spaces(config: RunConfig) -> Spaces:
             with open_lanes(Factory.of(config.evaluation_env), 1) as [lane]:
                 spaces.require_same(ask(lane, "spaces"), "evaluate.env")
     config.agent.check(spaces, config.env.count)
+    spaces.require_task(config.rollout.task, "rollout.task")
     if not config.train.pool:
         config.agent.check_machine(spaces)
     return spaces
@@ -55,13 +56,14 @@ def try_out(config: RunConfig) -> Trial:
     spaces = fitting_spaces(config)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
-    seed = episode_seed(config.seed, Purpose.TRAIN, "trial")
+    task = 0 if config.agent.subpolicies() else None
+    game = Game(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
         open_lanes(Factory.of(config.env), 2, watchdog.beat) as lanes,
     ):
         player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
-        first, second = player.play(lanes, [seed, seed])
+        first, second = player.play(lanes, [game, game])
         repeatable = trees.pack(first["steps"]) == trees.pack(second["steps"])
         _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)

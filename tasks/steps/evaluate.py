@@ -3,11 +3,14 @@
 import logging
 
 from rollyard.core.seeds import Purpose
-from rollyard.tasks.arena import job_arena
+from rollyard.infra.stores import Store
+from rollyard.tasks import probes
 from rollyard.tasks.job import Job
+from rollyard.tasks.judging import judge
+from rollyard.tasks.policies import policy_from
 from rollyard.tasks.records import metrics, trees
-from rollyard.tasks.records.manifests import WEIGHTS, Checkpoint, Evaluation
-from rollyard.tasks.records.record import Ref, Stored, commit
+from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation
+from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
 logger = logging.getLogger(__name__)
 
@@ -15,22 +18,30 @@ logger = logging.getLogger(__name__)
 def evaluate(job: Job, checkpoint: Ref) -> Ref:
     trained = job.open(checkpoint, Checkpoint)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
-    evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained))
+    evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
     step, means = trained.manifest.step, evaluation.manifest.score.means()
-    metrics.publish(job.run.folder, step, [metrics.row(step, evaluation=means)], "_evaluation")
+    tasks = {f"task_{task.task}": task.means() for task in evaluation.manifest.score.tasks}
+    row = metrics.row(step, evaluation=means, **tasks)
+    metrics.publish(job.run.folder, step, [row], "_evaluation")
     shown = ", ".join(f"{name} {value:.5g}" for name, value in means.items())
     logger.info("Step %s: %s.", f"{step:,}", shown)
     return evaluation.ref
 
 
-def _play(job: Job, trained: Stored[Checkpoint]) -> Evaluation:
-    config = job.config
-    policy = config.agent.policy(job.spaces, trees.unpack_arrays(trained.read(WEIGHTS)))
-    arena = job.warm(job_arena)
+def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
+    config, weights = job.config, trees.unpack_arrays(trained.read(WEIGHTS))
+    score, masters = judge(job, weights, config.seed, Purpose.EVALUATE, config.evaluate.episodes)
+    contents = {}
+    if masters:  # the snapshot will act as these do, so the trained part is checked here
+        bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
+        probes.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
+        probe = probes.record(adapted, probes.observations(trained.read(PROBE)))
+        contents = {WEIGHTS: trees.pack_arrays(weights | masters), PROBE: probe}
     return Evaluation(
+        files=write_files(folder, contents, job.attempt),
         step=trained.manifest.step,
         weights_sha256=trained.manifest.weights_sha256,
         conditions=job.run.conditions(),
-        score=arena.score(policy, config.seed, Purpose.EVALUATE, config.evaluate.episodes),
+        score=score,
     )

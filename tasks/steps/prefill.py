@@ -5,16 +5,14 @@ import logging
 import time
 from collections.abc import Sequence
 
-from rollyard.agents.sampling import RandomPolicy
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed
-from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import Lane, open_lanes
-from rollyard.envs.player import Player
+from rollyard.envs.player import Game
 from rollyard.infra.stores import Store
 from rollyard.tasks.imports import episode_files, read_episodes
 from rollyard.tasks.job import Job
+from rollyard.tasks.players import Players, at_random
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
@@ -36,16 +34,17 @@ def prefill(job: Job) -> Ref:
     episodes: list[Episode] = []
     # However many frames are imported, they use up no more of `steps` than random play would.
     frames = min(sum(chunk.manifest.frames for chunk in imported), job.config.prefill.steps)
-    with open_lanes(Factory.of(job.config.env), 1) as [lane]:
-        while frames < job.config.prefill.steps:
-            place = folder / f"{len(episodes):09d}"
-            chunk = job.done(place, Chunk) or _play_chunk(job, lane, place, len(episodes), frames)
-            chunks.append(place.name)
-            frames += chunk.manifest.frames
-            episodes += [
-                Episode(outcome=episode["outcome"], capped=episode["capped"])
-                for episode in trees.unpack(chunk.read(EPISODES))
-            ]
+    players = Players(job, at_random)
+    while frames < job.config.prefill.steps:
+        place = folder / f"{len(episodes):09d}"
+        chunk = job.done(place, Chunk) or _play_chunk(job, players, place, len(episodes), frames)
+        chunks.append(place.name)
+        frames += chunk.manifest.frames
+        episodes += [
+            Episode(outcome=episode["outcome"], capped=episode["capped"])
+            for episode in trees.unpack(chunk.read(EPISODES))
+        ]
+    players.close()
     baseline = Score.of([episode for episode in episodes if not episode["capped"]])
     if baseline.mean_return is not None:
         logger.info("Random play returns %.5g.", baseline.mean_return)
@@ -74,17 +73,18 @@ def _import(job: Job, folder: Store) -> list[Stored[Chunk]]:
     return chunks
 
 
-def _play_chunk(job: Job, lane: Lane, folder: Store, first: int, frames: int) -> Stored[Chunk]:
+def _play_chunk(
+    job: Job, players: Players, folder: Store, first: int, frames: int
+) -> Stored[Chunk]:
     """Play from episode `first` on, until it is time to save."""
     config = job.config
     goal = config.prefill.steps
-    player = Player(RandomPolicy(job.spaces), job.spaces, False, goal, True, job.tick)
     seeds = (episode_seed(config.seed, Purpose.TRAIN, "prefill", i) for i in itertools.count(first))
     due = time.monotonic() + config.train.checkpoint_seconds
     episodes: list[Episode] = []
     played = size = 0
     try:
-        for episode in player.play_for(lane, seeds, goal - frames):
+        for episode in players.play_for(map(Game, seeds), goal - frames):
             episodes.append(episode)
             played += episode["outcome"]["frames"]
             size += sum(array.nbytes for array in episode["steps"].values())

@@ -3,7 +3,6 @@
 import logging
 
 from rollyard.core.errors import DamagedError
-from rollyard.tasks.arena import job_arena
 from rollyard.tasks.job import Job
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, digest, load
@@ -16,10 +15,11 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     """Completes the run."""
     config, best = job.config, _best(job)
     step = job.open(last_snapshot, Snapshot).manifest.step
-    settings = [best.folder.name, config.unplaced()["rollout"], config.evaluation_env.metrics]
+    rules = {key: value for key, value in config.unplaced()["rollout"].items() if value is not None}
+    settings = [best.folder.name, rules, config.evaluation_env.metrics]
     folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
     stored = job.done(folder, Rollout) or roll_out(
-        job.warm(job_arena),
+        job,
         best,
         folder,
         seed=config.seed,

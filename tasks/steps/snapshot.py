@@ -20,9 +20,10 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     pending = (run.follow(round_.checkpoint, Checkpoint) for round_ in run.state.rounds)
     trained = next(c for c in pending if job.round_name(c.manifest) == evaluated.folder.name)
     folder = run.folder / "snapshots" / evaluated.folder.name
+    source = evaluated if evaluated.manifest.files else trained  # with adapted masters, or as it is
     # The folder is named for its weights, so whoever writes these files writes the same policy.
     manifest = Snapshot(
-        files=write_files(folder, {name: trained.read(name) for name in (WEIGHTS, PROBE)}),
+        files=write_files(folder, {name: source.read(name) for name in (WEIGHTS, PROBE)}),
         run=run.name,
         step=trained.manifest.step,
         config=run.state.config,

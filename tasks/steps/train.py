@@ -25,10 +25,11 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
     config, collector = job.config, training.collector
     end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
     most_episodes = config.stop.episodes or math.inf
+    collector.goal = (end, most_episodes)
     saved_step, saved_seconds = collector.step, training.seconds
 
     def pause() -> bool:
-        job.watchdog.beat()
+        job.beat()
         if job.must_stop():
             return True
         # At least one step between checkpoints, however short their interval.

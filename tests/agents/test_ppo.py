@@ -79,11 +79,8 @@ def test_the_policy_loss_clips_only_what_would_flatter_it():
         def judge(self, parameters, batch):
             return np.log(np.float32([1.5, 0.5, 1.5, 0.5])), np.float32([2, 2, 2, 2])
 
-    config = config_of(*PPO, "agent.normalize_advantage=false").agent
     batch = {"advantage": np.float32([1, 1, -1, -1]), "old_log_p": np.zeros(4, "f")}
-    loss, terms = losses.actor_loss(
-        config, Fixed(), batch, {"clip_range": 0.2, "ent_coef": 0.1}, None
-    )
+    loss, terms = losses.actor_loss(Fixed(), batch, {"clip_range": 0.2, "ent_coef": 0.1}, None)
     policy_loss = -(1.2 + 0.5 - 1.5 - 0.8) / 4
     assert float(loss) == pytest.approx(policy_loss - 0.2)
     assert list(map(float, terms)) == pytest.approx([policy_loss, 2, -math.log(0.75) / 2, 1])

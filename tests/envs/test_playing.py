@@ -8,7 +8,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
 from rollyard.envs.lanes import open_lanes
-from rollyard.envs.player import Player
+from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
 from tests.support.environments import Walk
 from tests.support.pipelines import ENVS
@@ -17,7 +17,9 @@ from tests.support.pipelines import ENVS
 def play(count=1, seeds=range(1, 8), **keys):
     with open_lanes(Factory.of(EnvConfig(**{"id": f"{ENVS}:Walk", **keys})), count) as lanes:
         spaces = ask(lanes[0], "spaces")
-        return list(Player(RandomPolicy(spaces), spaces, False, 1000, True).play(lanes, seeds))
+        return list(
+            Player(RandomPolicy(spaces), spaces, False, 1000, True).play(lanes, map(Game, seeds))
+        )
 
 
 @pytest.mark.parametrize("parallel", ["none", "thread", "process"])

@@ -1,0 +1,1 @@
+"""Meta Learning Shared Hierarchies (Frans et al., 2017)."""

@@ -1,0 +1,138 @@
+"""MLSH's settings. Those that the paper's code has keep its names."""
+
+from typing import TYPE_CHECKING, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from rollyard.agents.config import AgentConfig
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import import_quietly
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.spaces import Spaces
+
+
+class MLSHConfig(AgentConfig):
+    num_subs: int = Field(2, ge=1, le=256)
+    """How many sub-policies all tasks share."""
+    macro_duration: PositiveInt = 10
+    """Steps for which a master's choice holds, unless the episode ends."""
+    num_rollouts: PositiveInt = 400
+    """Steps that each environment takes in an iteration. A multiple of `macro_duration`."""
+    warmup_time: NonNegativeInt = 9
+    """Iterations in which a new master learns alone."""
+    train_time: PositiveInt = 1
+    """Iterations in which the sub-policies then learn, before the next task and master."""
+    num_groups: PositiveInt | None = None
+    """Groups of environments, each with a task and a master. By default, one for each."""
+    force_subpolicy: NonNegativeInt | None = None
+    """If set, this sub-policy always acts, and no master learns."""
+    stagger: bool = False
+    """Spread the groups over the cycle of warm-up and joint phase, instead of keeping in step."""
+    random_override: float = Field(0, ge=0, lt=1)
+    """The chance that, in training, a sub-policy drawn at random replaces a master's choice."""
+    sample_master: bool = False
+    """Have masters go on sampling and learning in the joint phase, and not take their favourite."""
+    normalize_master_input: bool = False
+    """Standardise the masters' observations too. It keeps them from committing to one choice."""
+    net_arch: tuple[PositiveInt, ...] = (32, 32)
+    """The widths of the tanh layers of every actor and critic."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount: for each step of a sub-policy, and for each choice of a master."""
+    clip_range: PositiveFloat = 0.2
+    """How far from 1 the probability ratio may move and still be rewarded."""
+    learning_rate: PositiveFloat = 1e-3
+    """Adam's step size for the sub-policies."""
+    n_epochs: PositiveInt = 4
+    """Their passes over an iteration's steps."""
+    n_minibatches: PositiveInt = 8
+    """Their gradient steps in each pass."""
+    gae_lambda: float = Field(0.9, ge=0, le=1)
+    """How far their advantages trust sampled rewards over the critic."""
+    ent_coef: NonNegativeFloat = 0.01
+    """The weight of their entropy bonus."""
+    master_learning_rate: PositiveFloat = 0.03
+    """As `learning_rate`, for the masters."""
+    master_n_epochs: PositiveInt = 4
+    """As `n_epochs`, for the masters."""
+    master_n_minibatches: PositiveInt = 1
+    """As `n_minibatches`, for the masters."""
+    master_gae_lambda: float = Field(0.98, ge=0, le=1)
+    """As `gae_lambda`, for the masters."""
+    master_ent_coef: NonNegativeFloat = 0.0
+    """As `ent_coef`, for the masters."""
+
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        from rollyard.agents.mlsh.design import Design
+        from rollyard.agents.mlsh.trainer import MLSHTrainer
+
+        return MLSHTrainer(Design(self, spaces), experience, seed)
+
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+        from rollyard.agents.mlsh.design import Design
+        from rollyard.agents.mlsh.policy import MLSHPolicy
+
+        return MLSHPolicy(Design(self, spaces), weights)
+
+    def steps_per_update(self) -> int:
+        return (self.warmup_time + 1) * self.num_rollouts
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        from rollyard.agents.features import Features
+
+        if not spaces.tasks:
+            raise InputError(
+                "env.id: MLSH needs a family of tasks, such as MovementBandits-v0: an environment "
+                'with a task_count, which takes its task from reset(options={"task": k}).'
+            )
+        if Features(spaces).images:
+            raise InputError(
+                f"MLSH reads vectors, and {spaces.observation} holds an image. Add "
+                "gymnasium.wrappers:FlattenObservation to env.wrappers."
+            )
+        if env_count % self.groups(env_count):
+            raise InputError(
+                f"agent.num_groups: {self.num_groups} groups cannot share env.count ({env_count}) "
+                "evenly."
+            )
+
+    def groups(self, env_count: int) -> int:
+        return self.num_groups or env_count
+
+    def why_not_on(self, ranks: int) -> None:
+        return None
+
+    def subpolicies(self) -> int:
+        return self.num_subs
+
+    def preload(self) -> None:
+        import_quietly("rollyard.agents.mlsh.trainer")
+
+    def misfits(self, source: Self) -> list[str]:
+        keys = ("num_subs", "net_arch")
+        return [key for key in keys if getattr(self, key) != getattr(source, key)]
+
+    def why_inexact(self) -> str | None:
+        from rollyard.agents.backend import why_inexact
+
+        return why_inexact()
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.num_rollouts % self.macro_duration:
+            raise self.refusal(
+                "num_rollouts", f"must be a multiple of macro_duration ({self.macro_duration})."
+            )
+        if (self.force_subpolicy or 0) >= self.num_subs:
+            raise self.refusal("force_subpolicy", f"the sub-policies are 0 to {self.num_subs - 1}.")
+        return self

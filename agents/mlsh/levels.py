@@ -1,0 +1,129 @@
+"""What each level of the hierarchy learns from a segment."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rollyard.agents.mlsh.cohort import NOBODY, Cohort, Rules
+from rollyard.agents.mlsh.design import Design
+from rollyard.agents.mlsh.hierarchy import Hierarchy
+from rollyard.agents.mlsh.networks import Members
+from rollyard.agents.ppo.advantages import advantages
+from rollyard.agents.sampling import allowed_options
+from rollyard.core.protocols import Array, Arrays, Segment
+from rollyard.core.team import Team
+
+
+class Masters:
+    """A master's step is a choice, and its reward the plain sum of those until the next."""
+
+    def __init__(self, design: Design, count: int, groups: Array, team: Team) -> None:
+        """`groups`: of this rank's environments, in ascending order."""
+        self._design, self._groups, config = design, groups, design.config
+        rules = Rules(
+            config.master_learning_rate,
+            config.master_n_epochs,
+            config.master_n_minibatches,
+            config.clip_range,
+            config.master_ent_coef,
+        )
+        here = slice(groups[0], groups[-1] + 1)
+        self.cohort = Cohort("master", design.master, count, rules, team, here)
+
+    def directing(self, hierarchy: Hierarchy, iteration: int) -> Hierarchy:
+        return replace(
+            hierarchy,
+            masters=Members(self._design.master, self.cohort.parameters),
+            groups=self._groups,
+            iteration=iteration,
+            noted=Hierarchy.noted,
+        )
+
+    def learn(
+        self, segment: Segment, acted: Hierarchy, rng: np.random.Generator
+    ) -> dict[str, float]:
+        config, notes, time = self._design.config, segment["notes"], len(segment["reward"])
+        starts = np.flatnonzero(_rows(notes["age"]) == 1)
+        ends = np.append(starts[1:], segment["reward"].size) - 1
+        group = self._groups[starts // time]
+        inputs, _ = acted.inputs(_picked(segment["observation"], starts))
+        following, _ = acted.inputs(_picked(segment["next_observation"], ends))
+        value, next_value = (acted.masters.run("critic", group, x) for x in (inputs, following))
+        advantage = advantages(  # all environments' choices, as one column
+            np.add.reduceat(_rows(segment["reward"]), starts).astype(np.float32)[:, None],
+            value,
+            next_value,
+            (_rows(segment["first"])[starts] | (starts % time == 0))[:, None],
+            _rows(segment["terminated"])[ends, None],
+            config.gamma,
+            config.master_gae_lambda,
+        )
+        batch = {
+            "inputs": inputs,
+            "action": _rows(notes["subpolicy"])[starts, None],
+            "advantage": advantage[:, 0],
+            "target": (value + advantage)[:, 0],
+        }
+        # A choice that the master did not draw says nothing about its distribution.
+        member = np.where(_rows(notes["sampled"])[starts], group, NOBODY)
+        return self.cohort.learn(member, batch, rng)
+
+
+class Subpolicies:
+    """Each learns from the steps at which it acted. Values carry on across a switch."""
+
+    def __init__(self, design: Design, team: Team) -> None:
+        self._design, config = design, design.config
+        rules = Rules(
+            config.learning_rate,
+            config.n_epochs,
+            config.n_minibatches,
+            config.clip_range,
+            config.ent_coef,
+        )
+        everyone = slice(None)
+        self.cohort = Cohort("subpolicy", design.subpolicy, config.num_subs, rules, team, everyone)
+
+    def learn(
+        self, segment: Segment, acted: Hierarchy, is_joint: Array, rng: np.random.Generator
+    ) -> dict[str, float]:
+        """From the environments for which `is_joint [env]` is true."""
+        design, acting, first = self._design, segment["notes"]["subpolicy"], segment["first"]
+        successor = acting.copy()
+        successor[:-1] = np.where(first[1:], acting[:-1], acting[1:])
+        observation = _picked(segment["observation"], slice(None))
+        _, inputs = acted.inputs(observation)
+        _, following = acted.inputs(_picked(segment["next_observation"], slice(None)))
+        value, next_value = (
+            acted.subpolicies.run("critic", _rows(member), x).reshape(acting.T.shape).T
+            for member, x in ((acting, inputs), (successor, following))
+        )
+        advantage = advantages(
+            segment["reward"].astype(np.float32),
+            value,
+            next_value,
+            first,
+            segment["terminated"],
+            design.config.gamma,
+            design.config.gae_lambda,
+        )
+        batch = {
+            "inputs": inputs,
+            "action": _rows(segment["action"]),
+            "advantage": _rows(advantage),
+            "target": _rows(value + advantage),
+        }
+        if not design.subpolicy.gaussian:
+            allowed = allowed_options(design.spaces, observation)
+            batch["allowed"] = np.broadcast_to(allowed, (len(inputs), *design.subpolicy.action))
+            batch["action"] = batch["action"].astype(np.int32)
+        return self.cohort.learn(_rows(np.where(is_joint, acting, NOBODY)), batch, rng)
+
+
+def _rows(array: Array) -> Array:
+    """`[time, env, ...]` to `[row, ...]`, one environment after another."""
+    return array.swapaxes(0, 1).reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _picked(observation: Arrays, rows: Array | slice) -> Arrays:
+    return {name: _rows(leaf)[rows] for name, leaf in observation.items()}

@@ -1,0 +1,75 @@
+"""Trained sub-policies, with a master for each task that they were adapted to."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rollyard.agents.mlsh.design import Design, Inputs
+from rollyard.agents.mlsh.hierarchy import Hierarchy
+from rollyard.agents.mlsh.networks import Members
+from rollyard.agents.normalizer import Normalizer
+from rollyard.core.errors import InputError
+from rollyard.core.protocols import Array, Arrays, Experience, Pause
+from rollyard.core.seeds import generator
+
+SUBPOLICIES = "subpolicies."
+
+
+class MLSHPolicy:
+    """It acts with its first task's master. Without any, it chooses sub-policies at random."""
+
+    noted = ("subpolicy",)
+
+    def __init__(self, design: Design, weights: Arrays, forced: int | None = None) -> None:
+        self._design, self._weights = design, weights
+        self.tasks = sorted({int(key.split(".")[1]) for key in weights if key.startswith("task.")})
+        masters = [design.master.flatten(weights, f"task.{task}.") for task in self.tasks]
+        masters = masters or [0 * design.master.initial(generator(0))]
+        self.hierarchy = Hierarchy(
+            design,
+            Inputs(design, Normalizer.from_weights(weights, "observation")),
+            Members(design.subpolicy, design.subpolicy.flatten(weights, SUBPOLICIES)),
+            Members(design.master, np.array(masters)),
+            design.config.force_subpolicy if forced is None else forced,
+            noted=self.noted,
+        )
+
+    def initial_state(self, batch: int) -> Arrays:
+        return self.hierarchy.initial_state(batch)
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        return self.hierarchy.act(observation, state, rng, deterministic)
+
+    def for_task(self, task: int) -> Hierarchy:
+        if self.hierarchy.forced is not None:
+            return self.hierarchy
+        if task not in self.tasks:
+            held = ", ".join(map(str, self.tasks))
+            raise InputError(f"task: there is a master for the tasks {held}, and none for {task}.")
+        return replace(self.hierarchy, groups=self.tasks.index(task))
+
+    def forcing(self, subpolicy: int) -> "MLSHPolicy":
+        if subpolicy not in range(count := self._design.config.num_subs):
+            raise InputError(f"subpolicy: the sub-policies are 0 to {count - 1}; got {subpolicy}.")
+        return MLSHPolicy(self._design, self._weights, subpolicy)
+
+    def environments(self, env_count: int) -> int:
+        return env_count // self._design.config.groups(env_count)
+
+    def adapt(self, experience: Experience, task: int, seed: int, pause: Pause) -> Iterator[Arrays]:
+        from rollyard.agents.mlsh.levels import Masters
+
+        design, groups = self._design, np.zeros(experience.count, int)
+        master = Masters(design, 1, groups, experience.team)
+        master.cohort.restart(0, generator(seed, "master"))
+        experience.assign([task] * experience.count)
+        for iteration in itertools.count():
+            acting = master.directing(self.hierarchy, iteration)
+            if not (segment := experience.collect(acting, design.config.num_rollouts, pause)):
+                return
+            master.learn(segment, acting, generator(seed, "shuffle", iteration))
+            yield design.master.unflatten(master.cohort.parameters[0].copy(), f"task.{task}.")

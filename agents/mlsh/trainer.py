@@ -1,0 +1,125 @@
+"""MLSH's loop. Each group takes a task and a new master, warms that up, and then learns jointly."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rollyard.agents.adam import Moments
+from rollyard.agents.mlsh.design import Design
+from rollyard.agents.mlsh.levels import Masters, Subpolicies
+from rollyard.agents.mlsh.policy import SUBPOLICIES, MLSHPolicy
+from rollyard.agents.normalizer import Normalizer
+from rollyard.core.errors import NonFiniteError
+from rollyard.core.protocols import Array, Arrays, Experience, Pause, State
+from rollyard.core.seeds import derive, generator
+from rollyard.core.team import ALONE, Team
+
+
+class MLSHTrainer:
+    def __init__(self, design: Design, experience: Experience, seed: int) -> None:
+        self._design, self._config = design, design.config
+        self._experience, self._team = experience, experience.team
+        self._seed = seed
+        self._count = design.config.groups(experience.count)
+        own = np.array(self._team.share(experience.count))
+        self._groups = own * self._count // experience.count  # of this rank's environments
+
+        self._masters = Masters(design, self._count, self._groups, self._team)
+        self._subpolicies = Subpolicies(design, self._team)
+        for index in range(design.config.num_subs):
+            self._subpolicies.cohort.restart(index, generator(seed, "subpolicy", index))
+        self._observations = Normalizer.blank(design.features.size)
+        self._iteration = 0
+        self._warm = False
+        self._replace_masters()
+
+    def advance(self, pause: Pause) -> dict[str, float] | None:
+        config, groups = self._config, self._groups
+        cycle, age = self._calendar()
+        is_joint = age >= config.warmup_time
+        self._experience.assign([self._task(group, cycle[group]) for group in groups])
+        acting = replace(
+            self._masters.directing(self.policy().hierarchy, self._iteration),
+            greedy=is_joint[groups] & (not config.sample_master),
+            override=config.random_override,
+        )
+        if not (segment := self._experience.collect(acting, config.num_rollouts, pause)):
+            return None
+
+        rng = generator(self._seed, "shuffle", self._iteration, *self._team.stream)
+        try:
+            metrics = self._masters.learn(segment, acting, rng)
+            if is_joint.any():
+                metrics |= self._subpolicies.learn(segment, acting, is_joint[groups], rng)
+        except NonFiniteError as error:
+            raise NonFiniteError(
+                f"{error} in the update at step {self._experience.step:,}. Scale the rewards down, "
+                "or lower agent.learning_rate and agent.master_learning_rate."
+            ) from None
+        if (is_warm := age == config.warmup_time - 1).any():
+            metrics["favourite_share"] = self._favourite_share(segment["notes"], is_warm)
+        # Only now, so that learning saw the very inputs that acting did.
+        seen = {name: np.concatenate(leaf) for name, leaf in segment["observation"].items()}
+        self._observe(seen, self._team)
+        self._iteration += 1
+        self._replace_masters()
+        return metrics | {"joint_groups": int(is_joint.sum())}
+
+    def policy(self) -> MLSHPolicy:
+        return MLSHPolicy(self._design, self.weights())
+
+    def weights(self) -> Arrays:
+        shared = self._design.subpolicy.unflatten(self._subpolicies.cohort.parameters, SUBPOLICIES)
+        contiguous = {name: np.ascontiguousarray(array) for name, array in shared.items()}
+        return contiguous | self._observations.weights("observation")
+
+    def state(self) -> State:
+        return {
+            "iteration": self._iteration,
+            "masters": self._masters.cohort.parameters,
+            "master_moments": self._masters.cohort.moments._asdict(),
+            "subpolicy_moments": self._subpolicies.cohort.moments._asdict(),
+        }
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        self._subpolicies.cohort.parameters = self._design.subpolicy.flatten(weights, SUBPOLICIES)
+        self._observations = Normalizer.from_weights(weights, "observation")
+        self._warm = True
+        if state is not None:
+            self._iteration = state["iteration"]
+            self._masters.cohort.parameters = state["masters"]
+            self._masters.cohort.moments = Moments(**state["master_moments"])
+            self._subpolicies.cohort.moments = Moments(**state["subpolicy_moments"])
+
+    def prefill(self, episode: Arrays) -> None:
+        if not self._warm:  # a random policy's states would shift what trained weights expect
+            self._observe(episode, ALONE)  # every rank is given every episode
+
+    def _calendar(self) -> tuple[Array, Array]:
+        """For each group, the tasks that it has finished, and the iterations spent on this one.
+
+        A staggered group starts below zero, with a longer first warm-up.
+        """
+        period = self._config.warmup_time + self._config.train_time
+        delay = np.arange(self._count) * period // self._count * self._config.stagger
+        cycle = np.maximum(self._iteration - delay, 0) // period
+        return cycle, self._iteration - delay - cycle * period
+
+    def _task(self, group: int, cycle: int) -> int:
+        return derive(self._seed, "task", group, cycle) % (self._design.spaces.tasks or 1)
+
+    def _replace_masters(self) -> None:
+        for group, (cycle, age) in enumerate(zip(*self._calendar(), strict=True)):
+            if self._iteration == 0 or (cycle and not age):
+                self._masters.cohort.restart(group, generator(self._seed, "master", group, cycle))
+
+    def _favourite_share(self, notes: Arrays, among: Array) -> float:
+        """Of a group's steps, those that its most used sub-policy took."""
+        steps = np.zeros((self._count, self._config.num_subs))
+        np.add.at(steps, (self._groups, notes["subpolicy"]), 1)
+        steps = self._team.sum(steps)[among]
+        return float(np.mean(steps.max(axis=1) / steps.sum(axis=1)))
+
+    def _observe(self, observation: Arrays, team: Team) -> None:
+        vector = self._design.features.vector(observation)
+        self._observations = self._observations.including(vector, team)

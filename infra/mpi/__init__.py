@@ -1,0 +1,1 @@
+"""MPI: a team of ranks, their launcher, and a worker type for Prefect."""
