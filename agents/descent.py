@@ -67,8 +67,10 @@ class Descent:
         self._limit = limit
         self._compiled = backend.compiled(self._steps, convolutional=convolutional)
 
-    def update(self, plan: Plan) -> dict[str, float]:
-        return self.finish(self._compiled(self.start(), plan))
+    def run(self, plan: Plan) -> Course:
+        """The whole update, which `finish` keeps."""
+        end: Course = self._compiled(self.start(), plan)
+        return end
 
     def start(self) -> Course:
         zeros = np.zeros(len(self._terms), np.float32)
@@ -80,9 +82,9 @@ class Descent:
 
     def slope(self, course: Course, plan: Plan, index: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient and the loss's terms on one minibatch."""
-        rows = plan.rows[index]
+        rows = backend.take_rows(plan.rows, index)  # a slice would be compiled anew for each index
         minibatch = keras.tree.map_structure(lambda x: backend.take_rows(x, rows), plan.batch)
-        minibatch |= {name: column[index] for name, column in plan.columns.items()}
+        minibatch |= {name: backend.take_rows(x, index) for name, x in plan.columns.items()}
         loss = functools.partial(self._loss, minibatch, plan.schedule)
         gradient, terms = backend.gradient(loss, course.parameters)
         return gradient, ops.stack(terms)

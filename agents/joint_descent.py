@@ -1,8 +1,13 @@
-"""Several networks' updates at once: on two cores of one process, or across a team of ranks."""
+"""Several networks' updates at once: on the cores of one process, or across a team of ranks.
+
+In a team, each rank's plan has an equal part of every minibatch. If several networks fail, the
+error is the last one's.
+"""
 
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import keras
 import numpy as np
@@ -13,22 +18,53 @@ from rollyard.agents.backend import Tensor
 from rollyard.agents.descent import Course, Descent, Plan
 from rollyard.core.team import Team
 
+# Weights times rows. Below it, sharing a step saves less time than summing its gradient takes.
+_WORK_WORTH_SHARING = 25_000_000
 
-class ThreadedDescent:
-    """If several fail, the error is the last one's."""
 
+class JointDescent(Protocol):
+    def update(self, plans: Sequence[Plan]) -> dict[str, float]:
+        """One plan for each network. Returns the means of all their terms."""
+
+
+def joint_descent(
+    descents: Sequence[Descent], team: Team, batch_size: int, *, convolutional: bool
+) -> JointDescent:
+    """All three take the same steps, but for rounding."""
+    if team.size == 1:
+        return OnThreads(descents)
+    work = batch_size * sum(descent.parameters.size for descent in descents)
+    if convolutional or (team.size > len(descents) and work >= _WORK_WORTH_SHARING):
+        return Averaging(descents, team, convolutional=convolutional)
+    return Pooling(descents, team)
+
+
+class OnThreads:
     def __init__(self, descents: Sequence[Descent]) -> None:
         self._descents = descents
         self._cores = ThreadPoolExecutor(len(descents), "descent")
 
-    def update(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
-        pairs = zip(self._descents, plans, strict=True)
-        updates = [self._cores.submit(descent.update, plan) for descent, plan in pairs]
-        return [update.result() for update in reversed(updates)][::-1]
+    def update(self, plans: Sequence[Plan]) -> dict[str, float]:
+        return _finish(self._descents, list(self._cores.map(Descent.run, self._descents, plans)))
 
 
-class TeamDescent:
-    """Each rank has an equal part of every minibatch. One sum for each step averages them all."""
+class Pooling:
+    """The ranks pool their rows, and each network then learns on a rank of its own."""
+
+    def __init__(self, descents: Sequence[Descent], team: Team) -> None:
+        self._descents = descents
+        self._team = team
+
+    def update(self, plans: Sequence[Plan]) -> dict[str, float]:
+        team, indices = self._team, range(len(plans))
+        parts = list(zip(*team.gather(plans), strict=True))
+        own = {i: self._descents[i].run(_pooled(parts[i])) for i in indices[team.rank :: team.size]}
+        ends = team.gather(own)
+        return _finish(self._descents, [ends[i % team.size][i] for i in indices])
+
+
+class Averaging:
+    """Each rank takes the gradient on its own rows. One sum for each step covers all networks."""
 
     def __init__(self, descents: Sequence[Descent], team: Team, *, convolutional: bool) -> None:
         self._descents = descents
@@ -37,11 +73,10 @@ class TeamDescent:
         self._turn = backend.jit(self._step_and_slope, xla=backend.suits_xla(convolutional))
         self._compiled = backend.jit(self._steps, xla=False)
 
-    def update(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
+    def update(self, plans: Sequence[Plan]) -> dict[str, float]:
         ends = self._compiled([descent.start() for descent in self._descents], list(plans))
         # Another kind of CPU may round Adam's arithmetic in another way.
-        pairs = list(zip(self._descents, self._team.broadcast(backend.to_host(ends)), strict=True))
-        return [descent.finish(end) for descent, end in reversed(pairs)][::-1]
+        return _finish(self._descents, self._team.broadcast(backend.to_host(ends)))
 
     def _steps(self, starts: list[Course], plans: list[Plan]) -> list[Course]:
         def step(index: Tensor, courses: list[Course], slopes: Tensor) -> tuple[Tensor, ...]:
@@ -67,3 +102,20 @@ class TeamDescent:
             after.append(keras.tree.map_structure(choose, new, old))
             slopes += descent.slope(after[-1], plan, index % plan.rows.shape[0])
         return after, ops.concatenate(slopes)
+
+
+def _pooled(plans: Sequence[Plan]) -> Plan:
+    length = len(keras.tree.flatten(plans[0].batch)[0])
+    return Plan(
+        keras.tree.map_structure(lambda *x: np.concatenate(x), *(plan.batch for plan in plans)),
+        np.hstack([plan.rows + rank * length for rank, plan in enumerate(plans)]),
+        {name: np.hstack([plan.columns[name] for plan in plans]) for name in plans[0].columns},
+        plans[0].schedule,
+    )
+
+
+def _finish(descents: Sequence[Descent], ends: Sequence[Course]) -> dict[str, float]:
+    means: dict[str, float] = {}
+    for descent, end in reversed(list(zip(descents, ends, strict=True))):
+        means = descent.finish(end) | means
+    return means

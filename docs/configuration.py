@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
+from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.config import HOUSEKEEPING, Section
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.model import AdaptationConfig, RunConfig
 from rollyard.tasks.config.placement import Placeable, Resources
 from rollyard.tasks.config.site import NightlyConfig, PoolConfig, SiteConfig
 
@@ -61,6 +62,9 @@ def page() -> str:
             lines += table(
                 "agent: inverse also has", InverseConfig, learning=True, less=DreamerConfig
             )
+            lines += table("agent: mlsh", MLSHConfig, learning=True)
+        if name == "evaluate":
+            lines += table("evaluate.adaptation, for mlsh", AdaptationConfig, learning=False)
         if name == "rollout":
             lines += table("Each of those five steps", Placeable, learning=False)
             lines += table("resources", Resources, learning=False)

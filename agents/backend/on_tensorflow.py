@@ -14,6 +14,8 @@ Extra = TypeVar("Extra")
 # In a plain graph, a short loop runs faster written out. XLA would take far longer to compile it.
 _MOST_UNROLLED = 20
 _may_unroll = ContextVar("may_unroll", default=True)
+# TensorFlow counts the traces of all that `jit` wraps as one function's, and warns of their number.
+tf.get_logger().addFilter(lambda record: "tf.function retracing" not in record.getMessage())
 
 
 def has_gpu() -> bool:

@@ -9,7 +9,7 @@ from rollyard.agents import backend
 from rollyard.agents.adam import Moments
 from rollyard.agents.backend import Tensor
 from rollyard.agents.descent import Batch, Descent, Plan
-from rollyard.agents.joint_descent import TeamDescent, ThreadedDescent
+from rollyard.agents.joint_descent import joint_descent
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.advantages import advantages, running_returns, standardized
@@ -59,11 +59,7 @@ class PPOTrainer:
         )
         self._assess_rows = backend.compiled(self._opinions, convolutional=convolutional)
         both = [self._actor_descent, self._critic_descent]
-        self._descent = (
-            TeamDescent(both, team, convolutional=convolutional)
-            if team.size > 1
-            else ThreadedDescent(both)
-        )
+        self._descent = joint_descent(both, team, config.batch_size, convolutional=convolutional)
 
         self._observations = Normalizer.blank(self._inputs.features.size)
         self._returns = Normalizer.blank(1)
@@ -185,7 +181,7 @@ class PPOTrainer:
         if self._config.normalize_advantage:
             advantage = standardized(advantage, self._team)
         try:
-            actor, critic = self._descent.update(
+            means = self._descent.update(
                 [
                     Plan(for_actor, rows, {"advantage": advantage}, values),
                     Plan(for_critic, rows, {}, values),
@@ -197,7 +193,7 @@ class PPOTrainer:
                 "agent.learning_rate, and normalising observations and rewards."
             ) from None
         self._updates += 1
-        return actor | critic | schedule
+        return means | schedule
 
     def _minibatches(self, rows: int) -> Array:
         """`[gradient step, row]`: each epoch takes this rank's rows in a new order."""

@@ -24,7 +24,7 @@ from rollyard.tasks.runs import bundles, provenance
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_SECONDS_TO_LEAVE = 8
+_SECONDS_TO_LEAVE = 30
 _LAST_WORDS = 12  # lines
 
 

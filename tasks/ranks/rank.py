@@ -78,6 +78,7 @@ class Rank:
                 "does not belong to the MPI library that mpi4py has loaded, or srun needs --mpi."
             )
         self._resources.enter_context(repeating(lambda: self._say(alive=True), 0.25, farewell=0))
+        sys.path[:] = order["paths"]
         run = shipping.run_of(order["ticket"])
         shipping.require_in_sight(run.folder)
         config = run.config
@@ -99,6 +100,7 @@ class Rank:
         given: Any = self._team.broadcast(None)
         plain, spaces, code, order = given
         shipping.require_release(order["release"])
+        sys.path[:] = order["paths"]
         config = RunConfig.model_validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
         self._settle(order, lambda: None, config, code)
@@ -114,7 +116,6 @@ class Rank:
         """Work in the job's folder or, on a host that lacks it, in a copy of the run's code."""
         is_there = Path(order["folder"]).is_dir()
         sent = None if all(self._team.gather(is_there)) else self._team.broadcast(bundle())
-        sys.path[:] = order["paths"]
         if is_there:
             os.chdir(order["folder"])
         else:

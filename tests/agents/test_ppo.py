@@ -1,6 +1,5 @@
 """PPO's arithmetic, against answers worked out by hand."""
 
-import contextlib
 import math
 
 import numpy as np
@@ -11,20 +10,7 @@ from rollyard.agents.ppo import losses, policy
 from rollyard.agents.ppo.advantages import advantages, running_returns
 from rollyard.agents.ppo.networks import actor_for
 from rollyard.core.errors import NonFiniteError
-from rollyard.envs.collector import Collector
-from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
-from rollyard.envs.requests import ask
-from tests.support.pipelines import ENVS, PPO, config_of
-
-
-@contextlib.contextmanager
-def trainer_for(*overrides):
-    config = config_of(*PPO, "agent.final_learning_rate=", *overrides)
-    with open_lanes(Factory.of(config.env), config.env.count) as lanes:
-        spaces = ask(lanes[0], "spaces")
-        collector = Collector(lanes, config.env, spaces, config.seed, 0)
-        yield config.agent.trainer(spaces, collector, config.seed, config.steps), collector
+from tests.support.pipelines import ENVS, trainer_for
 
 
 def learn(trainer, updates):

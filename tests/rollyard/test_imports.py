@@ -28,7 +28,8 @@ def run_python(code, variables=None):
         ("import rollyard.flows.launch, rollyard.flows.pipeline", KERAS),
         ("import rollyard.envs.worker", KERAS | PREFECT),
         ("import rollyard.tasks.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
-        ("import rollyard.tasks.steps.train", KERAS | PREFECT),
+        ("import rollyard.tasks.steps.train, rollyard.agents.mlsh.policy", KERAS | PREFECT),
+        ("import rollyard.tasks.ranks.crew", KERAS | PREFECT | {"mpi4py"}),
     ],
 )
 def test_light_paths_stay_light(code, unwanted):

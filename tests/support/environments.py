@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import sys
 import time
 
 import gymnasium as gym
@@ -169,6 +170,40 @@ class Faulty(Walk):
         return super().step(action)
 
 
+class RankedWalk(Walk):
+    """With RANK_FAULT=RANK@HOW@N, that rank misbehaves at its Nth training step."""
+
+    def step(self, action):
+        rank = os.environ.get("PMI_RANK")
+        assert rank is None or "prefect" not in sys.modules
+        faulty, how, number = os.environ.get("RANK_FAULT", "@@").split("@")
+        if rank == faulty and self.training and Meter.steps + 1 == int(number):
+            if how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if how == "hang":
+                time.sleep(3600)
+            raise ValueError("the axle broke")
+        return super().step(action)
+
+
+class Targets(gym.Env):
+    """A family with continuous actions: the task says which sign pays. Episodes end at random."""
+
+    task_count = 2
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign = (-1, 1)[(options or {}).get("task", 0)]
+        self.left = self.np_random.integers(9, 12)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.ones(1, np.float32), self.sign * action[0], self.left == 0, False, {}
+
+
 class Constant(gym.Env):
     """One state and a reward of 1, for five steps."""
 
@@ -259,6 +294,10 @@ class Spaced(gym.Env):
         if self.mask:
             sample["legal"]["now"] = np.int8(self.mask) * (self.age < 6)
         return sample
+
+
+class SpacedFamily(Spaced):
+    task_count = 2
 
 
 class Bonus(gym.Wrapper):

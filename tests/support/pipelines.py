@@ -7,6 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rollyard.envs.collector import Collector
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.requests import ask
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.records.metrics import read_rows
@@ -34,10 +38,26 @@ WORLD = [
     "agent={batch_size: 4, batch_length: 4, pretrain: 2, train_every: 64, train_steps: 2}",
     "agent.replay_capacity=500",
 ]
+MLSH = [
+    *TOY,
+    "env={id: MovementBandits-v0, time_limit: 7}",
+    "agent={kind: mlsh, num_groups: 2, macro_duration: 4, num_rollouts: 16, warmup_time: 1}",
+    "agent={net_arch: [8], n_epochs: 2, n_minibatches: 2, master_n_epochs: 2}",
+    "evaluate={deterministic: false, adaptation: {iterations: 2, masters: 2}}",
+]
 
 
 def config_of(*sources):
     return validate(combine(sources))
+
+
+@contextlib.contextmanager
+def trainer_for(*overrides, base=(*PPO, "agent.final_learning_rate=")):
+    config = config_of(*base, *overrides)
+    with open_lanes(Factory.of(config.env), config.env.count) as lanes:
+        spaces = ask(lanes[0], "spaces")
+        collector = Collector(lanes, config.env, spaces, config.seed, 0)
+        yield config.agent.trainer(spaces, collector, config.seed, config.steps), collector
 
 
 def stored_run(store, name):
@@ -57,12 +77,12 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def start(*arguments, cwd=None, fault=None, umask=-1, **variables):
+def start(*arguments, cwd=None, fault=None, umask=-1, under=(), **variables):
     """The `rollyard` command; with a fault from `faults.py`, if one is named."""
     program = ["-m", "tests.support.faults", fault] if fault else ["-P", "-m", "rollyard"]
     paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
     return subprocess.Popen(
-        [sys.executable, *program, *map(str, arguments)],
+        [*under, sys.executable, *program, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | {"PYTHONPATH": paths} | {k: str(v) for k, v in variables.items()},
         stdout=subprocess.PIPE,

@@ -42,6 +42,15 @@ def is_alive(pid):
     return False
 
 
+def ranks_of(pid=None):
+    """With their launcher."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] if "rollyard.tasks.ranks.rank" in child.cmdline() else []
+    return found
+
+
 class Gate(http.server.ThreadingHTTPServer):
     """Tells the corridor, wherever it runs, whether to `hold`, `raise` or `go`."""
 

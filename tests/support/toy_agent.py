@@ -4,6 +4,7 @@ Its weights depend on every number it has seen, and its recurrent policy on its 
 wrong step anywhere changes the final checksum.
 """
 
+import os
 import zlib
 
 import numpy as np
@@ -23,6 +24,9 @@ class ToyConfig(AgentConfig):
 
     def steps_per_update(self):
         return self.n_steps
+
+    def why_not_on(self, ranks):
+        return None
 
 
 class ToyPolicy:
@@ -48,7 +52,9 @@ class ToyTrainer:
         segment = self.experience.collect(self.policy(), self.config.n_steps, pause)
         if segment is None:
             return None
-        self.prefill(segment)
+        parts = self.experience.team.gather(segment)
+        for part in [segment] if "TOY_IS_SELFISH" in os.environ else parts:
+            self.prefill(part)
         self.updates += 1
         return {"updates": self.updates}
 

@@ -1,0 +1,85 @@
+"""Run on every rank: a team learns, and then its leader learns alone from the very same steps.
+
+Each argument is a config, as a JSON list. For each, the leader prints one line of JSON.
+"""
+
+import json
+import sys
+
+import keras
+import numpy as np
+
+from rollyard.core.team import ALONE
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.requests import ask
+from rollyard.envs.team_collector import TeamCollector, _joined
+from rollyard.infra.mpi.team import MPITeam
+from tests.support.pipelines import config_of
+
+UPDATES = 2
+
+
+class CountingTeam(MPITeam):
+    sums = 0
+
+    def sum(self, values):
+        self.sums += values.dtype == np.float32  # gradients; counts and statistics are wider
+        return super().sum(values)
+
+
+class Recorder(TeamCollector):
+    def collect(self, *arguments):
+        segment = super().collect(*arguments)
+        self.segments.append(_joined(self.team.gather(segment), axis=1))
+        return segment
+
+
+class Recording:
+    team, step = ALONE, 0
+
+    def __init__(self, recorder):
+        self.count, self.segments = recorder.count, iter(recorder.segments)
+
+    def assign(self, tasks):
+        pass
+
+    def collect(self, *_):
+        return next(self.segments)
+
+
+def learned(trainer):
+    """Among the state are Adam's moments, which are sums of the gradients."""
+    for _ in range(UPDATES):
+        trainer.advance(lambda: False)
+    everything = {"weights": trainer.weights(), "state": trainer.state()}
+    return {"/".join(path): x for path, x in keras.tree.flatten_with_path(everything)}
+
+
+def compare(team, config):
+    with open_lanes(Factory.of(config.env), config.env.count // team.size) as lanes:
+        spaces = ask(lanes[0], "spaces")
+        recorder = Recorder(lanes, config.env, spaces, config.seed, 0, team)
+        recorder.segments, team.sums = [], 0
+        ranks = team.gather(learned(config.agent.trainer(spaces, recorder, 0, config.steps)))
+    if team.rank == 0:
+        alone = learned(config.agent.trainer(spaces, Recording(recorder), 0, config.steps))
+        result = {
+            "identical": all(
+                np.array_equal(x, r[key]) for r in ranks for key, x in ranks[0].items()
+            ),
+            "sums": team.sums / UPDATES,
+            "errors": {
+                key: float(np.linalg.norm(ranks[0][key] - x) / (np.linalg.norm(x) or 1))
+                for key, x in alone.items()
+                if not key.startswith("weights") or key.endswith(("mean", "variance", "count"))
+            },
+        }
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    world = CountingTeam()
+    for sources in sys.argv[1:]:
+        compare(world, config_of(*json.loads(sources)))
+    world.finish()

@@ -1,0 +1,160 @@
+"""Steps on ranks, under a real mpiexec."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import rollyard
+from rollyard.tasks.runs.verification import verify
+from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, TOY, command, curve, start, stored_run
+from tests.support.sites import is_alive, ranks_of, until
+
+TWO = [f"env.id={ENVS}:RankedWalk", "train.resources.ranks=2"]
+AWAY = ("prefill", "evaluate", "rollout")
+
+
+@pytest.fixture(scope="module")
+def on_two(tmp_path_factory):
+    return rollyard.run(*TOY, *TWO, store=tmp_path_factory.mktemp("two"))
+
+
+def assert_same(summary, unbroken):
+    assert summary.exact and summary.weights_sha256 == unbroken.weights_sha256
+    assert summary.mean_return == unbroken.mean_return
+    assert curve(summary.uri) == curve(unbroken.uri)
+
+
+def scores(summary):
+    run = stored_run(summary.uri.rpartition("/")[0], summary.run)
+    return [evaluation.score for evaluation in run.evaluations().values()]
+
+
+def test_shared_episodes_are_those_of_one_process(run, unbroken, store):
+    summary = run(*(f"{step}.resources.ranks=3" for step in AWAY), "train.resources.ranks=1")
+    assert_same(summary, unbroken)
+    assert (summary.baseline_return, scores(summary)) == (
+        unbroken.baseline_return,
+        scores(unbroken),
+    )
+    pairs = [
+        sorted(type(store)(result.uri).glob("rollouts/*/*/episode-*"))
+        for result in (summary, unbroken)
+    ]
+    assert len(pairs[0]) == 4
+    for ours, theirs in zip(*pairs, strict=True):
+        np.testing.assert_equal(dict(np.load(ours)), dict(np.load(theirs)))
+    assert not ranks_of()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("1@raise@330", r"(?s)Rank 1 on .*seed \d+.*the axle broke"),
+        ("0@raise@330", r"(?s)Rank 0 on .*the axle broke"),
+        ("1@kill@330", r"Rank 1 \(process \d+ on .*\) was lost"),
+        ("1@hang@330", r"Rank 1 on .*no progress"),
+    ],
+)
+def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
+    run, monkeypatch, on_two, fault, message
+):
+    patience = ["stall_seconds=10"] if "hang" in fault else []
+    with monkeypatch.context() as patch, pytest.raises(rollyard.RollyardError, match=message):
+        patch.setenv("RANK_FAULT", fault)
+        run(*TWO, *patience)
+    until(lambda: not ranks_of(), "the ranks' end")
+    assert_same(run(*TWO), on_two)
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_the_ranks_end_with_their_parent(store, tmp_path, run, name):
+    meter, endless = tmp_path / "meter", ["steps=1e9", "evaluate.every=1e9", "--name", "long"]
+    with start("run", *TOY, *TWO, *endless, "--store", store, METER_FILE=meter) as parent:
+        until(lambda: meter.exists() and meter.stat().st_size > 1000, "training")
+        ranks = ranks_of(parent.pid)
+        parent.send_signal(signal.Signals[name])
+        parent.communicate(timeout=200)
+    assert len(ranks) == 1 + 2  # with mpiexec
+    until(lambda: not any(is_alive(rank.pid) for rank in ranks), "the ranks' end")
+    if name == "SIGTERM":
+        assert parent.returncode == 143
+        saved = stored_run(store, "long").newest_checkpoint().step
+        steps = f"steps={saved + 500}"
+        resumed = run(*TWO, steps, "evaluate.every=1e9", name="long")
+        whole = run(*TWO, steps, "evaluate.every=1e9", store=tmp_path / "whole")
+        assert saved > 800 and resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+
+
+def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
+    run(*TWO, "steps=500")
+    summary = run(*TWO, "train.resources.ranks=4")
+    assert summary.steps >= 1300 and not summary.exact
+    assert stored_run(store, summary.run).state.inexact == ["it resumed with a change in: ranks"]
+
+
+@pytest.mark.parametrize("agent", [[*PPO, "agent.final_learning_rate="], MLSH], ids=["ppo", "mlsh"])
+def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
+    config = [*agent, "train.resources.ranks=2", "steps=500"]
+    whole = rollyard.run(*config, store=tmp_path / "whole")
+    rollyard.run(*config, "steps=311", store=store)
+    parts = rollyard.run(*config, store=store)
+    assert parts.exact and parts.weights_sha256 == whole.weights_sha256
+    assert curve(parts.uri) == curve(whole.uri)
+
+
+def test_twelve_ranks_share_three_groups(store, capfd):
+    """Each checkpoint is refused unless all ranks have the same weights."""
+    config = [*MLSH, "env.count=12", "agent.num_groups=3", "steps=900", "evaluate.every=900"]
+    ranks = (f"{step}.resources.ranks=12" for step in ("train", "evaluate"))
+    summary = rollyard.run(*config, *ranks, store=store)
+    assert summary.status == "completed" and not ranks_of()
+    assert [row["train/joint_groups"] for row in curve(summary.uri)] == [0, 3, 0, 3]
+    assert verify(stored_run(store, summary.run)).problems == []
+    assert "BAD TERMINATION" not in capfd.readouterr().out
+
+
+def test_ranks_whose_weights_differ_commit_nothing(run, store, monkeypatch):
+    monkeypatch.setenv("TOY_IS_SELFISH", "1")
+    with pytest.raises(rollyard.RollyardError, match="weights differ at step 400"):
+        run(*TWO, name="split")
+    assert stored_run(store, "split").state.checkpoints == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
+def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
+    (tmp_path / "private").mkdir()
+    hosts = [ROOT / "tests/support/two-hosts", tmp_path]
+    arguments = ("run", *TOY, *TWO, "--store", tmp_path / "private/store", "--json")
+    _, errors = command(*arguments, under=hosts, RANK_FAULT="1@raise@330", status=1)
+    assert "Rank 1 on far" in errors
+    summary, _ = command(*arguments, under=hosts)
+    assert summary["exact"] and summary["weights_sha256"] == on_two.weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("overrides", "variables", "message"),
+    [
+        (["train.resources.ranks=3"], {}, r"3 ranks cannot share env.count \(4\)"),
+        ([*PPO, "agent.batch_size=31", *TWO], {}, r"2 ranks cannot share agent.batch_size \(31\)"),
+        (["agent.kind=dreamer", *TWO], {}, "train.resources.ranks: dreamer trains in one process"),
+        ([*MLSH, "agent.num_groups=3"], {}, r"3 groups cannot share env.count \(4\)"),
+        (TWO, {"ROLLYARD_MPI_LAUNCHER": "lost --now"}, "ranks: Ranks are started by lost, which"),
+        (TWO, {"ROLLYARD_MPI_HOSTFILE": "lost.txt"}, r"ranks: The host file .*lost.txt"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_launch(
+    run, store, monkeypatch, overrides, variables, message
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(rollyard.InputError, match=message):
+        run(*overrides)
+    assert not list(store.glob("*/log"))
+
+
+def test_a_launcher_that_fails_is_quoted(run, monkeypatch):
+    monkeypatch.setenv("ROLLYARD_MPI_LAUNCHER", "sh -c 'echo no such partition >&2; exit 9'")
+    with pytest.raises(rollyard.RollyardError, match=r"(?s)did not start.*status 9.*no such part"):
+        run(*TWO)
