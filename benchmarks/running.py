@@ -48,8 +48,12 @@ def rollyard_run(*arguments: str, memory: bool = False) -> tuple[Measured, list[
     """A run in a store of its own, and the rows of its training curve."""
     with tempfile.TemporaryDirectory() as store:
         measured = measure(rollyard("run", *arguments, "--store", store, "--json"), memory=memory)
-        files = sorted(Path(store).glob("*/metrics/*[0-9].jsonl"))
-        return measured, [json.loads(row) for f in files for row in f.read_text().splitlines()]
+        return measured, training_rows(store)
+
+
+def training_rows(store: str) -> list[dict[str, float]]:
+    files = sorted(Path(store).glob("*/metrics/*[0-9].jsonl"))
+    return [json.loads(row) for file in files for row in file.read_text().splitlines()]
 
 
 def _resident(pid: int) -> int:

@@ -12,6 +12,7 @@ from rollyard.agents.dreamer.inputs import Inputs, Shapes
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature, sampled, task_stream
 from rollyard.agents.layers import NUMPY, Layers, Tensor
 from rollyard.agents.sampling import allowed_options, choose
+from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 
 _ACTING = ("model.encoder.", "model.rssm.", "actor.")
@@ -30,6 +31,7 @@ class DreamerPolicy:
         needed = {name: array for name, array in weights.items() if name.startswith(_ACTING)}
         self._layers = Layers(needed, NUMPY)
         if shapes.images:
+            import_quietly("keras")
             from rollyard.agents.backend import to_device
 
             self._perceive = functools.partial(_compiled(config, shapes), to_device(needed))

@@ -61,6 +61,7 @@ class MLSHPolicy:
         return env_count // self._design.config.groups(env_count)
 
     def adapt(self, experience: Experience, task: int, seed: int, pause: Pause) -> Iterator[Arrays]:
+        self._design.config.preload()
         from rollyard.agents.mlsh.levels import Masters
 
         design, groups = self._design, np.zeros(experience.count, int)

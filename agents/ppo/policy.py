@@ -9,6 +9,7 @@ from rollyard.agents.features import Features, Image
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.sampling import allowed_options, choose
+from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
@@ -92,6 +93,7 @@ def _numpy_actor(architecture: Architecture, weights: Arrays) -> Callable[[Array
 
 
 def _keras_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
+    import_quietly("keras")
     from rollyard.agents.ppo.networks import actor_for
 
     return actor_for(architecture).head(weights)

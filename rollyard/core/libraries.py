@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,6 +63,8 @@ def importing() -> Iterator[None]:
 
 def import_quietly(module: str) -> None:
     """TensorFlow's native code greets whoever imports it, whatever its log level."""
+    if module in sys.modules:
+        return
     with tempfile.TemporaryFile() as said, os.fdopen(os.dup(2), "wb") as errors:
         os.dup2(said.fileno(), 2)
         try:

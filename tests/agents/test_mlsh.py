@@ -142,7 +142,8 @@ def test_a_snapshot_acts_for_each_task_like_any_policy(trained):
 def test_a_rollout_adapts_a_master_or_forces_a_subpolicy(trained, tmp_path):
     def roll_out(name, *choice):
         options = ("--episodes", 2, "--videos", 0, "--out", tmp_path / name, "--json")
-        result, _ = command("rollout", "signs", "--store", trained[1], *choice, *options)
+        result, errors = command("rollout", "signs", "--store", trained[1], *choice, *options)
+        assert "oneDNN" not in errors
         return result["mean_return"], np.load(next((tmp_path / name).rglob("episode-*")))
 
     mean, steps = roll_out("adapted", "--task", 1)
