@@ -3,9 +3,11 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import numpy as np
+import psutil
 from mpi4py import MPI
 
 from rollyard.core.protocols import Array
@@ -27,6 +29,8 @@ class MPITeam(Team):
         self.rank, self.size = self._world.rank, self._world.size
         self.on_life: Callable[[], None] = lambda: None
         """Called during a wait: in the leader as others show life, in a follower all along."""
+        self._await(self._world.Ibarrier())
+        _unlink_shared_memory()
 
     def sum(self, values: Array) -> Array:
         values = np.ascontiguousarray(values)
@@ -80,3 +84,10 @@ class MPITeam(Team):
             sign.Recv(bytearray())
             heard = True
         return heard
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH leaves it behind if a rank dies, and a requeued job, of the same name, fails on it."""
+    for region in psutil.Process().memory_maps():
+        if region.path.startswith("/dev/shm/mpich_"):
+            Path(region.path).unlink(missing_ok=True)

@@ -74,10 +74,13 @@ def test_the_ranks_end_with_their_parent(store, tmp_path, run, name):
     with start("run", *TOY, *TWO, *endless, "--store", store, METER_FILE=meter) as parent:
         until(lambda: meter.exists() and meter.stat().st_size > 1000, "training")
         ranks = ranks_of(parent.pid)
+        regions = {region.path for rank in ranks for region in rank.memory_maps()}
         parent.send_signal(signal.Signals[name])
         parent.communicate(timeout=200)
     assert len(ranks) == 1 + 2  # with mpiexec
     until(lambda: not any(is_alive(rank.pid) for rank in ranks), "the ranks' end")
+    shared = [path for path in regions if path.startswith("/dev/shm/mpich")]
+    assert shared and not any(map(os.path.exists, shared))
     if name == "SIGTERM":
         assert parent.returncode == 143
         saved = stored_run(store, "long").newest_checkpoint().step
