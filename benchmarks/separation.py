@@ -20,14 +20,14 @@ SHARED = [
     "agent={pcont: false, cnn_act: elu, reward_scale: 100}",
     "agent={train_every: 50, train_steps: 25, replay_capacity: 50_000}",
     "prefill.steps=4000",
-    "steps=24_000",
+    "steps=20_000",
 ]
 # Dreamer's one stream is widened until the two world models have about as many weights.
 SIZES = {
     "tia": [
         "agent={kind: tia, deter_size: 32, stoch_size: 4, cnn_depth: 8}",
         "agent={disen_deter_size: 32, disen_stoch_size: 16, disen_cnn_depth: 8}",
-        "agent={disen_neg_rew_scale: 1000, num_reward_opt_iters: 10, crisp_mask: false}",
+        "agent={disen_neg_rew_scale: 1000, disen_rec_scale: 0.6}",
     ],
     "dreamer": ["agent={kind: dreamer, deter_size: 48, stoch_size: 20, cnn_depth: 12}"],
 }
