@@ -49,6 +49,8 @@ $(BIN)/uv:
 	$(INSTALL) --editable .
 	@touch $@
 
+# Torch comes through pip, whose own settings may lead it to a small build for the CPU.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/pip install --quiet --constraint constraints.txt $$(grep '^torch==' constraints.txt)
 	$(INSTALL) --editable '.[all,dev]'
 	@touch .venv/.core $@

@@ -22,8 +22,9 @@ def step_deployment(pool: str) -> str:
 
 
 def job_variables(resources: Resources) -> dict[str, Any]:
-    """A pool's job template takes resources under their own names. A job starts its own ranks."""
-    return resources.model_dump(mode="json", exclude_defaults=True, exclude={"ranks"})
+    """A pool's job template takes resources under their own names."""
+    started_by_the_job = {"ranks", "env_runners", "learners"}
+    return resources.model_dump(mode="json", exclude_defaults=True, exclude=started_by_the_job)
 
 
 def require_server(what: str) -> None:

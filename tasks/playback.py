@@ -32,6 +32,7 @@ _CHANGEABLE = (
     "evaluate.deterministic",
     "evaluate.max_frames",
     "evaluate.adaptation",
+    "rollout.csv",
     "rollout.task",
     "rollout.subpolicy",
     "stall_seconds",

@@ -79,6 +79,8 @@ class RolloutConfig(Placeable):
     """Episodes that give the final score. Every step of them is saved."""
     videos: NonNegativeInt = 1
     """How many of those episodes are filmed."""
+    csv: bool = False
+    """Also write `episodes.csv`, with a row for each episode, and `steps.csv`, for each step."""
     task: NonNegativeInt | None = None
     """For MLSH: adapt a fresh master to this task. By default, the snapshot's tasks take turns."""
     subpolicy: NonNegativeInt | None = None

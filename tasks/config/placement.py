@@ -29,6 +29,12 @@ class Resources(Section):
     """NVIDIA GPUs."""
     ranks: int | None = Field(default=None, ge=1, le=4096)
     """MPI ranks that share the step's work. They start wherever the step runs."""
+    nodes: int | None = Field(default=None, ge=1, le=1000)
+    """Machines of an AzureML job, which form a Ray cluster."""
+    env_runners: int | None = Field(default=None, ge=0, le=4096)
+    """For RLlib: processes that share `env.count`. By default the trainer steps them itself."""
+    learners: int | None = Field(default=None, ge=0, le=256)
+    """For RLlib: processes that share each gradient step. By default the trainer takes it."""
     image: str | None = None
     """A container image, in place of the pool's own."""
     node_selector: dict[str, str] = {}

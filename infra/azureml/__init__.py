@@ -1,0 +1,1 @@
+"""AzureML: a worker type for Prefect, whose jobs form a Ray cluster."""

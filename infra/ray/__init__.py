@@ -1,0 +1,1 @@
+"""Ray: a worker type for Prefect."""
