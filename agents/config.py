@@ -3,22 +3,31 @@
 import abc
 import functools
 from importlib.metadata import EntryPoints, entry_points
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rollyard.core.config import Section
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.config import EnvConfig
     from rollyard.envs.spaces import Spaces
 
 ENTRY_POINT_GROUP = "rollyard.agents"
+
+
+class Workers(NamedTuple):
+    """What the train step's `resources` give an agent that starts processes of its own."""
+
+    env_runners: int
+    learners: int
+    gpus: int
 
 
 class AgentConfig(Section, abc.ABC):
     """An agent's settings, and the door to the agent. Its module must not import Keras."""
 
     kind: str
-    """Which agent: `ppo`, `dreamer`, `tia`, `inverse` or `mlsh`."""
+    """Which agent: `ppo`, `dreamer`, `tia`, `inverse`, `mlsh` or `rllib`."""
 
     @abc.abstractmethod
     def trainer(
@@ -33,6 +42,16 @@ class AgentConfig(Section, abc.ABC):
     @abc.abstractmethod
     def steps_per_update(self) -> int:
         """How many steps each environment takes before the agent first learns."""
+
+    def own_experience(
+        self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
+    ) -> "Experience | None":
+        """Of an agent that steps the environments itself: a tally, for its trainer to keep."""
+        return None
+
+    def uses_ray(self) -> bool:
+        """Whether it takes `env_runners` and `learners`."""
+        return False
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         """Raise InputError if these settings cannot work with that environment."""

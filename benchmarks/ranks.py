@@ -47,7 +47,9 @@ def speed(overrides: list[str]) -> None:
 
 
 def waiting(overrides: list[str]) -> None:
-    config = ["cartpole", "env.id=benchmarks.ranks:Lopsided", "train.resources.ranks=2", *overrides]
+    """Before the first update, which would be work."""
+    config = ["cartpole", "env.id=benchmarks.ranks:Lopsided", "agent.n_steps=1000"]
+    config += ["train.resources.ranks=2", *overrides]
     with tempfile.TemporaryDirectory() as store:
         command = rollyard("run", *config, "--store", store)
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:

@@ -13,6 +13,7 @@ from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.arena import seat_arena
+from rollyard.tasks.borrowing import borrow
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import combine, is_override, validate
@@ -23,6 +24,7 @@ from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.rollouts import roll_out
 from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.trial import fitting_spaces
 from rollyard.tasks.seat import Seat
 from rollyard.tasks.watchdog import Watchdog
 
@@ -77,16 +79,28 @@ class Playback:
 
 @contextlib.contextmanager
 def open_playback(
-    ref: str, store: Store, overrides: Sequence[str], seed: int | None, trust: bool
+    ref: str,
+    store: Store,
+    overrides: Sequence[str],
+    seed: int | None,
+    trust: bool,
+    imports: Sequence[str] = (),
 ) -> Iterator[Playback]:
-    snapshot = find_snapshot(ref, store)
+    borrowed = borrow(ref, imports, trust)
+    if imports and not borrowed:
+        raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
+    snapshot = borrowed or find_snapshot(ref, store)
     config = _overridden(validate(snapshot.manifest.config), overrides)
     if not trust and store.key_of(snapshot.folder.uri) is None:
         raise InputError(
             f"{snapshot.folder.uri} is outside the store {store.uri}, and playing it imports and "
             f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
         )
-    spaces = Spaces.from_description(snapshot.manifest.spaces)
+    if borrowed:
+        config = config.model_copy(update={"agent": borrowed.agent})
+        spaces = fitting_spaces(config)
+    else:
+        spaces = Spaces.from_description(snapshot.manifest.spaces)
     spaces.require_task(config.rollout.task, "rollout.task")
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)

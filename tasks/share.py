@@ -1,5 +1,8 @@
 """One rank's share of training: a trainer like every other rank's, and its own environments."""
 
+from typing import Any
+
+from rollyard.agents.config import Workers
 from rollyard.core.protocols import Arrays, Outcome, Pause, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
@@ -12,15 +15,16 @@ from rollyard.tasks.seat import Seat
 
 class Share:
     def __init__(self, seat: Seat, run: str, step: int) -> None:
-        config, team = seat.config, seat.team
+        config = seat.config
         config.agent.preload()
         self._seat = seat
-        count = len(team.share(config.env.count))
-        lanes = seat.resources.enter_context(open_lanes(Factory.of(config.env), count, seat.beat))
-        for spaces in ask_each(lanes, "spaces"):
-            spaces.require_same(seat.spaces, f"the run {run}")
-        self.collector = TeamCollector(lanes, config.env, seat.spaces, config.seed, step, team)
+        given = config.train.resources
+        workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
+        own: Any = config.agent.own_experience(config.env, seat.spaces, step, workers)
+        self.collector: TeamCollector = own or _collector(seat, run, step)
         self.trainer = config.agent.trainer(seat.spaces, self.collector, config.seed, config.steps)
+        if hasattr(self.trainer, "close"):
+            seat.resources.callback(self.trainer.close)
         self.pause: Pause = self._never_pause
         """The leader sets its own."""
 
@@ -48,3 +52,12 @@ class Share:
     def _never_pause(self) -> bool:
         self._seat.beat()
         return False
+
+
+def _collector(seat: Seat, run: str, step: int) -> TeamCollector:
+    env, team = seat.config.env, seat.team
+    count = len(team.share(env.count))
+    lanes = seat.resources.enter_context(open_lanes(Factory.of(env), count, seat.beat))
+    for spaces in ask_each(lanes, "spaces"):
+        spaces.require_same(seat.spaces, f"the run {run}")
+    return TeamCollector(lanes, env, seat.spaces, seat.config.seed, step, team)

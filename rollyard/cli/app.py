@@ -10,6 +10,7 @@ from rollyard.cli import operations
 from rollyard.cli.options import (
     Config,
     Episodes,
+    Imports,
     Json,
     Local,
     Name,
@@ -136,6 +137,7 @@ def evaluate(
     seed: Seed = None,
     store: StoreUri = None,
     trust: Trust = False,
+    imports: Imports = None,
     json: Json = False,
 ) -> None:
     """Score a snapshot."""
@@ -144,7 +146,7 @@ def evaluate(
         from rollyard.infra.stores import open_store
         from rollyard.tasks.playback import open_playback
 
-        opened = open_playback(ref, open_store(store), overrides or [], seed, trust)
+        opened = open_playback(ref, open_store(store), overrides or [], seed, trust, imports or [])
         with opened as playback, terminal.progress_bars():
             score = playback.evaluate(episodes)
         terminal.result(*views.played(playback.snapshot, score))
@@ -161,6 +163,7 @@ def rollout(
         str | None,
         typer.Option(help="An empty folder or S3 prefix. By default, one in ./rollouts."),
     ] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Also write the episodes as CSV.")] = False,
     task: Annotated[
         int | None, typer.Option(min=0, help="For MLSH: adapt a fresh master to this task.")
     ] = None,
@@ -170,6 +173,7 @@ def rollout(
     seed: Seed = None,
     store: StoreUri = None,
     trust: Trust = False,
+    imports: Imports = None,
     json: Json = False,
 ) -> None:
     """Play a snapshot, saving every step and some videos."""
@@ -178,9 +182,11 @@ def rollout(
         from rollyard.infra.stores import open_store
         from rollyard.tasks.playback import open_playback
 
-        choices = {"task": task, "subpolicy": subpolicy}
+        choices = {"task": task, "subpolicy": subpolicy, "csv": csv or None}
         chosen = [f"rollout.{key}={value}" for key, value in choices.items() if value is not None]
-        opened = open_playback(ref, open_store(store), [*(overrides or []), *chosen], seed, trust)
+        opened = open_playback(
+            ref, open_store(store), [*(overrides or []), *chosen], seed, trust, imports or []
+        )
         with opened as playback, terminal.progress_bars():
             stored = playback.rollout(episodes, steps, videos, out)
         terminal.result(*views.played(playback.snapshot, stored.manifest.score, stored))

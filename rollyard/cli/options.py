@@ -39,3 +39,7 @@ Site = Annotated[
         help="Pools and the schedule: YAML files, then overrides.",
     ),
 ]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", help="For RLlib's checkpoint: a module that registers what it names."),
+]

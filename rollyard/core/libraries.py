@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from rollyard.core.errors import InputError
 
 TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -60,6 +62,14 @@ def importing() -> Iterator[None]:
         gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def require_extra(extra: str, needer: str, *modules: str) -> None:
+    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+        raise InputError(
+            f"{needer} needs {' and '.join(missing)}. Install the {extra} extra: "
+            f"pip install '.[{extra}]' in Rollyard's folder."
+        )
 
 
 def import_quietly(module: str) -> None:

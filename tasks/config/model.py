@@ -1,5 +1,6 @@
 """The one config model that the CLI, the Python API and the flows share."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -202,6 +203,14 @@ class RunConfig(Section):
                 reason = f"{ranks} ranks cannot share env.count ({self.env.count}) evenly."
             if reason:
                 raise self.refusal("train.resources.ranks", reason)
+        for step, key in itertools.product(STEPS, ("env_runners", "learners")):
+            is_set = getattr(getattr(self, step).resources, key) is not None
+            is_shared = getattr(self, step).resources == self.train.resources  # as one job's are
+            if is_set and not (self.agent.uses_ray() and is_shared):
+                raise self.refusal(f"{step}.resources.{key}", "is for training RLlib's agents.")
+        if self.env.count % (runners := self.train.resources.env_runners or 1):
+            reason = f"{runners} env runners cannot share env.count ({self.env.count}) evenly."
+            raise self.refusal("train.resources.env_runners", reason)
         for key in ("task", "subpolicy"):
             if getattr(self.rollout, key) is not None and not self.agent.subpolicies():
                 raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")

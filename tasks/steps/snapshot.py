@@ -3,6 +3,7 @@
 from rollyard.tasks import probes
 from rollyard.tasks.job import Job
 from rollyard.tasks.policies import policy_of
+from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
@@ -21,9 +22,12 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     trained = next(c for c in pending if job.round_name(c.manifest) == evaluated.folder.name)
     folder = run.folder / "snapshots" / evaluated.folder.name
     source = evaluated if evaluated.manifest.files else trained  # with adapted masters, or as it is
+    contents = {name: source.read(name) for name in (WEIGHTS, PROBE)}
+    weights = trees.unpack_arrays(contents[WEIGHTS])
+    contents |= {name: graph.tobytes() for name, graph in weights.items() if name.endswith(".onnx")}
     # The folder is named for its weights, so whoever writes these files writes the same policy.
     manifest = Snapshot(
-        files=write_files(folder, {name: source.read(name) for name in (WEIGHTS, PROBE)}),
+        files=write_files(folder, contents),
         run=run.name,
         step=trained.manifest.step,
         config=run.state.config,

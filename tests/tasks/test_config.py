@@ -151,7 +151,7 @@ def test_every_preset_is_complete_and_survives_being_stored():
     assert set(presets()) == {
         *("acrobot", "cartpole", "halfcheetah", "hopper", "pendulum", "debug"),
         *("dreamer-cartpole", "dreamer-pendulum", "dreamer-dmc", "inverse-dmc", "tia-dmc"),
-        *("mlsh-bandits", "mlsh-fourrooms"),
+        *("mlsh-bandits", "mlsh-fourrooms", "rllib-cartpole", "rllib-pendulum"),
     }
     for name, path in presets().items():
         config = config_of("tia-dmc", name) if name == "debug" else config_of(name)

@@ -1,0 +1,1 @@
+"""RLlib's algorithms, on its current API stack."""

@@ -1,0 +1,91 @@
+"""RLlib's settings. Reading them needs neither Ray nor torch."""
+
+from typing import TYPE_CHECKING, Self
+
+from pydantic import JsonValue, field_validator
+
+from rollyard.agents.config import AgentConfig, Workers
+from rollyard.agents.rllib.importing import import_rllib
+from rollyard.core.errors import suggest
+from rollyard.core.libraries import require_extra
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.envs.config import EnvConfig
+    from rollyard.envs.spaces import Spaces
+
+
+class RLlibConfig(AgentConfig):
+    algorithm: str = "PPO"
+    """`PPO`, `APPO`, `IMPALA`, `DQN` or `SAC`."""
+    settings: dict[str, JsonValue] = {}
+    """Arguments for the methods of its `AlgorithmConfig`, such as `lr` and `model_config`."""
+    normalize_observations: bool = False
+    """Standardise observations with RLlib's `MeanStdFilter`."""
+
+    def own_experience(
+        self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
+    ) -> "Experience":
+        from rollyard.agents.rllib.runners import Runners
+
+        return Runners(env, spaces, step, workers)  # type: ignore[return-value]
+
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        from rollyard.agents.rllib.runners import Runners
+        from rollyard.agents.rllib.trainer import RLlibTrainer
+
+        assert isinstance(experience, Runners)
+        return RLlibTrainer(self, spaces, experience, seed)
+
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+        require_extra("onnx", "An RLlib policy", "onnxruntime")
+        from rollyard.agents.rllib.policy import GraphPolicy
+
+        return GraphPolicy(spaces, weights)
+
+    def steps_per_update(self) -> int:
+        return 0
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        from rollyard.agents.rllib.view import View
+
+        View(spaces)
+
+    def check_machine(self, spaces: "Spaces") -> None:
+        self.preload()
+        from rollyard.agents.rllib.export import Exporter
+
+        Exporter(self, spaces)
+
+    def uses_ray(self) -> bool:
+        return True
+
+    def why_not_on(self, ranks: int) -> str:
+        return "RLlib runs on Ray, and not on ranks. Use train.resources.env_runners."
+
+    def preload(self) -> None:
+        require_extra("rllib", "agent.kind: rllib", "ray", "torch", "onnx", "onnxruntime")
+        import_rllib()
+
+    def misfits(self, source: Self) -> list[str]:
+        keys = ("algorithm", "normalize_observations")
+        found = [key for key in keys if getattr(self, key) != getattr(source, key)]
+        is_alike = self.settings.get("model_config") == source.settings.get("model_config")
+        return found if is_alike else [*found, "settings"]
+
+    def why_inexact(self) -> str:
+        return "RLlib does not repeat its work bit for bit"
+
+    @field_validator("algorithm")
+    @classmethod
+    def _in_any_case(cls, given: str) -> str:
+        known = ("PPO", "APPO", "IMPALA", "DQN", "SAC")
+        if given.upper() not in known:
+            raise ValueError(f"{given} is not one that Rollyard runs. {suggest(given, known)}")
+        return given.upper()
+
+    @classmethod
+    def _hint_for(cls, unknown: str) -> str:
+        return f"{super()._hint_for(unknown)} RLlib's own keys go below agent.settings."

@@ -1,0 +1,68 @@
+"""Finding, among files that RLlib or Tune wrote, a checkpoint that this Ray can restore."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+
+from rollyard.core.errors import InputError
+
+MARK = "rllib_checkpoint.json"
+PARAMS = "params.pkl"
+OLD_STATE = "algorithm_state.pkl"
+OLD_POLICY = "policies/default_policy"
+NEW_CONFIG = "class_and_ctor_args.pkl"
+NEW_MODULE = "learner_group/learner/rl_module/default_policy"
+NEW_CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
+
+
+def is_rllibs(names: Collection[str]) -> bool:
+    """By the names in a folder."""
+    return bool({MARK, PARAMS, OLD_STATE} & set(names)) or any(map(_is_ancient, names))
+
+
+def newest_in_trial(names: Collection[str]) -> str | None:
+    numbered = {name: re.fullmatch(r"checkpoint_(\d+)", name) for name in names}
+    found = {name: int(match[1]) for name, match in numbered.items() if match}
+    return max(found, key=found.__getitem__, default=None)
+
+
+def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str) -> list[str]:
+    """Of a checkpoint's files, those that acting needs. It opens no pickle."""
+
+    def refusal(what: str) -> InputError:
+        return InputError(f"{uri} is {what}, which this Ray cannot restore for Rollyard.")
+
+    if any(map(_is_ancient, keys)):
+        raise refusal("a checkpoint of format 0.1, from before Ray 2.1")
+    try:
+        mark = json.loads(read(MARK) or b"")
+    except ValueError:
+        raise InputError(f"{uri} holds no checkpoint: its {MARK} is missing or damaged.") from None
+    if mark.get("type", "Algorithm") != "Algorithm":
+        raise refusal(f"the checkpoint of a {mark['type']} alone, without its algorithm")
+    if mark.get("format") == "msgpack" or any(
+        key.endswith((".msgpck", ".msgpack")) for key in keys
+    ):
+        raise refusal("a msgpack checkpoint")
+    version = str(mark.get("checkpoint_version"))
+    if version[:2] not in ("1.", "2."):
+        raise refusal(f"a checkpoint of format {version}")
+    is_old = version.startswith("1.")
+    policy = OLD_POLICY if is_old else NEW_MODULE
+    parent = policy.rpartition("/")[0] + "/"
+    policies = {key.removeprefix(parent).partition("/") for key in keys if key.startswith(parent)}
+    if others := sorted({name for name, slash, _ in policies if slash} - {"default_policy"}):
+        raise refusal(f"a checkpoint of several agents ({', '.join(others)})")
+    core = (
+        [OLD_STATE, f"{policy}/policy_state.pkl"]
+        if is_old
+        else [NEW_CONFIG, f"{policy}/module_state.pkl"]
+    )
+    if missing := [key for key in core if key not in keys]:
+        raise InputError(f"{uri} is not a whole checkpoint: it lacks {missing[0]}.")
+    parts = (policy, *NEW_CONNECTORS)
+    return [key for key in keys if key in core or any(f"{part}/" in key for part in parts)]
+
+
+def _is_ancient(name: str) -> bool:
+    return name.endswith(".tune_metadata")

@@ -1,0 +1,45 @@
+"""Ray, for as long as a trainer needs it: the job's cluster, or else a private one."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+import ray
+
+from rollyard.core.clusters import is_on_cluster, join_cluster
+from rollyard.core.libraries import usable_cores
+
+
+@contextlib.contextmanager
+def running(processes: int) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+    elif is_on_cluster():
+        join_cluster()
+        yield
+    else:
+        try:
+            _start(processes)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _start(processes: int) -> None:
+    handler, paths = signal.getsignal(signal.SIGTERM), os.environ.get("PYTHONPATH", "")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that workers import what this does
+    try:
+        ray.init(
+            "local",
+            num_cpus=max(usable_cores(), processes),  # or an actor would wait for ever
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+    finally:
+        os.environ["PYTHONPATH"] = paths
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's would exit without saving

@@ -1,0 +1,43 @@
+"""An environment's spaces as RLlib's default modules need them."""
+
+import numpy as np
+from gymnasium import spaces as gs
+
+from rollyard.agents.features import Features
+from rollyard.core.errors import InputError
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Continuous
+from rollyard.envs.spaces import Space, Spaces
+
+
+class View:
+    """One vector or one image of float32, and actions as `envs.actions` defines them."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces, self.features = spaces, Features(spaces)
+        if spaces.mask:
+            raise InputError("env.action_mask: RLlib's modules take no mask. Use agent.kind=ppo.")
+        if self.features.images and len(spaces.leaves) > 1:
+            raise InputError(
+                f"RLlib's modules read an image only if it is the whole observation, and not in "
+                f"{spaces.observation}. Add a wrapper (env.wrappers), or use agent.kind=ppo."
+            )
+        self.image = next(iter(self.features.images), None)
+        shape = self.image.shape if self.image else (self.features.size,)
+        self.observation = gs.Box(-np.inf, np.inf, shape, np.float32)
+        self.action = _action_space(spaces)
+
+    def __call__(self, observation: Arrays) -> Array:
+        if not (image := self.image):
+            return self.features.vector(observation)
+        [pictures] = self.features.pictures(observation).values()
+        scaled: Array = (pictures.astype(np.float32) - image.low) / (image.high - image.low)
+        return scaled
+
+
+def _action_space(spaces: Spaces) -> Space:
+    if isinstance(spaces.actions, Continuous):
+        bound = np.where(spaces.actions.bounded, 1, np.inf).astype(np.float32)
+        return gs.Box(-bound, bound)
+    sizes = spaces.actions.options.sum(axis=1)
+    return gs.Discrete(int(sizes[0])) if len(sizes) == 1 else gs.MultiDiscrete(sizes)
