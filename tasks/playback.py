@@ -16,6 +16,7 @@ from rollyard.tasks.arena import seat_arena
 from rollyard.tasks.borrowing import borrow
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.sources import combine, is_override, validate
 from rollyard.tasks.judging import judge
 from rollyard.tasks.records import trees
@@ -50,7 +51,10 @@ class Playback:
     seed: int
 
     def evaluate(self, episodes: int | None) -> Score:
-        count = episodes or self.seat.config.rollout.episodes
+        rules = self.seat.config.rollout
+        if rules.task is not None or rules.subpolicy is not None:
+            raise InputError("An evaluation covers every task and sub-policy. To choose, roll out.")
+        count = episodes or rules.episodes
         weights = trees.unpack_arrays(self.snapshot.read(WEIGHTS))
         return judge(self.seat, weights, self.seed, Purpose.ROLLOUT, count).score
 
@@ -96,6 +100,8 @@ def open_playback(
             f"{snapshot.folder.uri} is outside the store {store.uri}, and playing it imports and "
             f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
         )
+    if config.agent.subpolicies():
+        config.agent.check(Spaces.from_description(snapshot.manifest.spaces), config.env.count)
     if borrowed:
         config = config.model_copy(update={"agent": borrowed.agent})
         spaces = fitting_spaces(config)
@@ -122,6 +128,9 @@ def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
                 f"or for {', '.join(_CHANGEABLE[1:])}."
             )
     as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
+    as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
+    for step in STEPS:
+        as_evaluated[step] |= {"pool": None, "resources": {}}
     as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}
     as_evaluated["rollout"] |= {"task": None, "subpolicy": None}
     return validate(merged(as_evaluated, combine(overrides)))

@@ -22,7 +22,9 @@ def cohort_loss(
     weights = network.unflatten(parameters, ops=ops)
     log_p, entropy = _judge(network, weights, batch)
     old_log_p, _ = _judge(network, network.unflatten(old, ops=ops), batch)
-    policy_loss = -clipped_objective(ops.exp(log_p - old_log_p), batch["advantage"], clip)
+    # Padding holds another member's action, whose ratio may overflow.
+    ratio = ops.exp(ops.where(batch["weight"] > 0, log_p - old_log_p, 0))
+    policy_loss = -clipped_objective(ratio, batch["advantage"], clip)
     value = network.run(weights, "critic", batch["inputs"], ops)[..., 0]
     value_loss = ops.square(value - batch["target"])
 

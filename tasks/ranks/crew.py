@@ -60,7 +60,7 @@ class Crew:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._command = launch_command(ranks)
         self._launcher = subprocess.Popen(
-            [*self._command, sys.executable, "-P", "-m", "rollyard.tasks.ranks.rank"],
+            [*self._command, sys.executable, "-P", "-u", "-m", "rollyard.tasks.ranks.rank"],
             stdin=subprocess.PIPE,  # it closes with this process, which tells the ranks to end
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -78,6 +78,7 @@ class Rank:
                 "does not belong to the MPI library that mpi4py has loaded, or srun needs --mpi."
             )
         self._resources.enter_context(repeating(lambda: self._say(alive=True), 0.25, farewell=0))
+        shipping.require_release(order["release"])
         sys.path[:] = order["paths"]
         run = shipping.run_of(order["ticket"])
         shipping.require_in_sight(run.folder)

@@ -93,7 +93,9 @@ def _play_chunk(
                 break
     except Interrupted:
         if not episodes:
-            raise  # otherwise they are saved first, and the next tick raises again
+            raise
+        _commit_chunk(job, folder, episodes, played)
+        raise  # at once: ranks may be half way through an order
     return _commit_chunk(job, folder, episodes, played)
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import rollyard
 from rollyard.agents.mlsh.cohort import Cohort
+from rollyard.agents.mlsh.losses import cohort_loss
+from rollyard.agents.mlsh.networks import Network
 from rollyard.core.errors import NonFiniteError
 from tests.support.pipelines import ENVS, MLSH, command, config_of, curve, stored_run, trainer_for
 
@@ -101,6 +103,16 @@ def test_a_forced_subpolicy_is_all_that_learns():
     assert np.array_equal(trainer.state()["masters"], masters)
 
 
+def test_padding_adds_nothing_however_unlikely_its_action():
+    network = Network(1, (), (1,))
+    old = np.zeros((1, 5), np.float32)
+    new = network.flatten(network.unflatten(old) | {"log_std": np.ones((1, 1, 1), np.float32)})
+    batch = {"inputs": np.zeros((1, 2, 1), "f"), "action": np.float32([[[0], [99]]])}
+    batch |= {"advantage": -np.ones((1, 2), "f"), "target": np.zeros((1, 2), "f")}
+    loss, _ = cohort_loss(network, 0.2, 0, batch | {"weight": np.float32([[1, 0]])}, old, new)
+    assert float(loss) == pytest.approx(0.8)
+
+
 def test_a_loss_that_overflows_is_named():
     with (
         mlsh(f"env.wrappers=[{{id: '{ENVS}:Bonus', kwargs: {{amount: 1.0e+30}}}}]") as (trainer, _),
@@ -151,6 +163,8 @@ def test_a_rollout_adapts_a_master_or_forces_a_subpolicy(trained, tmp_path):
     other = 1 - steps["subpolicy"][0]
     mean, steps = roll_out("forced", "--task", 1, "--subpolicy", other)
     assert mean < -8 and set(steps["subpolicy"]) == {other}
+    _, errors = command("evaluate", "signs", "env.count=3", "--store", trained[1], status=2)
+    assert "4 groups cannot share env.count (3)" in errors
     shown, _ = command("show", "signs", "--store", trained[1])
     assert "after 320 steps" in shown and "sub-policy 1" in shown
 

@@ -65,7 +65,12 @@ def own_action(trainer, observation):
     runner = trainer.algorithm.env_runner
     runner._env_to_module.connectors[0]._update_stats = False
     episode = SingleAgentEpisode(observations=[observation], len_lookback_buffer=0)
-    shared = {"rl_module": runner.module, "episodes": [episode], "explore": False}
+    shared = {
+        "rl_module": runner.module,
+        "episodes": [episode],
+        "explore": False,
+        "shared_data": {},
+    }
     out = runner.module.forward_inference(runner._env_to_module(batch={}, **shared))
     return np.reshape(runner._module_to_env(batch=out, **shared)["actions_for_env"], (1, -1))
 

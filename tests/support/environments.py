@@ -178,6 +178,7 @@ class RankedWalk(Walk):
         assert rank is None or "prefect" not in sys.modules
         faulty, how, number = os.environ.get("RANK_FAULT", "@@").split("@")
         if rank == faulty and self.training and Meter.steps + 1 == int(number):
+            print("a crack shows")
             if how == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             if how == "hang":

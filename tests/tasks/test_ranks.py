@@ -7,6 +7,12 @@ import numpy as np
 import pytest
 
 import rollyard
+from rollyard.core.seeds import Purpose
+from rollyard.infra.stores import open_store
+from rollyard.tasks.judging import judge
+from rollyard.tasks.playback import open_playback
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, TOY, command, curve, start, stored_run
 from tests.support.sites import is_alive, ranks_of, until
@@ -58,12 +64,14 @@ def test_shared_episodes_are_those_of_one_process(run, unbroken, store):
     ],
 )
 def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
-    run, monkeypatch, on_two, fault, message
+    run, monkeypatch, capfd, on_two, fault, message
 ):
     patience = ["stall_seconds=10"] if "hang" in fault else []
     with monkeypatch.context() as patch, pytest.raises(rollyard.RollyardError, match=message):
         patch.setenv("RANK_FAULT", fault)
+        patch.delenv("PYTHONUNBUFFERED", raising=False)
         run(*TWO, *patience)
+    assert "a crack shows" in capfd.readouterr().out
     until(lambda: not ranks_of(), "the ranks' end")
     assert_same(run(*TWO), on_two)
 
@@ -88,6 +96,12 @@ def test_the_ranks_end_with_their_parent(store, tmp_path, run, name):
         resumed = run(*TWO, steps, "evaluate.every=1e9", name="long")
         whole = run(*TWO, steps, "evaluate.every=1e9", store=tmp_path / "whole")
         assert saved > 800 and resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+
+
+def test_a_snapshot_plays_whatever_ranks_it_trained_on(run, store):
+    summary = run(*TWO, "steps=500", "evaluate.env.count=1")
+    with open_playback(summary.run, open_store(store), ["env.count=3"], None, False) as playback:
+        assert playback.evaluate(None).mean_return == summary.mean_return
 
 
 def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
@@ -115,6 +129,9 @@ def test_twelve_ranks_share_three_groups(store, capfd):
     assert summary.status == "completed" and not ranks_of()
     assert [row["train/joint_groups"] for row in curve(summary.uri)] == [0, 3, 0, 3]
     assert verify(stored_run(store, summary.run)).problems == []
+    with open_playback(summary.run, open_store(store), [], None, False) as alone:
+        weights = trees.unpack_arrays(alone.snapshot.read(WEIGHTS))
+        assert [judge(alone.seat, weights, 0, Purpose.EVALUATE, 3).score] == scores(summary)
     assert "BAD TERMINATION" not in capfd.readouterr().out
 
 
