@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import rollyard
 from rollyard.agents.config import Workers
+from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
@@ -39,8 +40,12 @@ def sources(algorithm, *overrides):
 
 @pytest.fixture(scope="module")
 def ray():
+    import_rllib()
+    import torch
+
     from rollyard.agents.rllib import runtime
 
+    torch.set_num_threads(1)  # its threads spin, which starves a second test process
     with runtime.running(8):
         yield
 

@@ -1,6 +1,7 @@
 """Playing checkpoints that RLlib and Tune wrote by themselves."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,8 +23,13 @@ MODULE = "tests.support.plain_rllib"
 def trial(request, tmp_path_factory):
     """Its folder, and the return that RLlib's own evaluation found."""
     script = [sys.executable, ROOT / "tests/support/plain_rllib.py", request.param]
+    lean = os.environ | {"OMP_NUM_THREADS": "1", "RLLIB_TEST_NO_TF_IMPORT": "1"}
     done = subprocess.run(
-        [*script, tmp_path_factory.mktemp("tune")], capture_output=True, text=True, timeout=400
+        [*script, tmp_path_factory.mktemp("tune")],
+        env=lean,
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
     assert done.returncode == 0, done.stderr
     score, folder = done.stdout.split()[-2:]
