@@ -7,6 +7,7 @@ from pathlib import Path
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
+from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.model import AdaptationConfig, RunConfig
 from rollyard.tasks.config.placement import Placeable, Resources
@@ -63,6 +64,7 @@ def page() -> str:
                 "agent: inverse also has", InverseConfig, learning=True, less=DreamerConfig
             )
             lines += table("agent: mlsh", MLSHConfig, learning=True)
+            lines += table("agent: rllib", RLlibConfig, learning=True)
         if name == "evaluate":
             lines += table("evaluate.adaptation, for mlsh", AdaptationConfig, learning=False)
         if name == "rollout":

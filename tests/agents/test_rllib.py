@@ -133,9 +133,16 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
         assert second.advance(lambda: False)
 
 
-@pytest.mark.parametrize(("algorithm", "env_runners"), [("APPO", 1), ("IMPALA", 0), ("DQN", 0)])
-def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, env_runners):
-    config = sources(algorithm, f"train.resources.env_runners={env_runners}", "evaluate.every=600")
+@pytest.mark.parametrize(
+    ("algorithm", "resources"),
+    [
+        *((algorithm, "{}") for algorithm in ("APPO", "IMPALA", "DQN")),
+        pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.slow),
+        pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.slow),
+    ],
+)
+def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resources):
+    config = sources(algorithm, f"train.resources={resources}", "evaluate.every=600")
     first = rollyard.run(*config, "steps=600", store=store, name="first")
     longer = rollyard.run(*config, f"steps={first.steps + 300}", store=store, name="first")
     assert longer.steps > first.steps and longer.weights_sha256 != first.weights_sha256
@@ -161,7 +168,7 @@ def test_a_snapshot_acts_without_ray_or_torch(ray, store):
     assert session.run(None, {"observation": np.float32([[0.5, 0.1]])})[0] == [int(action)]
 
 
-@pytest.mark.parametrize("env_runners", [0, 1])
+@pytest.mark.parametrize("env_runners", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_environments_error_ends_the_run_with_its_seed(ray, store, env_runners):
     faulty = [f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise", "prefill.steps=4"]
     with pytest.raises(rollyard.RollyardError, match=r"(?s)with seed \d+.*cannot reach"):
