@@ -39,6 +39,8 @@ class EnvConfig(Section):
     """The observation key (dotted, if nested) that is 1 for each allowed action."""
     parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
     """Step the environments one after another, in threads, or in subprocesses."""
+    python: Annotated[str | None, HOUSEKEEPING] = Field(None, min_length=1)
+    """Another Python, 3.9 or newer with Gymnasium, to run the environment and its wrappers in."""
     metrics: Annotated[dict[str, Reduction], HOUSEKEEPING] = {}
     """`info` keys to report per episode: a list (last value), or key: last|sum|mean|max|min."""
     restore: Annotated[Literal["auto", "replay", "reset"], HOUSEKEEPING] = "auto"

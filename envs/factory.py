@@ -1,24 +1,19 @@
 """From a config to a Gymnasium environment."""
 
-import functools
-import importlib
-import inspect
-import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from rollyard.core.errors import InputError, RollyardError, suggest
-from rollyard.envs import families, variables
+from rollyard.core.errors import InputError
+from rollyard.envs import families, files, variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.control.names import PREFIX as CONTROL
 from rollyard.envs.control.names import control_maker
+from rollyard.envs.portable.recipes import Recipe, find_maker, find_wrappers
+from rollyard.envs.proxy import Proxy
 
 Env: TypeAlias = gym.Env[Any, Any]
 
@@ -28,125 +23,28 @@ class Factory:
     """A config whose names have been looked up. It can be sent to a subprocess."""
 
     config: EnvConfig
-    maker: EnvSpec | Callable[..., Any]
-    wrappers: tuple[Callable[..., Any], ...]
+    recipe: Recipe | None
+    """None with `env.python`, which looks them up for itself."""
 
     @classmethod
     def of(cls, config: EnvConfig) -> Self:
-        wrappers = tuple(_callable(wrapper.id, "env.wrappers") for wrapper in config.wrappers)
-        return cls(config, _maker(config.id), wrappers)
+        if config.python:
+            return cls(config, None)
+        wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
+        return cls(config, Recipe(config.id, _maker(config.id), wrappers))
 
     def build(self, *, render: bool = False) -> Env:
         config = self.config
-        what = f"env.id: cannot build {config.id} from env.kwargs"
+        arguments = variables.resolve(files.relocated(files.arguments(config)))
+        if not self.recipe:
+            return Proxy(config, arguments, render)
         try:
-            env = self._make(variables.resolve(config.kwargs), render)
-            for wrap, wrapper in zip(self.wrappers, config.wrappers, strict=True):
-                what = f"env.wrappers: cannot apply {wrapper.id}"
-                env = _checked(wrap(env, **variables.resolve(wrapper.kwargs)), wrapper.id)
-        except RollyardError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InputError(variables.redact(f"{what}: {_one_line(error)}", config)) from None
-        return env
-
-    def _make(self, kwargs: dict[str, Any], render: bool) -> Env:
-        limit = self.config.time_limit
-        if render and self._takes_render_mode():
-            kwargs["render_mode"] = "rgb_array"
-        if isinstance(self.maker, EnvSpec):
-            if limit:
-                kwargs["max_episode_steps"] = limit
-            return gym.make(self.maker, **{"disable_env_checker": True, **kwargs})
-        env = _checked(self.maker(**kwargs), self.config.id)
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
-
-    def _takes_render_mode(self) -> bool:
-        if isinstance(self.maker, EnvSpec):
-            return True
-        return any(
-            parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD
-            for parameter in inspect.signature(self.maker).parameters.values()
-        )
-
-
-def layers(env: Env) -> Iterator[Env]:
-    """The wrappers, outermost first, and then the environment itself."""
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
-    yield env
+            return self.recipe.build(arguments, config.time_limit, render)
+        except InputError as error:
+            raise InputError(variables.redact(str(error), config)) from None
 
 
 def _maker(name: str) -> EnvSpec | Callable[..., Any]:
-    module, _, registered = name.rpartition(":")
-    if not module and name.startswith(CONTROL) and name not in gym.registry:
+    if ":" not in name and name.startswith(CONTROL) and name not in gym.registry:
         return control_maker(name)
-    if module:
-        imported = _import(module, "env.id")
-        is_id = registered in gym.registry or not registered.replace(".", "_").isidentifier()
-        if hasattr(imported, registered) or not is_id:
-            return _callable(name, "env.id")
-    families.register()
-    try:
-        spec = gym.spec(registered)
-    except gym.error.Error as error:
-        raise InputError(
-            f"env.id: unknown environment {name}. {error} "
-            "For an environment of your own, write module:callable."
-        ) from None
-    if isinstance(spec.entry_point, str):
-        _import(spec.entry_point.partition(":")[0], "env.id")
-    return spec
-
-
-def _callable(name: str, key: str) -> Callable[..., Any]:
-    module_name, _, path = name.partition(":")
-    if not path:
-        raise InputError(f"{key}: write {name} as module:callable, with a colon.")
-    module = _import(module_name, key)
-    try:
-        found: object = functools.reduce(getattr, path.split("."), module)
-    except AttributeError:
-        public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
-        raise InputError(f"{key}: {module_name} has no {path}. {suggest(path, public)}") from None
-    if not callable(found):
-        raise InputError(f"{key}: {name} is not a class or a function.")
-    return found
-
-
-def _import(name: str, key: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except RollyardError:  # a signal, during a slow import
-        raise
-    except (Exception, SystemExit) as error:
-        advice = ""
-        if name.startswith("gymnasium.envs.mujoco"):
-            advice = " Install the mujoco extra: pip install '.[mujoco]' in Rollyard's folder."
-        elif name.endswith(".py") or "/" in name:
-            advice = " Name a module as you would import it: dots, and no .py."
-        raise InputError(f"{key}: cannot import {name}: {_one_line(error)}.{advice}") from None
-
-
-def _checked(env: object, name: str) -> Env:
-    if not isinstance(env, gym.Env):
-        raise InputError(f"{name} must return a gymnasium.Env, but gave {type(env).__name__}.")
-    return env
-
-
-def _one_line(error: BaseException) -> str:
-    """The error, with the last place in the user's own code that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if frame.filename != __file__ and not any(p in frame.filename for p in _LIBRARY_PATHS)
-    ]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-_LIBRARY_PATHS = ("importlib", "/gymnasium/")
+    return find_maker(name, families.register)

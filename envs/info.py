@@ -4,11 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from rollyard.core.errors import EnvError
 from rollyard.core.protocols import State
 from rollyard.envs.config import Reduction
+from rollyard.envs.portable.measures import measured
 
 
 class InfoTally:
@@ -19,16 +17,8 @@ class InfoTally:
     def add(self, info: Mapping[str, Any]) -> None:
         """Count one frame. A key that is absent, None or not finite was not measured in it."""
         for key in self._reductions:
-            if info.get(key) is None:
-                continue
-            try:
-                value = float(np.asarray(info[key]).item())
-            except (TypeError, ValueError):
-                kind = type(info[key]).__name__
-                raise EnvError(
-                    f"env.metrics needs a number in info[{key!r}], not a {kind}"
-                ) from None
-            if math.isfinite(value):
+            value = measured(info, key)
+            if value is not None and math.isfinite(value):
                 old = self._tallies.get(key, {"sum": 0, "count": 0, "max": value, "min": value})
                 self._tallies[key] = {
                     "last": value,

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from rollyard.core.errors import EnvError, InputError, StallError
+from rollyard.envs import interpreter
 from rollyard.envs.factory import Factory
 from rollyard.envs.simulator import Simulator
 
@@ -38,7 +39,8 @@ def open_lanes(
     kinds: dict[str, Callable[[Factory], Lane]] = {
         "none": DirectLane,
         "thread": ThreadLane,
-        "process": ProcessLane,
+        # With `env.python` it has a process already, and a thread is enough to wait for that.
+        "process": ThreadLane if factory.config.python else ProcessLane,
     }
     kind = kinds[factory.config.parallel]
     with contextlib.ExitStack() as stack:
@@ -80,11 +82,18 @@ class ThreadLane:
         self._requests.put((method, arguments))
 
     def receive(self) -> Any:
-        answer = self._answers.get()
+        try:
+            answer = self._answers.get()
+        except StallError:
+            if awaited := interpreter.awaited_by(self._thread):
+                awaited.show_stacks()
+            raise
         self._busy = False
         return _unwrapped(answer)
 
     def close(self) -> None:
+        if self._busy and (awaited := interpreter.awaited_by(self._thread)):
+            awaited.kill()
         self._requests.put(None)
         self._thread.join(0 if self._busy else _CLOSE_SECONDS)
 
@@ -123,8 +132,7 @@ class ProcessLane:
         try:
             answer = self._connection.recv()
         except (EOFError, OSError):
-            status = self._process.wait()
-            how = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+            how = interpreter.ending(self._process.wait())
             raise EnvError(f"The subprocess of {self._name} ended: {how}.") from None
         except StallError:
             self._process.send_signal(signal.SIGUSR1)  # it prints its own stacks

@@ -6,16 +6,17 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import gymnasium as gym
 import numpy as np
 
 from rollyard.core.errors import EnvError, NonFiniteError, RollyardError
 from rollyard.core.protocols import Array, Outcome, State
 from rollyard.envs import variables
-from rollyard.envs.factory import Factory, layers
+from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
+from rollyard.envs.interpreter import RaisedThere
+from rollyard.envs.portable.layers import Layers
+from rollyard.envs.proxy import Proxy
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.states import can_save_state, get_state, set_state
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ class Simulator:
         self._config = factory.config
         self._repeat = factory.config.action_repeat
         self._env = factory.build(render=render)
-        self._by_state = factory.config.restore == "auto" and can_save_state(self._env)
+        self._layers = self._env if isinstance(self._env, Proxy) else Layers(self._env)
+        self._by_state = factory.config.restore == "auto" and self._layers.can_save_state()
         self._task: int | None = None
         self._begin(seed=0)
 
@@ -38,9 +40,7 @@ class Simulator:
         missing: Any = None
         observation = getattr(self._env, "observation_space", missing)
         action = getattr(self._env, "action_space", missing)
-        counts = (getattr(layer, "task_count", None) for layer in layers(self._env))
-        tasks = next((int(n) for n in counts if isinstance(n, int | np.integer) and n > 0), None)
-        return Spaces(observation, action, self._config.action_mask, tasks)
+        return Spaces(observation, action, self._config.action_mask, self._layers.tasks())
 
     def set_task(self, task: int | None) -> None:
         """For the episodes that start from now on. None leaves it to the environment."""
@@ -48,8 +48,7 @@ class Simulator:
 
     def time_limit(self) -> int | None:
         """The frames after which a wrapper is certain to end an episode, if one does."""
-        timers = [layer for layer in layers(self._env) if isinstance(layer, gym.wrappers.TimeLimit)]
-        return min((timer._max_episode_steps for timer in timers), default=None)
+        return self._layers.time_limit()
 
     def reset(self, seed: int) -> Any:
         self._begin(seed)
@@ -109,7 +108,7 @@ class Simulator:
             "frames": self._frames,
             "reward": self._reward,
             "info": self._info.state() if self._info else {},
-            "env": self._guarded(lambda: get_state(self._env)) if self._by_state else None,
+            "env": self._guarded(self._layers.get_state) if self._by_state else None,
         }
 
     def restore(self, saved: State) -> bool:
@@ -117,7 +116,7 @@ class Simulator:
         if not self._by_state or saved["env"] is None:
             return False
         self.reset(saved["seed"])
-        self._guarded(lambda: set_state(self._env, saved["env"]))
+        self._guarded(lambda: self._layers.set_state(saved["env"]))
         self._frames, self._reward = saved["frames"], saved["reward"]
         if self._info:
             self._info.load(saved["info"])
@@ -140,9 +139,12 @@ class Simulator:
             raise self._explained(error) from None
 
     def _explained(self, error: BaseException) -> RollyardError:
-        if isinstance(error, EnvError | NonFiniteError):
-            return type(error)(f"In {self.where()}: {error}.")
-        if isinstance(error, RollyardError):
+        if isinstance(error, RaisedThere):
+            trace = error.trace
+        elif isinstance(error, EnvError | NonFiniteError):
+            return type(error)(f"In {self.where()}: {str(error).removesuffix('.')}.")
+        elif isinstance(error, RollyardError):
             return error
-        trace = variables.redact("".join(traceback.format_exception(error)), self._config)
+        else:
+            trace = variables.redact("".join(traceback.format_exception(error)), self._config)
         return EnvError(f"The environment raised in {self.where()}:\n{trace.rstrip()}")

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium import spaces as gs
 
 from rollyard.core.errors import EnvError, InputError, suggest
-from rollyard.core.protocols import Array, Arrays
+from rollyard.core.protocols import Arrays
 from rollyard.envs.actions import Choices, Continuous, actions_of
 from rollyard.envs.observations import Leaf
+from rollyard.envs.portable.descriptions import LEAVES, describe
 
 Space: TypeAlias = gs.Space[Any]
-_LEAVES = (gs.Box, gs.Discrete, gs.MultiDiscrete, gs.MultiBinary)
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
 
 
@@ -29,7 +29,7 @@ class Spaces:
     """How many there are, if the environment is a family of tasks."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.action, _LEAVES) or 0 in (self.action.shape or ()):
+        if not isinstance(self.action, LEAVES) or 0 in (self.action.shape or ()):
             raise InputError(
                 f"The action space {self.action} is not supported. "
                 f"Add a wrapper (env.wrappers) that presents it as a {_LEAF_NAMES}."
@@ -58,15 +58,15 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "observation": _describe(self.observation),
-            "action": _describe(self.action),
+            "observation": describe(self.observation),
+            "action": describe(self.action),
             "action_mask": self.action_mask,
             **({"tasks": self.tasks} if self.tasks else {}),
         }
 
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> Self:
-        observation, action = _rebuild(stored["observation"]), _rebuild(stored["action"])
+        observation, action = rebuild(stored["observation"]), rebuild(stored["action"])
         return cls(observation, action, stored["action_mask"], stored.get("tasks"))
 
     def require_same(self, other: Self, whose: str) -> None:
@@ -114,7 +114,7 @@ def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         children = space.spaces.items() if isinstance(space, gs.Dict) else enumerate(space.spaces)
         for key, child in children:
             yield from _leaves(child, (*path, key))
-    elif isinstance(space, _LEAVES):
+    elif isinstance(space, LEAVES):
         yield Leaf(path, space)
     else:
         where = f" at {'.'.join(map(str, path))}" if path else ""
@@ -124,36 +124,12 @@ def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         )
 
 
-def _describe(space: Space) -> dict[str, Any]:
-    if isinstance(space, gs.Dict):  # pairs, because the order of the keys matters
-        return {"kind": "Dict", "spaces": [[k, _describe(v)] for k, v in space.spaces.items()]}
-    if isinstance(space, gs.Tuple):
-        return {"kind": "Tuple", "spaces": [_describe(child) for child in space.spaces]}
-    shared = {"shape": [int(n) for n in space.shape or ()], "dtype": str(space.dtype)}
-    if isinstance(space, gs.Box):
-        return {"kind": "Box", "low": _bound(space.low), "high": _bound(space.high), **shared}
-    if isinstance(space, gs.Discrete):
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **shared}
-    if isinstance(space, gs.MultiDiscrete):
-        sizes = {"n": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"kind": "MultiDiscrete", **sizes, **shared}
-    assert isinstance(space, gs.MultiBinary)
-    return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist(), **shared}
-
-
-def _bound(bound: Array) -> list[Any]:
-    """Flat; one entry if all are equal; infinities as text, since JSON has none."""
-    flat = bound.ravel()
-    values = flat[:1] if np.all(flat == flat[:1]) else flat
-    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
-
-
-def _rebuild(stored: dict[str, Any]) -> Space:
+def rebuild(stored: dict[str, Any]) -> Space:
     match stored["kind"]:
         case "Dict":
-            return gs.Dict([(key, _rebuild(child)) for key, child in stored["spaces"]])
+            return gs.Dict([(key, rebuild(child)) for key, child in stored["spaces"]])
         case "Tuple":
-            return gs.Tuple(map(_rebuild, stored["spaces"]))
+            return gs.Tuple(map(rebuild, stored["spaces"]))
         case "Box":
             dtype, shape = stored["dtype"], tuple(stored["shape"])
             low, high = (np.resize(np.array(stored[k], dtype), shape) for k in ("low", "high"))
@@ -164,5 +140,10 @@ def _rebuild(stored: dict[str, Any]) -> Space:
             return discrete
         case "MultiDiscrete":
             return gs.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+        case "Other":  # only so that `Spaces` can refuse it by name
+            other: Space = type(
+                stored["name"], (gs.Space,), {"__repr__": lambda _: stored["text"]}
+            )()
+            return other
         case _:
             return gs.MultiBinary(stored["n"])

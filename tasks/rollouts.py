@@ -17,6 +17,7 @@ from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import File, Stored, commit, write_files
 from rollyard.tasks.seat import Seat
+from rollyard.tasks.tables import StepTable, episode_table
 from rollyard.tasks.video import Camera, Scene
 
 
@@ -44,6 +45,7 @@ def roll_out(
     filmed: list[Scene] = []
     files: dict[str, File] = {}
     played: list[Episode] = []
+    table = StepTable(seat.spaces) if choice.csv else None
     total = 0
     with (
         contextlib.closing(Camera(arena.factory)) if videos else contextlib.nullcontext() as camera
@@ -51,6 +53,9 @@ def roll_out(
         for episode in players.play_for(planned, frames) if frames else players.play(planned):
             name, steps = f"episode-{len(played):05d}.npz", episode.pop("steps")
             files |= write_files(folder, {name: _npz(steps)}, below)
+            for part in table.add(len(played), steps) if table else ():
+                files |= write_files(folder, part, below)
+                seat.beat()
             if len(filmed) < videos:
                 filmed.append(Scene.of(episode["outcome"], steps))
             played.append(episode)
@@ -64,12 +69,16 @@ def roll_out(
 
     if played[-1]["capped"] and played[-1]["outcome"]["frames"] < arena.max_frames:
         played.pop()  # cut short by `frames`: its steps are kept, but it has no return
+    score = arena.scored(played)
+    if table:
+        summary = episode_table(score, list(arena.factory.config.metrics))
+        files |= write_files(folder, {"episodes.csv": summary, **table.take()}, below)
     rollout = Rollout(
         files=files,
         snapshot=snapshot.folder.name,
         weights_sha256=snapshot.manifest.files[WEIGHTS].sha256,
         frames=total,
-        score=arena.scored(played),
+        score=score,
     )
     return commit(folder, rollout)
 

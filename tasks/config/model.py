@@ -36,6 +36,8 @@ class PrefillConfig(Placeable):
 class TrainConfig(Placeable):
     checkpoint_seconds: PositiveFloat = 60
     """Seconds of training between checkpoints: the most that a kill can cost."""
+    checkpoint_episodes: PositiveInt | None = None
+    """If set, also checkpoint whenever the training episodes reach or pass a multiple of this."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
 

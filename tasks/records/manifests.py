@@ -104,7 +104,7 @@ class Snapshot(Manifest):
 
 
 class Rollout(Manifest):
-    """An `episode-N.npz` for each episode, and some `video-N.mp4`."""
+    """An `episode-N.npz` for each episode, some `video-N.mp4`, and perhaps CSV tables."""
 
     snapshot: str
     weights_sha256: str

@@ -1,5 +1,6 @@
 """From a command to a plan. Every cheap check happens here."""
 
+import contextlib
 from dataclasses import dataclass
 
 from rollyard.envs.spaces import Spaces
@@ -15,6 +16,7 @@ from rollyard.tasks.runs.names import Names, check_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
 from rollyard.tasks.runs.trial import Trial, fitting_spaces, try_out
+from rollyard.tasks.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ def plan(
     """Raises InputError for whatever would stop the run and can be known now."""
     if name is not None:
         check_name(name)
-    code = fingerprint(config)
+    watchdog = Watchdog(config.stall_seconds, "Starting env.python")
+    with (
+        watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()
+    ):
+        code = fingerprint(config)
     names = Names(store)
     existing = names.newest(name) if name else _same_config(names, config, fresh)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pathspec
 
 from rollyard.core.errors import InputError
-from rollyard.envs.fingerprint import is_installed
+from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.record import File, sha256
 
@@ -50,12 +50,15 @@ def names(bundle: bytes) -> list[str]:
     return zipfile.ZipFile(io.BytesIO(bundle)).namelist()
 
 
-def import_paths() -> list[str]:
-    """The working directory, and the folders in it that Python imports from, such as `src`."""
-    root = Path.cwd()
-    paths = [root, *(Path(entry).resolve() for entry in sys.path if Path(entry).is_dir())]
-    inside = [path for path in paths if path.is_relative_to(root) and not is_installed(path)]
-    return list(dict.fromkeys(str(path.relative_to(root)) for path in inside))
+def extended(bundle: bytes | None, files: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO(bundle or b"")
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.comment = archive.comment or json.dumps({"import_paths": []}).encode()
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
 
 
 def save(bundle: bytes, folder: Store, below: str) -> File:

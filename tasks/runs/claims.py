@@ -1,11 +1,15 @@
 """Becoming a run's parent."""
 
+import logging
+
 from rollyard.core.errors import Revoked
 from rollyard.tasks.records.log import Attempt, Entry, Order, Round, new_id
-from rollyard.tasks.runs import bundles, provenance, resumption
+from rollyard.tasks.runs import bundles, inputs, provenance, resumption
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.creation import create
 from rollyard.tasks.runs.shipping import Ticket
+
+logger = logging.getLogger(__name__)
 
 
 def claim(
@@ -19,6 +23,12 @@ def claim(
     if plan.trial:
         create(run, plan.config, plan.trial, plan.code, plan.source)
     attempt = Attempt.new().but(ending="It has handed the run over." if queued else None)
+    contents, kept = inputs.readable(resumption.current_inputs(run))
+    inputs.store(contents, run.folder)
+    for path, reason in kept.items():
+        logger.info("%s is not stored with the run's inputs: %s.", path, reason)
+    if plan.placements or queued:
+        bundle = inputs.sent_with(bundle, plan.config, contents)
     sent = bundles.save(bundle, run.folder, "code") if bundle else None
     orders = [Order(id=new_id(), pool=p.pool, steps=p.steps) for p in plan.placements]
 

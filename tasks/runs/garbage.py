@@ -31,6 +31,7 @@ _DISPOSABLE = re.compile(
     rf"|(snapshots/{_TAG})/\w+\.safetensors"
     rf"|(evaluations/{_TAG})/{_ATTEMPT}/\w+\.safetensors"
     rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episode-\d+\.npz|video-\d+\.mp4)"
+    rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episodes|steps(?:-\d+)?)\.csv"
     rf"|(replay/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|json)"
     rf"|(code)/[0-9a-f]{{64}}\.zip"
     rf"|(pulses)/{_ATTEMPT}\.json"

@@ -2,15 +2,14 @@
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from rollyard.core.errors import DamagedError, InputError
-from rollyard.envs.fingerprint import checksum
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.log import Entry, Extension
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
+from rollyard.tasks.runs.inputs import current
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_chang
 
 
 def current_inputs(run: Run) -> dict[str, str]:
-    return {path: checksum(Path(path)) for path in run.state.inputs}
+    return current(run.state.inputs)
 
 
 def has_nothing_to_do(run: Run, resumed: Entry) -> bool:

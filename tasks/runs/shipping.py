@@ -8,12 +8,14 @@ from typing_extensions import TypedDict
 
 from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import code_fingerprint, named_paths
+from rollyard.envs.files import is_outside, named_paths
+from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.records.record import read_file
-from rollyard.tasks.runs import bundles, provenance, resumption
+from rollyard.tasks.runs import bundles, inputs, provenance, resumption
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -47,8 +49,21 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
             "env.id: a pool cannot import an environment from the script or notebook that starts "
             "the run. Move it to a module of its own."
         )
-    modules = [Path(root, name) for root in bundles.import_paths() for name in code]
-    arguments = named_paths(config.env) + named_paths(config.evaluation_env)
+    for python in filter(None, [config.env.python, config.evaluation_env.python]):
+        if "/" in python and not python.startswith(("/", "~", "${")):
+            raise InputError(
+                f"env.python: {python} is relative, and jobs work in a copy of this folder. Give "
+                "an absolute path that the pools have too, or ${env:NAME}."
+            )
+    modules = [Path(root, name) for root in import_paths() for name in code]
+    texts = named_paths(config.env) + named_paths(config.evaluation_env)
+    above = [text for text in texts if text.startswith("..") and is_outside(text)]
+    for text, reason in inputs.readable(inputs.current(above))[1].items():
+        raise InputError(
+            f"The environment needs {text}, which would not reach the pools: {reason}. "
+            "Name it by an absolute path that the pools have too."
+        )
+    arguments = [Path(text) for text in texts if not is_outside(text)]
     arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
     needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
     if not needed:
@@ -89,15 +104,15 @@ def require_release(wanted: str | None) -> None:
 
 
 def require_same_environment(run: Run, prefills: bool) -> list[str]:
-    """What did not travel, such as an installed package or an absolute path, may differ here.
+    """What did not travel, such as an installed package or a mounted file, may differ here.
 
     Between the first episode and the first checkpoint, a file may also differ because the
     environment writes it. Such files are returned, as reasons to doubt that the run is exact.
     """
-    state, inputs = run.state, resumption.current_inputs(run)
-    names = resumption.differing(state.code | state.inputs, fingerprint(run.config) | inputs)
+    state, found = run.state, resumption.current_inputs(run)
+    names = resumption.differing(state.code | state.inputs, fingerprint(run.config) | found)
     is_first = prefills and not (run.folder / "prefill").names()
-    doubtful = [] if state.checkpoints or is_first else [name for name in names if inputs.get(name)]
+    doubtful = [] if state.checkpoints or is_first else [name for name in names if found.get(name)]
     if refused := [name for name in names if name not in doubtful]:
         raise InputError(
             f"These are missing on this pool, or are not as where the run was started: "

@@ -10,7 +10,6 @@ from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import named_files
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask, ask_each, observe
@@ -18,6 +17,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.imports import episode_files, read_episodes
 from rollyard.tasks.records import trees
+from rollyard.tasks.runs import inputs
 from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def try_out(config: RunConfig) -> Trial:
 
     They take turns, as in training, so that a generator which they share shows too.
     """
-    before = _named_files(config)
+    before = inputs.named(config)
     spaces = fitting_spaces(config)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
@@ -67,11 +67,7 @@ def try_out(config: RunConfig) -> Trial:
         repeatable = trees.pack(first["steps"]) == trees.pack(second["steps"])
         _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
-    return Trial(spaces, repeatable, dict(sorted(before.items() & _named_files(config).items())))
-
-
-def _named_files(config: RunConfig) -> dict[str, str]:
-    return named_files(config.env) | named_files(config.evaluation_env)
+    return Trial(spaces, repeatable, dict(sorted(before.items() & inputs.named(config).items())))
 
 
 def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:

@@ -1,13 +1,15 @@
 """Reading all that a run has committed, and comparing it with its checksums."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.records import manifests, replays
-from rollyard.tasks.records.record import Manifest, Stored, find, load, read_file
+from rollyard.tasks.records.record import File, Manifest, Stored, find, load, read_file
+from rollyard.tasks.runs import inputs
 from rollyard.tasks.runs.run import Run
 
 _FOLDERS: dict[str, type[Manifest]] = {
@@ -55,6 +57,10 @@ def verify(run: Run) -> Findings:
         for name in (run.folder / folder).names():
             with findings.checking():
                 findings.check_files(find(run.folder / folder / name, kind))
+    for file in (copies := run.folder / inputs.FOLDER).files():
+        if found := re.fullmatch(r"([0-9a-f]{64})/[^.].*", file.key):
+            with findings.checking():
+                read_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:
         if head.bundle:
             with findings.checking():

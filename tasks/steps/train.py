@@ -3,6 +3,7 @@
 import math
 import time
 
+from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import report
 from rollyard.tasks.records.manifests import Checkpoint
@@ -24,8 +25,7 @@ def train(job: Job, after: Ref) -> Ref:
 def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
     config, collector = job.config, training.collector
     end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
-    most_episodes = config.stop.episodes or math.inf
-    collector.goal = (end, most_episodes)
+    episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
 
     def pause() -> bool:
@@ -34,10 +34,11 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
             return True
         # At least one step between checkpoints, however short their interval.
         return collector.step > saved_step and (
-            collector.step >= end or collector.episodes >= most_episodes or time.monotonic() > until
+            collector.step >= end or collector.episodes >= episodes_due or time.monotonic() > until
         )
 
     while True:
+        collector.goal = (end, episodes_due)
         due = saved_seconds + config.train.checkpoint_seconds
         until = time.monotonic() + min(_REPORT_SECONDS, due - training.seconds)
         training.advance(pause)
@@ -46,8 +47,17 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
         if collector.step > saved_step:
             if collector.step >= end or limit:
                 return training.save(ends_round=True)
-            if training.seconds >= due or job.must_stop():
+            if training.seconds >= due or collector.episodes >= episodes_due or job.must_stop():
                 training.save(ends_round=False)
                 saved_step, saved_seconds = collector.step, training.seconds
+                episodes_due = _episodes_due(config, collector.episodes)
         if collector.step == saved_step:  # a signal is obeyed only when nothing is unsaved
             job.tick()
+
+
+def _episodes_due(config: RunConfig, saved: int) -> float:
+    """The count of episodes that calls for the next checkpoint."""
+    every = config.train.checkpoint_episodes
+    return min(
+        (saved // every + 1) * every if every else math.inf, config.stop.episodes or math.inf
+    )

@@ -1,0 +1,112 @@
+"""A rollout as CSV: a row for each episode, and a row for each step."""
+
+import csv
+import io
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollyard.agents.features import Features
+from rollyard.core.protocols import Arrays
+from rollyard.envs.observations import Leaf
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.records.scores import Score
+
+logger = logging.getLogger(__name__)
+MOST_COLUMNS = 10_000
+"""For actions and observations together. A spreadsheet has 16,384."""
+PART_BYTES = 64 * 2**20
+_FIRST = ("reward", "terminated", "truncated")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def episode_table(score: Score, metrics: Sequence[str]) -> bytes:
+    """A metric's cell is empty where the episode never reported it."""
+    own = ["episode", "seed", "return", "length", "mean_reward"]
+    lines = [_header([*own, *(f"info.{name}" if name in own else name for name in metrics)])]
+    episodes = zip(score.seeds, score.returns, score.lengths, strict=True)
+    for index, (seed, total, length) in enumerate(episodes):
+        measured = (
+            score.metrics[name][index] if name in score.metrics else None for name in metrics
+        )
+        lines.append(_line([index, seed, total, length, total / length, *measured]))
+    return b"".join(lines)
+
+
+class StepTable:
+    """A row holds the observation that was acted on, the action, and what came of that.
+
+    A store takes whole files, so a table that outgrows `part_bytes` goes on in another.
+    """
+
+    def __init__(self, spaces: Spaces, part_bytes: int = PART_BYTES) -> None:
+        self._shapes = _shapes(spaces)
+        self._leaves = {leaf.name for leaf in spaces.leaves}
+        self._part_bytes = part_bytes
+        self._part, self._parts = io.BytesIO(), 0
+
+    def add(self, episode: int, steps: Arrays) -> Iterator[dict[str, bytes]]:
+        """Yields each part that gets full, by its name."""
+        length = len(steps["reward"])
+        notes = [name for name in steps if name not in (*_FIRST, "action", *self._leaves)]
+        shapes = {name: steps[name].shape[1:] for name in (*_FIRST, *notes)} | self._shapes
+        columns = [
+            steps[name] if steps[name].ndim else np.full(length, steps[name]) for name in shapes
+        ]
+        columns = [c.astype(np.uint8) if c.dtype == bool else c for c in columns]
+        for step in range(length):
+            cells = [cell for column in columns for cell in column[step].ravel().tolist()]
+            line = _line([episode, step, *cells])
+            if self._part.tell() and self._part.tell() + len(line) > self._part_bytes:
+                yield self.take()
+            if not self._part.tell():
+                self._part.write(_header(["episode", "step", *_column_names(shapes)]))
+            self._part.write(line)
+
+    def take(self) -> dict[str, bytes]:
+        """The part that is being written."""
+        name = f"steps-{self._parts:05d}.csv" if self._parts else "steps.csv"
+        full, self._part, self._parts = self._part, io.BytesIO(), self._parts + 1
+        return {name: full.getvalue()}
+
+
+def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
+    """Of the arrays that get columns: no images, and the smallest of the rest while they fit."""
+    shapes = {"action": tuple(spaces.action.shape or ())}
+    shapes |= {leaf.name: leaf.shape for leaf in spaces.leaves}
+    left_out = [leaf.name for leaf in spaces.leaves if _is_huge_or_image(leaf, spaces)]
+    room = MOST_COLUMNS
+    for size, name in sorted((math.prod(shapes[n]), n) for n in shapes if n not in left_out):
+        room -= size
+        left_out += [name] if room < 0 else []
+    if left_out:
+        logger.warning(
+            "steps.csv takes no images and at most %s columns, so only the .npz files hold %s.",
+            *(f"{MOST_COLUMNS:,}", ", ".join(left_out)),
+        )
+    return {name: shape for name, shape in shapes.items() if name not in left_out}
+
+
+def _is_huge_or_image(leaf: Leaf, spaces: Spaces) -> bool:
+    if math.prod(leaf.shape) > MOST_COLUMNS:
+        return True
+    return not leaf.categories and bool(Features(Spaces(leaf.space, spaces.action)).images)
+
+
+def _column_names(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
+    for name, shape in shapes.items():
+        yield from (name + "".join(f"[{i}]" for i in index) for index in np.ndindex(shape))
+
+
+def _header(names: Iterable[str]) -> bytes:
+    """Only headers hold the user's text. A quote keeps a spreadsheet from running it."""
+    return _line([f"'{name}" if name.startswith(_FORMULA) else name for name in names])
+
+
+def _line(cells: Sequence[Any]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().encode()

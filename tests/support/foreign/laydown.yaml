@@ -1,0 +1,1 @@
+hosts: [web, mail, database, backup]

@@ -1,0 +1,2 @@
+breakage: 0.2
+length: 12
