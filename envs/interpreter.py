@@ -124,7 +124,7 @@ class Interpreter:
 
 def executable(config: EnvConfig) -> str:
     """Links are not followed: a virtual environment is known by the path of its link."""
-    path = os.path.expanduser(variables.resolve(config.python))  # noqa: PTH111 (keeps a "./")
+    path: str = os.path.expanduser(variables.resolve(config.python))  # noqa: PTH111 (keeps a "./")
     if found := shutil.which(path):
         return found
     if shutil.which(os.path.join(path, "bin/python")):  # noqa: PTH118

@@ -26,6 +26,7 @@ def dumps(message: Any, convert: Callable[[Any], Any]) -> bytes:
             return type(value).__name__, [plain(item) for item in value]
         if isinstance(value, str):
             return str.__str__(value)
+        base: Any
         for base in (int, float, bytes):
             if isinstance(value, base):
                 return base(value)

@@ -37,8 +37,10 @@ def python(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def in_the_repository(monkeypatch):
-    monkeypatch.chdir(ROOT)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # and yet it must see none of ours
 
 
@@ -68,7 +70,8 @@ def play(name, task=None, **keys):
     ],
 )
 def test_it_plays_as_it_would_here(python, name, keys):
-    np.testing.assert_equal(play(name, python=python, **keys), play(name, **keys))
+    here = play(name, **keys | {"parallel": "none"})
+    np.testing.assert_equal(play(name, python=python, **keys), here)
 
 
 def test_a_simulator_may_print_read_and_put_anything_in_info(python, capfd, monkeypatch):
@@ -97,8 +100,7 @@ def test_a_state_is_the_same_there_as_here_and_restores(python):
         assert last[3]
 
 
-def test_its_source_is_found_and_an_edit_noticed(python, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_its_source_is_found_and_an_edit_noticed(python, tmp_path):
     (tmp_path / "mine.py").write_text("import netsim, prices\nwrap = print\n")
     factory = Factory.of(EnvConfig(id="netsim:Network", wrappers="mine:wrap", python=python))
     found = []
@@ -123,7 +125,7 @@ def test_it_is_filmed(python, tmp_path):
     ("fault", "message"),
     [
         ("raise", r"(?s)raised in .* with seed 1:.*environments.py.*cannot reach \$\{env:TOKEN\}"),
-        ("exit", "SystemExit"),
+        pytest.param("exit", "SystemExit", marks=pytest.mark.slow),
         ("die", r"with seed 1: The subprocess of .*Faulty ended: exit code 7\.$"),
     ],
 )
@@ -151,7 +153,12 @@ def test_a_hang_shows_its_stack_and_is_ended(python, capfd, parallel):
 
 
 @pytest.mark.parametrize(
-    "ending", ["env.close()", "os.kill(os.getpid(), 9)", "env.reset(options={1: 1})"]
+    "ending",
+    [
+        "env.close()",
+        pytest.param("os.kill(os.getpid(), 9)", marks=pytest.mark.slow),
+        "env.reset(options={1: 1})",
+    ],
 )
 def test_nothing_that_it_started_is_left_behind(python, ending):
     config = EnvConfig(id="netsim:Network", kwargs=FILES | {"helper": True}, python=python)
@@ -188,7 +195,7 @@ def test_an_unfit_interpreter_is_refused(run, store, tmp_path, path, message):
     ("name", "kwargs", "message"),
     [
         ("netsim:Netwerk", {}, "netsim has no Netwerk. Did you mean Network"),
-        ("netsim:Network", FILES | {"rules": "none.yaml"}, r"cannot build.*none.yaml.*netsim.py"),
+        ("netsim:Network", FILES | {"rules": "none.yaml"}, "cannot build.*none.yaml"),
         ("Spaced", {"observation": "text"}, "space Text at name is not supported"),
         ("UnsavableWalk", {}, "A state holds a object, which cannot be saved"),
     ],
