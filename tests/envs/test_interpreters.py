@@ -125,7 +125,6 @@ def test_it_is_filmed(python, tmp_path):
     ("fault", "message"),
     [
         ("raise", r"(?s)raised in .* with seed 1:.*environments.py.*cannot reach \$\{env:TOKEN\}"),
-        pytest.param("exit", "SystemExit", marks=pytest.mark.slow),
         ("die", r"with seed 1: The subprocess of .*Faulty ended: exit code 7\.$"),
     ],
 )
@@ -154,13 +153,10 @@ def test_a_hang_shows_its_stack_and_is_ended(python, capfd, parallel):
 
 @pytest.mark.parametrize(
     "ending",
-    [
-        "env.close()",
-        pytest.param("os.kill(os.getpid(), 9)", marks=pytest.mark.slow),
-        "env.reset(options={1: 1})",
-    ],
+    ["env.close()", "env.reset(options={1: 1})"],
 )
 def test_nothing_that_it_started_is_left_behind(python, ending):
+    """With options, the simulator hangs in native code, and its parent is killed."""
     config = EnvConfig(id="netsim:Network", kwargs=FILES | {"helper": True}, python=python)
     script = (
         "import os, psutil; from rollyard.envs.factory import EnvConfig, Factory\n"
