@@ -20,30 +20,30 @@ class Continuous:
 
     def __init__(self, space: gs.Box) -> None:
         self._space = space
-        self._low = low = space.low.ravel().astype(np.float64)
-        self._high = high = space.high.ravel().astype(np.float64)
-        self._whole = np.dtype(space.dtype).kind != "f"
+        self.low = low = space.low.ravel().astype(np.float64)
+        self.high = high = space.high.ravel().astype(np.float64)
+        self.whole = np.dtype(space.dtype).kind != "f"
         self.size = low.size
 
         has_low, has_high = np.abs(low) < _NO_REAL_BOUND, np.abs(high) < _NO_REAL_BOUND
         self.bounded: Array = has_low & has_high
         start = np.where(has_low, low, np.where(has_high, high - 2, -1))
         end = np.where(has_high, high, start + 2)
-        self._centre = (start + end) / 2
+        self.centre = (start + end) / 2
         # Whole numbers are rounded, so the outermost need half a unit more for a fair share.
-        self._radius = (end - start) / 2 + (0.5 if self._whole else 0)
+        self.radius = (end - start) / 2 + (0.5 if self.whole else 0)
 
     def to_env(self, actions: Array) -> Array:
         """`[batch, size]` to `[batch, *space.shape]`, always within the bounds."""
-        scaled = self._centre + self._radius * actions
-        if self._whole:
+        scaled = self.centre + self.radius * actions
+        if self.whole:
             scaled = np.rint(scaled)
-        clipped: Array = np.minimum(np.maximum(scaled, self._low), self._high)
+        clipped: Array = np.minimum(np.maximum(scaled, self.low), self.high)
         return clipped.astype(self._space.dtype).reshape(len(actions), *self._space.shape)
 
     def from_env(self, actions: Array) -> Array:
-        shifted = actions.reshape(len(actions), -1) - self._centre
-        scaled: Array = shifted / np.where(self._radius > 0, self._radius, 1)
+        shifted = actions.reshape(len(actions), -1) - self.centre
+        scaled: Array = shifted / np.where(self.radius > 0, self.radius, 1)
         return scaled.astype(np.float32)
 
 
@@ -56,7 +56,7 @@ class Choices:
         categories = categories_of(space)
         self._binary = categories is None
         parts = int(np.prod(self._shape))
-        self._start, sizes = categories or (np.zeros(parts, np.int64), np.full(parts, 2))
+        self.start, sizes = categories or (np.zeros(parts, np.int64), np.full(parts, 2))
         self.options: Array = np.arange(sizes.max()) < sizes[:, None]
         """`[part, option]`: which options exist. Parts are padded to the longest."""
         self.mask_size = parts if self._binary else int(sizes.sum())
@@ -73,11 +73,11 @@ class Choices:
 
     def to_env(self, actions: Array) -> Array:
         """`[batch, part]` to `[batch, *space.shape]`."""
-        shifted: Array = actions + self._start
+        shifted: Array = actions + self.start
         return shifted.astype(self._space.dtype).reshape(len(actions), *self._shape)
 
     def from_env(self, actions: Array) -> Array:
-        indices: Array = actions.reshape(len(actions), -1).astype(np.int64) - self._start
+        indices: Array = actions.reshape(len(actions), -1).astype(np.int64) - self.start
         return indices
 
 

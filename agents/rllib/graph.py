@@ -30,7 +30,7 @@ class Graph(torch.nn.Module):  # type: ignore[misc]
         if isinstance(actions, Continuous):
             action = self._scaled(actions, self._drawn(out[Columns.ACTION_DIST_INPUTS], noise))
         elif Columns.ACTIONS in out:  # DQN chooses by itself
-            action = out[Columns.ACTIONS][:, None] + torch.tensor(actions._start)
+            action = out[Columns.ACTIONS][:, None] + torch.tensor(actions.start)
         else:
             action = _chosen(actions, out[Columns.ACTION_DIST_INPUTS] + noise)
         dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
@@ -55,9 +55,9 @@ class Graph(torch.nn.Module):  # type: ignore[misc]
         return torch.where(noise == 0, mean, drawn.tanh()) if is_squashed else drawn
 
     def _scaled(self, actions: Continuous, action: Tensor) -> Tensor:
-        scaled = torch.tensor(actions._centre) + torch.tensor(actions._radius) * action.double()
-        scaled = scaled.round() if actions._whole else scaled
-        return scaled.maximum(torch.tensor(actions._low)).minimum(torch.tensor(actions._high))
+        scaled = torch.tensor(actions.centre) + torch.tensor(actions.radius) * action.double()
+        scaled = scaled.round() if actions.whole else scaled
+        return scaled.maximum(torch.tensor(actions.low)).minimum(torch.tensor(actions.high))
 
 
 def _flat(leaf: Leaf, batch: Tensor) -> Tensor:
@@ -72,4 +72,4 @@ def _flat(leaf: Leaf, batch: Tensor) -> Tensor:
 
 def _chosen(actions: Choices, scores: Tensor) -> Tensor:
     parts = scores.split(actions.options.sum(axis=1).tolist(), dim=1)
-    return torch.stack([part.argmax(dim=1) for part in parts], dim=1) + torch.tensor(actions._start)
+    return torch.stack([part.argmax(dim=1) for part in parts], dim=1) + torch.tensor(actions.start)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from rollyard.core.errors import InputError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
@@ -47,7 +48,13 @@ class Plan:
 
     def require_launcher(self) -> None:
         """For the ranks that would start on this machine."""
-        require_launcher(self.config.rank_keys(STEPS, pooled=False))
+        keys = self.config.rank_keys(STEPS, pooled=False)
+        require_launcher(keys)
+        if keys and any(name.startswith("__main__:") for name in self.code):
+            raise InputError(
+                f"{keys[0]}: ranks cannot import an environment from the script or notebook that "
+                "starts the run. Move it to a module of its own."
+            )
 
     def reopened(self) -> Run:
         """The run as it is now, in a store that waits out an outage."""
