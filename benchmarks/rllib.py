@@ -29,6 +29,7 @@ def learning(preset: str) -> None:
             [*longer, "train.checkpoint_seconds=2"], stderr=subprocess.DEVNULL
         ) as run:
             while training_rows(store)[-1]["step"] < first["steps"] + config.round_steps / 2:
+                assert run.poll() is None, "The extended run ended by itself."
                 time.sleep(0.5)
             run.kill()
         killed = training_rows(store)[-1]["step"]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
 
 from rollyard.agents.rllib import filters, runtime, states
@@ -43,7 +44,7 @@ class RLlibTrainer:
         except RuntimeError as error:  # in which RLlib wraps whatever ends an environment's step
             raise error.__cause__ if isinstance(error.__cause__, RollyardError) else error from None
         self._iterations += 1
-        endings = result.get(ENV_RUNNER_RESULTS, {}).get(ENDINGS, [])
+        endings = force_list(result.get(ENV_RUNNER_RESULTS, {}).get(ENDINGS))  # one comes bare
         if faults := [ending for ending in endings if isinstance(ending, Exception)]:
             raise faults[0]
         self._runners.add(states.steps_of(self.algorithm) - before, endings)

@@ -5,7 +5,10 @@ agent:
   algorithm: PPO
   normalize_observations: true
   settings:
-    lr: 3e-4
+    lr: 1e-3
+    clip_param: 0.2
+    use_kl_loss: false
+    grad_clip: 0.5
     train_batch_size_per_learner: 2048
     minibatch_size: 256
     num_epochs: 10

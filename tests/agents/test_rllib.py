@@ -156,6 +156,12 @@ def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resour
     assert seen > warm.steps + 400
 
 
+def test_every_episode_is_counted_once_however_few_end_in_an_iteration(ray, store):
+    env = "env={count: 1, time_limit: 140, kwargs: {length: null}}"
+    summary = rollyard.run(*sources("PPO"), env, "steps=600", store=store)
+    assert [row["run/episodes"] for row in curve(summary.uri)] == [0, 1, 2, 2, 3]
+
+
 def test_a_snapshot_acts_without_ray_or_torch(ray, store):
     summary = rollyard.run(*sources("PPO"), "steps=300", store=store)
     code = (
