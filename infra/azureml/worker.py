@@ -1,1 +1,114 @@
-"""The worker type `azureml`."""
+"""The worker type `azureml`. Each flow run is a command job, whose nodes form a Ray cluster."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import httpx
+from prefect import states
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.exceptions import InfrastructureNotFound, ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.workers.base import BaseWorker, BaseWorkerResult
+
+from rollyard.core.errors import InputError, RollyardError
+from rollyard.infra.azureml.jobs import DELETED, CommandJob
+from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
+from rollyard.infra.azureml.watch import Watch
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskStatus
+
+
+class AzureMLResult(BaseWorkerResult):
+    pass
+
+
+class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureMLResult]):
+    type = "azureml"
+    job_configuration = AzureMLJobConfiguration
+    job_configuration_variables = AzureMLVariables
+
+    _description = "Run Rollyard's steps as AzureML jobs, on a Ray cluster of their own."
+    _display_name = "AzureML"
+
+    async def run(
+        self,
+        flow_run: FlowRun,
+        configuration: AzureMLJobConfiguration,
+        task_status: "TaskStatus[Any] | None" = None,
+    ) -> AzureMLResult:
+        name = f"rollyard-{uuid.uuid4().hex[:16]}"
+        logger = self.get_flow_run_logger(flow_run)
+        job = None
+        try:
+            configuration.require_sound()
+            job = await asyncio.to_thread(CommandJob, name, configuration)
+            page = await asyncio.to_thread(job.submit)
+            logger.info("Submitted the AzureML job %s. %s", name, page)
+        except RollyardError as error:
+            job = None
+            await self.client.set_flow_run_state(flow_run.id, _state_for(error))
+        if task_status:
+            task_status.started(name if job else None)
+        if job:
+            watch = Watch(job, logger)
+            await self._follow(flow_run, watch, configuration.grace_seconds)
+            await self._settle(flow_run, watch, name)
+        # For any other code, Prefect would replace the flow run's state with a vaguer one.
+        return AzureMLResult(identifier=name, status_code=0)
+
+    async def kill_infrastructure(
+        self,
+        infrastructure_pid: str,
+        configuration: AzureMLJobConfiguration,
+        grace_seconds: int = 30,
+    ) -> None:
+        job = await asyncio.to_thread(CommandJob, infrastructure_pid, configuration)
+        if await asyncio.to_thread(job.status) == DELETED:
+            raise InfrastructureNotFound(f"There is no AzureML job {infrastructure_pid}.")
+        await asyncio.to_thread(job.cancel)
+
+    async def _follow(self, flow_run: FlowRun, watch: Watch, grace_seconds: float) -> None:
+        """Prefect cancels only what has not started, and only if it is told to. A step that has
+        started sees a cancel itself, and is given time to save."""
+        due = None
+        while not watch.has_ended:
+            await asyncio.sleep(get_current_settings().worker.query_seconds)
+            with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
+                now = await self.client.read_flow_run(flow_run.id)
+                if (
+                    not due
+                    and now.state
+                    and (now.state.is_cancelling() or now.state.is_cancelled())
+                ):
+                    due = time.monotonic() + (grace_seconds if now.start_time else 0)
+            await asyncio.to_thread(watch.look, due is not None and time.monotonic() >= due)
+
+    async def _settle(self, flow_run: FlowRun, watch: Watch, name: str) -> None:
+        """End a flow run that its job has left unfinished."""
+        with contextlib.suppress(ObjectNotFound):
+            now = await self.client.read_flow_run(flow_run.id)
+            state = now.state
+            if not state or now.infrastructure_pid not in (None, name):
+                return  # it has been retried as another job
+            if state.is_pending() and now.run_count > flow_run.run_count:
+                return  # or is about to be
+            if state.is_cancelling():
+                ending: State[Any] = states.Cancelled(message=f"The AzureML job {name} has ended.")
+            elif state.is_pending() or state.is_running():
+                ending = _state_for(watch.cause())
+                if lines := watch.last_lines():
+                    self.get_flow_run_logger(flow_run).info("Its nodes' last lines:\n%s", lines)
+            else:
+                return
+            await self.client.set_flow_run_state(flow_run.id, ending)
+
+
+def _state_for(error: RollyardError) -> State[Any]:
+    """A run's parent replaces a job that crashed, but not one that was refused."""
+    if isinstance(error, InputError):
+        return states.Failed(name="Refused", message=str(error))
+    return states.Crashed(message=str(error))

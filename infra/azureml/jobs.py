@@ -1,0 +1,140 @@
+"""A command job, through the Azure SDK. Every call blocks."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rollyard.core.errors import InputError, LostError
+from rollyard.infra.azureml.extra import needing_the_extra
+from rollyard.infra.azureml.settings import AzureMLJobConfiguration
+
+DELETED = "Deleted"
+"""In place of a status."""
+_NODE_LOG = re.compile(r"user_logs/std_log\D*(\d*)\.txt")
+
+
+class CommandJob:
+    def __init__(self, name: str, settings: AzureMLJobConfiguration) -> None:
+        with needing_the_extra("The worker"):
+            from azure.ai.ml import MLClient
+            from azure.core import PipelineClient
+            from azure.identity import DefaultAzureCredential
+
+        self.name = name
+        self.error = ""
+        """What AzureML itself says of a failure, as of the last `new_lines`."""
+        self._settings = settings
+        self._read: dict[str, int] = {}
+        self._blobs = PipelineClient("", policies=[], connection_timeout=10, read_timeout=60)
+        with self._explained():
+            self._jobs = MLClient(
+                DefaultAzureCredential(),
+                settings.subscription,
+                settings.resource_group,
+                settings.workspace,
+                enable_telemetry=False,
+                show_progress=False,
+                retry_status=10,  # the SDK waits as long as a 429 asks, but only three times
+            ).jobs
+
+    def submit(self) -> str:
+        """Returns its page in the studio. With the name given, a repeated request is harmless."""
+        from azure.ai.ml import Input, PyTorchDistribution, command
+        from azure.ai.ml.entities import Environment, ManagedIdentityConfiguration
+
+        settings, image = self._settings, self._settings.image
+        with self._explained():
+            job = command(
+                name=self.name,
+                display_name=settings.name,
+                experiment_name=settings.experiment,
+                tags=settings.labels,
+                compute=settings.compute,
+                environment=_bare(image)
+                if image.startswith("azureml:")
+                else Environment(image=image),
+                command=settings.node_command(),
+                environment_variables=settings.open_variables(),
+                inputs={
+                    key: Input(type="uri_folder", path=_bare(asset), mode="ro_mount")
+                    for key, asset in settings.inputs.items()
+                },
+                identity=ManagedIdentityConfiguration(client_id=settings.identity or None),
+                instance_count=settings.nodes,
+                # For its documented variables. AzureML's Ray distribution is experimental.
+                distribution=PyTorchDistribution(process_count_per_instance=1),
+                shm_size=settings.shm_size,
+            )
+            return self._jobs.create_or_update(job).studio_url or ""
+
+    def status(self) -> str:
+        from azure.core.exceptions import ResourceNotFoundError
+
+        with self._explained():
+            try:
+                status = self._jobs.get(self.name).status or "Unknown"
+            except ResourceNotFoundError:
+                return DELETED
+        return str(getattr(status, "value", status))
+
+    def cancel(self) -> None:
+        with self._explained():
+            self._jobs.begin_cancel(self.name, polling=False)
+
+    def new_lines(self, has_ended: bool) -> Iterator[tuple[int, str]]:
+        """Each with its node's rank."""
+        with self._explained():
+            # `jobs.stream` only prints, only for rank 0, and nothing once a job has ended.
+            details = self._jobs._runs_operations.get_run_details(self.name)
+            error: Any = details.error and details.error.error
+            self.error = " ".join((error.message or "").split()) if error else ""
+            for path, url in sorted((details.log_files or {}).items()):
+                if found := _NODE_LOG.fullmatch(path):
+                    data = self._beyond(url, self._read.get(path, 0))
+                    data = data if has_ended else data[: data.rfind(b"\n") + 1]
+                    self._read[path] = self._read.get(path, 0) + len(data)
+                    for line in data.decode(errors="replace").splitlines():
+                        yield int(found[1] or 0), line
+
+    def _beyond(self, url: str, offset: int) -> bytes:
+        """The URL is signed, so it stays out of messages."""
+        from azure.core.exceptions import AzureError
+        from azure.core.rest import HttpRequest
+
+        request = HttpRequest("GET", url, headers={"Range": f"bytes={offset}-"})
+        try:
+            response = self._blobs.send_request(request)
+        except AzureError:
+            raise LostError("The workspace's storage does not answer.") from None
+        if response.status_code in (404, 416):  # nothing new
+            return b""
+        if response.status_code not in (200, 206):
+            raise LostError(f"The workspace's storage answers {response.status_code}.")
+        return bytes(response.content[offset if response.status_code == 200 else 0 :])
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from azure.ai.ml.exceptions import MlException
+        from azure.core.exceptions import AzureError, ClientAuthenticationError
+
+        try:
+            yield
+        except AzureError as error:
+            status, said = getattr(error, "status_code", None), " ".join(str(error).split())
+            where = f"The workspace {self._settings.workspace}"
+            if status == 403 or isinstance(error, ClientAuthenticationError):
+                raise InputError(
+                    f"{where} does not let the worker in. Sign it in to Azure, with the role "
+                    f"AzureML Data Scientist. {said}"
+                ) from None
+            if status in (400, 404) or isinstance(error, MlException):
+                raise InputError(
+                    f"{where} refuses the job. Check the pool's variables. {said}"
+                ) from None
+            raise LostError(f"{where} does not answer. {said}") from None
+
+
+def _bare(asset: str) -> str:
+    """The SDK does not expect the prefix before NAME@latest."""
+    return asset if "://" in asset else asset.removeprefix("azureml:")
