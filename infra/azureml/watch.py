@@ -50,7 +50,7 @@ class Watch:
             for rank, line in job.new_lines(self.has_ended) if self._status != DELETED else ():
                 print(f"{job.name}[{rank}] {line}", flush=True)
                 self._tails.setdefault(rank, collections.deque(maxlen=_LAST_LINES)).append(line)
-        except RollyardError as error:
+        except Exception as error:  # the job matters more than its logs
             self._complain("logs", error)
 
     def last_lines(self) -> str:
@@ -68,7 +68,7 @@ class Watch:
         said = [*dict.fromkeys(told)][:3] or last
         return LostError(" ".join(filter(None, [subject, *said, self._job.error])))
 
-    def _complain(self, what: str, error: RollyardError) -> None:
+    def _complain(self, what: str, error: Exception) -> None:
         if what not in self._troubles:
             self._logger.warning("Cannot follow the %s of %s. %s", what, self._job.name, error)
         self._troubles.add(what)

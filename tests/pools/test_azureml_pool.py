@@ -1,5 +1,6 @@
 """The AzureML pool: a real worker and SDK, against a stand-in that runs each job's nodes."""
 
+import asyncio
 import json
 import os
 import shlex
@@ -7,7 +8,10 @@ import signal
 import textwrap
 
 import pytest
+from prefect.exceptions import InfrastructureNotFound
 
+from rollyard.infra.azureml.jobs import CommandJob
+from rollyard.infra.azureml.worker import AzureMLWorker
 from rollyard.infra.stores import open_store
 from tests.support.azureml import SIGNATURE, WORKSPACE, Azure
 from tests.support.pipelines import combine, finish, stored_run
@@ -128,6 +132,7 @@ def test_throttling_loses_no_job_and_a_cancel_reaches_one_in_the_queue(azure, si
     assert not any(azure.faults.values())
 
 
+@slow
 def test_a_job_that_the_workspace_refuses_is_not_retried(azure, site):
     state = site.ending_of(submit(site, "misplaced", compute="clutser"))
     assert state["name"] == "Refused" and "Unknown compute target clutser" in state["message"]
@@ -240,6 +245,19 @@ def test_a_flow_run_that_ignores_its_cancel_has_its_job_cancelled(azure, site):
     site.press_cancel(flow_run)
     assert site.ending_of(flow_run)["type"] == "CANCELLED"
     assert await_end(job) == "Canceled"
+
+
+@slow
+def test_prefect_can_have_a_job_cancelled_by_its_name(azure, monkeypatch):
+    for name, value in azure.worker_variables.items():
+        monkeypatch.setenv(name, value)
+    azure.scripts["orphan"] = ["Queued"]
+    settings = AzureMLWorker.job_configuration(**azure.pool, name="orphan")
+    CommandJob("orphan", settings).submit()
+    asyncio.run(AzureMLWorker("azureml").kill_infrastructure("orphan", settings))
+    assert azure.jobs["orphan"].cancels == 1
+    with pytest.raises(InfrastructureNotFound):
+        asyncio.run(AzureMLWorker("azureml").kill_infrastructure("nobody", settings))
 
 
 @slow
