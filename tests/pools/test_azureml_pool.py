@@ -116,6 +116,7 @@ def test_every_status_is_relayed_and_only_the_last_ones_end_a_flow_run(azure, si
         until(lambda r=flow_run, ls=lines: all(map(logs_of(site, r).count, ls)), "each status")
 
 
+@slow
 def test_throttling_loses_no_job_and_a_cancel_reaches_one_in_the_queue(azure, site):
     azure.scripts["throttled"] = ["Queued"]
     azure.faults = {
@@ -209,8 +210,9 @@ def test_a_job_that_azure_stops_saves_and_one_that_is_killed_is_replaced(azure, 
     assert not stored_run(site.store, "evicted").state.checkpoints
     job.cancel()
     assert await_end(job) == "Canceled" and job.nodes[1].returncode == 0
-    [saved] = stored_run(site.store, "evicted").state.checkpoints
-    assert saved.step < 600
+    state = stored_run(site.store, "evicted").state
+    [saved] = state.checkpoints
+    assert not state.rounds
 
     def replacement(state):
         attempt = state.jobs[0].attempt
@@ -248,6 +250,7 @@ def test_a_flow_run_that_ignores_its_cancel_has_its_job_cancelled(azure, site):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # hundreds, from the SDK's schemas
 def test_prefect_can_have_a_job_cancelled_by_its_name(azure, monkeypatch):
     for name, value in azure.worker_variables.items():
         monkeypatch.setenv(name, value)
