@@ -12,11 +12,12 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Game
 from rollyard.tasks.arena import seat_arena
+from rollyard.tasks.nodes.scattered import Scattered
 from rollyard.tasks.players import Players, games, trained
 from rollyard.tasks.policies import policy_from
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records.scores import TaskResult
-from rollyard.tasks.seat import Everywhere, Seat
+from rollyard.tasks.seat import Seat
 
 
 class Trial(NamedTuple):
@@ -36,7 +37,7 @@ class Adapted(NamedTuple):
 
 
 class Adapter:
-    """A trial's result depends on the trial alone, whichever rank takes it."""
+    """A trial's result depends on the trial alone, whichever rank or node takes it."""
 
     def __init__(self, seat: Seat, weights: Arrays) -> None:
         self._seat, self._weights = seat, weights
@@ -89,7 +90,7 @@ def judge(
         for index, (number, task) in enumerate(itertools.product(range(rules.masters), tasks))
     ]
     done: list[Adapted] = []
-    for adapted in Everywhere(seat, Adapter, weights).spread(Adapter.adapt, trials):
+    for adapted in Scattered(seat, Adapter, weights).spread(Adapter.adapt, trials):
         done.append(adapted)
         report(Progress("adapt", len(done), size))
 

@@ -1,4 +1,4 @@
-"""Sharing episodes among a team. The results are those of one process, in the same order."""
+"""Sharing episodes among ranks or nodes. The results are those of one process, in order."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.tasks.arena import seat_arena
+from rollyard.tasks.nodes.scattered import Scattered
 from rollyard.tasks.policies import policy_from
 from rollyard.tasks.seat import Everywhere, Seat, batched
 
@@ -50,7 +51,8 @@ class Players:
     """A table on every rank, made by `trained` or `at_random`."""
 
     def __init__(self, seat: Seat, build: Callable[..., Table], *arguments: Any) -> None:
-        self._tables = Everywhere(seat, build, *arguments)
+        kind = Everywhere if build is at_random else Scattered  # a prefill is short
+        self._tables: Everywhere[Table] = kind(seat, build, *arguments)
         self.own = self._tables.own
 
     def play(self, games: Iterable[Game]) -> Iterator[Episode]:

@@ -1,1 +1,175 @@
-"""The worker type `ray`."""
+"""The worker type `ray`. Each flow run is a job on a cluster, submitted through its Jobs API."""
+
+import contextlib
+import functools
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+import anyio.abc
+import anyio.to_thread
+import httpx
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.states import Crashed, Failed
+from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker, BaseWorkerResult
+from pydantic import BaseModel, ByteSize, Field, TypeAdapter
+
+from rollyard.core.clusters import ON_CLUSTER
+from rollyard.core.errors import LostError, RollyardError
+from rollyard.core.libraries import TELEMETRY
+from rollyard.infra.ray.jobs import asking, connect
+
+T = TypeVar("T")
+_REFUSED = "Refused"  # the name of a state that is not retried, and reported as bad input
+_POLL_SECONDS = 2
+_SECONDS_UNEXPLAINED = 10  # that a job may be pending before Ray's reason is passed on
+_SECONDS_OUT_OF_SIGHT = 60
+_SECONDS_TO_SAVE = 30  # after `ray job stop`; Ray's own allowance is 3
+# Prefect copies the directory that it starts in, which would be wherever Ray was started.
+_IN_AN_EMPTY_FOLDER = 'cd "$(mktemp -d)" && trap \'rmdir "$PWD"\' EXIT && '
+
+
+class _Submitting(BaseModel):
+    address: str = Field(
+        default="http://127.0.0.1:8265", description="The cluster's dashboard, which takes jobs."
+    )
+    cpus: float | None = Field(default=None, description="CPUs to reserve for the job's process.")
+    gpus: float | None = Field(default=None, description="GPUs to reserve for it.")
+    memory: str | None = Field(default=None, description="Memory to reserve for it, such as 4Gi.")
+    node_selector: dict[str, str] = Field(
+        default_factory=dict, description="Labels that its node must have."
+    )
+
+
+class RayVariables(BaseVariables, _Submitting):
+    pass
+
+
+class RayJobConfiguration(BaseJobConfiguration, _Submitting):
+    @classmethod
+    def _base_environment(cls) -> dict[str, str]:
+        """Prefect would add all of the worker's settings, with its password. Ray shows these."""
+        return {
+            **TELEMETRY,
+            "PREFECT_API_URL": str(get_current_settings().api.url),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE),
+            ON_CLUSTER: "1",
+        }
+
+    def submission(self) -> dict[str, Any]:
+        size = self.memory and TypeAdapter(ByteSize).validate_python(self.memory.rstrip("B") + "B")
+        return {
+            "entrypoint": f"{_IN_AN_EMPTY_FOLDER}{self.command}",
+            "runtime_env": {"env_vars": self.env},
+            "metadata": self.labels,
+            "entrypoint_num_cpus": self.cpus,
+            "entrypoint_num_gpus": self.gpus,
+            "entrypoint_memory": int(size) if size else None,
+            "entrypoint_label_selector": self.node_selector or None,
+        }
+
+
+class RayResult(BaseWorkerResult):
+    pass
+
+
+class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
+    type = "ray"
+    job_configuration = RayJobConfiguration
+    job_configuration_variables = RayVariables
+
+    _description = "Run Rollyard's steps on a Ray cluster, through its Jobs API."
+    _display_name = "Ray"
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._reached: set[str] = set()
+
+    async def run(
+        self,
+        flow_run: FlowRun,
+        configuration: RayJobConfiguration,
+        task_status: anyio.abc.TaskStatus[Any] | None = None,
+    ) -> RayResult:
+        address, job = configuration.address, f"rollyard-{uuid.uuid4().hex[:16]}"
+        status = task_status or anyio.TASK_STATUS_IGNORED
+        try:
+            jobs = await _aside(connect, address)
+            self._reached.add(address)
+            with asking(address):
+                await _aside(jobs.submit_job, submission_id=job, **configuration.submission())
+        except RollyardError as error:
+            # A cluster that has answered before may come back, so that job is replaced.
+            may_pass = isinstance(error, LostError) and address in self._reached
+            message = str(error)
+            state = Crashed(message=message) if may_pass else Failed(message=message, name=_REFUSED)
+            self._logger.error("%s", message)
+            await self.client.set_flow_run_state(flow_run.id, state)
+            status.started(error)
+            return RayResult(identifier=job, status_code=1)
+        status.started(job)
+        async with anyio.create_task_group() as beside:
+            beside.start_soon(_print_output, jobs, job)
+            code = await self._watch(flow_run, jobs, job)
+            beside.cancel_scope.deadline = anyio.current_time() + 2 * _POLL_SECONDS
+        return RayResult(identifier=job, status_code=code)
+
+    async def kill_infrastructure(
+        self, infrastructure_pid: str, configuration: RayJobConfiguration, grace_seconds: int = 30
+    ) -> None:
+        jobs = await _aside(connect, configuration.address)
+        with asking(configuration.address):
+            await _aside(jobs.stop_job, infrastructure_pid)
+
+    async def _watch(self, flow_run: FlowRun, jobs: Any, job: str) -> int:
+        """Until it ends. Whoever waits for the flow run is shown the warnings."""
+        log, address = self.get_flow_run_logger(flow_run), jobs.get_address()
+        submitted = seen = time.monotonic()
+        is_explained = False
+        while True:
+            await anyio.sleep(_POLL_SECONDS)
+            try:
+                with asking(address):
+                    info = await _aside(jobs.get_job_info, job)
+            except RollyardError as error:
+                if time.monotonic() - seen < _SECONDS_OUT_OF_SIGHT:
+                    continue
+                log.error("The Ray job %s is given up. %s", job, error)
+                return 1
+            seen = time.monotonic()
+            if info.status == "SUCCEEDED":
+                return 0
+            if info.status.is_terminal():
+                last_words = (info.message or "").strip().rpartition("\n")[2]
+                log.warning("The Ray job %s has %s. %s", job, info.status.lower(), last_words)
+                return int(info.driver_exit_code or 1)
+            if info.status == "PENDING":
+                if await self._is_cancelling(flow_run):  # a job that has started sees that itself
+                    await self._cancel_run(flow_run.id)
+                    return 0
+                if not is_explained and seen - submitted > _SECONDS_UNEXPLAINED:
+                    is_explained = True
+                    log.warning("The Ray job %s is pending. %s", job, info.message)
+
+    async def _is_cancelling(self, flow_run: FlowRun) -> bool:
+        with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
+            state = (await self.client.read_flow_run(flow_run.id)).state
+            return state is not None and (state.is_cancelling() or state.is_cancelled())
+        return False
+
+
+async def _aside(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Ray's client blocks."""
+    bound = functools.partial(call, *arguments, **options)
+    return await anyio.to_thread.run_sync(bound, abandon_on_cancel=True)
+
+
+async def _print_output(jobs: Any, job: str) -> None:
+    """As a process pool's worker does. If the stream breaks, `ray job logs` still has it."""
+    with contextlib.suppress(Exception):
+        async for text in jobs.tail_job_logs(job):
+            print(text, end="", flush=True)

@@ -1,10 +1,19 @@
 """Joining the Ray cluster that a job was started on."""
 
+import contextlib
+import logging
 import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+
+from rollyard.core.errors import InputError, LostError
 
 ON_CLUSTER = "ROLLYARD_ON_RAY"
 """Set, beside RAY_ADDRESS, for a job whose steps may use the whole cluster."""
+INSTALL_RAY = "Install the ray extra: pip install '.[ray]' in Rollyard's folder."
 
 
 def is_on_cluster() -> bool:
@@ -12,8 +21,38 @@ def is_on_cluster() -> bool:
 
 
 def join_cluster() -> None:
-    """Tasks and actors, on any node, then work in a copy of the working directory."""
-    import ray
+    """Tasks and actors, on any node, then work in a copy of the working directory.
 
-    if not ray.is_initialized():
-        ray.init(runtime_env={"working_dir": str(Path.cwd())})
+    All of that directory is sent, so this is for a job, which works in a copy of its bundle.
+    """
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # what actors print goes to a log
+    try:
+        import ray
+    except ImportError:
+        raise InputError(f"A job on a Ray cluster needs Ray. {INSTALL_RAY}") from None
+    if ray.is_initialized():
+        return
+    root = Path.cwd()
+    paths = [Path(entry).resolve() for entry in sys.path]
+    inside = [str(path.relative_to(root)) for path in paths if path.is_relative_to(root)]
+
+    def import_from_the_copy() -> None:
+        sys.path[:0] = [str(Path.cwd() / path) for path in inside]
+
+    code = {"working_dir": str(root), "worker_process_setup_hook": import_from_the_copy}
+    try:
+        with _keeping_sigterm():
+            ray.init(runtime_env=code, logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise LostError(f"The job cannot join its Ray cluster: {error}") from None
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray's own handler exits at once, where a job has to save first."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,32 @@
+"""A record of which Ray node began each episode that is not for training."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+
+PURPOSES = {1: "evaluate", 2: "rollout"}
+
+
+class Reporting(gym.Wrapper):
+    """Files in `station` give orders: `hold-PURPOSE`, and `raise-NODE`."""
+
+    def __init__(self, env, station):
+        super().__init__(env)
+        self.station, self.node = Path(station), os.environ.get("NODE")
+
+    def reset(self, *, seed=None, options=None):
+        self.purpose = self.node and PURPOSES.get(seed % 4)
+        if self.purpose:
+            assert "prefect" not in sys.modules
+            (self.station / f"{self.purpose}_{self.node}_{seed}_{os.getpid()}").touch()
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        while self.purpose and (self.station / f"hold-{self.purpose}").exists():
+            time.sleep(0.05)
+        if self.purpose and (self.station / f"raise-{self.node}").exists():
+            raise ValueError("the signal box is on fire")
+        return super().step(action)
