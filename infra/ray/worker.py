@@ -11,7 +11,7 @@ import anyio
 import anyio.abc
 import anyio.to_thread
 import httpx
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Crashed, Failed
@@ -103,11 +103,10 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             with asking(address):
                 await _aside(jobs.submit_job, submission_id=job, **configuration.submission())
         except RollyardError as error:
-            # A cluster that has answered before may come back, so that job is replaced.
-            may_pass = isinstance(error, LostError) and address in self._reached
-            message = str(error)
-            state = Crashed(message=message) if may_pass else Failed(message=message, name=_REFUSED)
-            self._logger.error("%s", message)
+            state: State[Any] = Failed(message=str(error), name=_REFUSED)
+            if isinstance(error, LostError) and address in self._reached:  # it may come back
+                state = Crashed(message=str(error))
+            self._logger.error("%s", error)
             await self.client.set_flow_run_state(flow_run.id, state)
             status.started(error)
             return RayResult(identifier=job, status_code=1)
