@@ -49,9 +49,14 @@ def asking(address: str) -> Iterator[None]:
             f"The pool's worker lacks the token of the Ray cluster at {address}. Restart it with "
             "that token in RAY_AUTH_TOKEN, or with RAY_AUTH_MODE=disabled if the cluster has none."
         ) from None
-    except (OSError, KeyError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
+    except (OSError, KeyError) as error:  # also an answer that is not Ray's
         raise LostError(
             f"The pool's worker cannot reach the Ray cluster at {address}. Start the cluster, or "
-            f"set pools.NAME.variables.address to its dashboard. ({cause})"
+            f"set pools.NAME.variables.address to its dashboard. ({_last_line(error)})"
         ) from None
+    except RuntimeError as error:
+        raise LostError(f"The Ray cluster at {address} answers: {_last_line(error)}") from None
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip(".\n").rpartition("\n")[2][:300]

@@ -25,7 +25,8 @@ def join_cluster() -> None:
 
     All of that directory is sent, so this is for a job, which works in a copy of its bundle.
     """
-    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # what actors print goes to a log
+    for name in ("RAY_COLOR_PREFIX", "RAY_DEDUP_LOGS"):  # what actors print goes to a plain log
+        os.environ.setdefault(name, "0")
     try:
         import ray
     except ImportError:

@@ -11,9 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
+from rollyard.core.clusters import ON_CLUSTER
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.placement import STEPS
 from tests.support import pipelines
-from tests.support.pipelines import MLSH, ROOT, finish, stored_run
+from tests.support.pipelines import MLSH, ROOT, TOY, finish, stored_run
 from tests.support.ray_cluster import RayCluster, free_port
 from tests.support.sites import is_alive, until
 
@@ -179,13 +181,29 @@ def test_an_environments_error_names_its_seed_and_is_not_retried(ray, site, stat
 
 
 @slow
-def test_an_episode_that_hangs_is_a_stall(ray, site, station):
+def test_with_every_player_lost_the_job_plays_itself(ray, site, station, toy):
     station.order("hold-evaluate")
-    limits = ("stall_seconds=40", "jobs.retries=0", "train.pool=ray", "prefill.pool=ray")
-    arguments = site.corridor("stuck", *ON_RAY, station.setting, *limits, "snapshot.pool=ray")
-    _, errors = site.command("run", *arguments, status=1)
+    joined = {ON_CLUSTER: 1, "RAY_ADDRESS": ray.address, "RAY_AUTH_TOKEN": ray.token}
+    arguments = site.corridor("lonely", "agent.kind=toy", station.setting)
+    job = site.start("run", *arguments, "--json", **joined)
+    for player in [station.await_episode("evaluate", node) for node in ("head", "second")]:
+        os.kill(int(player.pid), signal.SIGKILL)
+    station.release("hold-evaluate")
+    summary, errors = finish(job)
+    assert errors.count("A player on the Ray node") == 2
+    assert_same_episodes(summary, toy)
+
+
+@slow
+def test_an_episode_that_hangs_is_a_stall(ray, site, station):
+    """Its environment is installed, so the folder that reaches the nodes is empty."""
+    station.order("hold-evaluate")
+    placed = [f"{step}.pool=ray" for step in STEPS]
+    arguments = (*TOY, *placed, station.setting, "stall_seconds=25", "jobs.retries=0")
+    _, errors = site.command("run", *arguments, "--name", "stuck", status=1)
+    assert stored_run(site.store, "stuck").state.bundle is None
     errors = " ".join(errors.split())
-    assert "On the Ray node" in errors and "made no progress for 40 s" in errors
+    assert "On the Ray node" in errors and "made no progress for 25 s" in errors
     assert_jobs_end(ray)
 
 
