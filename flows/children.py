@@ -34,6 +34,7 @@ class Child:
         self._since: datetime | None = None
         self._relayed: dict[UUID, datetime] = {}
         self._complaint = ""
+        self._complained: datetime | None = None
         self._trouble = ""
         self.id = flow_run
 
@@ -89,6 +90,8 @@ class Child:
                     f"No worker of {pool.name} has taken it: they have just stopped, or the "
                     "pool is at its concurrency limit."
                 )
+        if run and run.start_time and self._complained and self._complained < run.start_time:
+            self._complaint = ""  # about a slow start, which has come since
         where = f" (as {run.infrastructure_pid})" if run and run.infrastructure_pid else ""
         said = f"Prefect shows it as {state.name}{where}. {state.message or ''}" if state else ""
         return self._complaint or self._trouble or said.strip()
@@ -117,6 +120,7 @@ class Child:
             logger.log(log.level, "[%s] %s", self._label, log.message)
         elif log.level >= logging.WARNING and log.name not in _ENGINE_LOGGERS:
             self._complaint = log.message.strip().rpartition("\n")[2]
+            self._complained = log.timestamp
             logger.warning("[%s] %s", self._label, self._complaint)
 
     @contextlib.contextmanager
