@@ -28,7 +28,6 @@ _REFUSED = "Refused"  # the name of a state that is not retried, and reported as
 _POLL_SECONDS = 2
 _SECONDS_UNEXPLAINED = 10  # that a job may be pending before Ray's reason is passed on
 _SECONDS_OUT_OF_SIGHT = 60
-_SECONDS_TO_SAVE = 30  # after `ray job stop`; Ray's own allowance is 3
 # Prefect copies the directory that it starts in, which would be wherever Ray was started.
 _IN_AN_EMPTY_FOLDER = 'cd "$(mktemp -d)" && trap \'rmdir "$PWD"\' EXIT && '
 
@@ -56,7 +55,6 @@ class RayJobConfiguration(BaseJobConfiguration, _Submitting):
         return {
             **TELEMETRY,
             "PREFECT_API_URL": str(get_current_settings().api.url),
-            "RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE),
             ON_CLUSTER: "1",
         }
 

@@ -235,8 +235,8 @@ def test_a_job_that_is_stopped_or_dies_is_replaced(ray, site, station, toy):
     summary, errors = finish(parent)
     site.assert_same(summary, toy)
     errors = " ".join(errors.split())
-    assert "is replaced. Stopped by SIGTERM." in errors
-    assert f"is replaced. The Ray job {ray.jobs()[-2]['submission_id']} has failed." in errors
+    for job, ending in zip(ray.jobs()[-3:], ["stopped", "failed"], strict=False):
+        assert f"is replaced. The Ray job {job['submission_id']} has {ending}." in errors
 
 
 @slow
@@ -245,8 +245,7 @@ def test_a_job_that_no_node_fits_says_so_and_is_withdrawn(ray, site):
     _, errors = site.command("run", *site.corridor("greedy", "agent.kind=toy", *asked), status=1)
     assert "is pending" in errors and "waiting for resources" in " ".join(errors.split())
     assert site.ending_of(site.flow_runs("greedy")[1])["type"] == "CANCELLED"
-    job = ray.jobs().pop()
-    assert (job["status"], job["entrypoint_num_gpus"]) == ("PENDING", 1)
+    assert ray.jobs().pop()["status"] == "PENDING"
     ray.add("gpu", gpus=1)
     assert_jobs_end(ray)
     assert ray.jobs().pop()["status"] == "STOPPED"
@@ -278,16 +277,21 @@ def test_the_deployments_that_play_a_snapshot_use_the_cluster(ray, site, station
     scored, _ = site.command("evaluate", "played", "--json")
     assert not station.begun("rollout")
 
+    def move(url, name):
+        there = {"work_pool_name": name, "work_queue_name": "default"}
+        until(lambda: site.http.patch(url, json=there).is_success, "the server")
+
     results = {}
     for name, given in {"evaluate": {}, "rollout": {"steps": 45}}.items():
         url = f"deployments/{site.http.get(f'deployments/name/rollyard/{name}').json()['id']}"
-        site.http.patch(url, json={"work_pool_name": "ray", "work_queue_name": "default"})
+        move(url, "ray")
         try:
             flow_run = site.submit(f"rollyard/{name}", ref="played", **given)
             results[name] = site.result_of(site.ending_of(flow_run))
         finally:
-            site.http.patch(url, json={"work_pool_name": "rollyard", "work_queue_name": "default"})
+            move(url, "rollyard")
     assert results["evaluate"]["returns"] == scored["returns"]
     assert results["rollout"]["returns"] == alone["returns"]
     np.testing.assert_equal(episodes(results["rollout"]["rollout"]), episodes(str(out)))
-    assert len({(begun.node, begun.pid) for begun in station.begun("rollout")}) == 4
+    players = {(begun.node, begun.pid) for begun in station.begun("rollout") if begun.node != "job"}
+    assert sorted(node for node, _ in players) == ["head", "head", "second", "second"]

@@ -20,8 +20,8 @@ class Reporting(gym.Wrapper):
     def reset(self, *, seed=None, options=None):
         self.purpose = self.node and PURPOSES.get(seed % 4)
         if self.purpose:
-            assert "prefect" not in sys.modules
-            (self.station / f"{self.purpose}_{self.node}_{seed}_{os.getpid()}").touch()
+            node = "job" if "prefect" in sys.modules else self.node  # no actor may load it
+            (self.station / f"{self.purpose}_{node}_{seed}_{os.getpid()}").touch()
         return super().reset(seed=seed, options=options)
 
     def step(self, action):
