@@ -82,19 +82,25 @@ def evaluate(
     overrides: list[str] = [],  # noqa: B006
     store: str = "",
     code: str = "",
+    trust: bool = False,
+    imports: list[str] = [],  # noqa: B006
 ) -> Any:
     """Score an existing snapshot.
 
     Args:
-        ref: RUN (its best snapshot), RUN@latest or RUN@STEP.
+        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, or a path or URI.
         episodes: By default, the run's rollout.episodes.
         seed: Draws the episodes. By default, the run's.
         overrides: Changes to the environment, each as env.KEY=VALUE.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent. A run's own code comes first.
+        trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
+        imports: For RLlib's checkpoint: modules that register what it names.
     """
     hosted.require_ranges(episodes=episodes, seed=seed)
-    with hosted.playback(ref, hosted.lasting_store(store), overrides, seed, code) as playback:
+    with hosted.playback(
+        ref, hosted.lasting_store(store), overrides, seed, code, trust, imports
+    ) as playback:
         score = playback.evaluate(episodes)
     result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
     tasks = {f"task {task.task}": task.means() for task in score.tasks}
@@ -114,11 +120,13 @@ def rollout(
     overrides: list[str] = [],  # noqa: B006
     store: str = "",
     code: str = "",
+    trust: bool = False,
+    imports: list[str] = [],  # noqa: B006
 ) -> Any:
     """Play an existing snapshot, saving every step and some videos in the store's `_rollouts`.
 
     Args:
-        ref: RUN (its best snapshot), RUN@latest or RUN@STEP.
+        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, or a path or URI.
         episodes: By default, the run's rollout.episodes.
         steps: Stop after this many frames.
         videos: How many episodes to film.
@@ -126,10 +134,12 @@ def rollout(
         overrides: Each as env.KEY=VALUE; for MLSH also rollout.task=N or rollout.subpolicy=N.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent. A run's own code comes first.
+        trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
+        imports: For RLlib's checkpoint: modules that register what it names.
     """
     hosted.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
     opened = hosted.lasting_store(store)
-    with hosted.playback(ref, opened, overrides, seed, code) as playback:
+    with hosted.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
         out = opened / "_rollouts" / playback.rollout_name()
         stored = playback.rollout(episodes, steps, videos, out.uri)
     score = stored.manifest.score

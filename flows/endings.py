@@ -8,11 +8,10 @@ from typing import Any, ParamSpec
 from prefect import states
 from prefect.client.schemas.objects import State
 
-from rollyard.core.errors import Cancelled, InputError, RollyardError, may_pass
+from rollyard.core.errors import REFUSED, Cancelled, InputError, RollyardError, may_pass
 from rollyard.flows.logs import logging_to_prefect
 
 P = ParamSpec("P")
-_REFUSED = "Refused"
 
 
 def state_for(error: Exception) -> State[Any]:
@@ -21,11 +20,11 @@ def state_for(error: Exception) -> State[Any]:
         return states.Cancelled(message=message)
     if may_pass(error):
         return states.Crashed(message=message)
-    return states.Failed(message=message, name=_REFUSED if isinstance(error, InputError) else None)
+    return states.Failed(message=message, name=REFUSED if isinstance(error, InputError) else None)
 
 
 def error_for(state: State[Any], subject: str) -> RollyardError:
-    kind = InputError if state.name == _REFUSED else RollyardError
+    kind = InputError if state.name == REFUSED else RollyardError
     return kind(f"{subject} failed: {state.message}")
 
 

@@ -112,12 +112,18 @@ def _unqueued(owner: str, error: Exception, state: Entry) -> Entry:
 
 @contextlib.contextmanager
 def playback(
-    ref: str, store: Store, overrides: Sequence[str], seed: int | None, code: str
+    ref: str,
+    store: Store,
+    overrides: Sequence[str],
+    seed: int | None,
+    code: str,
+    trust: bool,
+    imports: Sequence[str],
 ) -> Iterator[Playback]:
     own = None if "/" in ref else shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
     with (
         bundles.working_in(own or _deployed_bundle(store, code)),
-        open_playback(ref, store, overrides, seed, trust=False) as opened,
+        open_playback(ref, store, overrides, seed, trust, imports) as opened,
     ):
         yield opened
 

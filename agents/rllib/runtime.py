@@ -3,14 +3,12 @@
 import contextlib
 import logging
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 
 import ray
 
-from rollyard.core.clusters import is_on_cluster, join_cluster
+from rollyard.core.clusters import is_on_cluster, join_cluster, keeping_sigterm
 from rollyard.core.libraries import usable_cores
 
 
@@ -30,16 +28,15 @@ def running(processes: int) -> Iterator[None]:
 
 
 def _start(processes: int) -> None:
-    handler, paths = signal.getsignal(signal.SIGTERM), os.environ.get("PYTHONPATH", "")
+    paths = os.environ.get("PYTHONPATH", "")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that workers import what this does
     try:
-        ray.init(
-            "local",
-            num_cpus=max(usable_cores(), processes),  # or an actor would wait for ever
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
+        with keeping_sigterm():
+            ray.init(
+                "local",
+                num_cpus=max(usable_cores(), processes),  # or an actor would wait for ever
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
     finally:
         os.environ["PYTHONPATH"] = paths
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray's would exit without saving

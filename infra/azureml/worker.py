@@ -13,7 +13,7 @@ from prefect.exceptions import InfrastructureNotFound, ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
-from rollyard.core.errors import InputError, RollyardError
+from rollyard.core.errors import REFUSED, InputError, RollyardError
 from rollyard.infra.azureml.jobs import DELETED, CommandJob
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
 from rollyard.infra.azureml.watch import Watch
@@ -110,5 +110,5 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
 def _state_for(error: RollyardError) -> State[Any]:
     """A run's parent replaces a job that crashed, but not one that was refused."""
     if isinstance(error, InputError):
-        return states.Failed(name="Refused", message=str(error))
+        return states.Failed(name=REFUSED, message=str(error))
     return states.Crashed(message=str(error))

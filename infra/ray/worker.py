@@ -19,12 +19,11 @@ from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter
 
 from rollyard.core.clusters import ON_CLUSTER
-from rollyard.core.errors import LostError, RollyardError
+from rollyard.core.errors import REFUSED, LostError, RollyardError
 from rollyard.core.libraries import TELEMETRY
 from rollyard.infra.ray.jobs import asking, connect
 
 T = TypeVar("T")
-_REFUSED = "Refused"  # the name of a state that is not retried, and reported as bad input
 _POLL_SECONDS = 2
 _SECONDS_UNEXPLAINED = 10  # that a job may be pending before Ray's reason is passed on
 _SECONDS_OUT_OF_SIGHT = 60
@@ -101,7 +100,7 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             with asking(address):
                 await _aside(jobs.submit_job, submission_id=job, **configuration.submission())
         except RollyardError as error:
-            state: State[Any] = Failed(message=str(error), name=_REFUSED)
+            state: State[Any] = Failed(message=str(error), name=REFUSED)
             if isinstance(error, LostError) and address in self._reached:  # it may come back
                 state = Crashed(message=str(error))
             self._logger.error("%s", error)

@@ -42,14 +42,14 @@ def join_cluster() -> None:
 
     code = {"working_dir": str(root), "worker_process_setup_hook": import_from_the_copy}
     try:
-        with _keeping_sigterm():
+        with keeping_sigterm():
             ray.init(runtime_env=code, logging_level=logging.WARNING)
     except ConnectionError as error:
         raise LostError(f"The job cannot join its Ray cluster: {error}") from None
 
 
 @contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
+def keeping_sigterm() -> Iterator[None]:
     """Ray's own handler exits at once, where a job has to save first."""
     handler = signal.getsignal(signal.SIGTERM)
     try:

@@ -19,8 +19,8 @@ _URL_WITH_PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 
 class PoolConfig(Section):
     type: str | None = None
-    """`process`, `kubernetes`, `mpi`, or another installed worker type. Without it, the pool must
-    exist, and is left as it is."""
+    """`process`, `kubernetes`, `mpi`, `ray`, `azureml`, or another installed worker type. Without
+    it, the pool must exist, and is left as it is."""
     variables: dict[str, JsonValue] = {}
     """Defaults for its jobs, such as `image` and `namespace`: any variable of its job template."""
     env: dict[str, str] = {}

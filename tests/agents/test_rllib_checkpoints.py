@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("rllib checkpoints")
 MODULE = "tests.support.plain_rllib"
 
 
-@pytest.fixture(scope="module", params=["new", "old"])
+@pytest.fixture(scope="module", params=["new", pytest.param("old", marks=pytest.mark.slow)])
 def trial(request, tmp_path_factory):
     """Its folder, and the return that RLlib's own evaluation found."""
     script = [sys.executable, ROOT / "tests/support/plain_rllib.py", request.param]

@@ -148,7 +148,7 @@ def test_both_nodes_play_and_losing_one_loses_no_episode(ray, site, station, toy
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("astray", "cannot reach the Ray cluster at http://127.0.0.1:"),
+        pytest.param("astray", "cannot reach the Ray cluster at http://127.0.0.1:", marks=slow),
         pytest.param("locked", "lacks the token of the Ray cluster at http://", marks=slow),
     ],
 )

@@ -49,6 +49,20 @@ def test_format_1_resumes_in_mid_batch_under_its_default_name(old, store):
     assert all(reason.startswith("it resumed with a change") for reason in summary.inexact_reasons)
 
 
+def test_format_3_acts_for_each_task_and_resumes_in_a_warm_up(store):
+    shutil.copytree(ROOT / "tests/fixtures/format-3", store)
+    assert verify(stored_run(store, "goals")).problems == []
+    episodes = list(map(np.load, sorted(store.glob("goals/rollouts/*/*/*.npz"))))
+    assert [episode["task"] for episode in episodes] == [0, 1]
+    for episode in episodes:
+        policy, state = rollyard.load_policy("goals", store=store, task=int(episode["task"])), None
+        for observation, expected in zip(episode["observation"], episode["action"], strict=False):
+            action, state = policy.act(observation, state)
+            assert action == expected
+    summary = rollyard.run("steps=300", name="goals", store=store)
+    assert [row["train/joint_groups"] for row in curve(summary.uri)] == [0, 2] * 4
+
+
 def test_format_2_goes_on_from_a_cancel_with_three_rounds_unevaluated(store):
     shutil.copytree(ROOT / "tests/fixtures/format-2", store)
     [old] = store.iterdir()

@@ -60,7 +60,7 @@ def test_shared_episodes_are_those_of_one_process(run, unbroken, store):
         ("1@raise@330", r"(?s)Rank 1 on .*seed \d+.*the axle broke"),
         ("0@raise@330", r"(?s)Rank 0 on .*the axle broke"),
         ("1@kill@330", r"Rank 1 \(process \d+ on .*\) was lost"),
-        ("1@hang@330", r"Rank 1 on .*no progress"),
+        pytest.param("1@hang@330", r"Rank 1 on .*no progress", marks=pytest.mark.slow),
     ],
 )
 def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
@@ -111,7 +111,11 @@ def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
     assert stored_run(store, summary.run).state.inexact == ["it resumed with a change in: ranks"]
 
 
-@pytest.mark.parametrize("agent", [[*PPO, "agent.final_learning_rate="], MLSH], ids=["ppo", "mlsh"])
+@pytest.mark.parametrize(
+    "agent",
+    [[*PPO, "agent.final_learning_rate="], pytest.param(MLSH, marks=pytest.mark.slow)],
+    ids=["ppo", "mlsh"],
+)
 def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     config = [*agent, "train.resources.ranks=2", "steps=500"]
     whole = rollyard.run(*config, store=tmp_path / "whole")
