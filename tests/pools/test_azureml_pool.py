@@ -291,3 +291,6 @@ def test_a_run_starts_from_a_snapshot_in_a_mounted_data_asset(tmp_path, monkeypa
         state = site.ending_of(site.submit("rollyard/pipeline", overrides=overrides, name="warm"))
         assert state["type"] == "COMPLETED", state["message"]
         site.assert_same(site.result_of(state), expected)
+
+        played = site.submit("rollyard/rollout", ref="~/inputs/policy", trust=True, videos=0)
+        assert site.result_of(site.ending_of(played))["mean_return"] == first["mean_return"]
