@@ -1,15 +1,40 @@
-"""The statistics of RLlib's observation filter: in an algorithm, and as weights."""
+"""RLlib's observation filter, and its statistics: in an algorithm, and as weights."""
 
 from typing import Any
 
 import numpy as np
+from ray.rllib.connectors import env_to_module
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
-from ray.rllib.utils.filter import MeanStdFilter, RunningStat
+from ray.rllib.utils import filter as plain
+from ray.rllib.utils.filter import RunningStat
 
 from rollyard.core.protocols import Array, Arrays
 
 _NAME = "MeanStdFilter"
 _PARTS = ("num_pushes", "mean_array", "sum_sq_diff_array")
+
+
+class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
+    """RLlib's merge takes the change in a runner's mean for its mean, which ruins the statistics.
+
+    Here a runner's state also holds those of its samples since it last gave one.
+    """
+
+    def get_state(self, *arguments: Any, **options: Any) -> Any:
+        state, own = super().get_state(*arguments, **options), self._filters[None]
+        state[None]["fresh"], own.buffer = own.buffer.to_state(), RunningStat(own.buffer.shape)
+        return state
+
+    def merge_states(self, states: list[Any]) -> Any:
+        self.get_state()  # which makes the statistics, if there are none yet
+        whole = self._filters[None].running_stats
+        for part in (RunningStat.from_state(state[None]["fresh"]) for state in states):
+            share = part.num_pushes / max(whole.num_pushes + part.num_pushes, 1)
+            shift = part.mean_array - whole.mean_array
+            whole.sum_sq_diff_array += part.sum_sq_diff_array + shift**2 * whole.num_pushes * share
+            whole.mean_array += shift * share
+            whole.num_pushes += part.num_pushes
+        return self.get_state()
 
 
 def statistics_of(algorithm: Any) -> Any:
@@ -21,7 +46,7 @@ def statistics_of(algorithm: Any) -> Any:
 def applied(statistics: Any, inputs: Array) -> Array:
     if statistics is None:
         return inputs
-    standardize = MeanStdFilter(np.array(inputs.shape[1:]))
+    standardize = plain.MeanStdFilter(np.array(inputs.shape[1:]))
     standardize.running_stats = statistics
     return np.array([standardize(row, update=False) for row in inputs])
 

@@ -5,6 +5,7 @@ No entry point names this agent, so no stored config can lead to its pickles.
 
 import base64
 import contextlib
+import functools
 import importlib
 import json
 import pickle
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_context import EnvContext
@@ -27,6 +29,8 @@ from rollyard.agents.rllib.settings import refusing
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, Policy
 from rollyard.envs.spaces import Spaces
+
+_KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import
 
 
 class Foreign(AgentConfig):
@@ -70,6 +74,10 @@ def make_env(recipe: str, **changes: Any) -> gym.Env[Any, Any]:
     return env
 
 
+def _make_registered(spec: EnvSpec, env_config: dict[str, Any]) -> gym.Env[Any, Any]:
+    return gym.make(spec, **env_config)
+
+
 def _import(names: Sequence[str]) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
@@ -97,6 +105,8 @@ def _config(files: Arrays) -> Any:
 def _env_section(env: Any, env_config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(env, str) and _global_registry.contains(ENV_CREATOR, env):
         env = _global_registry.get(ENV_CREATOR, env)
+    elif isinstance(env, str) and env in gym.registry.keys() - _KNOWN_EVERYWHERE:
+        env = functools.partial(_make_registered, gym.spec(env))
     if not isinstance(env, str):
         recipe = base64.b64encode(cloudpickle.dumps((env, env_config))).decode()
         return {"id": f"{__name__}:make_env", "kwargs": {"recipe": recipe}}

@@ -1,6 +1,7 @@
 """Acting through RLlib's own connectors, one environment at a time, with their filters frozen."""
 
 import copy
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from rollyard.agents.rllib import layouts
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Space, Spaces
+
+_LONG_AFTER_ANY_SCHEDULE = 10**12
 
 
 class NewStackPolicy:
@@ -56,9 +59,8 @@ class NewStackPolicy:
         shared = {"rl_module": self._module, "episodes": [memory["episode"]], "shared_data": {}}
         shared["explore"] = not deterministic
         torch.manual_seed(rng.integers(2**31))
-        forward = (
-            self._module.forward_inference if deterministic else self._module.forward_exploration
-        )
+        exploring = functools.partial(self._module.forward_exploration, t=_LONG_AFTER_ANY_SCHEDULE)
+        forward = self._module.forward_inference if deterministic else exploring
         out = self._to_env(batch=forward(self._to_module(batch={}, **shared)), **shared)
         action = out.pop(Columns.ACTIONS)
         for_env = np.asarray(out.pop(Columns.ACTIONS_FOR_ENV, action))

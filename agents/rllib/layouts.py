@@ -61,7 +61,8 @@ def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str)
     if missing := [key for key in core if key not in keys]:
         raise InputError(f"{uri} is not a whole checkpoint: it lacks {missing[0]}.")
     parts = (policy, *NEW_CONNECTORS)
-    return [key for key in keys if key in core or any(f"{part}/" in key for part in parts)]
+    trained = [key for key in keys if not key.startswith("eval_env_runner/")]  # with its own filter
+    return [key for key in trained if key in core or any(f"{part}/" in key for part in parts)]
 
 
 def _is_ancient(name: str) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray.rllib.algorithms.registry import ALGORITHMS
-from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rollyard.agents.rllib.config import RLlibConfig
+from rollyard.agents.rllib.filters import MeanStdFilter
 from rollyard.core.errors import InputError, RollyardError, suggest
 
 _METHODS = (
@@ -39,6 +39,9 @@ _CLASSES = ("callbacks_class", "learner_class")
 def algorithm_config(agent: RLlibConfig) -> Any:
     _, config = ALGORITHMS[agent.algorithm]()
     config.debugging(log_level="ERROR")  # it warns of its own use of itself
+    config.env_runners(sample_timeout_s=None)  # it would drop a slow simulator's steps in silence
+    # Signals and cancels wait for an iteration's end.
+    config.reporting(min_time_s_per_iteration=min(config.min_time_s_per_iteration or 0, 1))
     methods = _methods_by_key(type(config))
     for key, value in agent.settings.items():
         name = {"lambda": "lambda_"}.get(key, key)

@@ -41,6 +41,8 @@ class RLlibTrainer:
         before, self._weights = states.steps_of(self.algorithm), None
         try:
             result = self.algorithm.train()
+            while states.steps_of(self.algorithm) == before:  # this is no progress, and may stall
+                result = self.algorithm.train()
         except RuntimeError as error:  # in which RLlib wraps whatever ends an environment's step
             raise error.__cause__ if isinstance(error.__cause__, RollyardError) else error from None
         self._iterations += 1

@@ -33,6 +33,7 @@ class _Settings(BaseModel):
         default="", description="A container image, or an environment as azureml:NAME:VERSION."
     )
     nodes: int = Field(default=1, ge=1, description="Machines, which form a Ray cluster.")
+    gpus: int = Field(default=0, description="For RLlib's learners. The compute must have them.")
     key_vault: str = Field(default="", description="Its URL: https://NAME.vault.azure.net")
     secrets: dict[str, str | None] = Field(
         default_factory=dict,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ class Terms(NamedTuple):
     """What a job works with, and every node must too."""
 
     release: str
-    config: dict[str, Any]
+    stall_seconds: float
+    config: bytes
+    """A pickle, since a borrowed checkpoint's agent has no plain form."""
     spaces: Any
     code: dict[str, str]
 
@@ -43,7 +46,7 @@ class Hand:
     def work(self, recipe: Recipe, method: Callable[[Any, Any], Any], item: Any) -> Any:
         """The result, or the error that has a message for the user."""
         try:
-            with Watchdog(self._terms.config["stall_seconds"], "It") as watchdog:
+            with Watchdog(self._terms.stall_seconds, "It") as watchdog:
                 seat = self._seat = self._seat or self._sit(watchdog)
                 seat.watchdog = watchdog
                 if recipe != self._recipe:
@@ -60,7 +63,7 @@ class Hand:
     def _sit(self, watchdog: Watchdog) -> Seat:
         terms = self._terms
         shipping.require_release(terms.release)
-        config = RunConfig.model_validate(terms.config)
+        config: RunConfig = pickle.loads(terms.config)
         if names := resumption.differing(terms.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")
         return Seat(config, Spaces.from_description(terms.spaces), watchdog, self._resources)

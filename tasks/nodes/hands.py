@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -46,8 +47,13 @@ class Hands:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         config = seat.config
-        spaces = seat.spaces.describe()
-        self._terms = Terms(provenance.release(), config.plain(), spaces, fingerprint(config))
+        self._terms = Terms(
+            provenance.release(),
+            config.stall_seconds,
+            pickle.dumps(config),
+            seat.spaces.describe(),
+            fingerprint(config),
+        )
         self._hired: dict[_Place, _Hired] = {}
         self._busy: dict[Any, tuple[_Place, int]] = {}  # by the reference of the result
         self._places: list[_Place] = []

@@ -156,6 +156,24 @@ def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resour
     assert seen > warm.steps + 400
 
 
+def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw():
+    import_rllib()
+    from rollyard.agents.rllib.filters import MeanStdFilter
+
+    central, *runners = filters = [MeanStdFilter() for _ in range(3)]
+    for one in filters:
+        one.input_observation_space = Spaced().observation_space
+    data = np.random.default_rng(0).normal(500, 2, (5, 2, 40, 3)).astype("f")
+    for iteration in data:
+        for runner, rows in zip(runners, iteration, strict=True):
+            runner.set_state(central.get_state())
+            list(map(runner._filters[None], rows))
+        central.merge_states([runner.get_state() for runner in runners])
+    whole, rows = central._filters[None].running_stats, data.reshape(-1, 3)
+    assert whole.num_pushes == 400
+    np.testing.assert_allclose([whole.mean, whole.std], [rows.mean(0), rows.std(0, ddof=1)], 1e-3)
+
+
 def test_every_episode_is_counted_once_however_few_end_in_an_iteration(ray, store):
     env = "env={count: 1, time_limit: 140, kwargs: {length: null}}"
     summary = rollyard.run(*sources("PPO"), env, "steps=600", store=store)

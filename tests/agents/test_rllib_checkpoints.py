@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import rollyard
+from rollyard.core.clusters import ON_CLUSTER
 from rollyard.infra.stores import open_store
 from rollyard.tasks.playback import open_playback
 from tests.support.pipelines import ROOT, command
@@ -51,10 +52,19 @@ def test_a_trial_rolls_out_at_its_trained_score(trial, tmp_path):
     assert [len(episode["action"]) for episode in episodes] == [10, 10, 10, 10, 5]
 
 
+@pytest.mark.slow
+def test_a_clusters_nodes_play_it_too(trial, tmp_path):
+    options = ("--trust", "--import", MODULE, "--episodes", 3, "--json")
+    result, _ = command("evaluate", trial[0], *options, cwd=tmp_path, **{ON_CLUSTER: 1})
+    assert result["returns"] == [trial[1]] * 3
+
+
 def test_a_checkpoint_plays_from_s3_with_other_settings(trial, bucket):
     checkpoint = trial[0] / "checkpoint_000001"
     for path in filter(Path.is_file, checkpoint.rglob("*")):
         open_store(bucket).write(str(path.relative_to(checkpoint)), path.read_bytes())
+    stale = "eval_env_runner/env_to_module_connector/state.pkl"
+    open_store(bucket).write(stale, b"an evaluation's own filter, which must not be used")
     assert evaluate(bucket, "env.kwargs.pay=2") == 20
     assert 10 < evaluate(bucket, "evaluate.deterministic=false") <= 30
 
