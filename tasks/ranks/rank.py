@@ -156,7 +156,8 @@ class Rank:
             text = "".join(traceback.format_exception(error))
         if not isinstance(error, _OF_THE_RUN):
             text = f"Rank {self._team.rank} on {socket.gethostname()}: {text}"
-        self._say(error=type(error).__name__, text=text)
+        with contextlib.suppress(OSError):  # behind what the environment last printed
+            line.say(2, error=type(error).__name__, text=text)
         time.sleep(3)  # the job ends all ranks once it has read that; sooner, it might be lost
         self._team.abort()
 

@@ -29,6 +29,10 @@ def run_python(code, variables=None):
         ("import rollyard.envs.worker", KERAS | PREFECT),
         ("import rollyard.tasks.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
         ("import rollyard.tasks.steps.train, rollyard.agents.mlsh.policy", KERAS | PREFECT),
+        (
+            "from rollyard.agents.rllib.importing import import_rllib; import_rllib()",
+            KERAS | PREFECT | {"dm_control"},
+        ),
         ("import rollyard.tasks.ranks.crew", KERAS | PREFECT | {"mpi4py"}),
     ],
 )
