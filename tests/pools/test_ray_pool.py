@@ -295,3 +295,17 @@ def test_the_deployments_that_play_a_snapshot_use_the_cluster(ray, site, station
     np.testing.assert_equal(episodes(results["rollout"]["rollout"]), episodes(str(out)))
     players = {(begun.node, begun.pid) for begun in station.begun("rollout") if begun.node != "job"}
     assert sorted(node for node, _ in players) == ["head", "head", "second", "second"]
+
+
+@slow
+def test_rllibs_env_runners_get_the_users_code_on_the_cluster(ray, site):
+    """Each node has one CPU, so the two runners need both."""
+    config = [
+        "env={id: 'corridor:Corridor', kwargs: {layout: maps/short.txt}, count: 2}",
+        "agent={kind: rllib, normalize_observations: true}",
+        "agent.settings={train_batch_size_per_learner: 200, num_epochs: 1}",
+        "train={pool: ray, resources: {env_runners: 2}}",
+        *("steps=1500", "rollout.videos=0"),
+    ]
+    summary, _ = site.command("run", *config, "--name", "spread", "--json")
+    assert summary["status"] == "completed" and summary["episodes"] > 40
