@@ -234,9 +234,11 @@ def test_a_job_that_is_stopped_or_dies_is_replaced(ray, site, station, toy):
     station.release("hold-evaluate")
     summary, errors = finish(parent)
     site.assert_same(summary, toy)
-    errors = " ".join(errors.split())
-    for job, ending in zip(ray.jobs()[-3:], ["stopped", "failed"], strict=False):
-        assert f"is replaced. The Ray job {job['submission_id']} has {ending}." in errors
+    causes = [part[:300] for part in " ".join(errors.split()).split("is replaced. ")[1:]]
+    lost = ray.jobs()[-3:-1]
+    assert [job["status"] for job in lost] == ["STOPPED", "FAILED"]
+    for job, cause in zip(lost, causes, strict=True):
+        assert job["submission_id"] in cause
 
 
 @slow
