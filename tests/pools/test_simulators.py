@@ -9,14 +9,14 @@ from tests.support.tables import assert_tables_agree
 
 
 def test_it_trains_with_checkpoints_by_episodes_and_its_tables_agree(site, tmp_path):
-    for folder, name in [("project", "rules.yaml"), ("shared", "laydown.yaml")]:
+    for folder, name in [("project", "rules.yaml"), ("common", "laydown.yaml")]:
         (tmp_path / folder).mkdir()
         shutil.copy(FOREIGN / name, tmp_path / folder)
     summary, _ = site.command(
         *("run", "--name", "network", "--json", "agent.kind=toy", "steps=500", "prefill.steps=20"),
         f"env.python={simulator_python(tmp_path / 'python')}",
         "env={id: 'netsim:Network', count: 2, metrics: {down: sum}}",
-        "env.kwargs={rules: rules.yaml, laydown: ../shared/laydown.yaml}",
+        "env.kwargs={rules: rules.yaml, laydown: ../common/laydown.yaml}",
         "train={pool: process, checkpoint_episodes: 10, checkpoint_seconds: 1e6, keep: 100}",
         "evaluate={every: 500, episodes: 2}",
         "rollout={episodes: 3, videos: 0, csv: true}",
