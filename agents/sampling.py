@@ -15,6 +15,21 @@ def allowed_options(spaces: Spaces, observation: Arrays) -> Array:
     return spaces.actions.allowed(observation[spaces.mask])
 
 
+def head_shape(spaces: Spaces) -> tuple[int, ...]:
+    """`(size,)` of a Gaussian's mean, or `(part, option)` of logits."""
+    actions = spaces.actions
+    return (actions.size,) if isinstance(actions, Continuous) else actions.options.shape
+
+
+def as_judged(spaces: Spaces, observation: Arrays, action: Array) -> Arrays:
+    """`action [row, part]` as a loss takes it, with the options that were `allowed`, if any."""
+    if isinstance(spaces.actions, Continuous):
+        return {"action": action}
+    allowed = allowed_options(spaces, observation)
+    shape = (len(action), *head_shape(spaces))
+    return {"action": action.astype(np.int32), "allowed": np.broadcast_to(allowed, shape)}
+
+
 def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Array:
     """`[batch, part]`: a sample from the softmax or, without `rng`, its most likely option."""
     scores = logits if rng is None else logits + rng.gumbel(size=logits.shape)

@@ -100,13 +100,13 @@ def open_playback(
             f"{snapshot.folder.uri} is outside the store {store.uri}, and playing it imports and "
             f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
         )
-    if config.agent.subpolicies():
-        config.agent.check(Spaces.from_description(snapshot.manifest.spaces), config.env.count)
     if borrowed:
         config = config.model_copy(update={"agent": borrowed.agent})
         spaces = fitting_spaces(config)
     else:
         spaces = Spaces.from_description(snapshot.manifest.spaces)
+    if config.agent.subpolicies():
+        config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)

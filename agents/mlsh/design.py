@@ -8,8 +8,8 @@ from rollyard.agents.features import Features
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.mlsh.networks import Network
 from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.sampling import head_shape
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 0.01  # or a rare one-hot entry would dwarf the rest
@@ -20,9 +20,7 @@ class Design:
     def __init__(self, config: MLSHConfig, spaces: Spaces) -> None:
         self.config, self.spaces = config, spaces
         self.features = features = Features(spaces)
-        actions = spaces.actions
-        action = (actions.size,) if isinstance(actions, Continuous) else actions.options.shape
-        self.subpolicy = Network(features.size, config.net_arch, action)
+        self.subpolicy = Network(features.size, config.net_arch, head_shape(spaces))
         self.master = Network(features.size, config.net_arch, (1, config.num_subs))
 
 

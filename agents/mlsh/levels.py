@@ -9,7 +9,7 @@ from rollyard.agents.mlsh.design import Design
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
 from rollyard.agents.ppo.advantages import advantages
-from rollyard.agents.sampling import allowed_options
+from rollyard.agents.sampling import as_judged
 from rollyard.core.protocols import Array, Arrays, Segment
 from rollyard.core.team import Team
 
@@ -109,14 +109,10 @@ class Subpolicies:
         )
         batch = {
             "inputs": inputs,
-            "action": _rows(segment["action"]),
+            **as_judged(design.spaces, observation, _rows(segment["action"])),
             "advantage": _rows(advantage),
             "target": _rows(value + advantage),
         }
-        if not design.subpolicy.gaussian:
-            allowed = allowed_options(design.spaces, observation)
-            batch["allowed"] = np.broadcast_to(allowed, (len(inputs), *design.subpolicy.action))
-            batch["action"] = batch["action"].astype(np.int32)
         return self.cohort.learn(_rows(np.where(is_joint, acting, NOBODY)), batch, rng)
 
 

@@ -8,10 +8,9 @@ import numpy as np
 from rollyard.agents.features import Features, Image
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.sampling import allowed_options, choose
+from rollyard.agents.sampling import allowed_options, choose, head_shape
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 
 
@@ -38,10 +37,8 @@ class Inputs:
         self.spaces = spaces
         self.features = features = Features(spaces)
         self.normalized = config.normalize_observations
-        actions = spaces.actions
-        action = (actions.size,) if isinstance(actions, Continuous) else actions.options.shape
         self.architecture = Architecture(
-            features.size, features.images, config.net_arch, config.activation, action
+            features.size, features.images, config.net_arch, config.activation, head_shape(spaces)
         )
 
     def __call__(self, observation: Arrays, normalizer: Normalizer) -> Arrays:

@@ -16,7 +16,7 @@ from rollyard.agents.ppo.advantages import advantages, running_returns, standard
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
 from rollyard.agents.ppo.policy import Inputs, PPOPolicy
-from rollyard.agents.sampling import allowed_options
+from rollyard.agents.sampling import as_judged
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -141,12 +141,8 @@ class PPOTrainer:
     def _acted(self, observation: Arrays, action: Array) -> Batch:
         """What the actor was shown and what it did, `[row, ...]`."""
         action = action.reshape(-1, action.shape[-1])
-        batch: Batch = {"inputs": self._inputs(observation, self._observations), "action": action}
-        if not self._architecture.gaussian:
-            allowed = allowed_options(self._inputs.spaces, observation)
-            batch["allowed"] = np.broadcast_to(allowed, (len(action), *self._architecture.action))
-            batch["action"] = action.astype(np.int32)
-        return batch
+        inputs = self._inputs(observation, self._observations)
+        return {"inputs": inputs, **as_judged(self._inputs.spaces, observation, action)}
 
     def _assess(self, batch: Batch, following: Arrays) -> list[Array]:
         rows = len(batch["action"])

@@ -71,7 +71,7 @@ class NewStackPolicy:
 
 class OldStackPolicy:
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
-        self._spaces, self._config = spaces, config
+        self._spaces = spaces
         self._policy = Policy.from_checkpoint(str(folder / layouts.OLD_POLICY))
         if any(
             config.model.get(key)

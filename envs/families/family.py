@@ -1,11 +1,12 @@
 """What the built-in families share."""
 
+import abc
 from typing import Any
 
 import gymnasium as gym
 
 
-class Family(gym.Env[Any, int]):
+class Family(gym.Env[Any, int], abc.ABC):
     """The task is never shown. Unless it is given, here or to `reset`, each episode draws one."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
@@ -25,6 +26,6 @@ class Family(gym.Env[Any, int]):
         self._task = int(self.np_random.integers(self.task_count) if task is None else task)
         return self._start(), {}
 
+    @abc.abstractmethod
     def _start(self) -> Any:
         """Begin an episode of `_task`, and return its first observation."""
-        raise NotImplementedError

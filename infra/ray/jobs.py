@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rollyard.core.clusters import INSTALL_RAY
 from rollyard.core.errors import InputError, LostError
+from rollyard.core.libraries import require_extra
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 30
@@ -21,10 +21,8 @@ def connect(address: str) -> Any:
             "The pool's address must be that of Ray's dashboard, with no password in it, such as "
             "http://head:8265. Set pools.NAME.variables.address with `rollyard deploy`."
         )
-    try:
-        from ray.job_submission import JobSubmissionClient
-    except ImportError:
-        raise InputError(f"The worker of a Ray pool needs Ray. {INSTALL_RAY}") from None
+    require_extra("ray", "The worker of a Ray pool", "ray")
+    from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):  # type: ignore[misc]
         def _do_request(self, *arguments: Any, **options: Any) -> Any:

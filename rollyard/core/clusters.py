@@ -9,11 +9,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollyard.core.errors import InputError, LostError
+from rollyard.core.errors import LostError
+from rollyard.core.libraries import require_extra
 
 ON_CLUSTER = "ROLLYARD_ON_RAY"
 """Set, beside RAY_ADDRESS, for a job whose steps may use the whole cluster."""
-INSTALL_RAY = "Install the ray extra: pip install '.[ray]' in Rollyard's folder."
 
 
 def is_on_cluster() -> bool:
@@ -27,10 +27,9 @@ def join_cluster() -> None:
     """
     for name in ("RAY_COLOR_PREFIX", "RAY_DEDUP_LOGS"):  # what actors print goes to a plain log
         os.environ.setdefault(name, "0")
-    try:
-        import ray
-    except ImportError:
-        raise InputError(f"A job on a Ray cluster needs Ray. {INSTALL_RAY}") from None
+    require_extra("ray", "A job on a Ray cluster", "ray")
+    import ray
+
     if ray.is_initialized():
         return
     root = Path.cwd()
