@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollyard.cli import operations
+from rollyard.cli import exports, models, operations, reports
 from rollyard.cli.options import (
     Config,
     Episodes,
@@ -207,8 +207,9 @@ def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-for command in (operations.cancel, operations.gc, operations.deploy, operations.up):
-    app.command()(command)
+for group in (reports, exports, models, operations):
+    for command in group.COMMANDS:
+        app.command()(command)
 
 
 def main() -> None:

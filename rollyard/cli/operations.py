@@ -111,3 +111,6 @@ def _blueprint(site: list[str] | None, store: str | None) -> "Blueprint":
     from rollyard.flows.blueprint import blueprint
 
     return blueprint(config, open_store(store))
+
+
+COMMANDS = (cancel, gc, deploy, up)

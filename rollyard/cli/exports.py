@@ -1,0 +1,3 @@
+"""The command that exports policies and episodes."""
+
+COMMANDS = ()

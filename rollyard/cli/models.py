@@ -1,0 +1,3 @@
+"""The commands of the model registry and its gate."""
+
+COMMANDS = ()
