@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store
 
-FORMAT = 3
+FORMAT = 4
 
 
 def sha256(data: bytes) -> str:
