@@ -3,7 +3,7 @@
 import abc
 import functools
 from importlib.metadata import EntryPoints, entry_points
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from rollyard.core.config import Section
 
@@ -48,6 +48,14 @@ class AgentConfig(Section, abc.ABC):
     ) -> "Experience | None":
         """Of an agent that steps the environments itself: a tally, for its trainer to keep."""
         return None
+
+    def actor_mode(self) -> Literal["synchronous", "asynchronous"] | None:
+        """How it can learn from actors, which play its `explorer`. The second allows the first."""
+        return None
+
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "Policy":
+        """The policy that a trainer with these weights collects with, at that step of the run."""
+        return self.policy(spaces, weights)
 
     def uses_ray(self) -> bool:
         """Whether it takes `env_runners` and `learners`."""

@@ -50,15 +50,18 @@ class Replay:
         self._append({**rows, "first": numbers == numbers[0], "previous": numbers - 1})
 
     def add_segment(self, segment: Segment) -> None:
-        if self._last is None:
-            self._last = np.full(segment["first"].shape[1], self._count - 1)
+        lanes = segment.get("lanes", np.arange(segment["first"].shape[1]))
+        known = np.zeros(0, np.int64) if self._last is None else self._last
+        self._last = np.append(
+            known, np.full(max(0, lanes.max() + 1 - len(known)), self._count - 1)
+        )
         for time, starts in enumerate(segment["first"]):
             if starts.any():
                 seen = {name: leaf[time, starts] for name, leaf in segment["observation"].items()}
-                self._append_for(starts, {**seen, "first": starts[starts]})
+                self._append_for(lanes[starts], {**seen, "first": starts[starts]})
             seen = {name: leaf[time] for name, leaf in segment["next_observation"].items()}
             outcome = {"reward": segment["reward"][time], "terminated": segment["terminated"][time]}
-            self._append_for(slice(None), {**seen, **outcome, "action": segment["action"][time]})
+            self._append_for(lanes, {**seen, **outcome, "action": segment["action"][time]})
 
     def sample(self, rng: np.random.Generator, batch: int, length: int) -> Arrays:
         """`[time, batch, ...]`, followed backwards from random rows, across episodes.
@@ -98,9 +101,9 @@ class Replay:
     def load(self, state: State) -> None:
         self._count, self._last = state["count"], state["last"]
 
-    def _append_for(self, lanes: Array | slice, rows: Arrays) -> None:
+    def _append_for(self, lanes: Array, rows: Arrays) -> None:
         assert self._last is not None
-        previous, start = self._last[lanes].copy(), self._count
+        previous, start = self._last[lanes], self._count
         self._append({**rows, "previous": previous})
         self._last[lanes] = np.arange(start, self._count)
 

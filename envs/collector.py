@@ -89,7 +89,7 @@ class Collector:
             "lanes": ask_each(self._lanes, "save"),
         }
 
-    def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
+    def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
         """Go on from a saved state. Returns why episodes had to start anew, if any had to."""
         self.step, self.episodes = state["step"], state["episodes"]
         self.observation, self._outcomes = state["observation"], state["outcomes"]

@@ -49,7 +49,7 @@ def extended(tape: Tape, segment: Segment, lane: int, limit: int) -> Tape:
 class Restorer:
     config: EnvConfig
     spaces: Spaces
-    on_step: Callable[[], None]
+    on_step: Callable[[], object]
 
     def restore(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[str | None]:
         """Gives None if the lane is back where it saw `last`, or else the reason why not."""

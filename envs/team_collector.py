@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.core.protocols import Outcome, Pause, Policy, Segment, State
+from rollyard.core.team import Team
 from rollyard.envs.collector import Collector
 
 _STRIDE_SECONDS = 0.1
@@ -57,27 +58,14 @@ class TeamCollector(Collector):
                 for key in (*_BY_LANE, "outcomes")
             },
             "due": [rank * lanes + i for rank, due in enumerate(column("due")) for i in due],
-            "observation": _joined(column("observation"), axis=0),
-            "memory": _joined(column("memory"), axis=0),
-            "rows": _joined(column("rows"), axis=1),
+            "observation": joined(column("observation"), axis=0),
+            "memory": joined(column("memory"), axis=0),
+            "rows": joined(column("rows"), axis=1),
             "rng": column("rng"),
         }
 
-    def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
-        team, own = self.team, self.team.share(self.count)
-        lanes = slice(own.start, own.stop)
-        rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
-        part = {
-            **state,
-            **{key: state[key][lanes] for key in _BY_LANE if key in state},
-            "outcomes": [] if team.rank else state["outcomes"],
-            "due": [own.index(i) for i in state["due"] if i in own],
-            "observation": _cut(state["observation"], lanes),
-            "memory": _cut(state["memory"], lanes),
-            "rows": _cut(state["rows"], (slice(None), lanes)),
-            "rng": rngs[team.rank] if len(rngs) == team.size else None,
-        }
-        return super().load(part, on_step)
+    def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
+        return super().load(share_of(state, self.team), on_step)
 
     def _stride(self) -> int:
         step, episodes = self.goal
@@ -89,9 +77,26 @@ class TeamCollector(Collector):
         return max(1, int(most))
 
 
-def _joined(parts: Sequence[Any], axis: int) -> Any:
+def share_of(state: State, team: Team) -> State:
+    """One rank's part of the state of a collector with all the environments."""
+    own = team.share(len(state["started"]))
+    lanes = slice(own.start, own.stop)
+    rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
+    return {
+        **state,
+        **{key: state[key][lanes] for key in _BY_LANE if key in state},
+        "outcomes": [] if team.rank else state["outcomes"],
+        "due": [own.index(i) for i in state["due"] if i in own],
+        "observation": _cut(state["observation"], lanes),
+        "memory": _cut(state["memory"], lanes),
+        "rows": _cut(state["rows"], (slice(None), lanes)),
+        "rng": rngs[team.rank] if len(rngs) == team.size else None,
+    }
+
+
+def joined(parts: Sequence[Any], axis: int) -> Any:
     if isinstance(parts[0], dict):
-        return {key: _joined([part[key] for part in parts], axis) for key in parts[0]}
+        return {key: joined([part[key] for part in parts], axis) for key in parts[0]}
     return None if parts[0] is None else np.concatenate(parts, axis)
 
 

@@ -27,7 +27,14 @@ _ENGINE_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 class Child:
     """No method fails because the server is away: what is known then just stays as it was."""
 
-    def __init__(self, client: SyncPrefectClient, label: str, flow_run: str | None = None) -> None:
+    def __init__(
+        self,
+        client: SyncPrefectClient,
+        label: str,
+        flow_run: str | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self._quiet = quiet
         self._client = client
         self._label = label
         self._run: FlowRun | None = None
@@ -53,7 +60,7 @@ class Child:
 
     def submit(self, deployment: str, key: str, **options: Any) -> None:
         """With the same key, this finds the same flow run again."""
-        with self._asking():
+        with self.asking():
             submitted: Any = run_deployment(deployment, timeout=0, idempotency_key=key, **options)
             self.id = str(submitted.id)
 
@@ -63,7 +70,7 @@ class Child:
     def poll(self) -> None:
         """Read its state, and pass its new log lines on."""
         if self.id:
-            with self._asking():
+            with self.asking():
                 try:
                     self._run = self._client.read_flow_run(UUID(self.id))
                 except ObjectNotFound:  # deleted, perhaps with the whole database
@@ -75,7 +82,7 @@ class Child:
         """Have its pool remove it. On Kubernetes, that is prompt only until it has started."""
         for _ in range(_DISMISSALS):
             if self.id and not self.has_ended:
-                with self._asking():
+                with self.asking():
                     self._client.set_flow_run_state(UUID(self.id), Cancelling())
             if self.is_known or self.has_ended:
                 return
@@ -84,7 +91,7 @@ class Child:
         """The best account there is of why it has not started, or has gone."""
         run, state = self._run, self.state
         if run and state and state.is_scheduled() and not self._trouble:
-            with self._asking():
+            with self.asking():
                 pool = self._client.read_work_pool(str(run.work_pool_name))
                 return lack_of_worker(self._client, pool) or (
                     f"No worker of {pool.name} has taken it: they have just stopped, or the "
@@ -98,6 +105,8 @@ class Child:
 
     def _relay_logs(self) -> None:
         only: dict[str, Any] = {"flow_run_id": {"any_": [self.id]}}
+        if self._quiet:
+            only["level"] = {"ge_": logging.WARNING}
         if self._since:
             only["timestamp"] = {"after_": self._since}
         offset = 0
@@ -124,7 +133,7 @@ class Child:
             logger.warning("[%s] %s", self._label, self._complaint)
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    def asking(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, ObjectNotFound, ValueError) as error:  # also a proxy's page

@@ -11,6 +11,8 @@ def require_pools(plan: Plan) -> None:
     """Jobs that are under way can do without their workers."""
     state = None if plan.trial else plan.run.state
     pools.require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
+    if plan.placements:
+        pools.require_redis_in_reach(plan.config)
 
 
 def ready_bundle(plan: Plan) -> bytes | None:

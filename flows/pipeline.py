@@ -9,6 +9,7 @@ from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.steps import Tasks
 from rollyard.flows.supervisor import supervising
 from rollyard.tasks import interrupts
+from rollyard.tasks.actors.pooled import act
 from rollyard.tasks.agenda import Agenda
 from rollyard.tasks.job import Job, open_job
 from rollyard.tasks.runs.shipping import Ticket, run_of
@@ -20,6 +21,9 @@ from rollyard.tasks.steps.train import train
 
 
 def walk(job: Job) -> None:
+    if job.actor is not None:
+        act(job, job.actor)
+        return
     agenda, tasks = Agenda(job), Tasks(job)
     while agenda.has_more():
         for step in (prefill, train, evaluate, snapshot, rollout):

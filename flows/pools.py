@@ -10,11 +10,14 @@ from prefect.exceptions import ObjectNotFound
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.flows.server import has_own_server
+from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import Placement, Resources
+from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 PIPELINE = "rollyard/pipeline"
 STEP_FLOW = "rollyard-step"
+_ACTORS_TTL = 15  # seconds: enough for Prefect's worker to read why a pod has died
 
 
 def step_deployment(pool: str) -> str:
@@ -27,6 +30,45 @@ def job_variables(resources: Resources) -> dict[str, Any]:
     return resources.model_dump(mode="json", exclude_defaults=True, exclude=started_by_the_job)
 
 
+def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, Any]]:
+    """By pool, for the Jobs of a trainer and its actors on Kubernetes.
+
+    They are labelled with the run and removed soon, and ask for a Redis if they need one.
+    """
+    config, actors = run.config, run.config.train.actors
+    if not (actors.count and actors.pool):
+        return {}
+    names = {actors.pool, config.train.pool or actors.pool}
+    clusters = [pool.name for pool in map(client.read_work_pool, names) if _provides_redis(pool)]
+    labels = {"app.kubernetes.io/instance": run.name}
+    variables: dict[str, Any] = {"job_labels": labels, "finished_job_ttl": _ACTORS_TTL}
+    if not actors.redis and config.train.pool and len(clusters) == len(names):
+        name = labels["rollyard-redis"] = f"rollyard-redis-{run.birth.sha256[:12]}"
+        variables["redis"] = {"secretRef": {"name": name}}
+    return dict.fromkeys(clusters, variables)
+
+
+def require_redis_in_reach(config: RunConfig) -> None:
+    """Pods cannot count on finding a trainer by its host's name."""
+    actors = config.train.actors
+    if actors.redis or not (actors.count and actors.pool):
+        return
+    with get_client(sync_client=True) as client:
+        pools = [client.read_work_pool(name) for name in (actors.pool, config.train.pool) if name]
+    if all(pool.type != "kubernetes" for pool in pools):
+        return
+    if len(pools) < 2 or len({(pool.type, _default(pool, "namespace")) for pool in pools}) > 1:
+        raise InputError(
+            "train.actors.redis is required unless the trainer and its actors are all on "
+            "Kubernetes, in one namespace, or none of them is."
+        )
+    for pool in (pool for pool in pools if not _provides_redis(pool)):
+        raise InputError(
+            f"train.actors.redis is required, as the job template of {pool.name} cannot ask for a "
+            "Redis. Or define the pool with a `type` for `rollyard deploy`, which replaces it."
+        )
+
+
 def require_server(what: str) -> None:
     if not has_own_server():
         raise InputError(
@@ -35,8 +77,8 @@ def require_server(what: str) -> None:
 
 
 def require_ready(placements: list[Placement], needs_workers: bool = True) -> None:
-    for placement in placements:
-        key = placement.steps[0]
+    for placement in (placement for placement in placements if not placement.actor):
+        key = placement.key
         try:
             require_server("Without --local, it")
             with get_client(sync_client=True) as client:
@@ -65,6 +107,19 @@ def lack_of_worker(client: SyncPrefectClient, pool: WorkPool) -> str | None:
     if client.read_workers_for_work_pool(pool.name, online, limit=1):
         return None
     return f"The pool {pool.name} has no worker. Start one: prefect worker start --pool {pool.name}"
+
+
+def _variables(pool: WorkPool) -> dict[str, Any]:
+    known: dict[str, Any] = pool.base_job_template.get("variables", {}).get("properties", {})
+    return known
+
+
+def _default(pool: WorkPool, variable: str) -> Any:
+    return _variables(pool).get(variable, {}).get("default")
+
+
+def _provides_redis(pool: WorkPool) -> bool:
+    return pool.type == "kubernetes" and "redis" in _variables(pool)
 
 
 def _require_worker(client: SyncPrefectClient, pool: WorkPool) -> None:
@@ -97,9 +152,8 @@ def _require_fit(pool: WorkPool, placement: Placement) -> None:
             "Job, and kills a deleted pod before it saves. Define it with `rollyard deploy`.",
             pool.name,
         )
-    known = pool.base_job_template.get("variables", {}).get("properties", {})
-    unknown = [name for name in job_variables(placement.resources) if name not in known]
-    keys = ", ".join(f"{placement.steps[0]}.resources.{name}" for name in unknown)
+    unknown = [name for name in job_variables(placement.resources) if name not in _variables(pool)]
+    keys = ", ".join(f"{placement.key}.resources.{name}" for name in unknown)
     if unknown and pool.type in ("process", "mpi"):
         logger.warning("%s runs plain processes, so it ignores %s.", pool.name, keys)
     elif unknown:

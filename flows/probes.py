@@ -41,6 +41,7 @@ def try_pools(plan: Plan) -> None:
     if server.has_own_server():
         server.require_answer()
     pools.require_ready(placements)
+    pools.require_redis_in_reach(plan.config)
     shipping.bundle_for(plan.config, plan.code, store)
     probe = Probe(store=store.uri, key=f"_probe-{uuid.uuid4().hex}", release=provenance.release())
     distinct = {(p.pool, p.resources.image): p for p in reversed(placements)}
@@ -71,7 +72,7 @@ def try_pools(plan: Plan) -> None:
 
 
 def _require_success(placement: Placement, child: Child, seconds: float) -> None:
-    state, subject = child.state, f"{placement.steps[0]}.pool: a trial job on {placement.pool}"
+    state, subject = child.state, f"{placement.key}.pool: a trial job on {placement.pool}"
     if not child.has_ended:
         raise InputError(
             f"{subject} did not finish within {seconds:g} s (jobs.start_seconds). {child.cause()}"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from rollyard.flows.cancel_button import is_cancelled
 from rollyard.flows.children import Child
 from rollyard.flows.endings import error_for
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
-from rollyard.tasks.agenda import is_due, remains
+from rollyard.tasks.agenda import is_due
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records.log import Entry, Order, new_id
 from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
@@ -66,7 +67,7 @@ class Supervisor:
             run.log.refresh()
             require_holder(run, self._attempt)
             for order in run.state.jobs:
-                if run.state.is_live and is_due(order.steps, run.state):
+                if run.state.is_live and is_due(order, run.state):
                     self._look_after(order)
                 elif order.id in self._watches:
                     self._listen(order)
@@ -134,7 +135,7 @@ class Supervisor:
         return watch
 
     def _start(self, order: Order, watch: _Watch) -> None:
-        run, child = self._run, watch.child
+        child = watch.child
         watch.submitted = watch.submitted or time.monotonic()
         if time.monotonic() - watch.submitted > self._rules.start_seconds:
             raise RollyardError(
@@ -142,26 +143,33 @@ class Supervisor:
                 f"(jobs.start_seconds). {child.cause()}"
             )
         if child.id is None:
-            with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
-                child.submit(
-                    pools.step_deployment(order.pool),
-                    key=order.id,
-                    flow_run_name=f"{run.name}-{'-'.join(order.steps)}",
-                    parameters={
-                        "ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)
-                    },
-                    job_variables=pools.job_variables(
-                        getattr(run.config, order.steps[0]).resources
-                    ),
-                )
+            self._submit(order, child)
             if child.id:
                 logger.info("%s is submitted.", order.title)
         if child.id != order.flow_run:
             self._record(lambda state: state.with_order(order, flow_run=child.id))
 
+    def _submit(self, order: Order, child: Child) -> None:
+        run = self._run
+        section = getattr(run.config, order.steps[0]) if order.steps else run.config.train.actors
+        variables = pools.job_variables(section.resources)
+        if run.config.train.actors.pool and (order.actor is not None or "train" in order.steps):
+            with child.asking():
+                variables |= pools.actor_variables(self._client, run).get(order.pool, {})
+            if not child.is_known:
+                return
+        with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
+            child.submit(
+                pools.step_deployment(order.pool),
+                key=order.id,
+                flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', order.role)}",
+                parameters={"ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)},
+                job_variables=variables,
+            )
+
     def _replace(self, order: Order, cause: str) -> None:
         def replaced(state: Entry) -> Entry:
-            if order not in state.jobs or not state.is_live or not remains(order.steps, state):
+            if order not in state.jobs or not state.is_live or not is_due(order, state):
                 return state  # it has moved on since it was judged
             if order.failures >= self._rules.retries:
                 times = f" {order.failures + 1} times in a row" if order.failures else ""
@@ -179,7 +187,9 @@ class Supervisor:
 
     def _watch(self, order: Order) -> _Watch:
         if order.id not in self._watches:
-            child = Child(self._client, order.pool, order.flow_run)
+            label = order.pool if order.actor is None else order.role
+            is_quiet = order.actor is not None and not self._run.config.train.actors.logs
+            child = Child(self._client, label, order.flow_run, is_quiet)
             self._watches[order.id] = _Watch(child, is_inherited=order.flow_run is not None)
         return self._watches[order.id]
 

@@ -1,7 +1,7 @@
 """Looks after pods that have not started. It runs beside the worker: python -m ... NAMESPACE
 
 Prefect's worker leaves such a pod for five minutes after its flow run is cancelled, and does not
-tell why a volume or a container cannot be set up.
+tell why a volume or a container cannot be set up. Some pods wait for a Redis, which this provides.
 """
 
 import logging
@@ -18,6 +18,8 @@ from prefect.client.schemas.actions import LogCreate
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.types import DateTime
+
+from rollyard.infra.channel import cluster
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
@@ -85,11 +87,12 @@ def main(namespace: str) -> None:
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
-            try:
-                reaper.look()
-            except (httpx.HTTPError, kubernetes.client.ApiException) as error:
-                logger.warning("Trying again after: %s", error)
-            time.sleep(_ROUND_SECONDS)
+            for chore in (reaper.look, lambda: cluster.provide(namespace, _ROUND_SECONDS)):
+                try:
+                    chore()
+                except (httpx.HTTPError, kubernetes.client.ApiException) as error:
+                    logger.warning("Trying again after: %s", error)
+                    time.sleep(_ROUND_SECONDS)
 
 
 if __name__ == "__main__":

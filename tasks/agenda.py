@@ -9,7 +9,7 @@ from rollyard.core.errors import StallError
 from rollyard.tasks.checkpoints import recover
 from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.job import Job
-from rollyard.tasks.records.log import Entry, Round
+from rollyard.tasks.records.log import Entry, Order, Round
 from rollyard.tasks.records.pulses import Silence, read_pulse
 from rollyard.tasks.stopping import stop_rule
 
@@ -37,9 +37,11 @@ def remains(steps: Sequence[Step], state: Entry) -> bool:
     return any(ahead[step] for step in steps)
 
 
-def is_due(steps: Sequence[Step], state: Entry) -> bool:
-    """Whether to start a job. One that only rolls out is not paid for during training."""
-    return remains(steps, state) and (list(steps) != ["rollout"] or state.stopped_by is not None)
+def is_due(order: Order, state: Entry) -> bool:
+    """Whether its job should be running. One that only rolls out is not paid for in training."""
+    if order.actor is not None:
+        return state.trainer is not None and remains(["train"], state)
+    return remains(order.steps, state) and (order.steps != ["rollout"] or bool(state.stopped_by))
 
 
 class Agenda:

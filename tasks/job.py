@@ -43,6 +43,7 @@ class Job(Seat):
         order = run.state.order_of(attempt)
         placed = {step for order in run.state.jobs for step in order.steps}
         self.is_parent = order is None
+        self.actor = order.actor if order else None
         self.steps = order.steps if order else [step for step in STEPS if step not in placed]
         self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
         self.checkpoint: Stored[Checkpoint] | None = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollyard.agents.config import Workers
-from rollyard.core.protocols import Arrays, Outcome, Pause, State
+from rollyard.core.protocols import Arrays, Outcome, Pause, Source, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask_each
@@ -14,15 +14,16 @@ from rollyard.tasks.seat import Seat
 
 
 class Share:
-    def __init__(self, seat: Seat, run: str, step: int) -> None:
+    def __init__(self, seat: Seat, run: str, step: int, actors: Source | None = None) -> None:
         config = seat.config
         config.agent.preload()
         self._seat = seat
         given = config.train.resources
         workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
-        own: Any = config.agent.own_experience(config.env, seat.spaces, step, workers)
-        self.collector: TeamCollector = own or _collector(seat, run, step)
-        self.trainer = config.agent.trainer(seat.spaces, self.collector, config.seed, config.steps)
+        own: Any = actors or config.agent.own_experience(config.env, seat.spaces, step, workers)
+        experience = own or _collector(seat, run, step)
+        self.collector: Source = experience
+        self.trainer = config.agent.trainer(seat.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
             seat.resources.callback(self.trainer.close)
         self.pause: Pause = self._never_pause

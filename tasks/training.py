@@ -8,6 +8,7 @@ from statistics import fmean
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Illustrates, KeepsReplay, Pause
 from rollyard.tasks import probes
+from rollyard.tasks.actors.hosting import open_actors
 from rollyard.tasks.checkpoints import commit_checkpoint
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import Progress
@@ -33,14 +34,19 @@ logger = logging.getLogger(__name__)
 class Training:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._machine = provenance.machine(job.team.size)
+        self._machine = provenance.machine(job.team.size, job.config.train.actors.count)
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
 
         prefill = load(job.run.folder / "prefill", Prefill)
-        self._shares = Everywhere(job, Share, job.run.name, prefill.manifest.frames)
+        frames = prefill.manifest.frames
+        self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
+        self._actors = open_actors(job, frames, self._ledger) if "actors" in self._machine else None
+        self._shares = Everywhere(job, Share, job.run.name, frames, self._actors)
         self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
+        if self._actors:
+            self._actors.weights = self._trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
         if job.checkpoint:
             self._resume(job.checkpoint)
@@ -62,9 +68,10 @@ class Training:
                 "steps_per_second": self._speed_since(self._last_update),
             }
             episode = metrics.episode_means(outcomes)
-            self._rows.append(
-                metrics.row(self.collector.step, episode=episode, train=learned, run=totals)
-            )
+            groups = {"episode": episode, "train": learned, "run": totals}
+            if self._actors:
+                groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
+            self._rows.append(metrics.row(self.collector.step, **groups))
             self._last_update = (self.collector.step, self.seconds)
 
     def progress(self) -> Progress:
@@ -103,10 +110,12 @@ class Training:
             ends_round=ends_round,
             machine=self._machine,
             replay=tail,
+            batches=self._actors.ledger if self._actors else self._ledger,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
             pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
-        stored = commit_checkpoint(job, folder, checkpoint, job.inexact_with(*self._inexact))
+        inexact = job.inexact_with(*self._inexact, *(self._actors.inexact if self._actors else []))
+        stored = commit_checkpoint(job, folder, checkpoint, inexact)
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
         self._rows = []
         return stored

@@ -132,10 +132,13 @@ class DreamerConfig(AgentConfig):
         return DreamerTrainer(self, spaces, experience, seed)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
-        from rollyard.agents.dreamer.inputs import Inputs
-        from rollyard.agents.dreamer.policy import DreamerPolicy
+        return self._policy(spaces, weights, exploration=0)
 
-        return DreamerPolicy(self, Inputs.trained(self, spaces, weights), weights)
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "Policy":
+        return self._policy(spaces, weights, self.exploration(step))
+
+    def actor_mode(self) -> Literal["asynchronous"]:
+        return "asynchronous"
 
     def steps_per_update(self) -> int:
         return 0
@@ -179,6 +182,12 @@ class DreamerConfig(AgentConfig):
     def exploration(self, step: int) -> float:
         decay = 0.5 ** (step / self.expl_decay) if self.expl_decay else 1
         return float(max(self.expl_min, self.expl_amount * decay))
+
+    def _policy(self, spaces: "Spaces", weights: "Arrays", exploration: float) -> "Policy":
+        from rollyard.agents.dreamer.inputs import Inputs
+        from rollyard.agents.dreamer.policy import DreamerPolicy
+
+        return DreamerPolicy(self, Inputs.trained(self, spaces, weights), weights, exploration)
 
 
 class InverseConfig(DreamerConfig):

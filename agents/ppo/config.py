@@ -72,6 +72,9 @@ class PPOConfig(AgentConfig):
     def steps_per_update(self) -> int:
         return self.n_steps
 
+    def actor_mode(self) -> Literal["synchronous"]:
+        return "synchronous"
+
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.features import Features
 

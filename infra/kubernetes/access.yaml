@@ -27,6 +27,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  - apiGroups: [apps]  # a Redis for each run with actors, which Kubernetes itself removes
+    resources: [deployments]
+    verbs: [create, patch]
+  - apiGroups: [""]
+    resources: [secrets, services]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -54,7 +54,7 @@ spec:
             initialDelaySeconds: 60
             periodSeconds: 30
             timeoutSeconds: 10
-        - name: reaper  # removes cancelled jobs that never started, and tells why one does not
+        - name: reaper  # looks after pods that do not start, and gives actors their Redis
           image: rollyard
           imagePullPolicy: IfNotPresent
           args: [python, -m, rollyard.infra.reaper, $(PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES)]

@@ -41,6 +41,7 @@ def summary(run: RunSummary) -> View:
         ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
         ("error", run.error),
         ("exact", exact),
+        ("batches", _batches(**run.batches) if run.batches else None),
         ("weights", run.weights_sha256),
         ("snapshot", run.snapshot),
         ("return", score),
@@ -125,7 +126,8 @@ def checked(plan: Plan, trial: Trial) -> View:
         "action_space": str(plan.spaces.action),
         "repeatable": trial.repeatable,
         "jobs": [
-            {"pool": placement.pool, "steps": placement.steps} for placement in plan.placements
+            {"pool": placement.pool, "steps": placement.steps or [f"actor {placement.actor}"]}
+            for placement in plan.placements
         ],
     }
     config = plan.config.plain()
@@ -192,6 +194,12 @@ def _mean(mean: float, interval: tuple[float, float] | None) -> str:
     return f"{mean:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
 
 
+def _batches(sent: int, committed: int, discarded: int, causes: dict[str, int], strays: int) -> str:
+    why = ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
+    text = f"{sent:,} sent = {committed:,} committed + {discarded:,} discarded"
+    return text + (f" ({why})" if why else "") + (f"; {strays:,} stray messages" if strays else "")
+
+
 def _tasks(score: Score) -> Text:
     """Of a meta-learner: fresh masters before and after they adapt, and each sub-policy alone."""
     if not score.tasks:
@@ -208,7 +216,7 @@ def _tasks(score: Score) -> Text:
 def _job_row(order: Order) -> list[str]:
     attempt = order.attempt
     where = attempt and (attempt.ending or f"process {attempt.pid} on {attempt.host}")
-    return ["+".join(order.steps), order.pool, where or "not started"]
+    return [order.role, order.pool, where or "not started"]
 
 
 def _facts(facts: Iterable[tuple[str, str | None]]) -> Text:

@@ -64,6 +64,8 @@ class Segment(TypedDict):
     terminated: Array
     notes: NotRequired[Arrays]
     """Of a policy that `TakesNotes`."""
+    lanes: NotRequired[Array]
+    """Which of the environments these are, if not all: asynchronous actors deliver one by one."""
 
 
 class Policy(Protocol):
@@ -126,6 +128,27 @@ class Experience(Protocol):
     @property
     def frames_per_step(self) -> int:
         """The most frames that one step of all the environments takes."""
+
+
+class Source(Protocol):
+    """What training keeps of its experience, whoever steps the environments."""
+
+    goal: tuple[float, float]
+    """The step, and the count of episodes, at which training would pause."""
+    step: int
+    episodes: int
+
+    @property
+    def observation(self) -> Arrays:
+        """Real ones, `[env, ...]`."""
+
+    def take_outcomes(self) -> list[Outcome]:
+        """The episodes that have ended since the last call."""
+
+    def state(self) -> State: ...
+
+    def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
+        """Returns why episodes had to start anew, if any had to."""
 
 
 class Trainer(Protocol):

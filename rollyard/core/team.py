@@ -10,8 +10,9 @@ T = TypeVar("T")
 class Team:
     """As it stands, a team of one. Rank 0 is the leader."""
 
-    rank = 0
-    size = 1
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        """Another place only gives a share and a random stream: an actor's, who meets nobody."""
+        self.rank, self.size = rank, size
 
     @property
     def stream(self) -> tuple[int, ...]:

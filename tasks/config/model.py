@@ -21,6 +21,7 @@ from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.core.errors import suggest
 from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
+from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.placement import STEPS, JobsConfig, Placeable, Placement
 
@@ -41,6 +42,7 @@ class TrainConfig(Placeable):
     """If set, also checkpoint whenever the training episodes reach or pass a multiple of this."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
+    actors: ActorsConfig = ActorsConfig()
 
 
 class AdaptationConfig(Section):
@@ -129,6 +131,13 @@ class RunConfig(Section):
         env = merged({"env": self.env.model_dump(mode="json")}, {"env": self.evaluate.env})
         return EnvConfig.model_validate(env["env"])
 
+    @property
+    def max_lag(self) -> int:
+        """Of the actors' policies, in batches."""
+        actors = self.train.actors
+        usual = 4 * actors.count if self.agent.actor_mode() == "asynchronous" else 0
+        return usual if actors.max_lag is None else actors.max_lag
+
     def placements(self) -> list[Placement]:
         """The jobs that pools are asked for."""
         placements: dict[str, Placement] = {}
@@ -138,7 +147,12 @@ class RunConfig(Section):
                 key = json.dumps([section.pool, section.resources.model_dump()], sort_keys=True)
                 placement = Placement(section.pool, section.resources, [])
                 placements.setdefault(key, placement).steps.append(step)
-        return list(placements.values())
+        actors = self.train.actors
+        pooled = range(actors.count if actors.pool else 0)
+        return [
+            *placements.values(),
+            *(Placement(str(actors.pool), actors.resources, [], index) for index in pooled),
+        ]
 
     def ranks(self, step: str, pooled: bool) -> int | None:
         """How many ranks a step has, on its pool or not. `--local` ignores those of a pool."""
@@ -152,6 +166,7 @@ class RunConfig(Section):
     def unplaced(self) -> dict[str, Any]:
         """All that can change a result."""
         where: dict[str, Any] = {step: set(Placeable.model_fields) for step in STEPS}
+        where["train"].add("actors")
         return self.model_dump(mode="json", exclude={"jobs": True, **where})
 
     def plain(self) -> dict[str, Any]:
@@ -218,4 +233,21 @@ class RunConfig(Section):
                 raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")
         if (self.rollout.subpolicy or 0) >= (count := self.agent.subpolicies()) > 0:
             raise self.refusal("rollout.subpolicy", f"the sub-policies are 0 to {count - 1}.")
+        return self
+
+    @model_validator(mode="after")
+    def _actors_fit(self) -> Self:
+        count, kind, mode = self.train.actors.count, self.agent.kind, self.agent.actor_mode()
+        if not count:
+            return self
+        if mode is None:
+            raise self.refusal("train.actors", f"{kind} cannot learn from actors. Remove the key.")
+        if self.train.resources.ranks:
+            raise self.refusal("train.actors", "cannot stand beside train.resources.ranks.")
+        if self.env.count % count:
+            reason = f"{count} actors cannot share env.count ({self.env.count}) evenly."
+            raise self.refusal("train.actors.count", reason)
+        if self.max_lag and mode == "synchronous":
+            reason = f"must be 0, as {kind} learns only from its current policy."
+            raise self.refusal("train.actors.max_lag", reason)
         return self

@@ -97,8 +97,14 @@ class JobsConfig(Section):
 
 @dataclass(frozen=True)
 class Placement:
-    """Steps that share a job on a pool."""
+    """Steps that share a job on a pool, or one actor there."""
 
     pool: str
     resources: Resources
     steps: list[Step]
+    actor: int | None = None
+
+    @property
+    def key(self) -> str:
+        """The section of the config that asks for it."""
+        return self.steps[0] if self.steps else "train.actors"

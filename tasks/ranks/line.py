@@ -3,7 +3,9 @@
 Every launcher carries those, so no port has to be open between the hosts.
 """
 
+import contextlib
 import json
+import logging
 import os
 from typing import Any
 
@@ -33,6 +35,24 @@ def heard(line: bytes) -> dict[str, Any] | None:
 def error_from(kind: str, text: str) -> errors.RollyardError:
     found: type[errors.RollyardError] = getattr(errors, kind, errors.RollyardError)
     return errors.LostError(text) if issubclass(found, errors.Interrupted) else found(text)
+
+
+def log_to(descriptor: int, level: int) -> None:
+    """Have what Rollyard logs said there."""
+    ours = logging.getLogger("rollyard")
+    ours.setLevel(level)
+    ours.propagate = False
+    ours.addHandler(_Relay(descriptor))
+
+
+class _Relay(logging.Handler):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            say(self._descriptor, level=record.levelno, text=record.getMessage())
 
 
 def _encoded(message: dict[str, Any]) -> bytes:

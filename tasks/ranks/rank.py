@@ -55,10 +55,7 @@ class Rank:
             orders.close()
         else:
             threading.Thread(target=self._listen, args=[orders], daemon=True).start()
-        ours = logging.getLogger("rollyard")
-        ours.setLevel(logging.INFO)
-        ours.propagate = False
-        ours.addHandler(_Relay(self._say))
+        line.log_to(self._output, logging.INFO)
 
     def work(self) -> None:
         team = self._team
@@ -164,15 +161,6 @@ class Rank:
     def _say(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
             line.say(self._output, **message)
-
-
-class _Relay(logging.Handler):
-    def __init__(self, say: Callable[..., None]) -> None:
-        super().__init__()
-        self._say = say
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._say(level=record.levelno, text=record.getMessage())
 
 
 if __name__ == "__main__":

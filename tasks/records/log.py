@@ -51,14 +51,20 @@ class Order(Part):
     id: str
     pool: str
     steps: list[Step]
+    actor: int | None = None
+    """Which actor it is, in place of any steps."""
     flow_run: str | None = None
     attempt: Attempt | None = None
     failures: int = 0
     """How many jobs in a row were lost before this one, if none has committed anything since."""
 
     @property
+    def role(self) -> str:
+        return "+".join(self.steps) or f"actor {self.actor}"
+
+    @property
     def title(self) -> str:
-        return f"The {'+'.join(self.steps)} job on {self.pool}"
+        return f"The {self.role} job on {self.pool}"
 
 
 class Link(Part):
@@ -100,6 +106,8 @@ class Entry(Record):
     bad_input: bool = False
     """Whether that error is for the user to correct."""
     jobs: list[Order] = []
+    trainer: str | None = None
+    """The attempt that actors on a pool work for, once it has reached Redis."""
     rounds: list[Round] = []
     latest: str | None = None
     """The key, in `results/`, of the newest snapshot's reference or else the prefill's."""

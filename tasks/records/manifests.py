@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.record import Manifest, Part
 from rollyard.tasks.records.scores import Score
@@ -76,6 +77,7 @@ class Checkpoint(Manifest):
     ends_round: bool
     machine: dict[str, str]
     replay: ReplayTail | None = None
+    batches: Ledger | None = None
 
     @property
     def weights_sha256(self) -> str:

@@ -7,6 +7,7 @@ from rollyard.core.errors import InputError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
+from rollyard.tasks.actors import readiness
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.records.manifests import Snapshot
@@ -47,7 +48,8 @@ class Plan:
         return not is_placed and not self.config.ranks("train", pooled=False)
 
     def require_launcher(self) -> None:
-        """For the ranks that would start on this machine."""
+        """For the ranks and actors that would start on this machine."""
+        readiness.require_ready(self.config, self.spaces, self.code, self.trains_here)
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
         if keys and any(name.startswith("__main__:") for name in self.code):

@@ -30,7 +30,9 @@ def claim(
     if plan.placements or queued:
         bundle = inputs.sent_with(bundle, plan.config, contents)
     sent = bundles.save(bundle, run.folder, "code") if bundle else None
-    orders = [Order(id=new_id(), pool=p.pool, steps=p.steps) for p in plan.placements]
+    orders = [
+        Order(id=new_id(), pool=p.pool, steps=p.steps, actor=p.actor) for p in plan.placements
+    ]
 
     def take_over(before: Entry) -> Entry:
         if owner in before.revoked:
@@ -60,5 +62,5 @@ def _restarted(state: Entry) -> Entry:
     return state.but(
         rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],
         bad_input=False,
-        **dict.fromkeys(["latest", "rollout", "stopped_by", "error"]),
+        **dict.fromkeys(["latest", "rollout", "stopped_by", "error", "trainer"]),
     )

@@ -14,7 +14,7 @@ from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
 from rollyard.tasks.records.record import M, Stored, digest, find, load
 
 logger = logging.getLogger(__name__)
-_MOST_CONFLICTS = 100
+_MOST_CONFLICTS = 1000  # several times as many as a run can have jobs
 
 
 @dataclass

@@ -2,10 +2,12 @@
 
 import logging
 from datetime import datetime
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.tasks.records.ledger import accounts
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import find
 from rollyard.tasks.runs.run import Run
@@ -58,6 +60,8 @@ class RunSummary(BaseModel):
     """The rollout's URI."""
     videos: list[str] = []
     """The URIs of its videos."""
+    batches: dict[str, Any] | None = None
+    """With actors: `sent`, `committed`, `discarded`, the `causes` of that, and `strays`."""
     error: str | None
     """What ended the last attempt, if it did not complete."""
 
@@ -106,6 +110,7 @@ def _training(run: Run) -> dict[str, object]:
         "steps": newest.step,
         "episodes": newest.episodes,
         "weights_sha256": newest.weights_sha256,
+        "batches": newest.batches and accounts(run.folder, newest.batches).model_dump(),
     }
 
 

@@ -33,6 +33,8 @@ def run_python(code, variables=None):
             "from rollyard.agents.rllib.importing import import_rllib; import_rllib()",
             KERAS | PREFECT | {"dm_control"},
         ),
+        ("import rollyard.tasks.actors.process", KERAS | PREFECT),
+        ("import rollyard.tasks.steps.train, rollyard.tasks.actors.pooled", {"redis"}),
         ("import rollyard.tasks.ranks.crew", KERAS | PREFECT | {"mpi4py"}),
     ],
 )

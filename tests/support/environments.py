@@ -150,6 +150,15 @@ class ChattyWalk(Walk):
         os.write(1, b"C says hello\n")
 
 
+class HeldWalk(Walk):
+    """Training crawls while the file HOLD_FILE exists."""
+
+    def step(self, action):
+        if self.training and os.path.exists(os.environ.get("HOLD_FILE", "")):  # noqa: PTH110
+            time.sleep(0.01)
+        return super().step(action)
+
+
 class Faulty(Walk):
     """Misbehaves at the 20th step of an instance, in a thread or a subprocess too."""
 

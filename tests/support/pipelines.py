@@ -66,9 +66,9 @@ def stored_run(store, name):
 
 def curve(uri):
     """The training rows, less what depends on the clock."""
-    timed = ("time", "run/seconds", "run/steps_per_second")
+    timed = ("time", "run/seconds", "run/steps_per_second", "actors/")
     rows = [row for row in read_rows(open_store(uri)) if "run/episodes" in row]
-    return [{key: value for key, value in row.items() if key not in timed} for row in rows]
+    return [{key: value for key, value in row.items() if not key.startswith(timed)} for row in rows]
 
 
 def flip_a_bit(path):

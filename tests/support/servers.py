@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import redis
 
 
 class Server:
@@ -56,6 +57,39 @@ def minio(folder, host="127.0.0.1"):
     }
     command = ["minio", "server", "data", "--address", host + ":{port}", "--certs-dir", "certs"]
     return Server(command, variables, "/minio/health/cluster", folder, host)
+
+
+class Redis:
+    """With a password. It keeps nothing, so it starts again empty."""
+
+    password = "redis-password"
+
+    def __init__(self):
+        if not shutil.which("redis-server"):
+            pytest.skip("Redis is missing. On Debian: apt-get install redis-server")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"redis://:{self.password}@127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url)
+
+    def start(self):
+        settings = {
+            "bind": "127.0.0.1",
+            "port": self.port,
+            "requirepass": self.password,
+            "save": "",
+        }
+        options = [part for key, value in settings.items() for part in (f"--{key}", str(value))]
+        self.process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            with contextlib.suppress(redis.ConnectionError):
+                return self.client.ping() and self
+            time.sleep(0.02)
+        raise RuntimeError("redis-server did not start.")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
 
 
 def prefect(folder, host="127.0.0.1", password=None):

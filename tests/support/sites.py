@@ -42,12 +42,12 @@ def is_alive(pid):
     return False
 
 
-def ranks_of(pid=None):
+def ranks_of(pid=None, program="rollyard.tasks.ranks.rank"):
     """With their launcher."""
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [child] if "rollyard.tasks.ranks.rank" in child.cmdline() else []
+            found += [child] if program in child.cmdline() else []
     return found
 
 

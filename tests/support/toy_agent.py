@@ -15,6 +15,7 @@ from rollyard.agents.sampling import allowed_options, choose
 
 class ToyConfig(AgentConfig):
     n_steps: int = 16
+    keeps_segments: bool = False
 
     def trainer(self, spaces, experience, seed, steps):
         return ToyTrainer(self, spaces, experience)
@@ -24,6 +25,9 @@ class ToyConfig(AgentConfig):
 
     def steps_per_update(self):
         return self.n_steps
+
+    def actor_mode(self):
+        return "asynchronous"
 
     def why_not_on(self, ranks):
         return None
@@ -47,6 +51,7 @@ class ToyTrainer:
     def __init__(self, config, spaces, experience):
         self.config, self.spaces, self.experience = config, spaces, experience
         self.digest = self.updates = 0
+        self.segments = []
 
     def advance(self, pause):
         segment = self.experience.collect(self.policy(), self.config.n_steps, pause)
@@ -56,6 +61,7 @@ class ToyTrainer:
         for part in [segment] if "TOY_IS_SELFISH" in os.environ else parts:
             self.prefill(part)
         self.updates += 1
+        self.segments += [segment] if self.config.keeps_segments else []
         return {"updates": self.updates}
 
     def prefill(self, arrays):
@@ -72,8 +78,9 @@ class ToyTrainer:
         return {"digest": np.array(self.digest)}
 
     def state(self):
-        return {"updates": self.updates}
+        return {"updates": self.updates, "segments": self.segments}
 
     def load(self, weights, state):
         self.digest = int(weights["digest"])
         self.updates = state["updates"] if state else 0
+        self.segments = state["segments"] if state else []

@@ -1,0 +1,1 @@
+"""The channel between a trainer and its actors: Redis Streams, and servers that hold them."""

@@ -1,0 +1,110 @@
+"""A run's Redis on Kubernetes. The run's Jobs own it, so Kubernetes removes it after the last."""
+
+import contextlib
+import itertools
+import secrets
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+import kubernetes
+
+LABEL = "rollyard-redis"
+"""On a Job, it asks for the Redis of this name. That and its parts have it too."""
+_RUN = "app.kubernetes.io/instance"
+_PORT = 6379
+
+
+def provide(namespace: str, seconds: int) -> None:
+    """Make what is missing, and wait so long for a change: a pod needs its Secret to start."""
+    batch: Any = kubernetes.client.BatchV1Api()
+    listed = batch.list_namespaced_job(namespace, label_selector=LABEL, _request_timeout=30)
+    jobs = batch.api_client.sanitize_for_serialization(listed.items)
+    for _, alike in itertools.groupby(sorted(jobs, key=_name), _name):
+        if working := list(filter(_is_unfinished, alike)):
+            _provide_for(namespace, working)
+    watch: Any = kubernetes.watch.Watch()  # type: ignore[no-untyped-call]
+    for _ in watch.stream(
+        batch.list_namespaced_job,
+        namespace,
+        label_selector=LABEL,
+        resource_version=listed.metadata.resource_version,
+        timeout_seconds=seconds,
+        _request_timeout=30,
+    ):
+        watch.stop()
+
+
+def _provide_for(namespace: str, jobs: list[dict[str, Any]]) -> None:
+    apps: Any = kubernetes.client.AppsV1Api()
+    core: Any = kubernetes.client.CoreV1Api()
+    name, run = _name(jobs[0]), jobs[0]["metadata"]["labels"][_RUN]
+    labels = {LABEL: name, _RUN: run, "app.kubernetes.io/component": "rollyard-redis"}
+    named = {"name": name, "labels": labels}
+    owners = {"ownerReferences": [_owner("batch/v1", "Job", job["metadata"]) for job in jobs]}
+    pod = {"metadata": {"labels": labels}, "spec": _pod(name, jobs[0]["spec"]["template"]["spec"])}
+    spec = {"selector": {"matchLabels": labels}, "template": pod}
+    with _unless_it_exists():
+        deployment = {"metadata": named | owners, "spec": spec}
+        apps.create_namespaced_deployment(namespace, deployment, _request_timeout=30)
+    # A patch adds to the owners that it has.
+    made = apps.patch_namespaced_deployment(
+        name, namespace, {"metadata": owners}, _request_timeout=30
+    )
+    owner = _owner("apps/v1", "Deployment", {"name": name, "uid": made.metadata.uid})
+    metadata = named | {"ownerReferences": [owner]}
+    with _unless_it_exists():
+        password = secrets.token_hex(32)
+        url = f"redis://:{password}@{name}.{namespace}.svc:{_PORT}"
+        values = {"ROLLYARD_REDIS_PASSWORD": password, "ROLLYARD_REDIS_URL": url}
+        secret = {"metadata": metadata, "stringData": values}
+        core.create_namespaced_secret(namespace, secret, _request_timeout=30)
+    with _unless_it_exists():
+        service = {"metadata": metadata, "spec": {"selector": labels, "ports": [{"port": _PORT}]}}
+        core.create_namespaced_service(namespace, service, _request_timeout=30)
+
+
+def _pod(name: str, like: dict[str, Any]) -> dict[str, Any]:
+    """With the Job's image and confinement, and none of its credentials, volumes or GPUs."""
+    container = {
+        **_kept(like["containers"][0], "image", "imagePullPolicy", "securityContext"),
+        "name": "redis",
+        "args": ["redis-server", "--save", "", "--requirepass", "$(ROLLYARD_REDIS_PASSWORD)"],
+        "envFrom": [{"secretRef": {"name": name}}],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "readinessProbe": {"tcpSocket": {"port": _PORT}, "periodSeconds": 1},
+    }
+    return {
+        **_kept(like, "securityContext", "imagePullSecrets", "serviceAccountName"),
+        **_kept(like, "nodeSelector", "tolerations"),
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+    }
+
+
+def _name(job: dict[str, Any]) -> str:
+    return str(job["metadata"]["labels"][LABEL])
+
+
+def _is_unfinished(job: dict[str, Any]) -> bool:
+    conditions = {one["type"] for one in job["status"].get("conditions", [])}
+    return not (conditions & {"Complete", "Failed"} or "deletionTimestamp" in job["metadata"])
+
+
+def _owner(version: str, kind: str, metadata: dict[str, Any]) -> dict[str, Any]:
+    return {"apiVersion": version, "kind": kind, **_kept(metadata, "name", "uid")}
+
+
+def _kept(source: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: source[key] for key in keys if key in source}
+
+
+@contextlib.contextmanager
+def _unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except kubernetes.client.ApiException as error:
+        if error.status != HTTPStatus.CONFLICT:
+            raise

@@ -1,0 +1,169 @@
+"""One stream to the trainer, and one to each actor. Whatever Redis forgets is made again."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from rollyard.core.errors import InputError, LostError
+
+Fields: TypeAlias = dict[bytes, bytes]
+KEY = "train.actors.redis"
+_LEAST_VERSION = (6, 2)  # for NOMKSTREAM
+_LIFETIME = 3600  # seconds: then Redis itself clears away what a killed run has left
+_GROUP = "trainer"
+
+
+class Away(LostError):
+    """Redis does not answer, or has lost something. That may pass."""
+
+
+class Streams:
+    def __init__(self, url: str, name: str) -> None:
+        """`name` is the trainer's own, so that no two runs or attempts ever meet."""
+        try:
+            parts = urlsplit(url)
+            self.address = parts.netloc.rpartition("@")[2] or parts.path
+            self._redis: Any = redis.Redis.from_url(
+                url,
+                socket_connect_timeout=5,
+                socket_timeout=30,
+                socket_keepalive=True,
+                retry=Retry(NoBackoff(), 0),  # a repeated XADD would send a batch twice
+                legacy_responses=False,
+            )
+        except ValueError:  # whose text might show the password
+            raise InputError(
+                f"{KEY}: must be a URL such as redis://HOST:6379, with special characters in a "
+                "password percent-encoded."
+            ) from None
+        self._prefix = f"rollyard:{name}"
+        self._inbox, self._work = f"{self._prefix}:trainer", f"{self._prefix}:work"
+        self._is_listening = False
+        self._cursor = ">"
+        self._received = b""
+
+    def try_out(self) -> None:
+        """Raises Away if nothing answers, and InputError if what answers is of no use."""
+        with self._asking():
+            about = self._redis.info()
+        version = str(about.get("redis_version", 0))
+        if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION or about.get("cluster_enabled"):
+            raise InputError(
+                f"{KEY}: {self.address} runs Redis {version}. It has to be 6.2 or newer, and not "
+                "in cluster mode."
+            )
+
+    def close(self) -> None:
+        self._redis.close()
+
+    # The trainer's end
+
+    def listen(self) -> None:
+        """Messages go missing only with their stream, and then every session starts anew."""
+        with self._asking():
+            if not (self._redis.exists(self._inbox) and self._redis.xinfo_groups(self._inbox)):
+                self.clear()
+                with self._redis.pipeline() as both:
+                    both.xgroup_create(self._inbox, _GROUP, "0", mkstream=True)
+                    both.expire(self._inbox, _LIFETIME).execute()
+        self._is_listening, self._cursor = True, "0"
+
+    def receive(self, seconds: float) -> Fields | None:
+        """The next message, acknowledged. One whose delivery was cut off comes again first."""
+        with self._asking():
+            if not self._is_listening:
+                self.listen()
+            found = self._redis.xreadgroup(
+                _GROUP, _GROUP, {self._inbox: self._cursor}, 1, _milliseconds(seconds)
+            )
+        if not (entries := _entries(found)):
+            self._cursor = ">"
+            return None
+        [(number, fields)], before = entries, self._received
+        self._received = number
+        with contextlib.suppress(Away), self._asking(), self._redis.pipeline() as both:
+            both.xack(self._inbox, _GROUP, number).xdel(self._inbox, number).execute()
+        return None if number == before else fields
+
+    def answer(self, session: str, fields: Mapping[str, Any]) -> None:
+        """An actor whose session has gone hears nothing, and opens another."""
+        with self._asking():
+            self._redis.xadd(
+                self._session(session), fields, maxlen=1, approximate=False, nomkstream=True
+            )
+
+    def work_shown(self) -> bytes | None:
+        """Changes whenever an actor shows that it is at work."""
+        with self._asking():
+            shown: bytes | None = self._redis.get(self._work)
+            return shown
+
+    def end(self, *sessions: str) -> None:
+        with self._asking():
+            self._redis.delete(*map(self._session, sessions))
+
+    def clear(self) -> None:
+        with self._asking():
+            for key in self._redis.scan_iter(f"{self._prefix}:*", count=1000):
+                self._redis.delete(key)
+
+    # An actor's end
+
+    def open_session(self, session: str) -> bytes:
+        """Returns the number after which its answers come."""
+        with self._asking(), self._redis.pipeline() as both:
+            key = self._session(session)
+            number: bytes = both.xadd(key, {"open": 1}).expire(key, _LIFETIME).execute()[0]
+            return number
+
+    def send(self, session: str, fields: Mapping[str, Any]) -> None:
+        with self._asking(), self._redis.pipeline() as every:
+            every.xadd(self._inbox, fields, nomkstream=True)
+            every.expire(self._inbox, _LIFETIME).expire(self._session(session), _LIFETIME)
+            if not every.execute()[0]:
+                raise Away(f"The trainer is not listening at {self.address}.")
+
+    def next_answer(
+        self, session: str, after: bytes, seconds: float
+    ) -> tuple[bytes, Fields] | None:
+        key = self._session(session)
+        with self._asking():
+            for entry in _entries(self._redis.xread({key: after}, 1, _milliseconds(seconds))):
+                return entry
+            if self._redis.exists(key, self._inbox) < 2:
+                raise Away(f"Redis at {self.address} no longer knows this actor.")
+            return None
+
+    def show_work(self) -> None:
+        with contextlib.suppress(Away), self._asking(), self._redis.pipeline() as both:
+            both.incr(self._work).expire(self._work, _LIFETIME).execute()
+
+    def _session(self, session: str) -> str:
+        return f"{self._prefix}:session:{session}"
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise InputError(
+                f"{KEY}: Redis at {self.address} refuses this user or password: {error}"
+            ) from None
+        except redis.RedisError as error:
+            self._is_listening = False
+            # A pipeline's error starts with the whole command.
+            cause = str(error).rpartition("caused error: ")[2][:200]
+            raise Away(f"Redis at {self.address} is of no use: {cause}") from None
+
+
+def _entries(found: Mapping[bytes, list[tuple[bytes, Fields]]]) -> list[tuple[bytes, Fields]]:
+    return [entry for entries in found.values() for entry in entries]
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(1000 * seconds))  # 0 would wait for ever

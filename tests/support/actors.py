@@ -1,0 +1,61 @@
+"""A trainer's end of the channel, with real actors in threads."""
+
+import contextlib
+import threading
+import time
+
+from rollyard.envs.factory import Factory
+from rollyard.envs.lanes import open_lanes
+from rollyard.envs.requests import ask
+from rollyard.infra.channel.streams import Away, Streams
+from rollyard.infra.stores import open_store
+from rollyard.tasks.actors.actor import Actor
+from rollyard.tasks.actors.experience import ActorExperience
+from rollyard.tasks.actors.policies import Policies
+from rollyard.tasks.records.ledger import Ledger
+from rollyard.tasks.records.log import new_id
+from rollyard.tasks.seat import Seat
+from rollyard.tasks.watchdog import Watchdog
+from tests.support.pipelines import TOY, config_of
+from tests.support.sites import ranks_of
+
+
+def actors_of(pid):
+    return ranks_of(pid, "rollyard.tasks.actors.process")
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, url, folder, *overrides):
+        super().__init__()
+        self.config = config = config_of(*TOY, "train.actors.count=2", *overrides)
+        with open_lanes(Factory.of(config.env), 1) as [lane]:
+            self.spaces = ask(lane, "spaces")
+        self.url, self.folder, self.name = url, open_store(folder), f"rig:{new_id()}"
+        self.inbox = f"rollyard:{self.name}:trainer"
+        self.streams = self.enter_context(contextlib.closing(Streams(url, self.name)))
+        self.streams.listen()
+        self.callback(self.streams.clear)
+        policies = Policies(self.folder, "trainer")
+        self.experience = ActorExperience(config, self.spaces, self.streams, policies, 0, Ledger())
+        self.trainer = config.agent.trainer(self.spaces, self.experience, 0, config.steps)
+        self.experience.weights = self.trainer.weights
+
+    def start(self, index, kind=Streams):
+        seat = Seat(self.config, self.spaces, Watchdog(600, "An actor"), self)
+        actor, streams, over = Actor(seat, self.folder, index), kind(self.url, self.name), []
+
+        def serve():
+            while not over:
+                with contextlib.suppress(Away):
+                    actor.serve(streams, lambda _: not over)
+                time.sleep(0.02)
+
+        thread = threading.Thread(target=serve, daemon=True)
+        thread.start()
+        self.callback(thread.join)
+        self.push(lambda *_: over.append(True))
+
+    def learn(self, updates):
+        for _ in range(updates):
+            self.trainer.advance(lambda: False)
+        return self.trainer.digest

@@ -1,0 +1,215 @@
+"""The trainer's and the actors' ends, on a real Redis."""
+
+import json
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+from rollyard.agents.replay import Replay
+from rollyard.core.errors import LostError, RollyardError, StallError
+from rollyard.infra.channel.streams import Away, Streams
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.ledger import accounts
+from tests.support import servers
+from tests.support.actors import Rig
+from tests.support.pipelines import ENVS, TOY, trainer_for
+from tests.support.sites import until
+
+SYNC = "train.actors.max_lag=0"
+
+
+@pytest.fixture(scope="module")
+def redis():
+    server = servers.Redis().start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def rig(redis, store):
+    return lambda *overrides: Rig(redis.url, store, "agent.keeps_segments=true", *overrides)
+
+
+@pytest.fixture(scope="module")
+def digest(redis, tmp_path_factory):
+    """After six undisturbed, synchronous updates."""
+    with Rig(redis.url, tmp_path_factory.mktemp("calm"), SYNC) as calm:
+        calm.start(0), calm.start(1)
+        return calm.learn(6)
+
+
+def tampering(change, times=1):
+    """Streams that change the second batch, and the next `times - 1`."""
+
+    class Tampering(Streams):
+        count = 0
+
+        def send(self, session, fields):
+            self.count += bool(fields["body"])
+            if fields["body"] and 2 <= self.count < 2 + times:
+                return change(lambda changed: Streams.send(self, session, changed), fields)
+            return super().send(session, fields)
+
+    return Tampering
+
+
+def edited(edit):
+    def change(send, fields):
+        edit(body := trees.unpack(fields["body"]))
+        send(fields | {"body": trees.pack(body)})
+
+    return change
+
+
+def test_one_actor_gives_the_very_segments_of_a_local_collector(rig):
+    with trainer_for("agent.keeps_segments=true", base=TOY) as (local, _):
+        for _ in range(4):
+            local.advance(lambda: False)
+    with rig(SYNC, "train.actors.count=1") as one:
+        one.start(0)
+        one.learn(4)
+    assert trees.pack(one.trainer.segments) == trees.pack(local.segments)
+    assert any(segment["first"][1:].any() for segment in local.segments)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda send, fields: send(fields | {"body": fields["body"][:-9]}),
+        lambda send, fields: send(fields | {"body": trees.pack([1, 2])}),
+        edited(lambda body: body["steps"]["action"].fill(3)),
+        edited(lambda body: body["steps"]["reward"].fill(np.inf)),
+        edited(lambda body: body["following"]["observation"].fill(np.nan)),
+        edited(lambda body: body["steps"].update(first=body["steps"]["first"][1:])),
+        edited(lambda body: body["steps"].update(terminated=body["steps"]["reward"])),
+        edited(lambda body: body.update(due=[2])),
+        edited(lambda body: body.update(memory={})),
+    ],
+)
+def test_a_malformed_batch_is_counted_and_made_again(rig, digest, change):
+    with rig(SYNC) as both:
+        both.start(0), both.start(1, tampering(change))
+        assert both.learn(6) == digest
+    assert both.experience.ledger.discarded == {"malformed": 1}
+    assert both.experience.take_metrics(0)["actors"]["malformed"] == 1
+
+
+def test_an_actor_that_sends_only_malformed_batches_ends_the_run(rig):
+    with rig(SYNC) as both:
+        both.start(0), both.start(1, tampering(edited(dict.clear), times=99))
+        with pytest.raises(RollyardError, match="A batch of actor 1 is malformed"):
+            both.learn(2)
+
+
+def test_foreign_messages_are_counted_and_never_run(rig, redis, digest, tmp_path):
+    class Bomb:
+        def __reduce__(self):
+            return (tmp_path / "exploded").touch, ()
+
+    ids = {"session": "0" * 12, "sender": "0" * 12}
+    strays = [
+        {"head": pickle.dumps(Bomb()), "body": pickle.dumps(Bomb())},
+        {"neither": "of them"},
+        {"head": "[" * 100_000},
+        {"head": json.dumps({"kind": "hello", "actor": 2, "holds": None, "machine": {}, **ids})},
+        {"head": json.dumps({"kind": "batch", "actor": 0, "sequence": 1, "version": 0, **ids})},
+    ]
+    bomb = tampering(lambda send, fields: send(fields | {"body": pickle.dumps(Bomb())}))
+    with rig(SYNC) as both:
+        for fields in strays:
+            redis.client.xadd(both.inbox, fields)
+        both.start(0), both.start(1, bomb)
+        assert both.learn(6) == digest
+    assert both.experience.take_metrics(0)["actors"]["malformed"] == len(strays) + 1
+    assert not (tmp_path / "exploded").exists()
+
+
+@pytest.mark.parametrize("lag", [0, 8])
+def test_a_batch_that_arrives_twice_counts_once(rig, digest, lag):
+    with rig(f"train.actors.max_lag={lag}") as both:
+        twice = tampering(lambda send, fields: [send(fields), send(fields)])
+        both.start(0, twice), both.start(1, twice)
+        learned = both.learn(6)
+        until(lambda: both.learn(1) and both.experience.ledger.strays == 2, "both repeats")
+    assert len({trees.pack(s) for s in both.trainer.segments}) == both.trainer.updates
+    assert lag or learned == digest
+
+
+def test_replies_that_are_lost_change_nothing(rig, digest, monkeypatch):
+    """Redis has carried the command out, and its sender does not learn of that."""
+
+    def deafen(client, name, when):
+        real, calls = getattr(client, name), []
+
+        def deaf(*arguments, **options):
+            result = real(*arguments, **options)
+            calls.extend([None] if result else [])
+            if result and len(calls) in when:
+                raise servers.redis.ConnectionError("reset")
+            return result
+
+        monkeypatch.setattr(client, name, deaf)
+
+    def unheard(send, fields):
+        send(fields)
+        raise Away("reset")
+
+    with rig(SYNC) as both:
+        deafen(both.streams._redis, "xadd", {2, 5})
+        deafen(both.streams._redis, "xreadgroup", {1, 4, 7})
+        both.start(0), both.start(1, tampering(unheard))
+        assert both.learn(6) == digest
+    assert (both.experience.ledger.committed, both.experience.ledger.strays) == (12, 0)
+
+
+def test_fast_actors_wait_and_the_stream_stays_bounded(rig, redis):
+    with rig() as both:
+        both.start(0), both.start(1)
+        until(lambda: both.learn(1) and all(p.after for p in both.experience._posts), "both")
+        until(lambda: redis.client.xlen(both.inbox) == 2, "a batch of each")
+        waiting = accounts(both.folder, both.experience.ledger)
+    assert waiting.causes["unused"] == 2
+    assert accounts(both.folder, both.experience.ledger) == waiting  # though they have polled on
+    assert len((both.folder / "actors/trainer").names()) <= 3
+
+
+def test_a_slow_actor_holds_nobody_up_and_its_stale_batch_is_made_again(rig):
+    has_begun, may_send = threading.Event(), threading.Event()
+    slow = tampering(lambda send, fields: [has_begun.set(), may_send.wait(60), send(fields)])
+    with rig("train.actors.max_lag=4") as both:
+        both.start(0), both.start(1, slow)
+        until(lambda: both.learn(1) and has_begun.is_set(), "its second batch")
+        both.learn(6)
+        may_send.set()
+        segments = both.trainer.segments
+        until(lambda: both.learn(1) and sum(s["lanes"][0] == 2 for s in segments) > 2, "more")
+    assert both.experience.ledger.discarded["stale"] >= 1
+    assert 1 <= both.experience.take_metrics(0)["actors"]["most_policy_lag"] <= 4
+
+    replay = Replay({"observation": ((2,), np.float32), "action": ((1,), int)}, 10**5)
+    for segment in segments:
+        replay.add_segment(segment)
+    drawn = replay.sample(np.random.default_rng(0), 500, 12)
+    ages = np.rint(30 * drawn["observation"][..., 1])
+    assert (np.diff(ages, axis=0) == 1)[~drawn["first"][1:]].all()
+
+
+def test_an_episode_that_cannot_be_brought_back_is_reported(rig):
+    with rig(SYNC, f"env.id={ENVS}:SeedlessWalk") as both:
+        both.start(0), both.start(1, tampering(edited(dict.clear)))
+        both.learn(3)
+    assert "did not repeat an episode" in str(both.experience.inexact)
+
+
+def test_no_wait_is_endless(rig, store):
+    with rig(SYNC, "stall_seconds=0.2", "jobs.start_seconds=0.2") as half:
+        half.start(0)
+        with pytest.raises(StallError, match="for an actor that does no work"):
+            half.learn(1)
+    server = servers.Redis().start()
+    orphan = Rig(server.url, store, "outage_seconds=0.2")
+    server.stop()
+    with pytest.raises(LostError, match=f"Redis at 127.0.0.1:{server.port} .* outage_seconds"):
+        orphan.learn(1)
