@@ -1,6 +1,7 @@
 """What Rollyard needs of a work pool, whatever its type."""
 
 import logging
+import re
 from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -40,11 +41,11 @@ def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, 
         return {}
     names = {actors.pool, config.train.pool or actors.pool}
     clusters = [pool.name for pool in map(client.read_work_pool, names) if _provides_redis(pool)]
-    labels = {"app.kubernetes.io/instance": run.name}
-    variables: dict[str, Any] = {"job_labels": labels, "finished_job_ttl": _ACTORS_TTL}
+    label = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:63].strip("_.-") or "run"
+    variables: dict[str, Any] = {"run": label, "finished_job_ttl": _ACTORS_TTL}
     if not actors.redis and config.train.pool and len(clusters) == len(names):
-        name = labels["rollyard-redis"] = f"rollyard-redis-{run.birth.sha256[:12]}"
-        variables["redis"] = {"secretRef": {"name": name}}
+        name = f"rollyard-redis-{run.birth.sha256[:12]}"
+        variables |= {"redis": name, "redis_variables": {"secretRef": {"name": name}}}
     return dict.fromkeys(clusters, variables)
 
 

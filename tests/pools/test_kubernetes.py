@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import yaml
 
 from rollyard.infra.stores import open_store
 from tests.support.pipelines import finish, stored_run
@@ -118,7 +117,6 @@ def test_a_cancel_stops_a_pod_and_a_late_one_cannot_revive_the_run(site, cluster
 
 @slow
 def test_a_directory_store_is_refused_until_its_claim_is_mounted(site, cluster, ppo):
-    """The volume is a path on the node, so this needs a node that is this machine."""
     store = site.folder / "volume"
     store.mkdir()
     store.chmod(0o777)
@@ -127,24 +125,8 @@ def test_a_directory_store_is_refused_until_its_claim_is_mounted(site, cluster, 
     for command in ("check", "run"):
         assert "cannot be seen from this pool" in site.command(command, *arguments, status=2)[1]
 
-    shared = {"accessModes": ["ReadWriteMany"], "storageClassName": cluster.namespace}
-    volume = {**shared, "capacity": {"storage": "1Gi"}, "hostPath": {"path": str(store)}}
-    claim = {**shared, "resources": {"requests": {"storage": "1Gi"}}}
-    objects = yaml.safe_dump_all(
-        {"apiVersion": "v1", "kind": kind, "metadata": {"name": cluster.namespace}, "spec": spec}
-        for kind, spec in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)]
-    )
-    cluster.kubectl("apply", "--filename", "-", text=objects)
-    try:
-        site.command(
-            "deploy", cluster.pool_setting(f"claim: {cluster.namespace}"), "--store", store
-        )
-        for path in store.rglob("*"):
-            path.chmod(0o777)  # pods are another user
+    with cluster.mounting(store):
         site.assert_same(site.command("run", *arguments, umask=0)[0], ppo)
-    finally:
-        site.deploy()
-        cluster.kubectl("delete", "--wait=false", "--filename", "-", text=objects)
 
 
 @slow

@@ -68,6 +68,27 @@ class Cluster:
         variables = f"{{image: '{IMAGE}', namespace: {self.namespace}}}"
         return f"pools.kubernetes={{type: kubernetes, variables: {variables}, {more}}}"
 
+    @contextlib.contextmanager
+    def mounting(self, store):
+        """The volume is a path on the node, so this needs a node that is this machine."""
+        name = f"volume-{uuid.uuid4().hex[:6]}"
+        shared = {"accessModes": ["ReadWriteMany"], "storageClassName": name}
+        volume = {**shared, "capacity": {"storage": "1Gi"}, "hostPath": {"path": str(store)}}
+        claim = {**shared, "resources": {"requests": {"storage": "1Gi"}}}
+        objects = yaml.safe_dump_all(
+            {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+            for kind, spec in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)]
+        )
+        self.kubectl("apply", "--filename", "-", text=objects)
+        try:
+            self.site.command("deploy", self.pool_setting(f"claim: {name}"), "--store", store)
+            for path in [store, *store.rglob("*")]:
+                path.chmod(0o777)  # pods are another user
+            yield
+        finally:
+            self.site.deploy()
+            self.kubectl("delete", "--wait=false", "--filename", "-", text=objects)
+
     def kubectl(self, *arguments, check=True, text=None):
         command = ["kubectl", "--namespace", self.namespace, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, input=text, timeout=200)

@@ -155,7 +155,7 @@ class HeldWalk(Walk):
 
     def step(self, action):
         if self.training and os.path.exists(os.environ.get("HOLD_FILE", "")):  # noqa: PTH110
-            time.sleep(0.01)
+            time.sleep(0.03)
         return super().step(action)
 
 

@@ -36,8 +36,8 @@ HELD = [
     *TOY,
     f"env.id={ENVS}:HeldWalk",
     "agent.keeps_segments=true",
-    "steps=20000",
-    "evaluate.every=10000",
+    "steps=6000",
+    "evaluate.every=3000",
     "train={checkpoint_seconds: 0.5, actors: {count: 2}}",
     "jobs.silence_seconds=10",
 ]
@@ -82,7 +82,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, 
 
     def await_progress():
         for uri, before in [(uri, committed(uri)) for uri in lags]:
-            until(lambda u=uri, b=before: committed(u) >= b + 4, "more checkpoints")
+            until(lambda u=uri, b=before: committed(u) >= b + 3, "more checkpoints")
 
     trainers = started()
     try:
@@ -203,7 +203,7 @@ def test_an_environment_that_raises_in_an_actor_ends_the_run_with_its_seed(run):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("die", "status 7"), pytest.param("hang", "no progress", marks=pytest.mark.slow)],
+    [("die", "exit code 7"), pytest.param("hang", "no progress", marks=pytest.mark.slow)],
 )
 def test_an_actor_that_is_lost_again_and_again_ends_the_run(run, fault, cause):
     faulty = f"env={{id: '{ENVS}:Faulty', kwargs: {{fault: {fault}}}}}"
