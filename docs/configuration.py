@@ -9,6 +9,7 @@ from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.model import AdaptationConfig, RunConfig
 from rollyard.tasks.config.placement import Placeable, Resources
 from rollyard.tasks.config.site import NightlyConfig, PoolConfig, SiteConfig
@@ -65,6 +66,8 @@ def page() -> str:
             )
             lines += table("agent: mlsh", MLSHConfig, learning=True)
             lines += table("agent: rllib", RLlibConfig, learning=True)
+        if name == "train":
+            lines += table("train.actors", ActorsConfig, learning=False, less=Section)
         if name == "evaluate":
             lines += table("evaluate.adaptation, for mlsh", AdaptationConfig, learning=False)
         if name == "rollout":

@@ -108,7 +108,8 @@ class Actor:
             transfer_seconds=fetched - start,
         )
         self._send(streams, session, assignment, body)
-        logger.info("Sent batch %d, from policy %d.", self._sent, assignment.version)
+        if self._seat.config.train.actors.logs:  # or they would only fill Prefect's database
+            logger.info("Sent batch %d, from policy %d.", self._sent, assignment.version)
 
     def _send(self, streams: Streams, session: str, assignment: Assignment, body: bytes) -> None:
         channel.require_fit(len(body))

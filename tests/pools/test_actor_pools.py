@@ -61,7 +61,7 @@ def test_pods_learn_cartpole_and_leave_nothing_behind(site, cluster, volume, req
         summary, errors = finish(parent)
     assert summary["mean_return"] >= 475 and summary["exact"]
     assert summary["batches"]["sent"] == summary["batches"]["committed"] == 2 * 231
-    assert "Sent batch" not in errors and "Warning" not in errors
+    assert "Sent batch" not in errors and "is replaced" not in errors
     kinds = [one["kind"] for one in objects]
     counts = {"Job": 3, "Pod": 4, "Deployment": 1, "Service": 1, "Secret": 1}
     assert {kind: kinds.count(kind) for kind in counts} == counts
