@@ -11,6 +11,7 @@ from rollyard.agents.rllib import layouts
 from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
+from rollyard.core.protocols import Arrays
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records import trees
@@ -28,6 +29,9 @@ class Borrowed(Stored[Snapshot]):
 
     def read(self, name: str) -> bytes:
         return self.weights
+
+    def arrays(self, name: str) -> Arrays:
+        return trees.unpack_arrays(self.weights)
 
 
 def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:

@@ -10,7 +10,6 @@ from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import Stored
 
@@ -33,7 +32,7 @@ def policy_of(
     for key, value in {"task": task, "subpolicy": subpolicy}.items():
         if value is not None and not config.agent.subpolicies():
             raise InputError(f"{key}: {config.agent.kind} has no master to choose.")
-    policy = policy_from(config, spaces, trees.unpack_arrays(snapshot.read(WEIGHTS)), subpolicy)
+    policy = policy_from(config, spaces, snapshot.arrays(WEIGHTS), subpolicy)
     if task is not None and isinstance(policy, protocols.MetaPolicy):
         return policy.for_task(task)
     return policy

@@ -19,7 +19,8 @@ def stop_rule(job: Job) -> str | None:
         return None
     checkpoint, target = job.checkpoint.manifest, job.config.stop.target_return
     if target is not None:
-        evaluation = job.run.evaluations().get(job.round_name(checkpoint))
+        name = job.round_name(checkpoint)
+        evaluation = job.run.evaluations([name]).get(name)
         if evaluation and evaluation.score.means()["return"] >= target:
             return "target_return"
     return limit_reached(job.config, checkpoint.step, checkpoint.episodes, checkpoint.seconds)

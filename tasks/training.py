@@ -6,7 +6,7 @@ import time
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Illustrates, KeepsReplay, Pause
+from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Pause
 from rollyard.tasks import probes
 from rollyard.tasks.actors.hosting import open_actors
 from rollyard.tasks.checkpoints import commit_checkpoint
@@ -90,9 +90,9 @@ class Training:
                 f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
                 "libraries, and the same kind of CPU."
             )
-        contents = {
-            WEIGHTS: trees.pack_arrays(trainer.weights()),
-            STATE: trees.pack(self._shares.call(Share.state)[0]),
+        contents: dict[str, bytes | Arrays] = {
+            WEIGHTS: trainer.weights(),
+            STATE: trees.flattened(self._shares.call(Share.state)[0]),
             PROBE: probes.record(trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
@@ -123,7 +123,7 @@ class Training:
     def _start(self, prefill: Stored[Prefill]) -> None:
         birth = self._job.run.birth
         if birth.manifest.origin:
-            self._shares.call(Share.load, trees.unpack_arrays(birth.read(WEIGHTS)), None)
+            self._shares.call(Share.load, birth.arrays(WEIGHTS), None)
         for name in prefill.manifest.chunks:
             try:
                 episodes = trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
@@ -134,8 +134,8 @@ class Training:
     def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
-        state = trees.unpack(checkpoint.read(STATE))
-        weights = trees.unpack_arrays(checkpoint.read(WEIGHTS))
+        state = trees.nested(checkpoint.arrays(STATE))
+        weights = checkpoint.arrays(WEIGHTS)
         self._shares.call(Share.load, weights, state["trainer"])
         if isinstance(self._trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job

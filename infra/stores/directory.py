@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from rollyard.core.errors import InputError, StoreError
-from rollyard.infra.stores.store import Listed, Outage
+from rollyard.infra.stores.store import Listed, Outage, Source, T
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
 _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
@@ -19,20 +21,22 @@ _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.E
 class Directory:
     root = "/"
 
-    def read(self, key: str) -> bytes | None:
+    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
         with _at(key) as path:
             try:
-                return path.read_bytes()
+                source = path.open("rb")
             except (FileNotFoundError, NotADirectoryError):
                 return None
+            with source:
+                return consume(source)
 
-    def write(self, key: str, data: bytes) -> None:
-        with _at(key) as path, _staged(path, data) as staged:
+    def write(self, key: str, source: BinaryIO) -> None:
+        with _at(key) as path, _staged(path, source) as staged:
             staged.replace(path)
 
     def create(self, key: str, data: bytes) -> bool:
         # Unlike a rename, a hard link fails if its name is taken, on NFS too.
-        with _at(key) as path, _staged(path, data) as staged:
+        with _at(key) as path, _staged(path, io.BytesIO(data)) as staged:
             try:
                 path.hardlink_to(staged)
             except FileExistsError:
@@ -81,13 +85,13 @@ def _at(key: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _staged(path: Path, data: bytes) -> Iterator[Path]:
-    """A hidden file beside `path` that holds `data` durably, ready to be given its name."""
+def _staged(path: Path, source: BinaryIO) -> Iterator[Path]:
+    """A hidden file beside `path` that holds `source` durably, ready to be given its name."""
     _make_folder(path.parent)
     staged = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with staged.open("xb") as file:
-            file.write(data)
+            shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
         yield staged

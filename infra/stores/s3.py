@@ -1,15 +1,15 @@
 """A store in an S3 bucket, at AWS or at any compatible endpoint."""
 
 import contextlib
-import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
 
 from rollyard.core.errors import InputError, RollyardError, StoreError
-from rollyard.infra.stores.store import Listed, Outage
+from rollyard.infra.stores.store import Listed, Outage, Source, T
 
 # Short limits: `Store` does the waiting, and tells the user about it.
 _CLIENT = Config(
@@ -38,16 +38,18 @@ class Bucket:
                 f"Cannot use {self.root}: {error}. Check the AWS_* variables."
             ) from None
 
-    def read(self, key: str) -> bytes | None:
+    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
         with self._explained(key):
             try:
-                return self._s3.get_object(Bucket=self._name, Key=key)["Body"].read()
+                body = self._s3.get_object(Bucket=self._name, Key=key)["Body"]
             except self._s3.exceptions.NoSuchKey:
                 return None
+            with contextlib.closing(body):
+                return consume(body)
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, source: BinaryIO) -> None:
         with self._explained(key):
-            self._s3.upload_fileobj(io.BytesIO(data), self._name, key)
+            self._s3.upload_fileobj(source, self._name, key)
 
     def create(self, key: str, data: bytes) -> bool:
         with self._explained(key):

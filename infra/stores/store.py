@@ -1,11 +1,13 @@
 """A folder in a store, with the rules that hold for every kind of store."""
 
+import io
 import logging
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol, Self, TypeVar
 
 from rollyard.core.errors import InputError, StoreError
 
@@ -24,15 +26,20 @@ class Listed(NamedTuple):
     """When it was written, in seconds since 1970."""
 
 
+class Source(Protocol):
+    def read(self, size: int = ..., /) -> bytes: ...
+
+
 class Backend(Protocol):
     """Whole files by key. A reader never sees part of one, and a write is durable on return."""
 
     root: str
     """What stands before a key to make its URI."""
 
-    def read(self, key: str) -> bytes | None: ...
+    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+        """What `consume` makes of the file, or None if there is none."""
 
-    def write(self, key: str, data: bytes) -> None: ...
+    def write(self, key: str, source: BinaryIO) -> None: ...
 
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the key exists. Of several racing writers, exactly one succeeds."""
@@ -71,10 +78,18 @@ class Store:
         return uri.removeprefix(prefix) if uri.startswith(prefix) else None
 
     def read(self, key: str) -> bytes | None:
-        return self._persist(lambda: self.backend.read(self._inside(key)))
+        return self.scan(key, lambda source: source.read())
 
-    def write(self, key: str, data: bytes) -> None:
-        self._persist(lambda: self.backend.write(self._inside(key), data))
+    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+        """For a file that need not fit in memory. After an outage, `consume` starts again."""
+        return self._persist(lambda: self.backend.scan(self._inside(key), consume))
+
+    def write(self, key: str, data: bytes | Path) -> None:
+        def send() -> None:
+            with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as source:
+                self.backend.write(self._inside(key), source)
+
+        self._persist(send)
 
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the key exists, and say whether it now holds `data`."""

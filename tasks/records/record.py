@@ -5,13 +5,18 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store
+from rollyard.tasks.records import spool
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays
 
 FORMAT = 4
 
@@ -87,10 +92,19 @@ class Ref(TypedDict):
 
 def read_file(folder: Store, file: File) -> bytes:
     data = folder.read(file.path)
-    if data is None or sha256(data) != file.sha256:
-        problem = "it is missing" if data is None else "it does not match its checksum"
+    _require_whole(folder, file, None if data is None else sha256(data))
+    return data or b""
+
+
+def check_file(folder: Store, file: File, copy: Path | None = None) -> None:
+    """Piece by piece, and into `copy` if that is given."""
+    _require_whole(folder, file, folder.scan(file.path, lambda source: spool.drain(source, copy)))
+
+
+def _require_whole(folder: Store, file: File, checksum: str | None) -> None:
+    if checksum != file.sha256:
+        problem = "it is missing" if checksum is None else "it does not match its checksum"
         raise DamagedError(f"{folder.uri}/{file.path} is damaged: {problem}.")
-    return data
 
 
 M = TypeVar("M", bound=Manifest)
@@ -109,9 +123,19 @@ class Stored(Generic[M]):
     def read(self, name: str) -> bytes:
         return read_file(self.folder, self.manifest.files[name])
 
+    def arrays(self, name: str) -> "Arrays":
+        from rollyard.tasks.records import trees
+
+        file = self.manifest.files[name]
+        if file.size < spool.LARGE:
+            return trees.unpack_arrays(self.read(name))
+        with spool.scratch_file() as path:
+            check_file(self.folder, file, path)
+            return trees.load_arrays(path)
+
     def verify(self) -> Self:
-        for name in self.manifest.files:
-            self.read(name)
+        for file in self.manifest.files.values():
+            check_file(self.folder, file)
         return self
 
 
@@ -132,12 +156,16 @@ def load(folder: Store, kind: type[M], checksum: str | None = None) -> Stored[M]
     return stored
 
 
-def write_files(folder: Store, contents: Mapping[str, bytes], below: str = "") -> dict[str, File]:
+def write_files(
+    folder: Store, contents: Mapping[str, "bytes | Arrays"], below: str = ""
+) -> dict[str, File]:
+    """Arrays become a safetensors file."""
     files = {}
-    for name, data in contents.items():
+    for name, content in contents.items():
         path = f"{below}/{name}" if below else name
-        folder.write(path, data)
-        files[name] = File(path=path, sha256=sha256(data), size=len(data))
+        with spool.encoded(content) as (data, checksum, size):
+            folder.write(path, data)
+        files[name] = File(path=path, sha256=checksum, size=size)
     return files
 
 

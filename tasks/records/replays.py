@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 
 from rollyard.core.protocols import Rows
 from rollyard.infra.stores import Store
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.manifests import ROWS, ReplayChunk, ReplayTail
 from rollyard.tasks.records.record import Stored, commit, load, write_files
@@ -23,7 +22,7 @@ def save(
     unsaved = range(max(span.start, tail.stop if tail else 0), span.stop)
     for rows, arrays in replay.pieces(unsaved, _CHUNK_BYTES):
         path = f"replay/{rows.stop:012d}-{attempt}"
-        files = write_files(run / path, {ROWS: trees.pack_arrays(arrays)})
+        files = write_files(run / path, {ROWS: arrays})
         chunk = ReplayChunk(files=files, start=rows.start, stop=rows.stop, previous=newest)
         newest = Link(path=path, sha256=commit(run / path, chunk).sha256)
         on_chunk()
@@ -46,7 +45,7 @@ def restore(
 ) -> None:
     for chunk in chunks(run, tail):
         rows = range(chunk.manifest.start, chunk.manifest.stop)
-        replay.restore(rows, trees.unpack_arrays(chunk.read(ROWS)))
+        replay.restore(rows, chunk.arrays(ROWS))
         on_chunk()
 
 

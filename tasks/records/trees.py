@@ -1,6 +1,7 @@
 """Nested arrays and plain values as one safetensors file. Nothing in it can be code."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,31 @@ _STRUCTURE = "structure"
 
 
 def pack_arrays(arrays: Arrays) -> bytes:
-    # safetensors writes an array's memory as it lies, so a transposed one must be laid out anew.
-    return safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
+    return safetensors.numpy.save(_laid_out(arrays))
 
 
 def unpack_arrays(data: bytes) -> Arrays:
     return {name: array.copy() for name, array in safetensors.numpy.load(data).items()}
 
 
+def save_arrays(arrays: Arrays, path: Path) -> None:
+    """The bytes of `pack_arrays`, with no copy of them in memory."""
+    safetensors.numpy.save_file(_laid_out(arrays), path)
+
+
+def load_arrays(path: Path) -> Arrays:
+    return safetensors.numpy.load_file(path, backend="pread")
+
+
 def pack(tree: Any) -> bytes:
+    return pack_arrays(flattened(tree))
+
+
+def unpack(data: bytes) -> Any:
+    return nested(unpack_arrays(data))
+
+
+def flattened(tree: Any) -> Arrays:
     arrays: Arrays = {}
 
     def encode(value: Any) -> Any:
@@ -44,12 +61,10 @@ def pack(tree: Any) -> bytes:
         )
 
     structure = json.dumps(encode(tree)).encode()
-    return pack_arrays({**arrays, _STRUCTURE: np.frombuffer(structure, np.uint8)})
+    return {**arrays, _STRUCTURE: np.frombuffer(structure, np.uint8)}
 
 
-def unpack(data: bytes) -> Any:
-    arrays = unpack_arrays(data)
-
+def nested(arrays: Arrays) -> Any:
     def decode(node: Any) -> Any:
         match node:
             case {"array": name}:
@@ -67,3 +82,8 @@ def unpack(data: bytes) -> Any:
         return node
 
     return decode(json.loads(arrays[_STRUCTURE].tobytes()))
+
+
+def _laid_out(arrays: Arrays) -> Arrays:
+    """safetensors writes an array's memory as it lies, which for a transposed one is wrong."""
+    return {name: np.asarray(array, order="C") for name, array in arrays.items()}

@@ -42,7 +42,9 @@ def create(
     if source:
         checksum = source.manifest.files[WEIGHTS].sha256
         origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
-        files = write_files(run.folder, {WEIGHTS: source.read(WEIGHTS)}, f"origin/{checksum[:12]}")
+        files = write_files(
+            run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
+        )
     if not trial.repeatable:
         inexact = ["the environment ignores its seed, or shares a random generator"]
         logger.warning(

@@ -86,23 +86,23 @@ class Run:
         env = config.evaluation_env.learning_keys(defaults=False)
         return digest([env, rules, state.code, state.inputs])
 
-    def evaluations(self) -> dict[str, Evaluation]:
-        """By name, which is also their snapshots' name; in the order of their steps."""
+    def evaluations(self, names: list[str] | None = None) -> dict[str, Evaluation]:
+        """All, or those with these names, which are their snapshots'; in the order of steps."""
         folder = self.folder / "evaluations"
-        for name in folder.names():
+        names = folder.names() if names is None else names
+        for name in names:
             try:
                 if name not in self._evaluations and (found := find(folder / name, Evaluation)):
                     self._evaluations[name] = found.manifest
             except DamagedError as error:
                 logger.warning("%s It is left out.", error)
-        return dict(
-            sorted(self._evaluations.items(), key=lambda item: (item[1].step, item[1].time))
-        )
+        known = [(name, self._evaluations[name]) for name in names if name in self._evaluations]
+        return dict(sorted(known, key=lambda item: (item[1].step, item[1].time)))
 
     def ranking(self) -> list[str]:
         """The snapshots that are kept, best first. Of equals, the one trained longer wins."""
         rules, conditions = self.config.evaluate, self.conditions()
-        evaluations = self.evaluations()
+        evaluations = self.evaluations((self.folder / "snapshots").names())
 
         def merit(name: str) -> tuple[bool, bool, float, float, int]:
             evaluation = evaluations[name]
@@ -111,5 +111,4 @@ class Run:
             comparable = evaluation.conditions == conditions
             return comparable, rules.metric in means, value, means["return"], evaluation.step
 
-        kept = set((self.folder / "snapshots").names())
-        return sorted((name for name in evaluations if name in kept), key=merit, reverse=True)
+        return sorted(evaluations, key=merit, reverse=True)

@@ -2,13 +2,14 @@
 
 import logging
 
+from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
 from rollyard.tasks import probes
 from rollyard.tasks.job import Job
 from rollyard.tasks.judging import judge
 from rollyard.tasks.policies import policy_from
-from rollyard.tasks.records import metrics, trees
+from rollyard.tasks.records import metrics
 from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
@@ -30,14 +31,14 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
 
 
 def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
-    config, weights = job.config, trees.unpack_arrays(trained.read(WEIGHTS))
+    config, weights = job.config, trained.arrays(WEIGHTS)
     score, masters = judge(job, weights, config.seed, Purpose.EVALUATE, config.evaluate.episodes)
-    contents = {}
+    contents: dict[str, bytes | Arrays] = {}
     if masters:  # the snapshot will act as these do, so the trained part is checked here
         bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
         probes.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
         probe = probes.record(adapted, probes.observations(trained.read(PROBE)))
-        contents = {WEIGHTS: trees.pack_arrays(weights | masters), PROBE: probe}
+        contents = {WEIGHTS: weights | masters, PROBE: probe}
     return Evaluation(
         files=write_files(folder, contents, job.attempt),
         step=trained.manifest.step,

@@ -1,9 +1,11 @@
 """Snapshot: the evaluated policy, on its own, and shown to act as it did in training."""
 
+from typing import Any
+
+from rollyard.core.protocols import Arrays
 from rollyard.tasks import probes
 from rollyard.tasks.job import Job
 from rollyard.tasks.policies import policy_of
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
@@ -22,12 +24,9 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     trained = next(c for c in pending if job.round_name(c.manifest) == evaluated.folder.name)
     folder = run.folder / "snapshots" / evaluated.folder.name
     source = evaluated if evaluated.manifest.files else trained  # with adapted masters, or as it is
-    contents = {name: source.read(name) for name in (WEIGHTS, PROBE)}
-    weights = trees.unpack_arrays(contents[WEIGHTS])
-    contents |= {name: graph.tobytes() for name, graph in weights.items() if name.endswith(".onnx")}
     # The folder is named for its weights, so whoever writes these files writes the same policy.
     manifest = Snapshot(
-        files=write_files(folder, contents),
+        files=write_files(folder, _contents(source)),
         run=run.name,
         step=trained.manifest.step,
         config=run.state.config,
@@ -40,16 +39,23 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     return commit(folder, manifest)
 
 
+def _contents(source: Stored[Any]) -> dict[str, bytes | Arrays]:
+    weights = source.arrays(WEIGHTS)
+    graphs = {name: graph.tobytes() for name, graph in weights.items() if name.endswith(".onnx")}
+    return {WEIGHTS: weights, PROBE: source.read(PROBE), **graphs}
+
+
 def _apply_retention(job: Job, newest: str) -> None:
     """Keeps the newest few, the milestones, and the best under each set of conditions."""
     run, rules = job.run, job.config.snapshot
-    evaluations, ranking = run.evaluations(), run.ranking()
-    recent = [name for name in evaluations if name in ranking][-rules.keep :]
+    ranking = run.ranking()
+    evaluations = run.evaluations(ranking)
+    recent = list(evaluations)[-rules.keep :]
     best = {evaluations[name].conditions: name for name in reversed(ranking)}
     milestones: dict[int, str] = {}
     if rules.every:
         for name, evaluation in evaluations.items():
-            if evaluation.step >= rules.every and name in ranking:
+            if evaluation.step >= rules.every:
                 milestones.setdefault(evaluation.step // rules.every, name)
     job.refresh()  # a successor may have other rules
     for name in set(ranking) - {newest, *recent, *best.values(), *milestones.values()}:

@@ -16,6 +16,8 @@ from rollyard.agents.sampling import allowed_options, choose
 class ToyConfig(AgentConfig):
     n_steps: int = 16
     keeps_segments: bool = False
+    ballast: int = 0
+    """Bytes that make a checkpoint large: a third in its weights, as with Adam."""
 
     def trainer(self, spaces, experience, seed, steps):
         return ToyTrainer(self, spaces, experience)
@@ -52,6 +54,7 @@ class ToyTrainer:
         self.config, self.spaces, self.experience = config, spaces, experience
         self.digest = self.updates = 0
         self.segments = []
+        self.ballast = [np.ones(config.ballast // 3, np.uint8) for _ in range(3)]
 
     def advance(self, pause):
         segment = self.experience.collect(self.policy(), self.config.n_steps, pause)
@@ -75,10 +78,11 @@ class ToyTrainer:
         return ToyPolicy(self.spaces, self.weights())
 
     def weights(self):
-        return {"digest": np.array(self.digest)}
+        ballast = {"ballast": self.ballast[0]} if self.config.ballast else {}
+        return {"digest": np.array(self.digest), **ballast}
 
     def state(self):
-        return {"updates": self.updates, "segments": self.segments}
+        return {"updates": self.updates, "segments": self.segments, "ballast": self.ballast[1:]}
 
     def load(self, weights, state):
         self.digest = int(weights["digest"])
