@@ -50,7 +50,7 @@ class Waiting(CartPoleEnv):
 def speeds(actors: int) -> tuple[float, float, float]:
     """Steps a second while collecting, and with learning; and an actor's megabytes."""
     config = ["env.id=benchmarks.actors:Waiting", "env.time_limit=500", "agent.kind=ppo", *BRIEF]
-    config += [f"env.count={actors}", f"train.actors={actors}", "prefill.steps=0"]
+    config += [f"env.count={actors}", f"train.actors.count={actors}", "prefill.steps=0"]
     config += [f"steps={256 * actors * (WARM_UP + UPDATES)}"]
     with tempfile.TemporaryDirectory() as store:
         command, memory = rollyard("run", *config, "--store", store), 0
@@ -95,7 +95,7 @@ def answer_at_once(url: str, name: str, body: bytes) -> None:
     def answer(actor: int) -> None:
         streams, ids = Streams(url, name), {"session": new_id(), "sender": new_id()}
         entry, sequence = streams.open_session(ids["session"]), 0
-        streams.send(ids["session"], Hello(actor=actor, holds=None, machine={}, **ids).fields())
+        streams.send(ids["session"], Hello(actor=actor, holds="", machine={}, **ids).fields())
         while found := streams.next_answer(ids["session"], entry, 20):
             (entry, fields), sequence = found, sequence + 1
             version = Assignment.model_validate_json(fields[b"head"]).version
@@ -141,14 +141,14 @@ def intake() -> None:
                 rates = [taken_in(url, space, length, lanes, lag) for _ in range(TURNS)]
                 rate, size = statistics.median(rates), space.sample().nbytes
                 print(
-                    f"{space.shape}, {length} x {lanes} a batch, max_lag {lag}: {rate:,.0f} steps/s "
+                    f"{space.shape}, {length} x {lanes}, max_lag {lag}: {rate:,.0f} steps/s "
                     f"({min(rates):,.0f}-{max(rates):,.0f}), {rate * size / 1e6:,.0f} MB/s"
                 )
 
 
 def learning() -> None:
     for seed in range(3):
-        config = ["dreamer-pendulum", "env.count=2", "train.actors=2", f"seed={seed}"]
+        config = ["dreamer-pendulum", "env.count=2", "train.actors.count=2", f"seed={seed}"]
         measured, rows = rollyard_run(*config, "rollout.videos=0")
         lag = max(row.get("actors/most_policy_lag", 0) for row in rows)
         result = measured.result

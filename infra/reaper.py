@@ -34,6 +34,10 @@ class Reaper:
         self._core: Any = kubernetes.client.CoreV1Api()
         self._batch: Any = kubernetes.client.BatchV1Api()
         self._told: dict[str, str] = {}
+        self._refusals: dict[str, str] = {}
+
+    def provide_redis(self) -> None:
+        self._refusals = cluster.provide(self._namespace, _ROUND_SECONDS)
 
     def look(self) -> None:
         pods = self._core.list_namespaced_pod(
@@ -70,6 +74,8 @@ class Reaper:
             waiting = container.state.waiting
             if waiting and waiting.reason in ("CreateContainerConfigError", "InvalidImageName"):
                 causes.append(waiting.message)
+        if refusal := self._refusals.get(pod.metadata.labels.get(cluster.RUN)):
+            causes.append(f"its Redis is refused: {refusal}")
         if causes and causes[-1] != self._told[name]:
             log = LogCreate(
                 name="kubernetes",
@@ -87,7 +93,7 @@ def main(namespace: str) -> None:
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
-            for chore in (reaper.look, lambda: cluster.provide(namespace, _ROUND_SECONDS)):
+            for chore in (reaper.look, reaper.provide_redis):
                 try:
                     chore()
                 except (httpx.HTTPError, kubernetes.client.ApiException) as error:

@@ -11,18 +11,24 @@ import kubernetes
 
 LABEL = "rollyard-redis"
 """On a Job, it asks for the Redis of this name. That and its parts have it too."""
-_RUN = "app.kubernetes.io/instance"
+RUN = "app.kubernetes.io/instance"
 _PORT = 6379
 
 
-def provide(namespace: str, seconds: int) -> None:
-    """Make what is missing, and wait so long for a change: a pod needs its Secret to start."""
+def provide(namespace: str, seconds: int) -> dict[str, str]:
+    """Make what is missing, and wait so long for a change: a pod needs its Secret to start.
+
+    Returns what Kubernetes has refused, by the run's label.
+    """
     batch: Any = kubernetes.client.BatchV1Api()
     listed = batch.list_namespaced_job(namespace, label_selector=LABEL, _request_timeout=30)
-    jobs = batch.api_client.sanitize_for_serialization(listed.items)
+    jobs, refusals = batch.api_client.sanitize_for_serialization(listed.items), {}
     for _, alike in itertools.groupby(sorted(jobs, key=_name), _name):
         if working := list(filter(_is_unfinished, alike)):
-            _provide_for(namespace, working)
+            try:
+                _provide_for(namespace, working)
+            except kubernetes.client.ApiException as error:
+                refusals[working[0]["metadata"]["labels"][RUN]] = str(error.body)[:500]
     watch: Any = kubernetes.watch.Watch()  # type: ignore[no-untyped-call]
     for _ in watch.stream(
         batch.list_namespaced_job,
@@ -33,13 +39,14 @@ def provide(namespace: str, seconds: int) -> None:
         _request_timeout=30,
     ):
         watch.stop()
+    return refusals
 
 
 def _provide_for(namespace: str, jobs: list[dict[str, Any]]) -> None:
     apps: Any = kubernetes.client.AppsV1Api()
     core: Any = kubernetes.client.CoreV1Api()
-    name, run = _name(jobs[0]), jobs[0]["metadata"]["labels"][_RUN]
-    labels = {LABEL: name, _RUN: run, "app.kubernetes.io/component": "rollyard-redis"}
+    name, run = _name(jobs[0]), jobs[0]["metadata"]["labels"][RUN]
+    labels = {LABEL: name, RUN: run, "app.kubernetes.io/component": "rollyard-redis"}
     named = {"name": name, "labels": labels}
     owners = {"ownerReferences": [_owner("batch/v1", "Job", job["metadata"]) for job in jobs]}
     pod = {"metadata": {"labels": labels}, "spec": _pod(name, jobs[0]["spec"]["template"]["spec"])}
@@ -71,7 +78,7 @@ def _pod(name: str, like: dict[str, Any]) -> dict[str, Any]:
         "name": "redis",
         "args": ["redis-server", "--save", "", "--requirepass", "$(ROLLYARD_REDIS_PASSWORD)"],
         "envFrom": [{"secretRef": {"name": name}}],
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
         "readinessProbe": {"tcpSocket": {"port": _PORT}, "periodSeconds": 1},
     }
     return {

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
@@ -16,10 +16,15 @@ KEY = "train.actors.redis"
 _LEAST_VERSION = (6, 2)  # for NOMKSTREAM
 _LIFETIME = 3600  # seconds: then Redis itself clears away what a killed run has left
 _GROUP = "trainer"
+_OUR_OPTIONS = {"decode_responses", "legacy_responses", "protocol"}
 
 
 class Away(LostError):
-    """Redis does not answer, or has lost something. That may pass."""
+    """Redis does not answer, or refuses. That may pass."""
+
+
+class Forgotten(Away):
+    """Redis answers, but has lost something."""
 
 
 class Streams:
@@ -36,10 +41,13 @@ class Streams:
                 retry=Retry(NoBackoff(), 0),  # a repeated XADD would send a batch twice
                 legacy_responses=False,
             )
-        except ValueError:  # whose text might show the password
+            self._redis.connection_pool.make_connection()  # it checks the URL's options
+            if _OUR_OPTIONS & parse_qs(parts.query).keys():
+                raise ValueError
+        except (ValueError, TypeError):  # whose text might show the password
             raise InputError(
                 f"{KEY}: must be a URL such as redis://HOST:6379, with special characters in a "
-                "password percent-encoded."
+                "password percent-encoded, and no option but those for connecting."
             ) from None
         self._prefix = f"rollyard:{name}"
         self._inbox, self._work = f"{self._prefix}:trainer", f"{self._prefix}:work"
@@ -50,9 +58,9 @@ class Streams:
     def try_out(self) -> None:
         """Raises Away if nothing answers, and InputError if what answers is of no use."""
         with self._asking():
-            about = self._redis.info()
-        version = str(about.get("redis_version", 0))
-        if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION or about.get("cluster_enabled"):
+            about = self._redis.execute_command("HELLO")  # unlike INFO, any user may
+        version, is_cluster = about[b"version"].decode(), about[b"mode"] == b"cluster"
+        if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION or is_cluster:
             raise InputError(
                 f"{KEY}: {self.address} runs Redis {version}. It has to be 6.2 or newer, and not "
                 "in cluster mode."
@@ -126,7 +134,7 @@ class Streams:
             every.xadd(self._inbox, fields, nomkstream=True)
             every.expire(self._inbox, _LIFETIME).expire(self._session(session), _LIFETIME)
             if not every.execute()[0]:
-                raise Away(f"The trainer is not listening at {self.address}.")
+                raise Forgotten(f"The trainer is not listening at {self.address}.")
 
     def next_answer(
         self, session: str, after: bytes, seconds: float
@@ -136,7 +144,7 @@ class Streams:
             for entry in _entries(self._redis.xread({key: after}, 1, _milliseconds(seconds))):
                 return entry
             if self._redis.exists(key, self._inbox) < 2:
-                raise Away(f"Redis at {self.address} no longer knows this actor.")
+                raise Forgotten(f"Redis at {self.address} no longer knows this actor.")
             return None
 
     def show_work(self) -> None:

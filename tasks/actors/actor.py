@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from rollyard.core.errors import DamagedError
-from rollyard.core.protocols import Policy, State
+from safetensors import SafetensorError
+
+from rollyard.core.errors import DamagedError, RollyardError
+from rollyard.core.protocols import Policy
 from rollyard.core.team import Team
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask_each
-from rollyard.infra.channel.streams import Away, Streams
+from rollyard.infra.channel.streams import Away, Forgotten, Streams
 from rollyard.infra.stores import Store
 from rollyard.tasks.actors import batches, channel
 from rollyard.tasks.actors.messages import Assignment, Hello, Sent
@@ -25,6 +27,7 @@ from rollyard.tasks.seat import Seat
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
+_MOST_REFUSALS = 3
 
 
 class Actor:
@@ -38,6 +41,8 @@ class Actor:
         self._environments = seat.resources.enter_context(contextlib.ExitStack())
         self._collector = self._new_collector()
         self._policy: tuple[Assignment, Policy] | None = None
+        self._inexact: set[str] = set()
+        self._refusals = 0  # of batches, in a row
         self._done = -1  # the session's last assignment
         self._shown = 0.0
 
@@ -82,18 +87,21 @@ class Actor:
             return False
 
         start = time.monotonic()
-        try:
+        with _readable():
             assignment = Assignment.model_validate_json(fields.get(b"head", b""))
-            if assignment.number == self._done:
-                return
-            self._done = assignment.number
-            policy = self._policy_for(assignment)
             state = trees.unpack(fields[b"body"]) if fields.get(b"body") else None
-        except (DamagedError, ValueError) as error:
-            logger.warning("An assignment cannot be read, so it asks anew: %s", str(error)[:300])
-            raise Away("Its assignments cannot be read.") from None
+        if assignment.number == self._done:
+            return
+        self._done = assignment.number
+        if state:
+            if self._holds is not None:  # environments that have gone further may remember it
+                self._collector = self._new_collector()
+            self._inexact, self._holds = self._collector.load(state, pause), assignment.after
+            self._greet(streams, session)
+            return
+        with _readable():
+            policy = self._policy_for(assignment)
         fetched = time.monotonic()
-        inexact = self._go_on_from(state, pause) if state else set()
         collector, before = self._collector, self._collector.step
         segment = collector.collect(policy, assignment.length, pause)
         assert segment
@@ -103,7 +111,7 @@ class Actor:
             frames=collector.step - before,
             outcomes=collector.take_outcomes(),
             **{key: after[key] for key in ("started", "due", "memory", "lanes")},
-            inexact=sorted(inexact),
+            inexact=sorted(self._inexact),
             collect_seconds=time.monotonic() - fetched,
             transfer_seconds=fetched - start,
         )
@@ -124,7 +132,17 @@ class Actor:
         self._holds = head.tag
         if self._seat.config.max_lag:
             write_tally(self._run, self._sender, self._sent)
-        streams.send(session, head.fields(body))
+        try:
+            streams.send(session, head.fields(body))
+        except Away as error:
+            self._refusals += 1
+            if self._refusals == _MOST_REFUSALS:
+                raise RollyardError(
+                    f"Redis has taken none of {_MOST_REFUSALS} batches of {len(body) / 1e6:.1f} MB "
+                    f"in a row. {error}"
+                ) from None
+            raise
+        self._refusals = 0
 
     def _policy_for(self, assignment: Assignment) -> Policy:
         held = self._policy and (self._policy[0].policy, self._policy[0].step)
@@ -134,11 +152,6 @@ class Actor:
             self._policy = (assignment, explorer)
         return self._policy[1]
 
-    def _go_on_from(self, state: State, on_step: Callable[[], object]) -> set[str]:
-        if self._holds:  # environments that have gone further may remember it
-            self._collector = self._new_collector()
-        return self._collector.load(state, on_step)
-
     def _new_collector(self) -> Collector:
         seat, env = self._seat, self._seat.config.env
         self._environments.close()
@@ -147,3 +160,12 @@ class Actor:
         for spaces in ask_each(lanes, "spaces"):
             spaces.require_same(seat.spaces, "the run")
         return Collector(lanes, env, seat.spaces, seat.config.seed, 0, self._place)
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (DamagedError, ValueError, LookupError, SafetensorError) as error:
+        logger.warning("An assignment cannot be read, so it asks anew: %s", str(error)[:300])
+        raise Forgotten("Its assignments cannot be read.") from None

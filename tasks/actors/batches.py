@@ -126,8 +126,8 @@ def _check(batch: Batch, spaces: Spaces, policy: Policy, shape: tuple[int, int])
         leaf.checked(batch.following[leaf.name].reshape(shape[0] * lanes, *leaf.shape))
         leaf.checked(batch.starts[leaf.name])
     action = batch.steps["action"]
-    if not np.isfinite(batch.steps["reward"]).all():
-        raise ValueError("a reward is not finite")
+    if not (np.isfinite(batch.steps["reward"]).all() and np.isfinite(action).all()):
+        raise ValueError("a reward or an action is not finite")
     if isinstance(actions, Choices) and ((action < 0) | (action >= actions.options.sum(1))).any():
         raise ValueError("an action is outside its space")
     if {len(batch.started), len(batch.lanes)} != {lanes} or max(batch.due, default=0) >= lanes:

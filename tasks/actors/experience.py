@@ -27,7 +27,7 @@ from rollyard.tasks.records.ledger import Cause, Ledger
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_MOST_MALFORMED = 3  # in a row, from one actor
+_MOST_IN_A_ROW = 3
 
 
 class ActorExperience:
@@ -141,7 +141,8 @@ class ActorExperience:
             if self._assignment and post.session and not (post.assignment or post.arrival):
                 with self._timing("transfer"):
                     state = b"" if post.holds == post.after else trees.pack(post.state)
-                    own = self._assignment.model_copy(update={"number": post.assignments})
+                    place = {"number": post.assignments, "after": post.after}
+                    own = self._assignment.model_copy(update=place)
                     self._streams.answer(post.session, own.fields(state))
                 post.assignment, post.assignments = own, post.assignments + 1
 
@@ -163,16 +164,19 @@ class ActorExperience:
             return self._discard(head, "late")
         assignment, post.assignment, post.holds = post.assignment, None, head.tag
         if self._taken - head.version > self._config.max_lag:
+            post.stale += 1
+            if post.stale == _MOST_IN_A_ROW:
+                logger.warning("Actor %d keeps being too late. Raise max_lag.", head.actor)
             return self._discard(head, "stale")
         try:
             with self._timing("transfer"):
                 shape, body = (assignment.length, self._lanes), fields.get(b"body", b"")
                 post.arrival = Arrival(head, *batches.unpack(body, self._spaces, policy, shape))
-            post.malformed = 0
+            post.malformed = post.stale = 0
         except ValueError as error:
             problem = f"A batch of actor {head.actor} is malformed: {str(error)[:300]}."
             post.malformed += 1
-            if post.malformed >= _MOST_MALFORMED:
+            if post.malformed >= _MOST_IN_A_ROW:
                 raise RollyardError(f"{problem} So were the two before it.") from None
             logger.warning("%s It is made again.", problem)
             self._discard(head, "malformed")

@@ -31,10 +31,15 @@ class Hello(Head):
 
 
 class Assignment(Head):
-    """Asks for one batch. A body is the state to go on from, in place of the one that is held."""
+    """Asks for one batch. With a body, it asks instead to go back to that state, and say hello.
+
+    Going back may take long, and the policy would have gone stale meanwhile.
+    """
 
     number: int = 0
     """The same again if the trainer could not tell whether Redis had taken it."""
+    after: str = ""
+    """The tag of that state."""
     length: int = Field(ge=1)
     version: int
     """From how many segments the policy has learned."""

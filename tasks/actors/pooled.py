@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 
 from rollyard.core.errors import InputError, LostError, StallError
+from rollyard.core.libraries import require_extra
 from rollyard.tasks.actors import channel
 from rollyard.tasks.agenda import remains
 from rollyard.tasks.job import Job
@@ -17,6 +18,8 @@ _RETRY_SECONDS = 0.5
 
 def act(job: Job, index: int) -> None:
     """Until training is over."""
+    require_extra("redis", "An actor", "redis")
+    from rollyard.infra.channel.streams import Forgotten
     from rollyard.tasks.actors.actor import Actor
 
     job.watchdog.activity = f"Actor {index}"
@@ -27,6 +30,8 @@ def act(job: Job, index: int) -> None:
             with contextlib.closing(channel.open_streams(url, job.run.name, trainer)) as streams:
                 try:
                     actor.serve(streams, watch.on_answer)
+                except Forgotten:  # Redis answers, and the trainer has other things to do
+                    watch.on_answer(False)
                 except LostError as error:
                     watch.on_trouble(error)
         time.sleep(_RETRY_SECONDS)
@@ -64,7 +69,9 @@ class _Watch:
         """Whether to go on with this trainer."""
         self._reached, trainer = time.monotonic(), self.trainer
         self._assignments += has_come
-        if has_come and self._assignments == 2:
+        if (
+            has_come and self._assignments == 3
+        ):  # the first brings a state, the third follows a batch
             self._job.note_progress()
         if has_come or time.monotonic() < self._looked + PULSE_SECONDS:
             return True

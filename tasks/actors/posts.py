@@ -38,7 +38,8 @@ class Post:
     arrival: Arrival | None = None
     """A batch that waits for the other actors'."""
     malformed: int = 0
-    """Batches in a row."""
+    stale: int = 0
+    """Both count batches in a row."""
 
     def move_past(self, arrival: Arrival, replay_limit: int) -> None:
         head, batch, segment = arrival

@@ -27,14 +27,14 @@ _OUTPUT = 1
 
 
 def work(task: dict[str, Any], resources: contextlib.ExitStack) -> None:
-    assignments = 0
+    assignments = 0  # the first brings a state, and the third follows a batch
 
     def count(has_come: bool) -> bool:
         nonlocal assignments
         assignments += has_come
         return True
 
-    resources.enter_context(repeating(lambda: line.say(_OUTPUT, delivered=assignments > 1), 1, 0))
+    resources.enter_context(repeating(lambda: line.say(_OUTPUT, delivered=assignments > 2), 1, 0))
     run = run_of(task["ticket"])
     config, spaces = run.config, Spaces.from_description(run.birth.manifest.spaces)
     line.log_to(_OUTPUT, logging.INFO if config.train.actors.logs else logging.WARNING)

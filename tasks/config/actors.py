@@ -29,8 +29,10 @@ class ActorsConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _count_alone(cls, given: Any) -> Any:
-        return {"count": given} if isinstance(given, int) else given
+    def _is_a_section(cls, given: Any) -> Any:
+        if isinstance(given, int):
+            raise ValueError(f"is a section. Write train.actors.count={given}")
+        return given
 
     @field_validator("redis")
     @classmethod
@@ -50,6 +52,6 @@ class ActorsConfig(Section):
         for key in ("ranks", "nodes", "env_runners", "learners"):
             if getattr(self.resources, key) is not None:
                 raise self.refusal(f"resources.{key}", "an actor is one process. Raise count.")
-        if self.pool and "count" not in self.model_fields_set:
-            raise self.refusal("count", "is required beside pool.")
+        if self.model_fields_set and "count" not in self.model_fields_set:
+            raise self.refusal("count", f"is required beside {min(self.model_fields_set)}.")
         return self

@@ -119,6 +119,17 @@ def test_pods_are_refused_a_redis_that_they_might_not_reach(site, cluster):
 
 
 @slow
+def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
+    cluster.kubectl("create", "quota", "tight", "--hard", "count/deployments.apps=1")
+    try:
+        with leaving_nothing(cluster):
+            arguments = site.corridor("quota", *TOY, *IN_PODS, "jobs.start_seconds=30")
+            assert "exceeded quota" in site.command("run", *arguments, status=1)[1]
+    finally:
+        cluster.kubectl("delete", "quota", "tight")
+
+
+@slow
 def test_actors_on_a_pool_outlast_their_trainer_and_are_replaced(site, local):
     placed = (*TOY, "train.actors={pool: process, logs: true}", "jobs.silence_seconds=15")
     parent, state = site.start_held("pooled", *placed)

@@ -1,8 +1,8 @@
 """A trainer's end of the channel, with real actors in threads."""
 
 import contextlib
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
@@ -50,10 +50,9 @@ class Rig(contextlib.ExitStack):
                     actor.serve(streams, lambda _: not over)
                 time.sleep(0.02)
 
-        thread = threading.Thread(target=serve, daemon=True)
-        thread.start()
-        self.callback(thread.join)
+        ending = self.enter_context(ThreadPoolExecutor(1)).submit(serve)
         self.push(lambda *_: over.append(True))
+        return ending
 
     def learn(self, updates):
         for _ in range(updates):

@@ -163,7 +163,7 @@ def test_its_own_redis_is_started_again_and_ends_with_a_killed_trainer(store, tm
 def test_ppo_with_one_actor_ends_where_it_does_alone_and_shows_its_times(store):
     steps = f"steps={100 + 10 * 64}"
     alone = rollyard.run(*PPO, steps, store=store, name="alone")
-    summary = rollyard.run(*PPO, steps, "train.actors=1", store=store, name="served")
+    summary = rollyard.run(*PPO, steps, "train.actors.count=1", store=store, name="served")
     assert summary.weights_sha256 == alone.weights_sha256 and summary.exact
     rows = [row for row in read_rows(open_store(summary.uri)) if "run/episodes" in row]
     for row in rows:
@@ -198,7 +198,7 @@ def test_a_run_goes_on_with_more_actors_or_none(run, store):
 def test_an_environment_that_raises_in_an_actor_ends_the_run_with_its_seed(run):
     with pytest.raises(EnvError, match=r"(?s)Actor \d: .*seed \d+.*cannot reach the sea"):
         faulty = f"env={{id: '{ENVS}:Faulty', kwargs: {{fault: raise, secret: the sea}}}}"
-        run(faulty, "prefill.steps=0", "train.actors=2")
+        run(faulty, "prefill.steps=0", "train.actors.count=2")
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_an_actor_that_is_lost_again_and_again_ends_the_run(run, fault, cause):
     faulty = f"env={{id: '{ENVS}:Faulty', kwargs: {{fault: {fault}}}}}"
     more = ["prefill.steps=0", "agent.n_steps=32", "jobs.retries=1", "stall_seconds=8"]
     with pytest.raises(rollyard.RollyardError, match=f"lost 2 times in a row.*{cause}"):
-        run(faulty, "train.actors=1", *more)
+        run(faulty, "train.actors.count=1", *more)
 
 
 def test_a_wrong_address_or_password_is_named_before_anything_starts(
@@ -221,9 +221,10 @@ def test_a_wrong_address_or_password_is_named_before_anything_starts(
         with pytest.raises(InputError, match=f"{place} refuses this user or password") as refusal:
             run("train.actors.count=2", NAMED)
         assert "not-that" not in str(refusal.value)
-    monkeypatch.setenv("TEST_REDIS", "redis://:not/that@host")
-    with pytest.raises(InputError, match="percent-encoded"):
-        run("train.actors.count=2", NAMED)
+    for url in (f"redis://:not/that@{place}", f"{redis.url}?ssl=1", f"{redis.url}?protocol=2"):
+        monkeypatch.setenv("TEST_REDIS", url)
+        with pytest.raises(InputError, match="must be a URL such as"):
+            run("train.actors.count=2", NAMED)
     redis.stop()
     arguments = [*TOY, "train.actors.count=2", NAMED, "--store", store]
     _, errors = command("check", *arguments, status=2, TEST_REDIS=redis.url)
@@ -234,16 +235,18 @@ def test_a_wrong_address_or_password_is_named_before_anything_starts(
 @pytest.mark.parametrize(
     ("sources", "reason"),
     [
-        ([*TOY, "train.actors=3"], r"cannot share env.count \(4\) evenly"),
-        ([*TOY, "train.actors=257"], "train.actors.count"),
+        ([*TOY, "train.actors.count=3"], r"cannot share env.count \(4\) evenly"),
+        ([*TOY, "train.actors.count=257"], "train.actors.count"),
+        ([*TOY, "train.actors=2"], "Write train.actors.count=2"),
+        ([*TOY, "train.actors=2", "train.actors.logs=true"], "count: is required"),
         ([*TOY, "train.actors.pool=gpu"], "count: is required"),
         ([*TOY, "train.actors={count: 4, max_lag: 3}"], "at least count"),
         ([*TOY, "train.actors.redis=redis://:hunter2@host"], "holds a password"),
         ([*TOY, "train.actors.redis=localhost:6379"], "must start with redis://"),
-        ([*TOY, "train={actors: 2, resources: {ranks: 2}}"], "cannot stand beside"),
+        ([*TOY, "train={actors: {count: 2}, resources: {ranks: 2}}"], "cannot stand beside"),
         ([*PPO, "train.actors={count: 2, max_lag: 4}"], "must be 0"),
-        ([*PPO, "train.actors=1", "agent.n_steps=20_000_000"], "640 MB"),
-        ([*MLSH, "train.actors=2"], "mlsh cannot learn from actors"),
+        ([*PPO, "train.actors.count=1", "agent.n_steps=20_000_000"], "640 MB"),
+        ([*MLSH, "train.actors.count=2"], "mlsh cannot learn from actors"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(sources, reason, store):
@@ -255,4 +258,4 @@ def test_settings_that_cannot_work_are_refused(sources, reason, store):
 def test_a_missing_server_is_named(run, monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
     with pytest.raises(InputError, match="Install redis-server"):
-        run("train.actors=2")
+        run("train.actors.count=2")

@@ -9,6 +9,7 @@ import pytest
 
 from rollyard.agents.replay import Replay
 from rollyard.core.errors import LostError, RollyardError, StallError
+from rollyard.envs.collector import Collector
 from rollyard.infra.channel.streams import Away, Streams
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.ledger import accounts
@@ -194,6 +195,40 @@ def test_a_slow_actor_holds_nobody_up_and_its_stale_batch_is_made_again(rig):
     drawn = replay.sample(np.random.default_rng(0), 500, 12)
     ages = np.rint(30 * drawn["observation"][..., 1])
     assert (np.diff(ages, axis=0) == 1)[~drawn["first"][1:]].all()
+
+
+def test_an_actor_that_is_slow_to_go_back_is_not_stale_for_that(rig, monkeypatch):
+    load, may_finish = Collector.load, threading.Event()
+
+    def slow_load(collector, *arguments):
+        assert not collector.team.rank or may_finish.wait(60)
+        return load(collector, *arguments)
+
+    monkeypatch.setattr(Collector, "load", slow_load)
+    with rig("train.actors.max_lag=4") as both:
+        both.start(0), both.start(1)
+        second = both.experience._posts[1]
+        until(lambda: both.learn(1) and second.assignment, "its assignment")
+        both.learn(6)
+        may_finish.set()
+        until(lambda: both.learn(1) and second.after, "its batch")
+    assert second.after.endswith("-1")
+
+
+def test_a_redis_that_takes_no_batch_is_named_and_needs_no_special_rights(store):
+    server = servers.Redis().start()
+    rights = ["on", ">plain", "~rollyard:*", "+@all", "-@dangerous"]
+    server.client.execute_command("ACL SETUSER", "plain", *rights)
+    server.client.config_set("proto-max-bulk-len", 2**20)
+    url = f"redis://plain:plain@127.0.0.1:{server.port}"
+    try:
+        with Rig(url, store, "train.actors.count=1", "agent.n_steps=12_000") as one:
+            one.streams.try_out()
+            failure = one.start(0)
+            one.trainer.advance(failure.done)
+    finally:
+        server.stop()
+    assert "none of 3 batches of 1.5 MB" in str(failure.exception())
 
 
 def test_an_episode_that_cannot_be_brought_back_is_reported(rig):
