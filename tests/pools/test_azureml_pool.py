@@ -1,7 +1,6 @@
 """The AzureML pool: a real worker and SDK, against a stand-in that runs each job's nodes."""
 
 import asyncio
-import json
 import os
 import shlex
 import signal
@@ -15,33 +14,17 @@ from rollyard.infra.azureml.worker import AzureMLWorker
 from rollyard.infra.stores import open_store
 from tests.support.azureml import SIGNATURE, WORKSPACE, Azure
 from tests.support.pipelines import combine, finish, stored_run
+from tests.support.pools import azureml_pool, open_pool
 from tests.support.sites import Site, until
 
 slow = pytest.mark.slow
 TRAIN = ("agent.kind=toy", "train={pool: azureml, resources: {nodes: 2}}")
-WORKERS_OWN = {
-    "PREFECT_CLIENT_CUSTOM_HEADERS": '{"X-Proxy": "proxy-password"}',
-    "PREFECT_SERVER_DATABASE_PASSWORD": "database-password",
-}
-
-
-def open_pool(site, azure, name, **variables):
-    hidden = {k: v for k, v in site.credentials.items() if k != "AWS_ENDPOINT_URL"}
-    hidden["RAY_AUTH_TOKEN"] = "token-of-the-ray-cluster"
-    azure.secrets = {key.lower().replace("_", "-"): value for key, value in hidden.items()}
-    env = {"AWS_ENDPOINT_URL": site.minio.url}
-    pool = {"type": "azureml", "variables": azure.pool | variables, "env": env}
-    site.deploy(f"pools.{name}={json.dumps(pool)}")
-    quick = {"PREFECT_WORKER_QUERY_SECONDS": "0.5"}
-    site.start_worker(name, **azure.worker_variables, **WORKERS_OWN, **quick)
 
 
 @pytest.fixture(scope="module")
 def service(installation, tmp_path_factory):
-    with Azure(tmp_path_factory.mktemp("azure")).running() as azure:
-        open_pool(installation, azure, "azureml")
+    with azureml_pool(installation, tmp_path_factory.mktemp("azure")) as azure:
         yield azure
-        installation.stop_worker("azureml")
 
 
 @pytest.fixture

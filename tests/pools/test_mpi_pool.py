@@ -8,6 +8,7 @@ import pytest
 from tests.pools.conftest import in_process
 from tests.support import pipelines
 from tests.support.pipelines import finish
+from tests.support.pools import mpi_pool
 from tests.support.sites import is_alive, ranks_of, until
 
 TWO = ("agent.kind=toy", "train.resources.ranks=2")
@@ -16,11 +17,8 @@ TWO = ("agent.kind=toy", "train.resources.ranks=2")
 @pytest.fixture(scope="module")
 def on_two(installation):
     """Starts the pool. Returns the result of two ranks without one."""
-    launcher = "pools.mpi.variables.launcher=mpiexec -genv SITE ours -prepend-rank"
-    installation.deploy("pools.mpi.type=mpi", launcher)
-    installation.start_worker("mpi")
-    yield in_process(installation, "two", *TWO)
-    installation.stop_worker("mpi")
+    with mpi_pool(installation):
+        yield in_process(installation, "two", *TWO)
 
 
 def test_a_lost_rank_or_job_leaves_no_ranks_and_the_retry_is_exact(on_two, site):

@@ -16,7 +16,8 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import STEPS
 from tests.support import pipelines
 from tests.support.pipelines import MLSH, ROOT, TOY, finish, stored_run
-from tests.support.ray_cluster import RayCluster, free_port
+from tests.support.pools import ray_pool
+from tests.support.ray_cluster import free_port
 from tests.support.sites import is_alive, until
 
 slow = pytest.mark.slow
@@ -61,15 +62,8 @@ def station(tmp_path):
 
 @pytest.fixture(scope="module")
 def head(installation, tmp_path_factory):
-    cluster = RayCluster(tmp_path_factory.mktemp("ray"), installation.credentials)
-    installation.deploy(*pool("ray", cluster.url))
-    # Ray's own client would prefer this variable to the pool's address.
-    installation.start_worker("ray", RAY_AUTH_TOKEN=cluster.token, RAY_ADDRESS="127.0.0.1:1")
-    try:
-        with cluster.running():
-            yield cluster
-    finally:
-        installation.stop_worker("ray")
+    with ray_pool(installation, tmp_path_factory.mktemp("ray")) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -1,0 +1,91 @@
+"""Every kind of agent on every type of pool, with S3 as the store."""
+
+import contextlib
+import functools
+
+import pytest
+
+from rollyard.agents.config import agent_kinds
+from rollyard.tasks.config.placement import STEPS
+from tests.support import pools
+from tests.support.pipelines import MLSH, PPO, WORLD, curve, stored_run
+
+BRIEF = ["steps=500", "evaluate={every: 250, episodes: 2}", "rollout.episodes=2"]
+POLE = ["env.id=CartPole-v1", *BRIEF]
+AGENTS = {
+    "ppo": [*PPO, *POLE],
+    **{kind: [*WORLD, *POLE, f"agent.kind={kind}"] for kind in ("dreamer", "tia", "inverse")},
+    "mlsh": [*MLSH, *BRIEF],
+    "rllib": [
+        "rllib-cartpole",
+        "agent.settings={train_batch_size_per_learner: 200, minibatch_size: 50, num_epochs: 1}",
+        *("prefill.steps=100", "rollout.videos=0", *BRIEF),
+    ],
+}
+POOLS = ["process", "kubernetes", "mpi", "ray", "azureml"]
+
+
+@pytest.fixture(scope="module")
+def in_process(installation):
+    @functools.cache
+    def result(kind, *more):
+        name = f"{kind}-here{len(more)}"
+        return installation.command("run", *AGENTS[kind], *more, "--name", name, "--json")[0]
+
+    return result
+
+
+@contextlib.contextmanager
+def opened(name, request):
+    site, folders = map(request.getfixturevalue, ["installation", "tmp_path_factory"])
+    if name == "kubernetes":
+        request.getfixturevalue("kubernetes")
+    with {
+        "mpi": lambda: pools.mpi_pool(site),
+        "ray": lambda: pools.ray_pool(site, folders.mktemp("ray")),
+        "azureml": lambda: pools.azureml_pool(site, folders.mktemp("azure")),
+    }.get(name, contextlib.nullcontext)():
+        yield name
+
+
+@pytest.fixture(scope="module")
+def pool(request, installation):
+    with opened(request.param, request) as name:
+        yield name
+
+
+def assert_like(summary, expected):
+    assert summary["status"] == "completed" and summary["steps"] == expected["steps"]
+    assert summary["mean_return"] is not None
+    if expected["exact"]:
+        assert summary["weights_sha256"] == expected["weights_sha256"]
+        assert summary["mean_return"] == expected["mean_return"]
+        assert curve(summary["uri"]) == curve(expected["uri"]) != []
+
+
+def test_the_table_has_every_kind():
+    assert set(AGENTS) == set(agent_kinds()) - {"toy"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", AGENTS)
+@pytest.mark.parametrize("pool", POOLS, indirect=True)
+def test_all_five_steps_give_what_they_give_in_process(pool, kind, site, in_process):
+    # The MPI pool is there for ranks. One is all that every agent can use.
+    more = [f"{step}.resources.ranks=1" for step in STEPS if pool == "mpi"]
+    placed = [f"{step}.pool={pool}" for step in STEPS]
+    name = f"{kind}-on-{pool}"
+    summary, _ = site.command("run", *AGENTS[kind], *placed, *more, "--name", name, "--json")
+    assert_like(summary, in_process(kind))
+    assert [order.pool for order in stored_run(site.store, name).state.jobs] == [pool]
+
+
+@pytest.mark.slow
+def test_one_pipeline_spans_kubernetes_mpi_and_ray(site, in_process, request):
+    ranks = "train.resources.ranks=2"
+    places = dict(zip(STEPS, ["kubernetes", "mpi", "ray", "kubernetes", "ray"], strict=True))
+    placed = [f"{step}.pool={pool}" for step, pool in places.items()]
+    with opened("kubernetes", request), opened("mpi", request), opened("ray", request):
+        summary, _ = site.command("run", *AGENTS["ppo"], ranks, *placed, "--name=span", "--json")
+    assert_like(summary, in_process("ppo", ranks))
+    assert len(stored_run(site.store, "span").state.jobs) == 3
