@@ -64,10 +64,9 @@ def _flat(leaf: Leaf, batch: Array) -> Array:
     rows = batch.reshape(len(batch), -1)
     if leaf.categories is None:
         return rows.astype(np.float32, copy=False)
-    start, sizes = leaf.categories
-    one_hot = np.zeros((len(batch), sizes.sum()), np.float32)
-    np.put_along_axis(one_hot, rows.astype(np.int64) - start + sizes.cumsum() - sizes, 1, axis=1)
-    return one_hot
+    (entry, value), rows = leaf.columns, rows.astype(np.int64)
+    is_marked: Array = (rows.take(entry, axis=1) if rows.shape[1] > 1 else rows) == value
+    return is_marked.astype(np.float32)
 
 
 def _image(leaf: Leaf) -> Image | None:

@@ -1,6 +1,7 @@
 """Layers as functions of named weights, written once for `keras.ops` and for NumPy.
 
-A call into a back end costs more than a small network does, so those act in NumPy.
+A call into a back end costs more than a small network does, so those act in NumPy. An export
+traces that same code (`graphs`).
 """
 
 import math

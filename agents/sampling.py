@@ -37,6 +37,20 @@ def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Ar
     return chosen
 
 
+def drawn(
+    spaces: Spaces,
+    observation: Arrays,
+    head: Array,
+    std: Array | None,
+    rng: np.random.Generator | None,
+) -> Array:
+    """An action from flat logits, or from a Gaussian's mean. Without `rng`, the likeliest."""
+    if std is None:
+        logits = head.reshape(-1, *head_shape(spaces))
+        return choose(logits, allowed_options(spaces, observation), rng)
+    return head if rng is None else head + std * rng.standard_normal(head.shape, np.float32)
+
+
 class RandomPolicy:
     """Uniform over the allowed options, or between the bounds; normal where there are none."""
 

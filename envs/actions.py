@@ -1,7 +1,7 @@
 """The one translation from what agents choose to what environments take.
 
 An agent's action is a flat row: numbers of about -1 to 1 for a Box, and otherwise one index
-from zero for each part of the action. Training, evaluation and snapshots all pass through here.
+from zero for each part of the action. Training, evaluation and exports all pass through here.
 """
 
 from typing import Any
@@ -54,21 +54,21 @@ class Choices:
         self._space = space
         self._shape = tuple(space.shape or ())
         categories = categories_of(space)
-        self._binary = categories is None
+        binary = categories is None
         parts = int(np.prod(self._shape))
         self.start, sizes = categories or (np.zeros(parts, np.int64), np.full(parts, 2))
         self.options: Array = np.arange(sizes.max()) < sizes[:, None]
         """`[part, option]`: which options exist. Parts are padded to the longest."""
-        self.mask_size = parts if self._binary else int(sizes.sum())
+        self.mask_size = parts if binary else int(sizes.sum())
+        # For each option: its entry in a mask, and whether it needs none, as a switch's "off".
+        counted = self.options.cumsum().reshape(self.options.shape) - 1
+        self._entry = counted // 2 if binary else counted
+        self._always = self.options & binary & (counted % 2 == 0)
 
     def allowed(self, mask: Array) -> Array:
         """`[batch, part, option]` from the environment's mask `[batch, ...]`."""
-        flags = mask.reshape(len(mask), -1) != 0
-        allowed = np.repeat(self.options[None], len(mask), axis=0)
-        if self._binary:
-            allowed[..., 1] = flags  # a switch may always stay off
-        else:
-            allowed[:, self.options] = flags
+        flags = mask.reshape(len(mask), -1).astype(bool).take(self._entry, axis=1)
+        allowed: Array = np.logical_or(np.logical_and(flags, self.options), self._always)
         return allowed
 
     def to_env(self, actions: Array) -> Array:

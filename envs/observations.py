@@ -1,5 +1,6 @@
 """Observations as flat dicts of arrays, one entry for each leaf of the space."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,14 @@ class Leaf:
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self.categories = categories_of(space)
+
+    @functools.cached_property
+    def columns(self) -> tuple[Array, Array]:
+        """For each column of a discrete leaf's one-hot form: its entry, and the value it marks."""
+        assert self.categories
+        start, sizes = self.categories
+        entry = np.repeat(np.arange(len(sizes)), sizes)
+        return entry, np.arange(len(entry)) + (start + sizes - sizes.cumsum())[entry]
 
     def read(self, observations: Sequence[Any]) -> Array:
         """`[batch, *shape]`: a checked copy, since environments may reuse their buffers."""

@@ -1,8 +1,9 @@
 """Acting: take the observation into the state, and ask the actor. Only images need Keras."""
 
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from rollyard.agents.layers import NUMPY, Layers, Tensor
 from rollyard.agents.sampling import allowed_options, choose
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _ACTING = ("model.encoder.", "model.rssm.", "actor.")
 
@@ -57,6 +61,13 @@ class DreamerPolicy:
         else:
             action = self._amount(actor, chance)
         return action, {"deter": deter, "stoch": stoch, "action": self._inputs.action(action)}
+
+    def graph(self, deterministic: bool) -> "ModelProto":
+        from rollyard.agents.graphs.tracing import TRACED, traced
+
+        twin, layers = copy.copy(self), Layers(self._layers.weights, TRACED)
+        twin._perceive = functools.partial(_perceive, self._stream, self._heads, layers)
+        return traced(twin.act, self._inputs.spaces, self.initial_state(1), deterministic)
 
     def _choice(self, actor: Array, observation: Arrays, rng: np.random.Generator | None) -> Array:
         logits = actor.reshape(len(actor), len(self._shapes.options), -1)

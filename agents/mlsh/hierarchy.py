@@ -1,13 +1,17 @@
 """Acting: every few steps a master chooses a sub-policy, and that one chooses the actions."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollyard.agents.mlsh.design import Design, Inputs
 from rollyard.agents.mlsh.networks import Members
-from rollyard.agents.sampling import allowed_options, choose
+from rollyard.agents.sampling import drawn
 from rollyard.core.protocols import Array, Arrays
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 @dataclass(frozen=True)
@@ -36,23 +40,28 @@ class Hierarchy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         for_master, for_subpolicy = self.inputs(observation)
-        is_due = state["age"] % self.design.config.macro_duration == 0
-        is_due |= state["iteration"] != self.iteration
+        is_due = self.is_due(state) | (state["iteration"] != self.iteration)
         if is_due.any():
             chosen = self._choose(for_master, rng, deterministic)
             state = {key: np.where(is_due, chosen[key], held) for key, held in state.items()}
         state = state | {"age": state["age"] + 1}
 
-        network, acting = self.design.subpolicy, state["subpolicy"]
+        acting, std = state["subpolicy"], None
         head = self.subpolicies.run("actor", acting, for_subpolicy)
-        if not network.gaussian:
-            allowed = allowed_options(self.design.spaces, observation)
-            logits = head.reshape(-1, *network.action)
-            return choose(logits, allowed, None if deterministic else rng), state
-        if deterministic:
-            return head, state
-        std = np.exp(self.subpolicies.weights["log_std"][acting, 0])
-        return head + std * rng.standard_normal(head.shape, np.float32), state
+        if self.design.subpolicy.gaussian:
+            std = np.exp(self.subpolicies.weights["log_std"][acting, 0])
+        chance = None if deterministic else rng
+        return drawn(self.design.spaces, observation, head, std, chance), state
+
+    def is_due(self, state: Arrays) -> Array:
+        """Where the master's last choice has run out."""
+        is_due: Array = state["age"] % self.design.config.macro_duration == 0
+        return is_due
+
+    def graph(self, deterministic: bool, by_task: bool = False) -> "ModelProto":
+        from rollyard.agents.mlsh.graph import graph_of
+
+        return graph_of(self, deterministic, by_task)
 
     def _choose(self, inputs: Array, rng: np.random.Generator, deterministic: bool) -> Arrays:
         state = self.initial_state(batch := len(inputs))

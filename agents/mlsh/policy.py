@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from rollyard.agents.normalizer import Normalizer
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause
 from rollyard.core.seeds import generator
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 SUBPOLICIES = "subpolicies."
 
@@ -43,6 +47,10 @@ class MLSHPolicy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         return self.hierarchy.act(observation, state, rng, deterministic)
+
+    def graph(self, deterministic: bool) -> "ModelProto":
+        """With every task's master. Tasks count from 0, so a task is also its master's place."""
+        return self.hierarchy.graph(deterministic, by_task=True)
 
     def for_task(self, task: int) -> Hierarchy:
         if self.hierarchy.forced is not None:

@@ -1,17 +1,22 @@
 """Acting. A call into TensorFlow costs more than a small network does, so those run in NumPy."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollyard.agents.features import Features, Image
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.sampling import allowed_options, choose, head_shape
+from rollyard.agents.sampling import drawn, head_shape
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Spaces
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Inputs:
 class PPOPolicy:
     def __init__(self, inputs: Inputs, weights: Arrays) -> None:
         architecture = inputs.architecture
-        self._inputs = inputs
+        self._inputs, self._weights = inputs, weights
         self._normalizer = Normalizer.from_weights(weights, "observation")
         self._std = np.exp(weights["spread.log_std"]) if architecture.gaussian else None
         self._actor = (_keras_actor if architecture.images else _numpy_actor)(architecture, weights)
@@ -64,13 +69,16 @@ class PPOPolicy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         head = self._actor(self._inputs(observation, self._normalizer))
-        if self._std is None:
-            logits = head.reshape(-1, *self._inputs.architecture.action)
-            allowed = allowed_options(self._inputs.spaces, observation)
-            return choose(logits, allowed, None if deterministic else rng), state
-        if deterministic:
-            return head, state
-        return head + self._std * rng.standard_normal(head.shape, np.float32), state
+        chance = None if deterministic else rng
+        return drawn(self._inputs.spaces, observation, head, self._std, chance), state
+
+    def graph(self, deterministic: bool) -> "ModelProto":
+        from rollyard.agents.graphs.tracing import traced
+
+        twin = copy.copy(self)
+        if self._inputs.architecture.images:
+            twin._actor = _traced_actor(self._inputs.architecture, self._weights)
+        return traced(twin.act, self._inputs.spaces, {}, deterministic)
 
 
 def _numpy_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
@@ -94,3 +102,17 @@ def _keras_actor(architecture: Architecture, weights: Arrays) -> Callable[[Array
     from rollyard.agents.ppo.networks import actor_for
 
     return actor_for(architecture).head(weights)
+
+
+def _traced_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
+    from rollyard.agents.encoders import trace_image
+
+    def actor(inputs: Arrays) -> Array:
+        parts = [
+            trace_image(inputs[f"image_{index}"], image, f"actor_image_{index}", weights)
+            for index, image in enumerate(architecture.images)
+        ]
+        parts += [inputs["vector"]] if architecture.vector else []
+        return _numpy_actor(architecture, weights)({"vector": np.concatenate(parts, axis=1)})
+
+    return actor

@@ -11,6 +11,7 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
+from rollyard.agents.graphs.tracing import OPSET
 from rollyard.agents.rllib import filters
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.graph import Graph
@@ -23,15 +24,13 @@ from rollyard.core.seeds import generator
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 
-_OPSET = 17
-
 
 def _mean(graph: Any, x: Any, *_: Any) -> Any:
     return graph.op("ReduceMean", x, axes_i=[-1])
 
 
 # DQN's duelling head takes one over the last axis, to pass over masked actions. There are none.
-torch.onnx.register_custom_op_symbolic("aten::nanmean", _mean, _OPSET)
+torch.onnx.register_custom_op_symbolic("aten::nanmean", _mean, OPSET)
 
 
 class Exporter:
@@ -72,7 +71,7 @@ class Exporter:
                 output_names=["action"],
                 dynamic_axes={NOISE: {0: "draws"}}
                 | {name: {0: "batch"} for name in (*observation, "action")},
-                opset_version=_OPSET,
+                opset_version=OPSET,
                 dynamo=False,  # which takes seconds, and writes the weights to a second file
             )
         model = onnx.load_from_string(file.getvalue())

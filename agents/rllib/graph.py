@@ -64,9 +64,7 @@ def _flat(leaf: Leaf, batch: Tensor) -> Tensor:
     rows = batch.reshape(-1, int(np.prod(leaf.shape)))
     if leaf.categories is None:
         return rows.float()
-    start, sizes = leaf.categories
-    entry = np.repeat(np.arange(len(sizes)), sizes)
-    value = np.concatenate([first + np.arange(n) for first, n in zip(start, sizes, strict=True)])
+    entry, value = leaf.columns
     return (rows.long().index_select(1, torch.tensor(entry)) == torch.tensor(value)).float()
 
 

@@ -1,11 +1,16 @@
 """Acting from an ONNX graph, without Ray or torch."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import onnxruntime
 
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 GRAPH = "policy.onnx"
 NOISE = "noise"
@@ -15,9 +20,9 @@ class GraphPolicy:
     def __init__(self, spaces: Spaces, weights: Arrays) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self._session = onnxruntime.InferenceSession(weights[GRAPH].tobytes(), options)
+        self._spaces, self._graph = spaces, weights[GRAPH]
+        self._session = onnxruntime.InferenceSession(self._graph.tobytes(), options)
         self._noise = {given.name: given for given in self._session.get_overridable_initializers()}
-        self._actions = spaces.actions
 
     def initial_state(self, batch: int) -> Arrays:
         return {}
@@ -25,10 +30,22 @@ class GraphPolicy:
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
+        [action] = self._session.run(None, self._inputs(observation, rng, deterministic))
+        return self._spaces.actions.from_env(action), state
+
+    def graph(self, deterministic: bool) -> "ModelProto":
+        import onnx
+
+        from rollyard.agents.graphs.tracing import Trace
+
+        trace, own = Trace(self._spaces, {}), onnx.load_from_string(self._graph.tobytes())
+        return trace.around(own, self._inputs(trace.observation, trace.rng, deterministic))
+
+    def _inputs(self, observation: Arrays, rng: np.random.Generator, deterministic: bool) -> Arrays:
         inputs = dict(observation)
         if self._noise and not deterministic:
-            draw = rng.normal if isinstance(self._actions, Continuous) else rng.gumbel
+            is_normal = isinstance(self._spaces.actions, Continuous)
             shape = (len(next(iter(observation.values()))), self._noise[NOISE].shape[1])
-            inputs[NOISE] = draw(size=shape).astype(np.float32)
-        [action] = self._session.run(None, inputs)
-        return self._actions.from_env(action), state
+            noise = rng.standard_normal(shape) if is_normal else rng.gumbel(size=shape)
+            inputs[NOISE] = noise.astype(np.float32)
+        return inputs

@@ -1,0 +1,23 @@
+"""How a policy offers itself as an ONNX graph, and what that graph's tensors are called."""
+
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ACTION = "action"
+TASK = "task"
+STATE = "state."
+NEXT_STATE = "next_state."
+DRAW = "draw."
+"""Within the graph, `draw.DISTRIBUTION.N` holds what `act` would take from its generator."""
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    def graph(self, deterministic: bool) -> "ModelProto":
+        """One step of acting, for any number of environments.
+
+        It takes each leaf of the observation, `state.KEY` (zeros at an episode's start) and
+        perhaps the `task`. It gives the `action` in the environment's space, and `next_state.KEY`.
+        """

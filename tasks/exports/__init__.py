@@ -1,0 +1,1 @@
+"""Policies and episodes in forms that need nothing of Rollyard's."""

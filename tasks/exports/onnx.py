@@ -1,0 +1,69 @@
+"""A snapshot as an ONNX model that has been seen to act as the snapshot does."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from rollyard.agents.graphs.contract import Exportable
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import require_extra
+from rollyard.core.protocols import MetaPolicy
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.exports.guide import KEY, Guide
+from rollyard.tasks.playback import Playback
+from rollyard.tasks.policies import policy_from
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.manifests import WEIGHTS
+
+
+@dataclass(frozen=True)
+class Export:
+    model: bytes
+    guide: Guide
+    """Also in the model's metadata."""
+    steps: int
+    """On how many real steps it was compared with the snapshot."""
+
+
+def require_onnx() -> None:
+    require_extra("onnx", "An ONNX export", "onnx", "onnxruntime")
+
+
+def export_onnx(playback: Playback) -> Export:
+    """It samples if the playback does, and keeps to its `rollout.task` or `rollout.subpolicy`."""
+    require_onnx()
+    import onnx
+
+    from rollyard.tasks.exports.checking import check, real_steps
+
+    seat, config = playback.seat, playback.seat.config
+    weights = trees.unpack_arrays(playback.snapshot.read(WEIGHTS))
+    policy = policy_from(config, seat.spaces, weights, config.rollout.subpolicy)
+    tasks = policy.tasks if isinstance(policy, MetaPolicy) else []
+    if isinstance(policy, MetaPolicy) and config.rollout.task is not None:
+        tasks = [config.rollout.task]
+        exported = policy.for_task(config.rollout.task)
+    else:
+        exported = policy
+    if not isinstance(exported, Exportable):
+        raise InputError(
+            f"{playback.snapshot.folder.uri} cannot be exported: its policy, a "
+            f"{type(policy).__name__}, offers no ONNX graph. Play it with evaluate or rollout."
+        )
+
+    model = exported.graph(config.evaluate.deterministic)
+    guide = Guide.of(model, playback, tasks)
+    model.producer_name, model.producer_version = "rollyard", version("rollyard")
+    onnx.helper.set_model_props(model, {KEY: guide.encode().decode()})
+    steps = real_steps(playback, policy, tasks)
+    check(model, steps, seat)
+    return Export(model.SerializeToString(), guide, len(steps))
+
+
+def destination(file: str) -> tuple[Store, str]:
+    """The folder and the name of a path or an S3 URI that a model could be written to."""
+    target = open_store(file or ".")
+    is_taken = target.uri.startswith("/") and (path := Path(target.uri)).exists()
+    if file.endswith("/") or not target.name or (is_taken and not path.is_file()):
+        raise InputError(f"--onnx: {file!r} cannot be a file. Name one, such as policy.onnx.")
+    return open_store(target.uri.rpartition("/")[0] or "/"), target.name

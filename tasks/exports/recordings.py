@@ -1,0 +1,73 @@
+"""From a REF to a saved rollout, and the run that knows its spaces."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rollyard.core.errors import InputError
+from rollyard.core.protocols import Arrays
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.records.manifests import WEIGHTS, Evaluation, Rollout
+from rollyard.tasks.records.record import Stored, find
+from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Recording:
+    rollout: Stored[Rollout]
+    run: Run
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces.from_description(self.run.birth.manifest.spaces)
+
+    def episodes(self) -> Iterator[tuple[int | None, Arrays]]:
+        """Each one's seed and `steps`. One that `--steps` cut short has no recorded seed."""
+        seeds = iter(self.rollout.manifest.score.seeds)
+        for name in filter(_is_episode, self.rollout.manifest.files):
+            with np.load(io.BytesIO(self.rollout.read(name)), allow_pickle=False) as steps:
+                yield next(seeds, None), dict(steps)
+
+
+def rollout_at(ref: str) -> Stored[Rollout] | None:
+    """None unless `ref` is a rollout's path or URI."""
+    if "/" not in ref and not (Path(ref[:255]) / Rollout.filename).is_file():
+        return None
+    folder = open_store(ref.removesuffix(f"/{Rollout.filename}"))
+    return None if WEIGHTS in folder.names() else find(folder, Rollout)
+
+
+def find_recording(ref: str, store: Store) -> Recording:
+    """A rollout's folder, or a snapshot that its run has rolled out."""
+    names = Names(store)
+    if rollout := rollout_at(ref):
+        # The evaluation outlasts the snapshot that is named after it.
+        key = f"evaluations/{rollout.manifest.snapshot}/{Evaluation.filename}"
+        runs = sorted(names.all(), key=lambda run: not run.folder.key_of(rollout.folder.uri))
+        if run := next((run for run in runs if run.folder.read(key)), None):
+            return Recording(rollout, run)
+        raise InputError(
+            f"No run in {store.uri} made the snapshot that {rollout.folder.uri} played, so its "
+            "spaces are unknown. Name that run's store with --store."
+        )
+
+    snapshot = find_snapshot(ref, store).manifest
+    for run in reversed(names.generations(snapshot.run.partition("~")[0])):
+        folder = run.folder / "rollouts"
+        saved = filter(None, (find(folder / name, Rollout) for name in folder.names()))
+        if own := [r for r in saved if r.manifest.weights_sha256 == snapshot.files[WEIGHTS].sha256]:
+            return Recording(max(own, key=lambda rollout: rollout.manifest.time), run)
+    raise InputError(
+        f"{store.uri} holds no rollout of {ref}. Make one with rollyard rollout, and export the "
+        "folder that it is saved in."
+    )
+
+
+def _is_episode(name: str) -> bool:
+    return name.endswith(".npz")
