@@ -45,10 +45,12 @@ def drawn(
     rng: np.random.Generator | None,
 ) -> Array:
     """An action from flat logits, or from a Gaussian's mean. Without `rng`, the likeliest."""
-    if std is None:
-        logits = head.reshape(-1, *head_shape(spaces))
+    if isinstance(spaces.actions, Choices):
+        logits = head.reshape(-1, *spaces.actions.options.shape)
         return choose(logits, allowed_options(spaces, observation), rng)
-    return head if rng is None else head + std * rng.standard_normal(head.shape, np.float32)
+    if rng is None or std is None:
+        return head
+    return head + std * rng.standard_normal(head.shape, np.float32)
 
 
 class RandomPolicy:

@@ -48,7 +48,7 @@ class Hierarchy:
 
         acting, std = state["subpolicy"], None
         head = self.subpolicies.run("actor", acting, for_subpolicy)
-        if self.design.subpolicy.gaussian:
+        if self.design.subpolicy.gaussian and not deterministic:
             std = np.exp(self.subpolicies.weights["log_std"][acting, 0])
         chance = None if deterministic else rng
         return drawn(self.design.spaces, observation, head, std, chance), state

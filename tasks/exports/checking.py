@@ -51,22 +51,13 @@ def real_steps(playback: Playback, policy: Policy, tasks: Sequence[int]) -> list
 
 def check(model: onnx.ModelProto, steps: list[Step], seat: Seat) -> None:
     """Each step starts from the policy's own state, so that rounding does not build up."""
-    actions, tipped = seat.spaces.actions, 0
+    tipped = 0
     for step, found in zip(steps, _answers(model, steps), strict=True):
         seat.tick()
-        # A policy that samples is handed the very numbers that the model drew.
-        deterministic = seat.config.evaluate.deterministic
-        rng: Any = generator(0) if deterministic else _Drawn(found)
-        chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
-        wanted = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
-        wanted[ACTION] = actions.to_env(chosen)
-        is_whole = {name: x.dtype.kind != "f" for name, x in wanted.items()}
-        # In the agent's units, so that the tolerance fits an action of any scale.
-        measured = {name: (found[name], x) for name, x in wanted.items()}
-        if not is_whole[ACTION]:
-            measured[ACTION] = actions.from_env(found[ACTION]), actions.from_env(wanted[ACTION])
-        differing = [name for name, pair in measured.items() if not _is_same(*pair)]
-        choices = [name for name in differing if is_whole[name]]
+        wanted = _policys_answer(step, found, seat)
+        differing = [name for name, x in wanted.items() if not _is_same(name, found[name], x, seat)]
+        # Amounts that follow from another choice differ too, and prove nothing more.
+        choices = [name for name in differing if wanted[name].dtype.kind != "f"]
         tipped += bool(choices)
         if (differing and not choices) or tipped > _MOST_TIPPED:
             name = (choices or differing)[0]
@@ -76,10 +67,23 @@ def check(model: onnx.ModelProto, steps: list[Step], seat: Seat) -> None:
             )
 
 
-def _is_same(found: Array, wanted: Array) -> bool:
-    tolerance = _TOLERANCE if wanted.dtype.kind == "f" else 0
-    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    return is_alike and np.allclose(found, wanted, tolerance, tolerance)
+def _policys_answer(step: Step, found: Arrays, seat: Seat) -> Arrays:
+    """A policy that samples is handed the very numbers that the model drew."""
+    deterministic = seat.config.evaluate.deterministic
+    rng: Any = generator(0) if deterministic else _Drawn(found)
+    chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
+    kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
+    return kept | {ACTION: seat.spaces.actions.to_env(chosen)}
+
+
+def _is_same(name: str, found: Array, wanted: Array, seat: Seat) -> bool:
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    if wanted.dtype.kind != "f":
+        return np.array_equal(found, wanted)
+    if name == ACTION:  # in the agent's units, so that the tolerance fits any bounds
+        found, wanted = map(seat.spaces.actions.from_env, (found, wanted))
+    return np.allclose(found, wanted, _TOLERANCE, _TOLERANCE)
 
 
 def _answers(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays]:

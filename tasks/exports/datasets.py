@@ -40,6 +40,15 @@ def vacant_folder(dataset_id: str) -> Path:
         )
     with _writing():
         folder: Path = get_dataset_path(dataset_id).absolute()
+        namespaces = dataset_id.split("/")[:-1]
+        # Minari takes any folder that holds a `data` for a dataset, and looks no deeper.
+        if "data" in namespaces or any(
+            (p / "data").exists() for p in folder.parents[: len(namespaces)]
+        ):
+            raise InputError(
+                f"--minari: Minari would not list {dataset_id}. Choose a namespace that is neither "
+                "called data nor a dataset."
+            )
         if folder.exists():
             raise InputError(
                 f"--minari: {folder} exists. Give a later version, or `minari delete` this one."

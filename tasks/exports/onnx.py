@@ -1,5 +1,6 @@
 """A snapshot as an ONNX model that has been seen to act as the snapshot does."""
 
+import tempfile
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -63,7 +64,20 @@ def export_onnx(playback: Playback) -> Export:
 def destination(file: str) -> tuple[Store, str]:
     """The folder and the name of a path or an S3 URI that a model could be written to."""
     target = open_store(file or ".")
-    is_taken = target.uri.startswith("/") and (path := Path(target.uri)).exists()
-    if file.endswith("/") or not target.name or (is_taken and not path.is_file()):
-        raise InputError(f"--onnx: {file!r} cannot be a file. Name one, such as policy.onnx.")
+    is_local = target.uri.startswith("/")
+    if file.endswith("/") or not target.name or (is_local and not _is_writable(Path(target.uri))):
+        raise InputError(
+            f"--onnx: cannot write a file at {file!r}. Name one in a folder that you may write to, "
+            "such as policy.onnx."
+        )
     return open_store(target.uri.rpartition("/")[0] or "/"), target.name
+
+
+def _is_writable(path: Path) -> bool:
+    """A file is replaced by a rename in its folder, which is made if it is missing."""
+    try:
+        folder = next(parent for parent in path.parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+        return path.is_file() or not path.exists()
+    except OSError:
+        return False

@@ -30,7 +30,7 @@ class Recording:
     def episodes(self) -> Iterator[tuple[int | None, Arrays]]:
         """Each one's seed and `steps`. One that `--steps` cut short has no recorded seed."""
         seeds = iter(self.rollout.manifest.score.seeds)
-        for name in filter(_is_episode, self.rollout.manifest.files):
+        for name in [name for name in self.rollout.manifest.files if name.endswith(".npz")]:
             with np.load(io.BytesIO(self.rollout.read(name)), allow_pickle=False) as steps:
                 yield next(seeds, None), dict(steps)
 
@@ -47,10 +47,7 @@ def find_recording(ref: str, store: Store) -> Recording:
     """A rollout's folder, or a snapshot that its run has rolled out."""
     names = Names(store)
     if rollout := rollout_at(ref):
-        # The evaluation outlasts the snapshot that is named after it.
-        key = f"evaluations/{rollout.manifest.snapshot}/{Evaluation.filename}"
-        runs = sorted(names.all(), key=lambda run: not run.folder.key_of(rollout.folder.uri))
-        if run := next((run for run in runs if run.folder.read(key)), None):
+        if run := _maker_of(rollout, names.all()):
             return Recording(rollout, run)
         raise InputError(
             f"No run in {store.uri} made the snapshot that {rollout.folder.uri} played, so its "
@@ -69,5 +66,17 @@ def find_recording(ref: str, store: Store) -> Recording:
     )
 
 
-def _is_episode(name: str) -> bool:
-    return name.endswith(".npz")
+def _maker_of(rollout: Stored[Rollout], runs: list[Run]) -> Run | None:
+    """By its evaluations, which outlast their snapshots. The likeliest runs are read first."""
+    namesake = f"evaluations/{rollout.manifest.snapshot}/{Evaluation.filename}"
+
+    def unlikelihood(run: Run) -> tuple[bool, bool]:
+        return not run.folder.key_of(rollout.folder.uri), not run.folder.read(namesake)
+
+    for run in sorted(runs, key=unlikelihood):
+        for evaluation in run.evaluations().values():
+            adapted = evaluation.files.get(WEIGHTS)
+            weights = adapted.sha256 if adapted else evaluation.weights_sha256
+            if weights == rollout.manifest.weights_sha256:
+                return run
+    return None

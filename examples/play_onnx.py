@@ -1,0 +1,55 @@
+"""Play an exported model with only onnxruntime and Gymnasium, and print each episode's return.
+
+python play_onnx.py policy.onnx SEED...
+"""
+
+import functools
+import json
+import operator
+import pkgutil
+import sys
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+
+
+def make_env(described):
+    name, kwargs, limit = described["id"], described["kwargs"], described["time_limit"]
+    if ":" in name and name.rpartition(":")[2].isidentifier():  # module:callable
+        env = pkgutil.resolve_name(name)(**kwargs)
+        env = gym.wrappers.TimeLimit(env, limit) if limit else env
+    else:
+        env = gym.make(name, max_episode_steps=limit, **kwargs)
+    for wrapper in described["wrappers"]:
+        env = pkgutil.resolve_name(wrapper["id"])(env, **wrapper["kwargs"])
+    return env
+
+
+def play(session, guide, env, seed, task=None):
+    observation, _ = env.reset(seed=seed, options=None if task is None else {"task": task})
+    inputs = {port["name"]: np.zeros([1, *port["shape"]], port["dtype"]) for port in guide["state"]}
+    if guide["task"]:
+        inputs["task"] = np.array([task], np.int64)
+    wanted = ["action", *(port["next"] for port in guide["state"])]
+    total, frames = 0.0, 0
+    while frames < guide["max_frames"]:
+        for port in guide["observations"]:
+            leaf = functools.reduce(operator.getitem, port["path"], observation)
+            inputs[port["name"]] = np.asarray(leaf, port["dtype"]).reshape(1, *port["shape"])
+        action, *state = session.run(wanted, inputs)
+        inputs |= {port["name"]: x for port, x in zip(guide["state"], state, strict=True)}
+        for _ in range(guide["env"]["action_repeat"]):
+            observation, reward, terminated, truncated, _ = env.step(action[0])
+            total, frames = total + float(reward), frames + 1
+            if terminated or truncated:
+                return total
+    return total
+
+
+if __name__ == "__main__":
+    session = onnxruntime.InferenceSession(sys.argv[1])
+    guide = json.loads(session.get_modelmeta().custom_metadata_map["rollyard"])
+    env, tasks = make_env(guide["env"]), guide["tasks"] or [None]
+    for number, seed in enumerate(sys.argv[2:] or ["0"]):
+        print(play(session, guide, env, int(seed), tasks[number % len(tasks)]))
