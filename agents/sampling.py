@@ -37,6 +37,22 @@ def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Ar
     return chosen
 
 
+def drawn(
+    spaces: Spaces,
+    observation: Arrays,
+    head: Array,
+    std: Array | None,
+    rng: np.random.Generator | None,
+) -> Array:
+    """An action from flat logits, or from a Gaussian's mean. Without `rng`, the likeliest."""
+    if isinstance(spaces.actions, Choices):
+        logits = head.reshape(-1, *spaces.actions.options.shape)
+        return choose(logits, allowed_options(spaces, observation), rng)
+    if rng is None or std is None:
+        return head
+    return head + std * rng.standard_normal(head.shape, np.float32)
+
+
 class RandomPolicy:
     """Uniform over the allowed options, or between the bounds; normal where there are none."""
 
