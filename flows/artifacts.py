@@ -1,9 +1,10 @@
-"""What Prefect's UI shows of a run: progress, curve and summary artifacts."""
+"""What a flow leaves to look at: its report, and progress, curves and tables in Prefect's UI."""
 
 import base64
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -12,17 +13,25 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
 from rollyard.core.background import repeating
-from rollyard.flows.charts import Curves, line_chart
+from rollyard.core.errors import Interrupted
+from rollyard.flows.charts import MOST_CURVES, Curves, line_chart
 from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.infra.stores import Store
+from rollyard.infra.stores.store import Outage
 from rollyard.tasks.progress import Progress, listening
 from rollyard.tasks.records import pictures
 from rollyard.tasks.records.scores import TaskResult
+from rollyard.tasks.reports import publishing, sheets
+from rollyard.tasks.reports.curves import evaluation_curve
+from rollyard.tasks.reports.study import Study, study
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 
+logger = logging.getLogger(__name__)
 _SEND_SECONDS = 2
 _FAREWELL_SECONDS = 10
 _POINTS = 500
+_MOST_CHARTS = 6
 
 
 class Artifacts:
@@ -49,6 +58,10 @@ class Artifacts:
         svg = base64.b64encode(line_chart(curves).encode()).decode()
         self.show("image", f"data:image/svg+xml;base64,{svg}", description, name)
 
+    def show_rows(self, rows: sheets.Sheet, description: str, name: str) -> None:
+        if rows:
+            self.show("table", json.dumps(rows), description, name)
+
     def show_table(self, fields: Mapping[str, Any]) -> None:
         """Not as markdown, which would interpret a user's text."""
         rows = [{"field": k, "value": str(v)} for k, v in fields.items() if v not in ([], None)]
@@ -64,12 +77,16 @@ class _Dashboard:
         self._progress: Progress | None = None
         self._returns: dict[int, float] = {}
         self._drawn: str | None = None
+        self._report: str | None = None
 
     def note(self, progress: Progress) -> None:
         if progress.activity == "train":
             self._progress = progress
             if progress.mean_return is not None:
                 self._returns[progress.done * _POINTS // progress.total] = progress.mean_return
+
+    def note_report(self, uri: str) -> None:
+        self._report = uri
 
     def send(self) -> None:
         run = self._run
@@ -92,11 +109,12 @@ class _Dashboard:
                 self._artifacts.show("image", f"data:image/png;base64,{png}", title, name)
         self._drawn = run.state.latest
         if run.state.status == "completed":
-            self._artifacts.show_table(summarize(run).model_dump(mode="json"))
+            summary = summarize(run).model_dump(mode="json")
+            self._artifacts.show_table(summary | {"report": self._report})
 
     def _show_adaptation(self, tasks: list[TaskResult]) -> None:
         rows = [{"task": task.task, **task.means()} for task in tasks]
-        self._artifacts.show("table", json.dumps(rows), "The best snapshot on each task", "tasks")
+        self._artifacts.show_rows(rows, "The best snapshot on each task", "tasks")
         curves = {f"task {task.task}": points for task in tasks if (points := task.whole_curve())}
         if curves:
             self._artifacts.show_chart(curves, "Fresh masters' return as they adapt", "adaptation")
@@ -104,15 +122,17 @@ class _Dashboard:
 
 @contextlib.contextmanager
 def showing(run: Run) -> Iterator[None]:
-    """A temporary server has no UI, so it is sent nothing."""
+    """Ends with the run's report. A temporary server has no UI, so it is sent nothing."""
     if not has_own_server():
-        yield
+        with _reporting(run, lambda uri: None):
+            yield
         return
     with impatient_client() as client:
         dashboard = _Dashboard(run.reopened(patience=0), Artifacts(client))
         with (
             repeating(dashboard.send, _SEND_SECONDS, _FAREWELL_SECONDS),
             listening(dashboard.note),
+            _reporting(run, dashboard.note_report),
         ):
             yield
 
@@ -120,3 +140,68 @@ def showing(run: Run) -> Iterator[None]:
 def show_table(fields: Mapping[str, Any]) -> None:
     with impatient_client() as client:
         Artifacts(client).show_table(fields)
+
+
+def show_report(
+    folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}
+) -> str | None:
+    """Do what `publish` does, and show the summary as the current flow run's artifacts.
+
+    No fault in that fails the flow. Returns the page's URI, or None after a warning.
+    """
+    uri = None
+    with _failing_softly("No report was written"):
+        found = study(title, runs, missing)
+        uri = publishing.write(found, folder)
+    if uri and has_own_server():
+        with _failing_softly("Prefect was not sent the report"), impatient_client() as client:
+            _show_study(Artifacts(client), found, uri)
+    return uri
+
+
+def _show_study(artifacts: Artifacts, found: Study, uri: str) -> None:
+    """Descriptions are markdown, so none holds a user's text."""
+    artifacts.show_table({"report": uri, **found.measure._asdict(), "runs": len(found.results)})
+    artifacts.show_rows(sheets.worded(sheets.recipe_rows(found)), "Scores", "scores")
+    overall = sheets.worded(sheets.overall_rows(found))
+    artifacts.show_rows(overall, "Normalised scores over all environments", "overall")
+    chances = sheets.worded(sheets.improvement_rows(found))
+    artifacts.show_rows(chances, "Probability of improvement", "improvement")
+    unscored = [{"run": name, "reason": reason} for name, reason in found.unscored().items()]
+    artifacts.show_rows(unscored, "Runs without a score", "unscored")
+    for number, place in enumerate(found.environments[:_MOST_CHARTS], 1):
+        curves = {
+            f"recipe {arm.recipe.letter}": [(knot.step, knot.value) for knot in knots]
+            for arm in place.arms[:MOST_CURVES]
+            if (knots := evaluation_curve(arm, found.measure.metric))
+        }
+        if curves:
+            artifacts.show_chart(curves, f"Evaluations in environment {number}", str(number))
+
+
+@contextlib.contextmanager
+def _reporting(run: Run, tell: Callable[[str], None]) -> Iterator[None]:
+    """Not for a run that is interrupted: its process has to leave, and it will go on."""
+    is_reachable = True
+    try:
+        yield
+    except Outage:
+        is_reachable = False
+        raise
+    finally:
+        with _failing_softly("No report was written"):
+            run = run.reopened(patience=0)
+            if is_reachable and run.state.status in ("completed", "failed", "cancelled"):
+                uri = publishing.publish(run.folder, run.name, [run])
+                logger.info("The report is at %s", uri)
+                tell(uri)
+
+
+@contextlib.contextmanager
+def _failing_softly(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:
+        logger.warning("%s: %s", consequence, str(error).partition("\n")[0] or repr(error))

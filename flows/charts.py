@@ -7,8 +7,9 @@ from typing import TypeAlias
 _WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 680, 40, 305
 _COLOURS = ("#94a3b8", "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0f172a")
+MOST_CURVES = len(_COLOURS)
 Curves: TypeAlias = Mapping[str, Sequence[tuple[float, float]]]
-"""By name. A chart has room for six."""
+"""By name."""
 
 
 def line_chart(curves: Curves) -> str:

@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,13 +21,13 @@ MOST_COLUMNS = 10_000
 """For actions and observations together. A spreadsheet has 16,384."""
 PART_BYTES = 64 * 2**20
 _FIRST = ("reward", "terminated", "truncated")
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 
 
 def episode_table(score: Score, metrics: Sequence[str]) -> bytes:
     """A metric's cell is empty where the episode never reported it."""
     own = ["episode", "seed", "return", "length", "mean_reward"]
-    lines = [_header([*own, *(f"info.{name}" if name in own else name for name in metrics)])]
+    lines = [csv_line([*own, *(f"info.{name}" if name in own else name for name in metrics)])]
     episodes = zip(score.seeds, score.returns, score.lengths, strict=True)
     for index, (seed, total, length) in enumerate(episodes):
         measured = (
@@ -63,7 +64,7 @@ class StepTable:
             if self._part.tell() and self._part.tell() + len(line) > self._part_bytes:
                 yield self.take()
             if not self._part.tell():
-                self._part.write(_header(["episode", "step", *_column_names(shapes)]))
+                self._part.write(csv_line(["episode", "step", *_column_names(shapes)]))
             self._part.write(line)
 
     def take(self) -> dict[str, bytes]:
@@ -101,12 +102,12 @@ def _column_names(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
         yield from (name + "".join(f"[{i}]" for i in index) for index in np.ndindex(shape))
 
 
-def _header(names: Iterable[str]) -> bytes:
-    """Only headers hold the user's text. A quote keeps a spreadsheet from running it."""
-    return _line([f"'{name}" if name.startswith(_FORMULA) else name for name in names])
+def csv_line(cells: Iterable[Any]) -> bytes:
+    """A quote keeps a spreadsheet from running a user's text."""
+    return _line([f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells])
 
 
 def _line(cells: Sequence[Any]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerow(cells)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="replace")

@@ -1,5 +1,6 @@
 """The results of some episodes, with their statistics."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
@@ -62,18 +63,28 @@ class Score(Part):
             capped=sum(episode["capped"] for episode in episodes),
         )
 
+    def columns(self) -> dict[str, Sequence[float | None]]:
+        """`return`, `length` and the user's metrics, with a value for each episode."""
+        return {"return": self.returns, "length": self.lengths, **self.metrics}
+
     def means(self) -> dict[str, float]:
-        """Of `return`, `length` and the user's metrics, over the episodes that reported each."""
-        columns: dict[str, Sequence[float | None]] = {
-            "return": self.returns,
-            "length": self.lengths,
-            **self.metrics,
-        }
-        return {
-            name: fmean(value for value in column if value is not None)
-            for name, column in columns.items()
-            if column
-        }
+        """Of each column, over the episodes that reported it."""
+        return {name: fmean(self._reported(name)) for name, own in self.columns().items() if own}
+
+    def mean(self, metric: str) -> float | None:
+        """None unless it was reported, and is finite."""
+        values = self._reported(metric)
+        return fmean(values) if values and all(map(math.isfinite, values)) else None
+
+    def interval_of(self, metric: str) -> tuple[float, float] | None:
+        """As `interval` is of the return."""
+        if metric == "return":
+            return self.interval
+        values = self._reported(metric)
+        return _interval(values) if values[1:] and self.mean(metric) is not None else None
+
+    def _reported(self, metric: str) -> list[float]:
+        return [value for value in self.columns().get(metric, ()) if value is not None]
 
 
 def _interval(values: Sequence[float]) -> tuple[float, float]:

@@ -1,0 +1,68 @@
+"""A study as HTML that needs no other file and runs no script."""
+
+import base64
+import functools
+from pathlib import Path
+
+import jinja2
+
+from rollyard.tasks.records.record import now
+from rollyard.tasks.reports import clips, comparisons, differences, plots, sheets, timing, wording
+from rollyard.tasks.reports.recipes import shortened
+from rollyard.tasks.reports.statistics import FEWEST_SEEDS
+from rollyard.tasks.reports.study import Study
+
+SIGNATURE = '<meta name="generator" content="Rollyard">'
+
+
+def render(study: Study) -> bytes:
+    contests = comparisons.contests(study)
+    pairs = [*contests, *(contest.reversed() for contest in contests)]
+    text = (
+        _templates()
+        .get_template("page.html")
+        .render(
+            study=study,
+            metric=study.measure.metric,
+            alone=study.results[0] if len(study.results) == 1 and not study.missing else None,
+            unscored=study.unscored(),
+            contests={(contest.ours, contest.theirs): contest for contest in pairs},
+            overall=comparisons.overall(study),
+            reels=clips.reels(study),
+            timings=timing.timings(study),
+            settings=differences.settings(study),
+            table=sheets.run_table(study),
+            written=now(),
+        )
+    )
+    return text.encode(errors="replace")
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals |= {
+        "plots": plots,
+        "FEWEST_SEEDS": FEWEST_SEEDS,
+        "PARTS": timing.PARTS,
+        "SIGNATURE": SIGNATURE,
+    }
+    templates.filters |= {
+        "base64": lambda data: base64.b64encode(data).decode(),
+        "commas": "{:,.0f}".format,
+        "counted": wording.counted,
+        "duration": wording.duration,
+        "number": wording.number,
+        "percent": "{:.0%}".format,
+        "share": lambda seconds, name: seconds.get(name, 0),
+        "total": lambda seconds: sum(seconds.values()),
+        "shortened": shortened,
+        "span": wording.span,
+    }
+    return templates

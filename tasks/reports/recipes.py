@@ -1,0 +1,114 @@
+"""Telling runs apart: the environment that scores a run, and the recipe that made it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rollyard.envs.config import EnvConfig
+from rollyard.tasks.runs.run import Run
+
+Keys: TypeAlias = dict[str, str]
+"""Values as text, by dotted path."""
+_TASK = {"id", "kwargs", "wrappers", "time_limit"}
+"""The keys of `env` that can change what a score means."""
+_JUDGING: dict[str, Any] = {
+    "steps": True,
+    "stop": True,
+    "evaluate": {"deterministic", "metric", "goal", "adaptation"},
+    "rollout": {"task", "subpolicy"},
+}
+_MOST_KEYS_IN_A_LABEL = 3
+
+
+def flattened(values: Mapping[str, Any]) -> Keys:
+    return dict(_leaves(values, ""))
+
+
+def environments_of(runs: Sequence[Run]) -> list[Keys]:
+    """An edited source or input file makes another environment of the same config."""
+    files = [run.state.code | run.state.inputs for run in runs]
+    versions = defaultdict(set)
+    for own in files:
+        for name, checksum in own.items():
+            versions[name].add(checksum)
+    return [
+        _task(run.config.evaluation_env)
+        | flattened({"evaluate.max_frames": run.config.evaluate.max_frames})
+        | {f"file {name}": own[name][:8] for name in own if len(versions[name]) > 1}
+        for run, own in zip(runs, files, strict=True)
+    ]
+
+
+def recipe_of(run: Run) -> Keys:
+    """All that shapes a result, but for the seed and the environment that scores it."""
+    config = run.config
+    scoring, training = _task(config.evaluation_env), _task(config.env)
+    learning = flattened(config.learning_keys())
+    keys = {key: value for key, value in learning.items() if key not in {"seed", *training}}
+    for key in scoring | training:
+        if scoring.get(key) != training.get(key):
+            keys[key] = training.get(key, "unset")
+    return keys | flattened(config.model_dump(mode="json", include=_JUDGING))
+
+
+def is_scored_as_trained(run: Run) -> bool:
+    return _task(run.config.evaluation_env) == _task(run.config.env)
+
+
+def labels(distinct: Sequence[Keys], first: str) -> list[str]:
+    """The value of the key `first`, and what tells each from the others that share that."""
+    families = defaultdict(list)
+    for keys in distinct:
+        families[keys[first]].append(keys)
+    telling = {name: _telling(family) for name, family in families.items()}
+    return [
+        " ".join([keys[first], *(_setting(key, keys) for key in telling[keys[first]])])
+        for keys in distinct
+    ]
+
+
+def shortened(text: str, most: int) -> str:
+    """From the middle, as paths and tracebacks differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def _telling(family: Sequence[Keys]) -> list[str]:
+    def kinds(chosen: list[str]) -> int:
+        return len({tuple(keys.get(key) for key in chosen) for keys in family})
+
+    varying = [key for key in {key: 0 for keys in family for key in keys} if kinds([key]) > 1]
+    if len(varying) <= _MOST_KEYS_IN_A_LABEL:
+        return varying
+    needed: list[str] = []
+    for key in varying:
+        if kinds([*needed, key]) > kinds(needed):
+            needed.append(key)
+    return needed
+
+
+def _setting(key: str, keys: Keys) -> str:
+    name = key.removeprefix("agent.").removeprefix("env.kwargs.")
+    return f"{shortened(name, 60)}={shortened(keys.get(key, 'unset'), 60)}"
+
+
+def _task(env: EnvConfig) -> Keys:
+    return flattened({"env": env.model_dump(mode="json", include=_TASK)})
+
+
+def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _text(value)
+
+
+def _text(value: Any) -> str:
+    """Bare, unless a text would then look like a number or another value."""
+    if isinstance(value, str):
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -1,0 +1,153 @@
+"""Reading what a report needs of each run, in a bounded number of requests."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import TypeAlias, TypeVar
+
+from pydantic import ValidationError
+
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
+from rollyard.tasks.records.metrics import Row, decode_rows
+from rollyard.tasks.records.record import Stored, find
+from rollyard.tasks.records.scores import Score
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.summary import RunSummary, summarize
+
+READERS = 8
+"""Threads. An S3 client keeps ten connections."""
+MOST_POINTS = 100
+_MOST_FILES, _FEWEST_FILES_EACH = 1200, 12
+Points: TypeAlias = list[tuple[float, float]]
+"""Steps, each with a value."""
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Result:
+    run: Run
+    summary: RunSummary
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    """Those that were played under the run's present conditions."""
+    baseline: Score | None = None
+    rollout: Stored[Rollout] | None = None
+    """Of a completed run."""
+    training: dict[str, Points] = field(default_factory=dict)
+    """The training episodes' means, by metric."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    @property
+    def is_complete(self) -> bool:
+        return self.summary.status == "completed"
+
+    @property
+    def best(self) -> Evaluation | None:
+        return self.evaluations.get((self.summary.snapshot or "").rpartition("/")[2])
+
+    @property
+    def metrics(self) -> list[str]:
+        scores = [evaluation.score for evaluation in self.evaluations.values()]
+        scores += [self.rollout.manifest.score] if self.rollout else []
+        return list(dict.fromkeys(name for score in scores for name in score.columns()))
+
+    def score(self, metric: str) -> float | None:
+        """The best snapshot's, on episodes that had no part in choosing it."""
+        return self.rollout.manifest.score.mean(metric) if self.rollout else None
+
+    def curve(self, metric: str) -> Points:
+        means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
+        return [(step, mean) for step, mean in means.items() if mean is not None]
+
+
+def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
+    """Also, by name, why each of the others cannot be read."""
+    files = max(_FEWEST_FILES_EACH, min(MOST_POINTS, _MOST_FILES // max(1, len(runs))))
+
+    def read(run: Run) -> Result | str:
+        try:
+            return _read(run, files)
+        except (DamagedError, InputError) as error:
+            return str(error)
+        except ValidationError as error:  # such as an agent that is not installed here
+            return f"Its config cannot be read here: {error.errors()[0]['msg']}"
+
+    with ThreadPoolExecutor(READERS) as pool:
+        found = list(zip(runs, pool.map(read, runs), strict=True))
+    results = [result for _, result in found if isinstance(result, Result)]
+    return results, {run.name: reason for run, reason in found if isinstance(reason, str)}
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly chosen, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
+
+
+def training_files(run: Run) -> list[str]:
+    names = (run.folder / "metrics").names()
+    return [f"metrics/{name}" for name in names if name.removesuffix(".jsonl").isdecimal()]
+
+
+def rows_in(run: Run, key: str) -> list[Row]:
+    """These files have no checksum."""
+    try:
+        rows = decode_rows(run.folder.read(key) or b"")
+        if all(isinstance(row["step"], int) for row in rows):
+            return rows
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise DamagedError(f"{run.folder.uri}/{key} is damaged: it does not hold rows of a curve.")
+
+
+def numbers_in(row: Row, group: str) -> dict[str, float]:
+    prefix = f"{group}/"
+    return {
+        key.removeprefix(prefix): value
+        for key, value in row.items()
+        if key.startswith(prefix) and isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def _read(run: Run, most_files: int) -> Result:
+    run.log.refresh()
+    conditions, evaluations = run.conditions(), run.evaluations()
+    result = Result(run, summarize(run))
+    run.birth  # noqa: B018  (read now, in this thread, where damage is one run's alone)
+    result.evaluations = {name: e for name, e in evaluations.items() if e.conditions == conditions}
+    if others := len(evaluations) - len(result.evaluations):
+        result.notes.append(f"Evaluations under earlier conditions are left out: {others}.")
+    try:
+        if result.is_complete and run.state.rollout:
+            result.rollout = run.follow(run.state.rollout, Rollout)
+        if prefill := find(run.folder / "prefill", Prefill):
+            result.baseline = prefill.manifest.baseline
+    except DamagedError as error:
+        result.notes.append(str(error))
+    rows: list[Row] = []
+    for key in spread(training_files(run), most_files):
+        try:
+            rows += rows_in(run, key)
+        except DamagedError as error:
+            result.notes.append(str(error))
+    result.training = _smoothed(rows, max((row["step"] for row in rows), default=0))
+    return result
+
+
+def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:
+    bins: dict[str, dict[int, Points]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        for name, value in numbers_in(row, "episode").items():
+            bins[name][row["step"] * MOST_POINTS // (end + 1)].append((row["step"], value))
+    return {
+        name: [(points[-1][0], fmean(value for _, value in points)) for points in own.values()]
+        for name, own in bins.items()
+    }

@@ -1,0 +1,104 @@
+"""Where a run's time went. Each log entry tells what every process did until the next."""
+
+import contextlib
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from rollyard.core.errors import DamagedError
+from rollyard.tasks.config.placement import STEPS, Step
+from rollyard.tasks.records.log import Entry
+from rollyard.tasks.reports.results import READERS, Result, numbers_in, rows_in, training_files
+from rollyard.tasks.reports.study import Arm, Study
+from rollyard.tasks.runs.run import Run
+
+SAVING, WAITING, UNKNOWN = "set-up and checkpoints", "waiting for a pool", "other steps"
+PARTS = ("prefill", "train", SAVING, "evaluate", "snapshot", "rollout", WAITING, UNKNOWN)
+_MOST_RUNS = 10
+_ENOUGH_ENTRIES = 400
+
+
+class Timing(NamedTuple):
+    arm: Arm
+    result: Result
+    seconds: dict[str, float]
+    """By the names in `PARTS`. On pools these overlap."""
+    training: dict[str, float]
+    """The sum of each `time/NAME` column of the curves."""
+
+
+def timings(study: Study) -> list[Timing]:
+    """That takes a whole log, so of many runs only some are timed: a run of each recipe first."""
+    found, read = [], 0
+    with ThreadPoolExecutor(READERS) as pool:
+        for arm, result in itertools.islice(study.in_turns(), _MOST_RUNS):
+            if read >= _ENOUGH_ENTRIES:
+                break
+            run = result.run
+            entries = [*filter(None, pool.map(functools.partial(_entry, run), run.log.slots()))]
+            read += len(entries)
+            checkpoint = run.newest_checkpoint()
+            seconds = spent(entries, checkpoint.seconds if checkpoint else 0)
+            training: dict[str, float] = defaultdict(float)
+            for sums in pool.map(functools.partial(_columns, run), training_files(run)):
+                for name, value in sums:
+                    training[name] += value
+            if seconds:
+                found.append(
+                    Timing(arm, result, seconds, {k: v for k, v in training.items() if v > 0})
+                )
+    return sorted(found, key=lambda timing: study.arms.index(timing.arm))
+
+
+def spent(entries: Sequence[Entry], trained: float) -> dict[str, float]:
+    """Nothing counts while a run is stopped, or between a lost process's last commit and its heir.
+
+    `trained` is the trainer's own count of seconds, which leaves out set-up and saving.
+    """
+    seconds: dict[str, float] = defaultdict(float)
+    for before, after in itertools.pairwise(entries):
+        if before.is_live and after.status != "cancelled":  # it may have been dead for days
+            for part in set(_activities(before, after)):
+                seconds[part] += max(0, (after.time - before.time).total_seconds())
+    rest = seconds.pop("train", 0) - trained
+    seconds["train"], seconds[SAVING] = trained, rest
+    seconds[UNKNOWN] += min(0, rest)
+    return {part: seconds[part] for part in PARTS if seconds[part] > 0}
+
+
+def _activities(state: Entry, after: Entry) -> Iterator[str]:
+    alive = {attempt.id for attempt in after.attempts}
+    if state.status == "queued":
+        yield WAITING
+        return
+    placed = {step for order in state.jobs for step in order.steps}
+    doers = [(order.attempt, order.steps) for order in state.jobs]
+    for attempt, steps in [*doers, (state.attempt, [s for s in STEPS if s not in placed])]:
+        step = next((step for step in _due(state) if step in steps), None)
+        if step and attempt is None:
+            yield WAITING
+        elif step and attempt and attempt.id in alive and attempt.ending is None:
+            yield step if state.format > 1 else UNKNOWN  # the first format logs only checkpoints
+
+
+def _due(state: Entry) -> list[Step]:
+    """The steps whose input is there, in the order in which one process would take them."""
+    if state.latest is None:
+        return ["prefill"]
+    due: list[Step] = [round_.awaits for round_ in state.rounds]
+    return [*due, "train"] if state.stopped_by is None else due or ["rollout"]
+
+
+def _entry(run: Run, slot: int) -> Entry | None:
+    with contextlib.suppress(DamagedError):
+        return run.log.read(slot)
+    return None
+
+
+def _columns(run: Run, key: str) -> list[tuple[str, float]]:
+    with contextlib.suppress(DamagedError):
+        return [item for row in rows_in(run, key) for item in numbers_in(row, "time").items()]
+    return []
