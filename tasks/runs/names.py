@@ -6,6 +6,8 @@ on. A bare name means the newest generation, and `NAME~1` means the first.
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store
@@ -14,6 +16,9 @@ from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.runs.run import Run
 
+T = TypeVar("T")
+GROUPS = "_groups"
+"""The folder of a store that holds its groups."""
 _NAME = r"[^\W_][\w.-]{0,119}"
 _FOLDER = re.compile(rf"({_NAME})(?:~([1-9][0-9]{{0,8}}))?")
 
@@ -35,49 +40,69 @@ def default_name(config: RunConfig, inputs: dict[str, str]) -> str:
     return f"{env or 'env'}-{config.agent.kind}-s{config.seed}-{keys}{files}"
 
 
-class Names:
-    """The runs of a store, from one listing."""
+class Generations(Generic[T]):
+    """The named folders of a store, from one listing. Only those that hold `marker` count."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, kind: Callable[[str, Store], T], marker: str) -> None:
+        self._store, self._kind, self._marker = store, kind, marker
         self._generations: dict[str, list[int]] = defaultdict(list)
         for folder in store.names():
             if found := _FOLDER.fullmatch(folder):
                 self._generations[found[1]].append(int(found[2] or 1))
 
-    def generations(self, name: str) -> list[Run]:
-        """Oldest first. A folder without a `run.json` is not a run."""
-        numbers = sorted(self._generations.get(name, []))
-        numbers = [n for n in numbers if self._folder(name, n).read(Birth.filename) is not None]
-        return [
-            Run(name if n == numbers[-1] else f"{name}~{n}", self._folder(name, n)) for n in numbers
-        ]
+    def generations(self, name: str) -> list[T]:
+        """Oldest first."""
+        return list(self._numbered(name).values())
 
-    def newest(self, name: str) -> Run | None:
+    def newest(self, name: str) -> T | None:
         return next(reversed(self.generations(name)), None)
 
-    def next_generation(self, name: str) -> Run:
+    def next_generation(self, name: str) -> T:
         number = max(self._generations.get(name, [0])) + 1
-        return Run(name, self._folder(name, number))
+        return self._kind(name, self._folder(name, number))
 
-    def first_generation(self, name: str) -> Run:
-        return Run(name, self._folder(name, 1))
+    def first_generation(self, name: str) -> T:
+        return self._kind(name, self._folder(name, 1))
 
     def starting_with(self, prefix: str) -> list[str]:
         return [name for name in self._generations if name.startswith(prefix)]
 
-    def all(self) -> list[Run]:
-        return [run for name in self._generations for run in self.generations(name)]
+    def all(self) -> list[T]:
+        return [found for name in self._generations for found in self.generations(name)]
 
-    def get(self, name: str) -> Run:
-        found = _FOLDER.fullmatch(name)
-        runs = self.generations(found[1] if found else check_name(name))
-        if found and found[2]:
-            runs = [run for run in runs if run.folder == self._folder(found[1], int(found[2]))]
-        if not runs:
-            hint = suggest(name, self._generations) or "Name its store with --store."
-            raise InputError(f"There is no run {name} in {self._store.uri}. {hint}")
-        return runs[-1]
+    def find(self, name: str) -> T | None:
+        """By `NAME`, or `NAME~N`."""
+        if not (found := _FOLDER.fullmatch(name)):
+            return None
+        return self._numbered(found[1]).get(int(found[2])) if found[2] else self.newest(name)
+
+    def in_folder(self, folder: str) -> T | None:
+        """Unlike a name, a folder means the same after `--fresh`."""
+        return self.find(folder if "~" in folder else f"{folder}~1")
+
+    def _numbered(self, name: str) -> dict[int, T]:
+        numbers = sorted(self._generations.get(name, []))
+        numbers = [n for n in numbers if self._folder(name, n).read(self._marker) is not None]
+        return {
+            n: self._kind(name if n == numbers[-1] else f"{name}~{n}", self._folder(name, n))
+            for n in numbers
+        }
 
     def _folder(self, name: str, generation: int) -> Store:
         return self._store / (name if generation == 1 else f"{name}~{generation}")
+
+
+class Names(Generations[Run]):
+    """The runs of a store."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, Run, Birth.filename)
+
+    def get(self, name: str) -> Run:
+        if run := self.find(name if _FOLDER.fullmatch(name) else check_name(name)):
+            return run
+        groups = (self._store / GROUPS).names()
+        if name in groups:
+            raise InputError(f"{name} is a group. Name one of its runs: rollyard show {name}")
+        hint = suggest(name, [*self._generations, *groups]) or "Name its store with --store."
+        raise InputError(f"There is no run {name} in {self._store.uri}. {hint}")

@@ -1,0 +1,1 @@
+"""Groups: the runs of several seeds and recipes, under one name."""
