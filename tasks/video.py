@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -50,7 +50,7 @@ class Camera:
             self._lane = ProcessLane(factory, True, _headless_variables())
             self._lane.send("can_render")
 
-    def film(self, player: Player, scenes: Sequence[Scene]) -> Iterator[bytes]:
+    def film(self, player: Player, scenes: Iterable[Scene]) -> Iterator[bytes]:
         """Play the episodes again, and yield an MP4 of each, for as long as that works."""
         with _failing_softly():
             if self._lane and self._lane.receive():

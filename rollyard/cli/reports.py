@@ -1,3 +1,68 @@
-"""The command that writes a report."""
+"""The command that writes a report. Like the others, it imports late."""
 
-COMMANDS = ()
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.text import Text
+
+from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.terminal import Terminal
+
+if TYPE_CHECKING:
+    from rollyard.tasks.reports.study import Study
+
+
+def report(
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help="Runs, groups, or quoted patterns such as 'lr-*'."),
+    ],
+    out: Annotated[str, typer.Option(help="A file, a folder or an S3 URI.")] = "report.html",
+    metric: Annotated[
+        str | None, typer.Option(help="What to rank by. By default, the runs' evaluate.metric.")
+    ] = None,
+    goal: Annotated[
+        Literal["max", "min"] | None,
+        typer.Option(case_sensitive=False, help="By default, the runs' own for that metric."),
+    ] = None,
+    store: StoreUri = None,
+    json: Json = False,
+) -> None:
+    """Write one HTML page that shows a run, or compares recipes over their seeds."""
+    with Terminal(json) as terminal:
+        from rollyard.infra.stores import open_store
+        from rollyard.tasks.reports import publishing
+        from rollyard.tasks.reports.selection import select
+        from rollyard.tasks.reports.study import study
+
+        folder, name = publishing.destination(out)
+        found = study(*select(open_store(store), names), metric, goal)
+        terminal.result(*_view(found, publishing.write(found, folder, name)))
+
+
+def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
+    from rollyard.tasks.reports import sheets
+
+    rows, unscored = sheets.recipe_rows(study), study.unscored()
+    data = {
+        "report": uri,
+        **study.measure._asdict(),
+        "recipes": rows,
+        "overall": sheets.overall_rows(study),
+        "improvements": sheets.improvement_rows(study),
+        "unscored": unscored,
+    }
+    lines = []
+    for row in sheets.worded(rows):
+        seeds = f"{row['best seeds']} scored of {row['runs']}"
+        lines += [
+            Text.assemble((f"{row['recipe']} on {row['environment']}", "bold"), f" ({seeds})"),
+            Text(
+                f"  {study.measure.metric} of the best snapshot {row['best']}, last {row['last']}"
+            ),
+        ]
+    notes = [*study.notes, *(f"{name} is not scored. {why}" for name, why in unscored.items())]
+    return data, Text("\n").join([*lines, *map(Text, [*notes, f"The report is at {uri}"])])
+
+
+COMMANDS = (report,)

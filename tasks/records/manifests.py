@@ -1,9 +1,10 @@
 """What a run and each of its steps commit. docs/store.md shows where."""
 
+import re
 from typing import Any, ClassVar
 
 from rollyard.tasks.records.log import Link
-from rollyard.tasks.records.record import Manifest, Part
+from rollyard.tasks.records.record import File, Manifest, Part
 from rollyard.tasks.records.scores import Score
 
 WEIGHTS = "weights.safetensors"
@@ -104,7 +105,7 @@ class Snapshot(Manifest):
 
 
 class Rollout(Manifest):
-    """An `episode-N.npz` for each episode, some `video-N.mp4`, and perhaps CSV tables."""
+    """An `episode-N.npz` for each episode, a `video-N.mp4` of some, and perhaps CSV tables."""
 
     snapshot: str
     weights_sha256: str
@@ -113,4 +114,10 @@ class Rollout(Manifest):
 
     @property
     def videos(self) -> list[str]:
-        return [file.path for name, file in self.files.items() if name.endswith(".mp4")]
+        return [file.path for file in self.filmed.values()]
+
+    @property
+    def filmed(self) -> dict[int, File]:
+        """The videos, by their episode's number."""
+        names = (re.fullmatch(r"video-(\d+)\.mp4", name) for name in self.files)
+        return {int(found[1]): self.files[found[0]] for found in names if found}

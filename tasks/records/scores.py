@@ -83,6 +83,14 @@ class Score(Part):
         values = self._reported(metric)
         return _interval(values) if values[1:] and self.mean(metric) is not None else None
 
+    def ranking(self, metric: str, goal: str) -> list[int]:
+        """The episodes that have a finite value of it, best first."""
+        column, sign = enumerate(self.columns().get(metric, ())), -1 if goal == "max" else 1
+        keys = {
+            i: sign * value for i, value in column if value is not None and math.isfinite(value)
+        }
+        return sorted(keys, key=keys.__getitem__)
+
     def _reported(self, metric: str) -> list[float]:
         return [value for value in self.columns().get(metric, ()) if value is not None]
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
@@ -63,12 +62,11 @@ def _reel(place: Environment, arm: Arm, measure: Measure) -> Reel | None:
         column = enumerate(score.columns().get(measure.metric, []))
         values = {i: value for i, value in column if value is not None and math.isfinite(value)}
         merits += [measure.sign * value for value in values.values()]
-        for name, file in rollout.manifest.files.items():
-            if name.endswith(".mp4"):
-                index = int(PurePosixPath(name).stem.removeprefix("video-"))
-                if index in values:
-                    seed, folder = score.seeds[index], rollout.folder
-                    filmed.append(Clip(result, index, seed, values[index], folder, file))
+        filmed += [
+            Clip(result, index, score.seeds[index], values[index], rollout.folder, file)
+            for index, file in rollout.manifest.filmed.items()
+            if index in values
+        ]
     if not filmed:
         return None
     filmed.sort(key=lambda clip: -measure.sign * clip.value)

@@ -1,9 +1,11 @@
 """Writing the page. It is made from what is committed, and is not itself: it may be rewritten."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from rollyard.infra.stores import Store
-from rollyard.tasks.reports.page import render
+from rollyard.core.errors import InputError
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.reports.page import SIGNATURE, render
 from rollyard.tasks.reports.study import Study, study
 from rollyard.tasks.runs.run import Run
 
@@ -18,3 +20,18 @@ def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str
 def write(found: Study, folder: Store, name: str = FILENAME) -> str:
     folder.write(name, render(found))
     return (folder / name).uri
+
+
+def destination(out: str) -> tuple[Store, str]:
+    """A folder and a name, from a path or URI. Only an earlier report may be replaced there."""
+    place, _, name = out.rpartition("/")
+    if not name.lower().endswith((".html", ".htm")):
+        if not out.endswith("/") and not Path(out[:255]).expanduser().is_dir():
+            raise InputError(f"--out: {out} must end in .html, or in / if it is a folder.")
+        place, name = out, FILENAME
+    folder = open_store(place or ("/" if out.startswith("/") else "."))
+    if (old := folder.read(name)) and SIGNATURE.encode() not in old[:1000]:
+        raise InputError(
+            f"{(folder / name).uri} exists, and is not a report. Name another file with --out."
+        )
+    return folder, name

@@ -125,7 +125,7 @@ class Study:
             for result in arm.results
             if result not in arm.best.values
         }
-        return reasons | self.missing
+        return {name: recipes.shortened(why, 500) for name, why in (reasons | self.missing).items()}
 
     def in_turns(self) -> Iterator[tuple[Arm, Result]]:
         """A run of each arm, then another of each, for what has no room for them all."""

@@ -28,6 +28,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
         episodes=config.rollout.episodes,
         videos=config.rollout.videos,
         below=job.attempt,
+        rules=config.evaluate,
     )
     link = job.run.link(stored)
     # If it was cancelled meanwhile, it stays so.

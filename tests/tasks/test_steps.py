@@ -123,11 +123,19 @@ def test_a_rollout_keeps_every_step_and_the_loaded_policy_repeats_them(store, un
         assert (observation == saved["observation"][-1]).all() and any(outcome[1:])
 
 
-def test_a_video_has_a_picture_for_every_observation(run):
-    summary = run("rollout.videos=2")
-    lengths = load(open_store(summary.rollout), Rollout).manifest.score.lengths
+@pytest.mark.parametrize(("metric", "goal"), [("return", "max"), ("length", "min")])
+def test_the_best_worst_and_median_episodes_are_filmed_whole(run, metric, goal):
+    summary = run(
+        "rollout={episodes: 9, videos: 4}", f"evaluate={{metric: {metric}, goal: {goal}}}"
+    )
+    score = load(open_store(summary.rollout), Rollout).manifest.score
+    filmed = [int(Path(video).stem.removeprefix("video-")) for video in summary.videos]
+    values = score.columns()[metric]
+    ranked = sorted(values, reverse=goal == "max")
+    assert [values[index] for index in filmed[:3]] == [ranked[0], ranked[8], ranked[4]]
+    assert len(set(filmed)) == 4 and ranked[0] != ranked[8]
     frames = [imageio_ffmpeg.count_frames_and_secs(video)[0] for video in summary.videos]
-    assert frames == [lengths[0] + 1, lengths[1] + 1]
+    assert frames == [score.lengths[index] + 1 for index in filmed]
 
 
 @pytest.mark.parametrize("name", ["BlindWalk", "AbortingWalk"])

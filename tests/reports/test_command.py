@@ -1,0 +1,101 @@
+"""`rollyard report`, and the report that ends a run."""
+
+import re
+import shutil
+
+import pytest
+
+from rollyard.core.errors import EnvError, InputError
+from rollyard.infra.stores import open_store
+from rollyard.tasks.groups.records import GroupEntry, Member, groups_of
+from rollyard.tasks.records.log import Attempt
+from rollyard.tasks.reports import publishing, timing
+from rollyard.tasks.reports.selection import select
+from rollyard.tasks.reports.study import study
+from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.verification import verify
+from tests.support.pipelines import ENVS, ROOT, command, stored_run
+from tests.support.studies import seeds, written
+
+
+def test_a_group_a_pattern_and_a_run_make_one_page(any_store, tmp_path):
+    runs = seeds(any_store, "slow", [1, 2, 3])
+    seeds(any_store, "fast", [4, 5, 6], "agent.gamma=0.5")
+    folders = [*(run.name for run in runs), "slow-3"]
+    members = [Member(folder=name, seed=seed, overrides={}) for seed, name in enumerate(folders)]
+    entry = GroupEntry(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
+    groups_of(open_store(any_store)).first_generation("slow").update(lambda old: old, entry)
+
+    arguments = ("report", "slow", "fast-*", "slow-0", "--store", any_store)
+    result, _ = command(*arguments, "--json", cwd=tmp_path)
+    assert result["report"] == str(tmp_path / "report.html")
+    assert [
+        (row["best"], row["best_interval"], row["best_seeds"]) for row in result["recipes"]
+    ] == [
+        (5, [4, 6], 3),
+        (2, [1, 3], 3),
+    ]
+    assert result["improvements"][0]["probability"] == 1 and list(result["unscored"]) == ["slow-3"]
+
+    text, _ = command(*arguments, "--goal", "MIN", "--out", f"{any_store}/pages/", cwd=tmp_path)
+    assert text.startswith("ppo gamma=0.99 on Maze-v0") and "slow-3 is not scored" in text
+    assert b"less <b>return</b> is better" in open_store(any_store).read("pages/report.html")
+
+
+def test_bad_input_is_named_and_no_file_of_the_user_s_is_replaced(store, tmp_path):
+    written(store, "maze")
+    (tmp_path / "report.html").write_text("mine")
+    _, errors = command("report", "maze", "--store", store, status=2, cwd=tmp_path)
+    assert "is not a report" in errors and errors.count("\n") == 1
+    assert (tmp_path / "report.html").read_text() == "mine"
+    for word, message in [
+        ("mace", "Did you mean maze"),
+        ("x*", "matches x"),
+        ("../x", "cannot be"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            select(open_store(store), [word])
+    with pytest.raises(InputError, match=r"must end in \.html"):
+        publishing.destination(str(store / "maze/run.json"))
+    folder, name = publishing.destination(str(store))
+    assert (folder.uri, name) == (str(store), "report.html")
+
+
+def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tmp_path):
+    for number in (1, 2, 3):
+        [folder] = (ROOT / f"tests/fixtures/format-{number}").iterdir()
+        shutil.copytree(folder, store / f"format-{number}")
+    for name in ("format-1", "format-2", "format-3", "format-*"):
+        _, imports = command("report", name, "--store", store, cwd=tmp_path, PYTHONVERBOSE=1)
+    loaded = re.findall(r"^import '(\w+)'", imports, re.MULTILINE)
+    assert "jinja2" in loaded and not {"keras", "tensorflow", "prefect", "scipy"} & set(loaded)
+    found = study(*select(open_store(store), ["format-*"]))
+    scores = {result.name: result.score("return") for result in found.results}
+    assert scores["format-2"] is None and scores["format-1"] < 0 <= scores["format-3"]
+    assert [len(result.curve("return")) for result in found.results] == [1, 0, 1]
+    assert all(own.seconds["train"] > 0 for own in timing.timings(found))
+
+
+def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store):
+    shutil.copytree(unbroken.uri, store / unbroken.run)
+    page, run = store / unbroken.run / "report.html", stored_run(store, unbroken.run)
+    assert f"<b>{unbroken.mean_return:.4g}</b>" in page.read_text()
+    [timed] = timing.timings(study("", [run], {}))
+    assert {"prefill", "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
+    whole = (run.state.time - run.log.read(0).time).total_seconds()
+    assert sum(timed.seconds.values()) == pytest.approx(whole)
+    page.write_text("edited")
+    collect(open_store(store), [run], hours=0, dry_run=False)
+    assert verify(run).problems == [] and page.exists()
+
+
+def test_a_failed_run_has_a_report_with_its_error(run, store):
+    with pytest.raises(EnvError):
+        run(f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise", name="bad")
+    assert "cannot reach" in (store / "bad/report.html").read_text()
+
+
+def test_a_report_that_cannot_be_written_does_not_fail_the_run(run, store, meter, caplog):
+    meter.hooks[200] = (store / "blocked/report.html").mkdir
+    assert run("steps=400", name="blocked").status == "completed"
+    assert "No report was written: Cannot use" in caplog.text
