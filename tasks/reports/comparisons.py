@@ -30,6 +30,8 @@ class Overall(NamedTuple):
     scores: list[float]
     """From 0 for the worst to 1 for the best, in each environment, of its runs and random play."""
     estimate: Estimate
+    runs: int
+    """Also those without a score."""
 
 
 def contests(study: Study) -> list[Contest]:
@@ -53,7 +55,9 @@ def overall(study: Study) -> list[Overall]:
     for recipe, own in scores.items():
         if len(own) == len(study.environments):
             strata = [_normalised(values, _ends(study, place)) for place, values in own.items()]
-            found.append(Overall(recipe, [*itertools.chain(*strata)], interquartile_mean(strata)))
+            pooled, estimate = [*itertools.chain(*strata)], interquartile_mean(strata)
+            runs = sum(len(arm.seeds) for arm in study.arms if arm.recipe is recipe)
+            found.append(Overall(recipe, pooled, estimate, runs))
     return sorted(found, key=lambda row: -row.estimate.value)
 
 

@@ -80,7 +80,8 @@ def chart(place: Environment, metric: str, training: bool) -> Chart | None:
     points = [point for curve in singly.values() for point in curve]
     points += [(k.step, v) for knots in curves.values() for k in knots for v in (k.low, k.high)]
     baseline = place.baseline(metric, training)
-    x = Axis.over([0, *(step for step, _ in points)], parts=4)
+    ends = [result.summary.steps for arm in curves for result in arm.seeds]
+    x = Axis.over([0, *ends, *(step for step, _ in points)], parts=4)
     y = Axis.over([baseline, *(value for _, value in points)]).padded()
 
     def path(points: Sequence[tuple[float, float]]) -> str:
@@ -91,7 +92,7 @@ def chart(place: Environment, metric: str, training: bool) -> Chart | None:
         middle = [(knot.step, knot.value) for knot in knots]
         whole = sum(not knot.is_thinned for knot in knots)
         drawn = {result: singly[result] for result in arm.seeds if result in singly}
-        ends = {result: curve[-1] for result, curve in drawn.items() if not result.is_complete}
+        stops = {result: curve[-1] for result, curve in drawn.items() if not result.is_complete}
         dotted = knots if len(knots) <= (1 if training else 25) else []
         line = Line(
             arm.recipe,
@@ -102,7 +103,7 @@ def chart(place: Environment, metric: str, training: bool) -> Chart | None:
             dashed=path(middle[max(0, whole - 1) :]) if whole < len(knots) else "",
             seeds=[path(curve) for curve in drawn.values()][:_MOST_SEEDS_DRAWN],
             dots=[(x.at(knot.step), y.at(knot.value), knot) for knot in dotted],
-            crosses=[(x.at(step), y.at(value), result) for result, (step, value) in ends.items()],
+            crosses=[(x.at(step), y.at(value), result) for result, (step, value) in stops.items()],
         )
         lines.append(line)
     return Chart(x, y, lines, baseline)

@@ -21,6 +21,7 @@ from rollyard.tasks.runs.summary import RunSummary, summarize
 READERS = 8
 """Threads. An S3 client keeps ten connections."""
 MOST_POINTS = 100
+_BINS = 50
 _MOST_FILES, _FEWEST_FILES_EACH = 1200, 12
 Points: TypeAlias = list[tuple[float, float]]
 """Steps, each with a value."""
@@ -146,7 +147,7 @@ def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:
     bins: dict[str, dict[int, Points]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in numbers_in(row, "episode").items():
-            bins[name][row["step"] * MOST_POINTS // (end + 1)].append((row["step"], value))
+            bins[name][row["step"] * _BINS // (end + 1)].append((row["step"], value))
     return {
         name: [(points[-1][0], fmean(value for _, value in points)) for points in own.values()]
         for name, own in bins.items()

@@ -8,10 +8,14 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+from prefect import flow
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from rollyard.flows.artifacts import show_report
 from rollyard.infra.stores import open_store
 from tests.support import servers
 from tests.support.pipelines import ENVS, TOY, command
+from tests.support.studies import seeds
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +71,32 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     artifacts = {a["type"]: a["data"] for a in query(server, "artifacts", flow_run["id"])}
     assert artifacts["progress"] == 100
     assert {"field": "snapshot", "value": summary["snapshot"]} in json.loads(artifacts["table"])
+    report = f"{summary['uri']}/report.html"
+    assert {"field": "report", "value": report} in json.loads(artifacts["table"])
     chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
     assert len(chart.findall("{*}polyline")[1].get("points").split()) == 1 + 4
     query(server, "logs", flow_run["id"], lambda logs: "Step 1,300: return" in str(logs))
+
+
+def test_a_report_s_summary_shows_as_artifacts(server, store):
+    runs = [*seeds(store, "slow", [1, 2, 3]), *seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5")]
+
+    @flow(flow_run_name="compared")
+    def compare():
+        return show_report(open_store(store), "both", runs, {"lost": "[a](b)"})
+
+    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}):
+        assert compare() == str(store / "report.html")
+    found = query(server, "artifacts", flow_run_named(server, "compared")["id"])
+    tables = {a["description"]: json.loads(a["data"]) for a in found if a["type"] == "table"}
+    assert [row["best"] for row in tables["Scores"]] == ["5 (4 to 6)", "2 (1 to 3)"]
+    assert tables["Probability of improvement"] == [
+        {"recipe": "ppo gamma=0.5", "over": "ppo gamma=0.99", "probability": "1 (1 to 1)"}
+    ]
+    assert tables["Runs without a score"] == [{"run": "lost", "reason": "[a](b)"}]
+    assert [a["description"] for a in found if a["type"] == "image"] == [
+        "Evaluations in environment 1"
+    ]
 
 
 def test_a_failure_is_a_failed_flow_run_and_one_message(server, store):

@@ -1,0 +1,81 @@
+"""How long `rollyard report` takes for 100 runs, in a directory and on MinIO.
+
+PATH=$PWD/.tools/minio/bin:$PATH .ci/offline .venv/bin/python -m benchmarks.reports
+
+One real run of ten rounds is copied under 10 learning rates and 10 seeds.
+"""
+
+import fnmatch
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import boto3
+
+from benchmarks.running import measure, rollyard
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.records.log import Entry
+from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.reports.publishing import publish
+from rollyard.tasks.runs.names import Names
+from tests.support import servers
+
+RECIPES = SEEDS = 10
+TURNS = 3
+MOST_SECONDS = 10
+_UNREAD = ("*.npz", "*/state.*", "*/probe.*", "results/*", "tensorboard/*")
+"""Not copied, as that would take minutes."""
+
+
+def copy(files: dict[str, bytes], store: Store, index: int) -> None:
+    recipe, seed = divmod(index, SEEDS)
+    for key, data in files.items():
+        if kind := Birth if key == Birth.filename else Entry if key.startswith("log/") else None:
+            record = kind.decode(data, key)
+            agent = record.config["agent"] | {"learning_rate": (recipe + 1) / 1e4}
+            data = record.but(config=record.config | {"seed": seed, "agent": agent}).encode()
+        store.write(f"run-{recipe}-{seed}/{key}", data)
+
+
+def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
+    store = open_store(uri)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda index: copy(files, store, index), range(RECIPES * SEEDS)))
+    command = rollyard("report", "run-*", "--store", uri, "--out", str(page), "--json")
+    turns = [measure(command) for _ in range(TURNS)]
+    assert [row["best_seeds"] for row in turns[-1].result["recipes"]] == [SEEDS] * RECIPES
+    seconds = sorted(turn.seconds for turn in turns)
+    print(f"{title}: {median(seconds):.1f} s ({seconds[0]:.1f} to {seconds[-1]:.1f})", end=", ")
+    run, start = Names(store).get("run-0-0"), time.perf_counter()
+    publish(run.folder, run.name, [run])
+    print(f"{page.stat().st_size / 1e6:.1f} MB; one run {time.perf_counter() - start:.2f} s")
+    return median(seconds) < MOST_SECONDS
+
+
+def main(scratch: Path) -> bool:
+    ten_rounds = ("cartpole", "evaluate.every=10_000", "rollout.videos=2")
+    real = measure(rollyard("run", *ten_rounds, "--store", str(scratch / "real"), "--json"))
+    folder = open_store(real.result["uri"])
+    keys = [file.key for file in folder.files()]
+    unread = {key for pattern in _UNREAD for key in fnmatch.filter(keys, pattern)}
+    files = {key: folder.read(key) or b"" for key in keys if key not in unread}
+    page = scratch / "report.html"
+    in_directory = is_quick("directory", files, str(scratch / "copies"), page)
+    server = servers.minio(scratch).start()
+    try:
+        os.environ["AWS_ENDPOINT_URL"] = server.url
+        os.environ["AWS_ACCESS_KEY_ID"] = server.variables["MINIO_ROOT_USER"]
+        os.environ["AWS_SECRET_ACCESS_KEY"] = server.variables["MINIO_ROOT_PASSWORD"]
+        boto3.client("s3").create_bucket(Bucket="copies")
+        return is_quick("MinIO", files, "s3://copies", page) and in_directory
+    finally:
+        server.stop()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(0 if main(Path(temporary)) else 1)
