@@ -20,14 +20,15 @@ from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Birth
-from rollyard.tasks.reports.publishing import publish
+from rollyard.tasks.reports import extracts
+from rollyard.tasks.reports.publishing import conclude
 from rollyard.tasks.runs.names import Names
 from tests.support import servers
 
 RECIPES = SEEDS = 10
 TURNS = 3
 MOST_SECONDS = 10
-_UNREAD = ("*.npz", "*/state.*", "*/probe.*", "results/*", "tensorboard/*")
+_UNREAD = ("*.npz", "*.safetensors", "results/*", "tensorboard/*")
 """Not copied, as that would take minutes."""
 
 
@@ -38,22 +39,32 @@ def copy(files: dict[str, bytes], store: Store, index: int) -> None:
             record = kind.decode(data, key)
             agent = record.config["agent"] | {"learning_rate": (recipe + 1) / 1e4}
             data = record.but(config=record.config | {"seed": seed, "agent": agent}).encode()
-        store.write(f"run-{recipe}-{seed}/{key}", data)
+        store.create(f"run-{recipe}-{seed}/{key}", data)
+
+
+def timed(title: str, uri: str, page: Path) -> float:
+    command = rollyard("report", "run-*", "--store", uri, "--out", str(page), "--json")
+    turns = [measure(command) for _ in range(TURNS)]
+    assert [row["best_seeds"] for row in turns[-1].result["recipes"]] == [SEEDS] * RECIPES
+    seconds = sorted(turn.seconds for turn in turns)
+    spread, size = f"{seconds[0]:.1f} to {seconds[-1]:.1f}", page.stat().st_size / 1e6
+    print(f"{title}: {median(seconds):.1f} s ({spread}), {size:.1f} MB", flush=True)
+    return median(seconds)
 
 
 def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
     store = open_store(uri)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: copy(files, store, index), range(RECIPES * SEEDS)))
-    command = rollyard("report", "run-*", "--store", uri, "--out", str(page), "--json")
-    turns = [measure(command) for _ in range(TURNS)]
-    assert [row["best_seeds"] for row in turns[-1].result["recipes"]] == [SEEDS] * RECIPES
-    seconds = sorted(turn.seconds for turn in turns)
-    print(f"{title}: {median(seconds):.1f} s ({seconds[0]:.1f} to {seconds[-1]:.1f})", end=", ")
-    run, start = Names(store).get("run-0-0"), time.perf_counter()
-    publish(run.folder, run.name, [run])
-    print(f"{page.stat().st_size / 1e6:.1f} MB; one run {time.perf_counter() - start:.2f} s")
-    return median(seconds) < MOST_SECONDS
+    seconds = timed(title, uri, page)
+    runs = Names(store).all()
+    for run in runs:
+        run.folder.delete(extracts.FILENAME)
+    timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)
+    start = time.perf_counter()
+    conclude(runs[0])
+    print(f"{title}, at the end of a run: {time.perf_counter() - start:.2f} s", flush=True)
+    return seconds < MOST_SECONDS
 
 
 def main(scratch: Path) -> bool:

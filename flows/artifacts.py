@@ -192,7 +192,7 @@ def _reporting(run: Run, tell: Callable[[str], None]) -> Iterator[None]:
         with _failing_softly("No report was written"):
             run = run.reopened(patience=0)
             if is_reachable and run.state.status in ("completed", "failed", "cancelled"):
-                uri = publishing.publish(run.folder, run.name, [run])
+                uri = publishing.conclude(run)
                 logger.info("The report is at %s", uri)
                 tell(uri)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.reports import extracts
 from rollyard.tasks.reports.page import SIGNATURE, render
 from rollyard.tasks.reports.study import Study, study
 from rollyard.tasks.runs.run import Run
@@ -15,6 +16,15 @@ FILENAME = "report.html"
 def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:
     """Returns the page's URI. `missing` gives the reason for each member that is not a run."""
     return write(study(title, runs, missing), folder)
+
+
+def conclude(run: Run) -> str:
+    """Write the page of a run that has ended, and the extract that later reports read."""
+    found = study(run.name, [run], {})
+    uri = write(found, run.folder)
+    for extract in filter(None, (result.extract() for result in found.results)):
+        run.folder.write(extracts.FILENAME, extract.encode())
+    return uri
 
 
 def write(found: Study, folder: Store, name: str = FILENAME) -> str:

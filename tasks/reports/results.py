@@ -15,6 +15,7 @@ from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.record import Stored, find
 from rollyard.tasks.records.scores import Score
+from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
@@ -40,6 +41,8 @@ class Result:
     training: dict[str, Points] = field(default_factory=dict)
     """The training episodes' means, by metric."""
     notes: list[str] = field(default_factory=list)
+    spent: Spent | None = None
+    """Once the run has been timed."""
 
     @property
     def name(self) -> str:
@@ -66,6 +69,20 @@ class Result:
     def curve(self, metric: str) -> Points:
         means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
         return [(step, mean) for step, mean in means.items() if mean is not None]
+
+    def extract(self) -> Extract | None:
+        """Of a run that is complete and timed, and has nothing to remark on."""
+        if self.notes or not (self.rollout and self.spent):
+            return None
+        return Extract(
+            as_of=self.run.state.time,
+            summary=self.summary,
+            evaluations=self.evaluations,
+            baseline=self.baseline,
+            rollout=self.rollout.manifest,
+            training=self.training,
+            spent=self.spent,
+        )
 
 
 def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
@@ -119,10 +136,13 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
 
 
 def _read(run: Run, most_files: int) -> Result:
-    run.log.refresh()
+    run.birth, run.config  # noqa: B018  (read here, where a fault is one run's alone)
+    if (link := run.state.rollout) and (known := current_extract(run)):
+        rollout = Stored(run.folder / link.path, known.rollout, link.sha256)
+        parts = (known.summary, known.evaluations, known.baseline, rollout, known.training)
+        return Result(run, *parts, spent=known.spent)
     conditions, evaluations = run.conditions(), run.evaluations()
     result = Result(run, summarize(run))
-    run.birth  # noqa: B018  (read now, in this thread, where damage is one run's alone)
     result.evaluations = {name: e for name, e in evaluations.items() if e.conditions == conditions}
     if others := len(evaluations) - len(result.evaluations):
         result.notes.append(f"Evaluations under earlier conditions are left out: {others}.")

@@ -153,6 +153,7 @@ def study(
     metric: str | None = None,
     goal: Literal["max", "min"] | None = None,
 ) -> Study:
+    """Of each run as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
     measure, notes = _measure(results, metric, goal)
     keys = {result: recipes.recipe_of(result.run) for result in results}

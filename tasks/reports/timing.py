@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.records.log import Entry
+from rollyard.tasks.reports.extracts import Spent
 from rollyard.tasks.reports.results import READERS, Result, numbers_in, rows_in, training_files
 from rollyard.tasks.reports.study import Arm, Study
 from rollyard.tasks.runs.run import Run
@@ -25,32 +26,34 @@ class Timing(NamedTuple):
     arm: Arm
     result: Result
     seconds: dict[str, float]
-    """By the names in `PARTS`. On pools these overlap."""
     training: dict[str, float]
-    """The sum of each `time/NAME` column of the curves."""
 
 
 def timings(study: Study) -> list[Timing]:
-    """That takes a whole log, so of many runs only some are timed: a run of each recipe first."""
+    """That can take a whole log, so of many runs only some are timed: one of each recipe first."""
     found, read = [], 0
-    with ThreadPoolExecutor(READERS) as pool:
-        for arm, result in itertools.islice(study.in_turns(), _MOST_RUNS):
-            if read >= _ENOUGH_ENTRIES:
-                break
-            run = result.run
-            entries = [*filter(None, pool.map(functools.partial(_entry, run), run.log.slots()))]
-            read += len(entries)
-            checkpoint = run.newest_checkpoint()
-            seconds = spent(entries, checkpoint.seconds if checkpoint else 0)
-            training: dict[str, float] = defaultdict(float)
-            for sums in pool.map(functools.partial(_columns, run), training_files(run)):
-                for name, value in sums:
-                    training[name] += value
-            if seconds:
-                found.append(
-                    Timing(arm, result, seconds, {k: v for k, v in training.items() if v > 0})
-                )
+    for arm, result in itertools.islice(study.in_turns(), _MOST_RUNS):
+        if not result.spent and read < _ENOUGH_ENTRIES:
+            slots = result.run.log.slots()
+            read += len(slots)
+            result.spent = _timed(result.run, slots)
+        if result.spent and result.spent.seconds:
+            found.append(Timing(arm, result, result.spent.seconds, result.spent.training))
     return sorted(found, key=lambda timing: study.arms.index(timing.arm))
+
+
+def _timed(run: Run, slots: Sequence[int]) -> Spent:
+    training: dict[str, float] = defaultdict(float)
+    with ThreadPoolExecutor(READERS) as pool:
+        entries = [*filter(None, pool.map(functools.partial(_entry, run), slots))]
+        for cells in pool.map(functools.partial(_columns, run), training_files(run)):
+            for name, value in cells:
+                training[name] += value
+    checkpoint = run.newest_checkpoint()
+    return Spent(
+        seconds=spent(entries, checkpoint.seconds if checkpoint else 0),
+        training={name: total for name, total in training.items() if total > 0},
+    )
 
 
 def spent(entries: Sequence[Entry], trained: float) -> dict[str, float]:

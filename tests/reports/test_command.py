@@ -10,11 +10,12 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.records import GroupEntry, Member, groups_of
 from rollyard.tasks.records.log import Attempt
 from rollyard.tasks.reports import publishing, timing
+from rollyard.tasks.reports.page import render
 from rollyard.tasks.reports.selection import select
 from rollyard.tasks.reports.study import study
 from rollyard.tasks.runs.garbage import collect
 from rollyard.tasks.runs.verification import verify
-from tests.support.pipelines import ENVS, ROOT, command, stored_run
+from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
 from tests.support.studies import seeds, written
 
 
@@ -78,6 +79,7 @@ def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tm
 
 def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store):
     shutil.copytree(unbroken.uri, store / unbroken.run)
+    (store / unbroken.run / "report.json").write_text("damaged")
     page, run = store / unbroken.run / "report.html", stored_run(store, unbroken.run)
     assert f"<b>{unbroken.mean_return:.4g}</b>" in page.read_text()
     [timed] = timing.timings(study("", [run], {}))
@@ -86,7 +88,24 @@ def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store
     assert sum(timed.seconds.values()) == pytest.approx(whole)
     page.write_text("edited")
     collect(open_store(store), [run], hours=0, dry_run=False)
-    assert verify(run).problems == [] and page.exists()
+    assert verify(run).problems == [] and len(list(store.glob("*/report.*"))) == 2
+
+
+def test_a_run_s_extract_says_what_its_records_do_and_is_ignored_when_in_doubt(unbroken, store):
+    def page():
+        found = study("", [stored_run(store, unbroken.run)], {})
+        return render(found).partition(b"<footer")[0]
+
+    folder = shutil.copytree(unbroken.uri, store / unbroken.run)
+    (folder / "evaluations").rename(store / "aside")
+    from_extract = page()
+    stored_run(store, unbroken.run).update(lambda state: state.but(owner="a later entry"))
+    assert b"Evaluation return" in from_extract and b"There is none yet" in page()
+    max(folder.glob("log/*.json")).unlink()
+    flip_a_bit(folder / "report.json")
+    assert b"There is none yet" in page()
+    (store / "aside").rename(folder / "evaluations")
+    assert page() == from_extract
 
 
 def test_a_failed_run_has_a_report_with_its_error(run, store):
