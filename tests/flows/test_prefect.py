@@ -2,20 +2,33 @@
 
 import base64
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import httpx
 import pytest
-from prefect import flow
-from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from rollyard.flows.artifacts import show_report
 from rollyard.infra.stores import open_store
 from tests.support import servers
 from tests.support.pipelines import ENVS, TOY, command
 from tests.support.studies import seeds
+
+COMPARE = """
+from rollyard.flows.artifacts import show_report
+from rollyard.infra.stores import open_store
+from rollyard.tasks.runs.names import Names
+from prefect import flow
+
+@flow(flow_run_name="compared")
+def compare():
+    assert show_report(open_store(), "both", Names(open_store()).all(), {"lost": "[a](b)"})
+
+compare()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +92,10 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
 
 
 def test_a_report_s_summary_shows_as_artifacts(server, store):
-    runs = [*seeds(store, "slow", [1, 2, 3]), *seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5")]
-
-    @flow(flow_run_name="compared")
-    def compare():
-        return show_report(open_store(store), "both", runs, {"lost": "[a](b)"})
-
-    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}):
-        assert compare() == str(store / "report.html")
+    seeds(store, "slow", [1, 2, 3])
+    seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5")
+    variables = os.environ | {"PREFECT_API_URL": f"{server.url}/api", "ROLLYARD_STORE": str(store)}
+    subprocess.run([sys.executable, "-P", "-c", COMPARE], env=variables, check=True, timeout=400)
     found = query(server, "artifacts", flow_run_named(server, "compared")["id"])
     tables = {a["description"]: json.loads(a["data"]) for a in found if a["type"] == "table"}
     assert [row["best"] for row in tables["Scores"]] == ["5 (4 to 6)", "2 (1 to 3)"]

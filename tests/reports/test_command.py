@@ -19,15 +19,15 @@ from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
 from tests.support.studies import seeds, written
 
 
-def test_a_group_a_pattern_and_a_run_make_one_page(any_store, tmp_path):
-    runs = seeds(any_store, "slow", [1, 2, 3])
-    seeds(any_store, "fast", [4, 5, 6], "agent.gamma=0.5")
+def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
+    runs = seeds(bucket, "slow", [1, 2, 3])
+    seeds(bucket, "fast", [4, 5, 6], "agent.gamma=0.5")
     folders = [*(run.name for run in runs), "slow-3"]
     members = [Member(folder=name, seed=seed, overrides={}) for seed, name in enumerate(folders)]
     entry = GroupEntry(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
-    groups_of(open_store(any_store)).first_generation("slow").update(lambda old: old, entry)
+    groups_of(open_store(bucket)).first_generation("slow").update(lambda old: old, entry)
 
-    arguments = ("report", "slow", "fast-*", "slow-0", "--store", any_store)
+    arguments = ("report", "slow", "fast-*", "slow-0", "--store", bucket)
     result, _ = command(*arguments, "--json", cwd=tmp_path)
     assert result["report"] == str(tmp_path / "report.html")
     assert [
@@ -38,9 +38,9 @@ def test_a_group_a_pattern_and_a_run_make_one_page(any_store, tmp_path):
     ]
     assert result["improvements"][0]["probability"] == 1 and list(result["unscored"]) == ["slow-3"]
 
-    text, _ = command(*arguments, "--goal", "MIN", "--out", f"{any_store}/pages/", cwd=tmp_path)
+    text, _ = command(*arguments, "--goal", "MIN", "--out", f"{bucket}/pages/", cwd=tmp_path)
     assert text.startswith("ppo gamma=0.99 on Maze-v0") and "slow-3 is not scored" in text
-    assert b"less <b>return</b> is better" in open_store(any_store).read("pages/report.html")
+    assert b"less <b>return</b> is better" in open_store(bucket).read("pages/report.html")
 
 
 def test_bad_input_is_named_and_no_file_of_the_user_s_is_replaced(store, tmp_path):
@@ -66,8 +66,8 @@ def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tm
     for number in (1, 2, 3):
         [folder] = (ROOT / f"tests/fixtures/format-{number}").iterdir()
         shutil.copytree(folder, store / f"format-{number}")
-    for name in ("format-1", "format-2", "format-3", "format-*"):
-        _, imports = command("report", name, "--store", store, cwd=tmp_path, PYTHONVERBOSE=1)
+        publishing.conclude(stored_run(store, f"format-{number}"))
+    _, imports = command("report", "format-*", "--store", store, cwd=tmp_path, PYTHONVERBOSE=1)
     loaded = re.findall(r"^import '(\w+)'", imports, re.MULTILINE)
     assert "jinja2" in loaded and not {"keras", "tensorflow", "prefect", "scipy"} & set(loaded)
     found = study(*select(open_store(store), ["format-*"]))

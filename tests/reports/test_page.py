@@ -100,10 +100,10 @@ def test_a_group_s_page_draws_scores_where_its_axes_say_and_names_failures(brows
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_markup_and_formulas_stay_text(browser, store, count):
-    env = {"id": "=1+1", "kwargs": {MARKUP: MARKUP, "long": "x" * 300}}
+    env = {"kwargs": {MARKUP: MARKUP, "long": "x" * 300}}
     config = {"env": env | {"metrics": [MARKUP]}}
-    first = written(store, "first", config, status="failed", error=MARKUP)
-    second = written(store, "second", config, {"init_from": MARKUP})
+    first = written(store, "first", config, "env.id==1+1", status="failed", error=MARKUP)
+    second = written(store, "second", config, "env.id==1+1", {"init_from": MARKUP})
     runs = [Run(MARKUP, first.folder), Run("=SUM(A1)", second.folder)][:count]
     missing = {"@x": "-2+3"} if count > 1 else {}
     with opened(browser, publish(open_store(store), MARKUP, runs, missing)) as page:
