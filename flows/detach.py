@@ -1,14 +1,20 @@
-"""Handing a whole run over to the pipeline deployment."""
+"""Handing a whole run, or a group, over to the pipeline deployment."""
 
 import logging
 import time
+from collections.abc import Callable
 
 from rollyard.core.errors import InputError, RollyardError
-from rollyard.flows import pools, server
+from rollyard.flows import groups, pools, server
 from rollyard.flows.children import Child
 from rollyard.flows.claims import claim_with_pools, require_pools
 from rollyard.flows.endings import error_for
-from rollyard.tasks.records.log import new_id
+from rollyard.infra.stores import Store
+from rollyard.tasks import interrupts
+from rollyard.tasks.groups import tenure
+from rollyard.tasks.groups.admission import GroupPlan
+from rollyard.tasks.groups.records import GroupEntry
+from rollyard.tasks.records.log import Attempt, Entry, new_id
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.shipping import bundle_for, run_of
 from rollyard.tasks.runs.tenure import record_ending
@@ -19,32 +25,84 @@ _CONFIRM_SECONDS = 60
 
 def detach(plan: Plan) -> None:
     """Returns once a pool has taken the run up, or after a minute in its queue."""
+    _require_pipeline()
+    owner = new_id()
+    ticket = claim_with_pools(plan, _bundle(plan), owner, queued=True)
+    run, attempt = run_of(ticket), ticket["attempt"]
+
+    def note(flow_run: str | None) -> None:
+        run.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
+
+    def read() -> Entry:
+        run.log.refresh()
+        return run.state
+
+    _hand_over(run.name, plan.store, owner, note, read, lambda e: record_ending(run, attempt, e))
+
+
+def detach_group(plan: GroupPlan) -> None:
+    _require_pipeline()
+    group, owner, bundles = plan.group, new_id(), groups.pack(plan, _bundle)
+    with interrupts.deferred():
+        attempt = groups.enqueue(plan, bundles, owner, queued=True)
+        # From now on they wait for a pool, and no longer for this process.
+        tenure.requeue(group, owner, Attempt(id="", host="", pid=0))
+
+    def note(flow_run: str | None) -> None:
+        group.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
+
+    def read() -> GroupEntry:
+        group.refresh()
+        return group.state
+
+    _hand_over(
+        group.name,
+        group.store,
+        owner,
+        note,
+        read,
+        lambda e: tenure.record_ending(group, attempt, e),
+    )
+
+
+def _require_pipeline() -> None:
     pools.require_server("--detach")
     server.require_answer()
     pools.require_pipeline_worker()
+
+
+def _bundle(plan: Plan) -> bytes | None:
     require_pools(plan)
-    owner = new_id()
-    bundle = bundle_for(plan.config, plan.code, plan.store)
-    ticket = claim_with_pools(plan, bundle, owner, queued=True)
-    run, deadline = run_of(ticket), time.monotonic() + _CONFIRM_SECONDS
+    return bundle_for(plan.config, plan.code, plan.store)
+
+
+def _hand_over(
+    name: str,
+    store: Store,
+    owner: str,
+    note: Callable[[str | None], None],
+    read: Callable[[], Entry | GroupEntry],
+    fail: Callable[[RollyardError], None],
+) -> None:
+    """`note` records the flow run's id, `read` gives the state now, and `fail` ends the wait."""
+    deadline = time.monotonic() + _CONFIRM_SECONDS
     with server.impatient_client() as client:
         child = Child(client, "parent")
-        parameters: dict[str, object] = {"name": run.name, "store": plan.store.uri}
+        parameters: dict[str, object] = {"name": name, "store": store.uri}
         parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
-        child.submit(pools.PIPELINE, owner, flow_run_name=run.name, parameters=parameters)
-        run.update(lambda s: s.but(queued_as=child.id) if s.attempt.id == ticket["attempt"] else s)
-        while run.state.status == "queued" and time.monotonic() < deadline:
+        child.submit(pools.PIPELINE, owner, flow_run_name=name, parameters=parameters)
+        note(child.id)
+        while (entry := read()).status == "queued" and time.monotonic() < deadline:
             if child.has_ended:
                 state, subject = child.state, "Handing the run over"
                 error = RollyardError(f"{subject} failed: {child.cause()}")
                 error = error_for(state, subject) if state and state.is_failed() else error
-                record_ending(run, ticket["attempt"], error)
+                fail(error)
                 raise error
             time.sleep(0.5)
             child.poll()
-            run.log.refresh()
-    if run.state.status == "queued":
+    if entry.status == "queued":
         logger.warning("It is handed over, but has not started yet. %s", child.cause())
-    elif run.state.status == "failed":
-        raise (InputError if run.state.bad_input else RollyardError)(run.state.error)
-    logger.info("%s no longer needs this machine. Follow it with `rollyard show`.", run.name)
+    elif entry.status == "failed":
+        raise (InputError if entry.bad_input else RollyardError)(entry.error)
+    logger.info("%s no longer needs this machine. Follow it with `rollyard show`.", name)

@@ -1,88 +1,87 @@
-"""Running the pipeline flow in this process, with as little waiting as possible."""
+"""Running a pipeline's or a group's flow in this process, with as little waiting as possible."""
 
 import contextlib
+import functools
 import gc
-import logging
+import importlib
 import os
-import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 
-from rollyard.core.errors import Interrupted, RollyardError
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
+from rollyard.flows.nursery import open_nursery
 from rollyard.tasks import interrupts
-from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.groups.admission import GroupPlan
+from rollyard.tasks.groups.tenure import holding
+from rollyard.tasks.records.log import new_id
+from rollyard.tasks.runs.admission import Plan, trains_in_its_parent
 from rollyard.tasks.runs.shipping import Ticket
-
-logger = logging.getLogger(__name__)
 
 
 def launch(plan: Plan) -> None:
-    if not os.environ.get("PREFECT_API_URL") and not plan.placements:
-        temporary_server.start()  # on one core, while the imports below take the other
+    _start_server_early([plan])
     with interrupts.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
             from rollyard.flows.claims import claim_with_pools, ready_bundle
+            from rollyard.flows.pipeline import conduct
+            from rollyard.flows.running import run_flow
 
-            if server.has_own_server():
-                temporary_server.stop()
-                server.require_answer()
+            _require_own_server_if_named()
             bundle = ready_bundle(plan)
             interrupts.raise_if_pending()
             if plan.trains_here:
                 plan.config.agent.preload()
         stack.enter_context(server.connection())
-        stack.enter_context(_prefect_kept_off_the_terminal())
         interrupts.raise_if_pending()
-        _run_flow(plan, claim_with_pools(plan, bundle))
+        run_flow(claim_with_pools(plan, bundle), conduct)
 
 
-def _run_flow(plan: Plan, ticket: Ticket) -> None:
-    import httpx
-    from prefect import flow
-    from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
+def launch_group(plan: GroupPlan) -> None:
+    group, samples, registrations = plan.group, list(plan.samples.values()), plan.registrations()
+    _start_server_early(samples)
+    with interrupts.deferred(), contextlib.ExitStack() as stack:
+        stack.callback(gc.unfreeze)
+        imports = member_imports([sample.config for sample in samples], plan.local)
+        nursery = stack.enter_context(open_nursery(imports))
+        with importing():
+            from rollyard.flows import groups, server
+            from rollyard.flows.claims import ready_bundle
+            from rollyard.flows.member import Setting
+            from rollyard.flows.running import run_flow
 
-    from rollyard.flows.endings import state_for
-    from rollyard.flows.pipeline import conduct
-
-    endings: list[Exception | None] = []
-
-    @flow(name="rollyard", flow_run_name=ticket["run"], persist_result=False)
-    def pipeline(ticket: Ticket) -> object:
-        """Train a policy, keep its best snapshot, and score that on fresh episodes."""
-        try:
-            conduct(ticket)
-        except Exception as error:
-            endings.append(error)
-            return state_for(error)
-        endings.append(None)
-        return None
-
-    try:
-        state = pipeline(ticket, return_state=True)
-        if not endings:
-            raise RollyardError(f"Prefect did not run the flow: {state.message}")
-    except TerminationSignal:  # it came before the job had taken the signals back
-        raise Interrupted(signal.SIGTERM) from None
-    except (httpx.HTTPError, ObjectNotFound, Abort):
-        if not endings:
-            raise
-        logger.warning("Prefect's server could not be told how %s ended.", plan.run.name)
-    if error := endings[0]:
-        raise error
+            _require_own_server_if_named()
+            bundles = groups.pack(plan, ready_bundle)
+        nursery.await_imports()
+        stack.enter_context(server.connection())
+        interrupts.raise_if_pending()
+        attempt = groups.enqueue(plan, bundles, new_id())
+        setting = Setting(group.store.uri, plan.local, registrations=registrations)
+        with holding(group, attempt):
+            run_flow(
+                Ticket(run=group.name, uri=group.folder.uri, attempt=attempt),
+                lambda _: groups.conduct_group(group, attempt, nursery, setting),
+            )
 
 
-@contextlib.contextmanager
-def _prefect_kept_off_the_terminal() -> Iterator[None]:
-    """Its lines for each task, and its tracebacks of errors raised anyway, go only to the UI."""
-    loggers = [logging.getLogger(f"prefect.{name}") for name in ("flow_runs", "task_runs")]
-    before = [logger.propagate for logger in loggers]
-    for logger in loggers:
-        logger.propagate = False
-    try:
-        yield
-    finally:
-        for logger, propagate in zip(loggers, before, strict=True):
-            logger.propagate = propagate
+def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[], object]]:
+    """What every member would otherwise import for itself."""
+    agents = {c.agent.kind: c.agent for c in configs if trains_in_its_parent(c, local)}
+    flows = functools.partial(importlib.import_module, "rollyard.flows.member")
+    return [flows, *(agent.preload for agent in agents.values())]
+
+
+def _start_server_early(plans: Sequence[Plan]) -> None:
+    """On one core, while the imports take the other."""
+    if not os.environ.get("PREFECT_API_URL") and not any(plan.placements for plan in plans):
+        temporary_server.start()
+
+
+def _require_own_server_if_named() -> None:
+    from rollyard.flows import server
+
+    if server.has_own_server():
+        temporary_server.stop()
+        server.require_answer()

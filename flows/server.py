@@ -97,10 +97,16 @@ def connection() -> Iterator[None]:
         settings.PREFECT_API_AUTH_STRING: server.password,
         settings.PREFECT_LOGGING_TO_API_ENABLED: False,
     }
-    token = _is_temporary.set(True)
+    with sharing(is_temporary=True), settings.temporary_settings(updates):
+        yield
+
+
+@contextlib.contextmanager
+def sharing(is_temporary: bool) -> Iterator[None]:
+    """Say which kind of server the settings name. A group's members are lent their parent's."""
+    token = _is_temporary.set(is_temporary)
     try:
-        with settings.temporary_settings(updates):
-            yield
+        yield
     finally:
         _is_temporary.reset(token)
 

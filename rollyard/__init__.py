@@ -10,11 +10,14 @@ from rollyard.core import libraries
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 
 if TYPE_CHECKING:
-    from rollyard.api import load_policy, run
+    from rollyard.api import load_policy, run, run_group
+    from rollyard.tasks.groups.summary import GroupFailed, GroupSummary
     from rollyard.tasks.policies import Policy
     from rollyard.tasks.runs.summary import RunSummary
 
 __all__ = [
+    "GroupFailed",
+    "GroupSummary",
     "InputError",
     "Interrupted",
     "Policy",
@@ -22,13 +25,17 @@ __all__ = [
     "RunSummary",
     "load_policy",
     "run",
+    "run_group",
 ]
 
 _HOMES = {
+    "GroupFailed": "rollyard.tasks.groups.summary",
+    "GroupSummary": "rollyard.tasks.groups.summary",
     "Policy": "rollyard.tasks.policies",
     "RunSummary": "rollyard.tasks.runs.summary",
     "load_policy": "rollyard.api",
     "run": "rollyard.api",
+    "run_group": "rollyard.api",
 }
 
 libraries.set_defaults()

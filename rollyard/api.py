@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source
-from rollyard.tasks.runs.requests import requested_config
+from rollyard.tasks.groups.requests import Request, requested
 
 if TYPE_CHECKING:
+    from rollyard.tasks.groups.admission import GroupPlan
+    from rollyard.tasks.groups.summary import GroupSummary
     from rollyard.tasks.policies import Policy
     from rollyard.tasks.runs.admission import Plan
     from rollyard.tasks.runs.summary import RunSummary
@@ -46,9 +49,41 @@ def run(
         Interrupted: Ctrl-C, SIGTERM or a cancel stopped the run, which the same call resumes.
         RollyardError: Any other failure; also the base of those two.
     """
-    return carry_out(
-        plan_run(config, name, open_store(store), fresh, accept_changes, local), detach
-    )
+    opened = open_store(store)
+    request = requested(config, name, opened)
+    if isinstance(request, Request):
+        raise InputError(
+            "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
+        )
+    return carry_out(plan_run(request, name, opened, fresh, accept_changes, local), detach)
+
+
+def run_group(
+    *config: Source,
+    seeds: Iterable[int] | str | None = None,
+    name: str | None = None,
+    store: Location | None = None,
+    fresh: bool = False,
+    accept_changes: bool = False,
+    local: bool = False,
+    detach: bool = False,
+) -> "GroupSummary":
+    """Run several seeds or a sweep, or resume them, as `rollyard run --seeds` does.
+
+    The other arguments and errors are those of `run`, and hold for the group and all its members.
+
+    Args:
+        config: As for `run`, with a `sweep` section or without.
+        seeds: In place of `sweep.seeds`, such as `range(5)` or `"0-4"`.
+
+    Raises:
+        GroupFailed: Some members did not complete. Its `summary` holds them, and the others.
+    """
+    opened = open_store(store)
+    request = requested(config, name, opened, seeds)
+    if not isinstance(request, Request):
+        raise InputError("A group needs `seeds`, or a sweep section with seeds, a grid or sets.")
+    return carry_out_group(plan_group(request, name, opened, fresh, accept_changes, local), detach)
 
 
 def load_policy(
@@ -78,25 +113,30 @@ def load_policy(
 
 
 def plan_run(
-    sources: Sequence[Source],
+    config: RunConfig,
     name: str | None,
     store: Store,
     fresh: bool,
     accept_changes: bool,
-    local: bool = False,
+    local: bool,
 ) -> "Plan":
-    config = requested_config(sources, name, store)
-
     from rollyard.tasks.runs.admission import plan
 
     return replace(plan(config, store, name, fresh, accept_changes), local=local)
 
 
+def plan_group(
+    request: Request, name: str | None, store: Store, fresh: bool, accept_changes: bool, local: bool
+) -> "GroupPlan":
+    from rollyard.tasks.groups import admission
+
+    return admission.plan_group(request, store, name, fresh, accept_changes, local)
+
+
 def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
     from rollyard.tasks.runs.summary import summarize
 
-    if detached and plan.local:
-        raise InputError("--local runs here and --detach elsewhere. Give one of them.")
+    _require_one_place(plan.local, detached)
     if plan.finished:
         logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
         return summarize(plan.reopened())
@@ -112,3 +152,32 @@ def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
 
         launch(plan)
     return summarize(plan.reopened())
+
+
+def carry_out_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
+    from rollyard.tasks.groups.closing import settle
+    from rollyard.tasks.groups.summary import summarize_group
+
+    _require_one_place(plan.local, detached)
+    group = plan.group
+    if not plan.pending:
+        logger.info("%s is already complete. Add seeds, or raise steps, to extend it.", group.name)
+        settle(plan)
+        return summarize_group(group)
+    if not detached:
+        plan.require_startable()
+    logger.info("Starting the group %s in %s.", group.name, group.store.uri)
+    if detached:
+        from rollyard.flows.detach import detach_group
+
+        detach_group(plan)
+    else:
+        from rollyard.flows.launch import launch_group
+
+        launch_group(plan)
+    return summarize_group(group)
+
+
+def _require_one_place(local: bool, detached: bool) -> None:
+    if detached and local:
+        raise InputError("--local runs here and --detach elsewhere. Give one of them.")

@@ -18,6 +18,7 @@ from rollyard.cli.options import (
     Ref,
     RunName,
     Seed,
+    Seeds,
     StoreUri,
     Trust,
 )
@@ -37,6 +38,7 @@ app = typer.Typer(
 def run(
     config: Config = None,
     name: Name = None,
+    seeds: Seeds = None,
     store: StoreUri = None,
     fresh: Annotated[
         bool,
@@ -51,12 +53,22 @@ def run(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Run the pipeline, or resume it."""
+    """Run the pipeline, or resume it. With --seeds or a sweep, a group of them."""
     with Terminal(json) as terminal:
         from rollyard import api
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.requests import Request, requested
 
-        plan = api.plan_run(config or [], name, open_store(store), fresh, accept_changes, local)
+        opened = open_store(store)
+        request = requested(config or [], name, opened, seeds or None)
+        if isinstance(request, Request):
+            planned = api.plan_group(request, name, opened, fresh, accept_changes, local)
+
+            from rollyard.cli import groups
+
+            groups.run(terminal, planned, detach, fresh)
+            return
+        plan = api.plan_run(request, name, opened, fresh, accept_changes, local)
 
         from rollyard.cli import views
 
@@ -73,6 +85,7 @@ def run(
 def check(
     config: Config = None,
     name: Name = None,
+    seeds: Seeds = None,
     store: StoreUri = None,
     local: Local = False,
     json: Json = False,
@@ -81,8 +94,18 @@ def check(
     with Terminal(json) as terminal:
         from rollyard import api
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.requests import Request, requested
 
-        plan = api.plan_run(config or [], name, open_store(store), False, False, local)
+        opened = open_store(store)
+        request = requested(config or [], name, opened, seeds or None)
+        if isinstance(request, Request):
+            planned = api.plan_group(request, name, opened, False, False, local)
+
+            from rollyard.cli import groups
+
+            groups.check(terminal, planned)
+            return
+        plan = api.plan_run(request, name, opened, False, False, local)
 
         from rollyard.cli import views
         from rollyard.tasks.runs.trial import try_out
@@ -107,26 +130,35 @@ def presets(json: Json = False) -> None:
 
 @app.command("list")
 def list_runs(store: StoreUri = None, json: Json = False) -> None:
-    """List a store's runs, newest last."""
+    """List a store's runs and groups, newest last."""
     with Terminal(json) as terminal:
-        from rollyard.cli import views
+        from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.records import groups_of
+        from rollyard.tasks.groups.summary import summarize_groups
         from rollyard.tasks.runs.names import Names
         from rollyard.tasks.runs.summary import summarize_all
 
         opened = open_store(store)
-        terminal.result(*views.runs(summarize_all(Names(opened).all()), opened.uri))
+        runs = summarize_all(Names(opened).all())
+        groups = summarize_groups(groups_of(opened).all(), runs)
+        terminal.result(*group_views.listed(views.runs(runs, opened.uri), groups))
 
 
 @app.command()
 def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Show a run's status, scores and evaluations."""
+    """Show a run's status, scores and evaluations, or a group's members."""
     with Terminal(json) as terminal:
-        from rollyard.cli import views
+        from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.records import find_group
         from rollyard.tasks.runs.names import Names
 
-        terminal.result(*views.details(Names(open_store(store)).get(name)))
+        opened = open_store(store)
+        group = find_group(opened, name)
+        terminal.result(
+            *group_views.details(group) if group else views.details(Names(opened).get(name))
+        )
 
 
 @app.command()
@@ -194,14 +226,18 @@ def rollout(
 
 @app.command()
 def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Compare all that a run has committed with its checksums."""
+    """Compare all that a run, or a group's runs, have committed with its checksums."""
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups.verification import verify_group
         from rollyard.tasks.runs import verification
         from rollyard.tasks.runs.names import Names
 
-        findings = verification.verify(Names(open_store(store)).get(name))
+        opened = open_store(store)
+        group = find_group(opened, name)
+        findings = verify_group(group) if group else verification.verify(Names(opened).get(name))
         terminal.result(*views.verified(name, findings))
     if findings.problems:
         raise typer.Exit(1)

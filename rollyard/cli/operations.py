@@ -14,33 +14,54 @@ from rollyard.core.errors import Interrupted
 
 if TYPE_CHECKING:
     from rollyard.flows.blueprint import Blueprint
+    from rollyard.tasks.records.log import Attempt
 
 logger = logging.getLogger(__name__)
 
 
 def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Stop a run and all its jobs, after a checkpoint. Repeating its command resumes it."""
+    """Stop a run or a group, and all its jobs, after a checkpoint. Its command resumes it."""
     with Terminal(json) as terminal:
-        from rollyard.cli import views
+        from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups import tenure
+        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups.summary import summarize_group
         from rollyard.tasks.runs import cancellation
         from rollyard.tasks.runs.names import Names
         from rollyard.tasks.runs.summary import summarize
 
-        run = Names(open_store(store)).get(name)
+        opened = open_store(store)
+        if group := find_group(opened, name):
+            runs = tenure.cancel(group)
+            unstarted = [flow_run for run in runs for flow_run in run.state.unstarted]
+            unstarted += filter(None, [group.state.queued_as])
+            _dismiss(name, group.state.status == "cancelled" or bool(runs), unstarted)
+            _warn_of(tenure.await_stop(group, runs))
+            terminal.result(*group_views.summary(summarize_group(group)))
+            return
+        run = Names(opened).get(name)
         cancellation.cancel(run)
-        if run.state.status != "cancelled":
-            logger.info("%s is not running, so there is nothing to cancel.", name)
-        elif run.state.unstarted:
-            from rollyard.flows.supervisor import dismiss
-
-            dismiss(run.state.unstarted)
-        for attempt in cancellation.await_stop(run):
-            logger.warning(
-                "Process %d on %s has not confirmed. If it is alive, it stops when it next can.",
-                *(attempt.pid, attempt.host),
-            )
+        _dismiss(name, run.state.status == "cancelled", run.state.unstarted)
+        _warn_of(cancellation.await_stop(run))
         terminal.result(*views.summary(summarize(run)))
+
+
+def _dismiss(name: str, is_cancelled: bool, unstarted: list[str]) -> None:
+    if not is_cancelled:
+        logger.info("%s is not running, so there is nothing to cancel.", name)
+    elif unstarted:
+        from rollyard.flows.supervisor import dismiss
+
+        dismiss(unstarted)
+
+
+def _warn_of(unconfirmed: list["Attempt"]) -> None:
+    for attempt in unconfirmed:
+        logger.warning(
+            "Process %d on %s has not confirmed. If it is alive, it stops when it next can.",
+            *(attempt.pid, attempt.host),
+        )
 
 
 def gc(
@@ -58,12 +79,16 @@ def gc(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
+        from rollyard.tasks.groups.records import find_group
         from rollyard.tasks.runs import garbage
         from rollyard.tasks.runs.names import Names
 
         opened = open_store(store)
-        known = Names(opened)
-        runs = [known.get(name) for name in dict.fromkeys(names)] if names else known.all()
+        known, named = Names(opened), {}
+        for name in names or []:
+            group = find_group(opened, name)
+            named |= {run.name: run for run in (group.runs() if group else [known.get(name)])}
+        runs = list(named.values()) if names else known.all()
         terminal.result(*views.swept(garbage.collect(opened, runs, older_than, dry_run), dry_run))
 
 

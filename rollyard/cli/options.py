@@ -14,9 +14,11 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
 ]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a group's.")]
 Ref = Annotated[str, typer.Argument(help="RUN (its best), RUN@latest, RUN@STEP, a path or a URI.")]
-Name = Annotated[str | None, typer.Option(help="The run's name. By default, made from the config.")]
+Name = Annotated[
+    str | None, typer.Option(help="The run's or group's name. By default, made from the config.")
+]
 StoreUri = Annotated[
     str | None,
     typer.Option(
@@ -28,6 +30,10 @@ Episodes = Annotated[
     int | None, typer.Option(min=1, max=100_000, help="By default, the run's rollout.episodes.")
 ]
 Seed = Annotated[int | None, typer.Option(min=0, help="Draws the episodes. By default, the run's.")]
+Seeds = Annotated[
+    list[str] | None,
+    typer.Option("--seeds", metavar="0,1,2", help="Make a group, with a run for each. Also 0-4."),
+]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Run the code that a snapshot from outside the store names.")
 ]

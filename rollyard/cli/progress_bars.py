@@ -7,7 +7,9 @@ from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
+from rich.text import Text
 
+from rollyard.tasks.groups.progress import MemberProgress
 from rollyard.tasks.progress import Progress, listening
 
 _LINE_SECONDS = 10
@@ -20,22 +22,28 @@ def progress_bars(console: Console) -> Iterator[None]:
             yield
         return
     columns = (
-        bars.TextColumn("{task.description:8}"),
+        bars.TextColumn("{task.description:8}", markup=False),
         bars.BarColumn(bar_width=16),
-        bars.TextColumn("{task.fields[text]}"),
+        bars.TextColumn("{task.fields[text]}", markup=False),
     )
     rows: dict[str, bars.TaskID] = {}
     with bars.Progress(*columns, console=console, refresh_per_second=4) as display:
 
         def show(progress: Progress) -> None:
-            if progress.activity not in rows:
-                rows[progress.activity] = display.add_task(progress.activity, text="")
+            """A group's member has one row, for whatever it is doing, while it is at work."""
+            member = _member(progress)
+            key = member or progress.activity
+            if key not in rows:
+                rows[key] = display.add_task(progress.activity, text="")
             display.update(
-                rows[progress.activity],
+                rows[key],
+                description=progress.activity,
                 completed=progress.done,
                 total=progress.total,
-                text=_words(progress),
+                text=f"{member}{_words(progress)}",
             )
+            if isinstance(progress, MemberProgress) and progress.has_left:
+                display.remove_task(rows.pop(key))
 
         with listening(show):
             yield
@@ -44,15 +52,22 @@ def progress_bars(console: Console) -> Iterator[None]:
 class _Lines:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._due = 0.0
+        self._due: dict[str, float] = {}
 
     def show(self, progress: Progress) -> None:
+        if isinstance(progress, MemberProgress) and progress.has_left:
+            return
+        member = _member(progress)
         # The first line waits until there is a return and a speed to tell.
-        self._due = self._due or time.monotonic() + 3
+        due = self._due.setdefault(member, time.monotonic() + 3)
         last = progress.activity == "train" and progress.done >= progress.total
-        if last or time.monotonic() >= self._due:
-            self._console.print(f"{progress.activity} {_words(progress)}")
-            self._due = time.monotonic() + _LINE_SECONDS
+        if last or time.monotonic() >= due:
+            self._console.print(Text(f"{member}{progress.activity} {_words(progress)}"))
+            self._due[member] = time.monotonic() + _LINE_SECONDS
+
+
+def _member(progress: Progress) -> str:
+    return f"[{progress.member}] " if isinstance(progress, MemberProgress) else ""
 
 
 def _words(progress: Progress) -> str:

@@ -21,6 +21,7 @@ class Terminal:
         self._as_json = as_json
         self._known: dict[str, Any] = {}
         self._advice = ""
+        self._view: Text | None = None
         self._errors = Console(stderr=True, soft_wrap=True)
 
     def __enter__(self) -> Self:
@@ -42,6 +43,8 @@ class Terminal:
                 error = Interrupted(signal.SIGINT)
             if not isinstance(error, RollyardError):
                 return
+            if self._view and not self._as_json:
+                self.result({}, self._view)
             stopped = isinstance(error, Interrupted)
             self._errors.print(
                 Text.assemble(("" if stopped else "Error: ", "bold red"), str(error))
@@ -60,8 +63,9 @@ class Terminal:
             Console(file=self._output, soft_wrap=True).print(view)
         self._output.flush()
 
-    def add_to_error(self, known: dict[str, Any], advice: str) -> None:
-        self._known, self._advice = known, advice
+    def add_to_error(self, known: dict[str, Any], advice: str, view: Text | None = None) -> None:
+        """`view` is a result that stands in spite of the error."""
+        self._known, self._advice, self._view = known, advice, view
 
     def progress_bars(self) -> contextlib.AbstractContextManager[None]:
         from rollyard.cli.progress_bars import progress_bars

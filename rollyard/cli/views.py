@@ -116,11 +116,10 @@ def presets() -> View:
 
 def checked(plan: Plan, trial: Trial) -> View:
     """For people, the findings are comments, so that the whole output is a config file."""
-    action = "start" if plan.trial else "report" if plan.finished else "resume"
     findings = {
         "run": plan.run.name,
         "uri": plan.run.folder.uri,
-        "would": action,
+        "would": plan.action,
         "observation_space": str(plan.spaces.observation),
         "action_space": str(plan.spaces.action),
         "repeatable": trial.repeatable,

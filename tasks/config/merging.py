@@ -1,6 +1,6 @@
 """Laying one config over another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollyard.core.errors import InputError
@@ -33,6 +33,15 @@ def expanded(mapping: Mapping[str, Any], source: str) -> dict[str, Any]:
             raise InputError(f"{source}: {repeated} is given twice. Remove one.")
         result = merged(result, value)
     return result
+
+
+def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Each value that is not a section, by its dotted key."""
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}", leaf) for inner, leaf in leaves(value))
+        else:
+            yield str(key), value
 
 
 def _shared_key(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:

@@ -14,6 +14,7 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.sweep import spelled_out
 from rollyard.tasks.config.yaml_text import SIZE_LIMIT, parse_yaml
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -32,6 +33,11 @@ def combine(sources: Iterable[Source]) -> dict[str, Any]:
 
 
 def validate(given: Mapping[str, Any]) -> RunConfig:
+    if "sweep" in given:
+        raise InputError(
+            "sweep: this takes a single run. A group is for `rollyard run`, rollyard.run_group "
+            "and the pipeline deployment."
+        )
     return validate_as(RunConfig, given)
 
 
@@ -52,11 +58,11 @@ def is_override(source: Source) -> bool:
 
 def _read(source: Source) -> dict[str, Any]:
     if isinstance(source, Mapping):
-        return expanded(source, "The config")
+        return _sections(source, "The config")
     name = os.fspath(source)
     if is_override(source):
         key, _, text = name.partition("=")
-        return expanded({key.strip(): parse_yaml(text, f"The value of {key}")}, key)
+        return _sections({key.strip(): parse_yaml(text, f"The value of {key}")}, key)
 
     path = Path(name).expanduser()
     if not os.path.isfile(path):  # noqa: PTH113
@@ -73,7 +79,14 @@ def _read(source: Source) -> dict[str, Any]:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     if not isinstance(content, dict | None):
         raise InputError(f"{name} must hold keys and values, such as `steps: 100_000`.")
-    return expanded(content or {}, name)
+    return _sections(content or {}, name)
+
+
+def _sections(content: Mapping[str, Any], source: str) -> dict[str, Any]:
+    sections = expanded(content, source)
+    if "sweep" in sections:
+        sections["sweep"] = spelled_out(sections["sweep"], source)
+    return sections
 
 
 def _explain(details: ErrorDetails) -> str:

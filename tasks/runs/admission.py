@@ -13,7 +13,7 @@ from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import resumption
 from rollyard.tasks.runs.creation import warm_source
-from rollyard.tasks.runs.names import Names, check_name, default_name
+from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
 from rollyard.tasks.runs.trial import Trial, fitting_spaces, try_out
@@ -37,14 +37,17 @@ class Plan:
     local: bool = False
 
     @property
+    def action(self) -> str:
+        return "start" if self.trial else "report" if self.finished else "resume"
+
+    @property
     def placements(self) -> list[Placement]:
         return [] if self.local else self.config.placements()
 
     @property
     def trains_here(self) -> bool:
         """In this very process."""
-        is_placed = self.config.train.pool and not self.local
-        return not is_placed and not self.config.ranks("train", pooled=False)
+        return trains_in_its_parent(self.config, self.local)
 
     def require_launcher(self) -> None:
         """For the ranks that would start on this machine."""
@@ -61,35 +64,72 @@ class Plan:
         return self.run.reopened(self.config.outage_seconds)
 
 
+def trains_in_its_parent(config: RunConfig, local: bool) -> bool:
+    is_placed = config.train.pool and not local
+    return not is_placed and not config.ranks("train", pooled=False)
+
+
 def plan(
-    config: RunConfig, store: Store, name: str | None, fresh: bool, accept_changes: bool
+    config: RunConfig,
+    store: Store,
+    name: str | None,
+    fresh: bool,
+    accept_changes: bool,
+    sibling: Plan | None = None,
 ) -> Plan:
-    """Raises InputError for whatever would stop the run and can be known now."""
+    """Raises InputError for whatever would stop the run and can be known now.
+
+    A `sibling` is an unfinished plan for another seed of this config. Its checks are not repeated.
+    """
     if name is not None:
-        check_name(name)
+        check_run_name(name, store)
+    code = sibling.code if sibling else _fingerprint(config)
+    names = Names(store)
+    existing = names.newest(name) if name else _same_config(names, config, fresh)
+    if existing and not fresh:
+        return _resuming(existing, config, store, code, accept_changes, sibling)
+
+    if sibling and sibling.trial:
+        trial, source = sibling.trial, sibling.source
+    else:
+        trial = try_out(config)
+        source = warm_source(config, trial.spaces, store)
+        store.probe()
+    name = name or (existing.name if existing else default_name(config, trial.inputs))
+    run = names.next_generation(name) if existing else names.first_generation(name)
+    return Plan(store, run, config, trial.spaces, code, trial=trial, source=source)
+
+
+def replan(run: Run, store: Store) -> Plan:
+    """For going on with a run as it is on record."""
+    return _resuming(run, run.config, store, _fingerprint(run.config), False, None)
+
+
+def _resuming(
+    run: Run,
+    config: RunConfig,
+    store: Store,
+    code: dict[str, str],
+    accept_changes: bool,
+    sibling: Plan | None,
+) -> Plan:
+    spaces = Spaces.from_description(run.birth.manifest.spaces)
+    resumed = resumption.resumed_state(run, config, code, accept_changes)
+    finished = resumption.has_nothing_to_do(run, resumed)
+    if not finished:
+        found = sibling.spaces if sibling else fitting_spaces(config)
+        found.require_same(spaces, f"the run {run.name}")
+        if not sibling:
+            store.probe()
+    return Plan(store, run, config, spaces, code, accept_changes, finished=finished)
+
+
+def _fingerprint(config: RunConfig) -> dict[str, str]:
     watchdog = Watchdog(config.stall_seconds, "Starting env.python")
     with (
         watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()
     ):
-        code = fingerprint(config)
-    names = Names(store)
-    existing = names.newest(name) if name else _same_config(names, config, fresh)
-
-    if existing and not fresh:
-        spaces = Spaces.from_description(existing.birth.manifest.spaces)
-        resumed = resumption.resumed_state(existing, config, code, accept_changes)
-        finished = resumption.has_nothing_to_do(existing, resumed)
-        if not finished:
-            fitting_spaces(config).require_same(spaces, f"the run {existing.name}")
-            store.probe()
-        return Plan(store, existing, config, spaces, code, accept_changes, finished=finished)
-
-    trial = try_out(config)
-    source = warm_source(config, trial.spaces, store)
-    store.probe()
-    name = name or (existing.name if existing else default_name(config, trial.inputs))
-    run = names.next_generation(name) if existing else names.first_generation(name)
-    return Plan(store, run, config, trial.spaces, code, trial=trial, source=source)
+        return fingerprint(config)
 
 
 def _same_config(names: Names, config: RunConfig, fresh: bool) -> Run | None:

@@ -32,6 +32,16 @@ def check_name(name: str) -> str:
     return name
 
 
+def check_run_name(name: str, store: Store) -> str:
+    """Commands take a run's name or a group's, so the two cannot have the same."""
+    if check_name(name) in (store / GROUPS).names():
+        raise InputError(
+            f"{name} is the name of a group. Give its seeds or its sweep to resume it (in Python, "
+            "to rollyard.run_group), or choose another --name."
+        )
+    return name
+
+
 def default_name(config: RunConfig, inputs: dict[str, str]) -> str:
     """Keys at their defaults are not hashed, so a new release's keys do not rename a run."""
     env = re.sub(r"[^a-z0-9]+", "-", config.env.id.rpartition(":")[2].lower()).strip("-")[:50]

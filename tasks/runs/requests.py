@@ -1,6 +1,7 @@
 """The config that a command or a form asks for. This module loads quickly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.merging import merged
@@ -10,10 +11,15 @@ from rollyard.tasks.config.sources import Source, combine, validate
 
 def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:
     given = combine(sources)
-    names_env = isinstance(given.get("env"), dict) and "id" in given["env"]
-    if name is not None and not names_env:  # the run's own config is meant, if there is a run
-        from rollyard.tasks.runs.names import Names, check_name
+    if name is not None and not names_env(
+        given
+    ):  # the run's own config is meant, if there is a run
+        from rollyard.tasks.runs.names import Names, check_run_name
 
-        if existing := Names(store).newest(check_name(name)):
+        if existing := Names(store).newest(check_run_name(name, store)):
             given = merged(existing.state.config, given)
     return validate(given)
+
+
+def names_env(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("env"), dict) and "id" in given["env"]

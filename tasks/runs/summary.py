@@ -6,6 +6,7 @@ from datetime import datetime
 from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import find
 from rollyard.tasks.runs.run import Run
@@ -64,13 +65,12 @@ class RunSummary(BaseModel):
 
 def summarize(run: Run) -> RunSummary:
     state = run.state
-    killed = state.status == "running" and not any(a.may_be_alive() for a in state.attempts)
     on_time = ["it stopped on wall time"] if state.stopped_by == "seconds" else []
     inexact = state.inexact + on_time
     summary = RunSummary(
         run=run.name,
         uri=run.folder.uri,
-        status="interrupted" if killed else state.status,
+        status="interrupted" if _was_killed(state) else state.status,
         updated=state.time,
         env=state.config["env"]["id"],
         agent=state.config["agent"]["kind"],
@@ -97,6 +97,12 @@ def summarize_all(runs: list[Run]) -> list[RunSummary]:
         except (DamagedError, InputError) as error:
             logger.warning("%s", error)
     return sorted(summaries, key=lambda summary: summary.updated)
+
+
+def _was_killed(state: Entry) -> bool:
+    if state.status == "queued" and not state.queued_as:  # it waits for the process that queued it
+        return not state.attempt.but(ending=None).may_be_alive()
+    return state.status == "running" and not any(a.may_be_alive() for a in state.attempts)
 
 
 def _training(run: Run) -> dict[str, object]:

@@ -9,9 +9,7 @@ import pytest
 import rollyard
 
 KERAS, PREFECT = {"keras", "tensorflow"}, {"prefect"}
-READ_A_CONFIG = (
-    "from rollyard.api import requested_config; requested_config(['cartpole'], None, None)"
-)
+READ_A_CONFIG = "from rollyard.api import requested; requested(['cartpole'], None, None)"
 
 
 def run_python(code, variables=None):

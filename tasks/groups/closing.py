@@ -1,0 +1,27 @@
+"""A group's end, once none of its members is at work."""
+
+from rollyard.tasks.groups.admission import GroupPlan
+from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.summary import GroupFailed, summarize_group
+from rollyard.tasks.groups.tenure import claim, holding, record_ending
+from rollyard.tasks.records.log import new_id
+
+
+def close(group: Group, attempt: str) -> None:
+    """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
+    summary = summarize_group(group)
+    record_ending(group, attempt, GroupFailed(summary) if summary.shortfall() else None)
+    if summary.shortfall():
+        raise GroupFailed(summarize_group(group))
+
+
+def settle(plan: GroupPlan) -> None:
+    """For a group whose members have all completed, perhaps alone or in another group."""
+    group, members = plan.group, [member for member, _ in plan.members]
+    state = None if plan.is_new else group.state
+    newest = max(its.run.state.time for _, its in plan.members)
+    if state and (state.status, state.members) == ("completed", members) and newest <= state.time:
+        return
+    attempt = claim(plan, new_id())
+    with holding(group, attempt):
+        close(group, attempt)

@@ -1,0 +1,138 @@
+"""Whether a command asks for one run or for a group, and for which recipes. It loads quickly."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollyard.core.config import Section
+from rollyard.core.errors import InputError
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.merging import expanded, leaves, merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import Source, combine, is_override, validate, validate_as
+from rollyard.tasks.config.sweep import MOST_MEMBERS, SweepConfig
+from rollyard.tasks.runs.requests import names_env, requested_config
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What members share who differ only in their seed."""
+
+    overrides: dict[str, Any]
+    """By dotted key, and as validated, so that `1e5` and `100_000` are one recipe."""
+    config: RunConfig
+
+
+@dataclass(frozen=True)
+class Request:
+    base: dict[str, Any]
+    """The config as given, without its sweep."""
+    sweep: SweepConfig
+    recipes: list[Recipe]
+
+
+class _Swept(Section):
+    """So that an error names its key in full."""
+
+    sweep: SweepConfig = SweepConfig()
+
+
+def requested(
+    sources: Sequence[Source], name: str | None, store: Store, seeds: object = None
+) -> RunConfig | Request:
+    given = combine(sources)
+    if name is not None and not names_env(given):  # the group's own config is meant, if any
+        from rollyard.tasks.groups.records import find_group
+
+        if group := find_group(store, name):
+            given = merged(group.state.config, given)
+    sweep = sweep_of(given, seeds)
+    base = {key: value for key, value in given.items() if key != "sweep"}
+    if not sweep.makes_a_group:
+        return requested_config([base], name, store)
+    require_within_limit(
+        max(1, len(sweep.sets)) * math.prod(map(len, sweep.grid.values())), len(sweep.seeds) or 1
+    )
+    changes = list(_changes(sweep))
+    _refuse_idle_overrides(sources, changes, bool(sweep.seeds))
+    recipes: dict[str, Recipe] = {}
+    for recipe in (_recipe(base, change) for change in changes):
+        twin = recipes.setdefault(json.dumps(recipe.config.plain(), sort_keys=True), recipe)
+        if twin is not recipe:
+            first, second = (label(one.overrides) or "{}" for one in (twin, recipe))
+            raise InputError(f"sweep: {first} and {second} are the same config. Remove one.")
+    return Request(base, sweep, list(recipes.values()))
+
+
+def sweep_of(given: Mapping[str, Any], seeds: object = None) -> SweepConfig:
+    section = None if given.get("sweep") is False else given.get("sweep")
+    if seeds is not None and isinstance(section, dict | None):
+        section = {**(section or {}), "seeds": seeds}
+    return validate_as(_Swept, {"sweep": section}).sweep
+
+
+def require_within_limit(recipes: int, seeds: int) -> None:
+    if recipes * seeds > MOST_MEMBERS:
+        count = f"{recipes:,}" if recipes < 10**12 else "countless"
+        raise InputError(
+            f"sweep: {count} recipes, each with {seeds} seed{'s' * (seeds > 1)}, are over the "
+            f"limit of {MOST_MEMBERS} members. Split them into several groups."
+        )
+
+
+def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
+    """The overrides as one would type them."""
+    every = {**overrides, **({} if seed is None else {"seed": seed})}
+    return " ".join(
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in every.items()
+    )
+
+
+def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
+    """Each recipe's overrides, as nested sections."""
+    for one, values in itertools.product(
+        sweep.sets or [{}], itertools.product(*sweep.grid.values())
+    ):
+        point = dict(zip(sweep.grid, values, strict=True))
+        for key in sorted(one.keys() & point.keys()):
+            raise InputError(f"sweep: {key} is given twice, in sets and in grid. Remove one.")
+        change = expanded({**one, **point}, "sweep")
+        if "seed" in change:
+            raise InputError("sweep.sets: every set runs with every seed. Use sweep.seeds.")
+        yield change
+
+
+def _recipe(base: dict[str, Any], change: dict[str, Any]) -> Recipe:
+    try:
+        config = validate(merged(base, change))
+    except InputError as error:
+        if not change:
+            raise
+        raise InputError(f"In the sweep, with {label(dict(leaves(change)))}: {error}") from None
+    return Recipe(dict(leaves(_picked(config.plain(), change))), config)
+
+
+def _picked(plain: Any, change: Any) -> Any:
+    """Of a validated config, the keys that `change` sets."""
+    if isinstance(change, dict) and isinstance(plain, dict):
+        return {key: _picked(plain.get(key), value) for key, value in change.items()}
+    return plain
+
+
+def _refuse_idle_overrides(
+    sources: Sequence[Source], changes: list[dict[str, Any]], has_seeds: bool
+) -> None:
+    """The sweep lies over all else, so it would silently undo what was typed last."""
+    swept = set.intersection(*({key for key, _ in leaves(change)} for change in changes))
+    for key, _ in leaves(combine(filter(is_override, sources))):
+        if key == "seed" and has_seeds:
+            raise InputError("seed would have no effect beside the group's seeds. Use --seeds.")
+        if key in swept:
+            raise InputError(
+                f"{key} would have no effect, as the sweep sets it for every member. Change the "
+                "sweep, or add sweep=off for a single run."
+            )

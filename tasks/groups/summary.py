@@ -1,0 +1,149 @@
+"""A group at a glance."""
+
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from rollyard.core.errors import DamagedError, InputError, RollyardError
+from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.requests import label
+from rollyard.tasks.runs.summary import RunSummary, summarize
+
+logger = logging.getLogger(__name__)
+_REPORT = "report.html"
+_MOST_NAMED = 10
+
+
+class MemberSummary(RunSummary):
+    seed: int
+    overrides: dict[str, Any]
+    """What the sweep sets for it, by dotted key."""
+
+
+class RecipeSummary(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    overrides: dict[str, Any]
+    seeds: int
+    """How many members it has."""
+    completed: int
+    """How many of them have completed."""
+    mean_return: float | None
+    """The mean of their rollouts' returns."""
+
+
+class GroupSummary(BaseModel):
+    """What `rollyard.run_group` returns, and what `run` and `show` print with `--json`."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    group: str
+    """The group's name."""
+    uri: str
+    """Its folder in the store."""
+    status: str
+    """As for a run. It is `completed` only if every member is."""
+    updated: datetime
+    """When it, or a member, last committed."""
+    runs: list[MemberSummary]
+    """Its members, whatever has become of them: by recipe, and then by seed."""
+    missing: dict[str, str]
+    """The members that have no run to show, each with the reason."""
+    recipes: list[RecipeSummary]
+    report: str | None
+    """The URI of its report, once all members have ended."""
+    error: str | None
+    """What ended the last attempt, if it did not complete."""
+
+    def shortfall(self) -> str | None:
+        """Names the members that have not completed."""
+        causes = {
+            run.run: run.error or f"It is {run.status}."
+            for run in self.runs
+            if run.status != "completed"
+        }
+        lines = [f"{name}: {_gist(cause)}" for name, cause in (causes | self.missing).items()]
+        if not lines:
+            return None
+        more = [f"and {len(lines) - _MOST_NAMED} more."] if len(lines) > _MOST_NAMED else []
+        total = len(self.runs) + len(self.missing)
+        head = f"{len(lines)} of the {total} runs of {self.group} did not complete."
+        return "\n  ".join([head, *lines[:_MOST_NAMED], *more])
+
+
+class GroupFailed(RollyardError):
+    """Some members did not complete. The others have, and `summary` holds them all."""
+
+    def __init__(self, summary: GroupSummary) -> None:
+        super().__init__(summary)
+        self.summary = summary
+
+    def __str__(self) -> str:
+        return str(self.summary.shortfall())
+
+
+def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSummary:
+    """The runs in `known` are not read again."""
+    group.refresh()
+    state, by_uri = group.state, {summary.uri: summary for summary in known}
+    runs, missing = [], {}
+    recipes: dict[str, tuple[dict[str, Any], list[float | None]]] = {}
+    for member, run in group.members():
+        _, scores = recipes.setdefault(label(member.overrides), (member.overrides, []))
+        if isinstance(run, str):
+            missing[member.folder] = run
+            scores.append(None)
+            continue
+        summary = by_uri.get(run.folder.uri) or summarize(run)
+        runs.append(MemberSummary(**dict(summary), seed=member.seed, overrides=member.overrides))
+        scores.append(summary.mean_return if summary.status == "completed" else None)
+
+    status = state.status
+    if status == "running" and not state.attempt.may_be_alive():
+        status = "interrupted"
+    if status not in ("queued", "running"):  # its runs may have been resumed or removed since
+        if not missing and all(run.status == "completed" for run in runs):
+            status = "completed"
+        elif status == "completed":
+            status = "failed" if missing else "interrupted"
+    has_report = state.status in ("completed", "failed") and _REPORT in group.folder.names()
+    return GroupSummary(
+        group=group.name,
+        uri=group.folder.uri,
+        status=status,
+        updated=max([state.time, *(run.updated for run in runs)]),
+        runs=runs,
+        missing=missing,
+        recipes=[_recipe(*recipe) for recipe in recipes.values()],
+        report=(group.folder / _REPORT).uri if has_report else None,
+        error=None if status == "completed" else state.error,
+    )
+
+
+def summarize_groups(groups: list[Group], known: Sequence[RunSummary]) -> list[GroupSummary]:
+    """Newest last. A group that cannot be read does not hide the others."""
+    summaries = []
+    for group in groups:
+        try:
+            summaries.append(summarize_group(group, known))
+        except (DamagedError, InputError) as error:
+            logger.warning("%s", error)
+    return sorted(summaries, key=lambda summary: summary.updated)
+
+
+def _recipe(overrides: dict[str, Any], scores: list[float | None]) -> RecipeSummary:
+    scored = [score for score in scores if score is not None]
+    mean = fmean(scored) if scored else None
+    return RecipeSummary(
+        overrides=overrides, seeds=len(scores), completed=len(scored), mean_return=mean
+    )
+
+
+def _gist(error: str) -> str:
+    """Without the traceback that may stand between its first line and its last."""
+    first, *others = error.strip().splitlines() or [""]
+    return " ".join([first, *others[-1:]])
