@@ -18,6 +18,7 @@ from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreErr
 from rollyard.core.libraries import usable_cores
 from rollyard.envs.interpreter import ending
 from rollyard.flows import member
+from rollyard.flows.artifacts import show_report
 from rollyard.flows.cancel_button import is_cancelled
 from rollyard.flows.claims import claim_with_pools
 from rollyard.flows.logs import logging_to_prefect
@@ -81,7 +82,7 @@ def conduct_group(group: Group, attempt: str, nursery: Nursery, setting: Setting
             lookout.look()  # a process worker passes the Cancel button on as a plain SIGTERM
             lookout.raise_ending()
             raise
-        close(group, attempt)
+        close(group, attempt, show_report)
 
 
 class _Lookout:

@@ -84,11 +84,12 @@ def gc(
         from rollyard.tasks.runs.names import Names
 
         opened = open_store(store)
-        known, named = Names(opened), {}
+        known = Names(opened)
+        runs = [] if names else known.all()
         for name in names or []:
             group = find_group(opened, name)
-            named |= {run.name: run for run in (group.runs() if group else [known.get(name)])}
-        runs = list(named.values()) if names else known.all()
+            runs += group.runs() if group else [known.get(name)]
+        runs = list({run.name: run for run in runs}.values())
         terminal.result(*views.swept(garbage.collect(opened, runs, older_than, dry_run), dry_run))
 
 

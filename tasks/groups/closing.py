@@ -1,14 +1,23 @@
 """A group's end, once none of its members is at work."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
+from rollyard.infra.stores import Store
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
 from rollyard.tasks.groups.summary import GroupFailed, summarize_group
 from rollyard.tasks.groups.tenure import claim, holding, record_ending
 from rollyard.tasks.records.log import new_id
+from rollyard.tasks.reports.publishing import publish
+from rollyard.tasks.runs.run import Run
+
+Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
 
 
-def close(group: Group, attempt: str) -> None:
+def close(group: Group, attempt: str, report: Reporter = publish) -> None:
     """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
+    report(group.folder, group.name, group.runs(), group.missing())
     summary = summarize_group(group)
     record_ending(group, attempt, GroupFailed(summary) if summary.shortfall() else None)
     if summary.shortfall():
