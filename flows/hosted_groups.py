@@ -1,6 +1,5 @@
 """Being a group's parent on a pool."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +22,6 @@ from rollyard.tasks.groups.records import Group, find_group, groups_of
 from rollyard.tasks.groups.requests import Request, requested, sweep_of
 from rollyard.tasks.groups.summary import summarize_group
 from rollyard.tasks.runs import bundles, shipping
-
-logger = logging.getLogger(__name__)
 
 
 def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
