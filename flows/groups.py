@@ -195,11 +195,11 @@ class _Roster:
         except StoreError as trouble:  # the others may still come through
             logger.warning("[%s] %s", turn.label, turn.error or trouble)
             return
-        if summary.status == "completed":
+        if summary.status == "completed" and summary.mean_return is not None:
             logger.info("[%s] Completed, with a return of %.5g.", turn.label, summary.mean_return)
         else:
             level = logging.INFO if isinstance(error, Interrupted) else logging.WARNING
-            logger.log(level, "[%s] %s", turn.label, error)
+            logger.log(level, "[%s] %s", turn.label, summary.error or error)
 
     def _report(self) -> None:
         left = len(self._waiting) + len(self._working)

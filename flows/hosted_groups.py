@@ -34,7 +34,7 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
     owner = context.flow_run.idempotency_key or str(context.flow_run.id)
     try:
         with interrupts.deferred():
-            if existing and owner in (existing.state.owner, *existing.state.revoked):
+            if existing and _has_held(existing, owner):
                 group, attempt = existing, tenure.take_up(existing, owner)
             else:
                 group, attempt = _admit(sources, name, store, _bundle(existing, store, code), owner)
@@ -47,6 +47,10 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
             raise
         return states.AwaitingRetry(message=f"{error} It resumes where it has saved.")
     return summarize_group(group).model_dump(mode="json")
+
+
+def _has_held(group: Group, owner: str) -> bool:
+    return owner in (group.state.owner, *group.state.revoked)
 
 
 def _bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
@@ -63,8 +67,10 @@ def _admit(
         assert isinstance(request, Request)  # a group's name is refused for a single run
         plan = plan_group(request, store, name, fresh=False, accept_changes=False, local=False)
         for earlier in groups_of(store).generations(plan.group.name)[:-1]:
-            if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
+            if _has_held(earlier, owner):  # --fresh has come between
                 raise Revoked
+        if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
+            return plan.group, tenure.take_up(plan.group, owner)
         plan.require_startable()
         for sample in plan.samples.values():
             require_pools(sample)

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.libraries import importing
-from rollyard.envs.portable.lifeline import follow_parent
+from rollyard.envs.portable.lifeline import end_group, follow_parent
 from rollyard.tasks import interrupts
 
 Work: TypeAlias = Callable[[Callable[[object], None]], None]
@@ -99,7 +99,7 @@ def main(descriptor: int) -> None:
     # A fork unblocks them once it has handlers, so that none is lost while it starts.
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     follow_parent()
-    with Connection(descriptor) as parent:
+    with _talking_to_the_parent(descriptor) as parent:
         sys.path[:], imports = parent.recv()
         try:
             with importing():
@@ -114,6 +114,15 @@ def main(descriptor: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         pickle.loads(work)(connection.send)
     gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds
+
+
+@contextlib.contextmanager
+def _talking_to_the_parent(descriptor: int) -> Iterator[Connection]:
+    try:
+        with Connection(descriptor) as parent:
+            yield parent
+    except (EOFError, ConnectionError):  # it has been killed
+        end_group()
 
 
 def _serve(parent: Connection) -> tuple[bytes, Connection]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import yaml
-from pydantic_core import to_jsonable_python
 from rich.text import Text
 
 from rollyard.cli.views import View, _facts, _table
@@ -13,7 +12,7 @@ from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
 from rollyard.tasks.groups.requests import label
-from rollyard.tasks.groups.summary import GroupFailed, GroupSummary, summarize_group
+from rollyard.tasks.groups.summary import GroupFailed, GroupSummary, causes, summarize_group
 
 
 def summary(group: GroupSummary, with_causes: bool = True) -> View:
@@ -46,8 +45,8 @@ def summary(group: GroupSummary, with_causes: bool = True) -> View:
         _table(["run", "member", "status", "steps", "return"], rows),
         _table(["recipe", "seeds", "mean return"], means),
     ]
-    has_failures = group.missing or any(run.status == "failed" for run in group.runs)
-    if with_causes and (cause := group.shortfall() if has_failures else group.error):
+    failed = causes([run for run in group.runs if run.status == "failed"], group.missing)
+    if with_causes and (cause := "\n".join(failed) or group.error):
         parts.append(Text(cause))
     return group.model_dump(mode="json"), Text("\n\n").join(parts)
 
@@ -107,7 +106,7 @@ def checked(plan: GroupPlan) -> View:
     findings = {"group": plan.group.name, "uri": plan.group.folder.uri, "would": action}
     lines = "".join(f"{key}: {value}\n" for key, value in findings.items())
     lines += _table(["run", "member", "would"], rows).plain + "\n"
-    config = to_jsonable_python(plan.config)
+    config = plan.config
     text = textwrap.indent(lines, "# ") + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True
     )

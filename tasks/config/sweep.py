@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, field_validator
 
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
@@ -20,9 +20,9 @@ _SEED_OR_RANGE = re.compile(r"([0-9]{1,20})(?:(?:-|\.\.)([0-9]{1,20}))?")
 class SweepConfig(Section):
     seeds: tuple[Annotated[int, Field(ge=0, lt=2**64)], ...] = ()
     """Each recipe is run with each of these: `[0, 1, 2]`, `0,1,2` or `0-4`. By default, `seed`."""
-    grid: dict[str, list[JsonValue]] = {}
+    grid: dict[str, list[Any]] = {}
     """Lists of values, by dotted key. Every combination is a recipe."""
-    sets: tuple[dict[str, JsonValue], ...] = ()
+    sets: tuple[dict[str, Any], ...] = ()
     """Mappings of overrides. Each is a recipe, or is combined with every point of a `grid`."""
     concurrency: int | None = Field(default=None, ge=1, le=MOST_MEMBERS)
     """How many members run at once. By default one for each core, or 8 if all train on pools."""
@@ -34,8 +34,7 @@ class SweepConfig(Section):
     @field_validator("seeds", mode="before")
     @classmethod
     def _as_typed(cls, given: Any) -> Any:
-        is_list = isinstance(given, Iterable) and not isinstance(given, str)
-        parts = itertools.chain.from_iterable(map(_seeds_in, given if is_list else [given]))
+        parts = itertools.chain.from_iterable(map(_seeds_in, _listed(given)))
         seeds = list(itertools.islice(parts, MOST_MEMBERS + 1))
         if len(seeds) > MOST_MEMBERS:
             raise ValueError(f"a group has at most {MOST_MEMBERS} members")
@@ -53,7 +52,7 @@ class SweepConfig(Section):
             return given
         axes = {key: values for key, values in given.items() if values is not None}
         for key, values in axes.items():
-            axes[key] = list(values) if isinstance(values, list | tuple) else [values]
+            axes[key] = _listed(values)
             if not axes[key]:
                 raise ValueError(f"{key} has no values. Give some, or remove it")
         return axes
@@ -93,6 +92,12 @@ def spelled_out(sweep: Any, source: str) -> Any:
             raise InputError(f"{source}: the sweep has {name} twice. Remove one.")
         place[name] = values
     return full
+
+
+def _listed(given: Any) -> list[Any]:
+    """A lone value is a list of one. A list that is too long is cut, to be refused quickly."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    return list(itertools.islice(given, MOST_MEMBERS + 1)) if is_list else [given]
 
 
 def _grid_of(sweep: dict[str, Any]) -> dict[str, Any]:

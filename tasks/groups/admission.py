@@ -11,7 +11,7 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.factory import Factory
 from rollyard.infra.stores import Store
 from rollyard.tasks.groups.records import Group, Member, groups_of
-from rollyard.tasks.groups.requests import Recipe, Request, label, require_within_limit
+from rollyard.tasks.groups.requests import Recipe, Request, label, plain, require_within_limit
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.runs import admission
 from rollyard.tasks.runs.admission import Plan
@@ -80,6 +80,7 @@ def plan_group(
     seeds = _seeds(request, existing)
     require_within_limit(len(request.recipes), len(seeds))
     retired = {member.folder for group in earlier for member in group.state.members}
+    retired -= {member.folder for member in existing.state.members} if existing else set()
 
     members: list[tuple[Member, Plan]] = []
     for recipe in request.recipes:
@@ -109,8 +110,8 @@ def plan_group(
     group = existing or (groups.next_generation if earlier else groups.first_generation)(name)
     patience = request.recipes[0].config.outage_seconds
     group = Group(replace(store, patience=patience), name, replace(group.folder, patience=patience))
-    sweep = request.sweep.model_dump(mode="json", exclude_defaults=True) | {"seeds": seeds}
-    return GroupPlan(group, not existing, {**request.base, "sweep": sweep}, members, local)
+    sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
+    return GroupPlan(group, not existing, plain({**request.base, "sweep": sweep}), members, local)
 
 
 def _free_name(name: str, names: Names) -> str:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from rollyard.infra.stores import Store
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
-from rollyard.tasks.groups.summary import GroupFailed, summarize_group
+from rollyard.tasks.groups.summary import GroupFailed, causes, summarize_group
 from rollyard.tasks.groups.tenure import claim, holding, record_ending
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.reports.publishing import publish
@@ -19,8 +19,9 @@ def close(group: Group, attempt: str, report: Reporter = publish) -> None:
     """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
     report(group.folder, group.name, group.runs(), group.missing())
     summary = summarize_group(group)
-    record_ending(group, attempt, GroupFailed(summary) if summary.shortfall() else None)
-    if summary.shortfall():
+    failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
+    record_ending(group, attempt, failure)
+    if failure:  # with the verdict in its summary
         raise GroupFailed(summarize_group(group))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
@@ -76,11 +78,19 @@ def sweep_of(given: Mapping[str, Any], seeds: object = None) -> SweepConfig:
 
 def require_within_limit(recipes: int, seeds: int) -> None:
     if recipes * seeds > MOST_MEMBERS:
-        count = f"{recipes:,}" if recipes < 10**12 else "countless"
+        count = recipes if recipes <= MOST_MEMBERS else f"more than {MOST_MEMBERS}"
         raise InputError(
             f"sweep: {count} recipes, each with {seeds} seed{'s' * (seeds > 1)}, are over the "
             f"limit of {MOST_MEMBERS} members. Split them into several groups."
         )
+
+
+def plain(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON holds it. From Python, a config may have tuples and NumPy's numbers."""
+    found: dict[str, Any] = to_jsonable_python(
+        given, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value)
+    )
+    return found
 
 
 def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
@@ -112,15 +122,17 @@ def _recipe(base: dict[str, Any], change: dict[str, Any]) -> Recipe:
     except InputError as error:
         if not change:
             raise
-        raise InputError(f"In the sweep, with {label(dict(leaves(change)))}: {error}") from None
+        raise InputError(
+            f"In the sweep, with {label(plain(dict(leaves(change))))}: {error}"
+        ) from None
     return Recipe(dict(leaves(_picked(config.plain(), change))), config)
 
 
-def _picked(plain: Any, change: Any) -> Any:
+def _picked(config: Any, change: Any) -> Any:
     """Of a validated config, the keys that `change` sets."""
-    if isinstance(change, dict) and isinstance(plain, dict):
-        return {key: _picked(plain.get(key), value) for key, value in change.items()}
-    return plain
+    if isinstance(change, dict) and isinstance(config, dict):
+        return {key: _picked(config.get(key), value) for key, value in change.items()}
+    return config
 
 
 def _refuse_idle_overrides(

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.tasks.groups.records import Group
 from rollyard.tasks.groups.requests import label
+from rollyard.tasks.reports.publishing import FILENAME
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
 logger = logging.getLogger(__name__)
-_REPORT = "report.html"
 _MOST_NAMED = 10
 
 
@@ -59,21 +59,6 @@ class GroupSummary(BaseModel):
     error: str | None
     """What ended the last attempt, if it did not complete."""
 
-    def shortfall(self) -> str | None:
-        """Names the members that have not completed."""
-        causes = {
-            run.run: run.error or f"It is {run.status}."
-            for run in self.runs
-            if run.status != "completed"
-        }
-        lines = [f"{name}: {_gist(cause)}" for name, cause in (causes | self.missing).items()]
-        if not lines:
-            return None
-        more = [f"and {len(lines) - _MOST_NAMED} more."] if len(lines) > _MOST_NAMED else []
-        total = len(self.runs) + len(self.missing)
-        head = f"{len(lines)} of the {total} runs of {self.group} did not complete."
-        return "\n  ".join([head, *lines[:_MOST_NAMED], *more])
-
 
 class GroupFailed(RollyardError):
     """Some members did not complete. The others have, and `summary` holds them all."""
@@ -83,7 +68,20 @@ class GroupFailed(RollyardError):
         self.summary = summary
 
     def __str__(self) -> str:
-        return str(self.summary.shortfall())
+        group = self.summary
+        lines = causes(group.runs, group.missing)
+        total = len(group.runs) + len(group.missing)
+        head = f"{len(lines)} of the {total} runs of {group.group} did not complete."
+        more = [f"and {len(lines) - _MOST_NAMED} more."] if len(lines) > _MOST_NAMED else []
+        return "\n  ".join([head, *lines[:_MOST_NAMED], *more])
+
+
+def causes(runs: Sequence[RunSummary], missing: dict[str, str]) -> list[str]:
+    """A line for each member that has not completed."""
+    errors = {
+        run.run: run.error or f"It is {run.status}." for run in runs if run.status != "completed"
+    }
+    return [f"{name}: {_gist(error)}" for name, error in (errors | missing).items()]
 
 
 def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSummary:
@@ -110,7 +108,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
             status = "completed"
         elif status == "completed":
             status = "failed" if missing else "interrupted"
-    has_report = state.status in ("completed", "failed") and _REPORT in group.folder.names()
+    has_report = state.status in ("completed", "failed") and FILENAME in group.folder.names()
     return GroupSummary(
         group=group.name,
         uri=group.folder.uri,
@@ -119,7 +117,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
         runs=runs,
         missing=missing,
         recipes=[_recipe(*recipe) for recipe in recipes.values()],
-        report=(group.folder / _REPORT).uri if has_report else None,
+        report=(group.folder / FILENAME).uri if has_report else None,
         error=None if status == "completed" else state.error,
     )
 

@@ -1,7 +1,6 @@
 """Who may start a group's members, and how that ends. It is decided in the logs, as for a run."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 
@@ -13,13 +12,12 @@ from rollyard.tasks.runs import cancellation
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.tenure import ended_by
 
-logger = logging.getLogger(__name__)
-HANDED_OVER = "It has handed the group over."
+_HANDED_OVER = "It has handed the group over."
 
 
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
     """Record the group's members, and take it over from whichever parent had it."""
-    attempt = Attempt.new().but(ending=HANDED_OVER if queued else None)
+    attempt = Attempt.new().but(ending=_HANDED_OVER if queued else None)
     entry = GroupEntry(
         status="queued" if queued else "running",
         attempt=attempt,
@@ -57,7 +55,7 @@ def requeue(group: Group, owner: str, parent: Attempt) -> None:
     def waiting(state: Entry) -> Entry:
         if state.owner != owner or owner in state.revoked or state.status == "completed":
             return state
-        return state.but(status="queued", attempt=parent.but(ending=HANDED_OVER), error=None)
+        return state.but(status="queued", attempt=parent.but(ending=_HANDED_OVER), error=None)
 
     for run in group.runs():
         run.update(waiting)
@@ -105,14 +103,14 @@ def abandon(run: Run, owner: str, error: Exception) -> None:
 
 
 def cancel(group: Group) -> list[Run]:
-    """The group first, so that no member starts after it. Returns the runs that are cancelled."""
+    """Returns the runs that are cancelled. One that another command has taken over goes on."""
 
     def cancelled(state: GroupEntry) -> GroupEntry:
         may_return = state.status == "interrupted"  # Prefect starts a deployment's parent again
         return _ended(state.but(status="queued") if may_return else state, Cancelled())
 
     group.update(cancelled)
-    runs = group.runs()
+    runs = [run for run in group.runs() if run.state.owner == group.state.owner]
     for run in runs:
         if run.state.is_live:
             cancellation.cancel(run)

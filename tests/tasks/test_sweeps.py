@@ -1,7 +1,9 @@
 """From a sweep as people write it to a plan for each member."""
 
+import json
 import re
 
+import numpy as np
 import pytest
 
 from rollyard.core.errors import InputError
@@ -125,6 +127,17 @@ def test_recipes_that_learn_alike_still_get_runs_of_their_own(store):
     planned = plan(store, {"sweep": {"evaluate.deterministic": [True, False]}}, seeds="0-1")
     folders = {member.folder for member, _ in planned.members}
     assert len(folders) == 4 and all(name.startswith(planned.group.name) for name in folders)
+
+
+def test_python_s_own_values_are_taken_and_stored_as_json(store):
+    grid = {
+        "agent.n_steps": np.arange(4, 6),
+        "env.metrics": [("left",)],
+        "stop.episodes": range(1, 2),
+    }
+    planned = plan(store, {"sweep": grid}, seeds=np.arange(2))
+    stored = {"agent.n_steps": [4, 5], "env.metrics": [["left"]], "stop.episodes": [1]}
+    assert json.loads(json.dumps(planned.config))["sweep"] == {"grid": stored, "seeds": [0, 1]}
 
 
 def test_the_last_member_s_environment_is_tried_before_anything_is_written(store):
