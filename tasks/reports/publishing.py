@@ -39,6 +39,8 @@ def destination(out: str) -> tuple[Store, str]:
         if not out.endswith("/") and not Path(out[:255]).expanduser().is_dir():
             raise InputError(f"--out: {out} must end in .html, or in / if it is a folder.")
         place, name = out, FILENAME
+    if place.endswith((":/", "://")):
+        raise InputError(f"--out: {out} lacks a bucket or a folder.")
     folder = open_store(place or ("/" if out.startswith("/") else "."))
     if (old := folder.read(name)) and SIGNATURE.encode() not in old[:1000]:
         raise InputError(

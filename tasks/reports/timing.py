@@ -16,8 +16,9 @@ from rollyard.tasks.reports.results import READERS, Result, numbers_in, rows_in,
 from rollyard.tasks.reports.study import Arm, Study
 from rollyard.tasks.runs.run import Run
 
-SAVING, WAITING, UNKNOWN = "set-up and checkpoints", "waiting for a pool", "other steps"
-PARTS = ("prefill", "train", SAVING, "evaluate", "snapshot", "rollout", WAITING, UNKNOWN)
+STARTING, SAVING = "start-up and prefill", "set-up and checkpoints"
+WAITING, UNKNOWN = "waiting to start", "other steps"
+PARTS = (STARTING, "train", SAVING, "evaluate", "snapshot", "rollout", WAITING, UNKNOWN)
 _MOST_RUNS = 10
 _ENOUGH_ENTRIES = 400
 
@@ -66,6 +67,7 @@ def spent(entries: Sequence[Entry], trained: float) -> dict[str, float]:
         if before.is_live and after.status != "cancelled":  # it may have been dead for days
             for part in set(_activities(before, after)):
                 seconds[part] += max(0, (after.time - before.time).total_seconds())
+    seconds[STARTING] = seconds.pop("prefill", 0)
     rest = seconds.pop("train", 0) - trained
     seconds["train"], seconds[SAVING] = trained, rest
     seconds[UNKNOWN] += min(0, rest)

@@ -58,6 +58,8 @@ def test_bad_input_is_named_and_no_file_of_the_user_s_is_replaced(store, tmp_pat
             select(open_store(store), [word])
     with pytest.raises(InputError, match=r"must end in \.html"):
         publishing.destination(str(store / "maze/run.json"))
+    with pytest.raises(InputError, match="lacks a bucket"):
+        publishing.destination("s3://page.html")
     folder, name = publishing.destination(str(store))
     assert (folder.uri, name) == (str(store), "report.html")
 
@@ -83,7 +85,7 @@ def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store
     page, run = store / unbroken.run / "report.html", stored_run(store, unbroken.run)
     assert f"<b>{unbroken.mean_return:.4g}</b>" in page.read_text()
     [timed] = timing.timings(study("", [run], {}))
-    assert {"prefill", "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
+    assert {timing.STARTING, "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
     whole = (run.state.time - run.log.read(0).time).total_seconds()
     assert sum(timed.seconds.values()) == pytest.approx(whole)
     page.write_text("edited")

@@ -238,7 +238,7 @@ def test_time_goes_to_the_step_that_was_due_and_a_pause_to_none():
         (9000, {"status": "running", "stopped_by": None}),
         (99000, {"status": "cancelled"}),
     )
-    expected = {"prefill": 1, "train": 26, timing.SAVING: 4, "evaluate": 3, "snapshot": 2}
+    expected = {timing.STARTING: 1, "train": 26, timing.SAVING: 4, "evaluate": 3, "snapshot": 2}
     assert timing.spent(entries, trained=26) == expected | {"rollout": 7}
 
 
