@@ -50,6 +50,7 @@ def roll_out(
     planned = games(seed, Purpose.ROLLOUT, episodes, tasks)
     files: dict[str, File] = {}
     played: list[Episode] = []
+    filmed: list[int] = []
     table = StepTable(seat.spaces) if choice.csv else None
     total = 0
     with (
@@ -79,7 +80,8 @@ def roll_out(
                 for index, file in saved.items()
             )
             for index, video in zip(chosen, camera.film(player, scenes), strict=False):
-                files |= write_files(folder, {f"video-{index:05d}.mp4": video}, below)
+                files |= write_files(folder, {f"video-{len(filmed):05d}.mp4": video}, below)
+                filmed.append(index)
 
     if table:
         summary = episode_table(score, list(arena.factory.config.metrics))
@@ -90,6 +92,7 @@ def roll_out(
         weights_sha256=snapshot.manifest.files[WEIGHTS].sha256,
         frames=total,
         score=score,
+        video_episodes=filmed,
     )
     return commit(folder, rollout)
 

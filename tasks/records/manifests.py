@@ -1,6 +1,5 @@
 """What a run and each of its steps commit. docs/store.md shows where."""
 
-import re
 from typing import Any, ClassVar
 
 from rollyard.tasks.records.log import Link
@@ -105,12 +104,14 @@ class Snapshot(Manifest):
 
 
 class Rollout(Manifest):
-    """An `episode-N.npz` for each episode, a `video-N.mp4` of some, and perhaps CSV tables."""
+    """An `episode-N.npz` for each episode, some `video-N.mp4`, and perhaps CSV tables."""
 
     snapshot: str
     weights_sha256: str
     frames: int
     score: Score
+    video_episodes: list[int] = []
+    """The episode that each video shows. Before format 4, videos were of the first ones."""
 
     @property
     def videos(self) -> list[str]:
@@ -119,5 +120,5 @@ class Rollout(Manifest):
     @property
     def filmed(self) -> dict[int, File]:
         """The videos, by their episode's number."""
-        names = (re.fullmatch(r"video-(\d+)\.mp4", name) for name in self.files)
-        return {int(found[1]): self.files[found[0]] for found in names if found}
+        videos = [file for name, file in self.files.items() if name.endswith(".mp4")]
+        return dict(zip(self.video_episodes or range(len(videos)), videos, strict=True))

@@ -48,9 +48,11 @@ def written(store, name, *overrides, curve=(1, 2, 3, 4), final=(5,), every=100, 
         saved = commit(folder, manifests.Checkpoint(files=files, step=step, **facts))
         links["checkpoints"] = [run.link(saved)]
     if state.setdefault("status", "completed") == "completed":
-        folder = run.folder / "rollouts" / tag
-        files = write_files(folder, {f"video-{i:05d}.mp4": v for i, v in dict(videos).items()})
+        folder, films = run.folder / "rollouts" / tag, dict(videos).values()
+        files = write_files(folder, {f"video-{i:05d}.mp4": v for i, v in enumerate(films)})
         facts = {"snapshot": run.ranking()[0], "weights_sha256": "", "frames": 5}
+        if list(videos) != list(range(len(videos))):  # else as in the older formats
+            facts["video_episodes"] = list(videos)
         rollout = commit(folder, manifests.Rollout(files=files, score=score_of(final), **facts))
         links["rollout"] = run.link(rollout)
     run.update(lambda old: old.but(attempt=Attempt.new(), **links, **state))

@@ -128,8 +128,11 @@ def test_the_best_worst_and_median_episodes_are_filmed_whole(run, metric, goal):
     summary = run(
         "rollout={episodes: 9, videos: 4}", f"evaluate={{metric: {metric}, goal: {goal}}}"
     )
-    score = load(open_store(summary.rollout), Rollout).manifest.score
-    filmed = [int(Path(video).stem.removeprefix("video-")) for video in summary.videos]
+    rollout = load(open_store(summary.rollout), Rollout).manifest
+    score, filmed = rollout.score, rollout.video_episodes
+    assert [Path(video).name for video in summary.videos] == [
+        f"video-0000{n}.mp4" for n in range(4)
+    ]
     values = score.columns()[metric]
     ranked = sorted(values, reverse=goal == "max")
     assert [values[index] for index in filmed[:3]] == [ranked[0], ranked[8], ranked[4]]
