@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import Link
-from rollyard.tasks.records.record import Manifest, Part
+from rollyard.tasks.records.record import File, Manifest, Part
 from rollyard.tasks.records.scores import Score
 
 WEIGHTS = "weights.safetensors"
@@ -112,7 +112,15 @@ class Rollout(Manifest):
     weights_sha256: str
     frames: int
     score: Score
+    video_episodes: list[int] = []
+    """The episode that each video shows. Before format 4, videos were of the first ones."""
 
     @property
     def videos(self) -> list[str]:
-        return [file.path for name, file in self.files.items() if name.endswith(".mp4")]
+        return [file.path for file in self.filmed.values()]
+
+    @property
+    def filmed(self) -> dict[int, File]:
+        """The videos, by their episode's number."""
+        videos = [file for name, file in self.files.items() if name.endswith(".mp4")]
+        return dict(zip(self.video_episodes or range(len(videos)), videos, strict=True))
