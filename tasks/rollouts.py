@@ -14,7 +14,6 @@ from rollyard.tasks.arena import seat_arena
 from rollyard.tasks.config.model import EvaluateConfig
 from rollyard.tasks.players import Players, games, trained
 from rollyard.tasks.progress import Progress, report
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import File, Stored, commit, read_file, write_files
 from rollyard.tasks.records.scores import Score
@@ -40,7 +39,7 @@ def roll_out(
     `rules` say which episode is the best, for the videos. By default, the snapshot's do.
     """
     arena, choice = seat.warm(seat_arena), seat.config.rollout
-    weights = trees.unpack_arrays(snapshot.read(WEIGHTS))
+    weights = snapshot.arrays(WEIGHTS)
     if choice.task is not None and choice.subpolicy is None:
         weights = adapted_to(seat, weights, choice.task, seed)
     players = Players(seat, trained, weights, True, choice.subpolicy)

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores.directory import Directory
-from rollyard.infra.stores.store import Backend, Listed, Store
+from rollyard.infra.stores.store import Backend, Listed, Store, at_once
 
-__all__ = ["Listed", "Store", "open_store"]
+__all__ = ["Listed", "Store", "at_once", "open_store"]
 
 
 def open_store(uri: str | os.PathLike[str] | None = None) -> Store:

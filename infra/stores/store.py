@@ -4,7 +4,8 @@ import io
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol, Self, TypeVar
@@ -13,6 +14,14 @@ from rollyard.core.errors import InputError, StoreError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+Item = TypeVar("Item")
+_READERS = 10  # as many as boto3 keeps connections
+
+
+def at_once(read: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """In order, several at a time: a request to S3 is mostly waiting."""
+    with ThreadPoolExecutor(_READERS) as threads:
+        return list(threads.map(read, items))
 
 
 class Outage(StoreError):

@@ -83,7 +83,7 @@ class RolloutConfig(Placeable):
     episodes: int = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes that give the final score. Every step of them is saved."""
     videos: NonNegativeInt = 1
-    """How many of those episodes are filmed."""
+    """How many of those episodes are filmed: the best, the worst, the median, then the first."""
     csv: bool = False
     """Also write `episodes.csv`, with a row for each episode, and `steps.csv`, for each step."""
     task: NonNegativeInt | None = None

@@ -13,7 +13,6 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.exports.guide import KEY, Guide
 from rollyard.tasks.playback import Playback
 from rollyard.tasks.policies import policy_from
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS
 
 
@@ -38,7 +37,7 @@ def export_onnx(playback: Playback) -> Export:
     from rollyard.tasks.exports.checking import check, real_steps
 
     seat, config = playback.seat, playback.seat.config
-    weights = trees.unpack_arrays(playback.snapshot.read(WEIGHTS))
+    weights = playback.snapshot.arrays(WEIGHTS)
     policy = policy_from(config, seat.spaces, weights, config.rollout.subpolicy)
     tasks = policy.tasks if isinstance(policy, MetaPolicy) else []
     if isinstance(policy, MetaPolicy) and config.rollout.task is not None:

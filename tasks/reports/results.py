@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TypeAlias, TypeVar
@@ -11,6 +10,7 @@ from typing import TypeAlias, TypeVar
 from pydantic import ValidationError
 
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.infra.stores import at_once
 from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.record import Stored, find
@@ -19,7 +19,6 @@ from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
-READERS = 8
 """Threads. An S3 client keeps ten connections."""
 MOST_POINTS = 100
 _BINS = 50
@@ -97,8 +96,7 @@ def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
         except ValidationError as error:  # such as an agent that is not installed here
             return f"Its config cannot be read here: {error.errors()[0]['msg']}"
 
-    with ThreadPoolExecutor(READERS) as pool:
-        found = list(zip(runs, pool.map(read, runs), strict=True))
+    found = list(zip(runs, at_once(read, runs), strict=True))
     results = [result for _, result in found if isinstance(result, Result)]
     return results, {run.name: reason for run, reason in found if isinstance(reason, str)}
 

@@ -5,14 +5,14 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from rollyard.core.errors import DamagedError
+from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.records.log import Entry
 from rollyard.tasks.reports.extracts import Spent
-from rollyard.tasks.reports.results import READERS, Result, numbers_in, rows_in, training_files
+from rollyard.tasks.reports.results import Result, numbers_in, rows_in, training_files
 from rollyard.tasks.reports.study import Arm, Study
 from rollyard.tasks.runs.run import Run
 
@@ -45,11 +45,10 @@ def timings(study: Study) -> list[Timing]:
 
 def _timed(run: Run, slots: Sequence[int]) -> Spent:
     training: dict[str, float] = defaultdict(float)
-    with ThreadPoolExecutor(READERS) as pool:
-        entries = [*filter(None, pool.map(functools.partial(_entry, run), slots))]
-        for cells in pool.map(functools.partial(_columns, run), training_files(run)):
-            for name, value in cells:
-                training[name] += value
+    entries = [*filter(None, at_once(functools.partial(_entry, run), slots))]
+    for cells in at_once(functools.partial(_columns, run), training_files(run)):
+        for name, value in cells:
+            training[name] += value
     checkpoint = run.newest_checkpoint()
     return Spent(
         seconds=spent(entries, checkpoint.seconds if checkpoint else 0),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.infra.stores import Store
+from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.records.record import digest
@@ -78,7 +78,7 @@ class Generations(Generic[T]):
         return [name for name in self._generations if name.startswith(prefix)]
 
     def all(self) -> list[T]:
-        return [found for name in self._generations for found in self.generations(name)]
+        return [one for found in at_once(self.generations, self._generations) for one in found]
 
     def find(self, name: str) -> T | None:
         """By `NAME`, or `NAME~N`."""

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.infra.stores import at_once
 from rollyard.tasks.records.ledger import accounts
 from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Prefill, Rollout
@@ -94,13 +95,15 @@ def summarize(run: Run) -> RunSummary:
 
 def summarize_all(runs: list[Run]) -> list[RunSummary]:
     """Newest last. A run that cannot be read does not hide the others."""
-    summaries = []
-    for run in runs:
+
+    def readable(run: Run) -> RunSummary | None:
         try:
-            summaries.append(summarize(run))
+            return summarize(run)
         except (DamagedError, InputError) as error:
             logger.warning("%s", error)
-    return sorted(summaries, key=lambda summary: summary.updated)
+            return None
+
+    return sorted(filter(None, at_once(readable, runs)), key=lambda summary: summary.updated)
 
 
 def _was_killed(state: Entry) -> bool:
