@@ -1,7 +1,7 @@
 """Looks after pods that have not started. It runs beside the worker: python -m ... NAMESPACE
 
 Prefect's worker leaves such a pod for five minutes after its flow run is cancelled, and does not
-tell why a volume or a container cannot be set up.
+tell why a volume or a container cannot be set up. Some pods wait for a Redis, which this provides.
 """
 
 import logging
@@ -19,6 +19,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.types import DateTime
 
+from rollyard.infra.channel import cluster
+
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
 _OURS = "app.kubernetes.io/component=rollyard-job"
@@ -32,6 +34,10 @@ class Reaper:
         self._core: Any = kubernetes.client.CoreV1Api()
         self._batch: Any = kubernetes.client.BatchV1Api()
         self._told: dict[str, str] = {}
+        self._refusals: dict[str, str] = {}
+
+    def provide_redis(self) -> None:
+        self._refusals = cluster.provide(self._namespace, _ROUND_SECONDS)
 
     def look(self) -> None:
         pods = self._core.list_namespaced_pod(
@@ -68,6 +74,8 @@ class Reaper:
             waiting = container.state.waiting
             if waiting and waiting.reason in ("CreateContainerConfigError", "InvalidImageName"):
                 causes.append(waiting.message)
+        if refusal := self._refusals.get(pod.metadata.labels.get(cluster.RUN)):
+            causes.append(f"its Redis is refused: {refusal}")
         if causes and causes[-1] != self._told[name]:
             log = LogCreate(
                 name="kubernetes",
@@ -85,11 +93,12 @@ def main(namespace: str) -> None:
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
-            try:
-                reaper.look()
-            except (httpx.HTTPError, kubernetes.client.ApiException) as error:
-                logger.warning("Trying again after: %s", error)
-            time.sleep(_ROUND_SECONDS)
+            for chore in (reaper.look, reaper.provide_redis):
+                try:
+                    chore()
+                except (httpx.HTTPError, kubernetes.client.ApiException) as error:
+                    logger.warning("Trying again after: %s", error)
+                    time.sleep(_ROUND_SECONDS)
 
 
 if __name__ == "__main__":
