@@ -15,12 +15,14 @@ from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.record import Stored, find
 from rollyard.tasks.records.scores import Score
+from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
 READERS = 8
 """Threads. An S3 client keeps ten connections."""
 MOST_POINTS = 100
+_BINS = 50
 _MOST_FILES, _FEWEST_FILES_EACH = 1200, 12
 Points: TypeAlias = list[tuple[float, float]]
 """Steps, each with a value."""
@@ -39,6 +41,8 @@ class Result:
     training: dict[str, Points] = field(default_factory=dict)
     """The training episodes' means, by metric."""
     notes: list[str] = field(default_factory=list)
+    spent: Spent | None = None
+    """Once the run has been timed."""
 
     @property
     def name(self) -> str:
@@ -65,6 +69,20 @@ class Result:
     def curve(self, metric: str) -> Points:
         means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
         return [(step, mean) for step, mean in means.items() if mean is not None]
+
+    def extract(self) -> Extract | None:
+        """Of a run that is complete and timed, and has nothing to remark on."""
+        if self.notes or not (self.rollout and self.spent):
+            return None
+        return Extract(
+            as_of=self.run.state.time,
+            summary=self.summary,
+            evaluations=self.evaluations,
+            baseline=self.baseline,
+            rollout=self.rollout.manifest,
+            training=self.training,
+            spent=self.spent,
+        )
 
 
 def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
@@ -118,10 +136,13 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
 
 
 def _read(run: Run, most_files: int) -> Result:
-    run.log.refresh()
+    run.birth, run.config  # noqa: B018  (read here, where a fault is one run's alone)
+    if (link := run.state.rollout) and (known := current_extract(run)):
+        rollout = Stored(run.folder / link.path, known.rollout, link.sha256)
+        parts = (known.summary, known.evaluations, known.baseline, rollout, known.training)
+        return Result(run, *parts, spent=known.spent)
     conditions, evaluations = run.conditions(), run.evaluations()
     result = Result(run, summarize(run))
-    run.birth  # noqa: B018  (read now, in this thread, where damage is one run's alone)
     result.evaluations = {name: e for name, e in evaluations.items() if e.conditions == conditions}
     if others := len(evaluations) - len(result.evaluations):
         result.notes.append(f"Evaluations under earlier conditions are left out: {others}.")
@@ -146,7 +167,7 @@ def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:
     bins: dict[str, dict[int, Points]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in numbers_in(row, "episode").items():
-            bins[name][row["step"] * MOST_POINTS // (end + 1)].append((row["step"], value))
+            bins[name][row["step"] * _BINS // (end + 1)].append((row["step"], value))
     return {
         name: [(points[-1][0], fmean(value for _, value in points)) for points in own.values()]
         for name, own in bins.items()

@@ -125,7 +125,7 @@ class Study:
             for result in arm.results
             if result not in arm.best.values
         }
-        return reasons | self.missing
+        return {name: recipes.shortened(why, 500) for name, why in (reasons | self.missing).items()}
 
     def in_turns(self) -> Iterator[tuple[Arm, Result]]:
         """A run of each arm, then another of each, for what has no room for them all."""
@@ -153,6 +153,7 @@ def study(
     metric: str | None = None,
     goal: Literal["max", "min"] | None = None,
 ) -> Study:
+    """Of each run as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
     measure, notes = _measure(results, metric, goal)
     keys = {result: recipes.recipe_of(result.run) for result in results}
