@@ -78,6 +78,7 @@ def await_held(store):
         return summary and [run.steps for run in summary.runs] == [400, 400, 0] and summary
 
     assert statuses(until(held, "two checkpoints")) == ["running", "running", "queued"]
+    until(lambda: len(list(Path(os.environ["GATE"]).glob("held-*"))) == 2, "both to train on")
 
 
 @contextlib.contextmanager
@@ -220,10 +221,11 @@ def test_ctrl_c_saves_every_member_and_starts_no_other(store, gate):
         once_held(store, gate, lambda: os.kill(os.getpid(), signal.SIGINT)),
         pytest.raises(rollyard.Interrupted, match="SIGINT"),
     ):
-        rollyard.run_group(*GATED, "evaluate.every=400", name="g", store=store)
+        rollyard.run_group(*GATED, name="g", store=store)
     stopped = summary_of(store)
     assert {stopped.status, *statuses(stopped)} == {"interrupted"}
     assert [run.error for run in stopped.runs] == ["Stopped by SIGINT."] * 3
+    assert [run.steps > 400 for run in stopped.runs] == [True, True, False]
     assert stopped.runs[2].steps == 0 and stopped.report is None
 
 

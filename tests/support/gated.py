@@ -16,5 +16,6 @@ class GatedWalk(Walk):
             if (gate / "fail").exists():
                 raise ValueError("the gate fell")
             if (gate / "hold").exists():
+                (gate / f"held-{os.getpid()}").touch()
                 time.sleep(0.5)
         return super().step(action)
