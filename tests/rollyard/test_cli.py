@@ -50,6 +50,7 @@ def test_a_user_s_own_envs_module_runs_and_cannot_spoil_the_json(tmp_path):
         (["run"], "env.id is required"),
         (["check", "cartpole", "env.id=Nope-v1"], "unknown environment Nope-v1"),
         (["run", "cartpole", "--name", "../x"], "cannot be a run's name"),
+        (["run", "cartpole", "--seeds", "0;1"], "'0;1' is not a seed"),
         (["show", "nobody"], "There is no run nobody"),
         (["evaluate", "no/where"], "There is no snapshot at no/where"),
     ],
