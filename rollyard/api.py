@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -49,13 +49,9 @@ def run(
         Interrupted: Ctrl-C, SIGTERM or a cancel stopped the run, which the same call resumes.
         RollyardError: Any other failure; also the base of those two.
     """
-    opened = open_store(store)
-    request = requested(config, name, opened)
-    if isinstance(request, Request):
-        raise InputError(
-            "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
-        )
-    return carry_out(plan_run(request, name, opened, fresh, accept_changes, local), detach)
+    return carry_out(
+        plan_run(config, name, open_store(store), fresh, accept_changes, local), detach
+    )
 
 
 def run_group(
@@ -113,6 +109,22 @@ def load_policy(
 
 
 def plan_run(
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool = False,
+) -> "Plan":
+    request = requested(sources, name, store)
+    if isinstance(request, Request):
+        raise InputError(
+            "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
+        )
+    return plan_config(request, name, store, fresh, accept_changes, local)
+
+
+def plan_config(
     config: RunConfig,
     name: str | None,
     store: Store,

@@ -68,7 +68,7 @@ def run(
 
             groups.run(terminal, planned, detach, fresh)
             return
-        plan = api.plan_run(request, name, opened, fresh, accept_changes, local)
+        plan = api.plan_config(request, name, opened, fresh, accept_changes, local)
 
         from rollyard.cli import views
 
@@ -105,7 +105,7 @@ def check(
 
             groups.check(terminal, planned)
             return
-        plan = api.plan_run(request, name, opened, False, False, local)
+        plan = api.plan_config(request, name, opened, False, False, local)
 
         from rollyard.cli import views
         from rollyard.tasks.runs.trial import try_out
