@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from prefect import flow
 from prefect.runtime import flow_run
 
-from rollyard.flows import firings, hosted, probes
+from rollyard.flows import firings, hosted, hosted_groups, probes
 from rollyard.flows.artifacts import show_table
 from rollyard.flows.endings import reporting
 from rollyard.flows.pools import STEP_FLOW
@@ -42,11 +42,13 @@ def pipeline(
     Args:
         preset: The config to start from.
         overrides: Keys that differ from it, such as {"steps": 50000, "train.pool": "process"}.
+            With {"sweep.seeds": [0, 1, 2]}, or any other sweep, it runs a group.
         name: The run's name. By default, made from the config. An existing run is resumed.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
-    return hosted.run([_source(preset), overrides], name or None, hosted.lasting_store(store), code)
+    opened = hosted.lasting_store(store)
+    return hosted_groups.run([_source(preset), overrides], name or None, opened, code)
 
 
 @deployable
