@@ -50,6 +50,7 @@ def test_a_user_s_own_envs_module_runs_and_cannot_spoil_the_json(tmp_path):
         (["run"], "env.id is required"),
         (["check", "cartpole", "env.id=Nope-v1"], "unknown environment Nope-v1"),
         (["run", "cartpole", "--name", "../x"], "cannot be a run's name"),
+        (["run", "cartpole", "--seeds", "0;1"], "'0;1' is not a seed"),
         (["show", "nobody"], "There is no run nobody"),
         (["evaluate", "no/where"], "There is no snapshot at no/where"),
     ],
@@ -113,7 +114,8 @@ def test_rollout_stops_at_the_first_limit_and_overwrites_nothing(ask, unbroken, 
     by_steps = ask(*short, "--steps", 20, "--videos", 1, "--out", "out")
     assert by_steps["lengths"] == [3] * 6 and by_steps["steps"] == 20
     assert sum(len(np.load(path)["reward"]) for path in tmp_path.glob("out/*.npz")) == 20
-    assert by_steps["videos"] == [str(tmp_path / "out/video-00000.mp4")]
+    best = np.argmax(by_steps["returns"])
+    assert by_steps["videos"] == [str(tmp_path / f"out/video-{best:05d}.mp4")]
     by_episodes = ask(*short, "--steps", 20, "--episodes", 2)
     assert by_episodes["returns"] == by_steps["returns"][:2]
     assert Path(by_episodes["rollout"]).parent == tmp_path / "rollouts"
