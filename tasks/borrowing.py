@@ -30,12 +30,16 @@ class Borrowed(Stored[Snapshot]):
         return self.weights
 
 
-def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
+def rllibs_folder(ref: str) -> Store | None:
     """None unless `ref` is the path or URI of RLlib's checkpoint, or of Tune's trial."""
     if "/" not in ref and not Path(ref[:255]).is_dir():
         return None
     folder = open_store(ref.removesuffix(f"/{layouts.MARK}"))
-    if not layouts.is_rllibs(names := folder.names()):
+    return folder if layouts.is_rllibs(folder.names()) else None
+
+
+def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
+    if not (folder := rllibs_folder(ref)):
         return None
     if not trust:
         raise InputError(
@@ -46,6 +50,7 @@ def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
     import_rllib()
     from rollyard.agents.rllib.foreign import Foreign
 
+    names = folder.names()
     if layouts.MARK not in names and (newest := layouts.newest_in_trial(names)):
         folder = folder / newest
     files = {key: np.frombuffer(content, np.uint8) for key, content in _files(folder).items()}

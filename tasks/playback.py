@@ -13,7 +13,7 @@ from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.arena import seat_arena
-from rollyard.tasks.borrowing import borrow
+from rollyard.tasks.borrowing import Borrowed, borrow
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import STEPS
@@ -81,6 +81,43 @@ class Playback:
         )
 
 
+@dataclass(frozen=True)
+class Playable:
+    """A snapshot, with a config that plays it here, in the environment where it was evaluated."""
+
+    snapshot: Stored[Snapshot]
+    config: RunConfig
+    spaces: Spaces
+
+    @property
+    def name(self) -> str:
+        manifest = self.snapshot.manifest
+        return f"{manifest.run}@{manifest.step}" if manifest.step else manifest.run
+
+
+def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playable:
+    config = _overridden(validate(snapshot.manifest.config), overrides)
+    if isinstance(snapshot, Borrowed):
+        config = config.model_copy(update={"agent": snapshot.agent})
+        return Playable(snapshot, config, fitting_spaces(config))
+    return Playable(snapshot, config, Spaces.from_description(snapshot.manifest.spaces))
+
+
+def find_playable(
+    ref: str, store: Store, overrides: Sequence[str], trust: bool, imports: Sequence[str] = ()
+) -> Playable:
+    borrowed = borrow(ref, imports, trust)
+    if imports and not borrowed:
+        raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
+    found = playable(borrowed or find_snapshot(ref, store), overrides)
+    if not trust and store.key_of(uri := found.snapshot.folder.uri) is None:
+        raise InputError(
+            f"{uri} is outside the store {store.uri}, and playing it imports and runs the code "
+            f"that it names ({found.config.env.id}). If you trust its author, add --trust."
+        )
+    return found
+
+
 @contextlib.contextmanager
 def open_playback(
     ref: str,
@@ -90,31 +127,21 @@ def open_playback(
     trust: bool,
     imports: Sequence[str] = (),
 ) -> Iterator[Playback]:
-    borrowed = borrow(ref, imports, trust)
-    if imports and not borrowed:
-        raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
-    snapshot = borrowed or find_snapshot(ref, store)
-    config = _overridden(validate(snapshot.manifest.config), overrides)
-    if not trust and store.key_of(snapshot.folder.uri) is None:
-        raise InputError(
-            f"{snapshot.folder.uri} is outside the store {store.uri}, and playing it imports and "
-            f"runs the code that it names ({config.env.id}). If you trust its author, add --trust."
-        )
-    if borrowed:
-        config = config.model_copy(update={"agent": borrowed.agent})
-        spaces = fitting_spaces(config)
-    else:
-        spaces = Spaces.from_description(snapshot.manifest.spaces)
+    found = find_playable(ref, store, overrides, trust, imports)
+    snapshot, config, spaces = found.snapshot, found.config, found.spaces
     if config.agent.subpolicies():
         config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)
-        arena = seat.warm(seat_arena)
-        then, now = snapshot.manifest.code, code_fingerprint(arena.factory)
-        if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
-            logger.warning("Changed since this snapshot was made: %s.", ", ".join(edited))
+        now = code_fingerprint(seat.warm(seat_arena).factory)
+        warn_of_edits(snapshot.manifest.code, now, "this snapshot was made")
         yield Playback(snapshot, seat, config.seed if seed is None else seed)
+
+
+def warn_of_edits(then: dict[str, str], now: dict[str, str], since: str) -> None:
+    if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
+        logger.warning("Changed since %s: %s.", since, ", ".join(edited))
 
 
 def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:

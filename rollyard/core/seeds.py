@@ -12,6 +12,7 @@ class Purpose(enum.IntEnum):
     TRAIN = 0
     EVALUATE = 1
     ROLLOUT = 2
+    GATE = 3
 
 
 def derive(seed: int, *path: str | int) -> int:
@@ -28,8 +29,8 @@ def episode_seed(seed: int, purpose: Purpose, *counters: str | int) -> int:
     return derive(seed, purpose.name, *counters) & ~0b11 | purpose
 
 
-def purpose_of(seed: int) -> Purpose | None:
-    return next((purpose for purpose in Purpose if seed & 0b11 == purpose), None)
+def purpose_of(seed: int) -> Purpose:
+    return Purpose(seed & 0b11)
 
 
 def _hash(*parts: str | int) -> int:

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
+from rollyard.tasks.models.registry import MODELS
 from rollyard.tasks.records import replays
 from rollyard.tasks.records.manifests import (
     Checkpoint,
@@ -67,6 +68,10 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep
     for file in store.files(recursive=False):
         if _PROBE.fullmatch(file.key) or _PART.fullmatch(file.key):
             remove(store, file)
+    # A promotion may be about to commit any other file there, however old.
+    for file in (store / MODELS).files():
+        if _PART.fullmatch(file.key):
+            remove(store / MODELS, file)
     for run in runs:
         try:
             state = run.state

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.models.config import names_a_model
+from rollyard.tasks.models.registry import find_version
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored, find
 from rollyard.tasks.runs.names import Names
@@ -11,7 +13,10 @@ from rollyard.tasks.runs.run import Run
 
 
 def find_snapshot(ref: str, store: Store) -> Stored[Snapshot]:
-    """`RUN` (its best), `RUN@latest`, `RUN@STEP`, or a snapshot's path or URI."""
+    """`RUN` (its best), `RUN@latest`, `RUN@STEP`, `model:NAME@VERSION`, or a path or URI."""
+    if names_a_model(ref):
+        model, version = find_version(ref, store)
+        return model.snapshot(version)
     if "/" in ref or (Path(ref[:255]) / Snapshot.filename).is_file():
         if found := find(open_store(ref.removesuffix(f"/{Snapshot.filename}")), Snapshot):
             return found

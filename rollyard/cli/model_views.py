@@ -1,0 +1,121 @@
+"""The registry's results in two forms: as data for `--json`, and for people."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import yaml
+from rich.text import Text
+
+from rollyard.cli.views import View, _facts, _mean, _table
+from rollyard.tasks.config.sources import validate
+from rollyard.tasks.models import facts
+from rollyard.tasks.models.promotion import Ruling
+from rollyard.tasks.models.records import Comparison, Version
+from rollyard.tasks.models.registry import Model
+from rollyard.tasks.records.record import Stored
+
+_MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
+
+
+def compared(stored: Stored[Comparison]) -> View:
+    data = facts.of_comparison(stored.manifest.decision, stored)
+    return data, _verdict(data)
+
+
+def ruled(ruling: Ruling, model: Model) -> View:
+    data = facts.of_ruling(ruling, model)
+    production = model.ref(model.production) if model.production else "none yet"
+    again = "Recorded earlier; asking again does not change it." if ruling.repeated else None
+    return data, _verdict(data, ("note", again), ("production", production))
+
+
+def rolled_back(model: Model, withdrawn: Sequence[Version]) -> View:
+    assert model.production
+    data = facts.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
+    names = ", ".join(map(model.ref, withdrawn)) or None
+    return data, _facts([("production", model.ref(model.production)), ("withdrawn", names)])
+
+
+def listed(models: Sequence[Model], store: str) -> View:
+    data = [facts.of_model(model) for model in models]
+    rows = [
+        [model.name, str(row["production"] or ""), str(len(model.versions)), _time(row["updated"])]
+        for model, row in zip(models, data, strict=True)
+    ]
+    table = _table(["model", "production", "versions", "updated"], rows)
+    return {"models": data}, table if rows else Text(f"There are no models in {store}.")
+
+
+def story(model: Model) -> View:
+    versions = [facts.of_version(model, version) for version in model.versions]
+    history = facts.history(model)
+    version_rows = [
+        [str(v["version"]), v["name"], f"{v['mean_return']:.5g}", _standing(v)] for v in versions
+    ]
+    event_rows = [
+        [_time(e["time"]), e["action"], e["subject"], str(e["production"] or ""), e["reason"]]
+        for e in history
+    ]
+    tables = [
+        *([_table(["version", "from", "return", "aliases"], version_rows)] if versions else []),
+        _table(["time", "action", "policy", "production", "reason"], event_rows),
+    ]
+    data = facts.of_model(model) | {"versions": versions, "history": history}
+    return data, Text("\n\n").join(tables)
+
+
+def card(model: Model, version: Version) -> View:
+    data = facts.card(model, version)
+    git, packages, promotion = data["git"], data["packages"], data["promotion"]
+    main = [f"{name} {packages[name]}" for name in _MAIN_PACKAGES if name in packages]
+    beaten = promotion["incumbent"]
+    lines = [
+        ("version", model.ref(version)),
+        ("aliases", _standing(data) or None),
+        ("from", data["name"]),
+        ("parent", data["parent"]),
+        ("commit", git and git["commit"] + (", with changes" if git["dirty"] else "")),
+        ("packages", ", ".join(main) or None),
+        ("weights", data["weights_sha256"]),
+        ("snapshot", data["snapshot"]),
+        ("onnx", data["onnx"]),
+        ("beat", beaten and f"{beaten['name']} by {_gain(promotion)}"),
+    ]
+    config = validate(data["config"]).learning_keys(defaults=False)
+    keys = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).rstrip()
+    return data, Text("\n\n").join([_facts(lines), _scores("score", data["scores"]), Text(keys)])
+
+
+def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
+    lines = [("verdict", data["verdict"]), ("reason", data["reason"]), ("gain", _gain(data))]
+    text = _facts([*lines, *more, ("record", data["record"])])
+    roles = [role for role in ("candidate", "incumbent") if data[role]]
+    sides = {f"{role} {data[role]['name']}": data[role] for role in roles}
+    return Text("\n\n").join([_scores("policy", sides), text]) if sides else text
+
+
+def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
+    rows = [
+        [
+            name,
+            str(score["episodes"]),
+            _mean(score["mean_return"], score["interval"]),
+            ", ".join(f"{k} {mean:.5g}" for k, mean in score["metrics"].items() if k != "return"),
+        ]
+        for name, score in scores.items()
+    ]
+    return _table([title, "episodes", "return", "means"], rows)
+
+
+def _gain(comparison: dict[str, Any]) -> str | None:
+    difference = comparison["difference"]
+    return None if difference is None else _mean(difference, comparison["interval"])
+
+
+def _standing(version: dict[str, Any]) -> str:
+    return "withdrawn" if version["withdrawn"] else ", ".join(version["aliases"])
+
+
+def _time(text: str) -> str:
+    return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,79 @@
+"""A snapshot on its way into the registry."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollyard.core.errors import InputError
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.borrowing import rllibs_folder
+from rollyard.tasks.models.records import Card
+from rollyard.tasks.playback import Playable, find_playable
+from rollyard.tasks.records.manifests import WEIGHTS, Birth, Prefill, Rollout, Snapshot
+from rollyard.tasks.records.record import Stored, commit, find, read_file, write_files
+from rollyard.tasks.runs import bundles, shipping
+from rollyard.tasks.runs.run import Run
+
+
+@dataclass(frozen=True)
+class _Held(Stored[Snapshot]):
+    contents: dict[str, bytes]
+
+    def read(self, name: str) -> bytes:
+        return self.contents[name]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """All in memory, since retention may take the snapshot away while it is judged."""
+
+    playable: Playable
+    card: Card
+    bundle: bytes | None
+
+    @property
+    def weights_sha256(self) -> str:
+        """What it is known by, however it was named."""
+        return self.playable.snapshot.manifest.files[WEIGHTS].sha256
+
+    def copy_into(self, model: Store) -> Stored[Snapshot]:
+        """The folder is named for its content, so whoever else writes there writes the same."""
+        snapshot = self.playable.snapshot
+        folder = model / "versions" / snapshot.sha256[:16]
+        files = write_files(folder, {name: snapshot.read(name) for name in snapshot.manifest.files})
+        bundle = bundles.save(self.bundle, model, "code") if self.bundle else None
+        commit(folder, self.card.but(bundle=bundle))
+        return commit(folder, snapshot.manifest.but(files=files))
+
+
+def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
+    if rllibs_folder(ref):
+        raise InputError(
+            f"RLlib wrote {ref} as pickles, which the registry does not take. It can be compared. "
+            "To promote such a policy, train it with agent.kind=rllib."
+        )
+    found = find_playable(ref, store, [], trust)
+    snapshot = found.snapshot
+    contents = {name: snapshot.read(name) for name in snapshot.manifest.files}
+    held = _Held(snapshot.folder, snapshot.manifest, snapshot.sha256, contents)
+    return Candidate(replace(found, snapshot=held), *_provenance(snapshot))
+
+
+def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
+    """From the run or the other model that it lies in. One that was copied out has neither."""
+    uri = snapshot.folder.uri
+    above, kind, _ = f"/{uri}".rsplit("/", 2)
+    home = open_store(above[1:] or "/") if kind in ("snapshots", "versions") else None
+    if home and (stored := find(snapshot.folder, Card)):
+        card = stored.manifest
+        return card, read_file(home, card.bundle) if card.bundle else None
+    if not home or home.read(Birth.filename) is None:
+        return Card(source=uri), None
+    run = Run(snapshot.manifest.run, home)
+    birth = run.birth.manifest
+    facts: dict[str, Any] = {"git": birth.git, "packages": birth.packages, "origin": birth.origin}
+    if prefill := find(home / "prefill", Prefill):
+        facts["baseline"] = prefill.manifest.baseline
+    rollout = run.follow(run.state.rollout, Rollout).manifest if run.state.rollout else None
+    if rollout and rollout.snapshot == snapshot.folder.name:
+        facts["rollout"] = rollout.score
+    return Card(source=uri, **facts), shipping.bundle_of(run)
