@@ -27,6 +27,15 @@ deployments:
         cron: "0 2 * * *"
         timezone: UTC
 
+  - name: retrain  # off until it is given a model and a config
+    entrypoint: rollyard.flows.deployed.retrain
+    work_pool: *parents
+    schedules:
+      - slug: retrain
+        cron: "0 3 * * *"
+        timezone: UTC
+        active: false
+
   - name: evaluate
     entrypoint: rollyard.flows.deployed.evaluate
     work_pool: *parents

@@ -16,7 +16,7 @@ from rollyard.core.errors import InputError
 from rollyard.flows.results import block_name
 from rollyard.flows.templates import job_template
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.site import NightlyConfig, PoolConfig, SiteConfig
+from rollyard.tasks.config.site import PoolConfig, RetrainConfig, ScheduleConfig, SiteConfig
 from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.records.record import sha256
 from rollyard.tasks.runs import bundles
@@ -41,8 +41,9 @@ class Blueprint:
     pools: list[Pool]
     deployments: list[tuple[str, dict[str, Any]]]
     """Each with its flow's name, as arguments for Prefect's `create_deployment`."""
-    unsaid: set[str]
-    """The parameters and schedule fields that only have their defaults: deployed ones stay."""
+    unsaid: dict[str, set[str]]
+    """By entry point: the parameters and schedule fields that only have their defaults, so that
+    deployed ones stay."""
 
 
 def blueprint(site: SiteConfig, store: Store) -> Blueprint:
@@ -52,7 +53,8 @@ def blueprint(site: SiteConfig, store: Store) -> Blueprint:
     except InputError as error:
         raise InputError(f"{error} To send no code at all, add code=false.") from None
     if bundle and not any(name.endswith(".py") for name in bundles.names(bundle)):
-        bundle = bundle if site.nightly.config else None  # which may name a data file
+        is_needed = site.nightly.config or site.retrain.config  # which may name a data file
+        bundle = bundle if is_needed else None
     shared = {"store": store.uri, "code": sha256(bundle) if bundle else ""}
     results = store / "_results"
 
@@ -62,21 +64,20 @@ def blueprint(site: SiteConfig, store: Store) -> Blueprint:
     for name in sorted(site.pools.keys() - {entry["name"] for entry in steps}):
         pool = {**steps[0]["work_pool"], "name": name}
         entries.append({**steps[0], "name": name, "work_pool": pool})
-    nightly = site.nightly
-    said: dict[str, object] = {
-        "preset": nightly.config,
-        "overrides": nightly.config,
-        "code": bundle or not site.code,
-    }
-    said |= {"cron": nightly.cron, "timezone": nightly.timezone}
-    return Blueprint(
-        store,
-        results,
-        bundle,
-        [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools],
-        [_deployment(entry, shared, results, site.nightly) for entry in entries],
-        {key for key, value in said.items() if not value},
-    )
+    schedules: dict[str, ScheduleConfig] = {"nightly": site.nightly, "retrain": site.retrain}
+    deployments, unsaid = [], {}
+    for entry in entries:
+        schedule = schedules[entry["name"]] if "schedules" in entry else None
+        deployments.append(_deployment(entry, shared, results, schedule))
+        keys = _unsaid(schedule) if schedule else set()
+        unsaid[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
+    pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
+    return Blueprint(store, results, bundle, pools, deployments, unsaid)
+
+
+def _unsaid(schedule: ScheduleConfig) -> set[str]:
+    keys = {key for key, value in schedule if value in (None, "")}
+    return keys if schedule.config else keys | {"preset", "overrides"}
 
 
 def _pool(name: str, given: PoolConfig | None, store: Store) -> Pool:
@@ -86,7 +87,7 @@ def _pool(name: str, given: PoolConfig | None, store: Store) -> Pool:
 
 
 def _deployment(
-    entry: dict[str, Any], shared: dict[str, Any], results: Store, nightly: NightlyConfig
+    entry: dict[str, Any], shared: dict[str, Any], results: Store, given: ScheduleConfig | None
 ) -> tuple[str, dict[str, Any]]:
     flow: Flow[..., Any] = load_flow_from_entrypoint(entry["entrypoint"])
     schema = parameter_schema(flow).model_dump_for_openapi()
@@ -96,8 +97,11 @@ def _deployment(
     if flow.persist_result:
         storage = f"rollyard-store/{block_name(results)}"
         variables["env"]["PREFECT_RESULTS_DEFAULT_STORAGE_BLOCK"] = storage
-    if "schedules" in entry and nightly.config:
-        parameters |= {"preset": "none", "overrides": _nightly_config(nightly)}
+    if given and given.config:
+        parameters |= {"preset": "none", "overrides": _config(entry["name"], given)}
+    if isinstance(given, RetrainConfig):
+        own = {"model", "seconds", "gate"}
+        parameters |= given.model_dump(mode="json", include=own, exclude_none=True)
     return flow.name, {
         "name": entry["name"],
         "entrypoint": entry["entrypoint"],
@@ -106,27 +110,31 @@ def _deployment(
         "job_variables": variables,
         "parameters": parameters,
         "parameter_openapi_schema": schema,
-        "schedules": [_schedule(schedule, nightly) for schedule in entry.get("schedules", [])],
+        "schedules": [_schedule(standard, given) for standard in entry["schedules"]]
+        if given
+        else [],
         "pull_steps": [],
     }
 
 
-def _nightly_config(nightly: NightlyConfig) -> dict[str, Any]:
+def _config(name: str, schedule: ScheduleConfig) -> dict[str, Any]:
     try:
-        given = combine(nightly.config or [])
+        given = combine(schedule.config or [])
         validate(given)
     except InputError as error:
-        raise InputError(f"nightly.config: {error}") from None
+        raise InputError(f"{name}.config: {error}") from None
     return given
 
 
-def _schedule(standard: dict[str, str], nightly: NightlyConfig) -> DeploymentScheduleCreate:
-    cron, zone = nightly.cron or standard["cron"], nightly.timezone or standard["timezone"]
+def _schedule(standard: dict[str, Any], given: ScheduleConfig) -> DeploymentScheduleCreate:
+    slug = standard["slug"]
+    cron, zone = given.cron or standard["cron"], given.timezone or standard["timezone"]
     try:
         schedule = CronSchedule(cron=cron, timezone=zone)
     except ValidationError:
         raise InputError(
-            f"nightly.cron: {cron!r} is not a cron line, such as '0 2 * * *'."
+            f"{slug}.cron: {cron!r} is not a cron line, such as '0 2 * * *'."
         ) from None
-    active: dict[str, Any] = {} if nightly.active is None else {"active": nightly.active}
-    return DeploymentScheduleCreate(schedule=schedule, slug=standard["slug"], **active)
+    at_first = standard.get("active", True) or bool(given.config)
+    active = at_first if given.active is None else given.active
+    return DeploymentScheduleCreate(schedule=schedule, slug=slug, active=active)

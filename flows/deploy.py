@@ -47,7 +47,7 @@ def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
                     Change(
                         "deployment",
                         f"{flow}/{spec['name']}",
-                        _deployment(client, flow, spec, blueprint.unsaid),
+                        _deployment(client, flow, spec, blueprint.unsaid[spec["entrypoint"]]),
                     )
                     for flow, spec in blueprint.deployments
                 ),
@@ -105,13 +105,12 @@ def _deployment(
     found = _deployed(client, f"{flow}/{spec['name']}")
     if found:
         spec = _keeping(unsaid, found, spec)
-    # Whether a schedule is active stays as it is unless it is given, and so is compared apart.
+    # The UI's switch for a schedule leaves the version as it is, and so is compared apart.
     timing = [schedule.schedule for schedule in spec["schedules"]]
     version = digest(to_jsonable_python(spec | {"schedules": timing}))[:12]
     if found and (found.version, found.work_pool_name) == (version, spec["work_pool_name"]):
         active = {(schedule.slug, schedule.active) for schedule in found.schedules}
-        given = (s for s in spec["schedules"] if "active" in s.model_fields_set)
-        if all((schedule.slug, schedule.active) in active for schedule in given):
+        if all((schedule.slug, schedule.active) in active for schedule in spec["schedules"]):
             return "unchanged"
     client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
     return "updated" if found else "created"
@@ -128,11 +127,16 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
     if found.parameters.get("store") != spec["parameters"].get("store"):
         unsaid = unsaid - {"code"}  # which lies in that store
     parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unsaid}
-    deployed = {schedule.slug: schedule.schedule for schedule in found.schedules}
+    if parameters.get("model") and not found.parameters.get("model"):
+        unsaid = unsaid - {"active"}  # it was off only for want of one
+    deployed = {schedule.slug: schedule for schedule in found.schedules}
     schedules = []
     for wanted in spec["schedules"]:
-        if isinstance(old := deployed.get(wanted.slug), CronSchedule):
-            timing = wanted.schedule.model_copy(update=old.model_dump(include=unsaid))
+        old = deployed.get(wanted.slug)
+        if old and "active" in unsaid:
+            wanted = wanted.model_copy(update={"active": old.active})
+        if old and isinstance(old.schedule, CronSchedule):
+            timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unsaid))
             wanted = wanted.model_copy(update={"schedule": timing})
         schedules.append(wanted)
     return spec | {"parameters": parameters, "schedules": schedules}

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 from prefect import flow
 from prefect.runtime import flow_run
 
+from rollyard.core.errors import InputError
 from rollyard.flows import firings, hosted, probes
 from rollyard.flows.artifacts import show_table
 from rollyard.flows.endings import reporting
 from rollyard.flows.pools import STEP_FLOW
+from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.presets import presets
-from rollyard.tasks.config.sources import Source
+from rollyard.tasks.config.sources import Source, combine, validate, validate_as
+from rollyard.tasks.models.config import GateSettings
+from rollyard.tasks.models.registry import Model
 from rollyard.tasks.runs.shipping import Ticket
 
 if TYPE_CHECKING:
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 else:
     Preset = enum.StrEnum("Preset", {name: name for name in ["none", *presets()]})
 NO_PRESET = Preset("none")
+_RETRAIN_SECONDS = 3600
 
 # Text parameters default to "": the UI would show `str | None` as two tabs, with None chosen.
 deployable = flow(name="rollyard", persist_result=True, result_serializer="json")
@@ -75,6 +80,42 @@ def nightly(
 
 @deployable
 @reporting
+def retrain(
+    model: str = "",
+    preset: Preset = NO_PRESET,
+    overrides: dict[str, Any] = {},  # noqa: B006
+    seconds: float | None = None,
+    gate: dict[str, Any] = {},  # noqa: B006
+    store: str = "",
+    code: str = "",
+) -> Any:
+    """Train on from a model's production. If the result is better, promote and export it.
+
+    Args:
+        model: The model's name. If it has no production, training starts from scratch.
+        preset: The config to start from.
+        overrides: Keys that differ from it.
+        seconds: The budget of training time. By default, the config's stop.seconds, else 3600.
+        gate: The gate's keys, such as {"margin": 5, "limits": {"crashes": {"max": 0.01}}}.
+        store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
+        code: The folder that `rollyard deploy` sent, by its checksum.
+    """
+    if not model or not (_source(preset) or overrides):
+        raise InputError(
+            "Give a model, with a preset or overrides. For the schedule: "
+            "rollyard deploy retrain.model=NAME retrain.config=FILE"
+        )
+    from rollyard.flows.retrain import fire  # which jobs, in this same module, need not load
+
+    rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
+    config = combine([_source(preset), overrides])
+    budget = validate(config).stop.seconds or _RETRAIN_SECONDS if seconds is None else seconds
+    opened = Model(hosted.lasting_store(store), model)
+    return fire(opened, [config, {"stop.seconds": budget}], rules, code)
+
+
+@deployable
+@reporting
 def evaluate(
     ref: str,
     episodes: int | None = None,
@@ -88,7 +129,7 @@ def evaluate(
     """Score an existing snapshot.
 
     Args:
-        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, or a path or URI.
+        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, model:NAME@production, or a URI.
         episodes: By default, the run's rollout.episodes.
         seed: Draws the episodes. By default, the run's.
         overrides: Changes to the environment, each as env.KEY=VALUE.
@@ -126,7 +167,7 @@ def rollout(
     """Play an existing snapshot, saving every step and some videos in the store's `_rollouts`.
 
     Args:
-        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, or a path or URI.
+        ref: RUN (its best snapshot), RUN@latest, RUN@STEP, model:NAME@production, or a URI.
         episodes: By default, the run's rollout.episodes.
         steps: Stop after this many frames.
         videos: How many episodes to film.

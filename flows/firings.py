@@ -45,6 +45,9 @@ def _starting_before_us() -> str | None:
     )
     with get_client(sync_client=True) as client:
         running = client.read_flow_runs(flow_run_filter=only)
+    running = [
+        run for run in running if run.parameters.get("model") == ours.parameters.get("model")
+    ]
     since = {run.id: run.state.timestamp for run in running if run.state}
     our_start = since.get(ours.id, now())
     earlier = (run for run in running if our_start - _STARTING < since[run.id] < our_start)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,18 @@ from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import conduct, walk
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.model import MOST_EPISODES
+from rollyard.tasks.config.model import MOST_EPISODES, RunConfig
 from rollyard.tasks.config.sources import Source
 from rollyard.tasks.job import open_job
+from rollyard.tasks.models.config import names_a_model
+from rollyard.tasks.models.registry import find_version
 from rollyard.tasks.playback import Playback, open_playback
 from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.record import sha256
 from rollyard.tasks.runs import admission, bundles, shipping
 from rollyard.tasks.runs.names import Names, check_name
 from rollyard.tasks.runs.requests import requested_config
+from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.tenure import ended_by, take_order
 
@@ -58,8 +61,18 @@ def job(ticket: shipping.Ticket) -> None:
         walk(job)
 
 
-def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
-    """Be a run's parent. Returns its summary, or the state that has it started again."""
+def run(
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    code: str,
+    check: Callable[[RunConfig], None] = lambda _: None,
+    finish: Callable[[Run], Any] = lambda done: summarize(done).model_dump(mode="json"),
+) -> Any:
+    """Be a run's parent. Returns what `finish` does, or the state that has it started again.
+
+    `check` comes before the run and `finish` after it, both among the user's code.
+    """
     context = FlowRunContext.get()
     assert context and context.flow_run
     owner = context.flow_run.idempotency_key or str(context.flow_run.id)
@@ -74,17 +87,20 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
         own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
         bundle = own or _deployed_bundle(store, code)
         with bundles.working_in(bundle):
-            plan = admission.plan(requested_config(sources, name, store), store, name, False, False)
+            check(config := requested_config(sources, name, store))
+            plan = admission.plan(config, store, name, False, False)
             with get_client(sync_client=True) as client:
                 client.set_flow_run_name(context.flow_run.id, plan.run.name)
-            return _carry_out(plan, bundle, owner)
+            return _carry_out(plan, bundle, owner, finish)
     except Exception as error:
         if existing and is_ours:  # or a detached run would stay queued
             existing.update(functools.partial(_unqueued, owner, error))
         raise
 
 
-def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> Any:
+def _carry_out(
+    plan: admission.Plan, bundle: bytes | None, owner: str, finish: Callable[[Run], Any]
+) -> Any:
     for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
         if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
             raise Revoked
@@ -103,7 +119,7 @@ def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> Any:
             if isinstance(error, Cancelled):
                 raise
             return states.AwaitingRetry(message=f"{error} It resumes where it has saved.")
-    return summarize(plan.reopened()).model_dump(mode="json")
+    return finish(plan.reopened())
 
 
 def _unqueued(owner: str, error: Exception, state: Entry) -> Entry:
@@ -120,7 +136,12 @@ def playback(
     trust: bool,
     imports: Sequence[str],
 ) -> Iterator[Playback]:
-    own = None if "/" in ref else shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
+    own = None
+    if names_a_model(ref):
+        model, version = find_version(ref, store)
+        ref, own = model.ref(version), model.bundle(version)
+    elif "/" not in ref:
+        own = shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
     with (
         bundles.working_in(own or _deployed_bundle(store, code)),
         open_playback(ref, store, overrides, seed, trust, imports) as opened,

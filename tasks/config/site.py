@@ -1,14 +1,15 @@
-"""What `rollyard deploy` and `rollyard up` are told: pools, and the nightly schedule."""
+"""What `rollyard deploy` and `rollyard up` are told: pools, and the schedules."""
 
 import re
 import zoneinfo
 from typing import Any, Self
 
-from pydantic import JsonValue, field_validator, model_validator
+from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import Section
-from rollyard.core.errors import suggest
+from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.placement import POOL_NAME, as_text
+from rollyard.tasks.models.config import GateConfig, check_model_name
 
 _CREDENTIAL = re.compile(
     r"SECRET|PASSW|TOKEN(?![A-Z])|(_|API)KEY(_ID)?$|AUTH_STRING", re.IGNORECASE
@@ -60,15 +61,12 @@ class PoolConfig(Section):
         return self
 
 
-class NightlyConfig(Section):
+class ScheduleConfig(Section):
     config: tuple[str | dict[str, JsonValue], ...] | None = None
-    """What it trains, as for `rollyard run`: presets, files and overrides. At first, cartpole."""
     cron: str | None = None
-    """When it fires. At first, `0 2 * * *`."""
     timezone: str | None = None
     """An IANA name, such as `Europe/Oslo`. At first, UTC."""
     active: bool | None = None
-    """Whether it fires. At first it does."""
 
     @field_validator("config", mode="before")
     @classmethod
@@ -84,9 +82,47 @@ class NightlyConfig(Section):
         return zones[given.lower()]
 
 
+class NightlyConfig(ScheduleConfig):
+    config: tuple[str | dict[str, JsonValue], ...] | None = None
+    """What it trains, as for `rollyard run`: presets, files and overrides. At first, cartpole."""
+    cron: str | None = None
+    """When it fires. At first, `0 2 * * *`."""
+    active: bool | None = None
+    """Whether it fires. At first it does."""
+
+
+class RetrainConfig(ScheduleConfig):
+    config: tuple[str | dict[str, JsonValue], ...] | None = None
+    """What it trains, as for `rollyard run`. It is given together with `model`."""
+    cron: str | None = None
+    """When it fires. At first, `0 3 * * *`."""
+    active: bool | None = None
+    """Whether it fires. At first it does not, until it is given a `model`."""
+    model: str | None = None
+    """The model whose production it starts from, and may replace."""
+    seconds: PositiveFloat | None = None
+    """A firing's budget of training time. At first, the config's `stop.seconds`, else an hour."""
+    gate: GateConfig | None = None
+    """The gate's keys. If any is given, those that are deployed are replaced whole."""
+
+    @model_validator(mode="after")
+    def _names_a_model_and_its_recipe(self) -> Self:
+        if self.model is None and self.config:
+            raise self.refusal("model", "is required beside retrain.config.")
+        if self.model is not None:
+            try:
+                check_model_name(self.model)
+            except InputError as error:
+                raise self.refusal("model", str(error)) from None
+            if not self.config:
+                raise self.refusal("config", "is required beside retrain.model.")
+        return self
+
+
 class SiteConfig(Section):
     pools: dict[str, PoolConfig] = {}
     nightly: NightlyConfig = NightlyConfig()
+    retrain: RetrainConfig = RetrainConfig()
     code: bool = True
     """Send the working directory to the store, for runs that start from the UI or a schedule."""
 

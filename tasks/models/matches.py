@@ -59,7 +59,7 @@ class Venue:
         return cls.of(playable(model.snapshot(model.versions[0])), f"the model {model.name}")
 
     def hosting(self, guest: RunConfig, spaces: Spaces) -> "Venue":
-        """With the guest's further metrics, and its newer knowledge of how to start the simulator."""
+        """With the guest's further metrics, and its newer word on how to start the simulator."""
         spaces.require_same(self.spaces, self.owner)
         ours, theirs = self.config.env, guest.evaluation_env
         keys = differing(ours.learning_keys(), theirs.learning_keys())

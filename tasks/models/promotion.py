@@ -58,7 +58,9 @@ def promote(
                 snapshot=model.link(candidate.copy_into(model.folder)),
                 comparison=link,
             )
-            event = event.but(versions=[*event.versions, version], line=[*event.line, version.number])
+            event = event.but(
+                versions=[*event.versions, version], line=[*event.line, version.number]
+            )
         if model.append(event):
             return Ruling(decision, comparison, version)
     raise StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")
@@ -137,7 +139,10 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
     and an ask that is killed, or runs beside another, draws no others.
     """
     production = model.production
-    pair = [candidate.weights_sha256[:16], production.weights_sha256[:16] if production else "first"]
+    pair = [
+        candidate.weights_sha256[:16],
+        production.weights_sha256[:16] if production else "first",
+    ]
     folder = model.folder / "verdicts" / "-".join(pair)
     if production:
         gate = gate.model_copy(update={"floor": None, "incumbent": None})

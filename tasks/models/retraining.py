@@ -1,0 +1,55 @@
+"""The stages of a scheduled retraining, around its run."""
+
+import logging
+
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.exports.onnx import export_onnx, require_onnx
+from rollyard.tasks.models.candidates import find_candidate
+from rollyard.tasks.models.config import GateConfig
+from rollyard.tasks.models.controllers import find_controller
+from rollyard.tasks.models.matches import Venue, require_metrics
+from rollyard.tasks.models.promotion import Ruling, promote
+from rollyard.tasks.models.records import ONNX, Exported, Version
+from rollyard.tasks.models.registry import Model
+from rollyard.tasks.playback import open_playback
+from rollyard.tasks.records.log import new_id
+from rollyard.tasks.records.record import commit, find, write_files
+from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.trial import fitting_spaces
+
+logger = logging.getLogger(__name__)
+
+
+def warm_start(model: Model, name: str) -> dict[str, str | None]:
+    """A run that has begun keeps its start, wherever production has moved since."""
+    if existing := Names(model.store).newest(name):
+        return {"init_from": existing.config.init_from}
+    return {"init_from": model.ref(model.production)} if model.production else {}
+
+
+def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
+    """Refuse before training what the gate or the export would refuse after it."""
+    require_onnx()
+    if model.production:
+        config = Venue.of_model(model).hosting(config, fitting_spaces(config)).config
+    elif gate.incumbent:
+        find_controller(gate.incumbent)
+    require_metrics(gate, config)
+
+
+def judge(run: Run, model: Model, gate: GateConfig) -> Ruling:
+    model.refresh()
+    ruling = promote(find_candidate(run.name, model.store, False), model, gate, unattended=True)
+    logger.info("The verdict is %s. %s", ruling.decision.verdict, ruling.decision.reason)
+    return ruling
+
+
+def export(model: Model, version: Version) -> str:
+    """The URI of the version as ONNX."""
+    folder = model.export_folder(version)
+    if not (stored := find(folder, Exported)):
+        with open_playback(model.ref(version), model.store, [], None, False) as playback:
+            contents = {ONNX: export_onnx(playback).model}
+        stored = commit(folder, Exported(files=write_files(folder, contents, new_id())))
+    return (folder / stored.manifest.files[ONNX].path).uri
