@@ -93,11 +93,32 @@ def test_bad_placement_names_its_key(override, message):
         ("nightly.cron=often", "nightly.cron: 'often' is not a cron line"),
         ("nightly.timezone=Europe/Olso", "Did you mean Europe/Oslo?"),
         ("nightly.config=[cartpole, stepz=1]", "nightly.config: stepz: unknown key"),
+        ("retrain.model=pole", "retrain.config: is required beside retrain.model"),
+        ("retrain.config=cartpole", "retrain.model: is required beside retrain.config"),
+        ("retrain={model: a/b, config: cartpole}", "retrain.model: 'a/b' cannot be a model's"),
+        ("retrain={model: a, config: [cartpole, stepz=1]}", "retrain.config: stepz: unknown"),
+        ("retrain.gate.margn=1", "retrain.gate.margn: unknown key. Did you mean margin?"),
+        ("retrain.seconds=0", "retrain.seconds: must be greater than 0"),
+        ("retrain.cron=often", "retrain.cron: 'often' is not a cron line"),
     ],
 )
 def test_a_bad_site_is_refused_before_a_server_is_asked(setting, message):
     with pytest.raises(InputError, match=re.escape(message)):
         planned(setting)
+
+
+@pytest.mark.parametrize(
+    ("settings", "active"),
+    [
+        ([], False),
+        (["retrain.cron=0 1 * * *", "nightly.config=pendulum"], False),
+        (["retrain={model: pole, config: cartpole}"], True),
+        (["retrain={model: pole, config: cartpole, active: false}"], False),
+    ],
+)
+def test_retrain_is_off_until_it_has_a_model(settings, active):
+    [spec] = [spec for _, spec in planned(*settings).deployments if spec["name"] == "retrain"]
+    assert spec["schedules"][0].active is active
 
 
 def test_every_pool_gets_a_step_deployment():

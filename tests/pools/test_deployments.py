@@ -122,11 +122,12 @@ def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
         site.prefect("deploy", "--all", cwd=ROOT)
         deployed = {d["name"]: d for d in site.post("deployments/filter")}
         assert deployed.keys() == {
-            *("pipeline", "nightly", "evaluate", "rollout", "process", "kubernetes")
+            *("pipeline", "nightly", "retrain", "evaluate", "rollout", "process", "kubernetes")
         }
         assert all(not d["pull_steps"] and not d["path"] for d in deployed.values())
         [nightly] = deployed["nightly"]["schedules"]
         assert nightly["active"] and nightly["schedule"]["timezone"] == "UTC"
+        assert not deployed["retrain"]["schedules"][0]["active"]
 
         for pool in ("rollyard", "process"):
             site.start_worker(pool)
