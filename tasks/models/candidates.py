@@ -6,6 +6,7 @@ from typing import Any
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.borrowing import rllibs_folder
+from rollyard.tasks.models.config import names_a_callable
 from rollyard.tasks.models.records import Card
 from rollyard.tasks.playback import Playable, find_playable
 from rollyard.tasks.records.manifests import WEIGHTS, Birth, Prefill, Rollout, Snapshot
@@ -46,6 +47,11 @@ class Candidate:
 
 
 def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
+    if names_a_callable(ref):
+        raise InputError(
+            f"{ref} is code, which the registry does not take. To have a first version beat it, "
+            f"promote a snapshot with gate.incumbent={ref}."
+        )
     if rllibs_folder(ref):
         raise InputError(
             f"RLlib wrote {ref} as pickles, which the registry does not take. It can be compared. "

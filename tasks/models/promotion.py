@@ -144,7 +144,8 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
         production.weights_sha256[:16] if production else "first",
     ]
     folder = model.folder / "verdicts" / "-".join(pair)
-    if production:
+    if production and (gate.floor is not None or gate.incumbent):
+        logger.info("gate.floor and gate.incumbent are for a first version, and do not apply.")
         gate = gate.model_copy(update={"floor": None, "incumbent": None})
     if not (comparison := find(folder, Comparison)):
         own = candidate.playable

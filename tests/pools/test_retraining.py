@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import numpy as np
@@ -14,10 +15,12 @@ from rollyard.tasks.models import facts
 from rollyard.tasks.models.registry import Model
 from rollyard.tasks.runs.names import Names
 from tests.support.contests import HERE, ask
-from tests.support.pipelines import combine, stored_run
+from tests.support.pipelines import ROOT, combine, stored_run
 from tests.support.sites import until
 
 slow = pytest.mark.slow
+FIRST, SECOND = "2026-01-01T03:00:00Z", "2026-01-02T03:00:00Z"
+GUIDE = ROOT / "docs/deployments.md"
 
 
 def recipe(mark, *overrides):
@@ -39,16 +42,16 @@ def deployment(site):
     return site.http.get("deployments/name/rollyard/retrain").raise_for_status().json()
 
 
-def fire(site, day, **parameters):
+def fire(site, time, **parameters):
     """The scheduled time is the seed."""
-    state = {"type": "SCHEDULED", "state_details": {"scheduled_time": f"2026-01-0{day}T03:00:00Z"}}
+    state = {"type": "SCHEDULED", "state_details": {"scheduled_time": time}}
     path = f"deployments/{deployment(site)['id']}/create_flow_run"
     return site.post(path, {"parameters": parameters, "state": state})
 
 
-def events(site, model, count):
+def events(site, resource, count):
     def arrived():
-        only = {"resource": {"id": [f"rollyard.model.{model}"]}, "order": "ASC"}
+        only = {"resource": {"id": [resource]}, "order": "ASC"}
         found = site.post("events/filter", {"filter": only})["events"]
         return len(found) >= count and found
 
@@ -66,8 +69,11 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
         open_store(site.store).write(file.key, source.read(file.key))
     ask(site.store, "first", model="archer")
     first = shot(site, "archer")
+    trigger = json.loads(re.search(r"```json(.*?)```", GUIDE.read_text("utf-8"), re.DOTALL)[1])
+    notify = {"name": "notify", "trigger": trigger, "actions": [{"type": "do-nothing"}]}
+    automation = site.post("automations/", notify)["id"]
 
-    better = site.result_of(site.ending_of(fire(site, 1, model="archer", overrides=recipe(1))))
+    better = site.result_of(site.ending_of(fire(site, FIRST, model="archer", overrides=recipe(1))))
     assert (better["verdict"], better["version"], better["production"]) == ("promote", 2, 2)
     model = Model(open_store(site.store), "archer")
     card = facts.card(model, model.production)
@@ -77,13 +83,16 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
     [[action]] = session.run(["action"], {"observation": np.zeros((1, 1), np.float32)})
     assert action == pytest.approx(shot(site, "archer"), abs=1e-5) and action > first + 0.5
 
-    worse = site.result_of(site.ending_of(fire(site, 2, model="archer", overrides=recipe(-1))))
+    worse = site.result_of(site.ending_of(fire(site, SECOND, model="archer", overrides=recipe(-1))))
     assert (worse["verdict"], worse["production"], worse["onnx"]) == ("reject", 2, None)
-    promoted, rejected = events(site, "archer", 2)
+    promoted, rejected = events(site, "rollyard.model.archer", 2)
     assert promoted["event"] == "rollyard.model.promoted"
     assert promoted["payload"]["onnx"] == better["onnx"]
     assert rejected["event"] == "rollyard.model.rejected"
     assert rejected["payload"]["run"] == "retrain-archer-20260102-030000"
+    fired = events(site, f"prefect.automation.{automation}", 2)
+    assert "prefect.automation.triggered" in [event["event"] for event in fired]
+    site.http.delete(f"automations/{automation}").raise_for_status()
 
     assert site.command("rollback", "archer", "--json")[0]["production"] == 1
     assert shot(site, "archer") == first
@@ -91,15 +100,6 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
 
 @slow
 def test_a_scheduled_firing_starts_from_scratch_and_its_retries_train_and_gate_once(site, tmp_path):
-    def retry():
-        site.post(
-            f"flow_runs/{firing['id']}/set_state",
-            {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}},
-        )
-        # Prefect's worker may report a crash once more, after the retry has begun.
-        until(lambda: site.flow_runs(name)[0]["state_type"] == "COMPLETED", "the retry")
-        return site.result_of(site.ending_of(firing))
-
     assert not deployment(site)["schedules"][0]["active"]
     (tmp_path / "hold").touch()
     (site.project / "by_eye.py").write_text("def aim(observation):\n    return -1.5\n")
@@ -120,13 +120,18 @@ def test_a_scheduled_firing_starts_from_scratch_and_its_retries_train_and_gate_o
     assert site.ending_of(firing)["type"] == "CRASHED"
 
     (tmp_path / "hold").unlink()
-    result = retry()
+    retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # as the UI's button sends
+    site.post(f"flow_runs/{firing['id']}/set_state", {"state": retry})
+    # Prefect's worker may report the crash once more, after the retry has begun.
+    until(lambda: site.flow_runs(name)[0]["state_type"] == "COMPLETED", "the retry")
+    result = site.result_of(site.ending_of(firing))
     assert (result["version"], result["incumbent"]["name"]) == (1, "by_eye:aim")
-    assert retry() == result | {"repeated": True}
+    again = fire(site, firing["expected_start_time"])  # a completed one cannot be retried
+    assert site.result_of(site.ending_of(again)) == result | {"repeated": True}
     assert stored_run(site.store, name).state == state
     seeds = list(map(int, (tmp_path / "diary").read_text().split()))
     assert seeds == [seeds[0], *result["seeds"], *result["seeds"]]
-    assert len(events(site, "novice", 1)) == 1
+    assert len(events(site, "rollyard.model.novice", 1)) == 1
 
     site.deploy(f"retrain={json.dumps(settings)}")
     assert not deployment(site)["schedules"][0]["active"]
@@ -142,7 +147,7 @@ def test_changed_spaces_and_a_missing_model_are_refused_and_a_version_keeps_its_
     scoring = site.submit("rollyard/evaluate", ref="model:corridor@production", code="")
     assert site.result_of(site.ending_of(scoring))["mean_return"] == toy["mean_return"]
 
-    refused = site.ending_of(fire(site, 1, model="corridor", overrides=recipe(1)))
+    refused = site.ending_of(fire(site, FIRST, model="corridor", overrides=recipe(1)))
     assert "the model corridor: its observation is Box(-1.0, 1.0" in refused["message"]
     assert not Names(open_store(site.store)).starting_with("retrain-corridor")
-    assert "Give a model" in site.ending_of(fire(site, 1, model=""))["message"]
+    assert "Give a model" in site.ending_of(fire(site, FIRST, model=""))["message"]

@@ -358,6 +358,7 @@ def test_bad_input_is_refused_by_its_cause_and_records_nothing(store, shelf, unb
         (lambda: ask(store, good, "limits.absent.max=1"), "no episode's info held it"),
         (lambda: ask(store, good, model="../up"), "cannot be a model's name"),
         (lambda: ask(store, unbroken.snapshot), "add --trust"),
+        (lambda: ask(store, "a:b"), "promote a snapshot with gate.incumbent=a:b"),
         (lambda: ask(store, "model:walkr"), "Did you mean walker?"),
         (lambda: ask(store, "model:walker@0"), "Choose from: production, latest, 1."),
         (lambda: compared(store, good, "nowhere:pid"), "No module named 'nowhere'"),
