@@ -12,7 +12,8 @@ from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.model import AdaptationConfig, RunConfig
 from rollyard.tasks.config.placement import Placeable, Resources
-from rollyard.tasks.config.site import NightlyConfig, PoolConfig, SiteConfig
+from rollyard.tasks.config.site import NightlyConfig, PoolConfig, RetrainConfig, SiteConfig
+from rollyard.tasks.models.config import GateConfig
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Configuration
@@ -25,6 +26,7 @@ belongs to the run's identity; any other may change between attempts.
 - Mappings merge key by key, and a list is replaced whole. An empty value, `null` or `None` means
   the default. An empty section changes nothing.
 - `1e-4`, `1e6` and `100_000` are numbers everywhere. `010` is ten, and dates stay text.
+- [`sweep`](sweeps.md#the-sweep-section) makes a group of runs from the rest.
 - A top-level key may be dotted, as in `agent.gamma: 0.9`. A repeated or unknown key is an error.
 - A file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB and 32 levels of nesting,
   also once its aliases are written out.
@@ -78,6 +80,8 @@ def page() -> str:
         ("Site", SiteConfig),
         ("pools.NAME", PoolConfig),
         ("nightly", NightlyConfig),
+        ("retrain", RetrainConfig),
+        ("retrain.gate, and `gate` for `compare` and `promote`", GateConfig),
     ]:
         lines += table(title, section, learning=False)
     return "\n".join(lines) + "\n"

@@ -93,7 +93,7 @@ class Simulator:
         """Tries it, which also loads the graphics libraries."""
         if self._env.render_mode != "rgb_array":
             return False
-        self.reset(seed=3)  # no purpose has this seed
+        self.reset(seed=3)  # not one of training's
         return self.render()[0] is not None
 
     def render(self) -> tuple[Array | None, float]:

@@ -85,7 +85,7 @@ def run(
         if existing and is_ours and existing.state.status == "queued":
             shipping.require_release(existing.state.release)
         own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
-        bundle = own or _deployed_bundle(store, code)
+        bundle = own or deployed_bundle(store, code)
         with bundles.working_in(bundle):
             check(config := requested_config(sources, name, store))
             plan = admission.plan(config, store, name, False, False)
@@ -143,7 +143,7 @@ def playback(
     elif "/" not in ref:
         own = shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
     with (
-        bundles.working_in(own or _deployed_bundle(store, code)),
+        bundles.working_in(own or deployed_bundle(store, code)),
         open_playback(ref, store, overrides, seed, trust, imports) as opened,
     ):
         yield opened
@@ -172,7 +172,7 @@ def require_ranges(**given: int | None) -> None:
         raise InputError(f"episodes: must be at most {MOST_EPISODES:,}.")
 
 
-def _deployed_bundle(store: Store, code: str) -> bytes | None:
+def deployed_bundle(store: Store, code: str) -> bytes | None:
     if not code:
         return None
     bundle = (store / DEPLOYED_CODE).read(f"{code}.zip")

@@ -55,7 +55,7 @@ def _has_held(group: Group, owner: str) -> bool:
 
 def _bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
     if code or not existing:
-        return hosted._deployed_bundle(store, code)
+        return hosted.deployed_bundle(store, code)
     return next(filter(None, map(shipping.bundle_of, existing.runs())), None)
 
 

@@ -94,7 +94,8 @@ def load_policy(
     """Load a snapshot's policy. Nothing that the snapshot names is imported or run.
 
     Args:
-        ref: `RUN` (its best snapshot), `RUN@latest`, `RUN@STEP`, or a snapshot's path or URI.
+        ref: `RUN` (its best snapshot), `RUN@latest`, `RUN@STEP`, `model:NAME@production`, or a
+            snapshot's path or URI.
         store: Where to look for `RUN`.
         deterministic: Take the most likely action. By default, as the run was evaluated.
         seed: For sampled actions.

@@ -19,7 +19,6 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.sources import combine, is_override, validate
 from rollyard.tasks.judging import judge
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score
@@ -55,7 +54,7 @@ class Playback:
         if rules.task is not None or rules.subpolicy is not None:
             raise InputError("An evaluation covers every task and sub-policy. To choose, roll out.")
         count = episodes or rules.episodes
-        weights = trees.unpack_arrays(self.snapshot.read(WEIGHTS))
+        weights = self.snapshot.arrays(WEIGHTS)
         return judge(self.seat, weights, self.seed, Purpose.ROLLOUT, count).score
 
     def rollout_name(self) -> str:

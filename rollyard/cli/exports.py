@@ -9,7 +9,8 @@ from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.cli.views import View
+    from rollyard.cli import layout
+from rollyard.cli.layout import View
     from rollyard.tasks.exports.datasets import Dataset
     from rollyard.tasks.exports.guide import Port
     from rollyard.tasks.exports.onnx import Export
@@ -82,7 +83,7 @@ def export(
 
 
 def _model(exported: "Export", uri: str, snapshot: str) -> "View":
-    from rollyard.cli.views import _facts
+    from rollyard.cli import layout
 
     guide = exported.guide
     inputs: list[Port] = [*guide.observations, *guide.state, *filter(None, [guide.task])]
@@ -96,7 +97,7 @@ def _model(exported: "Export", uri: str, snapshot: str) -> "View":
         ("checked", f"acts as the snapshot does on {exported.steps:,} steps, in onnxruntime"),
     ]
     data: dict[str, Any] = {"snapshot": snapshot, "onnx": uri, "checked_steps": exported.steps}
-    return data | {"metadata": guide.model_dump(mode="json")}, _facts(facts)
+    return data | {"metadata": guide.model_dump(mode="json")}, layout.facts(facts)
 
 
 def _described(port: "Port") -> str:
@@ -104,11 +105,11 @@ def _described(port: "Port") -> str:
 
 
 def _dataset(dataset: "Dataset", rollout: str) -> "View":
-    from rollyard.cli.views import _facts
+    from rollyard.cli import layout
 
     data = {"rollout": rollout, "dataset": dataset.id, "path": str(dataset.path)}
     counts = {"episodes": dataset.episodes, "steps": dataset.steps}
-    return data | counts, _facts([*data.items(), *((k, f"{n:,}") for k, n in counts.items())])
+    return data | counts, layout.facts([*data.items(), *((k, f"{n:,}") for k, n in counts.items())])
 
 
 COMMANDS = (export,)

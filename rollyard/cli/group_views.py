@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from rich.text import Text
 
-from rollyard.cli.views import View, _facts, _table
+from rollyard.cli import layout
+from rollyard.cli.layout import View
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
@@ -41,9 +42,9 @@ def summary(group: GroupSummary, with_causes: bool = True) -> View:
         for recipe in group.recipes
     ]
     parts = [
-        _facts(facts),
-        _table(["run", "member", "status", "steps", "return"], rows),
-        _table(["recipe", "seeds", "mean return"], means),
+        layout.facts(facts),
+        layout.table(["run", "member", "status", "steps", "return"], rows),
+        layout.table(["recipe", "seeds", "mean return"], means),
     ]
     failed = causes([run for run in group.runs if run.status == "failed"], group.missing)
     if with_causes and (cause := "\n".join(failed) or group.error):
@@ -81,7 +82,7 @@ def listed(runs: View, groups: Sequence[GroupSummary]) -> View:
         for group in groups
     ]
     if rows:
-        text += Text("\n\n") + _table(["group", "status", "completed", "updated"], rows)
+        text += Text("\n\n") + layout.table(["group", "status", "completed", "updated"], rows)
     brief = [
         group.model_dump(mode="json") | {"runs": [run.run for run in group.runs]}
         for group in groups
@@ -105,7 +106,7 @@ def checked(plan: GroupPlan) -> View:
     action = "report" if not plan.pending else "start" if plan.is_new else "resume"
     findings = {"group": plan.group.name, "uri": plan.group.folder.uri, "would": action}
     lines = "".join(f"{key}: {value}\n" for key, value in findings.items())
-    lines += _table(["run", "member", "would"], rows).plain + "\n"
+    lines += layout.table(["run", "member", "would"], rows).plain + "\n"
     config = plan.config
     text = textwrap.indent(lines, "# ") + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True

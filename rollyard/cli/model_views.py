@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from rich.text import Text
 
-from rollyard.cli.views import View, _facts, _mean, _table
+from rollyard.cli import layout
+from rollyard.cli.layout import View
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.models import facts
 from rollyard.tasks.models.promotion import Ruling
@@ -34,7 +35,7 @@ def rolled_back(model: Model, withdrawn: Sequence[Version]) -> View:
     assert model.production
     data = facts.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
     names = ", ".join(map(model.ref, withdrawn)) or None
-    return data, _facts([("production", model.ref(model.production)), ("withdrawn", names)])
+    return data, layout.facts([("production", model.ref(model.production)), ("withdrawn", names)])
 
 
 def listed(models: Sequence[Model], store: str) -> View:
@@ -43,7 +44,7 @@ def listed(models: Sequence[Model], store: str) -> View:
         [model.name, str(row["production"] or ""), str(len(model.versions)), _time(row["updated"])]
         for model, row in zip(models, data, strict=True)
     ]
-    table = _table(["model", "production", "versions", "updated"], rows)
+    table = layout.table(["model", "production", "versions", "updated"], rows)
     return {"models": data}, table if rows else Text(f"There are no models in {store}.")
 
 
@@ -58,8 +59,12 @@ def story(model: Model) -> View:
         for e in history
     ]
     tables = [
-        *([_table(["version", "from", "return", "aliases"], version_rows)] if versions else []),
-        _table(["time", "action", "policy", "production", "reason"], event_rows),
+        *(
+            [layout.table(["version", "from", "return", "aliases"], version_rows)]
+            if versions
+            else []
+        ),
+        layout.table(["time", "action", "policy", "production", "reason"], event_rows),
     ]
     data = facts.of_model(model) | {"versions": versions, "history": history}
     return data, Text("\n\n").join(tables)
@@ -84,12 +89,14 @@ def card(model: Model, version: Version) -> View:
     ]
     config = validate(data["config"]).learning_keys(defaults=False)
     keys = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).rstrip()
-    return data, Text("\n\n").join([_facts(lines), _scores("score", data["scores"]), Text(keys)])
+    return data, Text("\n\n").join(
+        [layout.facts(lines), _scores("score", data["scores"]), Text(keys)]
+    )
 
 
 def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
     lines = [("verdict", data["verdict"]), ("reason", data["reason"]), ("gain", _gain(data))]
-    text = _facts([*lines, *more, ("record", data["record"])])
+    text = layout.facts([*lines, *more, ("record", data["record"])])
     roles = [role for role in ("candidate", "incumbent") if data[role]]
     sides = {f"{role} {data[role]['name']}": data[role] for role in roles}
     return Text("\n\n").join([_scores("policy", sides), text]) if sides else text
@@ -100,17 +107,17 @@ def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
         [
             name,
             str(score["episodes"]),
-            _mean(score["mean_return"], score["interval"]),
+            layout.mean(score["mean_return"], score["interval"]),
             ", ".join(f"{k} {mean:.5g}" for k, mean in score["metrics"].items() if k != "return"),
         ]
         for name, score in scores.items()
     ]
-    return _table([title, "episodes", "return", "means"], rows)
+    return layout.table([title, "episodes", "return", "means"], rows)
 
 
 def _gain(comparison: dict[str, Any]) -> str | None:
     difference = comparison["difference"]
-    return None if difference is None else _mean(difference, comparison["interval"])
+    return None if difference is None else layout.mean(difference, comparison["interval"])
 
 
 def _standing(version: dict[str, Any]) -> str:

@@ -15,7 +15,12 @@ Overrides = Annotated[
     typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a group's.")]
-Ref = Annotated[str, typer.Argument(help="RUN (its best), RUN@latest, RUN@STEP, a path or a URI.")]
+Ref = Annotated[
+    str,
+    typer.Argument(
+        help="RUN (its best), RUN@latest, RUN@STEP, model:NAME@production, a path or a URI."
+    ),
+]
 Name = Annotated[
     str | None, typer.Option(help="The run's or group's name. By default, made from the config.")
 ]

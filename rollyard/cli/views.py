@@ -3,13 +3,15 @@
 import dataclasses
 import shlex
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from rich import filesize
 from rich.text import Text
 
+from rollyard.cli import layout
+from rollyard.cli.layout import View
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.config.presets import preset_description
 from rollyard.tasks.config.presets import presets as preset_files
@@ -28,14 +30,14 @@ if TYPE_CHECKING:
     from rollyard.flows.deploy import Change
     from rollyard.flows.up import Yard
 
-View: TypeAlias = tuple[dict[str, Any], Text]
-
 
 def summary(run: RunSummary) -> View:
     exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
     rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
     baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
-    score = None if run.mean_return is None else _mean(run.mean_return, run.interval) + baseline
+    score = (
+        None if run.mean_return is None else layout.mean(run.mean_return, run.interval) + baseline
+    )
     facts = [
         ("run", run.run),
         ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
@@ -48,7 +50,7 @@ def summary(run: RunSummary) -> View:
         *((name, f"{mean:.5g}") for name, mean in run.metrics.items() if name != "return"),
         *(("video", video) for video in run.videos),
     ]
-    return run.model_dump(mode="json"), _facts(facts)
+    return run.model_dump(mode="json"), layout.facts(facts)
 
 
 def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str, Any], str]:
@@ -69,7 +71,7 @@ def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str,
 def details(run: Run) -> View:
     data, text = summary(summarize(run))
     if jobs := [_job_row(order) for order in run.state.jobs if run.state.is_live]:
-        text += Text("\n\n") + _table(["job", "pool", "where"], jobs)
+        text += Text("\n\n") + layout.table(["job", "pool", "where"], jobs)
     kept, evaluations, rows = run.ranking(), [], []
     marks = dict.fromkeys(kept, "kept") | dict.fromkeys(kept[:1], "best")
     for name, evaluation in run.evaluations().items():
@@ -79,10 +81,12 @@ def details(run: Run) -> View:
         tasks = score.model_dump(mode="json", include={"tasks"} if score.tasks else set())
         evaluations.append({"step": evaluation.step, **scores, **tasks, "snapshot": uri})
         others = ", ".join(f"{key} {mean:.5g}" for key, mean in means.items() if key != "return")
-        mean_return = _mean(means["return"], score.interval)
+        mean_return = layout.mean(means["return"], score.interval)
         rows.append([str(evaluation.step), mean_return, others, marks.get(name, "")])
     if rows:
-        text += Text("\n\n") + _table(["step", "evaluation return", "means", "snapshot"], rows)
+        text += Text("\n\n") + layout.table(
+            ["step", "evaluation return", "means", "snapshot"], rows
+        )
     if kept:
         text += _tasks(run.evaluations()[kept[0]].score)
     return {
@@ -104,7 +108,7 @@ def runs(summaries: Sequence[RunSummary], store: str) -> View:
         ]
         for run in summaries
     ]
-    table = _table(["run", "status", "steps", "return", "updated"], rows)
+    table = layout.table(["run", "status", "steps", "return", "updated"], rows)
     data = {"runs": [run.model_dump(mode="json") for run in summaries]}
     return data, table if rows else Text(f"There are no runs in {store}.")
 
@@ -112,7 +116,7 @@ def runs(summaries: Sequence[RunSummary], store: str) -> View:
 def presets() -> View:
     described = {name: preset_description(path) for name, path in preset_files().items()}
     data = [{"name": name, "description": text} for name, text in described.items()]
-    return {"presets": data}, _facts(described.items())
+    return {"presets": data}, layout.facts(described.items())
 
 
 def checked(plan: Plan, trial: Trial) -> View:
@@ -141,13 +145,13 @@ def played(
     data = {"snapshot": snapshot.folder.uri, **score.model_dump(mode="json")}
     facts = [("snapshot", snapshot.folder.uri), ("episodes", str(len(score.returns)))]
     for name, mean in score.means().items():
-        facts.append((name, _mean(mean, score.interval if name == "return" else None)))
+        facts.append((name, layout.mean(mean, score.interval if name == "return" else None)))
     if rollout:
         videos = [(rollout.folder / path).uri for path in rollout.manifest.videos]
         data |= {"rollout": rollout.folder.uri, "steps": rollout.manifest.frames, "videos": videos}
         facts += [("steps", f"{rollout.manifest.frames:,}"), ("saved in", rollout.folder.uri)]
         facts += [("video", video) for video in videos]
-    return data, _facts(facts) + _tasks(score)
+    return data, layout.facts(facts) + _tasks(score)
 
 
 def verified(name: str, findings: Findings) -> View:
@@ -173,7 +177,7 @@ def swept(sweep: Sweep, dry_run: bool) -> View:
 
 
 def deployed(changes: Sequence["Change"]) -> View:
-    table = _table(["what", "name", "outcome"], [list(change) for change in changes])
+    table = layout.table(["what", "name", "outcome"], [list(change) for change in changes])
     return {"changes": [change._asdict() for change in changes]}, table
 
 
@@ -186,11 +190,9 @@ def is_up(yard: "Yard") -> View:
         ("in a shell", f"source {shlex.quote(str(yard.variables_file))}"),
     ]
     changes, table = deployed(yard.changes)
-    return data | changes, Text("\n\n").join([table, _facts(facts), Text("Ctrl-C stops it all.")])
-
-
-def _mean(mean: float, interval: tuple[float, float] | None) -> str:
-    return f"{mean:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+    return data | changes, Text("\n\n").join(
+        [table, layout.facts(facts), Text("Ctrl-C stops it all.")]
+    )
 
 
 def _batches(sent: int, committed: int, discarded: int, causes: dict[str, int], strays: int) -> str:
@@ -209,24 +211,10 @@ def _tasks(score: Score) -> Text:
     for task in score.tasks:
         means = [task.curve[0][1] if task.curve else None, task.mean_return, *task.subpolicies]
         rows.append([str(task.task), *("" if mean is None else f"{mean:.4g}" for mean in means)])
-    return Text("\n\n") + _table(header, rows)
+    return Text("\n\n") + layout.table(header, rows)
 
 
 def _job_row(order: Order) -> list[str]:
     attempt = order.attempt
     where = attempt and (attempt.ending or f"process {attempt.pid} on {attempt.host}")
     return [order.role, order.pool, where or "not started"]
-
-
-def _facts(facts: Iterable[tuple[str, str | None]]) -> Text:
-    known = [(label, value) for label, value in facts if value is not None]
-    width = max(len(label) for label, _ in known) + 2
-    return Text("\n").join(
-        Text.assemble((label.ljust(width), "bold"), value) for label, value in known
-    )
-
-
-def _table(header: list[str], rows: list[list[str]]) -> Text:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])
-    return Text.assemble((head, "bold"), *(f"\n{line}" for line in lines))
