@@ -9,8 +9,7 @@ from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.cli import layout
-from rollyard.cli.layout import View
+    from rollyard.cli.layout import View
     from rollyard.tasks.exports.datasets import Dataset
     from rollyard.tasks.exports.guide import Port
     from rollyard.tasks.exports.onnx import Export

@@ -76,7 +76,7 @@ class Venue:
     def trained(self, name: str, source: Playable) -> Contender:
         snapshot, config = source.snapshot, source.config
         self.spaces.require_same(source.spaces, name)
-        policy = policy_from(config, source.spaces, trees.unpack_arrays(snapshot.read(WEIGHTS)))
+        policy = policy_from(config, source.spaces, snapshot.arrays(WEIGHTS))
         checksum = snapshot.manifest.files[WEIGHTS].sha256
         return Contender(name, policy, config.evaluate.deterministic, checksum)
 

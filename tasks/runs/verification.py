@@ -8,7 +8,7 @@ from typing import Any
 
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.records import manifests, replays
-from rollyard.tasks.records.record import File, Manifest, Stored, find, load, read_file
+from rollyard.tasks.records.record import File, Manifest, Stored, check_file, find, load
 from rollyard.tasks.runs import inputs
 from rollyard.tasks.runs.run import Run
 
@@ -35,9 +35,9 @@ class Findings:
 
     def check_files(self, stored: Stored[Any] | None) -> None:
         if stored:
-            for name in stored.manifest.files:
+            for file in stored.manifest.files.values():
                 with self.checking():
-                    stored.read(name)
+                    check_file(stored.folder, file)
 
 
 def verify(run: Run) -> Findings:
@@ -60,11 +60,11 @@ def verify(run: Run) -> Findings:
     for file in (copies := run.folder / inputs.FOLDER).files():
         if found := re.fullmatch(r"([0-9a-f]{64})/[^.].*", file.key):
             with findings.checking():
-                read_file(copies, File(path=file.key, sha256=found[1], size=file.size))
+                check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:
         if head.bundle:
             with findings.checking():
-                read_file(run.folder, head.bundle)
+                check_file(run.folder, head.bundle)
         for link in dict.fromkeys([*(r.checkpoint for r in head.rounds), *head.checkpoints]):
             with findings.checking():
                 findings.check_files(run.follow(link, manifests.Checkpoint))
