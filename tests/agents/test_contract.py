@@ -1,144 +1,199 @@
-"""What every agent must do, through the whole pipeline."""
+"""What every agent must do, through the whole pipeline.
 
+To hold an installed agent of your own to it, and no other, set TEST_AGENT to a YAML file or an
+override with its kind and small sizes. docs/extending.md has an example.
+"""
+
+import contextlib
+import os
 import re
+import subprocess
+import sys
+import warnings
+from importlib.metadata import distribution
+from typing import NamedTuple
 
-import gymnasium as gym
+import numpy as np
 import pytest
-import safetensors.numpy
 
 import rollyard
+from rollyard.agents import config as registry
+from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
-from tests.support.pipelines import ENVS, PPO, WORLD, curve
+from tests.support.pipelines import ENVS, MLSH, PPO, TOY, WORLD, config_of, curve
 
-SHORT = (
+SHORT = [
     "prefill.steps=20",
     "steps=250",
     "evaluate={every: 250, episodes: 1}",
     "rollout.episodes=1",
+]
+SPACES = {
+    "vector": {"observation": "vector", "action": "discrete"},
+    "scalar": {"observation": "scalar", "action": "box"},
+    "matrix": {"observation": "matrix", "action": "open"},
+    "whole": {"observation": "whole", "action": "scalar"},
+    "discrete": {"observation": "discrete", "action": "whole"},
+    "multi": {"observation": "multi", "action": "binary", "mask": [1, 0, 1]},
+    "binary": {"observation": "binary", "action": "multi", "mask": [1, 0, 0, 1, 1, 0]},
+    "nested": {"observation": "nested", "action": "discrete", "mask": [1, 1, 0]},
+    "image": {"observation": "image", "action": "multi"},
+}
+IMAGES, MASKS = ("nested", "image"), ("multi", "binary", "nested")
+ALL = (*SPACES, "parts", "warm")
+NET_ARCH = ("agent.net_arch=[9]", "agent.net_arch=[8]")
+RLLIB = (
+    "agent={kind: rllib, normalize_observations: true, settings: {num_epochs: 1, "
+    "train_batch_size_per_learner: 100, minibatch_size: 50, model_config: {fcnet_hiddens: [8]}}}"
 )
 
 
-AGENTS = {
-    "ppo": [*PPO, "agent.final_learning_rate="],
-    **{kind: [*WORLD, f"agent.kind={kind}"] for kind in ("dreamer", "tia", "inverse")},
+class Agent(NamedTuple):
+    sources: list[str]
+    quick: tuple[str, ...]
+    """The spaces and tests that `make test` has time for. The others are marked slow."""
+    refuses: tuple[str, ...] | None = ()
+    """Spaces. With None, it may refuse any."""
+    updates: int | None = 3
+    """In a short run. With None, any number but 0."""
+    misfit: tuple[str, str] | None = None
+    """A change that its weights would not fit, and what it then asks for."""
+
+
+def world_model(kind, *quick):
+    """They share all that reads spaces, so they take turns at those."""
+    misfit = ("agent.num_units=9", "agent.num_units=4")
+    return Agent([*WORLD, f"agent.kind={kind}"], (*quick, "parts"), updates=4, misfit=misfit)
+
+
+SHIPPED = {
+    "ppo": Agent([*PPO, "agent.final_learning_rate="], ALL[1:], misfit=NET_ARCH),
+    "dreamer": world_model("dreamer", "scalar", "discrete", "nested", "warm"),
+    "tia": world_model("tia", "matrix", "multi"),
+    "inverse": world_model("inverse", "whole", "binary", "image"),
+    "mlsh": Agent(MLSH, IMAGES, refuses=IMAGES, misfit=NET_ARCH),
+    "rllib": Agent(
+        [*TOY, RLLIB], MASKS, refuses=MASKS, misfit=("agent.algorithm=APPO", "agent.algorithm=PPO")
+    ),
 }
+EXAMPLE = Agent([*TOY, "agent={kind: linear, n_steps: 16}"], ALL, refuses=IMAGES)
+if own := os.environ.get("TEST_AGENT"):
+    sources = [source for source in TOY if not source.startswith("agent")]
+    AGENTS = {"own": Agent([*sources, own], ALL, refuses=None, updates=None)}
+else:
+    AGENTS = SHIPPED | {"example": EXAMPLE}
+
+
+def case(kind, name, *values):
+    return pytest.param(kind, *values, marks=[] if name in AGENTS[kind].quick else pytest.mark.slow)
+
+
+def env_with(space):
+    """A family of tasks, which suits every agent. It raises on an action that it rules out."""
+    mask = ["env.action_mask=legal.now"] if "mask" in SPACES[space] else []
+    return [f"env.id={ENVS}:SpacedFamily", f"env.kwargs={SPACES[space]}", *mask]
+
+
+def first_env_taken(agent, *preferred):
+    for space in (*preferred, *SPACES):
+        config, env = config_of(*agent.sources, *env_with(space)), Spaced(**SPACES[space])
+        spaces = Spaces(env.observation_space, env.action_space, config.env.action_mask, tasks=2)
+        with contextlib.suppress(rollyard.InputError):
+            config.agent.check(spaces, config.env.count)
+            return env_with(space)
+    pytest.fail("It refuses every space.")
 
 
 @pytest.fixture
-def kind():
-    return "ppo"
+def agent(kind, request):
+    if kind == "example":
+        request.getfixturevalue("example")
+    return AGENTS[kind]
 
 
 @pytest.fixture
-def run(kind, store):
+def run(agent, store):
     return lambda *more, **options: rollyard.run(
-        *AGENTS[kind], *more, **{"store": store, **options}
+        *agent.sources, *SHORT, *more, **{"store": store, **options}
     )
 
 
-def weights_of(snapshot):
-    return safetensors.numpy.load_file(f"{snapshot}/weights.safetensors")
+def test_every_kind_that_ships_is_held_to_this():
+    registered = distribution("rollyard").entry_points.select(group=registry.ENTRY_POINT_GROUP)
+    assert registered.names == SHIPPED.keys()
 
 
-SPACES = [
-    {"observation": "scalar", "action": "box"},
-    {"observation": "matrix", "action": "open"},
-    {"observation": "whole", "action": "scalar"},
-    {"observation": "discrete", "action": "whole"},
-    {"observation": "multi", "action": "binary", "mask": [1, 0, 1]},
-    {"observation": "binary", "action": "multi", "mask": [1, 0, 0, 1, 1, 0]},
-    {"observation": "nested", "action": "discrete", "mask": [1, 1, 0]},
-    {"observation": "image", "action": "multi"},
-]
-# The world models share all that reads spaces, so they take turns; each gets the nested one.
-TURNS = ["dreamer", "tia", "inverse", "dreamer", "tia", "inverse", "dreamer", "inverse"]
+@pytest.mark.parametrize("kind", AGENTS)
+def test_reading_its_config_loads_no_framework(agent):
+    module = type(config_of(*agent.sources).agent).__module__
+    code = f"import sys; sys.path[:] = {sys.path}; import {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"jax", "keras", "prefect", "ray", "tensorflow", "torch"} & set(loaded)
 
 
-@pytest.mark.parametrize(
-    ("kind", "kwargs"),
-    [*(("ppo", kwargs) for kwargs in SPACES), *zip(TURNS, SPACES, strict=True)],
-    ids=lambda given: given if isinstance(given, str) else "-".join(map(str, given.values())),
-)
-def test_every_space_trains_and_its_snapshot_acts_in_it(run, store, kind, kwargs):
-    """The environment raises on any action outside its space or its mask."""
-    mask = ["env.action_mask=legal.now"] if "mask" in kwargs else []
-    summary = run(*SHORT, f"env.id={ENVS}:Spaced", f"env.kwargs={kwargs}", *mask)
-    assert summary.exact and len(curve(summary.uri)) == (3 if kind == "ppo" else 4)
-    for deterministic in (True, False):
-        policy = rollyard.load_policy(summary.run, store=store, deterministic=deterministic, seed=0)
-        env, state = Spaced(**kwargs), None
+@pytest.mark.parametrize(("kind", "space"), [case(k, s, s) for k in AGENTS for s in SPACES])
+def test_a_space_is_refused_at_once_or_trains_and_its_snapshot_acts(agent, run, store, space):
+    try:
+        summary = run(*env_with(space))
+    except rollyard.InputError as error:
+        assert not list(store.glob("*/run.json")), "Refuse it in `check`, before a run is made."
+        if agent.refuses is None:
+            warnings.warn(f"It refuses {SPACES[space]}: {error}", stacklevel=1)
+        else:
+            assert space in agent.refuses
+        return
+    assert space not in (agent.refuses or ())
+    updates = len(curve(summary.uri))
+    assert updates == agent.updates if agent.updates else updates > 0
+    assert summary.exact == (config_of(*agent.sources).agent.why_inexact() is None)
+
+    def played(deterministic, seed):
+        policy = rollyard.load_policy(summary.snapshot, deterministic=deterministic, seed=seed)
+        env, state, actions = Spaced(**SPACES[space]), None, []
+        assert policy.observation_space == env.observation_space
+        assert policy.action_space == env.action_space
         observation, _ = env.reset(seed=1)
         for _ in range(6):
             action, state = policy.act(observation, state)
             observation, *_ = env.step(action)
-        assert (policy.observation_space, policy.action_space) == (
-            env.observation_space,
-            env.action_space,
-        )
+            actions.append(action)
+        return actions
+
+    np.testing.assert_array_equal(played(True, seed=0), played(True, seed=1))
+    np.testing.assert_array_equal(played(False, seed=0), played(False, seed=0))
 
 
-@pytest.mark.parametrize(
-    ("kind", "env"), [("ppo", "mujoco"), *((kind, "images") for kind in AGENTS)]
-)
-def test_a_run_in_two_parts_equals_one_in_one(run, tmp_path, env):
-    nested = [f"env.id={ENVS}:Spaced", "env.kwargs.observation=nested"]
-    env = ["env.id=Hopper-v4"] if env == "mujoco" else nested
-    whole = run(*SHORT, *env, store=tmp_path / "whole")
-    run(*SHORT, *env, "steps=131")
-    parts = run(*SHORT, *env)
+@pytest.mark.parametrize("kind", [case(kind, "parts") for kind in AGENTS])
+def test_a_run_in_two_parts_equals_one_in_one_or_says_why_not(agent, run, tmp_path):
+    env = first_env_taken(agent, "nested")
+    first = run(*env, "steps=131")
+    parts = run(*env)
+    assert parts.run == first.run and parts.steps >= 250
+    assert parts.weights_sha256 != first.weights_sha256, "It has learned nothing since."
+    if reason := config_of(*agent.sources).agent.why_inexact():
+        assert parts.inexact_reasons == [reason]
+        return
+    whole = run(*env, store=tmp_path / "whole")
     assert parts.exact and parts.weights_sha256 == whole.weights_sha256
     assert curve(parts.uri) == curve(whole.uri)
 
 
-def test_it_learns_to_balance_a_pole(store):
-    summary = rollyard.run(
-        "cartpole", "stop.target_return=400", "rollout={episodes: 5, videos: 0}", store=store
-    )
-    assert summary.mean_return > 300 > 10 * summary.baseline_return
-    policy, env = rollyard.load_policy(summary.run, store=store), gym.make("CartPole-v1")
-    observation, state = env.reset(seed=0)[0], None
-    for _ in range(150):
-        action, state = policy.act(observation, state)
-        observation, _, fell, *_ = env.step(action)
-        assert not fell
-
-
-def test_it_learns_continuous_actions(run):
-    box = (f"env.id={ENVS}:Spaced", "env.kwargs.action=scalar")  # pays the action, at most 2
-    assert run(*box, "steps=3000", "agent.learning_rate=0.01").mean_return > 0.9 * 6 * 2
-
-
-@pytest.mark.parametrize(("kind", "size"), [("ppo", "net_arch=[8]"), ("dreamer", "num_units=4")])
-def test_a_warm_start_has_all_weights_and_is_pinned_at_the_first_start(run, store, kind, size):
-    source = run(*SHORT, name="source")
-    idle = ["init_from=source", *(["agent.pretrain=0"] if kind != "ppo" else [])]
-    warm = run(*SHORT, *idle, "steps=24", name="warm")  # too short for an update
-    assert warm.weights_sha256 == source.weights_sha256
-    assert weights_of(warm.snapshot)["observation.count"] > (200 if kind == "ppo" else 20)
+@pytest.mark.parametrize("kind", [case(kind, "warm") for kind in AGENTS])
+def test_a_warm_start_has_all_weights_and_is_pinned_at_the_first_start(agent, run, store):
+    env, config = first_env_taken(agent), config_of(*agent.sources).agent
+    source = run(*env, name="source")
+    idle = ["init_from=source", *(["agent.pretrain=0"] if hasattr(config, "pretrain") else [])]
+    warm = run(*env, *idle, "steps=24", name="warm")
+    if config.steps_per_update() > 1:  # so it has made no update
+        assert warm.weights_sha256 == source.weights_sha256
 
     moved = (store / "source").rename(store.parent / "gone")
-    longer = run(*SHORT, *idle, name="warm")
+    longer = run(*env, *idle, name="warm")
     assert longer.status == "completed" and longer.weights_sha256 != source.weights_sha256
 
     [snapshot] = moved.glob("snapshots/*")
-    with pytest.raises(rollyard.InputError, match=re.escape(f"Set agent.{size}")):
-        run(f"init_from={snapshot}", "agent." + re.sub(r"\d", "9", size))
-    with pytest.raises(rollyard.InputError, match="its observation is Box"):
-        run(f"init_from={snapshot}", "env.id=CartPole-v1")
-
-
-def test_an_extension_warns_if_a_schedule_jumps(run, caplog):
-    run(*SHORT, "agent.final_learning_rate=0")
-    run(*SHORT, "agent.final_learning_rate=0", "steps=504")
-    assert "agent.learning_rate jumps from 0 to 0.00015" in caplog.text
-
-
-def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, meter, tmp_path):
-    raw = "agent.normalize_rewards=false"
-    meter.hooks[600] = lambda: {1: 1e30}
-    with pytest.raises(rollyard.RollyardError, match="value_loss became non-finite"):
-        run(raw)
-    meter.steps = 0
-    resumed = run(raw)
-    assert meter.steps <= 900 + 4 * 30
-    assert resumed.weights_sha256 == run(raw, store=tmp_path / "whole").weights_sha256
+    with pytest.raises(rollyard.InputError, match="The environment does not fit init_from"):
+        run(*env, f"init_from={snapshot}", "env.kwargs.observation=whole")
+    if agent.misfit:
+        with pytest.raises(rollyard.InputError, match=re.escape(f"Set {agent.misfit[1]}")):
+            run(*env, f"init_from={snapshot}", agent.misfit[0])

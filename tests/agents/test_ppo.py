@@ -1,16 +1,32 @@
-"""PPO's arithmetic, against answers worked out by hand."""
+"""PPO's arithmetic, against answers worked out by hand, and what it learns."""
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
+import rollyard
 from rollyard.agents.normalizer import Normalizer
 from rollyard.agents.ppo import losses, policy
 from rollyard.agents.ppo.advantages import advantages, running_returns
 from rollyard.agents.ppo.networks import actor_for
 from rollyard.core.errors import NonFiniteError
-from tests.support.pipelines import ENVS, trainer_for
+from tests.support.pipelines import ENVS, PPO, curve, trainer_for
+
+SHORT = [
+    "prefill.steps=20",
+    "steps=250",
+    "evaluate={every: 250, episodes: 1}",
+    "rollout.episodes=1",
+]
+
+
+@pytest.fixture
+def run(store):
+    return lambda *more, **options: rollyard.run(
+        *PPO, "agent.final_learning_rate=", *more, **{"store": store, **options}
+    )
 
 
 def learn(trainer, updates):
@@ -130,3 +146,47 @@ def test_running_statistics_equal_those_of_all_the_data():
     np.testing.assert_allclose(
         normalizer.standardize(data), (data - data.mean(0)) / data.std(0), atol=1e-4
     )
+
+
+def test_it_learns_to_balance_a_pole(store):
+    summary = rollyard.run(
+        "cartpole", "stop.target_return=400", "rollout={episodes: 5, videos: 0}", store=store
+    )
+    assert summary.mean_return > 300 > 10 * summary.baseline_return
+    policy, env = rollyard.load_policy(summary.run, store=store), gym.make("CartPole-v1")
+    observation, state = env.reset(seed=0)[0], None
+    for _ in range(150):
+        action, state = policy.act(observation, state)
+        observation, _, fell, *_ = env.step(action)
+        assert not fell
+
+
+def test_it_learns_continuous_actions(run):
+    box = (f"env.id={ENVS}:Spaced", "env.kwargs.action=scalar")  # pays the action, at most 2
+    assert run(*box, "steps=3000", "agent.learning_rate=0.01").mean_return > 0.9 * 6 * 2
+
+
+def test_an_extension_warns_if_a_schedule_jumps(run, caplog):
+    run(*SHORT, "agent.final_learning_rate=0")
+    run(*SHORT, "agent.final_learning_rate=0", "steps=504")
+    assert "agent.learning_rate jumps from 0 to 0.00015" in caplog.text
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, meter, tmp_path):
+    raw = "agent.normalize_rewards=false"
+    meter.hooks[600] = lambda: {1: 1e30}
+    with pytest.raises(rollyard.RollyardError, match="value_loss became non-finite"):
+        run(raw)
+    meter.steps = 0
+    resumed = run(raw)
+    assert meter.steps <= 900 + 4 * 30
+    assert resumed.weights_sha256 == run(raw, store=tmp_path / "whole").weights_sha256
+
+
+def test_a_run_in_two_parts_equals_one_in_one_in_mujoco(run, tmp_path):
+    hopper = [*SHORT, "env.id=Hopper-v4"]
+    whole = run(*hopper, store=tmp_path / "whole")
+    run(*hopper, "steps=131")
+    parts = run(*hopper)
+    assert parts.exact and parts.weights_sha256 == whole.weights_sha256
+    assert curve(parts.uri) == curve(whole.uri)
