@@ -44,7 +44,8 @@ ALL = (*SPACES, "parts", "warm")
 NET_ARCH = ("agent.net_arch=[9]", "agent.net_arch=[8]")
 RLLIB = (
     "agent={kind: rllib, normalize_observations: true, settings: {num_epochs: 1, "
-    "train_batch_size_per_learner: 100, minibatch_size: 50, model_config: {fcnet_hiddens: [8]}}}"
+    "train_batch_size_per_learner: 100, minibatch_size: 50, "
+    "model_config: {fcnet_hiddens: [8], conv_filters: [[4, 8, 8]]}}}"
 )
 
 
