@@ -22,7 +22,6 @@ from rollyard.tasks.playback import Playable, playable, warn_of_edits
 from rollyard.tasks.players import games
 from rollyard.tasks.policies import policy_from
 from rollyard.tasks.progress import Progress, report
-from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.resumption import differing
 from rollyard.tasks.watchdog import Watchdog

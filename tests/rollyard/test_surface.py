@@ -19,10 +19,11 @@ from rollyard.flows import deployed
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.groups.sweeps import SweepConfig
+from rollyard.tasks.config.sweep import SweepConfig
 from rollyard.tasks.models.config import GateSettings
 
 PINNED = Path(__file__).with_name("surface.txt")
+EXTENDING = Path(__file__).parents[2] / "docs/extending.md"
 
 
 def models_in(annotation):
@@ -48,20 +49,20 @@ def parameters(name, function):
         yield f"{name}({where}{star}{given.name}{'' if given.default is given.empty else '='})"
 
 
-def names(module):
+def names(module, is_public=lambda method: not method.startswith("_")):
     for name in module.__all__:
         value, full = getattr(module, name), f"{module.__name__}.{name}"
         yield from parameters(full, value) if inspect.isfunction(value) else [full]
         if any(models_in(value)):
             yield from keys(f"{full}.", value)
         for method, function in vars(value).items() if inspect.isclass(value) else ():
-            if inspect.isfunction(function) and not method.startswith("_"):
+            if inspect.isfunction(function) and is_public(method):
                 yield from parameters(f"{full}.{method}", function)
 
 
 def surface():
     yield from names(rollyard)
-    yield from names(extending)
+    yield from names(extending, lambda method: f"`{method}(" in EXTENDING.read_text())
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"
         yield from (f"command {name} {word}" for given in command.params for word in given.opts)
