@@ -194,7 +194,8 @@ class RunConfig(Section):
         kind, kinds = str(given.get("kind") or "").lower(), agent_kinds()
         if kind not in kinds:
             problem = f"unknown agent {given['kind']}." if kind else "is required."
-            raise cls.refusal("kind", f"{problem} {suggest(kind, kinds)}")
+            advice = " If it is another package's, install that here." if kind else ""
+            raise cls.refusal("kind", f"{problem} {suggest(kind, kinds)}{advice}")
         return agent_config_class(kind).model_validate({**given, "kind": kind})
 
     @model_validator(mode="after")

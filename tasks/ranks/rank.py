@@ -22,6 +22,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.team import MPITeam
 from rollyard.tasks import interrupts
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import validate
 from rollyard.tasks.job import Job
 from rollyard.tasks.progress import listening
 from rollyard.tasks.ranks import line
@@ -99,7 +100,7 @@ class Rank:
         plain, spaces, code, order = given
         shipping.require_release(order["release"])
         sys.path[:] = order["paths"]
-        config = RunConfig.model_validate(plain)
+        config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
         self._settle(order, lambda: None, config, code)
         follow(Seat(config, Spaces.from_description(spaces), watchdog, self._resources, self._team))

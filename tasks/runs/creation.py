@@ -6,6 +6,7 @@ from rollyard.core.errors import InputError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.manifests import WEIGHTS, Birth, Origin, Snapshot
 from rollyard.tasks.records.record import Stored, commit, write_files
 from rollyard.tasks.runs import provenance
@@ -26,7 +27,7 @@ def warm_source(config: RunConfig, spaces: Spaces, store: Store) -> Stored[Snaps
         raise InputError(f"init_from: {error}") from None
     whose = f"init_from ({config.init_from})"
     spaces.require_same(Spaces.from_description(source.manifest.spaces), whose)
-    agent = RunConfig.model_validate(source.manifest.config).agent
+    agent = validate(source.manifest.config).agent
     misfits = config.agent.misfits(agent) if agent.kind == config.agent.kind else ["kind"]
     if misfits:
         needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)

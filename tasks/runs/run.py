@@ -9,6 +9,7 @@ from typing import Any
 from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.log import Attempt, Entry, Link, Log
 from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
 from rollyard.tasks.records.record import M, Stored, digest, find, load
@@ -45,7 +46,7 @@ class Run:
     def config(self) -> RunConfig:
         plain = self.state.config
         if self._config is None or self._config[0] is not plain:
-            self._config = (plain, RunConfig.model_validate(plain))
+            self._config = (plain, validate(plain))
         return self._config[1]
 
     def reopened(self, patience: float) -> "Run":

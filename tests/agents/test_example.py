@@ -10,7 +10,7 @@ import pytest
 import rollyard
 from rollyard import extending
 from tests.support.example_agent import SOURCE
-from tests.support.pipelines import ENVS, ROOT
+from tests.support.pipelines import ENVS, ROOT, command
 
 CODE = SOURCE / "linear_agent.py"
 
@@ -38,6 +38,14 @@ def test_it_learns_to_balance_a_pole(example, store):
 def test_it_learns_continuous_actions(example, run):
     box = (f"env.id={ENVS}:Spaced", "env.kwargs.action=scalar")  # pays the action, at most 2
     assert run(*box, "agent={kind: linear, n_steps: 16}").mean_return > 0.9 * 6 * 2
+
+
+def test_where_it_is_not_installed_its_runs_are_refused_by_name(example, run, store):
+    summary = run("agent={kind: linear, n_steps: 16}", "steps=400")
+    warm = ["check", "cartpole", f"init_from={summary.snapshot}", f"env.id={ENVS}:Walk"]
+    for arguments in (["evaluate", summary.run], warm):
+        _, errors = command(*arguments, "--store", store, status=2)
+        assert "unknown agent linear" in errors and "install that here" in errors
 
 
 def contract(path, *arguments):

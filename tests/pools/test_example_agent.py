@@ -33,3 +33,9 @@ def test_it_learns_on_a_pool_as_in_one_process(site, installed, tmp_path):
     alone, _ = site.command("run", *CARTPOLE, "--store", tmp_path, "--json", **installed)
     assert pooled["weights_sha256"] == alone["weights_sha256"]
     assert curve(pooled["uri"]) == curve(alone["uri"])
+
+
+def test_a_pool_that_lacks_it_says_so(site, installed):
+    config = [*CARTPOLE, "train.pool=process", "--name", "lacking"]
+    _, errors = site.command("run", *config, status=2, **installed)
+    assert "unknown agent linear" in errors and "Traceback" not in errors

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import rollyard
+from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
-from tests.support.pipelines import ROOT, curve, stored_run
+from tests.support.pipelines import ROOT, command, curve, stored_run
 
 FORMAT_1 = [
     "env={id: Pendulum-v1, count: 2, time_limit: 24}",
@@ -71,3 +72,50 @@ def test_format_2_goes_on_from_a_cancel_with_three_rounds_unevaluated(store):
     assert (summary.run, summary.status, summary.steps) == (old.name, "completed", 300)
     evaluations = stored_run(store, old.name).evaluations().values()
     assert [evaluation.step for evaluation in evaluations] == [60, 120, 180, 240, 300]
+
+
+KINDS = ["ppo", "dreamer", "tia", "inverse", "mlsh", "rllib"]
+
+
+@pytest.fixture
+def fourth(store):
+    """A run of each kind, two of them with actors; a group; and a model."""
+    return shutil.copytree(ROOT / "tests/fixtures/format-4", store)
+
+
+def assert_acts_as_in(rollout, ref, store):
+    [episode] = map(np.load, rollout.glob("rollouts/*/*/*.npz"))
+    task = int(episode["task"]) if "task" in episode else None
+    policy, state = rollyard.load_policy(ref, store=store, task=task), None
+    for observation, expected in zip(episode["observation"], episode["action"], strict=False):
+        action, state = policy.act(observation, state)
+        np.testing.assert_allclose(action, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_4_is_whole_and_acts_as_it_did(fourth, kind):
+    run = stored_run(fourth, kind)
+    assert verify(run).problems == [] and summarize(run).status == "completed"
+    assert_acts_as_in(fourth / kind, kind, fourth)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in ("tia", "rllib"))) for k in KINDS]
+)
+def test_format_4_resumes(fourth, kind):
+    before = curve(fourth / kind)
+    summary = rollyard.run("steps=300", name=kind, store=fourth)
+    assert summary.status == "completed" and summary.steps >= 300
+    assert curve(fourth / kind)[: len(before)] == before != curve(fourth / kind)
+    assert not summary.batches or summary.batches["committed"] > 6
+
+
+def test_format_4_has_a_group_and_a_model_that_needs_no_run(fourth, tmp_path):
+    group, _ = command("show", "group", "--store", fourth, "--json")
+    assert [(run["seed"], run["status"]) for run in group["runs"]] == [(1, "completed")]
+    moved = (fourth / "ppo").rename(tmp_path / "ppo")
+    assert_acts_as_in(moved, "model:swing@production", fourth)
+    asked = command(
+        "promote", "group-s1", "--model", "swing", "--store", fourth, "--json", status=3
+    )
+    assert asked[0]["verdict"] in ("reject", "inconclusive")
