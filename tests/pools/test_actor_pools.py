@@ -13,14 +13,14 @@ from tests.support.pipelines import finish, stored_run
 from tests.support.sites import is_alive, until
 
 slow = pytest.mark.slow
-TOY = ("agent.kind=toy", "train.actors={count: 2, max_lag: 0}")
+TWO = "train.actors.count=2"
 IN_PODS = ("train.pool=kubernetes", "train.actors={count: 2, pool: kubernetes}")
 KINDS = "deployments,replicasets,services,endpointslices,secrets,jobs,pods"
 
 
 @pytest.fixture(scope="session")
 def local(installation):
-    return in_process(installation, "local-actors", *TOY)
+    return in_process(installation, "local-actors", TWO)
 
 
 def objects_of(cluster, name):
@@ -73,7 +73,7 @@ def test_pods_learn_cartpole_and_leave_nothing_behind(site, cluster, volume, req
 @slow
 def test_pods_end_as_processes_do_through_the_loss_of_each(site, cluster, local):
     with leaving_nothing(cluster):
-        parent, state = site.start_held("pods", *TOY, *IN_PODS)
+        parent, state = site.start_held("pods", *IN_PODS)
         [redis] = [o for o in objects_of(cluster, "pods") if o["kind"] == "Deployment"]
         for lose in (
             lambda: cluster.delete_pod(state.jobs[1].attempt.host),
@@ -96,10 +96,10 @@ def test_every_ending_leaves_nothing_behind(site, cluster, ending):
     with leaving_nothing(cluster):
         if ending == "half-made":  # Redis and the trainer start, and no actor can
             more = ("train.actors.resources.gpus=64", "jobs.start_seconds=60")
-            _, errors = site.command("run", *site.corridor(ending, *TOY, *IN_PODS, *more), status=1)
+            _, errors = site.command("run", *site.corridor(ending, *IN_PODS, *more), status=1)
             assert "The actor 0 job on kubernetes did not start" in errors
             return
-        parent, _ = site.start_held(ending, *TOY, *IN_PODS, "stall_seconds=30")
+        parent, _ = site.start_held(ending, *IN_PODS, "stall_seconds=30")
         assert objects_of(cluster, ending)
         if ending == "cancel":
             site.command("cancel", ending)
@@ -114,7 +114,7 @@ def test_every_ending_leaves_nothing_behind(site, cluster, ending):
 
 
 def test_pods_are_refused_a_redis_that_they_might_not_reach(site, cluster):
-    arguments = site.corridor("far", *TOY, "train.actors.pool=kubernetes")
+    arguments = site.corridor("far", TWO, "train.actors.pool=kubernetes")
     assert "train.actors.redis is required" in site.command("run", *arguments, status=2)[1]
 
 
@@ -123,7 +123,7 @@ def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
     cluster.kubectl("create", "quota", "tight", "--hard", "count/deployments.apps=1")
     try:
         with leaving_nothing(cluster):
-            arguments = site.corridor("quota", *TOY, *IN_PODS, "jobs.start_seconds=30")
+            arguments = site.corridor("quota", *IN_PODS, "jobs.start_seconds=30")
             assert "exceeded quota" in site.command("run", *arguments, status=1)[1]
     finally:
         cluster.kubectl("delete", "quota", "tight")
@@ -131,7 +131,7 @@ def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
 
 @slow
 def test_actors_on_a_pool_outlast_their_trainer_and_are_replaced(site, local):
-    placed = (*TOY, "train.actors={pool: process, logs: true}", "jobs.silence_seconds=15")
+    placed = (TWO, "train.actors={pool: process, logs: true}", "jobs.silence_seconds=15")
     parent, state = site.start_held("pooled", *placed)
     killed, stopped = (order.attempt.pid for order in state.jobs)
     os.kill(killed, signal.SIGKILL)

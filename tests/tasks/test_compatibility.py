@@ -1,11 +1,13 @@
 """What a release stored must open, resume and act in every later one."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import rollyard
+from rollyard.core.seeds import generator
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ROOT, command, curve, stored_run
@@ -86,7 +88,9 @@ def fourth(store):
 def assert_acts_as_in(rollout, ref, store):
     [episode] = map(np.load, rollout.glob("rollouts/*/*/*.npz"))
     task = int(episode["task"]) if "task" in episode else None
-    policy, state = rollyard.load_policy(ref, store=store, task=task), None
+    [manifest] = rollout.glob("rollouts/*/manifest.json")
+    draws = generator(json.loads(manifest.read_text())["score"]["seeds"][0], "act")
+    policy, state = rollyard.load_policy(ref, store=store, task=task, seed=draws), None
     for observation, expected in zip(episode["observation"], episode["action"], strict=False):
         action, state = policy.act(observation, state)
         np.testing.assert_allclose(action, expected, atol=1e-5)
@@ -107,7 +111,8 @@ def test_format_4_resumes(fourth, kind):
     summary = rollyard.run("steps=300", name=kind, store=fourth)
     assert summary.status == "completed" and summary.steps >= 300
     assert curve(fourth / kind)[: len(before)] == before != curve(fourth / kind)
-    assert not summary.batches or summary.batches["committed"] > 6
+    committed = {"ppo": 2 * 9, "inverse": 5}.get(kind)  # batches of 16 and of 64 steps
+    assert (summary.batches and summary.batches["committed"]) == committed
 
 
 def test_format_4_has_a_group_and_a_model_that_needs_no_run(fourth, tmp_path):
@@ -115,7 +120,5 @@ def test_format_4_has_a_group_and_a_model_that_needs_no_run(fourth, tmp_path):
     assert [(run["seed"], run["status"]) for run in group["runs"]] == [(1, "completed")]
     moved = (fourth / "ppo").rename(tmp_path / "ppo")
     assert_acts_as_in(moved, "model:swing@production", fourth)
-    asked = command(
-        "promote", "group-s1", "--model", "swing", "--store", fourth, "--json", status=3
-    )
-    assert asked[0]["verdict"] in ("reject", "inconclusive")
+    ask = ("promote", "group-s1", "--model", "swing", "gate.margin=1000", "--json")
+    assert command(*ask, "--store", fourth, status=3)[0]["verdict"] == "inconclusive"
