@@ -145,7 +145,7 @@ class Victim:
         self._observe()
         said, status = "".join(self.said), self.process.returncode
         assert status in (0, 1, 2, 143, -9, -15) and "Traceback" not in said, said
-        assert status not in (1, 2) or re.search("Cannot use|Prefect's server", said), said
+        assert status not in (1, 2) or re.search("[Cc]annot use|Prefect's server", said), said
         if "train " in said and self.began_at:
             resumed = re.search(r"Resuming from step ([\d,]+)", said)
             assert resumed and int(resumed[1].replace(",", "")) >= self.began_at, said

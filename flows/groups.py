@@ -210,5 +210,10 @@ def _room_for(configs: list[RunConfig], local: bool) -> int:
     here = [config for config in configs if local or not config.train.pool]
     if not here:
         return _AT_ONCE_ON_POOLS
-    ranks = max(config.ranks("train", pooled=False) or 1 for config in here)
-    return max(1, usable_cores() // ranks)
+    return max(1, usable_cores() // max(_processes(config, local) for config in here))
+
+
+def _processes(config: RunConfig, local: bool) -> int:
+    actors = config.train.actors
+    beside = actors.count if local or not actors.pool else 0
+    return config.ranks("train", pooled=False) or beside or 1

@@ -36,7 +36,7 @@ def vacant_folder(dataset_id: str) -> Path:
     if not parts or not parts["version"] or "//" in dataset_id:
         raise InputError(
             f"--minari: {dataset_id!r} is not a dataset's id. Write NAME-v0 or NAMESPACE/NAME-v0, "
-            "with letters, digits, '_' and '-'."
+            "with letters, digits, '_' and '-', and a namespace of two or more."
         )
     with _writing():
         folder: Path = get_dataset_path(dataset_id).absolute()

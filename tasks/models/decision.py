@@ -23,7 +23,7 @@ def decide(candidate: Score, incumbent: Score | None, gate: GateConfig) -> Decis
 
 
 def _on_returns(differences: Sequence[float], gate: GateConfig) -> Decision:
-    """Student's interval. Equal policies' differences are symmetric, however skewed the returns."""
+    """Student's interval. A correction for skew would cost more power than the gate has."""
     count, mean = len(differences), float(np.mean(differences))
     radius = float(stdtrit(count - 1, 0.975) * np.std(differences, ddof=1) / np.sqrt(count))
     low, high = mean - radius, mean + radius

@@ -1,5 +1,6 @@
 """Playing two policies in one environment, on the same seeds."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,17 @@ class Venue:
     def of_model(cls, model: Model) -> "Venue":
         """A model keeps the environment in which its first version was evaluated."""
         return cls.of(playable(model.snapshot(model.versions[0])), f"the model {model.name}")
+
+    def require_same_manner(self, guest: RunConfig) -> None:
+        """A version is served as its own config says, which has to be how it was judged."""
+        ours, theirs = self.config.env, guest.evaluation_env
+        for key in ("wrappers", "action_repeat"):
+            if getattr(ours, key) != getattr(theirs, key):
+                was, now = (json.dumps(env.model_dump(mode="json")[key]) for env in (ours, theirs))
+                raise InputError(
+                    f"env.{key} is {now}, but {self.owner} is served with {was}. Restore it (for "
+                    f"judging alone, as evaluate.env.{key}), or start a new model."
+                )
 
     def hosting(self, guest: RunConfig, spaces: Spaces) -> "Venue":
         """With the guest's further metrics, and its newer word on how to start the simulator."""

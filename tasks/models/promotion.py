@@ -151,6 +151,7 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
         own = candidate.playable
         venue = Venue.of_model(model) if production else Venue.of(own, own.name)
         venue = venue.hosting(own.config, own.spaces)
+        venue.require_same_manner(own.config)
         incumbent = venue.controller(gate.incumbent) if gate.incumbent else None
         if production:
             incumbent = venue.trained(model.ref(production), playable(model.snapshot(production)))

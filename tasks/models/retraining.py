@@ -32,7 +32,9 @@ def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     """Refuse before training what the gate or the export would refuse after it."""
     require_onnx()
     if model.production:
-        config = Venue.of_model(model).hosting(config, fitting_spaces(config)).config
+        venue = Venue.of_model(model).hosting(config, fitting_spaces(config))
+        venue.require_same_manner(config)
+        config = venue.config
     elif gate.incumbent:
         find_controller(gate.incumbent)
     require_metrics(gate, config)

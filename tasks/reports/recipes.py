@@ -15,7 +15,7 @@ _TASK = {"id", "kwargs", "wrappers", "time_limit"}
 _JUDGING: dict[str, Any] = {
     "steps": True,
     "stop": True,
-    "evaluate": {"deterministic", "metric", "goal", "adaptation"},
+    "evaluate": {"every", "episodes", "deterministic", "metric", "goal", "adaptation"},
     "rollout": {"task", "subpolicy"},
 }
 _MOST_KEYS_IN_A_LABEL = 3
@@ -49,7 +49,15 @@ def recipe_of(run: Run) -> Keys:
     for key in scoring | training:
         if scoring.get(key) != training.get(key):
             keys[key] = training.get(key, "unset")
-    return keys | flattened(config.model_dump(mode="json", include=_JUDGING))
+    # Each rank and each actor has its own random stream.
+    sharing = {
+        "train.resources.ranks": config.train.resources.ranks or 1,
+        "train.actors.count": config.train.actors.count,
+        "train.actors.max_lag": config.max_lag,
+    }
+    if origin := run.birth.manifest.origin:  # an alias may have moved between two seeds
+        keys["init_from"] += f" ({origin.weights_sha256[:8]})"
+    return keys | flattened(sharing | config.model_dump(mode="json", include=_JUDGING))
 
 
 def is_scored_as_trained(run: Run) -> bool:

@@ -13,7 +13,7 @@ from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import resumption
-from rollyard.tasks.runs.creation import warm_source
+from rollyard.tasks.runs.creation import warm_source, warn_of_a_moved_source
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
@@ -118,6 +118,7 @@ def _resuming(
     spaces = Spaces.from_description(run.birth.manifest.spaces)
     resumed = resumption.resumed_state(run, config, code, accept_changes)
     finished = resumption.has_nothing_to_do(run, resumed)
+    warn_of_a_moved_source(run, store)
     if not finished:
         found = sibling.spaces if sibling else fitting_spaces(config)
         found.require_same(spaces, f"the run {run.name}")

@@ -1,8 +1,9 @@
 """Committing a new run."""
 
+import contextlib
 import logging
 
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, RollyardError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
@@ -33,6 +34,17 @@ def warm_source(config: RunConfig, spaces: Spaces, store: Store) -> Stored[Snaps
         needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)
         raise InputError(f"The agent does not fit {whose}. Set {needed}.")
     return source.verify()
+
+
+def warn_of_a_moved_source(run: Run, store: Store) -> None:
+    """`RUN` and `model:NAME` come to mean other snapshots. A run does without its source."""
+    if (origin := run.birth.manifest.origin) and (ref := run.config.init_from):
+        with contextlib.suppress(RollyardError):
+            if find_snapshot(ref, store).manifest.files[WEIGHTS].sha256 != origin.weights_sha256:
+                logger.warning(
+                    "%s started from what %s meant then. Add --fresh to start from today's.",
+                    *(run.name, ref),
+                )
 
 
 def create(

@@ -49,6 +49,13 @@ def test_a_recipe_is_the_runs_that_differ_only_by_seed_or_housekeeping(store):
     assert "seed" not in differing and settings(found).shared["env.id"] == "Maze-v0"
 
 
+@pytest.mark.parametrize(
+    "key", ["train.actors.count=2", "evaluate.every=200", "evaluate.episodes=7"]
+)
+def test_what_changes_the_weights_or_the_choice_of_snapshot_makes_another_recipe(store, key):
+    assert len(studied(written(store, "plain"), written(store, "other", key)).arms) == 2
+
+
 def test_scores_of_different_environments_are_never_pooled(store):
     found = studied(
         written(store, "plain", code={"maze.py": "a" * 64}),

@@ -55,6 +55,13 @@ def test_so_too_with_returns_of_0_or_1(low, high, record_property):
     assert equal <= 0.05 and better >= 0.9
 
 
+def test_against_a_steady_incumbent_rare_disasters_pass_as_often_as_the_manual_says():
+    steady = stats.norm(0, 1e-9)
+    skewed, hidden = SHAPES["rare disasters"], stats.bernoulli(0.98, loc=-0.98)
+    assert promoted(skewed, steady) == pytest.approx(0.07, abs=0.01)
+    assert promoted(hidden, steady) == pytest.approx(0.13, abs=0.015)
+
+
 def test_the_interval_is_that_of_the_paired_t_test():
     rng = np.random.default_rng(0)
     luck = 100 * rng.normal(size=30)

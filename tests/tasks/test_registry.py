@@ -295,6 +295,24 @@ def test_damage_is_reported_and_never_revives_a_withdrawn_version(store, shelf):
     assert list(all_models(open_store(store))) == []
 
 
+def test_a_candidate_that_would_be_served_in_another_way_is_refused(store, shelf):
+    ask(store, shelf(GOOD))
+    with pytest.raises(
+        InputError, match=r"env\.action_repeat is 2, but the model walker .* with 1"
+    ):
+        ask(store, shelf(LADDER[5], "env.action_repeat=2"))
+
+
+def test_a_run_from_an_alias_says_when_that_has_moved(store, shelf, run, caplog):
+    ask(store, shelf(LADDER[0]))
+    run("init_from=model:walker", "steps=200")
+    run("init_from=model:walker", "steps=200")
+    assert "meant then" not in caplog.text
+    assert ask(store, shelf(GOOD)).decision.verdict == "promote"
+    run("init_from=model:walker", "steps=200")
+    assert "started from what model:walker meant then" in caplog.text
+
+
 def test_both_play_in_the_models_environment_and_compare_draws_anew(store, shelf, caplog):
     ask(store, shelf(GOOD))
     inflated = shelf(LADDER[5], "env.kwargs.scale=100", "env.metrics=[success]")
