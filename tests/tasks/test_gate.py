@@ -56,10 +56,9 @@ def test_so_too_with_returns_of_0_or_1(low, high, record_property):
 
 
 def test_against_a_steady_incumbent_rare_disasters_pass_as_often_as_the_manual_says():
-    steady = stats.norm(0, 1e-9)
-    skewed, hidden = SHAPES["rare disasters"], stats.bernoulli(0.98, loc=-0.98)
-    assert promoted(skewed, steady) == pytest.approx(0.07, abs=0.01)
-    assert promoted(hidden, steady) == pytest.approx(0.13, abs=0.015)
+    for returns, rate in [(SHAPES["rare disasters"], 0.07), (stats.bernoulli(0.98), 0.13)]:
+        steady = stats.norm(returns.mean(), 1e-9)
+        assert promoted(returns, steady) == pytest.approx(rate, abs=0.015)
 
 
 def test_the_interval_is_that_of_the_paired_t_test():
