@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.libraries import require_extra
 from rollyard.envs.graphics import headless_renderer, require_renderer
 
 PREFIX = "dmc_"
@@ -13,15 +14,12 @@ _BACKGROUNDS = {"none": "none", "noise": "noise", "video": "video", "driving": "
 
 
 def control_maker(name: str) -> Callable[..., Any]:
+    require_extra("dmc", f"env.id: {name}", "dm_control")
     # The renderer is chosen when MuJoCo is imported. Whether one is needed shows only later.
     if renderer := headless_renderer():
         os.environ.setdefault("MUJOCO_GL", renderer)
     try:
         from dm_control import suite
-    except ModuleNotFoundError:
-        raise InputError(
-            f"env.id: {name} needs the dmc extra: pip install '.[dmc]' in Rollyard's folder."
-        ) from None
     except Exception as error:  # OpenGL's loaders raise whatever they happen to
         require_renderer()
         raise InputError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollyard.core.errors import InputError, LostError
-from rollyard.infra.azureml.extra import needing_the_extra
+from rollyard.core.libraries import require_extra
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration
 
 DELETED = "Deleted"
@@ -16,10 +16,10 @@ _NODE_LOG = re.compile(r"user_logs/std_log\D*(\d*)\.txt")
 
 class CommandJob:
     def __init__(self, name: str, settings: AzureMLJobConfiguration) -> None:
-        with needing_the_extra("The worker"):
-            from azure.ai.ml import MLClient
-            from azure.core import PipelineClient
-            from azure.identity import DefaultAzureCredential
+        require_extra("azureml", "The worker", "azure", "azure.ai", "azure.ai.ml", "azure.identity")
+        from azure.ai.ml import MLClient
+        from azure.core import PipelineClient
+        from azure.identity import DefaultAzureCredential
 
         self.name = name
         self.error = ""

@@ -13,8 +13,8 @@ from types import FrameType
 
 from rollyard.core.clusters import ON_CLUSTER
 from rollyard.core.errors import InputError, Interrupted, LostError, RollyardError
+from rollyard.core.libraries import require_extra
 from rollyard.infra.azureml.cluster import Node
-from rollyard.infra.azureml.extra import needing_the_extra
 from rollyard.infra.azureml.vault import read_secrets
 
 FAILED = "Node failed: "
@@ -45,8 +45,7 @@ def _serve(given: argparse.Namespace) -> int:
     os.environ["RAY_AUTH_MODE"] = "token"
     if os.environ["RAY_USAGE_STATS_ENABLED"] == "0":  # or Ray reports that it does not report
         os.environ.setdefault("RAY_USAGE_STATS_REPORT_URL", "")
-    with needing_the_extra("The job's image"):
-        import ray  # noqa: F401
+    require_extra("azureml", "The job's image", "ray")
     _link(dict(given.input))
 
     deadline = time.monotonic() + given.join_seconds

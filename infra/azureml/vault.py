@@ -3,15 +3,15 @@
 import os
 
 from rollyard.core.errors import InputError, LostError
-from rollyard.infra.azureml.extra import needing_the_extra
+from rollyard.core.libraries import require_extra
 
 
 def read_secrets(url: str, names: dict[str, str], identity: str) -> dict[str, str]:
     """From each variable's name in the vault, to its value."""
-    with needing_the_extra("The job's image"):
-        from azure.core.exceptions import AzureError, ClientAuthenticationError
-        from azure.identity import ManagedIdentityCredential
-        from azure.keyvault.secrets import SecretClient
+    require_extra("azureml", "The job's image", "azure", "azure.identity", "azure.keyvault")
+    from azure.core.exceptions import AzureError, ClientAuthenticationError
+    from azure.identity import ManagedIdentityCredential
+    from azure.keyvault.secrets import SecretClient
 
     client_id = identity or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
     vault = SecretClient(url, ManagedIdentityCredential(client_id=client_id), retry_status=10)

@@ -65,10 +65,11 @@ def importing() -> Iterator[None]:
 
 
 def require_extra(extra: str, needer: str, *modules: str) -> None:
-    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+    """Name a package before its modules."""
+    for missing in (name for name in modules if not importlib.util.find_spec(name)):
         raise InputError(
-            f"{needer} needs {' and '.join(missing)}. Install the {extra} extra: "
-            f"pip install '.[{extra}]' in Rollyard's folder."
+            f"{needer} needs {missing}. Install the {extra} extra: pip install '.[{extra}]' in "
+            "Rollyard's folder."
         )
 
 

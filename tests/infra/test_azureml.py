@@ -91,4 +91,4 @@ from rollyard.infra.azureml.worker import AzureMLWorker, CommandJob
 CommandJob("job", AzureMLWorker.job_configuration())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "InputError: The worker needs the azureml extra: pip install" in done.stderr
+    assert "InputError: The worker needs azure. Install the azureml extra" in done.stderr
