@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -203,7 +204,11 @@ def main(count: int = 100, seed: int = 0) -> None:
             return command("run", *AGENTS[agent], "--store", yard.folder / "calm", "--json")[0]
 
         def suffered(agent: str, share: int, calm: Any) -> list[str]:
-            return list(campaign(yard, agent, share, seed, calm))
+            try:
+                return list(campaign(yard, agent, share, seed, calm))
+            except Exception:
+                traceback.print_exc()  # at once, as the others go on
+                raise
 
         shares = map(len, np.array_split(range(count), len(AGENTS)))
         events = threads.map(suffered, AGENTS, shares, list(threads.map(unbroken, AGENTS)))

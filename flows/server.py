@@ -78,9 +78,13 @@ def connection() -> Iterator[None]:
                 {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
             ):
                 yield
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, RuntimeError) as error:
+            # Prefect's check of the server's version wraps the error in one of its own.
+            cause = error.__cause__ if isinstance(error, RuntimeError) else error
+            if not isinstance(cause, httpx.HTTPError):
+                raise
             raise RollyardError(
-                f"Prefect's server stopped answering ({type(error).__name__}). The store has all "
+                f"Prefect's server stopped answering ({type(cause).__name__}). The store has all "
                 "that was committed: run the same command again."
             ) from None
         return

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -11,7 +12,11 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from rollyard import RollyardError
+from rollyard.flows.running import run_flow
+from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
 from tests.support import servers
 from tests.support.pipelines import ENVS, TOY, command
@@ -120,6 +125,21 @@ def test_a_server_that_does_not_answer_is_bad_input(store, tmp_path):
     _, errors = command("run", *TOY, "--store", store, status=2, PREFECT_API_URL=f"{silent}/api")
     assert "PREFECT_API_URL: cannot use the server" in errors and "Traceback" not in errors
     assert list(store.iterdir()) == []
+
+
+def test_a_server_that_goes_away_after_the_checks_is_named():
+    with (
+        socket.socket() as deaf,
+        temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port_of(deaf)}/api"}),
+        pytest.raises(RollyardError, match="server stopped answering"),
+        connection(),
+    ):
+        run_flow({"run": "late", "uri": "", "attempt": ""}, print)
+
+
+def port_of(unbound):
+    unbound.bind(("127.0.0.1", 0))
+    return unbound.getsockname()[1]
 
 
 def test_results_are_json_in_the_store_without_a_server_too(unbroken):
