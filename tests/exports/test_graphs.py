@@ -23,10 +23,10 @@ from tests.support.exports import new_weights, playback_of, spaced
 from tests.support.pipelines import MLSH, PPO, TOY, WORLD, config_of
 
 AGENTS = {"ppo": PPO, "dreamer": WORLD, "mlsh": MLSH}
-VECTORS = [kwargs for kwargs in SPACES if kwargs["observation"] not in ("nested", "image")]
+VECTORS = [kwargs for kwargs in SPACES.values() if kwargs["observation"] not in ("nested", "image")]
 CASES = [
-    *(("ppo", kwargs) for kwargs in SPACES),
-    *(("dreamer", kwargs) for kwargs in SPACES if kwargs["observation"] != "image"),
+    *(("ppo", kwargs) for kwargs in SPACES.values()),
+    *(("dreamer", kwargs) for kwargs in SPACES.values() if kwargs["observation"] != "image"),
     *(("mlsh", kwargs) for kwargs in VECTORS),
 ]
 

@@ -114,8 +114,7 @@ def test_rollout_stops_at_the_first_limit_and_overwrites_nothing(ask, unbroken, 
     by_steps = ask(*short, "--steps", 20, "--videos", 1, "--out", "out")
     assert by_steps["lengths"] == [3] * 6 and by_steps["steps"] == 20
     assert sum(len(np.load(path)["reward"]) for path in tmp_path.glob("out/*.npz")) == 20
-    best = np.argmax(by_steps["returns"])
-    assert by_steps["videos"] == [str(tmp_path / f"out/video-{best:05d}.mp4")]
+    assert by_steps["videos"] == [str(tmp_path / "out/video-00000.mp4")]
     by_episodes = ask(*short, "--steps", 20, "--episodes", 2)
     assert by_episodes["returns"] == by_steps["returns"][:2]
     assert Path(by_episodes["rollout"]).parent == tmp_path / "rollouts"

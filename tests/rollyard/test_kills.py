@@ -19,6 +19,9 @@ def unbroken_ppo(tmp_path_factory):
     return rollyard.run(*PPO, store=tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.parametrize(
+    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
+)
 def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
     rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
     arguments = ("run", *PPO, "--store", any_store, "--json")
@@ -99,6 +102,7 @@ def test_a_killed_run_leaves_no_process_behind(store):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
 
 
+@pytest.mark.slow
 def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, unbroken):
     monkeypatch.delenv("PREFECT_HOME")
     started = [

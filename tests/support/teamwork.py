@@ -13,7 +13,7 @@ from rollyard.core.team import ALONE
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
-from rollyard.envs.team_collector import TeamCollector, _joined
+from rollyard.envs.team_collector import TeamCollector, joined
 from rollyard.infra.mpi.team import MPITeam
 from tests.support.pipelines import config_of
 
@@ -31,7 +31,7 @@ class CountingTeam(MPITeam):
 class Recorder(TeamCollector):
     def collect(self, *arguments):
         segment = super().collect(*arguments)
-        self.segments.append(_joined(self.team.gather(segment), axis=1))
+        self.segments.append(joined(self.team.gather(segment), axis=1))
         return segment
 
 

@@ -136,6 +136,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, 
         assert redis.password.encode() not in stored
 
 
+@pytest.mark.slow
 def test_its_own_redis_is_started_again_and_ends_with_a_killed_trainer(store, tmp_path):
     (hold := tmp_path / "hold").touch()
     arguments = ["run", *HELD, "train.actors.logs=true", "--store", store, "--name", "own"]

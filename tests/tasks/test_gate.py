@@ -35,7 +35,7 @@ def promoted(candidate, incumbent, shift=0):
         incumbent.rvs(size=size, random_state=rng),
         strict=True,
     )
-    return np.mean([decide(score(a), score(b), DEFAULT).verdict == "promote" for a, b in pairs])
+    return sum(decide(score(a), score(b), DEFAULT).verdict == "promote" for a, b in pairs) / TRIALS
 
 
 @pytest.mark.parametrize("shape", SHAPES)

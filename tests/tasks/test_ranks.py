@@ -125,6 +125,7 @@ def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     assert curve(parts.uri) == curve(whole.uri)
 
 
+@pytest.mark.slow
 def test_twelve_ranks_share_three_groups(store, capfd):
     """Each checkpoint is refused unless all ranks have the same weights."""
     config = [*MLSH, "env.count=12", "agent.num_groups=3", "steps=900", "evaluate.every=900"]
