@@ -50,18 +50,27 @@ class Replay:
         self._append({**rows, "first": numbers == numbers[0], "previous": numbers - 1})
 
     def add_segment(self, segment: Segment) -> None:
-        lanes = segment.get("lanes", np.arange(segment["first"].shape[1]))
+        """At each time, a row for every episode that starts, and then one for every step."""
+        starts = segment["first"]
+        lanes = segment.get("lanes", np.arange(starts.shape[1]))
         known = np.zeros(0, np.int64) if self._last is None else self._last
         self._last = np.append(
             known, np.full(max(0, lanes.max() + 1 - len(known)), self._count - 1)
         )
-        for time, starts in enumerate(segment["first"]):
-            if starts.any():
-                seen = {name: leaf[time, starts] for name, leaf in segment["observation"].items()}
-                self._append_for(lanes[starts], {**seen, "first": starts[starts]})
-            seen = {name: leaf[time] for name, leaf in segment["next_observation"].items()}
-            outcome = {"reward": segment["reward"][time], "terminated": segment["terminated"][time]}
-            self._append_for(lanes, {**seen, **outcome, "action": segment["action"][time]})
+
+        has_row = np.stack([starts, np.ones_like(starts)], axis=1).reshape(-1, len(lanes))
+        numbers = np.where(has_row, self._count - 1 + has_row.cumsum().reshape(has_row.shape), -1)
+        newest = np.maximum.accumulate(np.vstack([self._last[lanes], numbers]))
+        self._last[lanes] = newest[-1]
+        first = np.nonzero(has_row)[0] % 2 == 0
+        rows = {"previous": newest[:-1][has_row], "first": first}
+        outcome = {key: segment[key] for key in ("action", "reward", "terminated")}
+        for name, steps in (segment["next_observation"] | outcome).items():
+            rows[name] = np.zeros((len(first), *steps.shape[2:]), steps.dtype)
+            rows[name][~first] = steps.reshape(starts.size, *steps.shape[2:])
+        for name, leaf in segment["observation"].items():
+            rows[name][first] = leaf[starts]
+        self._append(rows)
 
     def sample(self, rng: np.random.Generator, batch: int, length: int) -> Arrays:
         """`[time, batch, ...]`, followed backwards from random rows, across episodes.
@@ -101,16 +110,9 @@ class Replay:
     def load(self, state: State) -> None:
         self._count, self._last = state["count"], state["last"]
 
-    def _append_for(self, lanes: Array, rows: Arrays) -> None:
-        assert self._last is not None
-        previous, start = self._last[lanes], self._count
-        self._append({**rows, "previous": previous})
-        self._last[lanes] = np.arange(start, self._count)
-
     def _append(self, rows: Arrays) -> None:
-        """What `rows` lacks is zero."""
         count = len(rows["previous"])
         places = (self._count + np.arange(count))[-self._capacity :] % self._capacity
         for name, ring in self._ring.items():
-            ring[places] = rows[name][-self._capacity :] if name in rows else 0
+            ring[places] = rows[name][-self._capacity :]
         self._count += count
