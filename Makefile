@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt
-PYTEST = PATH="$(CURDIR)/.tools/minio/bin:$$PATH" $(BIN)/pytest
+PYTEST = PATH="$(CURDIR)/.tools/minio/bin:$$PATH:$(CURDIR)/.tools/redis/bin" $(BIN)/pytest
 
 .PHONY: demo test test-cluster lint setup peers constraints
 
@@ -25,11 +25,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Without MinIO the S3 tests skip, and say how to get it.
-setup: .venv/.dev
-	@if ! [ -x .tools/minio/bin/minio ] && command -v micromamba >/dev/null; then \
-	  micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" \
-	    --override-channels --channel conda-forge minio-server; \
+# Without MinIO or Redis their tests skip, and say how to get them.
+setup: .venv/.dev .tools/minio $(if $(shell command -v redis-server),,.tools/redis)
+
+.tools/minio .tools/redis:
+	@if command -v micromamba >/dev/null; then \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/$@" \
+	    --override-channels --channel conda-forge $(@F)-server; \
 	fi
 
 peers: .venv/.dev

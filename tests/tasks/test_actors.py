@@ -45,6 +45,7 @@ HELD = [
 
 @pytest.fixture(autouse=True)
 def no_process_is_left():
+    servers.Redis()  # skips if there is none
     yield
     assert not actors_of(None)
 
