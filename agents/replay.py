@@ -111,8 +111,9 @@ class Replay:
         self._count, self._last = state["count"], state["last"]
 
     def _append(self, rows: Arrays) -> None:
+        """What `rows` lacks is zero."""
         count = len(rows["previous"])
         places = (self._count + np.arange(count))[-self._capacity :] % self._capacity
         for name, ring in self._ring.items():
-            ring[places] = rows[name][-self._capacity :]
+            ring[places] = rows[name][-self._capacity :] if name in rows else 0
         self._count += count

@@ -13,15 +13,17 @@ from tests.support.pipelines import PPO, TOY, WORLD, command, curve, finish, sta
 
 ROUND, REPLAY = 400, 4 * 30
 
+ON_S3 = pytest.mark.parametrize(
+    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
+)
+
 
 @pytest.fixture(scope="module")
 def unbroken_ppo(tmp_path_factory):
     return rollyard.run(*PPO, store=tmp_path_factory.mktemp("unbroken"))
 
 
-@pytest.mark.parametrize(
-    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
-)
+@ON_S3
 def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
     rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
     arguments = ("run", *PPO, "--store", any_store, "--json")
@@ -114,6 +116,7 @@ def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, 
     assert results[0]["weights_sha256"] == unbroken.weights_sha256
 
 
+@ON_S3
 def test_two_processes_on_one_run_never_mix_their_work(any_store, unbroken):
     arguments = ("run", *TOY, "--store", any_store, "--json")
     older = start(*arguments, fault="SIGSTOP@step@600")

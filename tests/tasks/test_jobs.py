@@ -9,6 +9,7 @@ import pytest
 import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
 from rollyard.tasks.agenda import is_due
+from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.cancellation import await_stop, cancel
 from rollyard.tasks.runs.shipping import run_of
@@ -105,8 +106,9 @@ def test_pending_rounds_are_finished_in_process_except_a_damaged_one(store, run,
 
 def test_a_job_that_only_rolls_out_is_not_started_during_training(store):
     state = run_of(claimed(store, "rollout.pool=a")).state
-    assert not is_due(["rollout"], state) and is_due(["evaluate", "rollout"], state)
-    assert is_due(["rollout"], state.but(stopped_by="steps"))
+    alone, shared = (Order(id="", pool="", steps=[*s, "rollout"]) for s in ([], ["evaluate"]))
+    assert not is_due(alone, state) and is_due(shared, state)
+    assert is_due(alone, state.but(stopped_by="steps"))
 
 
 def test_only_the_first_process_gets_an_order(store):

@@ -147,6 +147,7 @@ def test_ranks_whose_weights_differ_commit_nothing(run, store, monkeypatch):
     assert stored_run(store, "split").state.checkpoints == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
 def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
     (tmp_path / "private").mkdir()
