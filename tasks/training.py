@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 class Training:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._machine = provenance.machine(job.team.size, job.config.train.actors.count)
+        actors = job.config.train.actors.count
+        self._machine = provenance.machine(job.team.size, actors)
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
@@ -42,7 +43,7 @@ class Training:
         prefill = load(job.run.folder / "prefill", Prefill)
         frames = prefill.manifest.frames
         self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
-        self._actors = open_actors(job, frames, self._ledger) if "actors" in self._machine else None
+        self._actors = open_actors(job, frames, self._ledger) if actors else None
         self._shares = Everywhere(job, Share, job.run.name, frames, self._actors)
         self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
         if self._actors:

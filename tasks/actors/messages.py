@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from rollyard.tasks.records.record import File
 
+AFTER_A_BATCH = 3
+"""An actor that gets so many assignments has delivered: one brought a state, and one asked."""
 Id = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from rollyard.core.errors import InputError, LostError, StallError
 from rollyard.core.libraries import require_extra
 from rollyard.tasks.actors import channel
+from rollyard.tasks.actors.messages import AFTER_A_BATCH
 from rollyard.tasks.agenda import remains
 from rollyard.tasks.job import Job
 from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
@@ -69,9 +70,7 @@ class _Watch:
         """Whether to go on with this trainer."""
         self._reached, trainer = time.monotonic(), self.trainer
         self._assignments += has_come
-        if (
-            has_come and self._assignments == 3
-        ):  # the first brings a state, the third follows a batch
+        if has_come and self._assignments == AFTER_A_BATCH:
             self._job.note_progress()
         if has_come or time.monotonic() < self._looked + PULSE_SECONDS:
             return True

@@ -54,11 +54,10 @@ class Post:
 
 
 def blank_state(spaces: Spaces, count: int) -> State:
-    """Of a collector that has not begun."""
+    """What `posts_from` needs of a collector that has not begun."""
     observation = {leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in spaces.leaves}
     lanes = [{"env": None}] * count
-    begun = {"started": [0] * count, "lanes": lanes, "segments": 0, "observation": observation}
-    return between_episodes([begun]) | {"step": 0, "episodes": 0, "outcomes": []}
+    return {"started": [0] * count, "lanes": lanes, "segments": 0, "observation": observation}
 
 
 def between_episodes(parts: Sequence[State]) -> State:

@@ -18,6 +18,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.channel.streams import Away
 from rollyard.tasks.actors import channel
 from rollyard.tasks.actors.actor import Actor
+from rollyard.tasks.actors.messages import AFTER_A_BATCH
 from rollyard.tasks.ranks import line
 from rollyard.tasks.runs.shipping import run_of
 from rollyard.tasks.seat import Seat
@@ -27,14 +28,16 @@ _OUTPUT = 1
 
 
 def work(task: dict[str, Any], resources: contextlib.ExitStack) -> None:
-    assignments = 0  # the first brings a state, and the third follows a batch
+    assignments = 0
 
     def count(has_come: bool) -> bool:
         nonlocal assignments
         assignments += has_come
         return True
 
-    resources.enter_context(repeating(lambda: line.say(_OUTPUT, delivered=assignments > 2), 1, 0))
+    resources.enter_context(
+        repeating(lambda: line.say(_OUTPUT, delivered=assignments >= AFTER_A_BATCH), 1, 0)
+    )
     run = run_of(task["ticket"])
     config, spaces = run.config, Spaces.from_description(run.birth.manifest.spaces)
     line.log_to(_OUTPUT, logging.INFO if config.train.actors.logs else logging.WARNING)
