@@ -1,23 +1,21 @@
 """An agent and its environments alone: no Prefect, no store, and either back end."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rollyard.core.protocols import Arrays
-from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import open_lanes
-from rollyard.envs.player import Game
 from rollyard.envs.requests import ask
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, validate
 from rollyard.tasks.judging import judge
-from rollyard.tasks.players import Players, at_random
+from rollyard.tasks.players import Players, at_random, prefill_games
 from rollyard.tasks.seat import Seat
 from rollyard.tasks.watchdog import Watchdog
 
@@ -40,9 +38,8 @@ class Bare:
 
     def score(self, episodes: int, purpose: Purpose, weights: Arrays | None = None) -> float:
         weights = weights or self.trainer.weights()
-        return judge(self.seat, weights, self.config.seed, purpose, episodes).score.means()[
-            "return"
-        ]
+        verdict = judge(self.seat, weights, self.config.seed, purpose, episodes)
+        return verdict.score.means()["return"]
 
     def milliseconds_per_update(self, seconds: float) -> tuple[float, float]:
         """Of a world model, with sampling; and the seconds of the first, which compiles."""
@@ -64,9 +61,8 @@ def bare(*sources: Source) -> Iterator[Bare]:
         lanes = resources.enter_context(open_lanes(Factory.of(config.env), config.env.count))
         spaces = ask(lanes[0], "spaces")
         seat = Seat(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
-        seeds = (episode_seed(config.seed, Purpose.TRAIN, "prefill", i) for i in itertools.count())
         with contextlib.closing(Players(seat, at_random)) as players:
-            episodes = list(players.play_for(map(Game, seeds), config.prefill.steps))
+            episodes = list(players.play_for(prefill_games(config.seed), config.prefill.steps))
         played = sum(episode["outcome"]["frames"] for episode in episodes)
         collector = Collector(lanes, config.env, spaces, config.seed, played)
         trainer = config.agent.trainer(spaces, collector, config.seed, config.steps)

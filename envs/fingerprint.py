@@ -2,6 +2,7 @@
 
 import contextlib
 
+from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
 from rollyard.envs.interpreter import Interpreter
 from rollyard.envs.portable.sources import source_checksums
@@ -13,3 +14,12 @@ def code_fingerprint(factory: Factory) -> dict[str, str]:
         return source_checksums(factory.recipe)
     with contextlib.closing(Interpreter(factory.config)) as interpreter:
         return dict(interpreter.ask("fingerprint"))
+
+
+def require_importable(code: dict[str, str], key: str, importers: str) -> None:
+    """By other processes, given the environment's fingerprint."""
+    if any(name.startswith("__main__:") for name in code):
+        raise InputError(
+            f"{key}: {importers} cannot import an environment from the script or notebook that "
+            "starts the run. Move it to a module of its own."
+        )

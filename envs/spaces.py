@@ -1,7 +1,7 @@
 """The spaces that Rollyard supports, and their stored form."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -93,6 +93,14 @@ class Spaces:
                 raise EnvError(f"{self.mask} allows no action")
         return batch
 
+    def nested(self, leaves: Mapping[str, Any]) -> Any:
+        """The leaves, by name, in the Dicts and Tuples in which the environment gave them."""
+        return _nested(self.observation, leaves, "observation")
+
+    def first_of(self, batch: Arrays) -> Any:
+        """A copy of a batch's first observation, as the environment gave it."""
+        return self.nested({name: rows[0].copy() for name, rows in batch.items()})
+
     def _check_mask(self) -> None:
         shapes = {leaf.name: leaf.shape for leaf in self.leaves}
         if self.mask not in shapes:
@@ -122,6 +130,14 @@ def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
             f"The observation space {type(space).__name__}{where} is not supported. "
             f"Add a wrapper (env.wrappers) that turns it into a {_LEAF_NAMES}."
         )
+
+
+def _nested(space: Space, leaves: Mapping[str, Any], name: str) -> Any:
+    if isinstance(space, gs.Dict):
+        return {key: _nested(part, leaves, f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, gs.Tuple):
+        return tuple(_nested(part, leaves, f"{name}.{i}") for i, part in enumerate(space))
+    return leaves[name]
 
 
 def rebuild(stored: dict[str, Any]) -> Space:

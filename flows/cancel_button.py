@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from uuid import UUID
 
 import httpx
-from prefect.client.schemas.objects import State
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.infra.flow_runs import is_cancelled
 from rollyard.tasks.job import Job
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.tenure import ended_by, update_as
@@ -19,8 +20,10 @@ from rollyard.tasks.runs.tenure import ended_by, update_as
 _ASK_SECONDS = 5
 
 
-def is_cancelled(state: State[object] | None) -> bool:
-    return state is not None and (state.is_cancelling() or state.is_cancelled())
+def was_pressed(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
+    with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
+        return is_cancelled(client.read_flow_run(flow_run_id).state)
+    return False
 
 
 @contextlib.contextmanager
@@ -31,20 +34,15 @@ def heeding_the_button(job: Job) -> Iterator[None]:
     flow_run_id = UUID(flow_run.get_id())
     with impatient_client() as client:
 
-        def was_pressed() -> bool:
-            with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
-                return is_cancelled(client.read_flow_run(flow_run_id).state)
-            return False
-
         def ask() -> None:
-            if was_pressed():
+            if was_pressed(client, flow_run_id):
                 _cancel_as(job.run.reopened(patience=0), job.attempt)
 
         try:
             with repeating(ask, _ASK_SECONDS, farewell=1):
                 yield
         except Interrupted:  # a process worker passes the button on as a plain SIGTERM
-            if was_pressed():
+            if was_pressed(client, flow_run_id):
                 _cancel_as(job.run, job.attempt)
                 raise Cancelled from None
             raise

@@ -8,7 +8,7 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import groups, pools, server
 from rollyard.flows.children import Child
 from rollyard.flows.claims import claim_with_pools, require_pools
-from rollyard.flows.endings import error_for
+from rollyard.infra.flow_runs import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks import interrupts
 from rollyard.tasks.groups import tenure

@@ -19,7 +19,7 @@ from rollyard.core.libraries import usable_cores
 from rollyard.envs.interpreter import ending
 from rollyard.flows import member
 from rollyard.flows.artifacts import show_report
-from rollyard.flows.cancel_button import is_cancelled
+from rollyard.flows.cancel_button import was_pressed
 from rollyard.flows.claims import claim_with_pools
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.member import Lineage, Logged, Setting
@@ -109,10 +109,10 @@ class _Lookout:
         interrupts.raise_if_pending()
 
     def _button_was_pressed(self) -> bool:
-        if has_own_server():
-            with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:
-                return is_cancelled(client.read_flow_run(self._flow_run).state)
-        return False
+        if not has_own_server():
+            return False
+        with impatient_client() as client:
+            return was_pressed(client, self._flow_run)
 
 
 @dataclasses.dataclass

@@ -37,8 +37,7 @@ def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, 
     They are labelled with the run and removed soon, and ask for a Redis if they need one.
     """
     config, actors = run.config, run.config.train.actors
-    if not (actors.count and actors.pool):
-        return {}
+    assert actors.pool
     names = {actors.pool, config.train.pool or actors.pool}
     clusters = [pool.name for pool in map(client.read_work_pool, names) if _provides_redis(pool)]
     label = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:63].strip("_.-") or "run"
@@ -63,7 +62,7 @@ def require_redis_in_reach(config: RunConfig) -> None:
             "train.actors.redis is required unless the trainer and its actors are all on "
             "Kubernetes, in one namespace, or none of them is."
         )
-    for pool in (pool for pool in pools if not _provides_redis(pool)):
+    if pool := next((pool for pool in pools if not _provides_redis(pool)), None):
         raise InputError(
             f"train.actors.redis is required, as the job template of {pool.name} cannot ask for a "
             "Redis. Or define the pool with a `type` for `rollyard deploy`, which replaces it."
@@ -92,7 +91,6 @@ def require_ready(placements: list[Placement], needs_workers: bool = True) -> No
 
 
 def require_pipeline_worker() -> None:
-    require_server("--detach")
     with get_client(sync_client=True) as client:
         try:
             pool = client.read_deployment_by_name(PIPELINE).work_pool_name

@@ -14,10 +14,9 @@ from prefect.settings import temporary_settings
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
 from rollyard.flows import pools
-from rollyard.flows.cancel_button import is_cancelled
 from rollyard.flows.children import Child
-from rollyard.flows.endings import error_for
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
+from rollyard.infra.flow_runs import error_for, is_cancelled
 from rollyard.tasks.agenda import is_due
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records.log import Entry, Order, new_id
@@ -153,7 +152,8 @@ class Supervisor:
         run = self._run
         section = getattr(run.config, order.steps[0]) if order.steps else run.config.train.actors
         variables = pools.job_variables(section.resources)
-        if run.config.train.actors.pool and (order.actor is not None or "train" in order.steps):
+        has_actors = any(other.actor is not None for other in run.state.jobs)
+        if has_actors and (order.actor is not None or "train" in order.steps):
             with child.asking():
                 variables |= pools.actor_variables(self._client, run).get(order.pool, {})
             if not child.is_known:

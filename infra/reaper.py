@@ -20,6 +20,7 @@ from prefect.states import Cancelled
 from prefect.types import DateTime
 
 from rollyard.infra.channel import cluster
+from rollyard.infra.flow_runs import is_cancelled
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
@@ -53,7 +54,7 @@ class Reaper:
                 state = self._prefect.read_flow_run(flow_run).state
             except ObjectNotFound:  # it may be another server's
                 continue
-            if state and (state.is_cancelling() or state.is_cancelled()):
+            if is_cancelled(state):
                 job = pod.metadata.labels["job-name"]
                 self._batch.delete_namespaced_job(
                     job, self._namespace, propagation_policy="Background", _request_timeout=30

@@ -74,7 +74,6 @@ def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
 
 def _files(folder: Store) -> dict[str, bytes]:
     keys = layouts.needed([file.key for file in folder.files()], folder.read, folder.uri)
-    parent = open_store(folder.uri.rpartition("/")[0] or "/")
     contents = {key: folder.read(key) for key in keys}
-    contents[layouts.PARAMS] = folder.read(layouts.PARAMS) or parent.read(layouts.PARAMS)
+    contents[layouts.PARAMS] = folder.read(layouts.PARAMS) or folder.parent.read(layouts.PARAMS)
     return {key: content for key, content in contents.items() if content is not None}

@@ -82,6 +82,11 @@ class Players:
         self._tables.call(Table.close)
 
 
+def prefill_games(seed: int, first: int = 0) -> Iterator[Game]:
+    for index in itertools.count(first):
+        yield Game(episode_seed(seed, Purpose.TRAIN, "prefill", index))
+
+
 def games(
     seed: int, purpose: Purpose, count: int | None, tasks: Sequence[int] = ()
 ) -> Iterator[Game]:

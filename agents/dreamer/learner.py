@@ -108,9 +108,8 @@ class Learner:
             def loss(weights: dict[str, Tensor]) -> tuple[Tensor, None]:
                 return error(Layers(weights, ops)), None
 
-            return self.optimizers.descend({_ADVERSARY: group}, loss, dtype="float32")[0][
-                _ADVERSARY
-            ]
+            stepped, _, _ = self.optimizers.descend({_ADVERSARY: group}, loss, dtype="float32")
+            return stepped[_ADVERSARY]
 
         assert isinstance(self.config, TIAConfig)
         last = ops.fori_loop(0, self.config.num_reward_opt_iters, step, adversary)
@@ -121,9 +120,8 @@ class Learner:
         self, old: Learned, layers: Layers, slow: Layers, dream: Callable[[Layers], Dream]
     ) -> tuple[Groups, dict[str, Tensor], Dream]:
         behaviour, descend = self.behaviour, self.optimizers.descend
-        fixed = (
-            dream(slow) if behaviour.shapes.options else None
-        )  # REINFORCE needs no gradient of it
+        # REINFORCE needs no gradient through the dream.
+        fixed = dream(slow) if behaviour.shapes.options else None
 
         def actor_loss(weights: dict[str, Tensor]) -> tuple[Tensor, Any]:
             dreamed = fixed or dream(slow.replacing(weights))

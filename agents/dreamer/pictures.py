@@ -44,9 +44,8 @@ def _predict(learner: Learner, groups: Groups, batch: Batch) -> dict[str, Tensor
     targets = model.task.senses.targets(layers, batch)
     task = _open_loop(layers, model.task, batch, targets)
     if isinstance(model, TIA):
-        mixture = model.mix(layers, task, _open_loop(layers, model.distractor, batch, targets))[
-            _KEY
-        ]
+        distractor = _open_loop(layers, model.distractor, batch, targets)
+        mixture = model.mix(layers, task, distractor)[_KEY]
         drawn = {"predicted": mixture.joint, **mixture._asdict()}
     else:
         drawn = {"predicted": model.task.senses.decode(layers, "model.decoder", task)[_KEY]}

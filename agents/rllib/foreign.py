@@ -9,7 +9,6 @@ import functools
 import importlib
 import json
 import pickle
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,6 +27,7 @@ from rollyard.agents.rllib.foreign_policies import NewStackPolicy, OldStackPolic
 from rollyard.agents.rllib.settings import refusing
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, Policy
+from rollyard.envs.portable.recipes import search_working_directory
 from rollyard.envs.spaces import Spaces
 
 _KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import
@@ -79,8 +79,7 @@ def _make_registered(spec: EnvSpec, env_config: dict[str, Any]) -> gym.Env[Any, 
 
 
 def _import(names: Sequence[str]) -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    search_working_directory()
     for name in names:
         with refusing(f"--import {name}"):
             importlib.import_module(name)

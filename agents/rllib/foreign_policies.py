@@ -1,6 +1,5 @@
 """Acting through RLlib's own connectors, one environment at a time, with their filters frozen."""
 
-import copy
 import functools
 import itertools
 from pathlib import Path
@@ -49,7 +48,7 @@ class NewStackPolicy:
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        [memory], seen = state["memory"], _nested(self._spaces.observation, observation)
+        [memory], seen = state["memory"], self._spaces.first_of(observation)
         if memory:
             memory["episode"].add_env_step(seen, **memory["last"])
         else:
@@ -90,20 +89,11 @@ class OldStackPolicy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         torch.manual_seed(rng.integers(2**31))
-        seen, policy = _nested(self._spaces.observation, observation), self._policy
+        seen, policy = self._spaces.first_of(observation), self._policy
         [(action, *_)] = local_policy_inference(
             policy, str(*state["episode"]), "agent", seen, explore=not deterministic
         )
         return self._spaces.actions.from_env(np.asarray([action])), state
-
-
-def _nested(space: Space, observation: Arrays, name: str = "observation") -> Any:
-    """The first of a batch, as its environment gave it."""
-    if isinstance(space, gs.Dict):
-        return {key: _nested(part, observation, f"{name}.{key}") for key, part in space.items()}
-    if isinstance(space, gs.Tuple):
-        return tuple(_nested(part, observation, f"{name}.{i}") for i, part in enumerate(space))
-    return copy.copy(observation[name][0])
 
 
 def _require_fit(given: Space, trained: Space) -> None:

@@ -60,6 +60,12 @@ class Recipe:
         )
 
 
+def search_working_directory() -> None:
+    """Let imports find the user's modules there."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+
+
 def find_wrappers(names: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
     return [(name, _callable(name, "env.wrappers")) for name in names]
 
@@ -103,8 +109,7 @@ def _callable(name: str, key: str) -> Callable[..., Any]:
 
 
 def _import(name: str, key: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    search_working_directory()
     try:
         return importlib.import_module(name)
     except RollyardError:  # a signal, during a slow import

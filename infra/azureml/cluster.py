@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from rollyard.core.clusters import keeping_sigterm
 from rollyard.core.errors import InputError, LostError
 
 _SILENCE_SECONDS = 60
@@ -70,9 +71,8 @@ class Node:
     def await_others(self, nodes: int, deadline: float) -> None:
         import ray
 
-        handler = signal.getsignal(signal.SIGTERM)
-        ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
-        signal.signal(signal.SIGTERM, handler)
+        with keeping_sigterm():
+            ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
         try:
             while True:
                 alive = {node["NodeName"] for node in ray.nodes() if node["Alive"]}

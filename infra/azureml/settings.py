@@ -7,6 +7,7 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables
 from pydantic import BaseModel, Field
 
+from rollyard.core.config import holds_password
 from rollyard.core.errors import InputError
 
 _REQUIRED = ("subscription", "resource_group", "workspace", "compute", "image", "key_vault")
@@ -19,7 +20,6 @@ _NEVER_SENT = (
     "PREFECT_API_AUTH_STRING",
     "PREFECT_CLIENT_CUSTOM_HEADERS",
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 # The SDK takes anything else for a path on the worker, and uploads it.
 _ASSET = re.compile(r"(azureml:)?(?!azureml:)[\w.-]+(:[\w.-]+|@latest)|azureml://[^?]+")
 
@@ -94,7 +94,7 @@ class AzureMLJobConfiguration(BaseJobConfiguration, _Settings):
                     "digits and '-'."
                 )
         for variable, value in self.open_variables().items():
-            if variable in _NEVER_SENT or _URL_WITH_PASSWORD.search(value):
+            if variable in _NEVER_SENT or holds_password(value):
                 raise InputError(
                     f"{variable} holds a credential, which anyone who sees the job could read. "
                     "Put it in the vault, and name it in the pool's `secrets`."

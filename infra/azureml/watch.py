@@ -61,8 +61,8 @@ class Watch:
         """For a flow run that could not say how it ended. One node's failure stops the others."""
         lines = [line for _, tail in sorted(self._tails.items()) for line in tail]
         subject = f"The AzureML job {self._job.name} is {self._status}."
-        for line in (line for line in lines if line.startswith(REFUSED)):
-            return InputError(line.removeprefix(REFUSED))
+        if refusals := [line for line in lines if line.startswith(REFUSED)]:
+            return InputError(refusals[0].removeprefix(REFUSED))
         told = [line.removeprefix(FAILED) for line in lines if line.startswith(FAILED)]
         last = [f"Its last line: {line}" for line in self._tails.get(0, ()) if line.strip()][-1:]
         said = [*dict.fromkeys(told)][:3] or last

@@ -13,10 +13,11 @@ from prefect.exceptions import InfrastructureNotFound, ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
-from rollyard.core.errors import REFUSED, InputError, RollyardError
+from rollyard.core.errors import RollyardError
 from rollyard.infra.azureml.jobs import DELETED, CommandJob
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
 from rollyard.infra.azureml.watch import Watch
+from rollyard.infra.flow_runs import is_cancelled, state_for
 
 if TYPE_CHECKING:
     from anyio.abc import TaskStatus
@@ -50,7 +51,7 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             logger.info("Submitted the AzureML job %s. %s", name, page)
         except RollyardError as error:
             job = None
-            await self.client.set_flow_run_state(flow_run.id, _state_for(error))
+            await self.client.set_flow_run_state(flow_run.id, state_for(error))
         if task_status:
             task_status.started(name if job else None)
         if job:
@@ -79,11 +80,7 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             await asyncio.sleep(get_current_settings().worker.query_seconds)
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
                 now = await self.client.read_flow_run(flow_run.id)
-                if (
-                    not due
-                    and now.state
-                    and (now.state.is_cancelling() or now.state.is_cancelled())
-                ):
+                if not due and is_cancelled(now.state):
                     due = time.monotonic() + (grace_seconds if now.start_time else 0)
             await asyncio.to_thread(watch.look, due is not None and time.monotonic() >= due)
 
@@ -99,16 +96,9 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             if state.is_cancelling():
                 ending: State[Any] = states.Cancelled(message=f"The AzureML job {name} has ended.")
             elif state.is_pending() or state.is_running():
-                ending = _state_for(watch.cause())
+                ending = state_for(watch.cause())
                 if lines := watch.last_lines():
                     self.get_flow_run_logger(flow_run).info("Its nodes' last lines:\n%s", lines)
             else:
                 return
             await self.client.set_flow_run_state(flow_run.id, ending)
-
-
-def _state_for(error: RollyardError) -> State[Any]:
-    """A run's parent replaces a job that crashed, but not one that was refused."""
-    if isinstance(error, InputError):
-        return states.Failed(name=REFUSED, message=str(error))
-    return states.Crashed(message=str(error))

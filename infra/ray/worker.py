@@ -11,16 +11,16 @@ import anyio
 import anyio.abc
 import anyio.to_thread
 import httpx
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Crashed, Failed
 from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker, BaseWorkerResult
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter
 
 from rollyard.core.clusters import ON_CLUSTER
-from rollyard.core.errors import REFUSED, LostError, RollyardError
+from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.libraries import TELEMETRY
+from rollyard.infra.flow_runs import is_cancelled, state_for
 from rollyard.infra.ray.jobs import asking, connect
 
 T = TypeVar("T")
@@ -100,9 +100,8 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             with asking(address):
                 await _aside(jobs.submit_job, submission_id=job, **configuration.submission())
         except RollyardError as error:
-            state: State[Any] = Failed(message=str(error), name=REFUSED)
-            if isinstance(error, LostError) and address in self._reached:  # it may come back
-                state = Crashed(message=str(error))
+            # A cluster that has answered before may come back.
+            state = state_for(error if address in self._reached else InputError(str(error)))
             self._logger.error("%s", error)
             await self.client.set_flow_run_state(flow_run.id, state)
             status.started(error)
@@ -153,8 +152,7 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
 
     async def _is_cancelling(self, flow_run: FlowRun) -> bool:
         with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
-            state = (await self.client.read_flow_run(flow_run.id)).state
-            return state is not None and (state.is_cancelling() or state.is_cancelled())
+            return is_cancelled((await self.client.read_flow_run(flow_run.id)).state)
         return False
 
 

@@ -78,6 +78,10 @@ class Store:
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=self.path.rpartition("/")[0])
+
     def __truediv__(self, key: str) -> Self:
         return replace(self, path=self._inside(key))
 

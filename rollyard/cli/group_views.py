@@ -28,7 +28,7 @@ def summary(group: GroupSummary, with_causes: bool = True) -> View:
             label(run.overrides, run.seed),
             run.status,
             f"{run.steps:,}",
-            _number(run.mean_return),
+            layout.number(run.mean_return),
         ]
         for run in group.runs
     ]
@@ -37,7 +37,7 @@ def summary(group: GroupSummary, with_causes: bool = True) -> View:
         [
             label(recipe.overrides) or "all",
             f"{recipe.completed} of {recipe.seeds}",
-            _number(recipe.mean_return),
+            layout.number(recipe.mean_return),
         ]
         for recipe in group.recipes
     ]
@@ -78,8 +78,7 @@ def details(group: Group) -> View:
 def listed(runs: View, groups: Sequence[GroupSummary]) -> View:
     data, text = runs
     rows = [
-        [group.group, group.status, _count(group), f"{group.updated.astimezone():%Y-%m-%d %H:%M}"]
-        for group in groups
+        [group.group, group.status, _count(group), layout.time(group.updated)] for group in groups
     ]
     if rows:
         text += Text("\n\n") + layout.table(["group", "status", "completed", "updated"], rows)
@@ -117,7 +116,3 @@ def checked(plan: GroupPlan) -> View:
 def _count(group: GroupSummary) -> str:
     completed = sum(run.status == "completed" for run in group.runs)
     return f"{completed} of {len(group.runs) + len(group.missing)}"
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.5g}"

@@ -1,6 +1,7 @@
 """How results are laid out for people."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, TypeAlias
 
 from rich.text import Text
@@ -11,6 +12,14 @@ View: TypeAlias = tuple[dict[str, Any], Text]
 
 def mean(value: float, interval: tuple[float, float] | None) -> str:
     return f"{value:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def facts(labelled: Iterable[tuple[str, str | None]]) -> Text:

@@ -125,4 +125,4 @@ def _standing(version: dict[str, Any]) -> str:
 
 
 def _time(text: str) -> str:
-    return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M}"
+    return layout.time(datetime.fromisoformat(text))

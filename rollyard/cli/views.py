@@ -103,8 +103,8 @@ def runs(summaries: Sequence[RunSummary], store: str) -> View:
             run.run,
             run.status,
             f"{run.steps:,}",
-            "" if run.mean_return is None else f"{run.mean_return:.5g}",
-            f"{run.updated.astimezone():%Y-%m-%d %H:%M}",
+            layout.number(run.mean_return),
+            layout.time(run.updated),
         ]
         for run in summaries
     ]

@@ -14,6 +14,11 @@ HOUSEKEEPING = "housekeeping"
 """Marks, through `Annotated`, a field that does not affect learning. All others do."""
 
 
+def holds_password(text: str) -> bool:
+    """In a URL."""
+    return bool(re.search(r"://[^/]*:[^/]*@", text))
+
+
 class Section(BaseModel):
     """A frozen group of keys, each documented by its docstring."""
 

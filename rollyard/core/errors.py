@@ -4,9 +4,6 @@ import difflib
 import signal
 from collections.abc import Iterable
 
-REFUSED = "Refused"
-"""The name of a flow run's state after an InputError, which is not retried."""
-
 
 class RollyardError(Exception):
     """A failure whose message names its cause."""

@@ -66,7 +66,7 @@ def importing() -> Iterator[None]:
 
 def require_extra(extra: str, needer: str, *modules: str) -> None:
     """Name a package before its modules."""
-    for missing in (name for name in modules if not importlib.util.find_spec(name)):
+    if missing := next((name for name in modules if not importlib.util.find_spec(name)), None):
         raise InputError(
             f"{needer} needs {missing}. Install the {extra} extra: pip install '.[{extra}]' in "
             "Rollyard's folder."

@@ -50,9 +50,8 @@ def require_answer(
 
 
 def try_named(config: RunConfig) -> None:
-    if config.train.actors.redis:
-        with contextlib.closing(open_streams(str(named_url(config)), "", "")) as streams:
-            require_answer(streams, 0)
+    with contextlib.closing(open_streams(str(named_url(config)), "", "")) as streams:
+        require_answer(streams, 0)
 
 
 def require_fit(size: int) -> None:

@@ -4,13 +4,11 @@ import contextlib
 import json
 import logging
 import os
-import queue
 import signal
 import subprocess
 import sys
-import threading
 import time
-from typing import IO
+from typing import Any
 
 from rollyard.core.errors import LostError, RollyardError, may_pass
 from rollyard.envs import interpreter
@@ -20,7 +18,6 @@ from rollyard.tasks.ranks import line
 
 logger = logging.getLogger(__name__)
 _SECONDS_TO_LEAVE = 5
-_LAST_WORDS = 12  # lines
 
 
 class Processes:
@@ -65,8 +62,6 @@ class _Process:
         self.has_delivered = False
         self._silence = 0.0
         self._error: RollyardError | None = None
-        self._last_words: list[str] = []
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         ticket = {"run": job.run.name, "uri": job.run.folder.uri, "attempt": job.attempt}
         task = {"ticket": ticket, "index": index, "paths": sys.path}
         self.process = subprocess.Popen(
@@ -77,18 +72,17 @@ class _Process:
             env=os.environ | {PROVIDED: url},
             process_group=0,
         )
-        self._reader = threading.Thread(target=self._read, args=[self.process.stdout], daemon=True)
-        self._reader.start()
+        self._listener = line.Listener(self.process.stdout)
 
     def ending(self, passed: float) -> RollyardError | None:
         """Why it is lost, if it is."""
         if (status := self.process.poll()) is not None:
-            self._reader.join(1)
+            self._listener.drain()
         self._silence += passed
-        while not self._lines.empty():
-            self._hear(self._lines.get())
+        for message in self._listener.messages():
+            self._hear(message)
         if status is not None:
-            words = "".join(f"\n{text}" for text in self._last_words)
+            words = "".join(f"\n{text}" for text in self._listener.last_words)
             return self._error or LostError(f"It ended: {interpreter.ending(status)}.{words}")
         if self._silence > self._config.jobs.silence_seconds:
             return LostError(f"It has shown no sign of life for {self._silence:.0f} s.")
@@ -101,22 +95,14 @@ class _Process:
         self.process.stdin.close()
         self.process.wait()
 
-    def _hear(self, said: bytes) -> None:
+    def _hear(self, message: dict[str, Any]) -> None:
         self._silence = 0
-        match line.heard(said):
+        match message:
             case {"error": kind, "text": text}:
                 self._error = line.error_from(kind, text)
             case {"level": level, "text": text}:
                 logger.log(level, "[actor %d] %s", self._index, text)
             case {"delivered": has_delivered}:
                 self.has_delivered = has_delivered
-            case _:
-                text = said.decode(errors="replace").rstrip()
-                self._last_words = [*self._last_words, text][-_LAST_WORDS:]
-                if self._config.train.actors.logs:
-                    logger.info("[actor %d] %s", self._index, text)
-
-    def _read(self, stream: IO[bytes]) -> None:
-        with stream:
-            for said in stream:
-                self._lines.put(said)
+            case {"printed": text} if self._config.train.actors.logs:
+                logger.info("[actor %d] %s", self._index, text)

@@ -2,8 +2,8 @@
 
 import math
 
-from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
+from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.channel.local import require_server
 from rollyard.tasks.actors import channel
@@ -14,13 +14,12 @@ def require_ready(config: RunConfig, spaces: Spaces, code: dict[str, str], is_he
     """A trainer that is not here tries Redis itself: it may see one that this machine does not."""
     if not (count := config.train.actors.count):
         return
-    if any(name.startswith("__main__:") for name in code):
-        raise InputError(
-            "train.actors: actors cannot import an environment from the script or notebook that "
-            "starts the run. Move it to a module of its own."
-        )
+    require_importable(code, "train.actors", "actors")
     row = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves)
     channel.require_fit(row * config.agent.steps_per_update() * config.env.count // count)
     if is_here:
         require_extra("redis", "train.actors", "redis")
-        channel.try_named(config) if config.train.actors.redis else require_server()
+        if config.train.actors.redis:
+            channel.try_named(config)
+        else:
+            require_server()

@@ -66,7 +66,8 @@ class Resources(Section):
 
     @staticmethod
     def _toleration(given: dict[str, Any]) -> dict[str, Any]:
-        for key in sorted(set(map(str, given)) - set(_TOLERATION_KEYS)):
+        if unknown := set(map(str, given)) - set(_TOLERATION_KEYS):
+            key = min(unknown)
             raise ValueError(f"unknown key {key}. {suggest(key, _TOLERATION_KEYS).rstrip('.')}")
         return {key: as_text(value) if key == "value" else value for key, value in given.items()}
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
-from rollyard.core.config import Section
+from rollyard.core.config import Section, holds_password
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.placement import POOL_NAME, as_text
 from rollyard.tasks.models.config import GateConfig, check_model_name
@@ -15,7 +15,6 @@ _CREDENTIAL = re.compile(
     r"SECRET|PASSW|TOKEN(?![A-Z])|(_|API)KEY(_ID)?$|AUTH_STRING", re.IGNORECASE
 )
 _ONLY_ITS_PLACE = re.compile(r"_(DIR|FILE|PATH|NAME)$", re.IGNORECASE)
-_URL_WITH_PASSWORD = re.compile(r"://[^/]*:[^/]*@")
 
 
 class PoolConfig(Section):
@@ -44,7 +43,7 @@ class PoolConfig(Section):
         variables = {str(name): as_text(value) for name, value in given.items()}
         for name, value in variables.items():
             is_named_so = _CREDENTIAL.search(name) and not _ONLY_ITS_PLACE.search(name)
-            if is_named_so or _URL_WITH_PASSWORD.search(str(value)):
+            if is_named_so or holds_password(str(value)):
                 raise ValueError(
                     f"{name} looks like a credential. Give it to the worker, or a Secret"
                 )

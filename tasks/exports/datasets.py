@@ -12,8 +12,7 @@ from gymnasium import spaces as gs
 
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
-from rollyard.core.protocols import Arrays
-from rollyard.envs.spaces import Space, Spaces
+from rollyard.envs.spaces import Spaces
 from rollyard.tasks.exports.env_specs import env_spec
 from rollyard.tasks.exports.recordings import Recording
 
@@ -95,26 +94,17 @@ def export_minari(recording: Recording, dataset_id: str) -> Dataset:
 def _buffers(recording: Recording) -> Iterator[Any]:
     from minari.data_collector import EpisodeBuffer
 
-    space = recording.spaces.observation
     for seed, steps in recording.episodes():
         yield EpisodeBuffer(
             seed=seed,
             options={"task": int(steps["task"])} if "task" in steps else None,
-            observations=_nested(space, steps, "observation"),
+            observations=recording.spaces.nested(steps),
             actions=steps["action"],
             rewards=steps["reward"],
             terminations=steps["terminated"],
             truncations=steps["truncated"],
             infos={},
         )
-
-
-def _nested(space: Space, steps: Arrays, name: str) -> Any:
-    if isinstance(space, gs.Dict):
-        return {key: _nested(part, steps, f"{name}.{key}") for key, part in space.items()}
-    if isinstance(space, gs.Tuple):
-        return tuple(_nested(part, steps, f"{name}.{i}") for i, part in enumerate(space))
-    return steps[name]
 
 
 def _require_plain_keys(spaces: Spaces) -> None:

@@ -69,7 +69,7 @@ def destination(file: str) -> tuple[Store, str]:
             f"--onnx: cannot write a file at {file!r}. Name one in a folder that you may write to, "
             "such as policy.onnx."
         )
-    return open_store(target.uri.rpartition("/")[0] or "/"), target.name
+    return target.parent, target.name
 
 
 def _is_writable(path: Path) -> bool:

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
 from rollyard.tasks.groups.records import Group, Member, groups_of
 from rollyard.tasks.groups.requests import Recipe, Request, label, plain, require_within_limit
@@ -44,11 +45,7 @@ class GroupPlan:
         """In new processes on this machine."""
         for plan in self.samples.values():
             plan.require_launcher()
-            if any(name.startswith("__main__:") for name in plan.code):
-                raise InputError(
-                    "env.id: a group's members cannot import an environment from the script or "
-                    "notebook that starts them. Move it to a module of its own."
-                )
+            require_importable(plan.code, "env.id", "a group's members")
 
     def registrations(self) -> bytes:
         """The ids that the members use, since this process may be the only one to know them."""

@@ -13,6 +13,7 @@ from rollyard.core.errors import DamagedError, InputError, StoreError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.log import Attempt
 from rollyard.tasks.records.record import FORMAT, Part, Record, now
+from rollyard.tasks.records.slots import slot_key, taken_slots
 from rollyard.tasks.runs.names import GROUPS, Generations, Names
 from rollyard.tasks.runs.run import Run
 
@@ -77,7 +78,7 @@ class Group:
             entry = change(head) if head else first or self.state
             if entry != head:
                 entry = entry.but(time=now(), format=FORMAT)
-            if entry == head or self.folder.create(_key(slot), entry.encode()):
+            if entry == head or (self.folder / "log").create(slot_key(slot), entry.encode()):
                 self.state = entry
                 return
         raise StoreError(f"Cannot commit to {self.name}: other processes keep coming first.")
@@ -97,20 +98,19 @@ class Group:
 
     def _head(self) -> tuple[int, GroupEntry | None]:
         """The first free slot, and the newest entry that can be read."""
-        stems = (name.removesuffix(".json") for name in (self.folder / "log").names())
-        slots = [int(stem) for stem in stems if stem.isdecimal()]
+        slots = taken_slots(log := self.folder / "log")
         free = max(slots, default=-1) + 1
-        for key in map(_key, reversed(slots)):
+        for key in map(slot_key, reversed(slots)):
             try:
-                data = self.folder.read(key) or b""
-                return free, GroupEntry.decode(data, f"{self.folder.uri}/{key}")
+                data = log.read(key) or b""
+                return free, GroupEntry.decode(data, f"{log.uri}/{key}")
             except DamagedError as error:
                 logger.warning("%s Falling back to the entry before.", error)
         return free, None
 
 
 def groups_of(store: Store) -> Generations[Group]:
-    return Generations(store / GROUPS, functools.partial(Group, store), _key(0))
+    return Generations(store / GROUPS, functools.partial(Group, store), f"log/{slot_key(0)}")
 
 
 def find_group(store: Store, name: str) -> Group | None:
@@ -125,7 +125,3 @@ def _run_of(member: Member, names: Names) -> Run | str:
     except (DamagedError, InputError) as error:
         return str(error)
     return run
-
-
-def _key(slot: int) -> str:
-    return f"log/{slot:08d}.json"

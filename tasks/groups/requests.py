@@ -108,7 +108,7 @@ def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
         sweep.sets or [{}], itertools.product(*sweep.grid.values())
     ):
         point = dict(zip(sweep.grid, values, strict=True))
-        for key in sorted(one.keys() & point.keys()):
+        if key := min(one.keys() & point.keys(), default=None):
             raise InputError(f"sweep: {key} is given twice, in sets and in grid. Remove one.")
         change = expanded({**one, **point}, "sweep")
         if "seed" in change:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollyard.core.errors import InputError
-from rollyard.infra.stores import Store, open_store
+from rollyard.infra.stores import Store
 from rollyard.tasks.borrowing import rllibs_folder
 from rollyard.tasks.models.config import names_a_callable
 from rollyard.tasks.models.records import Card
@@ -66,9 +66,8 @@ def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
 
 def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
     """From the run or the other model that it lies in. One that was copied out has neither."""
-    uri = snapshot.folder.uri
-    above, kind, _ = f"/{uri}".rsplit("/", 2)
-    home = open_store(above[1:] or "/") if kind in ("snapshots", "versions") else None
+    uri, shelf = snapshot.folder.uri, snapshot.folder.parent
+    home = shelf.parent if shelf.name in ("snapshots", "versions") else None
     if home and (stored := find(snapshot.folder, Card)):
         card = stored.manifest
         return card, read_file(home, card.bundle) if card.bundle else None

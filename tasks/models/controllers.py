@@ -2,25 +2,22 @@
 
 import inspect
 import pkgutil
-import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces as gs
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
-from rollyard.envs.spaces import Space, Spaces
+from rollyard.envs.portable.recipes import search_working_directory
+from rollyard.envs.spaces import Spaces
 
 
 def find_controller(name: str) -> Callable[..., Any]:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    search_working_directory()
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(name)
     except RollyardError:  # a signal, during a slow import
@@ -50,7 +47,7 @@ class Controller:
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        seen = _nested(self._spaces.observation, "observation", observation)
+        seen = self._spaces.first_of(observation)
         return self._as_chosen(self._call(state["actor"][0], seen)), state
 
     def _as_chosen(self, action: Any) -> Array:
@@ -82,12 +79,3 @@ class Controller:
                 f"{self._name} raised {type(error).__name__}: {error}{place}. It is called with "
                 "one observation, and has to return the action."
             ) from None
-
-
-def _nested(space: Space, name: str, leaves: Arrays) -> Any:
-    """The first observation of a batch, as the environment gave it."""
-    if isinstance(space, gs.Dict):
-        return {key: _nested(part, f"{name}.{key}", leaves) for key, part in space.spaces.items()}
-    if isinstance(space, gs.Tuple):
-        return tuple(_nested(part, f"{name}.{i}", leaves) for i, part in enumerate(space.spaces))
-    return leaves[name][0]

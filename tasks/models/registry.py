@@ -16,6 +16,7 @@ from rollyard.tasks.models.records import Card, Comparison, Event, Version
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import M, Stored, load, read_file
+from rollyard.tasks.records.slots import slot_key, taken_slots
 
 logger = logging.getLogger(__name__)
 MODELS = "_models"
@@ -39,7 +40,7 @@ class Model:
         return model
 
     def refresh(self) -> None:
-        slots = [int(key[:8]) for key in self._history.names() if re.fullmatch(r"\d{8}\.json", key)]
+        slots = taken_slots(self._history)
         self._next = max(slots, default=-1) + 1
         self.head = self._event(self._next - 1) if slots else None
         self.versions = self.head.versions if self.head else []
@@ -47,7 +48,7 @@ class Model:
 
     def append(self, event: Event) -> bool:
         """False if another writer was first. Either way, the model is refreshed."""
-        is_ours = self._history.create(_key(self._next), event.encode())
+        is_ours = self._history.create(slot_key(self._next), event.encode())
         self.refresh()
         return is_ours
 
@@ -106,8 +107,8 @@ class Model:
 
     def _event(self, slot: int) -> Event:
         if slot not in self._events:
-            data = self._history.read(_key(slot)) or b""
-            self._events[slot] = Event.decode(data, f"{self._history.uri}/{_key(slot)}")
+            data = self._history.read(slot_key(slot)) or b""
+            self._events[slot] = Event.decode(data, f"{self._history.uri}/{slot_key(slot)}")
         return self._events[slot]
 
 
@@ -130,7 +131,3 @@ def find_version(ref: str, store: Store) -> tuple[Model, Version]:
     name, _, which = ref[len(REF_PREFIX) :].partition("@")
     model = Model.existing(store, name)
     return model, model.version(which or "production")
-
-
-def _key(slot: int) -> str:
-    return f"{slot:08d}.json"

@@ -3,16 +3,14 @@
 import contextlib
 import logging
 import os
-import queue
 import re
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.infra.mpi.launcher import launch_command, rank_variables
@@ -25,7 +23,6 @@ from rollyard.tasks.runs import bundles, provenance
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _SECONDS_TO_LEAVE = 30
-_LAST_WORDS = 12  # lines
 
 
 def perform(job: Job, step: Callable[..., Ref], *inputs: Ref) -> Ref:
@@ -55,9 +52,7 @@ class Crew:
         self._job = job
         self._size = ranks
         self._places: dict[int, tuple[int, str]] = {}  # by rank: process and host
-        self._last_words: list[str] = []
         self._is_busy = False
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._command = launch_command(ranks)
         self._launcher = subprocess.Popen(
             [*self._command, sys.executable, "-P", "-u", "-m", "rollyard.tasks.ranks.rank"],
@@ -68,12 +63,7 @@ class Crew:
             env=rank_variables(),
             process_group=0,  # Ctrl-C is for this process, which has the ranks save first
         )
-        self._readers = [
-            threading.Thread(target=self._read, args=[stream], daemon=True)
-            for stream in (self._launcher.stdout, self._launcher.stderr)
-        ]
-        for reader in self._readers:
-            reader.start()
+        self._listener = line.Listener(self._launcher.stdout, self._launcher.stderr)
         run = job.run
         self._say(
             ticket={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
@@ -108,7 +98,9 @@ class Crew:
                 os.killpg(launcher.pid, number)
         launcher.wait()
         if not self._is_busy:  # otherwise it is only the launcher, on ranks that were ended
-            list(self._rest())
+            for message in self._rest():
+                if "printed" in message:
+                    self._take(message)
 
     def _messages(self) -> Iterator[dict[str, Any]]:
         job, is_stopping = self._job, False
@@ -118,25 +110,18 @@ class Crew:
                 if not self._places:  # they may wait in a queue for hours, and have nothing to save
                     job.tick()
                 self._say(stop=job.watchdog.allowance)
-            with contextlib.suppress(queue.Empty):
-                yield from self._understood(self._lines.get(timeout=_POLL_SECONDS))
+            yield from self._listener.messages(_POLL_SECONDS)
         yield from self._rest()
         raise self._loss()
 
     def _rest(self) -> Iterator[dict[str, Any]]:
-        for reader in self._readers:
-            reader.join(1)
-        while not self._lines.empty():
-            yield from self._understood(self._lines.get())
-
-    def _understood(self, said: bytes) -> Iterator[dict[str, Any]]:
-        if message := line.heard(said):
-            yield message
-        elif text := said.decode(errors="replace").rstrip():
-            self._last_words = [*self._last_words, text][-_LAST_WORDS:]
-            print(text, flush=True)
+        self._listener.drain()
+        return self._listener.messages()
 
     def _take(self, message: dict[str, Any]) -> Ref | None:
+        if "printed" in message:
+            print(message["printed"], flush=True)
+            return None
         self._job.watchdog.beat()  # each rank has a watchdog of its own
         match message:
             case {"result": result}:
@@ -152,7 +137,7 @@ class Crew:
         return None
 
     def _loss(self) -> RollyardError:
-        name, words = Path(self._command[0]).name, "\n".join(self._last_words)
+        name, words = Path(self._command[0]).name, "\n".join(self._listener.last_words)
         ending = f"{name} ended with status {self._launcher.returncode}, after saying:\n{words}"
         if not self._places:
             return LostError(f"The ranks did not start. {ending}")
@@ -165,8 +150,3 @@ class Crew:
         assert self._launcher.stdin
         with contextlib.suppress(OSError, ValueError):  # if they have gone, `_loss` says how
             line.say(self._launcher.stdin.fileno(), **message)
-
-    def _read(self, stream: IO[bytes]) -> None:
-        with stream:
-            for said in stream:
-                self._lines.put(said)

@@ -14,6 +14,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import Step
 from rollyard.tasks.records.record import FORMAT, File, Part, Record, now
+from rollyard.tasks.records.slots import slot_key, taken_slots
 
 logger = logging.getLogger(__name__)
 
@@ -149,26 +150,25 @@ class Log:
         self._next = slots[-1] + 1 if slots else 0
         self.head: Entry | None = None
         for slot in reversed(slots):
-            if self._adopt(slot, self.folder.read(_key(slot)) or b""):
+            if self._adopt(slot, self.folder.read(slot_key(slot)) or b""):
                 break
 
     def slots(self) -> list[int]:
-        stems = (name.removesuffix(".json") for name in self.folder.names())
-        return [int(stem) for stem in stems if stem.isdecimal()]
+        return taken_slots(self.folder)
 
     def read(self, slot: int) -> Entry:
-        return self._decode(slot, self.folder.read(_key(slot)) or b"")
+        return self._decode(slot, self.folder.read(slot_key(slot)) or b"")
 
     def refresh(self) -> None:
         """Read what others have appended."""
-        while (data := self.folder.read(_key(self._next))) is not None:
+        while (data := self.folder.read(slot_key(self._next))) is not None:
             self._adopt(self._next, data)
             self._next += 1
 
     def append(self, entry: Entry) -> bool:
         """False if another writer was first."""
         entry = entry.but(time=now(), format=FORMAT)
-        if not self.folder.create(_key(self._next), entry.encode()):
+        if not self.folder.create(slot_key(self._next), entry.encode()):
             return False
         self._next += 1
         self.head = entry
@@ -183,8 +183,4 @@ class Log:
         return True
 
     def _decode(self, slot: int, data: bytes) -> Entry:
-        return Entry.decode(data, f"{self.folder.uri}/{_key(slot)}")
-
-
-def _key(slot: int) -> str:
-    return f"{slot:08d}.json"
+        return Entry.decode(data, f"{self.folder.uri}/{slot_key(slot)}")

@@ -2,10 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rollyard.envs.config import EnvConfig
+from rollyard.tasks.config.merging import leaves
 from rollyard.tasks.runs.run import Run
 
 Keys: TypeAlias = dict[str, str]
@@ -22,7 +23,7 @@ _MOST_KEYS_IN_A_LABEL = 3
 
 
 def flattened(values: Mapping[str, Any]) -> Keys:
-    return dict(_leaves(values, ""))
+    return {key: _text(value) for key, value in leaves(values)}
 
 
 def environments_of(runs: Sequence[Run]) -> list[Keys]:
@@ -102,14 +103,6 @@ def _setting(key: str, keys: Keys) -> str:
 
 def _task(env: EnvConfig) -> Keys:
     return flattened({"env": env.model_dump(mode="json", include=_TASK)})
-
-
-def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", _text(value)
 
 
 def _text(value: Any) -> str:

@@ -19,7 +19,6 @@ from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
-"""Threads. An S3 client keeps ten connections."""
 MOST_POINTS = 100
 _BINS = 50
 _MOST_FILES, _FEWEST_FILES_EACH = 1200, 12

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from rollyard.core.errors import InputError
+from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
@@ -55,11 +55,8 @@ class Plan:
         readiness.require_ready(self.config, self.spaces, self.code, self.trains_here)
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
-        if keys and any(name.startswith("__main__:") for name in self.code):
-            raise InputError(
-                f"{keys[0]}: ranks cannot import an environment from the script or notebook that "
-                "starts the run. Move it to a module of its own."
-            )
+        if keys:
+            require_importable(self.code, keys[0], "ranks")
 
     def reopened(self) -> Run:
         """The run as it is now, in a store that waits out an outage."""

@@ -11,9 +11,7 @@ from rollyard.tasks.config.sources import Source, combine, validate
 
 def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:
     given = combine(sources)
-    if name is not None and not names_env(
-        given
-    ):  # the run's own config is meant, if there is a run
+    if name is not None and not names_env(given):  # the run's own config is meant, if any
         from rollyard.tasks.runs.names import Names, check_run_name
 
         if existing := Names(store).newest(check_run_name(name, store)):

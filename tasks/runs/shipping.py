@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
 from rollyard.envs.files import is_outside, named_paths
-from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.fingerprint import code_fingerprint, require_importable
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.model import RunConfig
@@ -44,11 +44,7 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
 
 def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
     """The working directory, if the environment is made from anything in it."""
-    if any(name.startswith("__main__:") for name in code):
-        raise InputError(
-            "env.id: a pool cannot import an environment from the script or notebook that starts "
-            "the run. Move it to a module of its own."
-        )
+    require_importable(code, "env.id", "a pool")
     for python in filter(None, [config.env.python, config.evaluation_env.python]):
         if "/" in python and not python.startswith(("/", "~", "${")):
             raise InputError(
@@ -58,7 +54,8 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
     modules = [Path(root, name) for root in import_paths() for name in code]
     texts = named_paths(config.env) + named_paths(config.evaluation_env)
     above = [text for text in texts if text.startswith("..") and is_outside(text)]
-    for text, reason in inputs.readable(inputs.current(above))[1].items():
+    if withheld := inputs.readable(inputs.current(above))[1]:
+        text, reason = min(withheld.items())
         raise InputError(
             f"The environment needs {text}, which would not reach the pools: {reason}. "
             "Name it by an absolute path that the pools have too."

@@ -1,18 +1,15 @@
 """Prefill: imported episodes and random play, for a replay, statistics and a baseline."""
 
-import itertools
 import logging
 import time
 from collections.abc import Sequence
 
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
-from rollyard.core.seeds import Purpose, episode_seed
-from rollyard.envs.player import Game
 from rollyard.infra.stores import Store
 from rollyard.tasks.imports import episode_files, read_episodes
 from rollyard.tasks.job import Job
-from rollyard.tasks.players import Players, at_random
+from rollyard.tasks.players import Players, at_random, prefill_games
 from rollyard.tasks.progress import Progress, report
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
@@ -79,12 +76,11 @@ def _play_chunk(
     """Play from episode `first` on, until it is time to save."""
     config = job.config
     goal = config.prefill.steps
-    seeds = (episode_seed(config.seed, Purpose.TRAIN, "prefill", i) for i in itertools.count(first))
     due = time.monotonic() + config.train.checkpoint_seconds
     episodes: list[Episode] = []
     played = size = 0
     try:
-        for episode in players.play_for(map(Game, seeds), goal - frames):
+        for episode in players.play_for(prefill_games(config.seed, first), goal - frames):
             episodes.append(episode)
             played += episode["outcome"]["frames"]
             size += sum(array.nbytes for array in episode["steps"].values())

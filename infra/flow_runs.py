@@ -1,0 +1,30 @@
+"""How Rollyard's errors, and a cancel, show in a flow run's state: for flows and for workers."""
+
+from typing import Any
+
+from prefect import states
+from prefect.client.schemas.objects import State
+
+from rollyard.core.errors import Cancelled, InputError, RollyardError, may_pass
+
+REFUSED = "Refused"
+"""The name of the state after an InputError, which is not retried."""
+
+
+def state_for(error: Exception) -> State[Any]:
+    """A run's parent replaces a job that has crashed, but not one that has failed."""
+    message = str(error) if isinstance(error, RollyardError) else repr(error)
+    if isinstance(error, Cancelled):
+        return states.Cancelled(message=message)
+    if may_pass(error):
+        return states.Crashed(message=message)
+    return states.Failed(message=message, name=REFUSED if isinstance(error, InputError) else None)
+
+
+def error_for(state: State[Any], subject: str) -> RollyardError:
+    kind = InputError if state.name == REFUSED else RollyardError
+    return kind(f"{subject} failed: {state.message}")
+
+
+def is_cancelled(state: State[Any] | None) -> bool:
+    return state is not None and (state.is_cancelling() or state.is_cancelled())
