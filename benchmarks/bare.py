@@ -14,10 +14,10 @@ from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, validate
-from rollyard.tasks.judging import judge
-from rollyard.tasks.players import Players, at_random, prefill_games
-from rollyard.tasks.seat import Seat
-from rollyard.tasks.watchdog import Watchdog
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.playing.judging import judge
+from rollyard.tasks.playing.players import Players, at_random, prefill_games
 
 
 @dataclass

@@ -18,7 +18,7 @@ from rollyard.flows.charts import MOST_CURVES, Curves, line_chart
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
-from rollyard.tasks.progress import Progress, listening
+from rollyard.tasks.jobs.progress import Progress, listening
 from rollyard.tasks.records import pictures
 from rollyard.tasks.records.scores import TaskResult
 from rollyard.tasks.reports import publishing, sheets

@@ -13,7 +13,7 @@ from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.flow_runs import is_cancelled
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.tenure import ended_by, update_as
 

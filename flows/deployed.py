@@ -7,10 +7,12 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from rollyard.core.errors import InputError
-from rollyard.flows import firings, hosted, hosted_groups, probes
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.endings import reporting
-from rollyard.flows.pools import STEP_FLOW
+from rollyard.flows.hosted import firings, group_parent, job, parent, playing
+from rollyard.flows.hosted.endings import reporting
+from rollyard.flows.hosted.surroundings import lasting_store
+from rollyard.flows.placement import probes
+from rollyard.flows.placement.pools import STEP_FLOW
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.sources import Source, combine, validate, validate_as
@@ -52,8 +54,8 @@ def pipeline(
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
-    opened = hosted.lasting_store(store)
-    return hosted_groups.run([_source(preset), overrides], name or None, opened, code)
+    opened = lasting_store(store)
+    return group_parent.run([_source(preset), overrides], name or None, opened, code)
 
 
 @deployable
@@ -74,10 +76,10 @@ def nightly(
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
-    opened = hosted.lasting_store(store)
+    opened = lasting_store(store)
     name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
     sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
-    return firings.skip_if_busy(opened, prefix, name) or hosted.run(sources, name, opened, code)
+    return firings.skip_if_busy(opened, prefix, name) or parent.run(sources, name, opened, code)
 
 
 @deployable
@@ -107,12 +109,12 @@ def retrain(
             "Give a model, with a preset or overrides. For the schedule: "
             "rollyard deploy retrain.model=NAME retrain.config=FILE"
         )
-    from rollyard.flows.retrain import fire  # which jobs, in this same module, need not load
+    from rollyard.flows.hosted.retrain import fire  # which jobs, in this same module, need not load
 
     rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
     config = combine([_source(preset), overrides])
     budget = validate(config).stop.seconds or _RETRAIN_SECONDS if seconds is None else seconds
-    opened = Model(hosted.lasting_store(store), model)
+    opened = Model(lasting_store(store), model)
     return fire(opened, [config, {"stop.seconds": budget}], rules, code)
 
 
@@ -140,9 +142,9 @@ def evaluate(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    hosted.require_ranges(episodes=episodes, seed=seed)
-    with hosted.playback(
-        ref, hosted.lasting_store(store), overrides, seed, code, trust, imports
+    playing.require_ranges(episodes=episodes, seed=seed)
+    with playing.playback(
+        ref, lasting_store(store), overrides, seed, code, trust, imports
     ) as playback:
         score = playback.evaluate(episodes)
     result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
@@ -180,9 +182,9 @@ def rollout(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    hosted.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
-    opened = hosted.lasting_store(store)
-    with hosted.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
+    playing.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    opened = lasting_store(store)
+    with playing.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
         out = opened / "_rollouts" / playback.rollout_name()
         stored = playback.rollout(episodes, steps, videos, out.uri)
     score = stored.manifest.score
@@ -203,4 +205,4 @@ def step(ticket: Ticket | None = None, probe: probes.Probe | None = None) -> Non
     if probe:
         probes.answer(probe)
     if ticket:
-        hosted.job(ticket)
+        job.perform(ticket)

@@ -5,15 +5,17 @@ import time
 from collections.abc import Callable
 
 from rollyard.core.errors import InputError, RollyardError
-from rollyard.flows import groups, pools, server
-from rollyard.flows.children import Child
-from rollyard.flows.claims import claim_with_pools, require_pools
+from rollyard.flows import server
+from rollyard.flows.groups.conduct import enqueue, pack
+from rollyard.flows.placement import pools
+from rollyard.flows.placement.children import Child
+from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.infra.flow_runs import error_for
 from rollyard.infra.stores import Store
-from rollyard.tasks import interrupts
 from rollyard.tasks.groups import tenure
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import GroupEntry
+from rollyard.tasks.jobs import interrupts
 from rollyard.tasks.records.log import Attempt, Entry, new_id
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.shipping import bundle_for, run_of
@@ -42,9 +44,9 @@ def detach(plan: Plan) -> None:
 
 def detach_group(plan: GroupPlan) -> None:
     _require_pipeline()
-    group, owner, bundles = plan.group, new_id(), groups.pack(plan, _bundle)
+    group, owner, bundles = plan.group, new_id(), pack(plan, _bundle)
     with interrupts.deferred():
-        attempt = groups.enqueue(plan, bundles, owner, queued=True)
+        attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.
         tenure.requeue(group, owner, Attempt(id="", host="", pid=0))
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
-from rollyard.flows.nursery import open_nursery
-from rollyard.tasks import interrupts
+from rollyard.flows.groups.nursery import open_nursery
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.tenure import holding
+from rollyard.tasks.jobs import interrupts
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.runs.admission import Plan, trains_in_its_parent
 from rollyard.tasks.runs.shipping import Ticket
@@ -25,8 +25,8 @@ def launch(plan: Plan) -> None:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.claims import claim_with_pools, ready_bundle
             from rollyard.flows.pipeline import conduct
+            from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
             from rollyard.flows.running import run_flow
 
             _require_own_server_if_named()
@@ -47,29 +47,30 @@ def launch_group(plan: GroupPlan) -> None:
         imports = member_imports([sample.config for sample in samples], plan.local)
         nursery = stack.enter_context(open_nursery(imports))
         with importing():
-            from rollyard.flows import groups, server
-            from rollyard.flows.claims import ready_bundle
-            from rollyard.flows.member import Setting
+            from rollyard.flows import server
+            from rollyard.flows.groups.conduct import conduct_group, enqueue, pack
+            from rollyard.flows.groups.member import Setting
+            from rollyard.flows.placement.claims import ready_bundle
             from rollyard.flows.running import run_flow
 
             _require_own_server_if_named()
-            bundles = groups.pack(plan, ready_bundle)
+            bundles = pack(plan, ready_bundle)
         nursery.await_imports()
         stack.enter_context(server.connection())
         interrupts.raise_if_pending()
-        attempt = groups.enqueue(plan, bundles, new_id())
+        attempt = enqueue(plan, bundles, new_id())
         setting = Setting(group.store.uri, plan.local, registrations=registrations)
         with holding(group, attempt):
             run_flow(
                 Ticket(run=group.name, uri=group.folder.uri, attempt=attempt),
-                lambda _: groups.conduct_group(group, attempt, nursery, setting),
+                lambda _: conduct_group(group, attempt, nursery, setting),
             )
 
 
 def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[], object]]:
     """What every member would otherwise import for itself."""
     agents = {c.agent.kind: c.agent for c in configs if trains_in_its_parent(c, local)}
-    flows = functools.partial(importlib.import_module, "rollyard.flows.member")
+    flows = functools.partial(importlib.import_module, "rollyard.flows.groups.member")
     return [flows, *(agent.preload for agent in agents.values())]
 
 

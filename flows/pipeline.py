@@ -6,12 +6,12 @@ Every process of a run walks this same loop, and performs the steps that are pla
 from rollyard.flows.artifacts import showing
 from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.logs import logging_to_prefect
+from rollyard.flows.placement.supervisor import supervising
 from rollyard.flows.steps import Tasks
-from rollyard.flows.supervisor import supervising
-from rollyard.tasks import interrupts
 from rollyard.tasks.actors.pooled import act
-from rollyard.tasks.agenda import Agenda
-from rollyard.tasks.job import Job, open_job
+from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.jobs.agenda import Agenda
+from rollyard.tasks.jobs.job import Job, open_job
 from rollyard.tasks.runs.shipping import Ticket, run_of
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill

@@ -9,7 +9,7 @@ from prefect.serializers import JSONSerializer
 
 from rollyard.core.errors import DamagedError
 from rollyard.flows.results import RollyardStore
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.ranks import crew
 from rollyard.tasks.records.record import Ref
 

@@ -15,7 +15,7 @@ from rollyard.tasks.groups.requests import Request, requested
 if TYPE_CHECKING:
     from rollyard.tasks.groups.admission import GroupPlan
     from rollyard.tasks.groups.summary import GroupSummary
-    from rollyard.tasks.policies import Policy
+    from rollyard.tasks.playing.policies import Policy
     from rollyard.tasks.runs.admission import Plan
     from rollyard.tasks.runs.summary import RunSummary
 
@@ -102,7 +102,7 @@ def load_policy(
         task: For MLSH: act with the master that was adapted to this task. By default, task 0.
         subpolicy: For MLSH: have this sub-policy act throughout.
     """
-    from rollyard.tasks.policies import Policy
+    from rollyard.tasks.playing.policies import Policy
     from rollyard.tasks.runs.refs import find_snapshot
 
     snapshot = find_snapshot(os.fspath(ref), open_store(store))

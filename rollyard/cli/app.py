@@ -113,7 +113,7 @@ def check(
         plan.require_launcher()
         trial = plan.trial or try_out(plan.config)
         if plan.placements:
-            from rollyard.flows.probes import try_pools
+            from rollyard.flows.placement.probes import try_pools
 
             try_pools(plan)
         terminal.result(*views.checked(plan, trial))
@@ -176,7 +176,7 @@ def evaluate(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.playback import open_playback
+        from rollyard.tasks.playing.playback import open_playback
 
         opened = open_playback(ref, open_store(store), overrides or [], seed, trust, imports or [])
         with opened as playback, terminal.progress_bars():
@@ -212,7 +212,7 @@ def rollout(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.playback import open_playback
+        from rollyard.tasks.playing.playback import open_playback
 
         choices = {"task": task, "subpolicy": subpolicy, "csv": csv or None}
         chosen = [f"rollout.{key}={value}" for key, value in choices.items() if value is not None]

@@ -57,7 +57,7 @@ def export(
         from rollyard.infra.stores import open_store
         from rollyard.tasks.exports import datasets, recordings
         from rollyard.tasks.exports.onnx import destination, export_onnx, require_onnx
-        from rollyard.tasks.playback import open_playback
+        from rollyard.tasks.playing.playback import open_playback
 
         opened, views = open_store(store), []
         if minari is not None:

@@ -21,7 +21,7 @@ def check(terminal: Terminal, plan: GroupPlan) -> None:
     plan.require_startable()
     plans = [its_plan for _, its_plan in plan.members]
     for placed in {repr(one.placements): one for one in plans if one.placements}.values():
-        from rollyard.flows.probes import try_pools
+        from rollyard.flows.placement.probes import try_pools
 
         try_pools(placed)
     terminal.result(*group_views.checked(plan))

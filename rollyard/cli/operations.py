@@ -13,7 +13,7 @@ from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import Interrupted
 
 if TYPE_CHECKING:
-    from rollyard.flows.blueprint import Blueprint
+    from rollyard.flows.site.blueprint import Blueprint
     from rollyard.tasks.records.log import Attempt
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def _dismiss(name: str, is_cancelled: bool, unstarted: list[str]) -> None:
     if not is_cancelled:
         logger.info("%s is not running, so there is nothing to cancel.", name)
     elif unstarted:
-        from rollyard.flows.supervisor import dismiss
+        from rollyard.flows.placement.supervisor import dismiss
 
         dismiss(unstarted)
 
@@ -99,7 +99,7 @@ def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> Non
         blueprint = _blueprint(site, store)
 
         from rollyard.cli import views
-        from rollyard.flows.deploy import deploy
+        from rollyard.flows.site.deploy import deploy
 
         is_named = bool(store or os.environ.get("ROLLYARD_STORE"))
         terminal.result(*views.deployed(deploy(blueprint, store_is_named=is_named)))
@@ -119,7 +119,7 @@ def up(
         blueprint = _blueprint(site, store)
 
         from rollyard.cli import views
-        from rollyard.flows.up import up
+        from rollyard.flows.site.up import up
 
         logger.info("Starting Prefect's server and workers.")
         with up(blueprint, home.expanduser().resolve(), port) as yard:
@@ -134,7 +134,7 @@ def _blueprint(site: list[str] | None, store: str | None) -> "Blueprint":
 
     config = validate_as(SiteConfig, combine(site or []))
 
-    from rollyard.flows.blueprint import blueprint
+    from rollyard.flows.site.blueprint import blueprint
 
     return blueprint(config, open_store(store))
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rollyard.tasks.groups.progress import MemberProgress
-from rollyard.tasks.progress import Progress, listening
+from rollyard.tasks.jobs.progress import Progress, listening
 
 _LINE_SECONDS = 10
 

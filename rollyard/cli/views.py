@@ -27,8 +27,8 @@ from rollyard.tasks.runs.trial import Trial
 from rollyard.tasks.runs.verification import Findings
 
 if TYPE_CHECKING:
-    from rollyard.flows.deploy import Change
-    from rollyard.flows.up import Yard
+    from rollyard.flows.site.deploy import Change
+    from rollyard.flows.site.up import Yard
 
 
 def summary(run: RunSummary) -> View:

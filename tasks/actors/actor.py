@@ -18,12 +18,12 @@ from rollyard.infra.channel.streams import Away, Forgotten, Streams
 from rollyard.infra.stores import Store
 from rollyard.tasks.actors import batches, channel
 from rollyard.tasks.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.ledger import write_tally
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.records.record import read_file
 from rollyard.tasks.runs import provenance
-from rollyard.tasks.seat import Seat
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5

@@ -10,7 +10,7 @@ from rollyard.infra.channel.local import LocalRedis
 from rollyard.tasks.actors import channel
 from rollyard.tasks.actors.policies import Policies
 from rollyard.tasks.actors.processes import Processes
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.ledger import Ledger
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from rollyard.core.errors import InputError, LostError, StallError
 from rollyard.core.libraries import require_extra
 from rollyard.tasks.actors import channel
 from rollyard.tasks.actors.messages import AFTER_A_BATCH
-from rollyard.tasks.agenda import remains
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.agenda import remains
+from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
 
 logger = logging.getLogger(__name__)

@@ -19,10 +19,10 @@ from rollyard.infra.channel.streams import Away
 from rollyard.tasks.actors import channel
 from rollyard.tasks.actors.actor import Actor
 from rollyard.tasks.actors.messages import AFTER_A_BATCH
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.ranks import line
 from rollyard.tasks.runs.shipping import run_of
-from rollyard.tasks.seat import Seat
-from rollyard.tasks.watchdog import Watchdog
 
 _OUTPUT = 1
 

@@ -13,7 +13,7 @@ from typing import Any
 from rollyard.core.errors import LostError, RollyardError, may_pass
 from rollyard.envs import interpreter
 from rollyard.tasks.actors.channel import PROVIDED
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.ranks import line
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from rollyard.core.errors import RollyardError
 from rollyard.core.protocols import Array, Arrays, MetaPolicy, Policy
 from rollyard.core.seeds import Purpose, generator
 from rollyard.envs.observations import concatenate
-from rollyard.tasks.arena import seat_arena
-from rollyard.tasks.playback import Playback
-from rollyard.tasks.players import games
-from rollyard.tasks.seat import Seat, batched
+from rollyard.tasks.jobs.seat import Seat, batched
+from rollyard.tasks.playing.arena import seat_arena
+from rollyard.tasks.playing.playback import Playback
+from rollyard.tasks.playing.players import games
 
 _STEPS = 400
 _LEAST_EPISODES = 4

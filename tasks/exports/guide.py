@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from rollyard.agents.graphs.contract import ACTION, NEXT_STATE, STATE, TASK
-from rollyard.tasks.arena import seat_arena
-from rollyard.tasks.playback import Playback
+from rollyard.tasks.playing.arena import seat_arena
+from rollyard.tasks.playing.playback import Playback
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.records.record import Part, Record
 

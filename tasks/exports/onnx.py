@@ -11,8 +11,8 @@ from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import MetaPolicy
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.exports.guide import KEY, Guide
-from rollyard.tasks.playback import Playback
-from rollyard.tasks.policies import policy_from
+from rollyard.tasks.playing.playback import Playback
+from rollyard.tasks.playing.policies import policy_from
 from rollyard.tasks.records.manifests import WEIGHTS
 
 

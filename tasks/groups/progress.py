@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollyard.tasks.progress import Progress
+from rollyard.tasks.jobs.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
-from rollyard.tasks.borrowing import rllibs_folder
 from rollyard.tasks.models.config import names_a_callable
 from rollyard.tasks.models.records import Card
-from rollyard.tasks.playback import Playable, find_playable
+from rollyard.tasks.playing.borrowing import rllibs_folder
+from rollyard.tasks.playing.playback import Playable, find_playable
 from rollyard.tasks.records.manifests import WEIGHTS, Birth, Prefill, Rollout, Snapshot
 from rollyard.tasks.records.record import Stored, commit, find, read_file, write_files
 from rollyard.tasks.runs import bundles, shipping

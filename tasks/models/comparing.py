@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
-from rollyard.tasks.borrowing import rllibs_folder
 from rollyard.tasks.models.config import GateConfig, names_a_callable, names_a_model
 from rollyard.tasks.models.matches import Venue, play_match
 from rollyard.tasks.models.records import Comparison
 from rollyard.tasks.models.registry import Model, find_version
-from rollyard.tasks.playback import Playable, find_playable, playable
+from rollyard.tasks.playing.borrowing import rllibs_folder
+from rollyard.tasks.playing.playback import Playable, find_playable, playable
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.records.record import Stored, commit, now
 

@@ -12,20 +12,20 @@ from rollyard.envs.config import BUILT_IN_METRICS
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.player import Game, Player
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.arena import Arena, open_arena
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.jobs.progress import Progress, report
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.models.config import GateConfig
 from rollyard.tasks.models.controllers import Controller
 from rollyard.tasks.models.decision import decide
 from rollyard.tasks.models.records import Comparison, Side
 from rollyard.tasks.models.registry import Model
-from rollyard.tasks.playback import Playable, playable, warn_of_edits
-from rollyard.tasks.players import games
-from rollyard.tasks.policies import policy_from
-from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.playing.arena import Arena, open_arena
+from rollyard.tasks.playing.playback import Playable, playable, warn_of_edits
+from rollyard.tasks.playing.players import games
+from rollyard.tasks.playing.policies import policy_from
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.resumption import differing
-from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from rollyard.tasks.models.config import GateConfig
 from rollyard.tasks.models.matches import Venue, play_match
 from rollyard.tasks.models.records import Comparison, Decision, Event, Version
 from rollyard.tasks.models.registry import Model
-from rollyard.tasks.playback import playable
+from rollyard.tasks.playing.playback import playable
 from rollyard.tasks.records.record import Stored, commit, digest, find
 from rollyard.tasks.runs.resumption import differing
 

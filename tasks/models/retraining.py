@@ -11,7 +11,7 @@ from rollyard.tasks.models.matches import Venue, require_metrics
 from rollyard.tasks.models.promotion import Ruling, promote
 from rollyard.tasks.models.records import ONNX, Exported, Version
 from rollyard.tasks.models.registry import Model
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.records.record import commit, find, write_files
 from rollyard.tasks.runs.names import Names

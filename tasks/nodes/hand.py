@@ -13,9 +13,9 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.runs import resumption, shipping
-from rollyard.tasks.seat import Seat
-from rollyard.tasks.watchdog import Watchdog
 
 
 class Terms(NamedTuple):

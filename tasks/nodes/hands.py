@@ -14,9 +14,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.nodes.hand import Hand, Recipe, Terms, fingerprint
 from rollyard.tasks.runs import provenance
-from rollyard.tasks.seat import Seat
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25

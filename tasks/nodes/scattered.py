@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rollyard.core.clusters import is_on_cluster, join_cluster
-from rollyard.tasks.seat import Everywhere, Item, Result, Seat, T
+from rollyard.tasks.jobs.seat import Everywhere, Item, Result, Seat, T
 
 
 class Scattered(Everywhere[T]):

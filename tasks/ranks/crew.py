@@ -14,8 +14,8 @@ from typing import Any
 
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.infra.mpi.launcher import launch_command, rank_variables
-from rollyard.tasks.job import Job
-from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.progress import Progress, report
 from rollyard.tasks.ranks import line
 from rollyard.tasks.records.record import Ref
 from rollyard.tasks.runs import bundles, provenance

@@ -20,20 +20,20 @@ from rollyard.core.background import repeating
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.team import MPITeam
-from rollyard.tasks import interrupts
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
-from rollyard.tasks.job import Job
-from rollyard.tasks.progress import listening
+from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.progress import listening
+from rollyard.tasks.jobs.seat import Seat, follow
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.ranks import line
 from rollyard.tasks.records.record import Ref
 from rollyard.tasks.runs import bundles, resumption, shipping
-from rollyard.tasks.seat import Seat, follow
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
 from rollyard.tasks.steps.rollout import rollout
 from rollyard.tasks.steps.train import train
-from rollyard.tasks.watchdog import Watchdog
 
 _STEPS: dict[str, Callable[..., Ref]] = {
     step.__name__: step for step in (prefill, train, evaluate, rollout)

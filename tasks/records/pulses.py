@@ -4,7 +4,7 @@ import time
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
-from rollyard.tasks.progress import Progress
+from rollyard.tasks.jobs.progress import Progress
 from rollyard.tasks.records.record import Record
 
 PULSE_SECONDS = 2

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeAlias
 
+from rollyard.tasks.playing.tables import csv_line
 from rollyard.tasks.reports.comparisons import contests, overall
 from rollyard.tasks.reports.statistics import Estimate
 from rollyard.tasks.reports.study import Study
 from rollyard.tasks.reports.wording import number, span
-from rollyard.tasks.tables import csv_line
 
 Sheet: TypeAlias = list[dict[str, Any]]
 _RUN_COLUMNS = (

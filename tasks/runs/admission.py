@@ -10,6 +10,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.actors import readiness
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import STEPS, Placement
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import resumption
@@ -18,7 +19,6 @@ from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
 from rollyard.tasks.runs.trial import Trial, fitting_spaces, try_out
-from rollyard.tasks.watchdog import Watchdog
 
 
 @dataclass(frozen=True)

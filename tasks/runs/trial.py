@@ -15,10 +15,10 @@ from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.imports import episode_files, read_episodes
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records import trees
+from rollyard.tasks.records.imports import episode_files, read_episodes
 from rollyard.tasks.runs import inputs
-from rollyard.tasks.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 _FRAMES = 4

@@ -5,10 +5,10 @@ import logging
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
-from rollyard.tasks import probes
-from rollyard.tasks.job import Job
-from rollyard.tasks.judging import judge
-from rollyard.tasks.policies import policy_from
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.playing import probes
+from rollyard.tasks.playing.judging import judge
+from rollyard.tasks.playing.policies import policy_from
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files

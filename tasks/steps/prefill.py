@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.infra.stores import Store
-from rollyard.tasks.imports import episode_files, read_episodes
-from rollyard.tasks.job import Job
-from rollyard.tasks.players import Players, at_random, prefill_games
-from rollyard.tasks.progress import Progress, report
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.progress import Progress, report
+from rollyard.tasks.playing.players import Players, at_random, prefill_games
 from rollyard.tasks.records import trees
+from rollyard.tasks.records.imports import episode_files, read_episodes
 from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 from rollyard.tasks.records.scores import Score

@@ -3,10 +3,10 @@
 import logging
 
 from rollyard.core.errors import DamagedError
-from rollyard.tasks.job import Job
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.playing.rollouts import roll_out
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, digest, load
-from rollyard.tasks.rollouts import roll_out
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from rollyard.core.protocols import Arrays
-from rollyard.tasks import probes
-from rollyard.tasks.job import Job
-from rollyard.tasks.policies import policy_of
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.playing import probes
+from rollyard.tasks.playing.policies import policy_of
 from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 

@@ -4,12 +4,12 @@ import math
 import time
 
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.job import Job
-from rollyard.tasks.progress import report
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.records.record import Ref, Stored
-from rollyard.tasks.stopping import limit_reached
-from rollyard.tasks.training import Training
+from rollyard.tasks.training.stopping import limit_reached
+from rollyard.tasks.training.training import Training
 
 _REPORT_SECONDS = 0.25
 

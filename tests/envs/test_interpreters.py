@@ -21,9 +21,9 @@ from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.lanes import open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.playing.video import Camera, Scene
 from rollyard.tasks.records import trees
-from rollyard.tasks.video import Camera, Scene
-from rollyard.tasks.watchdog import Watchdog
 from tests.support.interpreters import FOREIGN, bare_python, simulator_python
 from tests.support.pipelines import ENVS, ROOT
 from tests.support.sites import is_alive, until

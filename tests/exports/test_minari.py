@@ -14,7 +14,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.exports import datasets
 from rollyard.tasks.exports.recordings import find_recording
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
 from tests.support.environments import Spaced
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit
 

@@ -17,7 +17,7 @@ from rollyard.agents.graphs import symbols
 from rollyard.agents.mlsh import graph as mlsh_graph
 from rollyard.infra.stores import open_store
 from rollyard.tasks.exports.onnx import destination, export_onnx
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import load
 from tests.agents.test_rllib import sources as rllib

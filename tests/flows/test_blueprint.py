@@ -5,9 +5,9 @@ import re
 import pytest
 
 from rollyard import InputError
-from rollyard.flows.blueprint import blueprint
-from rollyard.flows.hosted import lasting_store
-from rollyard.flows.pools import job_variables
+from rollyard.flows.hosted.surroundings import lasting_store
+from rollyard.flows.placement.pools import job_variables
+from rollyard.flows.site.blueprint import blueprint
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as

@@ -112,6 +112,21 @@ def test_a_schedule_fires_never_overlaps_and_a_retry_resumes(site):
 
 
 @slow
+def test_a_parent_that_gets_sigterm_saves_and_its_worker_starts_it_again(site, toy):
+    site.gate.order = "hold"
+    overrides = corridor(site, **{"env.kwargs.gate": site.gate.url})
+    flow_run = site.submit("rollyard/pipeline", overrides=overrides, name="evicted")
+    first = site.await_state("evicted", lambda state: state.checkpoints, "a checkpoint").attempt
+    os.kill(first.pid, signal.SIGTERM)
+    until(lambda: not is_alive(first.pid), "its end")
+    site.gate.order = "go"
+    site.assert_same(site.result_of(site.ending_of(flow_run)), toy)
+    states = site.http.get("flow_run_states/", params={"flow_run_id": flow_run["id"]}).json()
+    names = [state["name"] for state in states]
+    assert "AwaitingRetry" in names and "Crashed" not in names
+
+
+@slow
 def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
     with Site(tmp_path, "127.0.0.1").running() as site:
         site.enter(monkeypatch)

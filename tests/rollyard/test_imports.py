@@ -25,7 +25,7 @@ def run_python(code, variables=None):
         (READ_A_CONFIG, KERAS | PREFECT | {"gymnasium", "boto3", "numpy"}),
         ("import rollyard.flows.launch, rollyard.flows.pipeline", KERAS),
         ("import rollyard.envs.worker", KERAS | PREFECT),
-        ("import rollyard.tasks.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
+        ("import rollyard.tasks.playing.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
         ("import rollyard.tasks.steps.train, rollyard.agents.mlsh.policy", KERAS | PREFECT),
         (
             "from rollyard.agents.rllib.importing import import_rllib; import_rllib()",

@@ -12,10 +12,10 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.actors.actor import Actor
 from rollyard.tasks.actors.experience import ActorExperience
 from rollyard.tasks.actors.policies import Policies
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import new_id
-from rollyard.tasks.seat import Seat
-from rollyard.tasks.watchdog import Watchdog
 from tests.support.pipelines import TOY, config_of
 from tests.support.sites import ranks_of
 

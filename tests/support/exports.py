@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from rollyard.agents.mlsh.design import Design
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import commit, write_files

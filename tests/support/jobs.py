@@ -5,7 +5,7 @@ import uuid
 from rollyard import api
 from rollyard.flows import pipeline
 from rollyard.infra.stores import open_store
-from rollyard.tasks.job import open_job
+from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.shipping import run_of
 from rollyard.tasks.runs.tenure import take_order

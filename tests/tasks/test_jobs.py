@@ -8,7 +8,7 @@ import pytest
 
 import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
-from rollyard.tasks.agenda import is_due
+from rollyard.tasks.jobs.agenda import is_due
 from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.cancellation import await_stop, cancel
@@ -27,8 +27,8 @@ APART = ("prefill.pool=a", "train.pool=a", "evaluate.pool=b")
 @pytest.fixture(autouse=True)
 def plain(monkeypatch):
     monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
-    monkeypatch.setattr("rollyard.tasks.agenda._POLL_SECONDS", 0.02)
-    monkeypatch.setattr("rollyard.tasks.job.PULSE_SECONDS", 0.05)
+    monkeypatch.setattr("rollyard.tasks.jobs.agenda._POLL_SECONDS", 0.02)
+    monkeypatch.setattr("rollyard.tasks.jobs.job.PULSE_SECONDS", 0.05)
 
 
 @contextlib.contextmanager
@@ -165,7 +165,7 @@ def test_an_owner_that_was_replaced_cannot_come_back(store):
 
 
 def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
-    monkeypatch.setattr("rollyard.tasks.lookout._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("rollyard.tasks.jobs.lookout._SECONDS_TO_LEAVE", 1)
     ticket = claimed(store, *APART)
     meter.hooks[260] = lambda: cancel(run_of(ticket)) or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):

@@ -9,8 +9,8 @@ import pytest
 import rollyard
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import open_store
-from rollyard.tasks.judging import judge
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.judging import judge
+from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.verification import verify

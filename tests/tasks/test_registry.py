@@ -20,7 +20,7 @@ from rollyard.tasks.models.controllers import Controller
 from rollyard.tasks.models.promotion import roll_back
 from rollyard.tasks.models.records import Comparison
 from rollyard.tasks.models.registry import Model, all_models
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.runs.garbage import collect
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.refs import find_snapshot

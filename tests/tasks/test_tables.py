@@ -9,11 +9,11 @@ from gymnasium import spaces as gs
 import rollyard
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.playing.tables import StepTable, episode_table
 from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.records.record import digest, load
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.tables import StepTable, episode_table
 from tests.support.pipelines import TOY
 from tests.support.tables import assert_tables_agree, rows_of
 

@@ -1,0 +1,153 @@
+"""What the process of a group's member does: the pipeline flow, as a child of the group's."""
+
+import contextlib
+import dataclasses
+import logging
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+from uuid import UUID
+
+import gymnasium as gym
+import numpy as np
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext, hydrated_context, serialize_context
+from prefect.results import ResultStore
+from prefect.runtime import flow_run
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from rollyard.core.errors import Revoked, RollyardError
+from rollyard.flows import server
+from rollyard.flows.logs import logging_prints
+from rollyard.flows.pipeline import conduct
+from rollyard.flows.placement.claims import claim_with_pools
+from rollyard.flows.running import run_flow
+from rollyard.infra.stores import open_store
+from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.jobs.progress import Progress, listening
+from rollyard.tasks.runs import admission, bundles, shipping
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.shipping import Ticket
+
+_PROGRESS_SECONDS = 0.25
+
+
+class Logged(NamedTuple):
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How all members of a group run."""
+
+    store: str
+    local: bool = False
+    """Ignoring their pools."""
+    hosted: bool = False
+    """On a pool themselves, where the user's folder is in the store."""
+    registrations: bytes = pickle.dumps({})
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The group's flow run, and how to reach its server."""
+
+    flow_run: FlowRun
+    context: dict[str, Any]
+    is_temporary: bool
+
+    @classmethod
+    def current(cls) -> Self:
+        flow, context = FlowRunContext.get(), serialize_context()
+        assert flow and flow.flow_run
+        kept = {key: context[key] for key in ("settings_context", "tags_context")}
+        return cls(flow.flow_run, kept, not server.has_own_server())
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Inside, a flow becomes the group's subflow. `detached` gives each a task of its own."""
+        if self.is_temporary:
+            server.bypass_proxies()
+        with (
+            server.sharing(self.is_temporary),
+            hydrated_context(self.context),
+            get_client(sync_client=True) as client,
+            FlowRunContext(
+                flow_run=self.flow_run,
+                client=client,
+                task_runner=ThreadPoolTaskRunner(),
+                result_store=ResultStore(),
+                detached=True,
+            ),
+        ):
+            yield
+
+
+def work(
+    ticket: Ticket, setting: Setting, lineage: Lineage, send: Callable[[object], None]
+) -> None:
+    """The ticket's attempt is the group's owner. What ends the work early is sent to the parent."""
+    np.random.seed()  # or every fork would draw the same numbers
+    relay = _Relay(send)
+    ours = logging.getLogger("rollyard")
+    ours.setLevel(logging.INFO)
+    ours.handlers, ours.propagate = [relay], False
+    try:
+        run = shipping.run_of(ticket)
+        with contextlib.ExitStack() as stack:
+            gym.registry.update(pickle.loads(setting.registrations))
+            if setting.hosted:
+                stack.enter_context(bundles.working_in(shipping.bundle_of(run)))
+                stack.enter_context(logging_prints(run.config.env))
+            stack.enter_context(listening(relay.note))
+            stack.enter_context(lineage.entered())
+            _carry_out(run, ticket["attempt"], setting, relay)
+    except RollyardError as error:
+        relay.send(error)
+    except Exception as error:
+        traceback.print_exc()
+        relay.send(RollyardError(repr(error)))
+
+
+def _carry_out(run: Run, owner: str, setting: Setting, relay: "_Relay") -> None:
+    """It is checked again, as the environment's files may have been edited while it waited."""
+    if owner in run.state.revoked:
+        raise Revoked
+    plan = dataclasses.replace(
+        admission.replan(run, open_store(setting.store)), local=setting.local
+    )
+    if plan.finished:
+        return
+    interrupts.raise_if_pending()
+
+    def conduct_as_child(ticket: Ticket) -> None:
+        relay.send(UUID(flow_run.get_id()))
+        conduct(ticket)
+
+    run_flow(claim_with_pools(plan, shipping.bundle_of(run), owner), conduct_as_child)
+
+
+class _Relay(logging.Handler):
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__()
+        self._send = send
+        self._sending = threading.Lock()
+        self._due = 0.0
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Logged(record.levelno, record.getMessage()))
+
+    def note(self, progress: Progress) -> None:
+        if time.monotonic() >= self._due or progress.done >= progress.total:
+            self._due = time.monotonic() + _PROGRESS_SECONDS
+            self.send(progress)

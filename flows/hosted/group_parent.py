@@ -1,0 +1,75 @@
+"""Being a group's parent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rollyard.core.errors import Revoked
+from rollyard.flows.groups.conduct import conduct_group, enqueue
+from rollyard.flows.groups.member import Setting
+from rollyard.flows.groups.nursery import open_nursery
+from rollyard.flows.hosted import own_run, parent
+from rollyard.flows.hosted.surroundings import deployed_bundle
+from rollyard.flows.launch import member_imports
+from rollyard.flows.placement.claims import require_pools
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.sources import Source, combine
+from rollyard.tasks.groups import tenure
+from rollyard.tasks.groups.admission import plan_group
+from rollyard.tasks.groups.records import Group, find_group, groups_of
+from rollyard.tasks.groups.requests import Request, requested, sweep_of
+from rollyard.tasks.groups.summary import summarize_group
+from rollyard.tasks.runs import bundles, shipping
+
+
+def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
+    """As `parent.run`, for one run or for a group."""
+    existing = find_group(store, name) if name else None
+    if not existing and not sweep_of(combine(sources)).makes_a_group:
+        return parent.run(sources, name, store, code)
+    owner = own_run.owner()
+    with own_run.rescheduled_by_a_signal():
+        if existing and _has_held(existing, owner):
+            group, attempt = existing, tenure.take_up(existing, owner)
+        else:
+            group, attempt = _admit(sources, name, store, _bundle(existing, store, code), owner)
+        with tenure.holding(group, attempt):
+            own_run.rename(group.name)
+            _conduct(group, attempt)
+    return summarize_group(group).model_dump(mode="json")
+
+
+def _has_held(group: Group, owner: str) -> bool:
+    return owner in (group.state.owner, *group.state.revoked)
+
+
+def _bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
+    if code or not existing:
+        return deployed_bundle(store, code)
+    return next(filter(None, map(shipping.bundle_of, existing.runs())), None)
+
+
+def _admit(
+    sources: Sequence[Source], name: str | None, store: Store, bundle: bytes | None, owner: str
+) -> tuple[Group, str]:
+    with bundles.working_in(bundle):
+        request = requested(sources, name, store)
+        assert isinstance(request, Request)  # a group's name is refused for a single run
+        plan = plan_group(request, store, name, fresh=False, accept_changes=False, local=False)
+        for earlier in groups_of(store).generations(plan.group.name)[:-1]:
+            if _has_held(earlier, owner):  # --fresh has come between
+                raise Revoked
+        if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
+            return plan.group, tenure.take_up(plan.group, owner)
+        plan.require_startable()
+        for sample in plan.samples.values():
+            require_pools(sample)
+        return plan.group, enqueue(plan, dict.fromkeys(plan.samples, bundle), owner)
+
+
+def _conduct(group: Group, attempt: str) -> None:
+    waiting = [run for run in group.runs() if run.state.status == "queued"]
+    for run in waiting:
+        shipping.require_release(run.state.release)
+    with open_nursery(member_imports([run.config for run in waiting], local=False)) as nursery:
+        nursery.await_imports()
+        conduct_group(group, attempt, nursery, Setting(group.store.uri, hosted=True))

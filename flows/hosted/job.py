@@ -1,0 +1,30 @@
+"""Being one of a run's jobs."""
+
+from rollyard.core.libraries import importing
+from rollyard.flows.cancel_button import heeding_the_button
+from rollyard.flows.logs import logging_prints
+from rollyard.flows.pipeline import walk
+from rollyard.infra.mpi.launcher import require_launcher
+from rollyard.tasks.jobs.job import open_job
+from rollyard.tasks.runs import bundles, shipping
+from rollyard.tasks.runs.tenure import take_order
+
+
+def perform(ticket: shipping.Ticket) -> None:
+    """The steps that are placed with it."""
+    run = shipping.run_of(ticket)
+    shipping.require_in_sight(run.folder)
+    shipping.require_release(run.state.release)
+    with (
+        bundles.working_in(shipping.bundle_of(run)),
+        logging_prints(run.config.env),
+        open_job(run, take_order(run, ticket["attempt"])) as job,
+        heeding_the_button(job),
+    ):
+        require_launcher(job.config.rank_keys(job.steps, pooled=True))
+        with importing():
+            doubts = shipping.require_same_environment(job.run, "prefill" in job.steps)
+            if "train" in job.steps and not job.config.ranks("train", pooled=True):
+                job.config.agent.preload()
+        job.record(lambda state: state.but(inexact=job.inexact_with(*doubts)))
+        walk(job)

@@ -1,0 +1,81 @@
+"""Being a run's parent."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rollyard.core.errors import InputError, Revoked
+from rollyard.core.libraries import importing
+from rollyard.flows.hosted import own_run
+from rollyard.flows.hosted.surroundings import deployed_bundle
+from rollyard.flows.logs import logging_prints
+from rollyard.flows.pipeline import conduct
+from rollyard.flows.placement.claims import claim_with_pools, require_pools
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import Source
+from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.records.log import Entry
+from rollyard.tasks.runs import admission, bundles, shipping
+from rollyard.tasks.runs.names import Names, check_name
+from rollyard.tasks.runs.requests import requested_config
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.tenure import ended_by
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    code: str,
+    check: Callable[[RunConfig], None] = lambda _: None,
+    finish: Callable[[Run], Any] = lambda done: summarize(done).model_dump(mode="json"),
+) -> Any:
+    """`check` comes before the run and `finish` after it, both among the user's code."""
+    owner = own_run.owner()
+    existing = Names(store).newest(check_name(name)) if name else None
+    if not existing and not any(sources):
+        lack = f"This pool sees no run {name} in {store.uri}. " if name else ""
+        raise InputError(f"{lack}Choose a preset, or give env.id, agent.kind and steps.")
+    is_ours = existing is not None and existing.state.owner == owner
+    try:
+        if existing and is_ours and existing.state.status == "queued":
+            shipping.require_release(existing.state.release)
+        own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
+        bundle = own or deployed_bundle(store, code)
+        with bundles.working_in(bundle):
+            with own_run.rescheduled_by_a_signal():
+                check(config := requested_config(sources, name, store))
+                plan = admission.plan(config, store, name, False, False)
+                own_run.rename(plan.run.name)
+                _carry_out(plan, bundle, owner)
+            return finish(plan.reopened())
+    except Exception as error:
+        if existing and is_ours:  # or a detached run would stay queued
+            existing.update(functools.partial(_unqueued, owner, error))
+        raise
+
+
+def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> None:
+    for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
+        if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
+            raise Revoked
+    if plan.finished:
+        logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
+        return
+    require_pools(plan)
+    plan.require_launcher()
+    if plan.trains_here:
+        with importing():
+            plan.config.agent.preload()
+    interrupts.raise_if_pending()
+    with logging_prints(plan.config.env):
+        conduct(claim_with_pools(plan, bundle, owner))
+
+
+def _unqueued(owner: str, error: Exception, state: Entry) -> Entry:
+    return ended_by(state, error) if (state.owner, state.status) == (owner, "queued") else state

@@ -1,0 +1,69 @@
+"""One firing of `retrain`: train on from production, gate, promote, export, and tell.
+
+Each stage finds its own record in the store, so a retry goes on where the firing was killed.
+"""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from prefect.events import emit_event
+from prefect.runtime import flow_run
+
+from rollyard.flows.artifacts import show_table
+from rollyard.flows.hosted import firings, parent
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.sources import Source
+from rollyard.tasks.models import facts, retraining
+from rollyard.tasks.models.config import GateConfig
+from rollyard.tasks.models.registry import Model
+from rollyard.tasks.runs.run import Run
+
+
+def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -> Any:
+    store, prefix = model.store, f"retrain-{model.name}"
+    name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
+    return firings.skip_if_busy(store, prefix, name) or parent.run(
+        [*sources, {"seed": seed}, retraining.warm_start(model, name)],
+        name,
+        store,
+        code,
+        check=lambda config: retraining.require_fit(config, model, gate),
+        finish=lambda run: _conclude(run, model, gate),
+    )
+
+
+def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
+    ruling = retraining.judge(run, model, gate)
+    result = facts.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
+    if ruling.decision.verdict != "promote":
+        _announce(result, model.store)
+    elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer
+        try:
+            result["onnx"] = retraining.export(model, ruling.version)
+        finally:  # production has moved, with or without an export
+            _announce(result, model.store)
+    show_table(_brief(result))
+    return result
+
+
+def _announce(result: dict[str, Any], store: Store) -> None:
+    """The same news has the same id, so the server stores a retry's event only once."""
+    outcome = {"promote": "promoted", "reject": "rejected"}.get(result["verdict"], "inconclusive")
+    emit_event(
+        f"rollyard.model.{outcome}",
+        resource={
+            "prefect.resource.id": f"rollyard.model.{result['model']}",
+            "prefect.resource.name": result["model"],
+        },
+        payload=_brief(result),
+        id=uuid.uuid5(
+            uuid.NAMESPACE_URL, f"{store.uri} {result['run']} {outcome} {result['onnx']}"
+        ),
+    )
+
+
+def _brief(result: dict[str, Any]) -> dict[str, Any]:
+    """Without each episode's figures."""
+    keys = "model verdict reason version production difference interval run onnx record"
+    return {key: result[key] for key in keys.split()}

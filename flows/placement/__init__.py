@@ -1,0 +1,1 @@
+"""A parent's dealings with work pools. Start at `supervisor.py`."""

@@ -1,0 +1,35 @@
+"""Claiming a run that may have jobs on pools."""
+
+from rollyard.flows.placement import pools
+from rollyard.flows.placement.supervisor import dismiss
+from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.runs.shipping import Ticket, bundle_for, run_of
+
+
+def require_pools(plan: Plan) -> None:
+    """Jobs that are under way can do without their workers."""
+    state = None if plan.trial else plan.run.state
+    pools.require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
+    if plan.placements:
+        pools.require_redis_in_reach(plan.config)
+
+
+def ready_bundle(plan: Plan) -> bytes | None:
+    """What the plan's jobs need of the working directory, if their pools are ready."""
+    if not plan.placements:
+        return None
+    require_pools(plan)
+    return bundle_for(plan.config, plan.code, plan.store)
+
+
+def claim_with_pools(
+    plan: Plan, bundle: bytes | None, owner: str | None = None, queued: bool = False
+) -> Ticket:
+    before = None if plan.trial else plan.reopened().state
+    ticket = claim(plan, bundle, owner, queued)
+    if before and before.unstarted:
+        wanted = {order.flow_run for order in run_of(ticket).state.jobs}
+        wanted |= {before.queued_as} if before.owner == owner else set()
+        dismiss([flow_run for flow_run in before.unstarted if flow_run not in wanted])
+    return ticket

@@ -1,0 +1,83 @@
+"""Trying pools for real: a small job on each reads a file in the store, and answers there."""
+
+import contextlib
+import logging
+import time
+import uuid
+from typing import NotRequired
+
+from typing_extensions import TypedDict
+
+from rollyard.core.errors import InputError
+from rollyard.flows import server
+from rollyard.flows.placement import pools
+from rollyard.flows.placement.children import Child
+from rollyard.infra.mpi.launcher import require_launcher
+from rollyard.infra.stores import open_store
+from rollyard.tasks.config.placement import Placement
+from rollyard.tasks.runs import provenance, shipping
+from rollyard.tasks.runs.admission import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class Probe(TypedDict):
+    store: str
+    key: str
+    release: str
+    rank_keys: NotRequired[list[str]]
+
+
+def answer(probe: Probe) -> None:
+    shipping.require_release(probe["release"])
+    require_launcher(probe.get("rank_keys", []))
+    store = open_store(probe["store"])
+    shipping.require_in_sight(store, probe["key"])
+    store.probe()
+
+
+def try_pools(plan: Plan) -> None:
+    """A probe has its step's image but no other resources, so that no GPU is paid for."""
+    placements, store, seconds = plan.placements, plan.store, plan.config.jobs.start_seconds
+    if server.has_own_server():
+        server.require_answer()
+    pools.require_ready(placements)
+    pools.require_redis_in_reach(plan.config)
+    shipping.bundle_for(plan.config, plan.code, store)
+    probe = Probe(store=store.uri, key=f"_probe-{uuid.uuid4().hex}", release=provenance.release())
+    distinct = {(p.pool, p.resources.image): p for p in reversed(placements)}
+    with server.impatient_client() as client, contextlib.ExitStack() as cleanup:
+        store.write(probe["key"], b"")
+        cleanup.callback(store.delete, probe["key"])
+        children = []
+        for (pool, image), placement in distinct.items():
+            logger.info("Trying the pool %s.", pool)
+            steps = [step for p in placements if p.pool == pool for step in p.steps]
+            keys = plan.config.rank_keys(steps, pooled=True)
+            child = Child(client, pool)
+            cleanup.callback(child.dismiss)
+            child.submit(
+                pools.step_deployment(pool),
+                key=uuid.uuid4().hex,
+                flow_run_name="check",
+                parameters={"probe": {**probe, "rank_keys": keys}},
+                job_variables={"image": image} if image else {},
+            )
+            children.append((placement, child))
+        deadline = time.monotonic() + seconds
+        for placement, child in children:
+            while not child.has_ended and time.monotonic() < deadline:
+                time.sleep(0.5)
+                child.poll()
+            _require_success(placement, child, seconds)
+
+
+def _require_success(placement: Placement, child: Child, seconds: float) -> None:
+    state, subject = child.state, f"{placement.key}.pool: a trial job on {placement.pool}"
+    if not child.has_ended:
+        raise InputError(
+            f"{subject} did not finish within {seconds:g} s (jobs.start_seconds). {child.cause()}"
+        )
+    if not state or not state.is_completed():
+        cause = state.message if state and state.is_failed() else child.cause()
+        raise InputError(f"{subject} failed: {cause}")

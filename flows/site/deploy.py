@@ -1,0 +1,164 @@
+"""Bringing a server in line with a blueprint. What is as it should be is not written again."""
+
+from typing import Any, Literal, NamedTuple
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
+from pydantic_core import to_jsonable_python
+
+from rollyard.core.errors import InputError, RollyardError
+from rollyard.flows import server
+from rollyard.flows.hosted.surroundings import DEPLOYED_CODE
+from rollyard.flows.placement import pools
+from rollyard.flows.results import RollyardStore, block_name
+from rollyard.flows.site.automation import dead_runs
+from rollyard.flows.site.blueprint import Blueprint, Pool
+from rollyard.infra.stores import Store
+from rollyard.tasks.records.record import digest, sha256
+from rollyard.tasks.runs import bundles
+
+Outcome = Literal["created", "updated", "unchanged"]
+
+
+class Change(NamedTuple):
+    kind: str
+    name: str
+    outcome: Outcome
+
+
+def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
+    pools.require_server("Deploying")
+    server.require_answer()
+    try:
+        with get_client(sync_client=True) as client:
+            if not store_is_named:
+                _require_same_store(client, blueprint.store)
+            blueprint.store.probe()
+            return [
+                *(Change("pool", pool.name, _pool(client, pool)) for pool in blueprint.pools),
+                Change(
+                    "result storage", blueprint.results.uri, _results(client, blueprint.results)
+                ),
+                *([_code(blueprint.store, blueprint.bundle)] if blueprint.bundle else []),
+                *(
+                    Change(
+                        "deployment",
+                        f"{flow}/{spec['name']}",
+                        _deployment(client, flow, spec, blueprint.unsaid[spec["entrypoint"]]),
+                    )
+                    for flow, spec in blueprint.deployments
+                ),
+                _automation(client),
+            ]
+    except httpx.HTTPError as error:
+        refusal = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
+        raise RollyardError(f"Prefect's server did not take it all: {refusal[:500]}") from None
+
+
+def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:
+    try:
+        found = client.read_work_pool(pool.name)
+    except ObjectNotFound:
+        if pool.type is None:
+            raise InputError(
+                f"pools.{pool.name}.type is required: there is no such pool yet."
+            ) from None
+        client.create_work_pool(
+            WorkPoolCreate(name=pool.name, type=pool.type, base_job_template=pool.template)
+        )
+        return "created"
+    if not pool.is_asked_for or (found.type, found.base_job_template) == (pool.type, pool.template):
+        return "unchanged"
+    if found.type != pool.type:
+        raise InputError(
+            f"pools.{pool.name}.type: it exists as a {found.type} pool, and Prefect cannot change "
+            f"that. Choose another name, or run: prefect work-pool delete {pool.name}"
+        )
+    client.update_work_pool(pool.name, WorkPoolUpdate(base_job_template=pool.template))
+    return "updated"
+
+
+def _results(client: SyncPrefectClient, folder: Store) -> Outcome:
+    try:
+        client.read_block_document_by_name(block_name(folder), RollyardStore.get_block_type_slug())
+    except ObjectNotFound:
+        RollyardStore.saved(folder)
+        return "created"
+    return "unchanged"
+
+
+def _code(store: Store, bundle: bytes) -> Change:
+    name = f"{sha256(bundle)[:12]}, {len(bundles.names(bundle)):,} files"
+    if (store / DEPLOYED_CODE).read(f"{sha256(bundle)}.zip") == bundle:
+        return Change("code", name, "unchanged")
+    bundles.save(bundle, store, DEPLOYED_CODE)
+    return Change("code", name, "created")
+
+
+def _deployment(
+    client: SyncPrefectClient, flow: str, spec: dict[str, Any], unsaid: set[str]
+) -> Outcome:
+    """Its version is a checksum of all that is asked for, so edits in the UI last until then."""
+    found = _deployed(client, f"{flow}/{spec['name']}")
+    if found:
+        spec = _keeping(unsaid, found, spec)
+    # The UI's switch for a schedule leaves the version as it is, and so is compared apart.
+    timing = [schedule.schedule for schedule in spec["schedules"]]
+    version = digest(to_jsonable_python(spec | {"schedules": timing}))[:12]
+    if found and (found.version, found.work_pool_name) == (version, spec["work_pool_name"]):
+        active = {(schedule.slug, schedule.active) for schedule in found.schedules}
+        if all((schedule.slug, schedule.active) in active for schedule in spec["schedules"]):
+            return "unchanged"
+    client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
+    return "updated" if found else "created"
+
+
+def _deployed(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        return None
+
+
+def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) -> dict[str, Any]:
+    if found.parameters.get("store") != spec["parameters"].get("store"):
+        unsaid = unsaid - {"code"}  # which lies in that store
+    parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unsaid}
+    if parameters.get("model") and not found.parameters.get("model"):
+        unsaid = unsaid - {"active"}  # it was off only for want of one
+    deployed = {schedule.slug: schedule for schedule in found.schedules}
+    schedules = []
+    for wanted in spec["schedules"]:
+        old = deployed.get(wanted.slug)
+        if old and "active" in unsaid:
+            wanted = wanted.model_copy(update={"active": old.active})
+        if old and isinstance(old.schedule, CronSchedule):
+            timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unsaid))
+            wanted = wanted.model_copy(update={"schedule": timing})
+        schedules.append(wanted)
+    return spec | {"parameters": parameters, "schedules": schedules}
+
+
+def _require_same_store(client: SyncPrefectClient, store: Store) -> None:
+    found = _deployed(client, pools.PIPELINE)
+    if found and found.parameters.get("store", store.uri) != store.uri:
+        raise InputError(
+            f"The deployments use the store {found.parameters['store']}, and no store is named "
+            "here. Name that one with --store, or another to move them."
+        )
+
+
+def _automation(client: SyncPrefectClient) -> Change:
+    wanted = dead_runs()
+    found = next(iter(client.read_automations_by_name(wanted.name)), None)
+    if found is None:
+        client.create_automation(wanted)
+        return Change("automation", wanted.name, "created")
+    if (found.trigger, found.actions) == (wanted.trigger, wanted.actions):
+        return Change("automation", wanted.name, "unchanged")
+    client.update_automation(found.id, wanted)
+    return Change("automation", wanted.name, "updated")

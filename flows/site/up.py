@@ -1,0 +1,138 @@
+"""A local server, its UI and workers, which last as long as this process."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shlex
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from prefect import settings
+from prefect.client.orchestration import get_client
+
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import TELEMETRY
+from rollyard.flows import server
+from rollyard.flows.placement import pools
+from rollyard.flows.site.blueprint import Blueprint
+from rollyard.flows.site.deploy import Change, deploy
+from rollyard.flows.site.programs import Program, await_ready
+
+
+@dataclass(frozen=True)
+class Yard:
+    url: str
+    password: str
+    variables_file: Path
+    changes: list[Change]
+    workers: list[str]
+    programs: list[Program]
+
+    def wait(self) -> None:
+        """Until a signal comes, or a program ends."""
+        while True:
+            for program in self.programs:
+                program.require_alive()
+            time.sleep(1)
+
+
+@contextlib.contextmanager
+def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
+    blueprint.store.probe()
+    with contextlib.ExitStack() as stack:
+        password = stack.enter_context(_occupying(home))
+        _require_free(port)
+        url = f"http://127.0.0.1:{port}"
+        shared = {
+            "PREFECT_API_URL": f"{url}/api",
+            "PREFECT_API_AUTH_STRING": password,
+            "ROLLYARD_STORE": blueprint.store.uri,
+        }
+        lines = (f"export {name}={shlex.quote(value)}\n" for name, value in shared.items())
+        _write_private(home / "env", "".join(lines))
+        server.bypass_proxies()
+        env = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")} | shared
+        env |= {name: os.environ[name] for name in TELEMETRY} | {"PREFECT_HOME": str(home)}
+
+        def start(
+            programs: dict[str, list[str]],
+            variables: dict[str, str],
+            stop: Callable[[Program], None],
+        ) -> list[Program]:
+            started = [Program(k, v, home, env | variables) for k, v in programs.items()]
+            for action in (Program.await_end, stop):  # undone last to first
+                for program in started:
+                    stack.callback(action, program)
+            return started
+
+        [api] = start(
+            {"server": ["server", "start", "--host", "127.0.0.1", "--port", str(port)]},
+            {
+                "PREFECT_SERVER_API_AUTH_STRING": password,
+                "PREFECT_SERVER_UI_API_URL": "/api",
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+                "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            },
+            Program.interrupt,
+        )
+        await_ready(lambda: httpx.get(f"{url}/api/health").is_success, [api])
+        updates: dict[Any, Any] = {
+            settings.PREFECT_API_URL: shared["PREFECT_API_URL"],
+            settings.PREFECT_API_AUTH_STRING: password,
+        }
+        stack.enter_context(settings.temporary_settings(updates))
+        changes = deploy(blueprint)
+
+        with get_client(sync_client=True) as client:
+            # Pods could not reach a server on this machine's loopback.
+            deployed = (client.read_work_pool(pool.name) for pool in blueprint.pools)
+            local = [pool for pool in deployed if pool.type != "kubernetes"]
+            workers = start(
+                {f"worker-{p.name}": ["worker", "start", "--pool", p.name] for p in local},
+                {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_ENABLE_CANCELLATION": "true"},
+                Program.drain,
+            )
+            await_ready(
+                lambda: not any(pools.lack_of_worker(client, pool) for pool in local), workers
+            )
+        names = [pool.name for pool in local]
+        yield Yard(url, password, home / "env", changes, names, [api, *workers])
+
+
+@contextlib.contextmanager
+def _occupying(home: Path) -> Iterator[str]:
+    """Two servers must not share a database. Gives the password, which lasts between starts."""
+    with contextlib.ExitStack() as stack:
+        try:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context((home / "lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"`rollyard up` is running in {home}. Give another --home.") from None
+        except OSError as error:
+            raise InputError(f"--home: cannot use {home}: {error.strerror}.") from None
+        (home / ".gitignore").write_text("*\n")  # so it never travels with a project's code
+        file = home / "password"
+        if not file.exists() or not file.read_text().strip():
+            _write_private(file, f"rollyard:{secrets.token_urlsafe(18)}\n")
+        yield file.read_text().strip()
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.touch(mode=0o600)
+    path.write_text(text)
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(
+            f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}."
+        ) from None

@@ -1,0 +1,123 @@
+"""One process's work on a run: what its steps share and keep warm."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from rollyard.core.background import repeating
+from rollyard.core.errors import DamagedError
+from rollyard.core.team import ALONE, Team
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.placement import STEPS
+from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.jobs.lookout import Lookout
+from rollyard.tasks.jobs.progress import listening
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.log import Entry
+from rollyard.tasks.records.manifests import Checkpoint
+from rollyard.tasks.records.pulses import PULSE_SECONDS
+from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
+from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.tenure import record_ending, require_going_on, update_as
+
+logger = logging.getLogger(__name__)
+
+
+class Job(Seat):
+    def __init__(
+        self,
+        run: Run,
+        attempt: str,
+        watchdog: Watchdog,
+        resources: contextlib.ExitStack,
+        team: Team = ALONE,
+    ) -> None:
+        folder = replace(run.folder, patience=run.config.outage_seconds, on_wait=watchdog.beat)
+        self.run = run = Run(run.name, folder)
+        spaces = Spaces.from_description(run.birth.manifest.spaces)
+        super().__init__(run.config, spaces, watchdog, resources, team)
+        self.attempt = attempt
+        order = run.state.order_of(attempt)
+        placed = {step for order in run.state.jobs for step in order.steps}
+        self.is_parent = order is None
+        self.actor = order.actor if order else None
+        self.steps = order.steps if order else [step for step in STEPS if step not in placed]
+        self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
+        self.checkpoint: Stored[Checkpoint] | None = None
+        """The newest good one, in the job that trains."""
+
+    def must_stop(self) -> bool:
+        return interrupts.pending() or self.lookout.ending is not None
+
+    def tick(self) -> None:
+        self.beat()
+        interrupts.raise_if_pending()
+        if self.lookout.ending:
+            raise self.lookout.ending
+
+    def refresh(self) -> None:
+        """Catch up with the other jobs. It is safe to stop here."""
+        self.run.log.refresh()
+        require_going_on(self.run, self.attempt)
+
+    def record(self, change: Callable[[Entry], Entry]) -> None:
+        """Commit to the log. That still works after a cancel, but not after being replaced."""
+
+        def forgiving_failures(state: Entry) -> Entry:
+            changed, order = change(state), state.order_of(self.attempt)
+            return changed.with_order(order, failures=0) if order and changed != state else changed
+
+        update_as(self.run, self.attempt, forgiving_failures)
+
+    def note_progress(self) -> None:
+        """For work that is committed outside the log: it earns the job its retries back."""
+        if (order := self.run.state.order_of(self.attempt)) and order.failures:
+            self.record(lambda state: state.with_order(order, failures=0))
+
+    def follow_checkpoints(self) -> None:
+        """A job and the leader of its ranks each catch up with the other."""
+        links = self.run.state.checkpoints
+        self.checkpoint = self.run.follow(links[-1], Checkpoint) if links else None
+
+    def open(self, ref: Ref, kind: type[M]) -> Stored[M]:
+        return load(self.run.folder / str(self.run.folder.key_of(ref["uri"])), kind, ref["sha256"])
+
+    def done(self, folder: Store, kind: type[M]) -> Stored[M] | None:
+        """A step's result, if it is committed. A damaged one is cleared away, to be made again."""
+        try:
+            stored = find(folder, kind)
+            return stored and stored.verify()
+        except DamagedError as error:
+            logger.warning("%s Making it again.", error)
+            folder.delete(kind.filename)
+            return None
+
+    def round_name(self, checkpoint: Checkpoint) -> str:
+        """Names a checkpoint's evaluation and snapshot. Other weights or rules get another name."""
+        tag = digest([checkpoint.weights_sha256, self.run.conditions()])
+        return f"{checkpoint.step:012d}-{tag[:8]}"
+
+    def inexact_with(self, *reasons: str | None) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self.run.state.inexact, *reasons])))
+
+
+@contextlib.contextmanager
+def open_job(run: Run, attempt: str) -> Iterator[Job]:
+    """However the work inside ends, the run's log is told."""
+    watchdog = Watchdog(run.config.stall_seconds, "The run")
+    with interrupts.deferred(), watchdog, contextlib.ExitStack() as resources:
+        try:
+            job = Job(run, attempt, watchdog, resources)
+            job.refresh()
+            resources.enter_context(repeating(job.lookout.look, PULSE_SECONDS))
+            if not job.is_parent:
+                resources.enter_context(listening(job.lookout.note))
+            yield job
+        except Exception as error:
+            record_ending(run.reopened(patience=0), attempt, error)
+            raise
+        if not job.is_parent:
+            record_ending(job.run, attempt, None)

@@ -1,0 +1,30 @@
+"""Scoring a policy's weights."""
+
+from typing import NamedTuple
+
+from rollyard.core.protocols import Arrays, Episode
+from rollyard.core.seeds import Purpose
+from rollyard.tasks.jobs.progress import Progress, report
+from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.playing import adaptation
+from rollyard.tasks.playing.arena import seat_arena
+from rollyard.tasks.playing.players import Players, games, trained
+from rollyard.tasks.records.scores import Score
+
+
+class Verdict(NamedTuple):
+    score: Score
+    masters: Arrays
+    """Of a meta-learner: the weights that add the best fresh master for each task."""
+
+
+def judge(seat: Seat, weights: Arrays, seed: int, purpose: Purpose, count: int) -> Verdict:
+    arena = seat.warm(seat_arena)
+    if seat.config.agent.subpolicies():
+        played, tasks, masters = adaptation.judge(seat, weights, seed, purpose, count)
+        return Verdict(arena.scored(played).but(tasks=tasks), masters)
+    episodes: list[Episode] = []
+    for episode in Players(seat, trained, weights, False).play(games(seed, purpose, count)):
+        episodes.append(episode)
+        report(Progress("evaluate", len(episodes), count))
+    return Verdict(arena.scored(episodes), {})

@@ -1,0 +1,1 @@
+"""What the train step keeps warm, and its checkpoints. Start at `training.py`."""

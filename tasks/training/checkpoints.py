@@ -1,0 +1,121 @@
+"""Which checkpoints count: committing one, and finding the newest that is whole."""
+
+import contextlib
+import logging
+
+from rollyard.core.errors import DamagedError
+from rollyard.infra.stores import Store
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records import metrics, replays
+from rollyard.tasks.records.log import Entry, Link, Round
+from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
+from rollyard.tasks.records.record import Stored, commit
+from rollyard.tasks.runs.resumption import current_inputs
+from rollyard.tasks.training.stopping import stop_rule
+
+logger = logging.getLogger(__name__)
+
+
+def commit_checkpoint(
+    job: Job, folder: Store, checkpoint: Checkpoint, inexact: list[str]
+) -> Stored[Checkpoint]:
+    """A checkpoint counts once the log names it; that fails if the run has been taken over."""
+    run = job.run
+    stored = commit(folder, checkpoint)
+    link = run.link(stored)
+    inputs = run.state.inputs if run.state.checkpoints else _unwritten_inputs(job)
+    job.record(
+        lambda state: state.but(
+            checkpoints=[*state.checkpoints, link][-job.config.train.keep :],
+            rounds=[*state.rounds, Round(checkpoint=link)]
+            if checkpoint.ends_round
+            else state.rounds,
+            inexact=inexact,
+            inputs=inputs,
+        )
+    )
+    job.checkpoint = stored
+
+    # Names start with the step. No attempt can still commit one from before the oldest that is
+    # kept, so this also clears away what killed attempts left half written.
+    pending = {round_.checkpoint.path for round_ in run.state.rounds}
+    for name in (run.folder / "checkpoints").names():
+        path = f"checkpoints/{name}"
+        if path < run.state.checkpoints[0].path and path not in pending:
+            run.folder.delete(path)
+    if checkpoint.replay and checkpoint.replay.start and (oldest := _oldest_replay(job)):
+        replays.remove_before(run.folder, oldest.start)
+    return stored
+
+
+def recover(job: Job) -> None:
+    """Find the newest checkpoint that is whole, and bring the log and the curves in line."""
+    run = job.run
+    newest = job.checkpoint = _newest_whole(job)
+    if newest is None:
+        metrics.withdraw_after(run.folder, 0)
+        return
+    link, links = run.link(newest), run.state.checkpoints
+    earlier = [r.checkpoint for r in run.state.rounds if r.checkpoint.path < link.path]
+    whole = [link, *(other for other in earlier if _is_whole(job, other))]
+    snapshot = run.folder / "snapshots" / job.round_name(newest.manifest)
+    needs_round = stop_rule(job) or (
+        newest.manifest.ends_round and not job.done(snapshot, Snapshot)
+    )
+
+    def recovered(state: Entry) -> Entry:
+        rounds = [round_ for round_ in state.rounds if round_.checkpoint in whole]
+        if needs_round and all(round_.checkpoint != link for round_ in rounds):
+            rounds.append(Round(checkpoint=link))
+        return state.but(checkpoints=links[: links.index(link) + 1], rounds=rounds)
+
+    job.record(recovered)
+    metrics.withdraw_after(run.folder, newest.manifest.step)
+    # The last attempt may have been killed between its commit and this.
+    metrics.publish(run.folder, newest.manifest.step, metrics.decode_rows(newest.read(METRICS)))
+
+
+def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
+    links = job.run.state.checkpoints
+    for link in reversed(links):
+        try:
+            stored = job.run.follow(link, Checkpoint).verify()
+            # Every kept checkpoint needs the older chunks, so those are only checked as they load.
+            shared = (
+                oldest.stop if stored.manifest.replay and (oldest := _oldest_replay(job)) else 0
+            )
+            for chunk in replays.chunks(job.run.folder, stored.manifest.replay, since=shared):
+                chunk.verify()
+                job.watchdog.beat()
+            return stored
+        except DamagedError as error:
+            if link == links[0]:
+                raise DamagedError(
+                    f"{error} No other checkpoint is whole. Restore it, or add --fresh."
+                ) from None
+            logger.warning("%s Falling back to the checkpoint before.", error)
+    return None
+
+
+def _oldest_replay(job: Job) -> ReplayTail | None:
+    with contextlib.suppress(DamagedError):
+        return job.run.follow(job.run.state.checkpoints[0], Checkpoint).manifest.replay
+    return None
+
+
+def _is_whole(job: Job, link: Link) -> bool:
+    try:
+        job.run.follow(link, Checkpoint).verify()
+    except DamagedError as error:
+        logger.warning("%s Its round gets no snapshot.", error)
+        return False
+    return True
+
+
+def _unwritten_inputs(job: Job) -> dict[str, str]:
+    """A file that has changed by the first checkpoint is one that the environment writes."""
+    inputs = job.run.state.inputs
+    unchanged = dict(inputs.items() & current_inputs(job.run).items())
+    for path in sorted(inputs.keys() - unchanged):
+        logger.info("%s changes while the run goes on, so it is not tracked as an input.", path)
+    return dict(sorted(unchanged.items()))

@@ -1,0 +1,157 @@
+"""A warm trainer with its environments, brought back from a checkpoint and saved to one."""
+
+import collections
+import logging
+import time
+from statistics import fmean
+
+from rollyard.core.errors import DamagedError, RollyardError
+from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Pause
+from rollyard.tasks.actors.hosting import open_actors
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.progress import Progress
+from rollyard.tasks.jobs.seat import Everywhere
+from rollyard.tasks.playing import probes
+from rollyard.tasks.records import metrics, pictures, replays, trees
+from rollyard.tasks.records.manifests import (
+    EPISODES,
+    METRICS,
+    PROBE,
+    STATE,
+    WEIGHTS,
+    Checkpoint,
+    Chunk,
+    Prefill,
+)
+from rollyard.tasks.records.record import Stored, load, write_files
+from rollyard.tasks.runs import provenance
+from rollyard.tasks.training.checkpoints import commit_checkpoint
+from rollyard.tasks.training.share import Share
+
+logger = logging.getLogger(__name__)
+
+
+class Training:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        actors = job.config.train.actors.count
+        self._machine = provenance.machine(job.team.size, actors)
+        self._rows: list[metrics.Row] = []
+        self._returns: collections.deque[float] = collections.deque(maxlen=50)
+        self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
+
+        prefill = load(job.run.folder / "prefill", Prefill)
+        frames = prefill.manifest.frames
+        self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
+        self._actors = open_actors(job, frames, self._ledger) if actors else None
+        self._shares = Everywhere(job, Share, job.run.name, frames, self._actors)
+        self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
+        if self._actors:
+            self._actors.weights = self._trainer.weights
+        self._inexact = [job.config.agent.why_inexact()]
+        if job.checkpoint:
+            self._resume(job.checkpoint)
+        else:
+            self._start(prefill)
+        self._began = self._last_update = (self.collector.step, self.seconds)
+
+    def advance(self, pause: Pause) -> None:
+        start = time.monotonic()
+        self._shares.own.pause = pause
+        update = self._shares.call(Share.advance)[0]
+        self.seconds += time.monotonic() - start
+        if update:
+            learned, outcomes = update
+            self._returns.extend(outcome["reward"] for outcome in outcomes)
+            totals = {
+                "episodes": self.collector.episodes,
+                "seconds": self.seconds,
+                "steps_per_second": self._speed_since(self._last_update),
+            }
+            episode = metrics.episode_means(outcomes)
+            groups = {"episode": episode, "train": learned, "run": totals}
+            if self._actors:
+                groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
+            self._rows.append(metrics.row(self.collector.step, **groups))
+            self._last_update = (self.collector.step, self.seconds)
+
+    def progress(self) -> Progress:
+        recent = fmean(self._returns) if self._returns else None
+        speed = self._speed_since(self._began)
+        return Progress("train", self.collector.step, self._job.config.steps, recent, speed)
+
+    def save(self, ends_round: bool) -> Stored[Checkpoint]:
+        with self._job.watchdog.saving():
+            return self._save(ends_round)
+
+    def _save(self, ends_round: bool) -> Stored[Checkpoint]:
+        job, collector, trainer = self._job, self.collector, self._trainer
+        if job.team.size > 1 and len(set(self._shares.call(Share.weights_sha256))) > 1:
+            raise RollyardError(
+                f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
+                "libraries, and the same kind of CPU."
+            )
+        contents: dict[str, bytes | Arrays] = {
+            WEIGHTS: trainer.weights(),
+            STATE: trees.flattened(self._shares.call(Share.state)[0]),
+            PROBE: probes.record(trainer.policy(), collector.observation),
+            METRICS: metrics.encode_rows(self._rows),
+        }
+        tail = job.checkpoint.manifest.replay if job.checkpoint else None
+        if isinstance(trainer, KeepsReplay):
+            tail = replays.save(
+                job.run.folder, job.attempt, trainer.replay, tail, job.watchdog.beat
+            )
+        folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
+        checkpoint = Checkpoint(
+            files=write_files(folder, contents),
+            step=collector.step,
+            episodes=collector.episodes,
+            seconds=self.seconds,
+            ends_round=ends_round,
+            machine=self._machine,
+            replay=tail,
+            batches=self._actors.ledger if self._actors else self._ledger,
+        )
+        if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
+            pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
+        inexact = job.inexact_with(*self._inexact, *(self._actors.inexact if self._actors else []))
+        stored = commit_checkpoint(job, folder, checkpoint, inexact)
+        metrics.publish(job.run.folder, checkpoint.step, self._rows)
+        self._rows = []
+        return stored
+
+    def _start(self, prefill: Stored[Prefill]) -> None:
+        birth = self._job.run.birth
+        if birth.manifest.origin:
+            self._shares.call(Share.load, birth.arrays(WEIGHTS), None)
+        for name in prefill.manifest.chunks:
+            try:
+                episodes = trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
+            except DamagedError as error:
+                raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
+            self._shares.call(Share.prefill, [episode["steps"] for episode in episodes])
+
+    def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
+        step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
+        logger.info("Resuming from step %s.", f"{step:,}")
+        state = trees.nested(checkpoint.arrays(STATE))
+        weights = checkpoint.arrays(WEIGHTS)
+        self._shares.call(Share.load, weights, state["trainer"])
+        if isinstance(self._trainer, KeepsReplay):
+            tail, job = checkpoint.manifest.replay, self._job
+            try:
+                replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
+            except DamagedError as error:
+                raise DamagedError(f"{error} Restore it, or add --fresh.") from None
+        reasons = sorted(
+            set().union(*self._shares.call(Share.restore_episodes, state["experience"]))
+        )
+        for reason in reasons:
+            logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
+        if changed := sorted(dict(machine.items() ^ self._machine.items())):
+            reasons.append(f"it resumed with a change in: {', '.join(changed)}")
+        self._inexact += reasons
+
+    def _speed_since(self, mark: tuple[int, float]) -> float:
+        return (self.collector.step - mark[0]) / max(self.seconds - mark[1], 1e-9)
