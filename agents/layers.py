@@ -18,6 +18,9 @@ Tensor: TypeAlias = Any
 Start: TypeAlias = Literal["glorot", "orthogonal", "zeros"]
 
 
+_FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
+
+
 def _sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
@@ -101,6 +104,12 @@ class Layers:
                 ops.reshape(kernel, (-1, before))
             )
             return ops.reshape(product, (-1, size, size, channels)) + bias
+        if channels < _FEW_CHANNELS:
+            grown = _subpixel(ops, x, kernel, bias)
+            if padding == "valid":
+                return grown
+            edge = (size - 2) // 2
+            return grown[:, edge : edge + 2 * height, edge : edge + 2 * width]
         return ops.conv_transpose(x, kernel, 2, padding, data_format="channels_last") + bias
 
 
@@ -124,6 +133,21 @@ class NewLayers(Layers):
             name: np.ascontiguousarray(_drawn(generator(seed, "weights", name), *how), np.float32)
             for name, how in self._used.items()
         }
+
+
+def _subpixel(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """A transposed convolution, as a plain one that has channels for each of 2 x 2 pixels."""
+    size, _, channels, before = kernel.shape
+    taps, is_odd = (size + 1) // 2, size % 2
+    kernel = ops.pad(kernel, [(0, is_odd), (0, is_odd), (0, 0), (0, 0)])
+    kernel = ops.flip(ops.reshape(kernel, (taps, 2, taps, 2, channels, before)), (0, 2))
+    kernel = ops.reshape(ops.transpose(kernel, (0, 2, 5, 1, 3, 4)), (taps, taps, before, -1))
+    x = ops.pad(x, [(0, 0), (taps - 1, taps - 1), (taps - 1, taps - 1), (0, 0)])
+    blocks = ops.conv(x, kernel, 1, "valid", "channels_last") + ops.tile(bias, [4])
+    _, height, width, _ = blocks.shape
+    lines = ops.transpose(ops.reshape(blocks, (-1, width, 2, 2 * channels)), (0, 2, 1, 3))
+    grown = ops.reshape(lines, (-1, 2 * height, 2 * width, channels))
+    return grown[:, :-1, :-1] if is_odd else grown
 
 
 def _drawn(rng: np.random.Generator, shape: tuple[int, ...], start: Start) -> Array:

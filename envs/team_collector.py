@@ -11,7 +11,7 @@ from rollyard.core.protocols import Outcome, Pause, Policy, Segment, State
 from rollyard.core.team import Team
 from rollyard.envs.collector import Collector
 
-_STRIDE_SECONDS = 0.1
+_STRIDE_SECONDS = 0.25  # at each meeting, all wait for the slowest
 _BY_LANE = ("started", "tasks", "tapes", "lanes")
 
 

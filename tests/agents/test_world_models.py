@@ -184,11 +184,16 @@ def test_a_decoder_gives_the_images_shape(shape):
     assert senses.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
 
 
-def test_a_one_pixel_deconvolution_equals_the_real_one():
-    x, kernel = np.float32(rng.normal(size=(2, 1, 1, 4))), np.float32(rng.normal(size=(5, 5, 3, 4)))
-    layers = Layers(backend.to_device({"a.kernel": kernel, "a.bias": np.zeros(3, "f4")}), ops)
-    grown = layers.grow("a", ops.convert_to_tensor(x), 3, 5, "valid")
-    np.testing.assert_allclose(grown, ops.conv_transpose(x, kernel, 2), atol=1e-5)
+@pytest.mark.parametrize(
+    ("sides", "size", "padding"),
+    [((1, 1), 5, "valid"), ((3, 4), 6, "valid"), ((4, 3), 5, "valid"), ((3, 5), 4, "same")],
+)
+def test_the_faster_deconvolutions_equal_the_real_one(sides, size, padding):
+    shapes = [(2, *sides, 4), (size, size, 3, 4), (3,)]
+    x, kernel, bias = (np.float32(rng.normal(size=shape)) for shape in shapes)
+    layers = Layers(backend.to_device({"a.kernel": kernel, "a.bias": bias}), ops)
+    grown = layers.grow("a", ops.convert_to_tensor(x), 3, size, padding)
+    np.testing.assert_allclose(grown, ops.conv_transpose(x, kernel, 2, padding) + bias, atol=1e-5)
 
 
 def test_the_papers_sizes_have_the_papers_weights():
