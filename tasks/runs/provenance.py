@@ -15,7 +15,11 @@ from rollyard.tasks.records.record import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
-_KERNEL_VARIABLES = (
+KERNEL_VARIABLES = (
+    "NPY_DISABLE_CPU_FEATURES",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
+    "XLA_FLAGS",
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
@@ -70,4 +74,4 @@ def machine(ranks: int = 1, actors: int = 0) -> dict[str, str]:
     for name in (*_NUMERIC_PACKAGES, os.environ.get("KERAS_BACKEND", "tensorflow")):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
-    return facts | {name: os.environ[name] for name in _KERNEL_VARIABLES if name in os.environ}
+    return facts | {name: os.environ[name] for name in KERNEL_VARIABLES if name in os.environ}

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.support.pipelines import ROOT
-from tests.support.sites import until
+from tests.support.sites import KERNELS, until
 
 IMAGE = os.environ.get("TEST_CLUSTER_IMAGE")
 HOST = os.environ.get("TEST_CLUSTER_HOST", "127.0.0.1")
@@ -66,7 +66,9 @@ class Cluster:
 
     def pool_setting(self, more=""):
         variables = f"{{image: '{IMAGE}', namespace: {self.namespace}}}"
-        return f"pools.kubernetes={{type: kubernetes, variables: {variables}, {more}}}"
+        return (
+            f"pools.kubernetes={{type: kubernetes, variables: {variables}, env: {KERNELS}, {more}}}"
+        )
 
     @contextlib.contextmanager
     def mounting(self, store):

@@ -5,6 +5,7 @@ import json
 
 from tests.support.azureml import Azure
 from tests.support.ray_cluster import RayCluster
+from tests.support.sites import KERNELS
 
 WORKERS_OWN = {
     "PREFECT_CLIENT_CUSTOM_HEADERS": '{"X-Proxy": "proxy-password"}',
@@ -16,7 +17,7 @@ def open_pool(site, azure, name, **variables):
     hidden = {k: v for k, v in site.credentials.items() if k != "AWS_ENDPOINT_URL"}
     hidden["RAY_AUTH_TOKEN"] = "token-of-the-ray-cluster"
     azure.secrets = {key.lower().replace("_", "-"): value for key, value in hidden.items()}
-    env = {"AWS_ENDPOINT_URL": site.minio.url}
+    env = {"AWS_ENDPOINT_URL": site.minio.url, **KERNELS}
     pool = {"type": "azureml", "variables": azure.pool | variables, "env": env}
     site.deploy(f"pools.{name}={json.dumps(pool)}")
     quick = {"PREFECT_WORKER_QUERY_SECONDS": "0.5"}

@@ -19,11 +19,14 @@ import pytest
 
 from rollyard.core.errors import InputError
 from rollyard.tasks.records.metrics import read_rows
+from rollyard.tasks.runs.provenance import KERNEL_VARIABLES
 from tests.support import pipelines, servers
 from tests.support.pipelines import ROOT, curve, stored_run
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
 PASSWORD = "tester:prefect-password"
+KERNELS = {name: os.environ[name] for name in KERNEL_VARIABLES if name in os.environ}
+"""For jobs that inherit no variables, and have to round as this process does."""
 
 
 def until(condition, what, seconds=240):

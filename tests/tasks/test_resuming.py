@@ -168,10 +168,11 @@ def test_an_environment_that_does_not_follow_its_seed_is_never_called_exact(run,
     assert "ignores its seed" in reason
 
 
-def test_resuming_with_other_threads_is_reported(run, meter, monkeypatch):
+@pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "OPENBLAS_CORETYPE"])
+def test_resuming_with_other_threads_or_kernels_is_reported(run, meter, monkeypatch, name):
     interrupted(run, meter)
-    monkeypatch.setenv("OMP_NUM_THREADS", "31")
-    assert run().inexact_reasons == ["it resumed with a change in: OMP_NUM_THREADS"]
+    monkeypatch.setenv(name, "31")
+    assert run().inexact_reasons == [f"it resumed with a change in: {name}"]
 
 
 def test_repeating_a_finished_run_trains_nothing(run, meter):
