@@ -40,6 +40,7 @@ def algorithm_config(agent: RLlibConfig) -> Any:
     _, config = ALGORITHMS[agent.algorithm]()
     config.debugging(log_level="ERROR")  # it warns of its own use of itself
     config.env_runners(sample_timeout_s=None)  # it would drop a slow simulator's steps in silence
+    config.environment(normalize_actions=False)  # `envs.actions` scales and clips them
     # Signals and cancels wait for an iteration's end.
     config.reporting(min_time_s_per_iteration=min(config.min_time_s_per_iteration or 0, 1))
     methods = _methods_by_key(type(config))

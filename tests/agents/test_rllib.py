@@ -77,7 +77,7 @@ def own_action(trainer, observation):
         "shared_data": {},
     }
     out = runner.module.forward_inference(runner._env_to_module(batch={}, **shared))
-    return np.reshape(runner._module_to_env(batch=out, **shared)["actions_for_env"], (1, -1))
+    return np.reshape(runner._module_to_env(batch=out, **shared)["actions"], (1, -1))
 
 
 @pytest.mark.parametrize(
