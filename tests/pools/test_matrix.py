@@ -23,6 +23,7 @@ AGENTS = {
     ],
 }
 POOLS = ["process", "kubernetes", "mpi", "ray", "azureml"]
+DIAGONAL = dict(zip(POOLS, ["dreamer", "tia", "mlsh", "rllib", "inverse"], strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,15 @@ def pool(request, installation):
         yield name
 
 
+def run_on(pool, kind, site, name):
+    # The MPI pool is there for ranks. One is all that every agent can use.
+    more = [f"{step}.resources.ranks=1" for step in STEPS if pool == "mpi"]
+    placed = [f"{step}.pool={pool}" for step in STEPS]
+    summary, _ = site.command("run", *AGENTS[kind], *placed, *more, "--name", name, "--json")
+    assert [order.pool for order in stored_run(site.store, name).state.jobs] == [pool]
+    return summary
+
+
 def assert_like(summary, expected):
     assert summary["status"] == "completed" and summary["steps"] == expected["steps"]
     assert summary["mean_return"] is not None
@@ -67,17 +77,19 @@ def test_the_table_has_every_kind():
     assert set(AGENTS) == set(agent_kinds()) - {"toy"}
 
 
+@pytest.mark.parametrize("pool", POOLS, indirect=True)
+def test_the_diagonal_completes(pool, site):
+    """PPO, in process, is the cell that most other tests run."""
+    summary = run_on(pool, DIAGONAL[pool], site, f"diagonal-{pool}")
+    assert summary["status"] == "completed" and summary["steps"] >= 500
+    assert summary["mean_return"] is not None and curve(summary["uri"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", AGENTS)
 @pytest.mark.parametrize("pool", POOLS, indirect=True)
 def test_all_five_steps_give_what_they_give_in_process(pool, kind, site, in_process):
-    # The MPI pool is there for ranks. One is all that every agent can use.
-    more = [f"{step}.resources.ranks=1" for step in STEPS if pool == "mpi"]
-    placed = [f"{step}.pool={pool}" for step in STEPS]
-    name = f"{kind}-on-{pool}"
-    summary, _ = site.command("run", *AGENTS[kind], *placed, *more, "--name", name, "--json")
-    assert_like(summary, in_process(kind))
-    assert [order.pool for order in stored_run(site.store, name).state.jobs] == [pool]
+    assert_like(run_on(pool, kind, site, f"{kind}-on-{pool}"), in_process(kind))
 
 
 @pytest.mark.slow
