@@ -10,6 +10,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import Abort
 
 from rollyard.core.errors import Cancelled, Interrupted
+from rollyard.infra.flow_runs import is_cancelled
 from rollyard.tasks.jobs import interrupts
 
 
@@ -35,11 +36,14 @@ def rescheduled_by_a_signal() -> Iterator[None]:
     try:
         with interrupts.deferred():
             yield
+            interrupts.raise_if_pending()
     except Cancelled:
         raise
     except Interrupted as error:
         message = f"{error} It resumes where it has saved."
         with get_client(sync_client=True) as client:
+            if is_cancelled(client.read_flow_run(current().id).state):  # the worker has signalled
+                raise Cancelled from None
             client.set_flow_run_state(current().id, states.AwaitingRetry(message=message))
         # A flow that returned this state would exit with 1, which its worker reports as a crash.
         raise Abort from None

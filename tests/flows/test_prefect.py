@@ -1,8 +1,10 @@
 """A run as a real Prefect server sees it."""
 
 import base64
+import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,9 +14,13 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+from prefect import flow, get_client, states
+from prefect.exceptions import Abort
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rollyard import RollyardError
+from rollyard.core.errors import Cancelled
+from rollyard.flows.hosted import own_run
 from rollyard.flows.running import run_flow
 from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
@@ -148,3 +154,20 @@ def test_results_are_json_in_the_store_without_a_server_too(unbroken):
     refs = [json.loads(json.loads(path.read_text())["result"]) for path in of_tasks]
     assert [ref.keys() for ref in refs] == [{"uri", "sha256"}] * 14
     assert unbroken.rollout in [ref["uri"] for ref in refs]
+
+
+@pytest.mark.parametrize(("pressed", "ending"), [(False, Abort), (True, Cancelled)])
+def test_a_parent_heeds_a_signal_that_its_work_never_looked_for(server, pressed, ending):
+    @flow
+    def parent():
+        with get_client(sync_client=True) as client:
+            if pressed:
+                client.set_flow_run_state(own_run.current().id, states.Cancelling(), force=True)
+            with pytest.raises(ending), own_run.rescheduled_by_a_signal():
+                signal.raise_signal(signal.SIGTERM)
+            seen.append(client.read_flow_run(own_run.current().id).state_name)
+
+    seen = []
+    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}), contextlib.suppress(Abort):
+        parent(return_state=True)
+    assert seen == ["Cancelling" if pressed else "AwaitingRetry"]

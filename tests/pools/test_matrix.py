@@ -6,9 +6,10 @@ import functools
 import pytest
 
 from rollyard.agents.config import agent_kinds
+from rollyard.core.errors import InputError
 from rollyard.tasks.config.placement import STEPS
 from tests.support import pools
-from tests.support.pipelines import MLSH, PPO, WORLD, curve, stored_run
+from tests.support.pipelines import MLSH, PPO, WORLD, config_of, curve, stored_run
 
 BRIEF = ["steps=500", "evaluate={every: 250, episodes: 2}", "rollout.episodes=2"]
 POLE = ["env.id=CartPole-v1", *BRIEF]
@@ -67,7 +68,7 @@ def run_on(pool, kind, site, name):
 def assert_like(summary, expected):
     assert summary["status"] == "completed" and summary["steps"] == expected["steps"]
     assert summary["mean_return"] is not None
-    if expected["exact"]:
+    if summary["agent"] != "rllib":
         assert summary["weights_sha256"] == expected["weights_sha256"]
         assert summary["mean_return"] == expected["mean_return"]
         assert curve(summary["uri"]) == curve(expected["uri"]) != []
@@ -90,6 +91,20 @@ def test_the_diagonal_completes(pool, site):
 @pytest.mark.parametrize("pool", POOLS, indirect=True)
 def test_all_five_steps_give_what_they_give_in_process(pool, kind, site, in_process):
     assert_like(run_on(pool, kind, site, f"{kind}-on-{pool}"), in_process(kind))
+
+
+@pytest.mark.parametrize("kind", ["dreamer", "tia", "inverse", "rllib"])
+def test_ranks_are_refused_to_an_agent_that_cannot_share_an_update(kind):
+    with pytest.raises(InputError, match="ranks"):
+        config_of(*AGENTS[kind], "train.resources.ranks=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", ["mpi"], indirect=True)
+def test_mlsh_on_two_ranks_gives_what_it_gives_without_a_pool(pool, site, in_process):
+    ranks = "train.resources.ranks=2"
+    arguments = (*AGENTS["mlsh"], ranks, f"train.pool={pool}", "--name=ranked-mlsh", "--json")
+    assert_like(site.command("run", *arguments)[0], in_process("mlsh", ranks))
 
 
 @pytest.mark.slow
