@@ -34,7 +34,7 @@ def _candidates(run: Run, which: str) -> list[str]:
     ranking = run.ranking()
     if which in ("", "best") or not ranking:
         return ranking
-    steps = {name: e.step for name, e in reversed(run.evaluations().items()) if name in ranking}
+    steps = {name: e.step for name, e in reversed(run.evaluations(ranking).items())}
     if which == "latest":
         return list(steps)
     if matches := [name for name, step in steps.items() if step == _number(which)]:

@@ -37,7 +37,8 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
 
 
 def _best(job: Job) -> Stored[Snapshot]:
-    ranking, evaluations = job.run.ranking(), job.run.evaluations()
+    ranking = job.run.ranking()
+    evaluations = job.run.evaluations(ranking)
     metric = job.config.evaluate.metric
     if lacking := [name for name in ranking if metric not in evaluations[name].score.means()]:
         logger.warning(

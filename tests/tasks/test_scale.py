@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import rollyard
 from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records import spool, trees
@@ -53,9 +54,14 @@ def test_rounds_and_summaries_never_go_through_all_evaluations(run, store, monke
     names, scan = Store.names, Store.scan
     monkeypatch.setattr(Store, "names", lambda self: listed.append(self.name) or names(self))
     summary = run("evaluate={every: 60, episodes: 1}", "stop.target_return=1e9", "snapshot.keep=2")
-    assert len(list(store.glob("*/evaluations/*"))) > 20 > 5 > listed.count("evaluations")
+    assert len(list(store.glob("*/evaluations/*"))) > 20
+    assert listed.count("evaluations") == 1  # for the report
 
     monkeypatch.setattr(Store, "scan", lambda self, *rest: read.append(self) or scan(self, *rest))
     stored = stored_run(store, summary.run)
     assert len(stored.ranking()) <= 3 and summarize(stored) == summary
     assert sum("/evaluations/" in folder.uri for folder in read) <= 3
+
+    listed.clear()
+    rollyard.load_policy(f"{summary.run}@latest", store=store)
+    assert "evaluations" not in listed
