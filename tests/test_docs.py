@@ -12,6 +12,8 @@ import pytest
 from tests.support.pipelines import ROOT, TOY, command, finish, stored_run
 from tests.support.sites import until
 
+pytestmark = pytest.mark.xdist_group("docs")  # groups start first, so these are not the long tail
+
 
 def test_the_configuration_page_is_current():
     script = runpy.run_path(str(ROOT / "docs/configuration.py"))

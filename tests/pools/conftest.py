@@ -12,7 +12,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("installation"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def installation(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("site"), clusters.HOST).running() as site:
         site.deploy("pools.second.type=process")
@@ -34,7 +34,7 @@ def site(installation, monkeypatch):
             process.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def kubernetes(installation):
     with clusters.Cluster(installation).running() as cluster:
         yield cluster
@@ -50,12 +50,12 @@ def in_process(site, name, *overrides):
     return site.command("run", *site.corridor(name, *overrides), "--store", store, "--json")[0]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def toy(installation):
     """The corridor's result with the toy agent, from one process and a store of its own."""
     return in_process(installation, "toy", "agent.kind=toy")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ppo(installation):
     return in_process(installation, "ppo")

@@ -18,7 +18,7 @@ IN_PODS = ("train.pool=kubernetes", "train.actors={count: 2, pool: kubernetes}")
 KINDS = "deployments,replicasets,services,endpointslices,secrets,jobs,pods"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def local(installation):
     return in_process(installation, "local-actors", TWO)
 

@@ -64,6 +64,7 @@ def await_end(job):
     return job.status
 
 
+@slow
 def test_train_and_rollout_on_two_nodes_give_the_result_of_one_process(azure, site, toy):
     resources = "{pool: azureml, resources: {nodes: 2, image: 'registry.example/rl:2'}}"
     placed = ("agent.kind=toy", f"train={resources}", f"rollout={resources}")

@@ -20,6 +20,7 @@ def trainer(state):
     return state.jobs[0].attempt
 
 
+@slow
 def test_five_steps_on_one_pool_are_one_job_that_reports_to_the_terminal(site, ppo):
     placed = [f"{step}.pool=process" for step in STEPS]
     summary, errors = site.command("run", *site.corridor("whole", *placed), "--json")

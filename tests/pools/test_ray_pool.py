@@ -104,6 +104,7 @@ def assert_jobs_end(ray):
     until(lambda: all(job["status"] in ended for job in ray.jobs()), "the end of Ray's jobs")
 
 
+@slow
 def test_both_nodes_play_and_losing_one_loses_no_episode(ray, site, station, toy):
     station.order("hold-evaluate", "hold-rollout")
     overrides = pipelines.combine([site.project / "corridor.yaml", *ON_RAY, station.setting])

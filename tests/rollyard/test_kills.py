@@ -50,6 +50,7 @@ def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_pat
     assert verify(stored_run(any_store, result["run"])).problems == []
 
 
+@pytest.mark.slow
 def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
     whole = rollyard.run(*WORLD, store=tmp_path / "whole")
     arguments = ("run", *WORLD, "--store", store, "--json")
@@ -63,6 +64,7 @@ def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
     assert verify(stored_run(store, whole.run)).problems == []
 
 
+@pytest.mark.slow
 def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroken_ppo):
     other = rollyard.run(*PPO, "evaluate.every=333", "train.checkpoint_seconds=1e-4", store=store)
     assert other.weights_sha256 == unbroken_ppo.weights_sha256

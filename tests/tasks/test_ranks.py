@@ -111,11 +111,8 @@ def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
     assert stored_run(store, summary.run).state.inexact == ["it resumed with a change in: ranks"]
 
 
-@pytest.mark.parametrize(
-    "agent",
-    [[*PPO, "agent.final_learning_rate="], pytest.param(MLSH, marks=pytest.mark.slow)],
-    ids=["ppo", "mlsh"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [[*PPO, "agent.final_learning_rate="], MLSH], ids=["ppo", "mlsh"])
 def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     config = [*agent, "train.resources.ranks=2", "steps=500"]
     whole = rollyard.run(*config, store=tmp_path / "whole")
