@@ -17,8 +17,25 @@ _PARTS = ("num_pushes", "mean_array", "sum_sq_diff_array")
 class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
     """RLlib's merge takes the change in a runner's mean for its mean, which ruins the statistics.
 
-    Here a runner's state also holds those of its samples since it last gave one.
+    Here a runner's state also holds those of its samples since it last gave one. And a step's
+    observations are taken together: one by one, they cost a small policy 8% of its training.
     """
+
+    def __call__(self, *, batch: Any, episodes: list[Any], **_: Any) -> Any:
+        if self._filters is None:
+            self._init_new_filters()
+        if not episodes:
+            return batch
+        own = self._filters[None]
+        rows = np.stack([episode.get_observations(-1) for episode in episodes])
+        mean = rows.mean(0, np.float64)
+        squares = np.square(rows - mean).sum(0)
+        for statistics in (own.running_stats, own.buffer):
+            _add(statistics, len(rows), mean, squares)
+        for episode, row in zip(episodes, own(rows, update=False), strict=True):
+            episode.set_observations(at_indices=-1, new_data=row)
+            episode.observation_space = self.observation_space
+        return batch
 
     def get_state(self, *arguments: Any, **options: Any) -> Any:
         state, own = super().get_state(*arguments, **options), self._filters[None]
@@ -29,11 +46,7 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
         self.get_state()  # which makes the statistics, if there are none yet
         whole = self._filters[None].running_stats
         for part in (RunningStat.from_state(state[None]["fresh"]) for state in states):
-            share = part.num_pushes / max(whole.num_pushes + part.num_pushes, 1)
-            shift = part.mean_array - whole.mean_array
-            whole.sum_sq_diff_array += part.sum_sq_diff_array + shift**2 * whole.num_pushes * share
-            whole.mean_array += shift * share
-            whole.num_pushes += part.num_pushes
+            _add(whole, part.num_pushes, part.mean_array, part.sum_sq_diff_array)
         return self.get_state()
 
 
@@ -48,7 +61,7 @@ def applied(statistics: Any, inputs: Array) -> Array:
         return inputs
     standardize = plain.MeanStdFilter(np.array(inputs.shape[1:]))
     standardize.running_stats = statistics
-    return np.array([standardize(row, update=False) for row in inputs])
+    return np.asarray(standardize(inputs, update=False))
 
 
 def as_weights(statistics: Any) -> Arrays:
@@ -68,6 +81,14 @@ def restore(algorithm: Any, weights: Arrays) -> None:
     _central(algorithm).set_state(state)
     given = {COMPONENT_ENV_TO_MODULE_CONNECTOR: state}
     algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(given))
+
+
+def _add(whole: Any, count: int, mean: Array, squares: Array) -> None:
+    """`squares` is the sum of the new samples' squared distances from their own mean."""
+    share, shift = count / max(whole.num_pushes + count, 1), mean - whole.mean_array
+    whole.sum_sq_diff_array += squares + shift**2 * whole.num_pushes * share
+    whole.mean_array += shift * share
+    whole.num_pushes += count
 
 
 def _central(algorithm: Any) -> Any:

@@ -109,4 +109,11 @@ class RLlibTrainer:
         with refusing(f"RLlib cannot build {self._config.algorithm}"):
             algorithm = config.build_algo()
         self._resources.callback(algorithm.stop)
+        # Or each of a runner's steps would end by putting every layer back in training mode.
+        algorithm.env_runner_group.foreach_env_runner(_to_evaluation_mode)
         return algorithm
+
+
+def _to_evaluation_mode(runner: Any) -> None:
+    if runner.module is not None:
+        runner.module.eval()

@@ -157,6 +157,30 @@ def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resour
     assert seen > warm.steps + 400
 
 
+def filtered(connector, rows):
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+    episodes = [SingleAgentEpisode(observations=[row]) for row in rows]
+    connector(rl_module=None, batch={}, episodes=episodes)
+    return [episode.get_observations(-1) for episode in episodes]
+
+
+def test_the_filter_ends_each_step_as_rllibs_own_does():
+    import_rllib()
+    from ray.rllib.connectors import env_to_module
+
+    from rollyard.agents.rllib.filters import MeanStdFilter
+
+    ours, theirs = MeanStdFilter(), env_to_module.MeanStdFilter()
+    ours.input_observation_space = theirs.input_observation_space = Spaced().observation_space
+    data = np.random.default_rng(0).normal(500, 2, (30, 8, 3)).astype("f")
+    data[-1, -1] = 1e6  # which is clipped
+    for rows in data:
+        got, expected = filtered(ours, rows)[-1], filtered(theirs, rows)[-1]
+        np.testing.assert_allclose(got, expected, 1e-4, strict=True)
+    assert got.tolist() == [10] * 3
+
+
 def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw():
     import_rllib()
     from rollyard.agents.rllib.filters import MeanStdFilter
@@ -168,7 +192,8 @@ def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw(
     for iteration in data:
         for runner, rows in zip(runners, iteration, strict=True):
             runner.set_state(central.get_state())
-            list(map(runner._filters[None], rows))
+            for step in np.split(rows, [1, 9, 9]):
+                filtered(runner, step)
         central.merge_states([runner.get_state() for runner in runners])
     whole, rows = central._filters[None].running_stats, data.reshape(-1, 3)
     assert whole.num_pushes == 400
