@@ -4,8 +4,9 @@ import io
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol, Self, TypeVar
@@ -16,11 +17,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Item = TypeVar("Item")
 _READERS = 10  # as many as boto3 keeps connections
+_is_reader = ContextVar("is_reader", default=False)
 
 
-def at_once(read: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
-    """In order, several at a time: a request to S3 is mostly waiting."""
-    with ThreadPoolExecutor(_READERS) as threads:
+def at_once(read: Callable[[Item], T], items: Collection[Item]) -> list[T]:
+    """In order, several at a time: a request to S3 is mostly waiting. Readers start no more."""
+    if len(items) < 2 or _is_reader.get():
+        return [read(item) for item in items]
+    with ThreadPoolExecutor(_READERS, initializer=_is_reader.set, initargs=(True,)) as threads:
         return list(threads.map(read, items))
 
 

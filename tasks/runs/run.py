@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollyard.core.errors import DamagedError, StoreError
-from rollyard.infra.stores import Store
+from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.log import Attempt, Entry, Link, Log
@@ -90,13 +90,21 @@ class Run:
     def evaluations(self, names: list[str] | None = None) -> dict[str, Evaluation]:
         """All, or those with these names, which are their snapshots'; in the order of steps."""
         folder = self.folder / "evaluations"
-        names = folder.names() if names is None else names
-        for name in names:
+
+        def read(name: str) -> None:
             try:
-                if name not in self._evaluations and (found := find(folder / name, Evaluation)):
+                if found := find(folder / name, Evaluation):
                     self._evaluations[name] = found.manifest
             except DamagedError as error:
                 logger.warning("%s It is left out.", error)
+
+        if names is None:
+            names = folder.names()
+            at_once(read, [name for name in names if name not in self._evaluations])
+        else:  # few, and a job asks: in its own thread, a signal can end a wait for the store
+            for name in names:
+                if name not in self._evaluations:
+                    read(name)
         known = [(name, self._evaluations[name]) for name in names if name in self._evaluations]
         return dict(sorted(known, key=lambda item: (item[1].step, item[1].time)))
 

@@ -1,13 +1,14 @@
 """The contract of every store, and what is particular to each."""
 
 import dataclasses
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from botocore.exceptions import ConnectionClosedError
 
 from rollyard.core.errors import InputError, StoreError
-from rollyard.infra.stores import open_store
+from rollyard.infra.stores import at_once, open_store
 
 
 def test_files_are_written_listed_read_and_deleted(any_store):
@@ -38,6 +39,17 @@ def test_a_long_listing_is_whole(any_store):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: store.write(name, b""), names))
     assert store.names() == names
+
+
+def test_readers_work_side_by_side_and_start_no_readers_of_their_own():
+    together = threading.Barrier(3, timeout=60)
+
+    def read(item):
+        together.wait()
+        return item, set(at_once(lambda _: threading.get_ident(), "abc")) == {threading.get_ident()}
+
+    assert at_once(read, "xyz") == [("x", True), ("y", True), ("z", True)]
+    assert at_once(lambda _: at_once(read, "xyz"), ["alone"]) == [at_once(read, "xyz")]
 
 
 def test_a_file_of_several_parts_comes_back_whole(any_store):
