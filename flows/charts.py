@@ -1,8 +1,10 @@
-"""A small line chart as SVG."""
+"""A small line chart as one SVG, where the report's own, which need their page, cannot go."""
 
 import html
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
+
+from rollyard.tasks.reports.plots import Axis
 
 _WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 680, 40, 305
@@ -14,26 +16,28 @@ Curves: TypeAlias = Mapping[str, Sequence[tuple[float, float]]]
 
 def line_chart(curves: Curves) -> str:
     xs, ys = zip(*(point for curve in curves.values() for point in curve), strict=True)
-    end, low = float(max(xs)) or 1, float(min(ys))
-    span = (float(max(ys)) - low) or 1
+    steps, values = Axis.over([0, 1, *xs], parts=4), Axis.over(ys).padded()
 
-    def across(x: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * x / end, 1)
+    def across(percent: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * percent / 100, 1)
 
-    def down(y: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (y - low) / span, 1)
+    def down(percent: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * percent / 100, 1)
 
     parts = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
-    for quarter in range(5):
-        x, y = end * quarter / 4, low + span * quarter / 4
+    for at, label in values.ticks():
         parts += [
-            f'<path d="M{_LEFT} {down(y)}H{_RIGHT}" stroke="#e2e8f0"/>',
-            f'<text x="{_LEFT - 8}" y="{down(y) + 4}" text-anchor="end">{y:.4g}</text>',
-            f'<text x="{across(x)}" y="{_BOTTOM + 22}" text-anchor="middle">{x:,.0f}</text>',
+            f'<path d="M{_LEFT} {down(at)}H{_RIGHT}" stroke="#e2e8f0"/>',
+            f'<text x="{_LEFT - 8}" y="{down(at) + 4}" text-anchor="end">{label}</text>',
         ]
+    parts += [
+        f'<text x="{across(at)}" y="{_BOTTOM + 22}" text-anchor="middle">{label}</text>'
+        for at, label in steps.ticks()
+    ]
     for index, ((name, curve), colour) in enumerate(zip(curves.items(), _COLOURS, strict=False)):
         # The first point is doubled, so that a curve of one point still shows as a dot.
-        points = " ".join(f"{across(x)},{down(y)}" for x, y in [*curve[:1], *curve])
+        doubled = [*curve[:1], *curve]
+        points = " ".join(f"{across(steps.at(x))},{down(values.at(y))}" for x, y in doubled)
         parts += [
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2.5"'
             ' stroke-linecap="round" stroke-linejoin="round"/>',
