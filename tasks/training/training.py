@@ -54,6 +54,7 @@ class Training:
         else:
             self._start(prefill)
         self._began = self._last_update = (self.collector.step, self.seconds)
+        self._has_updated = False
 
     def advance(self, pause: Pause) -> None:
         start = time.monotonic()
@@ -74,6 +75,8 @@ class Training:
                 groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
             self._rows.append(metrics.row(self.collector.step, **groups))
             self._last_update = (self.collector.step, self.seconds)
+            if not self._has_updated:  # that one compiled, so it says little of the time left
+                self._began, self._has_updated = self._last_update, True
 
     def progress(self) -> Progress:
         recent = fmean(self._returns) if self._returns else None

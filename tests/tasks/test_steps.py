@@ -1,8 +1,10 @@
 """What each step leaves, and how a run ends."""
 
+import itertools
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import imageio_ffmpeg
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import rollyard
 from rollyard.core.errors import EnvError, NonFiniteError, StallError
 from rollyard.infra.stores import open_store
+from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import load
 from rollyard.tasks.runs.summary import summarize
@@ -33,6 +36,16 @@ def test_steps_counts_frames_with_prefill_included(run, meter, store):
 
 def test_a_run_ends_even_if_prefill_overshoots_its_steps(run):
     assert run("env.action_repeat=7", "steps=101").status == "completed"
+
+
+def test_the_speed_that_is_shown_leaves_out_the_first_update(run, meter, monkeypatch):
+    """On this clock a step takes a second, and the first update an hour more."""
+    hours, shown = itertools.chain([0], itertools.repeat(1)), []
+    clock = SimpleNamespace(monotonic=lambda: meter.steps + 3600 * next(hours))
+    monkeypatch.setattr("rollyard.tasks.training.training.time", clock)
+    with listening(lambda progress: shown.append(progress.steps_per_second)):
+        run()
+    assert [*filter(None, shown)][-1] == 1
 
 
 def test_a_run_needs_no_prefill(run):
