@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -249,11 +250,21 @@ for group in (reports, exports, models, operations):
 
 
 def main() -> None:
-    def interrupt(number: int, _frame: object) -> None:
-        raise Interrupted(number)
+    received: list[Interrupted] = []
 
-    signal.signal(signal.SIGTERM, interrupt)
+    def interrupt(number: int, _frame: object) -> None:
+        received.append(Interrupted(number))
+        raise received[-1]
+
     try:
+        signal.signal(signal.SIGTERM, interrupt)
         app(prog_name="rollyard")
+    except Exception:
+        if not received:
+            raise
+        # It came outside a command's work, or a library that was loading wrapped it in an error.
+        typer.echo(received[0], err=True)
+        sys.exit(received[0].exit_code)
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # from here on, nobody would catch it
         gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds

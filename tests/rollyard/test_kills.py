@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -91,6 +93,35 @@ def test_a_signal_saves_and_says_how_to_go_on(run, store, unbroken, number, para
     assert f"saved at step {step}. Run the same command again to resume." in errors
     assert "Traceback" not in errors
     assert run().weights_sha256 == unbroken.weights_sha256
+
+
+SIGNALLED = """
+import atexit, signal
+from rollyard.cli.app import app, main
+
+def terminate():
+    signal.raise_signal(signal.SIGTERM)
+
+def terminate_in_an_import():
+    try:
+        terminate()
+    except Exception as error:
+        raise ImportError("as a library would say it") from error
+"""
+
+
+@pytest.mark.parametrize(
+    ("moment", "status", "said"),
+    [
+        ("app.callback()(terminate)", 143, "Stopped by SIGTERM.\n"),
+        ("app.callback()(terminate_in_an_import)", 143, "Stopped by SIGTERM.\n"),
+        ("atexit.register(terminate)", -15, ""),
+    ],
+)
+def test_a_signal_before_or_after_the_work_is_no_traceback(moment, status, said):
+    program = [sys.executable, "-c", f"{SIGNALLED}\n{moment}\nmain()", "presets"]
+    done = subprocess.run(program, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (status, said)
 
 
 def test_a_killed_run_leaves_no_process_behind(store):
