@@ -64,3 +64,9 @@ def report_ending(*, env: Any, env_index: int, metrics_logger: Any, **_: Any) ->
     """A vector environment resets one step late, so this is still the episode that ended."""
     ending = env.envs[env_index].unwrapped.ending()
     metrics_logger.log_value(ENDINGS, ending, reduce="item_series")
+
+
+def stop_training_mode(runner: Any) -> None:
+    """A runner only acts, but would put every layer back in training mode after each step."""
+    if runner.module is not None:
+        runner.module.eval()

@@ -28,10 +28,11 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
             return batch
         own = self._filters[None]
         rows = np.stack([episode.get_observations(-1) for episode in episodes])
-        mean = rows.mean(0, np.float64)
-        squares = np.square(rows - mean).sum(0)
-        for statistics in (own.running_stats, own.buffer):
-            _add(statistics, len(rows), mean, squares)
+        if self._update_stats:
+            mean = rows.mean(0, np.float64)
+            squares = np.square(rows - mean).sum(0)
+            for statistics in (own.running_stats, own.buffer):
+                _add(statistics, len(rows), mean, squares)
         for episode, row in zip(episodes, own(rows, update=False), strict=True):
             episode.set_observations(at_indices=-1, new_data=row)
             episode.observation_space = self.observation_space

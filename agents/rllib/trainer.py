@@ -12,7 +12,7 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
 
 from rollyard.agents.rllib import filters, runtime, states
-from rollyard.agents.rllib.adapter import ENDINGS, Adapter, report_ending
+from rollyard.agents.rllib.adapter import ENDINGS, Adapter, report_ending, stop_training_mode
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.export import Exporter
 from rollyard.agents.rllib.policy import GRAPH, GraphPolicy
@@ -109,11 +109,5 @@ class RLlibTrainer:
         with refusing(f"RLlib cannot build {self._config.algorithm}"):
             algorithm = config.build_algo()
         self._resources.callback(algorithm.stop)
-        # Or each of a runner's steps would end by putting every layer back in training mode.
-        algorithm.env_runner_group.foreach_env_runner(_to_evaluation_mode)
+        algorithm.env_runner_group.foreach_env_runner(stop_training_mode)
         return algorithm
-
-
-def _to_evaluation_mode(runner: Any) -> None:
-    if runner.module is not None:
-        runner.module.eval()
