@@ -29,7 +29,7 @@ _ATTEMPT = "[0-9a-f]{12}"
 _DISPOSABLE = re.compile(
     rf"(checkpoints/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
     rf"|(prefill/(?:imported-)?\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
-    rf"|(snapshots/{_TAG})/\w+\.safetensors"
+    rf"|(snapshots/{_TAG})/\w+\.(?:safetensors|onnx)"
     rf"|(evaluations/{_TAG})/{_ATTEMPT}/\w+\.safetensors"
     rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episode-\d+\.npz|video-\d+\.mp4)"
     rf"|(rollouts/{_TAG})/{_ATTEMPT}/(?:episodes|steps(?:-\d+)?)\.csv"

@@ -20,6 +20,7 @@ LEFTOVERS = [
     f"prefill/000000077/{DEAD}/episodes.safetensors",
     f"pulses/{DEAD}.json",
     f"rollouts/000000001300-00000000/{DEAD}/video-00000.mp4",
+    "snapshots/000000000900-00000000/policy.onnx",
     "snapshots/000000000900-00000000/weights.safetensors",
 ]
 THE_USERS = ["notes.txt", "checkpoints/mine/weights.safetensors", "code/patch.diff"]
@@ -52,7 +53,8 @@ def test_only_what_nothing_refers_to_goes_and_only_when_it_is_old(any_store, unb
     assert sweep(store, hours=1).removed == []
     planned = sweep(store, dry_run=True)
     assert keys(store) == before
-    assert {store.key_of(uri) for uri in planned.removed} == doomed and planned.bytes == 5 * 9
+    assert {store.key_of(uri) for uri in planned.removed} == doomed
+    assert planned.bytes == 5 * len(doomed)
     assert sweep(store) == planned and keys(store) == before - doomed
     assert verify(stored_run(any_store, unbroken.run)).problems == []
 
@@ -83,7 +85,7 @@ def test_files_whose_manifest_is_lost_stay_while_something_names_their_folder(st
 def test_the_command_lists_before_it_removes(store, unbroken):
     littered(store, unbroken)
     listed, _ = command("gc", "--dry-run", "--older-than", 0, "--store", store)
-    assert listed.endswith("Would remove 8 files, 40 bytes.\n")
+    assert listed.endswith("Would remove 9 files, 45 bytes.\n")
     removed, _ = command("gc", unbroken.run, "--older-than", 0, "--store", store, "--json")
     assert removed["removed"] == listed.splitlines()[:-1]
     assert not any(Path(path).exists() for path in removed["removed"])
