@@ -8,6 +8,10 @@ import pytest
 
 import rollyard
 from rollyard.core.seeds import generator
+from rollyard.infra.stores import open_store
+from rollyard.tasks.records import record
+from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ROOT, command, curve, stored_run
@@ -104,7 +108,7 @@ def test_format_4_is_whole_and_acts_as_it_did(fourth, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in ("tia", "rllib"))) for k in KINDS]
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k == "tia")) for k in KINDS]
 )
 def test_format_4_resumes(fourth, kind):
     before = curve(fourth / kind)
@@ -122,3 +126,23 @@ def test_format_4_has_a_group_and_a_model_that_needs_no_run(fourth, tmp_path):
     assert_acts_as_in(moved, "model:swing@production", fourth)
     ask = ("promote", "group-s1", "--model", "swing", "gate.margin=1000", "--json")
     assert command(*ask, "--store", fourth, status=3)[0]["verdict"] == "inconclusive"
+
+
+def test_gc_leaves_every_kind_of_run_whole(fourth):
+    store = open_store(fourth)
+    swept = collect(store, Names(store).all(), hours=0, dry_run=False)
+    assert swept.skipped == {} and list(fourth.glob("rllib/snapshots/*/policy.onnx"))
+    assert [verify(stored_run(fourth, kind)).problems for kind in KINDS] == [[]] * len(KINDS)
+
+
+@pytest.mark.parametrize(
+    "ask", ["show ppo", "evaluate ppo", "cancel ppo", "run --name ppo steps=1e3"]
+)
+def test_a_run_that_a_newer_release_went_on_with_is_refused_and_left_as_it_is(fourth, ask):
+    log = fourth / "ppo/log"
+    newer = record.Manifest(format=record.FORMAT + 1)
+    (log / f"{len(list(log.iterdir())):08d}.json").write_bytes(newer.encode())
+    before = set(fourth.rglob("*.*"))
+    _, errors = command(*ask.split(), "--store", fourth, status=2)
+    assert f"has format {newer.format}" in errors and "Upgrade Rollyard" in errors
+    assert set(fourth.rglob("*.*")) == before
