@@ -13,6 +13,7 @@ from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.model import AdaptationConfig, RunConfig
 from rollyard.tasks.config.placement import Placeable, Resources
 from rollyard.tasks.config.site import NightlyConfig, PoolConfig, RetrainConfig, SiteConfig
+from rollyard.tasks.config.sweep import SweepConfig
 from rollyard.tasks.models.config import GateConfig
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -28,8 +29,7 @@ belongs to the run's identity; any other may change between attempts.
 - `1e-4`, `1e6` and `100_000` are numbers everywhere. `010` is ten, and dates stay text.
 - [`sweep`](sweeps.md#the-sweep-section) makes a group of runs from the rest.
 - A top-level key may be dotted, as in `agent.gamma: 0.9`. A repeated or unknown key is an error.
-- A file is UTF-8, or UTF-16 with a byte-order mark. It may hold 1 MiB and 32 levels of nesting,
-  also once its aliases are written out.
+- A file is UTF-8, or UTF-16 with a byte-order mark. Its size is [limited](limits.md#sizes).
 """
 SITE = """
 # Keys of `deploy` and `up`
@@ -75,6 +75,7 @@ def page() -> str:
         if name == "rollout":
             lines += table("Each of those five steps", Placeable, learning=False)
             lines += table("resources", Resources, learning=False)
+    lines += table("sweep", SweepConfig, learning=False)
     lines.append(SITE.rstrip())
     for title, section in [
         ("Site", SiteConfig),

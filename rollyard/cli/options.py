@@ -42,7 +42,9 @@ Seeds = Annotated[
 Trust = Annotated[
     bool, typer.Option("--trust", help="Run the code that a snapshot from outside the store names.")
 ]
-Local = Annotated[bool, typer.Option("--local", help="Ignore every step's pool, and run here.")]
+Local = Annotated[
+    bool, typer.Option("--local", help="Ignore every pool and its steps' ranks, and run here.")
+]
 Site = Annotated[
     list[str] | None,
     typer.Argument(

@@ -37,7 +37,7 @@ class PrefillConfig(Placeable):
 
 class TrainConfig(Placeable):
     checkpoint_seconds: PositiveFloat = 60
-    """Seconds of training between checkpoints: the most that a kill can cost."""
+    """Seconds of training between checkpoints. A kill costs that and an update, at most."""
     checkpoint_episodes: PositiveInt | None = None
     """If set, also checkpoint whenever the training episodes reach or pass a multiple of this."""
     keep: PositiveInt = 3
