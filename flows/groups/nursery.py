@@ -74,6 +74,8 @@ def open_nursery(imports: Sequence[Callable[[], object]]) -> Iterator[Nursery]:
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"],
+            # Torch's threads would otherwise spin on the cores that other members need.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             stdin=subprocess.PIPE,
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # Ctrl-C is for the parent, which passes it on

@@ -257,3 +257,10 @@ def test_missing_torch_is_named(store, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(rollyard.InputError, match=r"needs torch\. Install the rllib extra"):
         rollyard.run(*RLLIB, store=store)
+
+
+@pytest.mark.slow
+def test_seeds_train_side_by_side(store):
+    group = rollyard.run_group(*sources("SAC", "steps=400"), seeds=range(2), store=store)
+    assert [run.status for run in group.runs] == ["completed", "completed"]
+    assert len({run.weights_sha256 for run in group.runs}) == 2
