@@ -15,6 +15,9 @@ agent:
     train_batch_size_per_learner: 128
     num_steps_sampled_before_learning_starts: 1000
     replay_buffer_config: {capacity: 100_000}
-    model_config: {fcnet_hiddens: [64, 64], fcnet_activation: relu}
+    model_config:
+      fcnet_hiddens: [64, 64]
+      fcnet_activation: relu
+      fusionnet_activation: relu # the default, tanh, saturates and leaves the critics constant
 steps: 10_000
 evaluate: {every: 2000}
