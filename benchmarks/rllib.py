@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.running import measure, rollyard, rollyard_run, training_rows
@@ -16,13 +17,23 @@ from rollyard.tasks.records.metrics import read_rows
 FLOORS = {"rllib-cartpole": 450, "rllib-pendulum": -250}
 TIMED = {"rllib-cartpole": (4000, 20_000), "rllib-pendulum": (1200, 3000)}  # from and to, in steps
 TURNS = 3
+SEEDS = (0, 1, 2)
+SHARING = ("env", "OMP_WAIT_POLICY=PASSIVE")  # two runs share the cores
 
 
 def learning(preset: str) -> None:
+    with ThreadPoolExecutor(2) as pool:
+        worst = min(pool.map(worst_return, [preset] * len(SEEDS), SEEDS))
+    if worst < FLOORS[preset]:
+        sys.exit(f"{preset} scored {worst:.1f}, below its floor of {FLOORS[preset]}.")
+
+
+def worst_return(preset: str, seed: int) -> float:
     """Once its steps are done, the run is extended, killed half a round on, and resumed."""
     config = validate(combine([preset]))
     with tempfile.TemporaryDirectory() as store:
-        command = rollyard("run", preset, "rollout.videos=0", "--store", store, "--json")
+        words = ("run", preset, f"seed={seed}", "rollout.videos=0", "--store", store, "--json")
+        command = [*SHARING, *rollyard(*words)]
         first = measure(command).result
         longer = [*command, f"steps={config.steps + 2 * config.round_steps}"]
         with subprocess.Popen(
@@ -40,10 +51,11 @@ def learning(preset: str) -> None:
         if "evaluation/return" in row and row["step"] > killed
     ]
     print(
-        f"{preset}: {first['mean_return']:.1f} (floor: {FLOORS[preset]}); evaluations after a "
+        f"{preset}, seed {seed}: {first['mean_return']:.1f}; evaluations after a "
         f"kill at step {killed:,}: {', '.join(f'{mean:.1f}' for mean in after)}",
         flush=True,
     )
+    return float(min(first["mean_return"], *after))
 
 
 def speed(preset: str) -> None:
