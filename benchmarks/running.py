@@ -1,5 +1,6 @@
 """Running whole commands, and measuring them from outside."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -57,8 +58,12 @@ def training_rows(store: str) -> list[dict[str, float]]:
 
 
 def _resident(pid: int) -> int:
-    try:
+    """A fork that is about to become another program has only its parent's pages, once more."""
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
-        return sum(p.memory_info().rss for p in [parent, *parent.children(recursive=True)])
-    except psutil.NoSuchProcess:
-        return 0
+        total, command = parent.memory_info().rss, parent.cmdline()
+        for child in parent.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += child.memory_info().rss if child.cmdline() != command else 0
+    return total
