@@ -21,11 +21,9 @@ SEEDS = (0, 1, 2)
 SHARING = ("env", "OMP_WAIT_POLICY=PASSIVE")  # two runs share the cores
 
 
-def learning(preset: str) -> None:
+def reaches_its_floor(preset: str) -> bool:
     with ThreadPoolExecutor(2) as pool:
-        worst = min(pool.map(worst_return, [preset] * len(SEEDS), SEEDS))
-    if worst < FLOORS[preset]:
-        sys.exit(f"{preset} scored {worst:.1f}, below its floor of {FLOORS[preset]}.")
+        return min(pool.map(worst_return, [preset] * len(SEEDS), SEEDS)) >= FLOORS[preset]
 
 
 def worst_return(preset: str, seed: int) -> float:
@@ -50,6 +48,7 @@ def worst_return(preset: str, seed: int) -> float:
         for row in rows
         if "evaluation/return" in row and row["step"] > killed
     ]
+    assert len(after) == 2, f"{len(after)} evaluations followed the kill at step {killed:,}."
     print(
         f"{preset}, seed {seed}: {first['mean_return']:.1f}; evaluations after a "
         f"kill at step {killed:,}: {', '.join(f'{mean:.1f}' for mean in after)}",
@@ -82,7 +81,12 @@ def speed(preset: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"learning": learning, "speed": speed}
-    for part in [word for word in sys.argv[1:] if word in parts] or parts:
-        for name in [word for word in sys.argv[1:] if word not in parts] or FLOORS:
-            parts[part](name)
+    parts = {"learning", "speed"}
+    chosen = parts.intersection(sys.argv[1:]) or parts
+    presets = [word for word in sys.argv[1:] if word not in parts] or list(FLOORS)
+    missed = [name for name in presets if "learning" in chosen and not reaches_its_floor(name)]
+    if "speed" in chosen:
+        for name in presets:
+            speed(name)
+    if missed:
+        sys.exit(f"Below the floor: {', '.join(missed)}")

@@ -266,8 +266,7 @@ def test_seeds_train_side_by_side(store):
     assert len({run.weights_sha256 for run in group.runs}) == 2
 
 
-@pytest.mark.slow
-def test_the_sac_preset_s_critics_tell_states_apart(store):
+def test_the_sac_preset_s_critics_tell_states_apart(ray, store):
     brief = ("steps=2500", "evaluate.episodes=1", "rollout={episodes: 1, videos: 0}")
     run = rollyard.run("rllib-pendulum", *brief, store=store)
     *_, last = (row for row in curve(run.uri) if "train/qf_max" in row)
