@@ -82,6 +82,8 @@ def conduct_group(group: Group, attempt: str, nursery: Nursery, setting: Setting
             lookout.look()  # a process worker passes the Cancel button on as a plain SIGTERM
             lookout.raise_ending()
             raise
+        lookout.look()  # the members may have seen a cancel, and left, since the last look
+        lookout.raise_ending()
         close(group, attempt, show_report)
 
 
@@ -155,7 +157,6 @@ class _Roster:
             while self._working:
                 self._listen()
             raise
-        raise_ending()
 
     def _start(self, turn: _Turn) -> None:
         run = turn.run

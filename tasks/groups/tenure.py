@@ -112,7 +112,7 @@ def cancel(group: Group) -> list[Run]:
     group.update(cancelled)
     runs = [run for run in group.runs() if run.state.owner == group.state.owner]
     for run in runs:
-        if run.state.is_live:
+        if run.state.is_live or run.state.status == "interrupted":  # the button sends SIGTERM too
             cancellation.cancel(run)
     return [run for run in runs if run.state.status == "cancelled"]
 

@@ -229,8 +229,12 @@ def test_ctrl_c_saves_every_member_and_starts_no_other(store, gate):
     assert stopped.runs[2].steps == 0 and stopped.report is None
 
 
-@slow
-def test_cancel_stops_the_members_at_work_and_those_that_wait(store, gate):
+@pytest.mark.parametrize("look_seconds", [pytest.param(0.1, marks=slow), 3600])
+def test_cancel_stops_the_members_at_work_and_those_that_wait(
+    store, gate, monkeypatch, look_seconds
+):
+    """Either the parent sees it first, or the members do."""
+    monkeypatch.setattr("rollyard.flows.groups.conduct._LOOK_SECONDS", look_seconds)
     with (
         once_held(store, gate, lambda: command("cancel", "g", "--store", store, "--json")) as told,
         pytest.raises(Cancelled),
@@ -239,6 +243,16 @@ def test_cancel_stops_the_members_at_work_and_those_that_wait(store, gate):
     result, errors = told.result()
     assert {result["status"], *(run["status"] for run in result["runs"])} == {"cancelled"}
     assert result["runs"][2]["steps"] == 0 and "not confirmed" not in errors
+
+
+@slow
+def test_a_cancel_also_holds_for_members_that_a_sigterm_reached_first(store, gate):
+    process = start("run", *GATED, "--name", "g", "--store", store, "--json")
+    await_held(store)
+    process.terminate()
+    finish(process, 143)
+    result, _ = command("cancel", "g", "--store", store, "--json")
+    assert {result["status"], *(run["status"] for run in result["runs"])} == {"cancelled"}
 
 
 @slow
