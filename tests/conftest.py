@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 import rollyard
+from rollyard.flows import temporary_server
 from tests.support import servers
 from tests.support.environments import Meter
 from tests.support.pipelines import TOY
@@ -62,6 +63,18 @@ def bucket(minio, monkeypatch):
 @pytest.fixture(params=["directory", "s3"])
 def any_store(request, tmp_path):
     return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def lent_server():
+    """Variables that spare a command the seconds of starting a Prefect server for itself."""
+    server = temporary_server.start()
+    return {
+        "PREFECT_API_URL": server.url,
+        "PREFECT_API_AUTH_STRING": server.password,
+        "PREFECT_LOGGING_TO_API_ENABLED": "false",
+        "no_proxy": "127.0.0.1",
+    }
 
 
 @pytest.fixture

@@ -136,7 +136,8 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
 @pytest.mark.parametrize(
     ("algorithm", "resources"),
     [
-        *((algorithm, "{}") for algorithm in ("IMPALA", "DQN")),
+        ("DQN", "{}"),
+        pytest.param("IMPALA", "{}", marks=pytest.mark.slow),
         pytest.param("APPO", "{}", marks=pytest.mark.slow),
         pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.slow),
         pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.slow),

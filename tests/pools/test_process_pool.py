@@ -46,6 +46,7 @@ def test_five_steps_on_one_pool_are_one_job_that_reports_to_the_terminal(site, p
     site.assert_nothing_runs("whole")
 
 
+@slow
 def test_a_step_reads_its_input_from_prefects_result_storage_in_s3(site, toy):
     site.http.patch("work_pools/second", json={"concurrency_limit": 0}).raise_for_status()
     try:

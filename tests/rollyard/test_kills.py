@@ -15,18 +15,18 @@ from tests.support.pipelines import PPO, TOY, WORLD, command, curve, finish, sta
 
 ROUND, REPLAY = 400, 4 * 30
 
-ON_S3 = pytest.mark.parametrize(
-    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
-)
-
 
 @pytest.fixture(scope="module")
 def unbroken_ppo(tmp_path_factory):
     return rollyard.run(*PPO, store=tmp_path_factory.mktemp("unbroken"))
 
 
-@ON_S3
-def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
+@pytest.mark.parametrize(
+    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
+)
+def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(
+    any_store, tmp_path, unbroken_ppo, lent_server
+):
     rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
     arguments = ("run", *PPO, "--store", any_store, "--json")
     faults = [
@@ -42,7 +42,7 @@ def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_pat
         )
         meter.write_bytes(b"")
         killing = {"fault": f"SIGKILL@{fault}", "status": -9} if fault else {}
-        result, _ = command(*arguments, METER_FILE=meter, **killing)
+        result, _ = command(*arguments, METER_FILE=meter, **killing, **lent_server)
         now = stored_run(any_store, unbroken_ppo.run).newest_checkpoint().step
         assert 0 < meter.stat().st_size - (now - saved) <= (ROUND if fault else 0) + REPLAY
     assert saved >= 800
@@ -73,9 +73,10 @@ def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroke
     assert rollyard.run(*PPO, "seed=1", store=store).weights_sha256 != other.weights_sha256
 
 
-def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbroken):
+def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbroken, lent_server):
     often = ("train.checkpoint_seconds=1e-9", "evaluate.every=1300")
-    command("run", *TOY, *often, "--store", store, fault="SIGKILL@step@708", status=-9)
+    arguments = ("run", *TOY, *often, "--store", store)
+    command(*arguments, fault="SIGKILL@step@708", status=-9, **lent_server)
     assert command("show", unbroken.run, "--store", store, "--json")[0]["status"] == "interrupted"
     assert run("evaluate.every=1300").weights_sha256 == unbroken.weights_sha256
     assert meter.steps <= 1300 - 700 + 4 + REPLAY
@@ -149,7 +150,7 @@ def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, 
     assert results[0]["weights_sha256"] == unbroken.weights_sha256
 
 
-@ON_S3
+@pytest.mark.slow
 def test_two_processes_on_one_run_never_mix_their_work(any_store, unbroken):
     arguments = ("run", *TOY, "--store", any_store, "--json")
     older = start(*arguments, fault="SIGSTOP@step@600")

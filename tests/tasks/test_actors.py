@@ -58,7 +58,9 @@ def redis(monkeypatch):
     server.stop()
 
 
-def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, store, tmp_path):
+def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(
+    redis, bucket, store, tmp_path, lent_server
+):
     calm = rollyard.run(*HELD, "train.actors.max_lag=0", store=store)
     hold = tmp_path / "hold"
     hold.touch()
@@ -71,6 +73,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, 
                 *("run", *HELD, NAMED, f"train.actors.max_lag={lag}", "--name", "twin", "--json"),
                 *("--store", uri),
                 HOLD_FILE=hold,
+                **lent_server,
             )
             for uri, lag in lags.items()
         ]
