@@ -44,7 +44,8 @@ def await_checkpoint(site, name):
     return site.await_state(name, lambda now: before not in now.checkpoints, "more checkpoints")
 
 
-@pytest.mark.parametrize("volume", [False, pytest.param(True, marks=slow)], ids=["s3", "volume"])
+@slow
+@pytest.mark.parametrize("volume", [False, True], ids=["s3", "volume"])
 def test_pods_learn_cartpole_and_leave_nothing_behind(site, cluster, volume, request):
     name, store = (
         f"pole-{request.node.callspec.id}",

@@ -58,6 +58,7 @@ def redis(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(
     redis, bucket, store, tmp_path, lent_server
 ):
