@@ -3,6 +3,7 @@
 import asyncio
 from typing import Self
 
+from prefect.exceptions import ObjectAlreadyExists
 from prefect.filesystems import WritableFileSystem
 from pydantic import Field, PrivateAttr
 
@@ -26,7 +27,15 @@ class RollyardStore(WritableFileSystem):
     def saved(cls, folder: Store) -> Self:
         """Prefect takes only a block that its server knows. This one waits as `folder` does."""
         block = cls(uri=folder.uri)
-        block.save(block_name(folder), overwrite=True)
+        # Prefect looks for the block's type and then its schema, and creates what it misses.
+        # Runs that start together on a new server race for each, and a loser need only look again.
+        for may_lose in (True, True, False):
+            try:
+                block.save(block_name(folder), overwrite=True)
+                break
+            except ObjectAlreadyExists:
+                if not may_lose:
+                    raise
         block._folder = folder
         return block
 

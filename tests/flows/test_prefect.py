@@ -15,12 +15,14 @@ from xml.etree import ElementTree
 import httpx
 import pytest
 from prefect import flow, get_client, states
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import Abort
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rollyard import RollyardError
 from rollyard.core.errors import Cancelled
 from rollyard.flows.hosted import own_run
+from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.running import run_flow
 from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
@@ -154,6 +156,24 @@ def test_results_are_json_in_the_store_without_a_server_too(unbroken):
     refs = [json.loads(json.loads(path.read_text())["result"]) for path in of_tasks]
     assert [ref.keys() for ref in refs] == [{"uri", "sha256"}] * 14
     assert unbroken.rollout in [ref["uri"] for ref in refs]
+
+
+def test_a_run_that_loses_the_race_to_register_its_result_storage_goes_on(store, monkeypatch):
+    class Unregistered(RollyardStore):
+        _block_type_name = "Unregistered Store"
+
+    create, rivals = SyncPrefectClient.create_block_type, []
+
+    def create_after_a_rival(client, block_type):
+        rivals.append(create(client, block_type))
+        return create(client, block_type)
+
+    monkeypatch.setattr(SyncPrefectClient, "create_block_type", create_after_a_rival)
+    folder = open_store(store)
+    with connection():
+        Unregistered.saved(folder)
+        assert Unregistered.load(block_name(folder)).uri == folder.uri
+    assert len(rivals) == 1
 
 
 @pytest.mark.parametrize(("pressed", "ending"), [(False, Abort), (True, Cancelled)])
