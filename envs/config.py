@@ -1,13 +1,11 @@
 """The `env` section of a config."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from rollyard.core.config import HOUSEKEEPING, Section
-
-Reduction: TypeAlias = Literal["last", "sum", "mean", "max", "min"]
-BUILT_IN_METRICS = ("return", "length")
+from rollyard.envs.metric_config import Metrics
 
 
 class WrapperConfig(Section):
@@ -41,8 +39,8 @@ class EnvConfig(Section):
     """Step the environments one after another, in threads, or in subprocesses."""
     python: Annotated[str | None, HOUSEKEEPING] = Field(None, min_length=1)
     """Another Python, 3.9 or newer with Gymnasium, to run the environment and its wrappers in."""
-    metrics: Annotated[dict[str, Reduction], HOUSEKEEPING] = {}
-    """`info` keys to report per episode: a list (last value), or key: last|sum|mean|max|min."""
+    metrics: Annotated[Metrics, HOUSEKEEPING] = {}
+    """`info` keys to report per episode: a list, `key: sum`, or `key: {reduce, missing}`."""
     restore: Annotated[Literal["auto", "replay", "reset"], HOUSEKEEPING] = "auto"
     """How episodes in progress resume. `auto` uses `set_state` if it can, and replays if not."""
     replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000
@@ -52,19 +50,3 @@ class EnvConfig(Section):
     @classmethod
     def _one_wrapper(cls, given: Any) -> Any:
         return [given] if isinstance(given, str | dict) else given
-
-    @field_validator("metrics", mode="before")
-    @classmethod
-    def _metric_names(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            given = [given]
-        if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
-            return dict.fromkeys(given, "last")
-        return given
-
-    @field_validator("metrics")
-    @classmethod
-    def _metrics_are_new(cls, metrics: dict[str, Reduction]) -> dict[str, Reduction]:
-        if taken := sorted(metrics.keys() & BUILT_IN_METRICS):
-            raise ValueError(f"{taken[0]} is always reported; give yours another info key")
-        return metrics

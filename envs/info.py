@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollyard.core.protocols import State
-from rollyard.envs.config import Reduction
+from rollyard.envs.metric_config import MetricConfig
 from rollyard.envs.portable.measures import measured
 
 
 class InfoTally:
-    def __init__(self, reductions: Mapping[str, Reduction]) -> None:
-        self._reductions = reductions
+    def __init__(self, metrics: Mapping[str, MetricConfig]) -> None:
+        self._metrics = metrics
         self._tallies: dict[str, dict[str, float]] = {}
 
     def add(self, info: Mapping[str, Any]) -> None:
-        """Count one frame. A key that is absent, None or not finite was not measured in it."""
-        for key in self._reductions:
+        """Count one frame. A key that is absent, None or NaN was not measured in it."""
+        for key in self._metrics:
             value = measured(info, key)
-            if value is not None and math.isfinite(value):
+            if value is not None and not math.isnan(value):
                 old = self._tallies.get(key, {"sum": 0, "count": 0, "max": value, "min": value})
                 self._tallies[key] = {
                     "last": value,
@@ -29,11 +29,14 @@ class InfoTally:
                 }
 
     def reduced(self) -> dict[str, float]:
-        return {
-            key: tally["sum"] / tally["count"] if how == "mean" else tally[how]
-            for key, how in self._reductions.items()
-            if (tally := self._tallies.get(key))
-        }
+        values = {}
+        for key, metric in self._metrics.items():
+            if tally := self._tallies.get(key):
+                mean = tally["sum"] / tally["count"]
+                values[key] = mean if metric.reduce == "mean" else tally[metric.reduce]
+            elif metric.missing is not None:
+                values[key] = metric.missing
+        return values
 
     def state(self) -> State:
         return dict(self._tallies)

@@ -20,7 +20,8 @@ from pydantic import (
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.core.errors import suggest
-from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.placement import STEPS, JobsConfig, Placeable, Placement

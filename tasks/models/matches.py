@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import Episode, MetaPolicy, Policy
 from rollyard.core.seeds import Purpose
-from rollyard.envs.config import BUILT_IN_METRICS
 from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.envs.player import Game, Player
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig

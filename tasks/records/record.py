@@ -18,7 +18,7 @@ from rollyard.tasks.records import spool
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays
 
-FORMAT = 4
+FORMAT = 5
 
 
 def sha256(data: bytes) -> str:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.envs.config import BUILT_IN_METRICS
+from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.reports import recipes
 from rollyard.tasks.reports.results import Result, read_results

@@ -18,7 +18,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     # Keys that are not in use are left out, so that a new release's keys rename no rollout.
     keys = config.unplaced()["rollout"].items()
     rules = {key: value for key, value in keys if value is not None and value is not False}
-    settings = [best.folder.name, rules, config.evaluation_env.metrics]
+    settings = [best.folder.name, rules, config.evaluation_env.model_dump()["metrics"]]
     folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
     stored = job.done(folder, Rollout) or roll_out(
         job,
