@@ -10,7 +10,8 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.core.team import ALONE, Team
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.lanes import Lane
-from rollyard.envs.requests import ask, ask_each, observe, side_by_side
+from rollyard.envs.portable import audit
+from rollyard.envs.requests import ask_each, observe, side_by_side
 from rollyard.envs.restoring import Restorer, Tape, blank_tape, extended
 from rollyard.envs.spaces import Spaces
 
@@ -73,6 +74,11 @@ class Collector:
         return outcomes
 
     def state(self) -> State:
+        lanes = ask_each(self._lanes, "save")
+        # Environments in one process share a log of what they open.
+        apart = self._config.python or self._config.parallel == "process"
+        reports = ask_each(self._lanes if apart else self._lanes[:1], "accesses")
+        lanes[0]["accesses"] = audit.merged(reports)
         return {
             "step": self.step,
             "episodes": self.episodes,
@@ -86,7 +92,7 @@ class Collector:
             "segments": self._segments,
             "rng": self._rng.bit_generator.state,
             "rows": _stacked(self._rows) if self._rows else None,
-            "lanes": ask_each(self._lanes, "save"),
+            "lanes": lanes,
         }
 
     def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
@@ -102,17 +108,15 @@ class Collector:
         rows = state["rows"]
         self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
-        for i in state["due"]:  # between two episodes, `get_state` may still hold a curriculum
-            ask(self._lanes[i], "restore", state["lanes"][i])
         tapes = self._tapes_after(rows) if rows else self._tapes
         restorer = Restorer(self._config, self._spaces, on_step)
-        playing = [i for i in range(len(self._lanes)) if i not in state["due"]]
         reasons = side_by_side(
-            restorer.restore(self._lanes[i], state["lanes"][i], tapes[i], _row(self.observation, i))
-            for i in playing
+            (restorer.restore_ended if i in state["due"] else restorer.restore)(
+                lane, state["lanes"][i], tapes[i], _row(self.observation, i)
+            )
+            for i, lane in enumerate(self._lanes)
         )
-        lost = [i for i, reason in zip(playing, reasons, strict=True) if reason]
-        self._due = sorted(state["due"] + lost)
+        self._due = sorted({*state["due"], *(i for i, reason in enumerate(reasons) if reason)})
         return set(filter(None, reasons))
 
     def _step(self, policy: Policy) -> dict[str, Any]:

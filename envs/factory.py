@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -12,10 +12,9 @@ from rollyard.envs import families, files, variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.control.names import PREFIX as CONTROL
 from rollyard.envs.control.names import control_maker
+from rollyard.envs.portable.instance import Instance
 from rollyard.envs.portable.recipes import Recipe, find_maker, find_wrappers
 from rollyard.envs.proxy import Proxy
-
-Env: TypeAlias = gym.Env[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,13 @@ class Factory:
         wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
         return cls(config, Recipe(config.id, _maker(config.id), wrappers))
 
-    def build(self, *, render: bool = False) -> Env:
+    def build(self, *, render: bool = False) -> Instance | Proxy:
         config = self.config
         arguments = variables.resolve(files.relocated(files.arguments(config)))
         if not self.recipe:
             return Proxy(config, arguments, render)
         try:
-            return self.recipe.build(arguments, config.time_limit, render)
+            return Instance(self.recipe, arguments, config.time_limit, render)
         except InputError as error:
             raise InputError(variables.redact(str(error), config)) from None
 

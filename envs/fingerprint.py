@@ -5,7 +5,7 @@ import contextlib
 from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
 from rollyard.envs.interpreter import Interpreter
-from rollyard.envs.portable.sources import source_checksums
+from rollyard.envs.portable.sources import find_sources, source_checksums
 
 
 def code_fingerprint(factory: Factory) -> dict[str, str]:
@@ -14,6 +14,14 @@ def code_fingerprint(factory: Factory) -> dict[str, str]:
         return source_checksums(factory.recipe)
     with contextlib.closing(Interpreter(factory.config)) as interpreter:
         return dict(interpreter.ask("fingerprint"))
+
+
+def source_paths(factory: Factory) -> dict[str, str]:
+    """Where the files of that fingerprint lie."""
+    if factory.recipe:
+        return {name: str(path) for name, path in find_sources(factory.recipe).files.items()}
+    with contextlib.closing(Interpreter(factory.config)) as interpreter:
+        return dict(interpreter.ask("source_paths"))
 
 
 def require_importable(code: dict[str, str], key: str, importers: str) -> None:

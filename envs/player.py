@@ -22,14 +22,16 @@ class Game(NamedTuple):
     task: int | None = None
     max_frames: int | None = None
     """If it is to be capped sooner than the player's others."""
+    record: bool = False
+    """Whether its steps are kept, also by a player that keeps no others."""
 
 
 @dataclass(frozen=True)
 class Player:
     """An episode's result depends on its game alone.
 
-    Each has its own random stream, and the policy sees it in a batch of one, because a matrix
-    product rounds differently in batches of different sizes.
+    Each has a new environment and its own random stream, and the policy sees it in a batch of
+    one, because a matrix product rounds differently in batches of different sizes.
     """
 
     policy: Policy
@@ -49,6 +51,8 @@ class Player:
     def _episode(self, lane: Lane, game: Game) -> Routine[Episode]:
         seed, task, policy = game.seed, game.task, self.policy
         most = min(self.max_frames, game.max_frames or self.max_frames)
+        record = self.record or game.record
+        yield from call(lane, "renew")
         if self.spaces.tasks:
             yield from call(lane, "set_task", task)
         if task is not None and isinstance(policy, MetaPolicy):
@@ -67,13 +71,13 @@ class Player:
             ended = terminated or truncated
             capped = not ended and frames >= most
             observation = observe([lane], self.spaces, [seen], [0] if ended else [])
-            if self.record:
+            if record:
                 observations.append(observation)
                 notes = (memory[key][0] for key in noted)
                 steps.append((action, reward, terminated, truncated or capped, *notes))
 
         episode = Episode(outcome=(yield from call(lane, "outcome")), capped=capped)
-        if self.record:
+        if record:
             names = ("action", "reward", "terminated", "truncated", *noted)
             columns = map(np.array, zip(*steps, strict=True))
             episode["steps"] = concatenate(observations) | dict(zip(names, columns, strict=True))

@@ -1,20 +1,23 @@
-"""An environment in another interpreter, as a Gymnasium environment in this one."""
+"""An environment in another interpreter, as it is called from this one."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import gymnasium as gym
-
 from rollyard.core.protocols import State
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.interpreter import Interpreter
+from rollyard.envs.portable.audit import Accesses
 from rollyard.envs.spaces import rebuild
 
 
-class Proxy(gym.Env[Any, Any]):
-    """Its `info` holds only the keys of `env.metrics`. It also answers for its `Layers` there."""
+class Proxy:
+    """Stands for the `Instance` there, its `env` and its `layers`.
+
+    Its `info` holds only the keys of `env.metrics`.
+    """
 
     def __init__(self, config: EnvConfig, arguments: Sequence[Any], render: bool) -> None:
+        self.env = self.layers = self
         self._metrics = list(config.metrics)
         self._there = Interpreter(config)
         try:
@@ -27,11 +30,8 @@ class Proxy(gym.Env[Any, Any]):
         mode = self.render_mode = facts["render_mode"]
         self.metadata = {"render_modes": [mode] if mode else [], "render_fps": facts["render_fps"]}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        told = {} if options is None else {"options": options}
-        return self._there.ask("reset", {"seed": seed, **told}), {}
+    def reset(self, keywords: dict[str, Any]) -> Any:
+        return self._there.ask("reset", keywords)
 
     def step(self, action: Any) -> Any:
         return self._there.ask("step", action, self._metrics)
@@ -41,6 +41,26 @@ class Proxy(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self._there.close()
+
+    def renew(self) -> str | None:
+        kept: str | None = self._there.ask("on_instance", "renew")
+        return kept
+
+    def changed_attributes(self) -> dict[str, int]:
+        return dict(self._there.ask("on_instance", "changed_attributes"))
+
+    def draws_globally(self) -> bool:
+        return bool(self._there.ask("on_instance", "draws_globally"))
+
+    def accesses(self) -> Accesses:
+        report: Accesses = self._there.ask("on_instance", "accesses")
+        return report
+
+    def outdated_files(self) -> list[str]:
+        return []  # the process is new
+
+    def library_checksums(self, names: Sequence[str]) -> dict[str, str]:
+        return dict(self._there.ask("on_instance", "library_checksums", list(names)))
 
     def tasks(self) -> int | None:
         count: int | None = self._facts["tasks"]

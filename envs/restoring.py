@@ -59,22 +59,46 @@ class Restorer:
             return None
         if sum(map(len, tape["actions"])) < tape["length"]:
             return "an episode was longer than env.replay_limit"
+        return (yield from self._compare(lane, saved, tape, last))
+
+    def restore_ended(
+        self, lane: Lane, saved: State, tape: Tape, last: Arrays
+    ) -> Routine[str | None]:
+        """For a lane between two episodes, where state that outlives an episode may be lost."""
+        if (yield from call(lane, "restore", saved)) or self.config.restore == "reset":
+            return None
+        if not saved.get("attributes") or not saved.get("ended") or not tape["actions"]:
+            return None
+        return (yield from self._compare(lane, saved, tape, last))
+
+    def _compare(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[str | None]:
         try:
-            return None if (yield from self._replay(lane, saved["seed"], tape, last)) else _MISMATCH
+            if not (yield from self._replay(lane, saved, tape, last)):
+                return _MISMATCH
         except (EnvError, NonFiniteError):  # where it went another way, old actions may be illegal
             return _MISMATCH
+        now = yield from call(lane, "changed_attributes")
+        if lost := sorted(dict(saved.get("attributes", {}).items() - now.items())):
+            return f"{', '.join(lost)} outlived an episode, and no get_state saved it"
+        return None
 
-    def _replay(self, lane: Lane, seed: int, tape: Tape, last: Arrays) -> Routine[bool]:
+    def _replay(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[bool]:
         checksums: dict[str, int] = {}
-        observation = observe([lane], self.spaces, [(yield from call(lane, "reset", seed))])
+        observation = observe(
+            [lane], self.spaces, [(yield from call(lane, "reset", saved["seed"]))]
+        )
+        ended = False
         for action in self.spaces.actions.to_env(np.concatenate(tape["actions"])):
             self.on_step()
-            seen, reward, terminated, truncated, _ = yield from call(lane, "step", action)
-            if terminated or truncated:
+            if ended:
                 return False
+            seen, reward, terminated, truncated, _ = yield from call(lane, "step", action)
+            ended = terminated or truncated
             checksums = _including(checksums, {**observation, "reward": np.array(reward)})
-            observation = observe([lane], self.spaces, [seen])
-        arrived = all(np.array_equal(observation[name][0], last[name]) for name in last)
+            observation = observe([lane], self.spaces, [seen], [0] if ended else [])
+        arrived = ended == saved.get("ended", False) and all(
+            np.array_equal(observation[name][0], last[name]) for name in last
+        )
         return arrived and checksums == tape["checksums"]
 
 

@@ -1,5 +1,6 @@
 """One environment, with the tally of its episode in progress."""
 
+import functools
 import logging
 import math
 import traceback
@@ -14,8 +15,7 @@ from rollyard.envs import variables
 from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
 from rollyard.envs.interpreter import RaisedThere
-from rollyard.envs.portable.layers import Layers
-from rollyard.envs.proxy import Proxy
+from rollyard.envs.portable.audit import Accesses
 from rollyard.envs.spaces import Spaces
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,18 @@ class Simulator:
     def __init__(self, factory: Factory, render: bool = False) -> None:
         self._config = factory.config
         self._repeat = factory.config.action_repeat
-        self._env = factory.build(render=render)
-        self._layers = self._env if isinstance(self._env, Proxy) else Layers(self._env)
+        self._instance = factory.build(render=render)
         self._by_state = factory.config.restore == "auto" and self._layers.can_save_state()
         self._task: int | None = None
         self._begin(seed=0)
+
+    @property
+    def _env(self) -> Any:
+        return self._instance.env
+
+    @property
+    def _layers(self) -> Any:
+        return self._instance.layers
 
     def spaces(self) -> Spaces:
         missing: Any = None
@@ -44,20 +51,40 @@ class Simulator:
 
     def set_task(self, task: int | None) -> None:
         """For the episodes that start from now on. None leaves it to the environment."""
-        self._task = task
+        self._task, self._ended = task, False  # the last episode could not be replayed in it
 
     def time_limit(self) -> int | None:
         """The frames after which a wrapper is certain to end an episode, if one does."""
-        return self._layers.time_limit()
+        limit: int | None = self._layers.time_limit()
+        return limit
+
+    def renew(self) -> None:
+        """Make the next episode independent of those before it. Hardware is left as it is."""
+        if self._config.restore != "reset" and (kept := self._guarded(self._instance.renew)):
+            _say_once(
+                f"{self._config.id} is slow to build, and is built again for each scored episode "
+                f"because {kept} outlives an episode. Set it in reset to spare that."
+            )
+
+    def accesses(self) -> Accesses:
+        return self._instance.accesses()
+
+    def outdated_files(self) -> list[str]:
+        return self._instance.outdated_files()
+
+    def library_checksums(self, names: list[str]) -> dict[str, str]:
+        return self._instance.library_checksums(names)
+
+    def changed_attributes(self) -> dict[str, int]:
+        return {} if self._by_state else self._instance.changed_attributes()
 
     def reset(self, seed: int) -> Any:
         self._begin(seed)
         told: Any = {} if self._task is None else {"options": {"task": self._task}}
         try:
-            observation, _info = self._env.reset(seed=seed, **told)
+            return self._instance.reset({"seed": seed, **told})
         except (Exception, SystemExit) as error:
             raise self._explained(error) from None
-        return observation
 
     def step(self, action: Array) -> Step:
         """Hold an action of the environment's own space for `action_repeat` frames."""
@@ -66,7 +93,7 @@ class Simulator:
             while True:
                 frames += 1
                 given = action.copy() if action.ndim else action  # it may be changed in place
-                observation, reward, terminated, truncated, info = self._env.step(given)
+                observation, reward, terminated, truncated, info = self._instance.step(given)
                 total += reward if type(reward) is float else float(np.asarray(reward).item())
                 if self._info:
                     self._info.add(info)
@@ -79,6 +106,7 @@ class Simulator:
             raise self._explained(error) from None
         self._frames += frames
         self._reward += total
+        self._ended = terminated or truncated
         return observation, total, bool(terminated), bool(truncated), frames
 
     def outcome(self) -> Outcome:
@@ -109,6 +137,9 @@ class Simulator:
             "reward": self._reward,
             "info": self._info.state() if self._info else {},
             "env": self._guarded(self._layers.get_state) if self._by_state else None,
+            "ended": bool(self._ended),
+            "attributes": self.changed_attributes(),
+            "draws_globally": self._instance.draws_globally(),
         }
 
     def restore(self, saved: State) -> bool:
@@ -124,12 +155,12 @@ class Simulator:
 
     def close(self) -> None:
         try:
-            self._env.close()
+            self._instance.close()
         except (Exception, SystemExit) as error:  # the work is done, and must not be lost over this
             logger.warning("Closing the environment failed. %s", self._explained(error))
 
     def _begin(self, seed: int) -> None:
-        self._seed, self._frames, self._reward = seed, 0, 0.0
+        self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
         self._info = InfoTally(self._config.metrics) if self._config.metrics else None
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
@@ -148,3 +179,8 @@ class Simulator:
         else:
             trace = variables.redact("".join(traceback.format_exception(error)), self._config)
         return EnvError(f"The environment raised in {self.where()}:\n{trace.rstrip()}")
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.warning("%s", message)

@@ -12,14 +12,14 @@ import numpy as np
 from ...core.errors import EnvError, InputError
 from . import wire
 from .descriptions import describe
-from .layers import Layers
+from .instance import Instance
 from .measures import measured
-from .recipes import Env, Recipe, find_maker, find_wrappers
-from .sources import source_checksums
+from .recipes import Recipe, find_maker, find_wrappers
+from .sources import find_sources, source_checksums
 
 
 class Guest:
-    _env: Env | None = None
+    _instance: Instance
 
     def look_up(self, name: str, wrappers: Sequence[str]) -> None:
         found = find_wrappers(wrappers)
@@ -28,11 +28,14 @@ class Guest:
     def fingerprint(self) -> dict[str, str]:
         return source_checksums(self._recipe)
 
+    def source_paths(self) -> dict[str, str]:
+        return {name: str(path) for name, path in find_sources(self._recipe).files.items()}
+
     def build(
         self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool
     ) -> dict[str, Any]:
-        env = self._env = self._recipe.build(arguments, limit, render)
-        layers = self._layers = Layers(env)
+        self._instance = Instance(self._recipe, arguments, limit, render)
+        env, layers = self._instance.env, self._instance.layers
         missing: Any = None
         return {
             "observation": describe(getattr(env, "observation_space", missing)),
@@ -45,29 +48,29 @@ class Guest:
         }
 
     def reset(self, keywords: dict[str, Any]) -> Any:
-        assert self._env is not None
-        observation, _info = self._env.reset(**keywords)
-        return observation
+        return self._instance.reset(keywords)
 
     def step(self, action: Any, metrics: Sequence[str]) -> tuple[Any, ...]:
-        assert self._env is not None
-        observation, reward, terminated, truncated, info = self._env.step(action)
+        observation, reward, terminated, truncated, info = self._instance.step(action)
         outcome = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
         return observation, *outcome, {key: measured(info, key) for key in metrics}
 
     def render(self) -> Any:
-        assert self._env is not None
-        return self._env.render()
+        return self._instance.env.render()
 
     def get_state(self) -> dict[str, Any]:
-        return self._layers.get_state()
+        return self._instance.layers.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._layers.set_state(state)
+        self._instance.layers.set_state(state)
+
+    def on_instance(self, method: str, *arguments: Any) -> Any:
+        """For the methods of `Instance` that take and return plain values."""
+        return getattr(self._instance, method)(*arguments)
 
     def close(self) -> None:
-        if self._env is not None:
-            self._env.close()
+        if hasattr(self, "_instance"):
+            self._instance.close()
 
 
 def serve(connection: Connection) -> None:

@@ -26,36 +26,36 @@ class Layers:
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         self._env = env
-        self._layers: list[Any] = [env]
-        while isinstance(self._layers[-1], gym.Wrapper):
-            self._layers.append(self._layers[-1].env)
+        self.all: list[Any] = [env]
+        while isinstance(self.all[-1], gym.Wrapper):
+            self.all.append(self.all[-1].env)
 
     def tasks(self) -> int | None:
-        counts = (getattr(layer, "task_count", None) for layer in self._layers)
+        counts = (getattr(layer, "task_count", None) for layer in self.all)
         return next((int(n) for n in counts if isinstance(n, (int, np.integer)) and n > 0), None)
 
     def time_limit(self) -> int | None:
-        timers = [layer for layer in self._layers if isinstance(layer, TimeLimit)]
+        timers = [layer for layer in self.all if isinstance(layer, TimeLimit)]
         return min((timer._max_episode_steps for timer in timers), default=None)
 
     def can_save_state(self) -> bool:
         """An unknown wrapper may remember things, as a stack does."""
         return all(
             _offers_state(layer) or isinstance(layer, (TimeLimit, *_STATELESS))
-            for layer in self._layers
+            for layer in self.all
         )
 
     def get_state(self) -> dict[str, Any]:
         # Few authors would think of the generator that `reset(seed=...)` made, so it is saved here.
         return {
-            "layers": [_get(layer) for layer in self._layers],
+            "layers": [_get(layer) for layer in self.all],
             "random": self._env.unwrapped.np_random.bit_generator.state,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if len(state["layers"]) != len(self._layers):
+        if len(state["layers"]) != len(self.all):
             raise ValueError("the state was saved with other wrappers")
-        for layer, saved in reversed(list(zip(self._layers, state["layers"]))):
+        for layer, saved in reversed(list(zip(self.all, state["layers"]))):
             if _offers_state(layer):
                 layer.set_state(saved)
             elif isinstance(layer, TimeLimit):

@@ -17,6 +17,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from ...core.errors import InputError, RollyardError, suggest
+from . import audit
 
 Env = gym.Env[Any, Any]
 
@@ -111,7 +112,7 @@ def _callable(name: str, key: str) -> Callable[..., Any]:
 def _import(name: str, key: str) -> ModuleType:
     search_working_directory()
     try:
-        return importlib.import_module(name)
+        return audit.log_of(name).call(importlib.import_module, name)
     except RollyardError:  # a signal, during a slow import
         raise
     except (Exception, SystemExit) as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import inspect
@@ -14,64 +15,79 @@ import sysconfig
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gymnasium.envs.registration import EnvSpec
 
+from .audit import library_of
+from .checksums import checksum
 from .recipes import Recipe
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
 _ENTRY_POINT = re.compile(r"\w+(\.\w+)*:[\w./-]+")
 
 
+class Sources(NamedTuple):
+    files: dict[str, Path]
+    """The modules that the config names, and the user's that those import, as `package/file.py`."""
+    imports: dict[Path, set[Path]]
+    """For each of those files, the others that it imports."""
+    libraries: set[str]
+    """The top-level names of the installed modules that they import."""
+    named: list[str]
+    """The modules that the config names."""
+
+
 def source_checksums(recipe: Recipe) -> dict[str, str]:
-    """By file: the modules that the config names, and the user's modules that those import.
-
-    Imports are read from the source, so what else this process has loaded makes no difference.
-    """
-    maker, wrappers = recipe.maker, dict(recipe.wrappers)
-    entry = maker.entry_point if isinstance(maker, EnvSpec) else maker
-    names = [recipe.name, *wrappers, entry]
-    pending = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
-    checksums = {}
-    for definition in filter(callable, [entry, *wrappers.values()]):
-        if (module := getattr(definition, "__module__", "")) != "__main__":
-            pending.append(module)
-            continue
-        # The rest of a script is not the environment, and a notebook may have no source.
-        with contextlib.suppress(OSError, TypeError):
-            source = inspect.getsource(definition).encode()
-            checksums[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
-
-    packages = {name.partition(".")[0] for name in pending}
-    seen = {"__main__", ""}
-    while pending:
-        name = pending.pop()
-        package = name.partition(".")[0]
-        if name in seen or package in _NOT_THE_USERS:
-            continue
-        seen.add(name)
-        spec = _find(name)
-        if not spec or not spec.has_location or not spec.origin:
-            continue
-        path = Path(spec.origin)
-        if package in packages or not is_installed(path):
-            folders = name.split(".") if spec.submodule_search_locations else name.split(".")[:-1]
-            checksums["/".join([*folders, path.name])] = checksum(path)
-            pending += _imports(path, spec.parent or "") if path.suffix == ".py" else []
+    checksums = {name: checksum(path) for name, path in find_sources(recipe).files.items()}
+    for definition in definitions(recipe):
+        if getattr(definition, "__module__", "") == "__main__":
+            # The rest of a script is not the environment, and a notebook may have no source.
+            with contextlib.suppress(OSError, TypeError):
+                source = inspect.getsource(definition).encode()
+                checksums[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
     return dict(sorted(checksums.items()))
 
 
-def checksum(path: Path) -> str:
-    """Empty for anything but a readable file with content."""
-    with contextlib.suppress(OSError, ValueError, RuntimeError):
-        path = path.expanduser()
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                digest = hashlib.sha256()
-                while block := file.read(2**20):
-                    digest.update(block)
-                return digest.hexdigest()
-    return ""
+def find_sources(recipe: Recipe) -> Sources:
+    """Imports are read from the source, so it does not matter what else this process has loaded."""
+    maker = recipe.maker
+    entry = maker.entry_point if isinstance(maker, EnvSpec) else None
+    names = [recipe.name, *dict(recipe.wrappers), entry]
+    named = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+    named += [getattr(definition, "__module__", "") for definition in definitions(recipe)]
+    packages = {name.partition(".")[0] for name in named}
+
+    sources = Sources({}, {}, set(), named)
+    paths: dict[str, Path | None] = {"__main__": None, "": None}
+    pending: list[tuple[str, Path | None]] = [(name, None) for name in named]
+    while pending:
+        name, importer = pending.pop()
+        package = name.partition(".")[0]
+        if name not in paths and package not in _NOT_THE_USERS:
+            paths[name], spec = None, _find(name)
+            if not spec or not spec.has_location or not spec.origin:
+                continue
+            path = Path(spec.origin)
+            if package in packages or not is_installed(path):
+                folders = name.split(".")[: None if spec.submodule_search_locations else -1]
+                paths[name] = sources.files["/".join([*folders, path.name])] = path
+                sources.imports[path] = set()
+                if path.suffix == ".py":
+                    imported = _imports(path, checksum(path), spec.parent or "")
+                    pending += [(one, path) for one in imported]
+            elif library := library_of(str(path)):
+                sources.libraries.add(library)
+        if importer and (found := paths.get(name)):
+            sources.imports[importer].add(found)
+    return sources
+
+
+def definitions(recipe: Recipe) -> list[Any]:
+    """The classes and functions that the config names."""
+    maker = recipe.maker
+    entry = maker.entry_point if isinstance(maker, EnvSpec) else maker
+    return list(filter(callable, [entry, *dict(recipe.wrappers).values()]))
 
 
 def import_paths() -> list[str]:
@@ -97,7 +113,12 @@ def _find(name: str) -> ModuleSpec | None:
     return None
 
 
-def _imports(path: Path, package: str) -> Iterator[str]:
+@functools.cache
+def _imports(path: Path, _checksum: str, package: str) -> tuple[str, ...]:
+    return tuple(_parsed_imports(path, package))
+
+
+def _parsed_imports(path: Path, package: str) -> Iterator[str]:
     yield package
     try:
         tree = ast.parse(path.read_bytes())

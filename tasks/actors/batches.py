@@ -1,6 +1,6 @@
 """One actor's segment on its way to the trainer, and the checks that it passes there."""
 
-from typing import Any, TypeAlias
+from typing import Any, NotRequired, TypeAlias
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt
@@ -24,12 +24,23 @@ class _Outcome(TypedDict):
     metrics: dict[str, float]
 
 
+class _Accesses(TypedDict):
+    read: dict[str, list[str]]
+    recent: list[str]
+    written: list[str]
+    libraries: list[str]
+
+
 class _Lane(TypedDict):
     seed: int
     frames: int
     reward: float
     info: dict[str, Any]
     env: Any
+    ended: bool
+    attributes: dict[str, int]
+    draws_globally: bool
+    accesses: NotRequired[_Accesses]
 
 
 class Batch(BaseModel):

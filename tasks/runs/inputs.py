@@ -11,7 +11,7 @@ from pathlib import Path
 import pathspec
 
 from rollyard.envs import files
-from rollyard.envs.portable.sources import checksum
+from rollyard.envs.portable.checksums import checksum
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.manifests import Birth

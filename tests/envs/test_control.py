@@ -15,7 +15,7 @@ TRAINING, TESTING = 8, 9  # seeds, by their lowest bits
 
 
 def make(name, **kwargs):
-    return Factory.of(EnvConfig(id=name, kwargs=kwargs)).build()
+    return Factory.of(EnvConfig(id=name, kwargs=kwargs)).build().env
 
 
 def clip(path, levels):

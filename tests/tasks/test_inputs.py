@@ -68,7 +68,7 @@ def test_a_job_that_lacks_files_from_elsewhere_is_given_copies(store, tmp_path):
     run = claimed(store, paths, POOLED)
 
     def given():
-        return Factory.of(run.config.env).build().paths
+        return Factory.of(run.config.env).build().env.paths
 
     with bundles.working_in(shipping.bundle_of(run)):
         assert [a == b for a, b in zip(given(), paths, strict=True)] == [1, 0, 1, 1, 1]

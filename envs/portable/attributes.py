@@ -1,0 +1,95 @@
+"""Checksums of an environment's attributes, which show state that outlives an episode."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+import inspect
+import re
+import sys
+import textwrap
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+_DEPTH = 3
+_MOST_ITEMS = 4096
+# These differ between any two processes.
+_OF_THE_PROCESS = re.compile(r"time|clock|started|^_?t0$|(^|_)(pid|port|fd|uuid)$", re.IGNORECASE)
+_LOGGING = re.compile(r"print|debug|info|warn|log|write|add_scalar")
+
+
+def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
+    """By dotted name: the numbers, arrays and generators that the layers' own code reads."""
+    found: dict[str, int] = {}
+    for layer in layers:
+        found.update(_checksums(layer, type(layer).__name__, frozenset(), _DEPTH))
+    return found
+
+
+def _checksums(owner: Any, path: str, read: frozenset[str], depth: int) -> Iterator[Any]:
+    classes = [kind for kind in type(owner).__mro__ if _is_the_users(kind)]
+    if not classes or not depth:
+        return
+    read = read.union(*map(_attributes_read, classes))
+    attributes = {key: value for kind in reversed(classes) for key, value in vars(kind).items()}
+    attributes.update(getattr(owner, "__dict__", {}))
+    for key, value in attributes.items():
+        if key in read and key != "env" and not _OF_THE_PROCESS.search(key):
+            if (data := _as_bytes(value, _DEPTH)) is not None:
+                yield f"{path}.{key}", zlib.crc32(data)
+            else:
+                yield from _checksums(value, f"{path}.{key}", read, depth - 1)
+
+
+def _as_bytes(value: Any, depth: int) -> bytes | None:
+    """None for anything that is not small, plain data."""
+    if value is None or isinstance(value, (int, float, np.number, np.bool_)):
+        return repr(value).encode()
+    if isinstance(value, str):  # a word, unlike a path or an id
+        return value.encode() if re.fullmatch(r"[A-Za-z_ -]+\d{0,3}", value) else None
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.dtype.kind in "biuf" and value.size <= _MOST_ITEMS else None
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state).encode()
+    if isinstance(value, (dict, list, tuple, collections.deque)) and depth:
+        if len(value) > _MOST_ITEMS:
+            return repr(len(value)).encode()
+        items = value.values() if isinstance(value, dict) else value
+        return b"[%b]" % b",".join(_as_bytes(item, depth - 1) or b"" for item in items)
+    return None
+
+
+def _is_the_users(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    if package in ("gymnasium", "numpy", "rollyard", "builtins", "typing", "abc"):
+        return False
+    source = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return "-packages/" in source or not source.startswith(sys.base_prefix + "/lib")
+
+
+@functools.cache
+def _attributes_read(kind: type) -> frozenset[str]:
+    """A counter that is only raised, printed or logged cannot change what the environment does."""
+    try:
+        return frozenset(_loads(ast.parse(textwrap.dedent(inspect.getsource(kind)))))
+    except (OSError, TypeError, SyntaxError):  # as for a class in a notebook
+        codes = [value.__code__ for value in vars(kind).values() if inspect.isfunction(value)]
+        return frozenset(name for code in codes for name in code.co_names)
+
+
+def _loads(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        called = node.value.func
+        name = getattr(called, "attr", None) or getattr(called, "id", "")
+        if _LOGGING.match(name):
+            return
+        if name in ("append", "extend"):  # which reads its arguments, and not the list
+            node = ast.Tuple(node.value.args)
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+        yield node.attr
+    for child in ast.iter_child_nodes(node):
+        yield from _loads(child)

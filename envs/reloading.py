@@ -1,0 +1,97 @@
+"""Importing an environment's modules again, if they were edited after this process loaded them."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import sys
+from pathlib import Path
+
+import psutil
+
+from rollyard.core.errors import InputError
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.portable import audit
+from rollyard.envs.portable.checksums import checksum, entry_checksum
+from rollyard.envs.portable.recipes import Recipe
+from rollyard.envs.portable.sources import definitions, find_sources, is_installed
+
+logger = logging.getLogger(__name__)
+
+
+def reload_edited(config: EnvConfig) -> None:
+    """Call before a run or an evaluation starts, so that it uses the code that is on disk."""
+    if not (recipe := Factory.of(config).recipe):
+        return  # env.python starts a new process
+    audit.restart_logs()
+    if not (outdated := _outdated(recipe)):
+        return
+    names = [
+        name
+        for name, module in list(sys.modules.items())
+        if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in outdated
+    ]
+    old = [definition for definition in definitions(recipe) if definition.__module__ in names]
+    for path in outdated:
+        # Python trusts compiled code whose source has the same size and the same second.
+        with contextlib.suppress(OSError):
+            Path(importlib.util.cache_from_source(path)).unlink()
+        audit.forget_module(path)
+    for name in names:
+        module, (package, _, own) = sys.modules.pop(name), name.rpartition(".")
+        if getattr(sys.modules.get(package), own, None) is module:
+            delattr(sys.modules[package], own)
+    importlib.invalidate_caches()
+    if names:
+        logger.info("Importing again, after an edit: %s.", ", ".join(sorted(names)))
+    _require_new(old, config)
+
+
+def _require_new(old: list[object], config: EnvConfig) -> None:
+    """A class that the script registered by hand stays the one that it was given."""
+    for definition in old:
+        importlib.import_module(definition.__module__)  # which may register its ids again
+    recipe = Factory.of(config).recipe
+    if recipe and (kept := [one for one in definitions(recipe) if one in old]):
+        raise InputError(
+            f"{kept[0].__module__} was edited after {config.id} was registered with its old class. "
+            "Register it again, or restart Python."
+        )
+
+
+def _outdated(recipe: Recipe) -> set[str]:
+    """The sources that have changed since they were loaded, and those that import them."""
+    imports = {
+        str(path): set(map(str, imported))
+        for path, imported in find_sources(recipe).imports.items()
+        if path.suffix == ".py"
+    }
+    for path in audit.log_of(recipe.name).modules:
+        imports.setdefault(path, set())
+    outdated = {path for path in imports if _has_changed(path, imports[path])}
+    while more := {path for path in imports if imports[path] & outdated} - outdated:
+        outdated |= more
+    return outdated
+
+
+def _has_changed(path: str, imported: set[str]) -> bool:
+    if not (load := audit.loads.get(path)):
+        return _may_predate_its_source(Path(path))
+    reloaded = (audit.loads[other] for other in imported if other in audit.loads)
+    return (
+        load.checksum != checksum(Path(path))
+        or any(entry_checksum(file) != then for file, then in load.read.items())
+        or any(other.is_edited and other.time > load.time for other in reloaded)
+    )
+
+
+def _may_predate_its_source(path: Path) -> bool:
+    """For a module that was imported before the audit hook, its compiled file tells."""
+    status = path.stat()
+    if status.st_mtime < psutil.Process().create_time() - 1 or is_installed(path):
+        return False
+    try:
+        return Path(importlib.util.cache_from_source(str(path))).stat().st_mtime < status.st_mtime
+    except OSError:
+        return True
