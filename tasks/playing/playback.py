@@ -14,6 +14,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.sources import combine, is_override, validate
 from rollyard.tasks.jobs.seat import Seat
@@ -153,6 +154,7 @@ def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
                 f"{key} cannot be set for a trained policy. Give key=value for a key of env, "
                 f"or for {', '.join(_CHANGEABLE[1:])}."
             )
+    refuse_passwords(combine(overrides))
     as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
     as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
     for step in STEPS:

@@ -9,6 +9,7 @@ from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
 from rollyard.tasks.actors import readiness
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.manifests import Snapshot
@@ -88,6 +89,7 @@ def plan(
     if existing and not fresh:
         return _resuming(existing, config, store, code, accept_changes, sibling)
 
+    refuse_passwords(config.plain())
     if sibling and sibling.trial:
         trial, source = sibling.trial, sibling.source
     else:

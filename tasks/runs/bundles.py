@@ -4,38 +4,53 @@ import collections
 import contextlib
 import io
 import json
+import logging
 import os
 import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import pathspec
-
 from rollyard.core.errors import InputError
+from rollyard.envs.files import INDEX, SENT
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.record import File, sha256
+from rollyard.tasks.runs.withholding import (
+    IGNORE_FILE,
+    MOST_BYTES,
+    Rule,
+    why_content_is_credential,
+)
 
-MOST_BYTES = 100 * 2**20
+logger = logging.getLogger(__name__)
 MOST_FILES = 20_000
-IGNORE_FILE = ".rollyardignore"
+_MOST_NAMED = 30
 _COPY = "rollyard-code-"
-# Hidden files are where credentials live: .env, .aws, .git.
-_NEVER = [".*", "__pycache__/", "/runs/", "/rollouts/"]
+_OUTPUT_FOLDERS = ("runs", "rollouts")
+_SCREENED = "screened"
+"""In an archive's comment: its files have passed the rule. Earlier releases' had not."""
 
 
 def pack(store: Store) -> bytes:
-    """The working directory, less what is ignored. Equal files give equal bytes."""
-    root, buffer = Path.cwd(), io.BytesIO()
+    """The working directory, less what is withheld. Equal files give equal bytes."""
+    root, rule, buffer = Path.cwd(), Rule(), io.BytesIO()
+    listed = _within_limits(root, _files(root, store, rule))
+    # These are not listed. They are judged only so that `.env` and its like are named.
+    hidden = [p.name for p in root.glob(".*") if p.is_file() and not rule.is_ignored(p)]
+    withheld = {name: why for name in {*listed, *hidden} if (why := rule.why_credential(name))}
+    sent = {root / name for name in listed if name not in withheld}
+    for name in listed:
+        is_stray = (root / name).resolve() not in sent and not rule.is_allowed(name)
+        if is_stray and name not in withheld:
+            withheld[name] = "it links to a file that is not sent"
+    _tell(withheld, "what is sent to the pools")
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.comment = json.dumps({"import_paths": import_paths()}).encode()
-        listed = _within_limits(root, _files(root, store))
-        sent = {root / name for name in listed}
+        archive.comment = json.dumps({"import_paths": import_paths(), _SCREENED: True}).encode()
         for name in listed:
-            if (root / name).resolve() not in sent:  # a link to what must stay behind
+            if name in withheld:
                 continue
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o755 if os.access(root / name, os.X_OK) else 0o644) << 16
@@ -53,7 +68,8 @@ def names(bundle: bytes) -> list[str]:
 def extended(bundle: bytes | None, files: dict[str, bytes]) -> bytes:
     buffer = io.BytesIO(bundle or b"")
     with zipfile.ZipFile(buffer, "a") as archive:
-        archive.comment = archive.comment or json.dumps({"import_paths": []}).encode()
+        if not archive.comment:
+            archive.comment = json.dumps({"import_paths": [], _SCREENED: True}).encode()
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o644 << 16
@@ -62,6 +78,9 @@ def extended(bundle: bytes | None, files: dict[str, bytes]) -> bytes:
 
 
 def save(bundle: bytes, folder: Store, below: str) -> File:
+    """No new copy of an earlier release's bundle has the credentials that it may hold."""
+    if not _is_screened(bundle) and f"{sha256(bundle)}.zip" not in (folder / below).names():
+        bundle = _screened(bundle, (folder / below).uri)
     file = File(path=f"{below}/{sha256(bundle)}.zip", sha256=sha256(bundle), size=len(bundle))
     folder.write(file.path, bundle)
     return file
@@ -88,18 +107,58 @@ def is_in_a_copy() -> bool:
     return Path.cwd().name.startswith(_COPY)
 
 
-def _files(root: Path, store: Store) -> Iterator[str]:
-    own = root / IGNORE_FILE
-    lines = own.read_text(encoding="utf-8-sig").splitlines() if own.is_file() else []
-    ignored = pathspec.GitIgnoreSpec.from_lines([*_NEVER, *lines])
+def _is_screened(bundle: bytes) -> bool:
+    return _SCREENED in json.loads(zipfile.ZipFile(io.BytesIO(bundle)).comment)
+
+
+def _screened(bundle: bytes, destination: str) -> bytes:
+    """An archive has no record of modes, so the working directory's file is asked for its own."""
+    rule, buffer, withheld = Rule(), io.BytesIO(), {}
+    with zipfile.ZipFile(io.BytesIO(bundle)) as old, zipfile.ZipFile(buffer, "w") as new:
+        new.comment = json.dumps(json.loads(old.comment) | {_SCREENED: True}).encode()
+        for entry in old.infolist():
+            name, data = entry.filename, old.read(entry)
+            judged = Path(name).name if name.startswith(SENT) else name
+            why = why_content_is_credential(judged, data) or rule.why_credential(name, False)
+            if why and name != INDEX and not rule.is_allowed(name):
+                withheld[name] = why
+            else:
+                new.writestr(entry, data)
+    _tell(withheld, f"the copy of the code in {destination}")
+    return buffer.getvalue()
+
+
+def _tell(withheld: Mapping[str, str], place: str) -> None:
+    if withheld:
+        lines = [f"{name}: {why}." for name, why in sorted(withheld.items())]
+        if len(lines) > _MOST_NAMED:
+            lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED:,} more."]
+        logger.warning(
+            "Left out of %s:\n  %s\nTo send one after all, add a line such as !%s to %s. List it "
+            "there without the ! to leave it out in silence.",
+            *(place, "\n  ".join(lines), min(withheld), IGNORE_FILE),
+        )
+
+
+def _files(root: Path, store: Store, rule: Rule) -> Iterator[str]:
+    """Those that are not hidden or ignored, and those that a `!name` line asks for."""
+    if lines := rule.allowing_lines(root):
+        yield IGNORE_FILE  # so that the rule says the same in a copy of this folder
+        asked = (Path(os.path.normpath(root / line.lstrip("/"))) for line in lines)
+        inside = (path for path in asked if path.is_relative_to(root) and path.is_file())
+        yield from (str(path.relative_to(root)) for path in inside)
     pending = [root]
     while pending:
         for path in _not_git_ignored(pending.pop()):
-            name = str(path.relative_to(root))
-            if ignored.match_file(name) or store.key_of(str(path)) is not None:
+            name = path.relative_to(root)
+            is_hidden = any(part.startswith(".") or part == "__pycache__" for part in name.parts)
+            is_output = len(name.parts) > 1 and name.parts[0] in _OUTPUT_FOLDERS
+            if is_hidden or is_output or store.key_of(str(path)) is not None:
+                continue
+            if rule.is_ignored(path):
                 continue
             if path.is_file():
-                yield name
+                yield str(name)
             elif path.is_dir() and not path.is_symlink() and (path / ".git").exists():
                 pending.append(path)  # git lists another repository as one entry
 

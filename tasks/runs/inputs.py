@@ -1,14 +1,12 @@
 """The files that an environment is built from: finding them, storing them, sending them along."""
 
+import functools
 import itertools
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import pathspec
 
 from rollyard.envs import files
 from rollyard.envs.portable.checksums import checksum
@@ -17,6 +15,7 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.records.record import sha256
 from rollyard.tasks.runs import bundles
+from rollyard.tasks.runs.withholding import Rule, why_withheld
 
 logger = logging.getLogger(__name__)
 FOLDER = "inputs"
@@ -24,16 +23,13 @@ MOST_BYTES = 16 * 2**20
 MOST_ENTRIES = 1000
 """A folder with more is data, not configuration."""
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".xml", ".ini", ".cfg")
-_SECRET_NAME = re.compile(
-    r"credential|secret|passw|kubeconfig|(?<![a-z])(token|key)s?(?![a-z])|\.(env|pem|p12|pfx|jks)$",
-    re.IGNORECASE,
-)
 
 
 def named(config: RunConfig) -> dict[str, str]:
     """Checksums by path: the files with content that arguments name, and folders' config files."""
     paths = _named_paths(config)
-    members = [member for text in paths for member in _members(text) if not _why_kept(member)]
+    withheld = functools.partial(Rule().why_withheld, by_content=False)
+    members = [member for text in paths for member in _members(text) if not withheld(member)]
     return {text: found for text in paths + members if (found := checksum(Path(text)))}
 
 
@@ -48,13 +44,11 @@ def readable(inputs: dict[str, str]) -> tuple[dict[str, bytes], dict[str, str]]:
         path = _path(text)
         if not wanted or not path.is_file():  # gone, or this is a job that was sent it
             continue
-        if reason := _why_kept(text):
+        if reason := why_withheld(text):
             reasons[text] = reason
         elif path.stat().st_size > room:
             reasons[text] = f"a run keeps only {MOST_BYTES >> 20} MiB of inputs"
-        elif b"PRIVATE KEY-----" in (data := path.read_bytes()):
-            reasons[text] = "it holds a private key"
-        elif sha256(data) == wanted:
+        elif sha256(data := path.read_bytes()) == wanted:
             contents[text], room = data, room - len(data)
     return contents, reasons
 
@@ -118,30 +112,3 @@ def _entries(folder: Path) -> Iterator[Path]:
             yield Path(entry)
             if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
                 yield from _entries(Path(entry))
-
-
-def _why_kept(text: str) -> str | None:
-    """Whatever may be a credential stays on this machine. So does a link to it."""
-    written, here = Path(os.path.normpath(_path(text).absolute())), Path.cwd()
-    for path in dict.fromkeys([written, written.resolve()]):
-        own = path.relative_to(os.path.commonpath([path, here]))
-        if any(part.startswith(".") for part in own.parts):
-            return "it is hidden"
-        if any(map(_SECRET_NAME.search, own.parts[-2:])):
-            return "its name suggests a credential"
-        if _is_ignored(path):
-            return "it is ignored"
-    return None if _path(text).stat().st_mode & 0o044 else "only its owner may read it"
-
-
-def _is_ignored(path: Path) -> bool:
-    """Without git, which a run that has no pools does not need."""
-    for folder in path.parents:
-        for name in (".gitignore", bundles.IGNORE_FILE):
-            if os.access(folder / name, os.R_OK):
-                lines = (folder / name).read_text("utf-8-sig", "replace").splitlines()
-                if pathspec.GitIgnoreSpec.from_lines(lines).match_file(path.relative_to(folder)):
-                    return True
-        if (folder / ".git").exists():
-            break
-    return False

@@ -4,9 +4,11 @@ import json
 import logging
 from typing import Any
 
+from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_passwords
 from rollyard.tasks.records.log import Entry, Extension
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
 from rollyard.tasks.runs.inputs import current
@@ -19,6 +21,7 @@ def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_chang
     """The run's state with what the command changes; InputError if it may not change that."""
     state, stored = run.state, run.config
     step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
+    refuse_passwords(asked.plain(), state.config)
     config = _with_stored_learning(run, asked)
     if state.status == "completed" and config.steps < stored.steps and config.steps <= step:
         logger.warning("%s has already trained for %s steps.", run.name, f"{step:,}")
@@ -70,13 +73,14 @@ def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
 
 def _with_stored_learning(run: Run, asked: RunConfig) -> RunConfig:
     old, new = run.config.learning_keys(), asked.learning_keys()
-    if old == new:
+    if old == new or differs_only_in_passwords(old, new):
         return asked
     if asked.learning_keys(defaults=False) == run.birth.manifest.identity:
         # The command is the same, and only a release's defaults have moved: the run keeps its own.
         return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
+    was, now = masked(old), masked(new)
     differences = "; ".join(
-        f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
+        f"{key} was {json.dumps(was.get(key))} and is now {json.dumps(now.get(key))}"
         for key in differing(old, new)
     )
     raise InputError(

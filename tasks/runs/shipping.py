@@ -17,6 +17,7 @@ from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.records.record import read_file
 from rollyard.tasks.runs import bundles, inputs, provenance, resumption
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.withholding import remedy, why_withheld
 
 logger = logging.getLogger(__name__)
 _PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
@@ -56,11 +57,8 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
     above = [text for text in texts if text.startswith("..") and is_outside(text)]
     if withheld := inputs.readable(inputs.current(above))[1]:
         text, reason = min(withheld.items())
-        raise InputError(
-            f"The environment needs {text}, which would not reach the pools: {reason}. "
-            "Name it by an absolute path that the pools have too."
-        )
-    arguments = [Path(text) for text in texts if not is_outside(text)]
+        raise _unsent(text, reason)
+    arguments = [Path(text) for text in [*texts, *inputs.named(config)] if not is_outside(text)]
     arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
     needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
     if not needed:
@@ -70,14 +68,21 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
     for path in needed:
         # An empty file is no input, and the environment may well be about to write it.
         if path.is_file() and path.stat().st_size and os.path.normpath(path) not in sent:
-            raise InputError(
-                f"The environment needs {path}, which would not reach the pools: it is ignored, "
-                "hidden, or outside the working directory. Move it, or name it by an absolute "
-                "path that the pools have too."
-            )
+            raise _unsent(str(path), "it is ignored, or lies outside the working directory")
         if path.is_dir() and not any(Path(name).is_relative_to(path) for name in sent):
             logger.warning("The folder %s is empty or ignored, and will not reach the pools.", path)
     return bundle
+
+
+def _unsent(path: str, otherwise: str) -> InputError:
+    reason = why_withheld(path)
+    advice = "Name it by an absolute path that the pools have too."
+    if reason and "password" in reason:
+        advice = "Take that out of the file, and pass it in env.kwargs as ${env:NAME}."
+    return InputError(
+        f"The environment needs {path}, which would not reach the pools: {reason or otherwise}. "
+        f"{advice} {remedy(path) if reason else ''}".rstrip()
+    )
 
 
 def bundle_of(run: Run) -> bytes | None:

@@ -1,0 +1,77 @@
+"""Keeping passwords and tokens out of configs, which are stored and shown."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rollyard.core import credentials
+from rollyard.core.credentials import VARIABLE, Holder
+from rollyard.core.errors import InputError
+
+
+def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+    """Raise InputError if the config holds one, other than those in its `stored` version."""
+    old = {value for holder in credentials.holders(stored) for value in _values(holder)}
+    new = [holder for holder in credentials.holders(config) if not old.issuperset(_values(holder))]
+    if not new:
+        return
+    keys = ", ".join(dict.fromkeys(map(_key_of, new)))
+    problem = f"{keys}: a password or token cannot stand in a config, which is stored and shown."
+    names: dict[str, str] = {}
+    lines = [_line_for(holder, names) for holder in new if "kwargs" in _key_of(holder).split(".")]
+    if not lines:  # `${env:NAME}` is replaced only in an environment's arguments
+        raise InputError(
+            f"{problem} Remove it, and let the code that needs it read an environment variable."
+        )
+    raise InputError(
+        f"{problem} Set {', '.join(names.values())} where the environment runs, and write:\n  "
+        + "\n  ".join(dict.fromkeys(lines))
+    )
+
+
+def differs_only_in_passwords(old: Any, new: Any) -> bool:
+    """Whether `new` is `old` with `${env:NAME}` in the place of some of its passwords."""
+    holders = {holder.path: holder for holder in credentials.holders(old)}
+
+    def is_same(was: Any, now: Any, path: tuple[str | int, ...]) -> bool:
+        if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
+            return all(is_same(was[key], now[key], (*path, key)) for key in was)
+        if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+            return all(is_same(item, now[i], (*path, i)) for i, item in enumerate(was))
+        return was == now or (path in holders and _stands_for(holders[path], str(now)))
+
+    return is_same(old, new, ())
+
+
+def _stands_for(holder: Holder, text: str) -> bool:
+    """The variable may hold a new password, or the whole URL if that leads to the same place."""
+    hidden = credentials.replaced(
+        holder.text, holder.secrets, [credentials.MASK] * len(holder.secrets)
+    )
+    if whole := VARIABLE.fullmatch(text):
+        return hidden in (credentials.MASK, credentials.masked(os.environ.get(whole[1], "")))
+    pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(credentials.MASK)))
+    return bool(re.fullmatch(pattern, text))
+
+
+def _values(holder: Holder) -> list[str]:
+    return [holder.text[secret.start : secret.end] for secret in holder.secrets]
+
+
+def _key_of(holder: Holder) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in holder.path)[1:]
+
+
+def _line_for(holder: Holder, names: dict[str, str]) -> str:
+    """The key with variables in its value. `names` gathers the variable of each secret."""
+    own = credentials.words_of(re.sub(r"\[\d+\]", "", _key_of(holder)).rpartition(".")[2])
+    for value, secret in zip(_values(holder), holder.secrets, strict=True):
+        kind = credentials.words_of(secret.name.rpartition(".")[2])
+        name = (own if own.endswith(kind) else f"{own}_{kind}").upper()
+        name = re.sub(r"^(?=PWD$|\d)", "SIM_", name)  # the shell sets PWD itself
+        names.setdefault(value, f"{name}_{len(names) + 1}" if name in names.values() else name)
+    variables = [f"${{env:{names[value]}}}" for value in _values(holder)]
+    text = credentials.replaced(holder.text, holder.secrets, variables)
+    return f"{_key_of(holder)}: {json.dumps(text, ensure_ascii=False)}"

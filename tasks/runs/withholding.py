@@ -1,0 +1,220 @@
+"""The one rule for which of the user's files may be stored, or sent to a pool.
+
+It goes by a file's name, mode and content. A `!name` line in `.rollyardignore` overrides it.
+"""
+
+import codecs
+import functools
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+import pathspec
+
+from rollyard.core import credentials
+from rollyard.core.credentials import Syntax
+
+IGNORE_FILE = ".rollyardignore"
+MOST_BYTES = 100 * 2**20
+"""No larger file leaves the folder, so none is read."""
+_SOURCE = re.compile(
+    r"\.(py[iwx]?|pxd|ipynb|[ch](pp|xx)?|cc|cu|cs|go|java|jl|[jt]sx?|kt|lua|m|r|rb|rs|scala|gd)$"
+)
+_SETTINGS = re.compile(
+    r"\.(ya?ml|json[5c]?|toml|xml|ini|cfg|conf|config|cnf|properties|gin|tf|(ba|z)?sh|sbatch|bat)$"
+    r"|^(dockerfile|makefile|config|env)\b"
+)
+_NAMED_FREELY = re.compile(
+    r"\.(png|jpe?g|gif|bmp|svg|mp4|wav|ogg|obj|stl|urdf|np[yz]|onnx|safetensors|pth?|so|md|rst)$"
+)
+_CREDENTIAL_FILE = re.compile(
+    r"\.(env|pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|keytab|ovpn|tfstate|tfvars)"
+    r"(\.(bak|backup|old|orig|local|prod|production|dev|staging|txt)|~)?$"
+    r"|^\.env\b|^id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$)|^[._]?(netrc|pgpass|htpasswd|s3cfg|pypirc)\b"
+)
+_CREDENTIAL_WORDS = re.compile(
+    r"credential|kubeconfig|service_?account|client_secret"
+    r"|(^|_)(secrets|creds|passwords?|passwd)(_|$)|(^|_)secret$|^(token|key)$"
+)
+_CREDENTIAL_FOLDERS = ("secret", "secrets", "credentials", "creds", "passwords")
+_BY_NAME = "its name suggests a credential"
+
+
+def why_withheld(path: str | Path) -> str | None:
+    """Why the file has to stay on this machine, or None if it may be stored and sent."""
+    return Rule().why_withheld(path)
+
+
+def remedy(path: str | Path) -> str:
+    """The sentence that says how to send a file after all."""
+    return f"Or, to store and send it as it is, add the line !{_line_for(path)} to {IGNORE_FILE}."
+
+
+class Rule:
+    """For the working directory as it is now. It reads each ignore file only once."""
+
+    def __init__(self) -> None:
+        self._here = Path.cwd()
+        self._lines = functools.cache(_lines_of)
+        self._spec = functools.cache(
+            lambda file: pathspec.GitIgnoreSpec.from_lines(self._lines(file))
+        )
+
+    def why_withheld(self, path: str | Path, by_content: bool = True) -> str | None:
+        """Without `by_content`, an ordinary file that has a password in it passes."""
+        return self.why_excluded(path) or self.why_credential(path, by_content)
+
+    def why_excluded(self, path: str | Path) -> str | None:
+        """Whether it, or what it links to, is hidden or ignored."""
+        if self.is_allowed(path):
+            return None
+        for place in _places(path):
+            if any(part.startswith(".") for part in self._own(place).parts):
+                return "it is hidden"
+            if self.is_ignored(place):
+                return f"{IGNORE_FILE} lists it"
+            if self.is_ignored(place, ".gitignore") and not _is_tracked(place):
+                return "git ignores it"
+        return None
+
+    def why_credential(self, path: str | Path, by_content: bool = True) -> str | None:
+        """Whether it, or what it links to, looks like a credential or holds one."""
+        if self.is_allowed(path):
+            return None
+        places = _places(path)
+        try:
+            status = places[-1].stat()
+            is_read = by_content and places[-1].is_file() and status.st_size <= MOST_BYTES
+            data = places[-1].read_bytes() if is_read else b""
+        except OSError:
+            return None  # whoever goes on to read it reports that
+        for place in places:
+            is_inside = place.is_relative_to(self._here)
+            name = PurePath(*self._own(place).parts[0 if is_inside else -2 :])
+            if reason := why_content_is_credential(name, data):
+                return reason
+        is_private = not status.st_mode & 0o044 and self._modes_tell
+        return "only its owner may read it" if is_private else None
+
+    def is_allowed(self, path: str | Path) -> bool:
+        """Only by a line that spells the file's name: `!*.json` lets no credential through."""
+        written = _places(path)[0]
+        for folder in dict.fromkeys([self._here, *_folders_above(written)]):
+            for line in self.allowing_lines(folder):
+                is_bare = line == written.name and written.is_relative_to(folder)
+                meant = {Path(line).expanduser(), Path(line.lstrip("/"))} if not is_bare else ()
+                if is_bare or written in (Path(os.path.normpath(folder / one)) for one in meant):
+                    return True
+        return False
+
+    def allowing_lines(self, folder: Path) -> list[str]:
+        """Those of the folder's `.rollyardignore`, without their `!`."""
+        lines = (line.strip() for line in self._lines(folder / IGNORE_FILE))
+        return [line[1:].strip() for line in lines if re.match(r"!(?!~[^/])", line)]
+
+    def is_ignored(self, path: Path, by: str = IGNORE_FILE) -> bool:
+        """As in git, the nearest file with a matching line decides."""
+        for folder in _folders_above(path):
+            if self._lines(folder / by):
+                verdict = self._spec(folder / by).check_file(path.relative_to(folder)).include
+                if verdict is not None:
+                    return verdict
+        return False
+
+    def _own(self, place: Path) -> Path:
+        """The part of a path that the working directory does not share."""
+        return place.relative_to(os.path.commonpath([place, self._here]))
+
+    @functools.cached_property
+    def _modes_tell(self) -> bool:
+        """Not if the user's umask makes every file private, or did so for most of the code."""
+        with tempfile.TemporaryDirectory() as folder:
+            (new := Path(folder, "new")).touch()
+            if not new.stat().st_mode & 0o044:
+                return False
+        for pattern in ("*.py", "[!.]*/*.py", "[!.]*/*/*.py"):
+            sources = filter(Path.is_file, itertools.islice(self._here.glob(pattern), 100))
+            if shared := [bool(source.stat().st_mode & 0o044) for source in sources]:
+                return 2 * sum(shared) >= len(shared)
+        return True
+
+
+def why_content_is_credential(name: str | PurePath, data: bytes) -> str | None:
+    """The part of the rule that needs only a name and the content, as in a stored copy."""
+    path = PurePath(name)
+    lowered, stem = path.name.lower(), credentials.words_of(path.stem)
+    is_source = bool(_SOURCE.search(lowered))
+    is_named_freely = is_source or _NAMED_FREELY.search(lowered)
+    if not is_named_freely and (
+        _CREDENTIAL_FILE.search(lowered)
+        or _CREDENTIAL_WORDS.search(stem)
+        or credentials.always_names_a_secret(stem)
+        or any(folder.lower() in _CREDENTIAL_FOLDERS for folder in path.parts[:-1])
+    ):
+        return _BY_NAME
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    # `keys.json` and `door_key.txt` are a game's, unless they hold something like a generated key.
+    may_be_one = re.search(r"(^|_)(key|token|secret)s?(_|$)", f"{path.parent.name}_{stem}".lower())
+    is_small = len(text) < 8192 and not is_named_freely
+    if may_be_one and is_small and any(map(credentials.looks_random, re.split(r"[\s\"',:]", text))):
+        return _BY_NAME
+    if lowered.endswith((".csv", ".tsv")):
+        header, _, rows = text.partition("\n")
+        columns = re.split(r"[,;\t]", header[:10_000])
+        if rows.strip() and any(map(credentials.always_names_a_secret, columns)):
+            return "it has a column of passwords or tokens"
+    syntax = Syntax.SETTINGS if _SETTINGS.search(lowered) else Syntax.PROSE
+    if found := credentials.secrets_in(text, Syntax.SOURCE if is_source else syntax):
+        line = text.count("\n", 0, found[0].start) + 1
+        is_key = text.startswith("-----BEGIN", found[0].start)
+        return f"line {line} holds {'a private key' if is_key else 'a password or token'}"
+    return None
+
+
+def _places(path: str | Path) -> list[Path]:
+    """The absolute path as it is written, and then where its links lead."""
+    written = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (any text)
+    return list(dict.fromkeys([written, Path(os.path.realpath(written))]))
+
+
+def _line_for(path: str | Path) -> str:
+    written = _places(path)[0]
+    is_inside = written.is_relative_to(Path.cwd())
+    return str(written.relative_to(Path.cwd()) if is_inside else path)
+
+
+def _folders_above(path: Path) -> Iterator[Path]:
+    """Nearest first, up to the repository's root or, without one, the working directory."""
+    folders = list(path.parents)
+    roots = [folder for folder in folders if os.path.exists(folder / ".git")]  # noqa: PTH110
+    here = Path.cwd()
+    for folder in folders:
+        yield folder
+        is_project = here not in folders or here.is_relative_to(folder)
+        if is_project and (folder in roots or (folder == here and not roots)):
+            return
+
+
+def _lines_of(file: Path) -> list[str]:
+    try:
+        data = file.read_bytes()
+    except OSError:
+        return []
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
+
+
+def _is_tracked(path: Path) -> bool:
+    """A file that was added to git by force is not ignored. A run without pools may lack git."""
+    command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", path.name]
+    try:
+        return not subprocess.run(
+            command, cwd=path.parent, capture_output=True, timeout=30
+        ).returncode
+    except (OSError, subprocess.SubprocessError):
+        return False
