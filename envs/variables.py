@@ -4,11 +4,9 @@ import os
 import re
 from typing import Any
 
+from rollyard.core.config import Section
+from rollyard.core.credentials import SHORTEST, VARIABLE, masked_text
 from rollyard.core.errors import InputError
-from rollyard.envs.config import EnvConfig
-
-_VARIABLE = re.compile(r"\$\{env:(\w+)\}")
-_SHORTEST_SECRET = 4  # hiding every "1" would garble a traceback and protect nothing
 
 
 def resolve(value: Any) -> Any:
@@ -17,16 +15,17 @@ def resolve(value: Any) -> Any:
         return {key: resolve(item) for key, item in value.items()}
     if isinstance(value, list):
         return [resolve(item) for item in value]
-    return _VARIABLE.sub(_lookup, value) if isinstance(value, str) else value
+    return VARIABLE.sub(_lookup, value) if isinstance(value, str) else value
 
 
-def redact(text: str, config: EnvConfig) -> str:
-    """`text` with the values of the config's variables turned back into their names."""
-    for match in _VARIABLE.finditer(config.model_dump_json()):
-        value = os.environ.get(match[1], "")
-        if len(value) >= _SHORTEST_SECRET:
+def redact(text: str, config: Section) -> str:
+    """`text` with the config's variables turned back into their names, and passwords masked."""
+    values = []
+    for match in VARIABLE.finditer(config.model_dump_json()):
+        values.append(value := os.environ.get(match[1], ""))
+        if len(value) >= SHORTEST:
             text = text.replace(value, match[0]).replace(repr(value)[1:-1], match[0])
-    return text
+    return masked_text(text, [config.model_dump(mode="json"), *values])
 
 
 def _lookup(match: re.Match[str]) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
+from rollyard.core.credentials import masked_text
 from rollyard.envs import variables
-from rollyard.envs.config import EnvConfig
 from rollyard.flows.server import has_own_server
+from rollyard.tasks.config.model import RunConfig
 
 logger = logging.getLogger(__name__)
 MOST_PRINTED_LINES = 1000
@@ -29,6 +30,7 @@ def logging_to_prefect() -> Iterator[None]:
 
     def label(record: logging.LogRecord) -> bool:
         record.flow_run_id = flow_run_id  # an environment's threads have no context to tell it
+        record.msg, record.args = masked_text(record.getMessage()), None
         return True
 
     handler.addFilter(label)
@@ -40,27 +42,27 @@ def logging_to_prefect() -> Iterator[None]:
         handler.flush()
 
 
-def logging_prints(env: EnvConfig) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.redirect_stdout(_Printed(env))
+def logging_prints(config: RunConfig) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.redirect_stdout(_Printed(config))
 
 
 class _Printed(io.TextIOWrapper):
     """Standard output, except that its first lines of text are logged instead."""
 
-    def __init__(self, env: EnvConfig) -> None:
+    def __init__(self, config: RunConfig) -> None:
         super().__init__(io.FileIO(sys.stdout.fileno(), "w", closefd=False), line_buffering=True)
-        self._env = env
+        self._config = config
         self._begun = ""
         self._lines = 0
 
     def write(self, text: str) -> int:
         if self._lines > MOST_PRINTED_LINES:
-            return super().write(variables.redact(text, self._env))
+            return super().write(variables.redact(text, self._config) if text.strip() else text)
         *lines, self._begun = (self._begun + text).split("\n")
         for line in lines:
             self._lines += 1
             if self._lines <= MOST_PRINTED_LINES:
-                logger.info("%s", variables.redact(line, self._env))
+                logger.info("%s", variables.redact(line, self._config))
             elif self._lines == MOST_PRINTED_LINES + 1:
                 logger.info("What the environment prints from here on stays with its pool.")
         return len(text)

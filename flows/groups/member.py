@@ -104,7 +104,7 @@ def work(
             gym.registry.update(pickle.loads(setting.registrations))
             if setting.hosted:
                 stack.enter_context(bundles.working_in(shipping.bundle_of(run)))
-                stack.enter_context(logging_prints(run.config.env))
+                stack.enter_context(logging_prints(run.config))
             stack.enter_context(listening(relay.note))
             stack.enter_context(lineage.entered())
             _carry_out(run, ticket["attempt"], setting, relay)

@@ -17,7 +17,7 @@ def perform(ticket: shipping.Ticket) -> None:
     shipping.require_release(run.state.release)
     with (
         bundles.working_in(shipping.bundle_of(run)),
-        logging_prints(run.config.env),
+        logging_prints(run.config),
         open_job(run, take_order(run, ticket["attempt"])) as job,
         heeding_the_button(job),
     ):

@@ -73,7 +73,7 @@ def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> None:
         with importing():
             plan.config.agent.preload()
     interrupts.raise_if_pending()
-    with logging_prints(plan.config.env):
+    with logging_prints(plan.config):
         conduct(claim_with_pools(plan, bundle, owner))
 
 

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rollyard.core.credentials import masked, masked_text
 from rollyard.core.errors import Interrupted, RollyardError
 
 
@@ -57,7 +58,9 @@ class Terminal:
 
     def result(self, data: dict[str, Any], view: Text) -> None:
         if self._as_json:
-            print(json.dumps(data), file=self._output)
+            # Configs are nested. A text at the top is meant to be seen, as `up`'s password is.
+            shown = {k: v if isinstance(v, str) else masked(v) for k, v in data.items()}
+            print(json.dumps(shown), file=self._output)
         else:
             # Never folded, so that paths can be copied.
             Console(file=self._output, soft_wrap=True).print(view)
@@ -82,4 +85,4 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        self._console.print(Text.assemble((prefix, "yellow"), record.getMessage()))
+        self._console.print(Text.assemble((prefix, "yellow"), masked_text(record.getMessage())))

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from rollyard.core.credentials import Syntax, secrets_in
 from rollyard.core.errors import suggest
 
 HOUSEKEEPING = "housekeeping"
@@ -15,8 +16,8 @@ HOUSEKEEPING = "housekeeping"
 
 
 def holds_password(text: str) -> bool:
-    """In a URL."""
-    return bool(re.search(r"://[^/]*:[^/]*@", text))
+    """Or a token: in a URL or a connection string, or in a well-known format."""
+    return bool(secrets_in(text, Syntax.VALUE))
 
 
 class Section(BaseModel):

@@ -4,12 +4,17 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+from .credentials import masked_text
+
 
 class RollyardError(Exception):
-    """A failure whose message names its cause."""
+    """A failure whose message names its cause. Passwords in the message are masked."""
 
     exit_code = 1
     status = "failed"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked_text(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(RollyardError):

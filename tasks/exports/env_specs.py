@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import logging
 import warnings
 from dataclasses import replace
@@ -11,7 +12,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from rollyard.core.credentials import holders
 from rollyard.core.errors import Interrupted
+from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Env, Factory
 from rollyard.tasks.exports.recordings import Recording
@@ -21,14 +24,18 @@ logger = logging.getLogger(__name__)
 
 def env_spec(recording: Recording) -> EnvSpec | None:
     """A rollout may have changed its run's environment, so the spec has to repeat an episode."""
+    config = recording.run.config.evaluation_env
     try:
-        spec = EnvSpec.from_json(_spec(recording.run.config.evaluation_env).to_json())
+        written = _spec(config).to_json()
+        if any(holders(json.loads(written))):
+            raise ValueError("the environment's arguments hold a password or token")
+        spec = EnvSpec.from_json(written)
         with warnings.catch_warnings(action="ignore"), contextlib.closing(gym.make(spec)) as env:
             _replay(env, recording)
     except Interrupted:
         raise
     except Exception as error:  # whatever the user's code raises, the episodes are worth having
-        reason = str(error).removesuffix(".") or repr(error)
+        reason = variables.redact(str(error).removesuffix(".") or repr(error), config)
         logger.info("The dataset will not offer recover_environment(): %s.", reason)
         return None
     return spec

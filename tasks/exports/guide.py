@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from rollyard.agents.graphs.contract import ACTION, NEXT_STATE, STATE, TASK
+from rollyard.core.credentials import masked
 from rollyard.tasks.playing.arena import seat_arena
 from rollyard.tasks.playing.playback import Playback
 from rollyard.tasks.records.manifests import WEIGHTS
@@ -43,7 +44,7 @@ class Guide(Record):
     mean_return: float | None
     """The snapshot's, when its run evaluated it."""
     env: dict[str, Any]
-    """With `${env:NAME}` as it is written."""
+    """With `${env:NAME}` as it is written, and any password masked."""
     max_frames: int
     spaces: dict[str, Any]
     deterministic: bool
@@ -65,7 +66,7 @@ class Guide(Record):
             agent=seat.config.agent.kind,
             weights_sha256=snapshot.files[WEIGHTS].sha256,
             mean_return=snapshot.score.mean_return,
-            env=seat.config.evaluation_env.model_dump(mode="json", include=_ENV),
+            env=masked(seat.config.evaluation_env.model_dump(mode="json", include=_ENV)),
             max_frames=seat.warm(seat_arena).max_frames,
             spaces=seat.spaces.describe(),
             deterministic=seat.config.evaluate.deterministic,

@@ -11,6 +11,7 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.records import Group, Member, groups_of
 from rollyard.tasks.groups.requests import Recipe, Request, label, plain, require_within_limit
 from rollyard.tasks.records.record import digest
@@ -76,6 +77,9 @@ def plan_group(
     existing = earlier.pop() if earlier and not fresh else None
     seeds = _seeds(request, existing)
     require_within_limit(len(request.recipes), len(seeds))
+    sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
+    given = plain({**request.base, "sweep": sweep})
+    refuse_passwords(given, existing.state.config if existing else None)
     retired = {member.folder for group in earlier for member in group.state.members}
     retired -= {member.folder for member in existing.state.members} if existing else set()
 
@@ -107,8 +111,7 @@ def plan_group(
     group = existing or (groups.next_generation if earlier else groups.first_generation)(name)
     patience = request.recipes[0].config.outage_seconds
     group = Group(replace(store, patience=patience), name, replace(group.folder, patience=patience))
-    sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
-    return GroupPlan(group, not existing, plain({**request.base, "sweep": sweep}), members, local)
+    return GroupPlan(group, not existing, given, members, local)
 
 
 def _free_name(name: str, names: Names) -> str:

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import model_validator
+
 from rollyard.core.errors import DamagedError, InputError, StoreError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.log import Attempt
+from rollyard.tasks.records.log import Attempt, with_errors_masked
 from rollyard.tasks.records.record import FORMAT, Part, Record, now
 from rollyard.tasks.records.slots import slot_key, taken_slots
 from rollyard.tasks.runs.names import GROUPS, Generations, Names
@@ -47,6 +49,8 @@ class GroupEntry(Record):
     error: str | None = None
     bad_input: bool = False
     """Whether that error is for the user to correct."""
+
+    _masked = model_validator(mode="before")(with_errors_masked)
 
     @property
     def is_live(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from rollyard.core.config import Section
+from rollyard.core.credentials import masked
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.merging import expanded, leaves, merged
@@ -94,8 +95,8 @@ def plain(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
-    """The overrides as one would type them."""
-    every = {**overrides, **({} if seed is None else {"seed": seed})}
+    """The overrides as one would type them, with passwords masked."""
+    every = {**masked(overrides), **({} if seed is None else {"seed": seed})}
     return " ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for key, value in every.items()

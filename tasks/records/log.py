@@ -10,6 +10,9 @@ import socket
 import uuid
 from typing import Any, Literal, Self
 
+from pydantic import model_validator
+
+from rollyard.core.credentials import masked_text
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import Step
@@ -90,6 +93,20 @@ class Extension(Part):
     new_steps: int
 
 
+def with_errors_masked(entry: Any) -> Any:
+    """A run's or a group's stored state, whose errors may quote a password of its config."""
+
+    def masked(value: Any, key: str) -> Any:
+        if isinstance(value, dict) and key != "config":
+            return {inner: masked(item, inner) for inner, item in value.items()}
+        if isinstance(value, list):
+            return [masked(item, key) for item in value]
+        is_error = key in ("error", "ending") and isinstance(value, str)
+        return masked_text(value, entry.get("config")) if is_error else value
+
+    return masked(entry, "")
+
+
 class Entry(Record):
     status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
     attempt: Attempt
@@ -120,6 +137,8 @@ class Entry(Record):
     """That flow run's id, until it starts."""
     revoked: list[str] = []
     """Owners that were cancelled or replaced, and may not come back."""
+
+    _masked = model_validator(mode="before")(with_errors_masked)
 
     @property
     def is_live(self) -> bool:
