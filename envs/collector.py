@@ -174,6 +174,13 @@ def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:
     return changed
 
 
+def take_accesses(state: State) -> audit.Accesses:
+    """Remove them from a state before that is stored, since a path may hold a variable's value."""
+    return audit.merged(
+        lane.pop("accesses") for lane in state.get("lanes", ()) if "accesses" in lane
+    )
+
+
 def _stacked(rows: Sequence[Any]) -> Any:
     if isinstance(rows[0], dict):
         return {key: _stacked([row[key] for row in rows]) for key in rows[0]}

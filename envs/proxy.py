@@ -59,9 +59,6 @@ class Proxy:
     def outdated_files(self) -> list[str]:
         return []  # the process is new
 
-    def library_checksums(self, names: Sequence[str]) -> dict[str, str]:
-        return dict(self._there.ask("on_instance", "library_checksums", list(names)))
-
     def tasks(self) -> int | None:
         count: int | None = self._facts["tasks"]
         return count

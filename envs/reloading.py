@@ -50,8 +50,8 @@ def reload_edited(config: EnvConfig) -> None:
 
 def _require_new(old: list[object], config: EnvConfig) -> None:
     """A class that the script registered by hand stays the one that it was given."""
-    for definition in old:
-        importlib.import_module(definition.__module__)  # which may register its ids again
+    for name in (definition.__module__ for definition in old):
+        audit.log_of(name).call(importlib.import_module, name)  # which may register its ids again
     recipe = Factory.of(config).recipe
     if recipe and (kept := [one for one in definitions(recipe) if one in old]):
         raise InputError(

@@ -5,6 +5,7 @@ reads, provided that it alters one of the recorded steps.
 """
 
 import functools
+import math
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -12,7 +13,8 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from rollyard.core.protocols import Array, Arrays
+from rollyard.core.protocols import Array, Arrays, Policy
+from rollyard.core.seeds import generator
 from rollyard.envs.lanes import Lane
 from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
@@ -27,6 +29,8 @@ class RecordedEpisode(TypedDict):
     task: int | None
     action: Array
     """`[time, ...]`, in the environment's own space."""
+    has_ended: bool
+    """Whether the environment is known to have ended it at the last action."""
     checksums: Array
     """`[time + 1]`, of each observation with its reward and whether the episode terminated."""
     sums: Array
@@ -39,6 +43,8 @@ class Difference(NamedTuple):
     found: int
     """The checksum of what came instead."""
     is_rounding: bool
+    is_random: bool = False
+    """Whether a second replay differed from the first, so that nothing need have changed."""
 
     def __str__(self) -> str:
         place = f"step {self.step:,}" if self.step else "the reset"
@@ -52,13 +58,33 @@ def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
         _summary([steps[leaf.name][row] for leaf in spaces.leaves], reward, ends[row])
         for row, reward in enumerate(rewards)
     ]
-    return RecordedEpisode(
-        seed=seed,
-        task=int(steps["task"]) if "task" in steps else None,
-        action=steps["action"],
-        checksums=np.array([row[0] for row in rows], np.uint32),
-        sums=np.array([row[1] for row in rows]),
+    return _episode(
+        seed, int(steps["task"]) if "task" in steps else None, steps["action"], rows, False
     )
+
+
+def record(
+    lane: Lane,
+    spaces: Spaces,
+    policy: Policy,
+    seed: int,
+    task: int | None,
+    goes_on: Callable[[], bool],
+) -> RecordedEpisode:
+    """An episode in a new environment, for as long as `goes_on` says after each step."""
+    ask(lane, "renew")
+    ask(lane, "set_task", task)
+    rng, memory = generator(seed, "act"), policy.initial_state(1)
+    observation = observe([lane], spaces, [ask(lane, "reset", seed)])
+    actions, rows = [], [_summary(_leaves(observation, spaces), 0.0, False)]
+    while True:
+        chosen, memory = policy.act(observation, memory, rng, False)
+        actions.append(spaces.actions.to_env(chosen)[0])
+        seen, reward, terminated, truncated, _ = ask(lane, "step", actions[-1])
+        observation = observe([lane], spaces, [seen], [0] if terminated or truncated else [])
+        rows.append(_summary(_leaves(observation, spaces), reward, terminated))
+        if not goes_on() or terminated or truncated:
+            return _episode(seed, task, np.array(actions), rows, terminated or truncated)
 
 
 def first_difference(
@@ -66,27 +92,67 @@ def first_difference(
     spaces: Spaces,
     episodes: Iterable[RecordedEpisode],
     on_step: Callable[[], None],
-    seconds: float = float("inf"),
+    seconds: float = math.inf,
 ) -> Difference | None:
     """Each episode is played in a new environment. What `seconds` do not reach is not compared."""
     deadline = time.monotonic() + seconds
     for episode in episodes:
         ask(lane, "renew")
-        ask(lane, "set_task", episode["task"])
-        seen, reward, terminated = ask(lane, "reset", episode["seed"]), 0.0, False
-        for row, expected in enumerate(episode["checksums"].tolist()):
-            if row:
-                seen, reward, terminated, *_ = ask(lane, "step", episode["action"][row - 1])
-            on_step()
-            leaves = observe([lane], spaces, [seen], over=[0])
-            found, sums = _summary([leaf[0] for leaf in leaves.values()], reward, terminated)
-            if found != expected:
-                old = episode["sums"][row]
-                is_close = np.allclose(sums, old, _ROUNDING, _ROUNDING) and np.any(sums != old)
-                return Difference(episode["seed"], row, found, bool(is_close))
-            if time.monotonic() > deadline:
-                return None
+        if first := _replay(lane, spaces, episode, on_step, deadline):
+            ask(lane, "renew")
+            second = _replay(lane, spaces, episode, on_step, time.monotonic() + 2 * seconds)
+            return first._replace(is_random=second != first)
+        if time.monotonic() > deadline:
+            break
     return None
+
+
+def depends_on_earlier_episodes(
+    lane: Lane, spaces: Spaces, episodes: Iterable[RecordedEpisode], on_step: Callable[[], None]
+) -> bool:
+    """Whether episodes that repeat in new environments differ when one environment plays all."""
+    return any(_replay(lane, spaces, episode, on_step, math.inf) for episode in episodes)
+
+
+def _replay(
+    lane: Lane,
+    spaces: Spaces,
+    episode: RecordedEpisode,
+    on_step: Callable[[], None],
+    deadline: float,
+) -> Difference | None:
+    ask(lane, "set_task", episode["task"])
+    seen, reward, terminated, truncated = ask(lane, "reset", episode["seed"]), 0.0, False, False
+    for row, expected in enumerate(episode["checksums"].tolist()):
+        if truncated:  # sooner than it was
+            return Difference(episode["seed"], row - 1, 0, False)
+        if row:
+            seen, reward, terminated, truncated, _ = ask(lane, "step", episode["action"][row - 1])
+        on_step()
+        observation = observe([lane], spaces, [seen], over=[0])
+        found, sums = _summary(_leaves(observation, spaces), reward, terminated)
+        if found != expected:
+            old = episode["sums"][row]
+            is_close = np.allclose(sums, old, _ROUNDING, _ROUNDING) and np.any(sums != old)
+            return Difference(episode["seed"], row, found, bool(is_close))
+        if time.monotonic() > deadline:
+            return None
+    is_longer = episode["has_ended"] and not (terminated or truncated)
+    return Difference(episode["seed"], row, 1, False) if is_longer else None
+
+
+def _episode(
+    seed: int, task: int | None, action: Array, rows: list[tuple[int, Array]], has_ended: bool
+) -> RecordedEpisode:
+    checksums = np.array([row[0] for row in rows], np.uint32)
+    sums = np.array([row[1] for row in rows])
+    return RecordedEpisode(
+        seed=seed, task=task, action=action, has_ended=has_ended, checksums=checksums, sums=sums
+    )
+
+
+def _leaves(batch: Arrays, spaces: Spaces) -> list[Array]:
+    return [batch[leaf.name][0] for leaf in spaces.leaves]
 
 
 def _summary(leaves: list[Array], reward: float, terminated: bool) -> tuple[int, Array]:

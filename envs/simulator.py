@@ -72,9 +72,6 @@ class Simulator:
     def outdated_files(self) -> list[str]:
         return self._instance.outdated_files()
 
-    def library_checksums(self, names: list[str]) -> dict[str, str]:
-        return self._instance.library_checksums(names)
-
     def changed_attributes(self) -> dict[str, int]:
         return {} if self._by_state else self._instance.changed_attributes()
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.errors import EnvError, InputError
 from . import wire
+from .checksums import library_checksum
 from .descriptions import describe
 from .instance import Instance
 from .measures import measured
@@ -30,6 +31,9 @@ class Guest:
 
     def source_paths(self) -> dict[str, str]:
         return {name: str(path) for name, path in find_sources(self._recipe).files.items()}
+
+    def library_checksums(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: library_checksum(name) for name in names}
 
     def build(
         self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool

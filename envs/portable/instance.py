@@ -12,7 +12,6 @@ import numpy as np
 
 from . import audit
 from .attributes import attribute_checksums
-from .checksums import library_checksum
 from .layers import Layers
 from .recipes import Env, Recipe
 from .sources import Sources, find_sources
@@ -23,6 +22,11 @@ _ALWAYS = ("gymnasium", "numpy")
 
 class Instance:
     """Under `env.python`, a `Proxy` stands for it."""
+
+    _resets: int
+    _first_reset: tuple[dict[str, Any], dict[str, int]] | None
+    """Its keywords and, if the environment is slow to build, the attributes after it."""
+    _generator: tuple[int, int] | None
 
     def __init__(
         self, recipe: Recipe, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool
@@ -40,7 +44,7 @@ class Instance:
             after = _global_generator()
             # Resets that seed it, or draw from it, are left to the comparison of two episodes.
             self._draws_globally |= self._generator not in (None, before) and before == after
-            self._generator: tuple[int, int] | None = after
+            self._generator = after
         if self._first_reset is None:
             self._first_reset = (keywords, self._attributes() if self._is_slow else {})
         return observation
@@ -85,9 +89,6 @@ class Instance:
     def outdated_files(self) -> list[str]:
         return self._log.outdated()
 
-    def library_checksums(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: library_checksum(name) for name in names}
-
     def close(self) -> None:
         self._log.call(lambda env: env.close(), self.env)
 
@@ -102,8 +103,7 @@ class Instance:
         self.layers = Layers(self.env)
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
-        self._first_reset: tuple[dict[str, Any], dict[str, int]] | None = None
-        self._generator, self._resets = None, 0
+        self._first_reset, self._generator, self._resets = None, None, 0
 
     def _attributes(self) -> dict[str, int]:
         return attribute_checksums(self.layers.all)

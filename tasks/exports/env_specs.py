@@ -16,7 +16,8 @@ from rollyard.core.credentials import holders
 from rollyard.core.errors import Interrupted
 from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.factory import Env, Factory
+from rollyard.envs.factory import Factory
+from rollyard.envs.portable.recipes import Env
 from rollyard.tasks.exports.recordings import Recording
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.core.seeds import Purpose
-from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.reloading import reload_edited
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.merging import merged
@@ -21,6 +21,7 @@ from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.playing.arena import seat_arena
 from rollyard.tasks.playing.borrowing import Borrowed, borrow
+from rollyard.tasks.playing.changes import naming_changes
 from rollyard.tasks.playing.judging import judge
 from rollyard.tasks.playing.rollouts import roll_out
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
@@ -132,11 +133,11 @@ def open_playback(
     if config.agent.subpolicies():
         config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
+    reload_edited(config.env)
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)
-        now = code_fingerprint(seat.warm(seat_arena).factory)
-        warn_of_edits(snapshot.manifest.code, now, "this snapshot was made")
-        yield Playback(snapshot, seat, config.seed if seed is None else seed)
+        with naming_changes(snapshot, seat.warm(seat_arena), "this snapshot was made"):
+            yield Playback(snapshot, seat, config.seed if seed is None else seed)
 
 
 def warn_of_edits(then: dict[str, str], now: dict[str, str], since: str) -> None:

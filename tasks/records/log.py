@@ -16,6 +16,7 @@ from rollyard.core.credentials import masked_text
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import Step
+from rollyard.tasks.records.dependencies import Dependencies
 from rollyard.tasks.records.record import FORMAT, File, Part, Record, now
 from rollyard.tasks.records.slots import slot_key, taken_slots
 
@@ -115,6 +116,10 @@ class Entry(Record):
     code: dict[str, str]
     inputs: dict[str, str]
     inexact: list[str]
+    dependencies: dict[str, Dependencies] = {}
+    """For each environment. A run from before format 5 gains them when it is resumed."""
+    changes: int = 0
+    """How often a dependency has changed, so that earlier scores no longer compare."""
     checkpoints: list[Link] = []
     """Those that are kept, oldest first."""
     extensions: list[Extension] = []
@@ -143,6 +148,19 @@ class Entry(Record):
     @property
     def is_live(self) -> bool:
         return self.status in ("queued", "running")
+
+    @property
+    def outputs(self) -> set[str]:
+        return {path for known in self.dependencies.values() for path in known.outputs}
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The checksums of all input files."""
+        found = dict(self.inputs)
+        for known in self.dependencies.values():
+            found |= known.checksums
+        outputs = self.outputs
+        return {path: checksum for path, checksum in found.items() if path not in outputs}
 
     @property
     def attempts(self) -> list[Attempt]:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rollyard.tasks.records.dependencies import Dependencies
 from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.record import File, Manifest, Part
@@ -13,6 +14,7 @@ PROBE = "probe.safetensors"
 METRICS = "metrics.jsonl"
 ROWS = "rows.safetensors"
 EPISODES = "episodes.safetensors"
+RECORDING = "recording.safetensors"
 
 
 class Origin(Part):
@@ -33,6 +35,7 @@ class Birth(Manifest):
     code: dict[str, str]
     inputs: dict[str, str]
     inexact: list[str]
+    dependencies: dict[str, Dependencies] = {}
     origin: Origin | None
     packages: dict[str, str]
     git: dict[str, str | bool] | None
@@ -76,6 +79,8 @@ class Checkpoint(Manifest):
     seconds: float
     ends_round: bool
     machine: dict[str, str]
+    versions: dict[str, str] = {}
+    """Checksums of the environment's libraries and variables, where it was trained."""
     replay: ReplayTail | None = None
     batches: Ledger | None = None
 
@@ -85,7 +90,7 @@ class Checkpoint(Manifest):
 
 
 class Evaluation(Manifest):
-    """A meta-learner's has the `WEIGHTS` with adapted masters, and their `PROBE`."""
+    """Perhaps with a `RECORDING`. A meta-learner's has `WEIGHTS` with masters, and a `PROBE`."""
 
     step: int
     weights_sha256: str
@@ -102,6 +107,8 @@ class Snapshot(Manifest):
     config: dict[str, Any]
     spaces: dict[str, Any]
     code: dict[str, str]
+    dependencies: Dependencies | None = None
+    """Of the environment that scored it, whose episodes are in `RECORDING` if they repeat."""
     score: Score
 
 

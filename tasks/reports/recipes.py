@@ -28,7 +28,7 @@ def flattened(values: Mapping[str, Any]) -> Keys:
 
 def environments_of(runs: Sequence[Run]) -> list[Keys]:
     """An edited source or input file makes another environment of the same config."""
-    files = [run.state.code | run.state.inputs for run in runs]
+    files = [run.state.code | run.state.files for run in runs]
     versions = defaultdict(set)
     for own in files:
         for name, checksum in own.items():

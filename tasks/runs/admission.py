@@ -1,9 +1,11 @@
 """From a command to a plan. Every cheap check happens here."""
 
 import contextlib
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field, replace
 
 from rollyard.envs.fingerprint import require_importable
+from rollyard.envs.reloading import reload_edited
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
@@ -12,14 +14,19 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.runs import resumption
+from rollyard.tasks.runs import dependencies, resumption
 from rollyard.tasks.runs.creation import warm_source, warn_of_a_moved_source
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
+from rollyard.tasks.runs.review import Review, has_results, listed, review
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
+from rollyard.tasks.runs.survey import UNREPEATABLE, Survey, survey
 from rollyard.tasks.runs.trial import Trial, fitting_spaces, try_out
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,9 @@ class Plan:
     source: Stored[Snapshot] | None = None
     finished: bool = False
     local: bool = False
+    review: Review = field(default_factory=Review)
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    """Of the environments that a resumed run has to record anew."""
 
     @property
     def action(self) -> str:
@@ -58,6 +68,20 @@ class Plan:
         require_launcher(keys)
         if keys:
             require_importable(self.code, keys[0], "ranks")
+
+    def resumed_state(self, run: Run) -> Entry:
+        """The state of `run`, which may have moved on since, as this plan changes it."""
+        state = resumption.resumed_state(
+            run, self.config, self.code, self.accept_changes, self.review
+        )
+        found = state.dependencies | {key: own.dependencies for key, own in self.surveys.items()}
+        keys = dependencies.environments(self.config).keys() & found.keys()
+        repeats = all(own.repeatable for own in self.surveys.values())
+        reasons = [*state.inexact, *self.review.doubts, *([] if repeats else [UNREPEATABLE])]
+        return state.but(
+            dependencies={key: found[key] for key in sorted(keys)},
+            inexact=list(dict.fromkeys(reasons)),
+        )
 
     def reopened(self) -> Run:
         """The run as it is now, in a store that waits out an outage."""
@@ -115,18 +139,43 @@ def _resuming(
     sibling: Plan | None,
 ) -> Plan:
     spaces = Spaces.from_description(run.birth.manifest.spaces)
-    resumed = resumption.resumed_state(run, config, code, accept_changes)
-    finished = resumption.has_nothing_to_do(run, resumed)
+    resumed_config = resumption.resumed_config(run, config)
+    changes = review(run, resumed_config, spaces, accept_changes)
+    resumed = resumption.resumed_state(run, config, code, accept_changes, changes)
+    plan = Plan(store, run, config, spaces, code, accept_changes, review=changes)
     warn_of_a_moved_source(run, store)
-    if not finished:
-        found = sibling.spaces if sibling else fitting_spaces(config)
-        found.require_same(spaces, f"the run {run.name}")
-        if not sibling:
-            store.probe()
-    return Plan(store, run, config, spaces, code, accept_changes, finished=finished)
+    if resumed.config["steps"] != config.steps and (checkpoint := run.newest_checkpoint()):
+        logger.warning("%s has already trained for %s steps.", run.name, f"{checkpoint.step:,}")
+    if resumption.has_nothing_to_do(run, resumed):
+        return replace(plan, finished=True)
+    found = sibling.spaces if sibling else fitting_spaces(config)
+    found.require_same(spaces, f"the run {run.name}")
+    if not sibling:
+        store.probe()
+    if changes.upgrades:
+        logger.warning("Changed: %s. Earlier scores no longer count.", listed(changes.upgrades))
+    return replace(plan, surveys=_new_surveys(run, resumed, resumed_config, spaces, changes))
+
+
+def _new_surveys(
+    run: Run, resumed: Entry, config: RunConfig, spaces: Spaces, changes: Review
+) -> dict[str, Survey]:
+    """For each environment that has changed, or of which the run has no record."""
+    state, surveys = run.state, {}
+    has_changed = changes.doubts or resumed.inexact != state.inexact
+    # A run that was handed over is recorded where it is played. One that is live is left alone.
+    is_new = not has_results(run) and not any(order.attempt for order in state.jobs)
+    for key, env in dependencies.environments(config).items():
+        known = state.dependencies.get(key)
+        if has_changed or is_new or not known or known.settings != dependencies.settings_of(env):
+            named = dependencies.renewed(known, env, changes.outputs)
+            surveys[key] = survey(config, key, spaces, named)
+    return surveys
 
 
 def _fingerprint(config: RunConfig) -> dict[str, str]:
+    for env in dependencies.environments(config).values():
+        reload_edited(env)
     watchdog = Watchdog(config.stall_seconds, "Starting env.python")
     with (
         watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()

@@ -1,15 +1,13 @@
 """Becoming a run's parent."""
 
-import logging
-
 from rollyard.core.errors import Revoked
+from rollyard.envs import files
 from rollyard.tasks.records.log import Attempt, Entry, Order, Round, new_id
-from rollyard.tasks.runs import bundles, inputs, provenance, resumption
+from rollyard.tasks.runs import bundles, dependencies, inputs, provenance, resumption
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.creation import create
+from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import Ticket
-
-logger = logging.getLogger(__name__)
 
 
 def claim(
@@ -23,10 +21,9 @@ def claim(
     if plan.trial:
         create(run, plan.config, plan.trial, plan.code, plan.source)
     attempt = Attempt.new().but(ending="It has handed the run over." if queued else None)
-    contents, kept = inputs.readable(resumption.current_inputs(run))
-    inputs.store(contents, run.folder)
-    for path, reason in kept.items():
-        logger.info("%s is not stored with the run's inputs: %s.", path, reason)
+    for survey in plan.surveys.values():
+        survey.save(run.folder)
+    contents = _keep_inputs(run, plan)
     if plan.placements or queued:
         bundle = inputs.sent_with(bundle, plan.config, contents)
     sent = bundles.save(bundle, run.folder, "code") if bundle else None
@@ -37,7 +34,7 @@ def claim(
     def take_over(before: Entry) -> Entry:
         if owner in before.revoked:
             raise Revoked
-        state = resumption.resumed_state(run, plan.config, plan.code, plan.accept_changes)
+        state = plan.resumed_state(run)
         state = state.but(release=provenance.release())
         if not (before.is_live and orders and before.jobs and state == before):
             state = _restarted(state).but(jobs=orders, bundle=sent)
@@ -55,6 +52,15 @@ def claim(
     if run.state.extensions != extensions:
         resumption.warn_of_jumps(run.config, run.state.extensions[-1])
     return Ticket(run=run.name, uri=run.folder.uri, attempt=attempt.id)
+
+
+def _keep_inputs(run: Run, plan: Plan) -> dict[str, bytes]:
+    """Returns those that travel with the run: the named files, and folders' config files."""
+    state, envs = plan.resumed_state(run), dependencies.environments(plan.config).values()
+    named = [path for env in envs for path in files.named_paths(env)]
+    secret = inputs.current(filter(inputs.is_credential, named))  # so that the message names them
+    contents = inputs.keep(inputs.storable(state.files | secret, envs), run.folder)
+    return {path: data for path, data in contents.items() if path in state.inputs | secret}
 
 
 def _restarted(state: Entry) -> Entry:

@@ -13,6 +13,7 @@ from rollyard.tasks.records.record import Stored, commit, write_files
 from rollyard.tasks.runs import provenance
 from rollyard.tasks.runs.refs import find_snapshot
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.survey import UNREPEATABLE, warn_of_randomness
 from rollyard.tasks.runs.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -59,12 +60,10 @@ def create(
             run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
         )
     if not trial.repeatable:
-        inexact = ["the environment ignores its seed, or shares a random generator"]
-        logger.warning(
-            "%s played differently twice from one seed, so this run cannot be repeated exactly. "
-            "Call super().reset(seed=seed), and draw from self.np_random.",
-            config.env.id,
-        )
+        inexact = [UNREPEATABLE]
+        warn_of_randomness(config.env)
+    for survey in trial.surveys.values():
+        survey.save(run.folder)
     birth = Birth(
         files=files,
         config=config.plain(),
@@ -73,6 +72,7 @@ def create(
         code=code,
         inputs=trial.inputs,
         inexact=inexact,
+        dependencies={key: survey.dependencies for key, survey in trial.surveys.items()},
         origin=origin,
         packages=provenance.packages(),
         git=provenance.git_commit(),

@@ -61,16 +61,20 @@ def git_commit() -> dict[str, str | bool] | None:
         return None
 
 
+def cpu() -> str:
+    with contextlib.suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return model[1]
+    return platform.machine()
+
+
 def machine(ranks: int = 1, actors: int = 0) -> dict[str, str]:
     """All that may change how floating-point results round."""
-    facts = {"CPU": platform.machine(), "cores": str(usable_cores())}
+    facts = {"CPU": cpu(), "cores": str(usable_cores())}
     if ranks > 1:
         facts["ranks"] = str(ranks)
     if actors:
         facts["actors"] = str(actors)
-    with contextlib.suppress(OSError):
-        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            facts["CPU"] = model[1]
     for name in (*_NUMERIC_PACKAGES, os.environ.get("KERAS_BACKEND", "tensorflow")):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)

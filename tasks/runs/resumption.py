@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection
 from typing import Any
 
 from rollyard.core.credentials import masked
@@ -11,40 +12,46 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_passwords
 from rollyard.tasks.records.log import Entry, Extension
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
-from rollyard.tasks.runs.inputs import current
+from rollyard.tasks.runs.inputs import current, is_credential
+from rollyard.tasks.runs.review import Review, listed
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
 
-def resumed_state(run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool) -> Entry:
+def resumed_state(
+    run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool, review: Review
+) -> Entry:
     """The run's state with what the command changes; InputError if it may not change that."""
     state, stored = run.state, run.config
     step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
-    refuse_passwords(asked.plain(), state.config)
-    config = _with_stored_learning(run, asked)
+    config = resumed_config(run, asked)
     if state.status == "completed" and config.steps < stored.steps and config.steps <= step:
-        logger.warning("%s has already trained for %s steps.", run.name, f"{step:,}")
         config = config.model_copy(update={"steps": stored.steps})
-    inputs = current_inputs(run)
+    inputs = current_inputs(run, review.outputs)
     changes: dict[str, Any] = {"config": config.plain(), "code": code, "inputs": inputs}
 
-    if edited := ", ".join(differing(state.code | state.inputs, code | inputs)):
-        if not accept_changes:
-            raise InputError(
-                f"The environment of {run.name} has changed since it last ran: {edited}. "
-                "Add --fresh to start anew (the old run is kept), "
-                "or --accept-changes to go on with the changed environment."
-            )
-        changes["inexact"] = [*state.inexact, f"{edited} changed at step {step:,}"]
+    sources = differing(state.code | state.inputs, code | inputs)
+    edited = review.named(sources)
+    if edited and not accept_changes:
+        raise InputError(
+            f"The environment of {run.name} has changed since it last ran: {listed(edited)}. "
+            "Add --fresh to start anew (the old run is kept), "
+            "or --accept-changes to go on with the changed environment."
+        )
+    if names := edited or review.upgrades:
+        changes["inexact"] = [*state.inexact, f"{listed(names)} changed at step {step:,}"]
+        changes["changes"] = state.changes + (names != sources)
     if config.steps != stored.steps:
         extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
         changes["extensions"] = [*state.extensions, extension]
     return state.but(**changes)
 
 
-def current_inputs(run: Run) -> dict[str, str]:
-    return current(run.state.inputs)
+def current_inputs(run: Run, outputs: Collection[str] = ()) -> dict[str, str]:
+    """One that has turned out to be an output or a credential keeps its recorded checksum."""
+    recorded, outputs = run.state.inputs, {*outputs, *run.state.outputs}
+    return recorded | current(p for p in recorded if p not in outputs and not is_credential(p))
 
 
 def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
@@ -71,7 +78,9 @@ def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
         )
 
 
-def _with_stored_learning(run: Run, asked: RunConfig) -> RunConfig:
+def resumed_config(run: Run, asked: RunConfig) -> RunConfig:
+    """InputError if the command changes what affects learning."""
+    refuse_passwords(asked.plain(), run.state.config)
     old, new = run.config.learning_keys(), asked.learning_keys()
     if old == new or differs_only_in_passwords(old, new):
         return asked

@@ -39,7 +39,8 @@ class Run:
         if self.log.head:
             return self.log.head
         birth = self.birth.manifest
-        shared = birth.model_dump(include={"time", "config", "code", "inputs", "inexact"})
+        keys = {"time", "config", "code", "inputs", "inexact", "dependencies"}
+        shared = birth.model_dump(include=keys)
         return Entry(status="interrupted", attempt=Attempt(id="", host="", pid=0), **shared)
 
     @property
@@ -85,7 +86,7 @@ class Run:
         if config.agent.subpolicies():
             rules.append(config.evaluate.adaptation.model_dump())
         env = config.evaluation_env.learning_keys(defaults=False)
-        return digest([env, rules, state.code, state.inputs])
+        return digest([env, rules, state.code, state.inputs, *filter(None, [state.changes])])
 
     def evaluations(self, names: list[str] | None = None) -> dict[str, Evaluation]:
         """All, or those with these names, which are their snapshots'; in the order of steps."""

@@ -19,6 +19,8 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.imports import episode_files, read_episodes
 from rollyard.tasks.runs import inputs
+from rollyard.tasks.runs.dependencies import environments, named_by
+from rollyard.tasks.runs.survey import Survey, survey
 
 logger = logging.getLogger(__name__)
 _FRAMES = 4
@@ -30,6 +32,7 @@ class Trial:
     repeatable: bool
     inputs: dict[str, str]
     """Checksums of the files that the arguments name, less those that the environment writes."""
+    surveys: dict[str, Survey]
 
 
 def fitting_spaces(config: RunConfig) -> Spaces:
@@ -48,11 +51,12 @@ def fitting_spaces(config: RunConfig) -> Spaces:
 
 
 def try_out(config: RunConfig) -> Trial:
-    """Play the same few steps in two new environments, and compare them.
+    """Play the same few steps in two new environments and compare them, and then whole episodes.
 
-    They take turns, as in training, so that a generator which they share shows too.
+    The two take turns, as in training, so that a generator which they share shows too.
     """
     before = inputs.named(config)
+    named = {key: named_by(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
@@ -67,7 +71,11 @@ def try_out(config: RunConfig) -> Trial:
         repeatable = trees.pack(first["steps"]) == trees.pack(second["steps"])
         _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
-    return Trial(spaces, repeatable, dict(sorted(before.items() & inputs.named(config).items())))
+    surveys = {key: survey(config, key, spaces, known) for key, known in named.items()}
+    repeatable &= all(found.repeatable for found in surveys.values())
+    outputs = {path for found in surveys.values() for path in found.dependencies.outputs}
+    unchanged = sorted(before.items() & inputs.named(config).items())
+    return Trial(spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, surveys)
 
 
 def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:

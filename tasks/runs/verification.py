@@ -62,9 +62,10 @@ def verify(run: Run) -> Findings:
             with findings.checking():
                 check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:
-        if head.bundle:
+        recordings = [known.recording for known in head.dependencies.values()]
+        for kept in filter(None, [head.bundle, *recordings]):
             with findings.checking():
-                check_file(run.folder, head.bundle)
+                check_file(run.folder, kept)
         for link in dict.fromkeys([*(r.checkpoint for r in head.rounds), *head.checkpoints]):
             with findings.checking():
                 findings.check_files(run.follow(link, manifests.Checkpoint))

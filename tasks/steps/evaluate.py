@@ -6,11 +6,13 @@ from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.monitor import Monitor
 from rollyard.tasks.playing import probes
+from rollyard.tasks.playing.arena import seat_arena
 from rollyard.tasks.playing.judging import judge
 from rollyard.tasks.playing.policies import policy_from
-from rollyard.tasks.records import metrics
-from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation
+from rollyard.tasks.records import metrics, trees
+from rollyard.tasks.records.manifests import PROBE, RECORDING, WEIGHTS, Checkpoint, Evaluation
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(job: Job, checkpoint: Ref) -> Ref:
     trained = job.open(checkpoint, Checkpoint)
+    job.warm(Monitor).check(job.warm(seat_arena).lanes)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
     evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
@@ -32,17 +35,20 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
 
 def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
     config, weights = job.config, trained.arrays(WEIGHTS)
-    score, masters = judge(job, weights, config.seed, Purpose.EVALUATE, config.evaluate.episodes)
+    conditions, count = job.run.conditions(), config.evaluate.episodes
+    score, masters, first = judge(job, weights, config.seed, Purpose.EVALUATE, count, record=True)
     contents: dict[str, bytes | Arrays] = {}
     if masters:  # the snapshot will act as these do, so the trained part is checked here
         bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
         probes.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
         probe = probes.record(adapted, probes.observations(trained.read(PROBE)))
         contents = {WEIGHTS: weights | masters, PROBE: probe}
+    if episodes := job.warm(Monitor).after_scoring(job.warm(seat_arena).lanes, first):
+        contents[RECORDING] = trees.pack(episodes)
     return Evaluation(
         files=write_files(folder, contents, job.attempt),
         step=trained.manifest.step,
         weights_sha256=trained.manifest.weights_sha256,
-        conditions=job.run.conditions(),
+        conditions=conditions,
         score=score,
     )

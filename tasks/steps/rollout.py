@@ -4,6 +4,8 @@ import logging
 
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.monitor import Monitor
+from rollyard.tasks.playing.arena import seat_arena
 from rollyard.tasks.playing.rollouts import roll_out
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, digest, load
@@ -19,6 +21,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     keys = config.unplaced()["rollout"].items()
     rules = {key: value for key, value in keys if value is not None and value is not False}
     settings = [best.folder.name, rules, config.evaluation_env.model_dump()["metrics"]]
+    settings += filter(None, [job.run.state.changes])
     folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
     stored = job.done(folder, Rollout) or roll_out(
         job,
@@ -30,6 +33,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
         below=job.attempt,
         rules=config.evaluate,
     )
+    job.warm(Monitor).check(job.warm(seat_arena).lanes)
     link = job.run.link(stored)
     # If it was cancelled meanwhile, it stays so.
     job.record(lambda s: s.but(status="completed", rollout=link) if s.is_live else s)

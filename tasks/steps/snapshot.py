@@ -6,8 +6,16 @@ from rollyard.core.protocols import Arrays
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.playing import probes
 from rollyard.tasks.playing.policies import policy_of
-from rollyard.tasks.records.manifests import PROBE, WEIGHTS, Checkpoint, Evaluation, Snapshot
+from rollyard.tasks.records.manifests import (
+    PROBE,
+    RECORDING,
+    WEIGHTS,
+    Checkpoint,
+    Evaluation,
+    Snapshot,
+)
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
+from rollyard.tasks.runs.dependencies import scoring_key
 
 
 def snapshot(job: Job, evaluation: Ref) -> Ref:
@@ -21,17 +29,23 @@ def snapshot(job: Job, evaluation: Ref) -> Ref:
 def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     run = job.run
     pending = (run.follow(round_.checkpoint, Checkpoint) for round_ in run.state.rounds)
-    trained = next(c for c in pending if job.round_name(c.manifest) == evaluated.folder.name)
+    scored = (evaluated.manifest.step, evaluated.manifest.weights_sha256)
+    trained = next(c for c in pending if (c.manifest.step, c.manifest.weights_sha256) == scored)
     folder = run.folder / "snapshots" / evaluated.folder.name
-    source = evaluated if evaluated.manifest.files else trained  # with adapted masters, or as it is
+    has_masters = WEIGHTS in evaluated.manifest.files
+    contents = _contents(evaluated if has_masters else trained)
+    if RECORDING in evaluated.manifest.files:
+        contents[RECORDING] = evaluated.read(RECORDING)
+    known = run.state.dependencies.get(scoring_key(job.config))
     # The folder is named for its weights, so whoever writes these files writes the same policy.
     manifest = Snapshot(
-        files=write_files(folder, _contents(source)),
+        files=write_files(folder, contents),
         run=run.name,
         step=trained.manifest.step,
         config=run.state.config,
         spaces=run.birth.manifest.spaces,
         code=run.state.code,
+        dependencies=known and known.but(files=known.checksums, recording=None, deviation=None),
         score=evaluated.manifest.score,
     )
     written = Stored(folder, manifest, sha256="")

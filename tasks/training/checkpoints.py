@@ -4,36 +4,38 @@ import contextlib
 import logging
 
 from rollyard.core.errors import DamagedError
+from rollyard.envs.portable.audit import Accesses
 from rollyard.infra.stores import Store
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.monitor import Monitor
 from rollyard.tasks.records import metrics, replays
 from rollyard.tasks.records.log import Entry, Link, Round
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
 from rollyard.tasks.records.record import Stored, commit
-from rollyard.tasks.runs.resumption import current_inputs
 from rollyard.tasks.training.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
 
 
 def commit_checkpoint(
-    job: Job, folder: Store, checkpoint: Checkpoint, inexact: list[str]
+    job: Job, folder: Store, checkpoint: Checkpoint, inexact: list[str], accesses: Accesses
 ) -> Stored[Checkpoint]:
     """A checkpoint counts once the log names it; that fails if the run has been taken over."""
     run = job.run
     stored = commit(folder, checkpoint)
     link = run.link(stored)
-    inputs = run.state.inputs if run.state.checkpoints else _unwritten_inputs(job)
-    job.record(
-        lambda state: state.but(
+    monitored = job.warm(Monitor).at_checkpoint(accesses)
+    ended = [Round(checkpoint=link)] if checkpoint.ends_round else []
+
+    def with_checkpoint(state: Entry) -> Entry:
+        state = monitored(state)
+        return state.but(
             checkpoints=[*state.checkpoints, link][-job.config.train.keep :],
-            rounds=[*state.rounds, Round(checkpoint=link)]
-            if checkpoint.ends_round
-            else state.rounds,
-            inexact=inexact,
-            inputs=inputs,
+            rounds=[*state.rounds, *ended],
+            inexact=list(dict.fromkeys([*state.inexact, *inexact])),
         )
-    )
+
+    job.record(with_checkpoint)
     job.checkpoint = stored
 
     # Names start with the step. No attempt can still commit one from before the oldest that is
@@ -110,12 +112,3 @@ def _is_whole(job: Job, link: Link) -> bool:
         logger.warning("%s Its round gets no snapshot.", error)
         return False
     return True
-
-
-def _unwritten_inputs(job: Job) -> dict[str, str]:
-    """A file that has changed by the first checkpoint is one that the environment writes."""
-    inputs = job.run.state.inputs
-    unchanged = dict(inputs.items() & current_inputs(job.run).items())
-    for path in sorted(inputs.keys() - unchanged):
-        logger.info("%s changes while the run goes on, so it is not tracked as an input.", path)
-    return dict(sorted(unchanged.items()))

@@ -7,8 +7,10 @@ from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Pause
+from rollyard.envs.collector import take_accesses
 from rollyard.tasks.actors.hosting import open_actors
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.monitor import Monitor
 from rollyard.tasks.jobs.progress import Progress
 from rollyard.tasks.jobs.seat import Everywhere
 from rollyard.tasks.playing import probes
@@ -25,6 +27,8 @@ from rollyard.tasks.records.manifests import (
 )
 from rollyard.tasks.records.record import Stored, load, write_files
 from rollyard.tasks.runs import provenance
+from rollyard.tasks.runs.dependencies import differing_in_common
+from rollyard.tasks.runs.survey import UNREPEATABLE
 from rollyard.tasks.training.checkpoints import commit_checkpoint
 from rollyard.tasks.training.share import Share
 
@@ -36,6 +40,7 @@ class Training:
         self._job = job
         actors = job.config.train.actors.count
         self._machine = provenance.machine(job.team.size, actors)
+        self._versions = job.warm(Monitor).versions()
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
@@ -94,9 +99,13 @@ class Training:
                 f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
                 "libraries, and the same kind of CPU."
             )
+        state = self._shares.call(Share.state)[0]
+        accesses = take_accesses(state["experience"])
+        if any(lane.get("draws_globally") for lane in state["experience"].get("lanes", ())):
+            self._inexact.append(UNREPEATABLE)
         contents: dict[str, bytes | Arrays] = {
             WEIGHTS: trainer.weights(),
-            STATE: trees.flattened(self._shares.call(Share.state)[0]),
+            STATE: trees.flattened(state),
             PROBE: probes.record(trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
@@ -113,13 +122,14 @@ class Training:
             seconds=self.seconds,
             ends_round=ends_round,
             machine=self._machine,
+            versions=job.warm(Monitor).versions(accesses),
             replay=tail,
             batches=self._actors.ledger if self._actors else self._ledger,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
             pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
         inexact = job.inexact_with(*self._inexact, *(self._actors.inexact if self._actors else []))
-        stored = commit_checkpoint(job, folder, checkpoint, inexact)
+        stored = commit_checkpoint(job, folder, checkpoint, inexact, accesses)
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
         self._rows = []
         return stored
@@ -152,7 +162,9 @@ class Training:
         )
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
-        if changed := sorted(dict(machine.items() ^ self._machine.items())):
+        changed = sorted(dict(machine.items() ^ self._machine.items()))
+        versions = differing_in_common(checkpoint.manifest.versions, self._versions)
+        if changed := list(dict.fromkeys(changed + versions)):
             reasons.append(f"it resumed with a change in: {', '.join(changed)}")
         self._inexact += reasons
 

@@ -55,7 +55,7 @@ def play(name, task=None, **keys):
     with lane_of(name, **keys) as lane:
         spaces = ask(lane, "spaces")
         player = Player(RandomPolicy(spaces), spaces, False, 50, True)
-        episodes = list(player.play([lane], [Game(1, task), Game(2, task)]))
+        episodes = list(player.play([lane], [Game(4, task), Game(2, task)]))
         return spaces.describe(), ask(lane, "time_limit"), episodes
 
 
@@ -124,8 +124,8 @@ def test_it_is_filmed(python, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raise", r"(?s)raised in .* with seed 1:.*environments.py.*cannot reach \$\{env:TOKEN\}"),
-        ("die", r"with seed 1: The subprocess of .*Faulty ended: exit code 7\.$"),
+        ("raise", r"(?s)raised in .* with seed 4:.*environments.py.*cannot reach \$\{env:TOKEN\}"),
+        ("die", r"with seed 4: The subprocess of .*Faulty ended: exit code 7\.$"),
     ],
 )
 def test_an_error_or_a_crash_is_reported_with_its_seed(python, monkeypatch, fault, message):
@@ -141,7 +141,7 @@ def test_a_hang_shows_its_stack_and_is_ended(python, capfd, parallel):
         pytest.raises(StallError),
         lane_of("Faulty", kwargs={"fault": "hang"}, python=python, parallel=parallel) as lane,
     ):
-        ask(lane, "reset", 1)
+        ask(lane, "reset", 4)
         for _ in range(19):
             ask(lane, "step", np.int64(1))
         [child] = set(psutil.Process().children()) - before

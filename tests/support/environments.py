@@ -160,14 +160,14 @@ class HeldWalk(Walk):
 
 
 class Faulty(Walk):
-    """Misbehaves at the 20th step of an instance, in a thread or a subprocess too."""
+    """Misbehaves at an instance's 20th training step, in a thread or a subprocess too."""
 
     def __init__(self, fault, secret=""):
         super().__init__()
         self.fault, self.secret, self.steps = fault, secret, 0
 
     def step(self, action):
-        self.steps += 1
+        self.steps += self.training
         if self.steps == 20:
             if self.fault == "hang":
                 time.sleep(3600)

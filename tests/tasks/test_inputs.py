@@ -56,7 +56,7 @@ def test_a_run_without_pools_keeps_each_version_of_its_files(store, tmp_path):
     with pytest.raises(InputError, match=r"since it last ran: plan/c.yaml\. Add --fresh"):
         claimed(store, paths)
     run = claimed(store, paths, accept_changes=True)
-    assert stored(store)[2:] == [("c.yaml", "four"), ("c.yaml", "three")]
+    assert stored(store)[2:] == [("c.yaml", "four"), ("c.yaml", "three"), ("result.json", "new")]
     assert verify(run).problems == []
     flip_a_bit(next(store.glob("mine/inputs/*/a.yaml")))
     assert "a.yaml is damaged" in verify(run).problems[0]

@@ -1,0 +1,191 @@
+"""Comparing a run's environments, as they are today, with what the run has recorded of them."""
+
+import io
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rollyard.core.errors import DamagedError, EnvError, InputError, NonFiniteError
+from rollyard.envs import replaying
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import library_checksums
+from rollyard.envs.replaying import Difference, RecordedEpisode
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.records import trees
+from rollyard.tasks.records.dependencies import CHANGED, Dependencies
+from rollyard.tasks.records.manifests import RECORDING, Rollout, Snapshot
+from rollyard.tasks.records.record import load
+from rollyard.tasks.runs import dependencies, provenance, survey
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+_SECONDS = 3.0
+_MOST_NAMES = 10
+
+
+@dataclass
+class Review:
+    edits: list[str] = field(default_factory=list)
+    """The files and variables whose change the user has to accept."""
+    deviations: list[str] = field(default_factory=list)
+    """The changes that only a replay has shown, which the user has to accept too."""
+    upgrades: list[str] = field(default_factory=list)
+    """The changes that need no consent, but after which earlier scores no longer hold."""
+    doubts: list[str] = field(default_factory=list)
+    """Further reasons why the run is not exact, if it goes on."""
+    outputs: set[str] = field(default_factory=set)
+    """The files that the environments are known to write."""
+
+    def named(self, sources: list[str]) -> list[str]:
+        """All that has to be accepted, given the changed code and named inputs."""
+        return sorted({*sources, *self.edits}) or self.deviations
+
+
+def review(run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool) -> Review:
+    """Replays recorded episodes, and writes nothing."""
+    found = Review(outputs=run.state.outputs)
+    if not has_results(run):
+        return found
+    for key, env in dependencies.environments(config).items():
+        known = run.state.dependencies.get(key)
+        is_scoring = key == dependencies.scoring_key(config)
+        settings = dependencies.settings_of(env)
+        if is_scoring and settings != dependencies.settings_of(run.config.evaluation_env):
+            is_scoring = False  # the scored episodes were played in another environment
+        if known.settings == settings if known else is_scoring:
+            comparison = _Comparison(run, config, env, spaces, known, is_scoring, found)
+            comparison.make(accept_changes)
+    return found
+
+
+def has_results(run: Run) -> bool:
+    return bool(run.state.checkpoints or (run.folder / "prefill").names())
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def behaviour(env: EnvConfig, difference: Difference | None, suspects: list[str]) -> str:
+    """Names a change that only a replay has shown."""
+    place = f" (first at {difference})" if difference else ""
+    used = dependencies.variables_of(env)
+    if suspects:
+        return f"{', '.join(suspects)}, and so what {env.id} does{place}"
+    return f"what {env.id} does{place}" + (f", perhaps through {', '.join(used)}" if used else "")
+
+
+class _Comparison:
+    """Of one environment. A run from before format 5 has no `known`, and only its rollout tells."""
+
+    def __init__(
+        self,
+        run: Run,
+        config: RunConfig,
+        env: EnvConfig,
+        spaces: Spaces,
+        known: Dependencies | None,
+        is_scoring: bool,
+        review: Review,
+    ) -> None:
+        self._run, self._config, self._env, self._spaces = run, config, env, spaces
+        self._is_recorded, self._is_scoring, self._review = known is not None, is_scoring, review
+        self._known = self._now = known or Dependencies(settings="")
+        self._libraries = dependencies.differing_in_common(
+            self._known.libraries, library_checksums(Factory.of(env), self._known.libraries)
+        )
+        self._variables = dependencies.differing_in_common(
+            self._known.variables, dependencies.variable_checksums(env)
+        )
+        has_episodes = self._known.recording if known else run.state.rollout
+        self._replays = bool(has_episodes) and env.restore != "reset"
+
+    def make(self, accept_changes: bool) -> None:
+        review, env, difference, has_failed = self._review, self._env, None, False
+        try:
+            difference = self._replay()
+        except (EnvError, InputError, NonFiniteError) as error:
+            if not (accept_changes or self._run.state.rollout or self._changed_files()):
+                raise
+            self._replays, has_failed = False, accept_changes
+            logger.warning("%s could not be compared with how it played. %s", env.id, error)
+        review.outputs.update(self._now.outputs)
+        review.edits += (files := self._changed_files())
+        if difference and difference.is_random:
+            review.doubts.append(survey.UNREPEATABLE)
+            difference, self._replays = None, False
+        is_alike = self._known.cpu == provenance.cpu() and not self._libraries
+        if difference and difference.is_rounding and not is_alike:
+            difference = None
+
+        if files:
+            review.edits += self._variables
+        elif difference or has_failed or self._known.deviation is not None:
+            is_upgrade = not self._variables and (self._libraries or not self._is_recorded)
+            named = behaviour(env, difference, self._variables + self._libraries)
+            (review.upgrades if is_upgrade else review.deviations).append(named)
+        elif self._variables and not self._replays:
+            review.edits += self._variables
+        elif names := self._variables + self._libraries:
+            logger.warning(
+                "Changed since %s began: %s. %s",
+                *(self._run.name, ", ".join(names)),
+                "Its recorded episodes play as they did."
+                if self._replays
+                else "No episode can be replayed to tell whether that matters.",
+            )
+
+    def _replay(self) -> Difference | None:
+        """Playing also shows which files the environment writes by now, or has found elsewhere."""
+        if not self._replays:
+            return None
+        env, spaces = self._env, self._spaces
+        seconds = math.inf if self._libraries or self._variables else _SECONDS
+        with survey.open_lane(self._config, env, spaces, "Replaying episodes") as (lane, beat):
+            difference = replaying.first_difference(lane, spaces, self._episodes(), beat, seconds)
+            self._now = dependencies.including(self._known, env, survey.current_accesses(lane))
+        return difference
+
+    def _changed_files(self) -> list[str]:
+        known, now = self._known, self._now
+        moved = {checksum for path, checksum in now.files.items() if path not in known.files}
+        changed = {
+            path
+            for path, checksum in dependencies.changed_files(now).items()
+            if path in known.files and (checksum or known.files[path] not in moved)
+        }
+        changed |= {path for path, checksum in now.files.items() if checksum.startswith(CHANGED)}
+        return sorted(changed - self._review.outputs)
+
+    def _episodes(self) -> Iterator[RecordedEpisode]:
+        """A trained policy reaches states that the random episodes do not."""
+        run = self._run
+        try:
+            yield from survey.recording_of(self._known, run.folder)
+            if self._is_scoring and run.state.rollout:
+                yield from _rolled_out(run, self._spaces)
+            elif self._is_scoring:
+                yield from _last_evaluated(run)
+        except DamagedError as error:
+            logger.warning("%s Its episodes are not replayed.", error)
+
+
+def _rolled_out(run: Run, spaces: Spaces) -> Iterator[RecordedEpisode]:
+    assert run.state.rollout
+    stored = run.follow(run.state.rollout, Rollout)
+    names = sorted(name for name in stored.manifest.files if name.endswith(".npz"))
+    for seed, name in zip(stored.manifest.score.seeds, names, strict=False):
+        yield replaying.recorded(seed, dict(np.load(io.BytesIO(stored.read(name)))), spaces)
+
+
+def _last_evaluated(run: Run) -> Iterator[RecordedEpisode]:
+    evaluations = run.evaluations((run.folder / "snapshots").names()[-1:])
+    for name, evaluation in evaluations.items():
+        if evaluation.conditions == run.conditions() and RECORDING in evaluation.files:
+            yield from trees.unpack(load(run.folder / "snapshots" / name, Snapshot).read(RECORDING))
