@@ -102,7 +102,7 @@ def plan_group(
                 raise type(error)(
                     f"In the sweep, with {label(recipe.overrides)}: {error}"
                 ) from None
-            sibling = plan if plan.trial or not (sibling or plan.finished) else sibling
+            sibling = plan if plan.trial or not sibling or sibling.finished else sibling
             member = Member(folder=plan.run.folder.name, seed=seed, overrides=recipe.overrides)
             members.append((member, replace(plan, local=local)))
 

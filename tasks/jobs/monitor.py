@@ -18,7 +18,7 @@ from rollyard.envs.requests import ask_each
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.dependencies import CHANGED, TRAINING, Dependencies
 from rollyard.tasks.records.log import Entry
-from rollyard.tasks.runs import dependencies, inputs, survey
+from rollyard.tasks.runs import dependencies, inputs, provenance, survey
 
 logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 1.0
@@ -56,7 +56,7 @@ class Monitor:
         self._check_files(lanes)
         if difference and difference.is_random:
             self._note_randomness()
-        elif difference and not difference.is_rounding:
+        elif difference and not (difference.is_rounding and self._may_round_differently()):
             self._note_deviation(difference)
 
     def after_scoring(self, lanes: list[Lane], played: Episode | None) -> list[RecordedEpisode]:
@@ -78,6 +78,11 @@ class Monitor:
             return []
         is_unchanged = known.deviation is None and known.files == known.checksums
         return [*(self._random_episodes() if is_unchanged else []), *own]
+
+    def _may_round_differently(self) -> bool:
+        known = self._job.run.state.dependencies[self._scoring]
+        libraries = self._library_checksums(self._scoring, list(known.libraries))
+        return known.cpu != provenance.cpu() or bool(known.libraries.items() - libraries.items())
 
     def _check_files(self, lanes: list[Lane]) -> None:
         accesses = audit.merged(ask_each(lanes, "accesses"))

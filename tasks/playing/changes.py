@@ -18,7 +18,7 @@ from rollyard.tasks.runs.dependencies import differing_in_common
 from rollyard.tasks.runs.review import behaviour, listed
 
 logger = logging.getLogger(__name__)
-_REPLAY_SECONDS = 3.0
+_REPLAY_SECONDS = 2.0
 
 
 @contextlib.contextmanager

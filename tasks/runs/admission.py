@@ -20,7 +20,7 @@ from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import dependencies, resumption
 from rollyard.tasks.runs.creation import warm_source, warn_of_a_moved_source
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
-from rollyard.tasks.runs.review import Review, has_results, listed, review
+from rollyard.tasks.runs.review import Review, is_handed_over, listed, review
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import fingerprint
 from rollyard.tasks.runs.survey import UNREPEATABLE, Survey, survey
@@ -103,7 +103,7 @@ def plan(
 ) -> Plan:
     """Raises InputError for whatever would stop the run and can be known now.
 
-    A `sibling` is an unfinished plan for another seed of this config. Its checks are not repeated.
+    A `sibling` is a plan for another seed of this config. Its checks are not repeated.
     """
     if name is not None:
         check_run_name(name, store)
@@ -140,7 +140,9 @@ def _resuming(
 ) -> Plan:
     spaces = Spaces.from_description(run.birth.manifest.spaces)
     resumed_config = resumption.resumed_config(run, config)
-    changes = review(run, resumed_config, spaces, accept_changes)
+    changes = review(
+        run, resumed_config, spaces, accept_changes, sibling.review if sibling else Review()
+    )
     resumed = resumption.resumed_state(run, config, code, accept_changes, changes)
     plan = Plan(store, run, config, spaces, code, accept_changes, review=changes)
     warn_of_a_moved_source(run, store)
@@ -148,6 +150,7 @@ def _resuming(
         logger.warning("%s has already trained for %s steps.", run.name, f"{checkpoint.step:,}")
     if resumption.has_nothing_to_do(run, resumed):
         return replace(plan, finished=True)
+    sibling = None if sibling and sibling.finished else sibling
     found = sibling.spaces if sibling else fitting_spaces(config)
     found.require_same(spaces, f"the run {run.name}")
     if not sibling:
@@ -163,8 +166,7 @@ def _new_surveys(
     """For each environment that has changed, or of which the run has no record."""
     state, surveys = run.state, {}
     has_changed = changes.doubts or resumed.inexact != state.inexact
-    # A run that was handed over is recorded where it is played. One that is live is left alone.
-    is_new = not has_results(run) and not any(order.attempt for order in state.jobs)
+    is_new = is_handed_over(run)
     for key, env in dependencies.environments(config).items():
         known = state.dependencies.get(key)
         if has_changed or is_new or not known or known.settings != dependencies.settings_of(env):

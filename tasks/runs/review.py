@@ -19,12 +19,13 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records import trees
 from rollyard.tasks.records.dependencies import CHANGED, Dependencies
 from rollyard.tasks.records.manifests import RECORDING, Rollout, Snapshot
-from rollyard.tasks.records.record import load
-from rollyard.tasks.runs import dependencies, provenance, survey
+from rollyard.tasks.records.record import digest, load
+from rollyard.tasks.runs import bundles, dependencies, provenance, survey
+from rollyard.tasks.runs.dependencies import differing_in_common
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
-_SECONDS = 3.0
+_SECONDS = 2.0
 _MOST_NAMES = 10
 
 
@@ -40,17 +41,19 @@ class Review:
     """Further reasons why the run is not exact, if it goes on."""
     outputs: set[str] = field(default_factory=set)
     """The files that the environments are known to write."""
+    cleared: set[str] = field(default_factory=set)
+    """Checksums of the records that a replay has confirmed, also for other seeds of a group."""
 
     def named(self, sources: list[str]) -> list[str]:
         """All that has to be accepted, given the changed code and named inputs."""
         return sorted({*sources, *self.edits}) or self.deviations
 
 
-def review(run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool) -> Review:
+def review(
+    run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool, sibling: Review
+) -> Review:
     """Replays recorded episodes, and writes nothing."""
-    found = Review(outputs=run.state.outputs)
-    if not has_results(run):
-        return found
+    found = Review(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
     for key, env in dependencies.environments(config).items():
         known = run.state.dependencies.get(key)
         is_scoring = key == dependencies.scoring_key(config)
@@ -63,8 +66,10 @@ def review(run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool) ->
     return found
 
 
-def has_results(run: Run) -> bool:
-    return bool(run.state.checkpoints or (run.folder / "prefill").names())
+def is_handed_over(run: Run) -> bool:
+    """Whether a pool is about to begin it. Libraries and variables then count as they are there."""
+    has_begun = run.state.checkpoints or any(order.attempt for order in run.state.jobs)
+    return bundles.is_in_a_copy() and not has_begun and not (run.folder / "prefill").names()
 
 
 def listed(names: list[str]) -> str:
@@ -97,19 +102,22 @@ class _Comparison:
         self._run, self._config, self._env, self._spaces = run, config, env, spaces
         self._is_recorded, self._is_scoring, self._review = known is not None, is_scoring, review
         self._known = self._now = known or Dependencies(settings="")
-        self._libraries = dependencies.differing_in_common(
-            self._known.libraries, library_checksums(Factory.of(env), self._known.libraries)
-        )
-        self._variables = dependencies.differing_in_common(
-            self._known.variables, dependencies.variable_checksums(env)
-        )
         has_episodes = self._known.recording if known else run.state.rollout
         self._replays = bool(has_episodes) and env.restore != "reset"
 
     def make(self, accept_changes: bool) -> None:
-        review, env, difference, has_failed = self._review, self._env, None, False
+        review, env, known = self._review, self._env, self._known
+        record = digest(known.model_dump(exclude={"files", "unopened", "outputs"}))
+        if record in review.cleared or is_handed_over(self._run):
+            review.edits += self._changed_files()
+            return
+        libraries = differing_in_common(
+            known.libraries, library_checksums(Factory.of(env), known.libraries)
+        )
+        variables = differing_in_common(known.variables, dependencies.variable_checksums(env))
+        difference, has_failed = None, False
         try:
-            difference = self._replay()
+            difference = self._replay(math.inf if libraries or variables else _SECONDS)
         except (EnvError, InputError, NonFiniteError) as error:
             if not (accept_changes or self._run.state.rollout or self._changed_files()):
                 raise
@@ -120,19 +128,18 @@ class _Comparison:
         if difference and difference.is_random:
             review.doubts.append(survey.UNREPEATABLE)
             difference, self._replays = None, False
-        is_alike = self._known.cpu == provenance.cpu() and not self._libraries
-        if difference and difference.is_rounding and not is_alike:
+        if difference and difference.is_rounding and (libraries or not self._was_played_here()):
             difference = None
 
         if files:
-            review.edits += self._variables
+            review.edits += variables
         elif difference or has_failed or self._known.deviation is not None:
-            is_upgrade = not self._variables and (self._libraries or not self._is_recorded)
-            named = behaviour(env, difference, self._variables + self._libraries)
+            is_upgrade = not variables and (libraries or not self._is_recorded)
+            named = behaviour(env, difference, variables + libraries)
             (review.upgrades if is_upgrade else review.deviations).append(named)
-        elif self._variables and not self._replays:
-            review.edits += self._variables
-        elif names := self._variables + self._libraries:
+        elif variables and not self._replays:
+            review.edits += variables
+        elif names := variables + libraries:
             logger.warning(
                 "Changed since %s began: %s. %s",
                 *(self._run.name, ", ".join(names)),
@@ -140,13 +147,19 @@ class _Comparison:
                 if self._replays
                 else "No episode can be replayed to tell whether that matters.",
             )
+        elif not review.doubts:
+            review.cleared.add(record)
 
-    def _replay(self) -> Difference | None:
+    def _was_played_here(self) -> bool:
+        checkpoint = self._run.newest_checkpoint()
+        cpus = {self._known.cpu, checkpoint.machine.get("CPU") if checkpoint else self._known.cpu}
+        return cpus == {provenance.cpu()} and not self._run.config.placements()
+
+    def _replay(self, seconds: float) -> Difference | None:
         """Playing also shows which files the environment writes by now, or has found elsewhere."""
         if not self._replays:
             return None
         env, spaces = self._env, self._spaces
-        seconds = math.inf if self._libraries or self._variables else _SECONDS
         with survey.open_lane(self._config, env, spaces, "Replaying episodes") as (lane, beat):
             difference = replaying.first_difference(lane, spaces, self._episodes(), beat, seconds)
             self._now = dependencies.including(self._known, env, survey.current_accesses(lane))

@@ -14,7 +14,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.summary import summarize
 from tests.support.environments import Meter
-from tests.support.jobs import PlainTasks, work
+from tests.support.jobs import work
 
 SHOP = [
     "env={id: 'shop:Shop', count: 2}",
@@ -90,14 +90,3 @@ class Project:
             path = getattr(module, "__dict__", {}).get("__file__") or "/"
             if Path(path).is_relative_to(self.store.parent):
                 del sys.modules[name]
-
-
-@pytest.fixture
-def project(tmp_path, store, monkeypatch):
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
-    yield (made := Project(store))
-    made.restart_python()

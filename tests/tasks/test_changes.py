@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import InputError
+from rollyard import InputError, api
 from rollyard.infra.stores import open_store
 from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import stored_run
-from tests.support.projects import project  # noqa: F401
+from tests.support.projects import SHOP
 
 READ = "Path('bonus.txt').read_text()"
 UNSEEN = "subprocess.check_output(['cat', {}])"
@@ -248,6 +249,27 @@ def test_what_alters_nothing_is_no_change(project, install, monkeypatch, caplog)
     assert "hanged" not in caplog.text
 
 
+def test_a_run_that_waits_to_begin_does_not_take_other_data_in_silence(project):
+    """As a member of a group does."""
+    project.shop(READ)
+    project.write({"bonus.txt": "1"})
+    claim(api.plan_run(SHOP, "mine", open_store(project.store), False, False))
+    project.write({"bonus.txt": "2"})
+    with pytest.raises(InputError, match=r"bonus\.txt"):
+        project.run()
+
+
+def test_a_change_as_small_as_rounding_counts_only_on_the_same_cpu(project, monkeypatch):
+    project.shop("os.environ['SHOP_BONUS']")
+    monkeypatch.setenv("SHOP_BONUS", "1")
+    first = project.run()
+    monkeypatch.setenv("SHOP_BONUS", "1.0000001")
+    with pytest.raises(InputError, match="what shop:Shop does"):
+        project.run()
+    monkeypatch.setattr("rollyard.tasks.runs.provenance.cpu", lambda: "another")
+    assert project.run() == first
+
+
 def test_a_project_that_has_moved_is_the_same(project, tmp_path, monkeypatch):
     project.shop("(Path(__file__).parent / 'bonus.txt').read_text()")
     project.write({"bonus.txt": "1"})
@@ -268,7 +290,7 @@ def test_hardware_is_never_replayed(project):
     scored = [seed for seed in seeds if int(seed) % 4]
     assert len(scored) == 3 * 3 + 3
     project.write({"bonus.txt": "2"})
-    with pytest.raises(InputError, match="bonus.txt"):
+    with pytest.raises(InputError, match=r"bonus\.txt"):
         project.run("env.restore=reset")
 
 
@@ -292,7 +314,7 @@ def test_data_that_python_has_cached_is_not_trained_on_as_new(project):
     project.write({"bonus.txt": "1"})
     project.run()
     project.write({"bonus.txt": "2"})
-    with pytest.raises(InputError, match="bonus.txt changed after the environment read it"):
+    with pytest.raises(InputError, match=r"bonus\.txt changed after the environment read it"):
         project.run(fresh=True)
 
 
