@@ -33,7 +33,9 @@ class InfoTally:
         for key, metric in self._metrics.items():
             if tally := self._tallies.get(key):
                 mean = tally["sum"] / tally["count"]
-                values[key] = mean if metric.reduce == "mean" else tally[metric.reduce]
+                value = mean if metric.reduce == "mean" else tally[metric.reduce]
+                if not math.isnan(value):  # as the sum of inf and -inf is
+                    values[key] = value
             elif metric.missing is not None:
                 values[key] = metric.missing
         return values

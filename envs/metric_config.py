@@ -1,6 +1,7 @@
 """`env.metrics`: which `info` keys are reported, and how each becomes one number an episode."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+import math
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, model_serializer, model_validator
 
@@ -18,8 +19,17 @@ class MetricConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _reduction_alone(cls, given: Any) -> Any:
+    def _as_people_write_it(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("missing"), bool):
+            return given | {"missing": float(given["missing"])}
         return {"reduce": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _numbers_are_finite(self) -> Self:
+        """In place of `Section`'s rule: the time to a goal that is never reached is `inf`."""
+        if self.missing is not None and math.isnan(self.missing):
+            raise self.refusal("missing", "must be a number; got nan.")
+        return self
 
     @model_serializer
     def _in_short(self) -> Any:

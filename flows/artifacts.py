@@ -20,8 +20,9 @@ from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.jobs.progress import Progress, listening
 from rollyard.tasks.records import pictures
-from rollyard.tasks.records.scores import TaskResult
+from rollyard.tasks.records.scores import TaskResult, mean_texts
 from rollyard.tasks.reports import publishing, sheets
+from rollyard.tasks.reports.comparisons import winner_text
 from rollyard.tasks.reports.curves import evaluation_curve
 from rollyard.tasks.reports.study import Study, study
 from rollyard.tasks.runs.run import Run
@@ -109,8 +110,11 @@ class _Dashboard:
                 self._artifacts.show("image", f"data:image/png;base64,{png}", title, name)
         self._drawn = run.state.latest
         if run.state.status == "completed":
-            summary = summarize(run).model_dump(mode="json")
-            self._artifacts.show_table(summary | {"report": self._report})
+            summary = summarize(run)
+            fields = summary.model_dump(mode="json", exclude={"reported"})
+            means = mean_texts(summary.metrics, summary.reported)
+            fields["metrics"] = ", ".join(f"{name} {text}" for name, text in means.items())
+            self._artifacts.show_table(fields | {"report": self._report})
 
     def _show_adaptation(self, tasks: list[TaskResult]) -> None:
         rows = [{"task": task.task, **task.means()} for task in tasks]
@@ -161,8 +165,10 @@ def show_report(
 
 def _show_study(artifacts: Artifacts, found: Study, uri: str) -> None:
     """Descriptions are markdown, so none holds a user's text."""
-    artifacts.show_table({"report": uri, **found.measure._asdict(), "runs": len(found.results)})
+    facts = {**found.measure._asdict(), "runs": len(found.results), "winner": winner_text(found)}
+    artifacts.show_table({"report": uri, **facts, "notes": " ".join(found.notes) or None})
     artifacts.show_rows(sheets.worded(sheets.recipe_rows(found)), "Scores", "scores")
+    artifacts.show_rows(sheets.partial_rows(found), "Metrics that some episodes lack", "partial")
     overall = sheets.worded(sheets.overall_rows(found))
     artifacts.show_rows(overall, "Normalised scores over all environments", "overall")
     chances = sheets.worded(sheets.improvement_rows(found))

@@ -149,7 +149,7 @@ def evaluate(
         score = playback.evaluate(episodes)
     result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
     tasks = {f"task {task.task}": task.means() for task in score.tasks}
-    facts = {"snapshot": result["snapshot"], **score.means(), "interval": score.interval}
+    facts = {"snapshot": result["snapshot"], **score.mean_texts(), "interval": score.interval}
     show_table(facts | tasks)
     return result
 
@@ -189,7 +189,7 @@ def rollout(
         stored = playback.rollout(episodes, steps, videos, out.uri)
     score = stored.manifest.score
     places = {"snapshot": playback.snapshot.folder.uri, "rollout": stored.folder.uri}
-    show_table({**places, **score.means(), "interval": score.interval})
+    show_table({**places, **score.mean_texts(), "interval": score.interval})
     return {**places, **score.model_dump(mode="json")}
 
 

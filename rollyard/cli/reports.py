@@ -41,16 +41,20 @@ def report(
 
 
 def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
-    from rollyard.tasks.reports import sheets
+    from rollyard.tasks.reports import comparisons, sheets
 
     rows, unscored = sheets.recipe_rows(study), study.unscored()
+    winner, partial = comparisons.winner(study), sheets.partial_rows(study)
     data = {
         "report": uri,
         **study.measure._asdict(),
         "recipes": rows,
         "overall": sheets.overall_rows(study),
         "improvements": sheets.improvement_rows(study),
+        "winner": winner and winner.label,
+        "partial": partial,
         "unscored": unscored,
+        "notes": study.notes,
     }
     lines = []
     for row in sheets.worded(rows):
@@ -61,7 +65,13 @@ def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
                 f"  {study.measure.metric} of the best snapshot {row['best']}, last {row['last']}"
             ),
         ]
-    notes = [*study.notes, *(f"{name} is not scored. {why}" for name, why in unscored.items())]
+    notes = [*filter(None, [comparisons.winner_text(study)]), *study.notes]
+    notes += [
+        f"{row['recipe']} on {row['environment']} reported {row['metric']} "
+        f"in {row['reported']:,} of {row['episodes']:,} episodes."
+        for row in partial
+    ]
+    notes += [f"{name} is not scored. {why}" for name, why in unscored.items()]
     return data, Text("\n").join([*lines, *map(Text, [*notes, f"The report is at {uri}"])])
 
 

@@ -18,7 +18,7 @@ from rollyard.tasks.config.presets import presets as preset_files
 from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.scores import Score
+from rollyard.tasks.records.scores import Score, mean_texts
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.garbage import Sweep
 from rollyard.tasks.runs.run import Run
@@ -47,7 +47,7 @@ def summary(run: RunSummary) -> View:
         ("weights", run.weights_sha256),
         ("snapshot", run.snapshot),
         ("return", score),
-        *((name, f"{mean:.5g}") for name, mean in run.metrics.items() if name != "return"),
+        *(item for item in mean_texts(run.metrics, run.reported).items() if item[0] != "return"),
         *(("video", video) for video in run.videos),
     ]
     return run.model_dump(mode="json"), layout.facts(facts)
@@ -74,24 +74,29 @@ def details(run: Run) -> View:
         text += Text("\n\n") + layout.table(["job", "pool", "where"], jobs)
     kept, evaluations, rows = run.ranking(), [], []
     marks = dict.fromkeys(kept, "kept") | dict.fromkeys(kept[:1], "best")
+    metrics = run.config.evaluation_env.metrics
     for name, evaluation in run.evaluations().items():
-        score, means = evaluation.score, evaluation.score.means()
+        score = evaluation.score_under(metrics)
+        means = score.means()
         uri = (run.folder / "snapshots" / name).uri if name in kept else None
-        scores = {"mean_return": score.mean_return, "interval": score.interval, "metrics": means}
-        tasks = score.model_dump(mode="json", include={"tasks"} if score.tasks else set())
-        evaluations.append({"step": evaluation.step, **scores, **tasks, "snapshot": uri})
-        others = ", ".join(f"{key} {mean:.5g}" for key, mean in means.items() if key != "return")
+        keys = {"mean_return", "interval", "reported", *(["tasks"] if score.tasks else [])}
+        scores = {**score.model_dump(mode="json", include=keys), "metrics": means}
+        evaluations.append({"step": evaluation.step, **scores, "snapshot": uri})
+        others = ", ".join(f"{k} {mean}" for k, mean in score.mean_texts().items() if k != "return")
         mean_return = layout.mean(means["return"], score.interval)
         rows.append([str(evaluation.step), mean_return, others, marks.get(name, "")])
     if rows:
         text += Text("\n\n") + layout.table(
             ["step", "evaluation return", "means", "snapshot"], rows
         )
+    if note := run.why_chosen_by_return():
+        text += Text(f"\n\n{note}")
     if kept:
         text += _tasks(run.evaluations()[kept[0]].score)
     return {
         **data,
         "evaluations": evaluations,
+        "chosen_by": "return" if note else run.config.evaluate.metric,
         **run.state.model_dump(mode="json", include={"config", "extensions", "jobs"}),
         **run.birth.manifest.model_dump(mode="json", include={"origin", "packages", "git"}),
     }, text
@@ -144,8 +149,10 @@ def played(
 ) -> View:
     data = {"snapshot": snapshot.folder.uri, **score.model_dump(mode="json")}
     facts = [("snapshot", snapshot.folder.uri), ("episodes", str(len(score.returns)))]
-    for name, mean in score.means().items():
-        facts.append((name, layout.mean(mean, score.interval if name == "return" else None)))
+    texts = score.mean_texts()
+    if score.mean_return is not None:
+        texts["return"] = layout.mean(score.mean_return, score.interval)
+    facts += texts.items()
     if rollout:
         videos = [(rollout.folder / path).uri for path in rollout.manifest.videos]
         data |= {"rollout": rollout.folder.uri, "steps": rollout.manifest.frames, "videos": videos}

@@ -32,7 +32,7 @@ class Arena:
         return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
 
     def scored(self, episodes: list[Episode]) -> Score:
-        score = Score.of(episodes)
+        score = Score.of(episodes, self.factory.config.metrics)
         if score.capped:
             logger.warning(
                 "%d of %d episodes had not ended after %s frames, and were capped there "
@@ -40,7 +40,7 @@ class Arena:
                 *(score.capped, len(episodes), f"{self.max_frames:,}"),
             )
         for name in self.factory.config.metrics:
-            if episodes and name not in score.metrics:
+            if episodes and not score.reported[name]:
                 logger.warning("env.metrics names %s, but no episode's info held it.", name)
         return score
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rollyard.envs.metric_config import Metrics
 from rollyard.tasks.records.dependencies import Dependencies
 from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import Link
@@ -97,6 +98,20 @@ class Evaluation(Manifest):
     conditions: str
     """A checksum of the environment and rules of play. Only equal conditions compare."""
     score: Score
+    metrics: Metrics = {}
+    """`env.metrics` as it then was. Before format 5, it was not recorded."""
+
+    def score_under(self, metrics: Metrics) -> Score:
+        """With `missing` filled in, and without the metrics that have since been redefined."""
+        columns = dict(self.score.metrics)
+        for name in columns.keys() & metrics:
+            now = metrics[name]
+            then = self.metrics.get(name, now)
+            if then.reduce != now.reduce or then.missing not in (None, now.missing):
+                del columns[name]
+            else:
+                columns[name] = [now.missing if value is None else value for value in columns[name]]
+        return self.score.but(metrics=columns)
 
 
 class Snapshot(Manifest):

@@ -8,33 +8,29 @@ import io
 import json
 import re
 import time
-from collections.abc import Iterable, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rollyard.core.protocols import Outcome
+from rollyard.core.json_text import json_text
 from rollyard.infra.stores import Store
+from rollyard.tasks.records.scores import Score
 
 Row: TypeAlias = dict[str, Any]
 """`step`, `time`, and any number of `group/name: value`."""
 
 
-def row(step: int, **groups: dict[str, float]) -> Row:
+def row(step: int, **groups: Mapping[str, float]) -> Row:
     values = {f"{g}/{name}": v for g, group in groups.items() for name, v in group.items()}
     return {"step": step, "time": round(time.time(), 3), **values}
 
 
-def episode_means(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    columns: dict[str, list[float]] = {}
-    for outcome in outcomes:
-        values = {"return": outcome["reward"], "length": outcome["frames"], **outcome["metrics"]}
-        for name, value in values.items():
-            columns.setdefault(name, []).append(value)
-    return {name: fmean(column) for name, column in columns.items()}
+def score_groups(group: str, score: Score) -> dict[str, Mapping[str, float]]:
+    """The means and, if the user has metrics, how many episodes each mean is of."""
+    return {group: score.means(), f"{group}_reported": score.reported if score.metrics else {}}
 
 
 def encode_rows(rows: Iterable[Row]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    return "".join(json_text(row) + "\n" for row in rows).encode()
 
 
 def decode_rows(data: bytes) -> list[Row]:

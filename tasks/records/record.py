@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.core.json_text import json_text
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import spool
 
@@ -49,7 +50,8 @@ class Record(Part):
 
     def encode(self) -> bytes:
         content = self.model_dump(mode="json")
-        return json.dumps({**content, "sha256": digest(content)}, indent=1).encode()
+        # A NaN, which only a config can hold, has to be read back for the checksum to match.
+        return json_text({**content, "sha256": digest(content)}, indent=1, nan="NaN").encode()
 
     @classmethod
     def decode(cls, data: bytes, uri: str) -> Self:

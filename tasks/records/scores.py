@@ -1,18 +1,43 @@
 """The results of some episodes, with their statistics."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Self
 
-import numpy as np
+from pydantic import computed_field
 
-from rollyard.core.protocols import Episode
-from rollyard.core.seeds import generator
+from rollyard.core.protocols import Episode, Outcome
+from rollyard.tasks.records.intervals import mean_interval
 from rollyard.tasks.records.record import Part
 
-_RESAMPLES = 2000
-_BLOCK = 50  # resamples at a time, to bound the memory
+
+def mean_of(values: Sequence[float]) -> float | None:
+    """It may be infinite. There is none of no values, or of both `inf` and `-inf`."""
+    try:
+        mean = fmean(values)
+    except OverflowError:  # of the sum
+        mean = sum(value / len(values) for value in values)
+    except ValueError:
+        return None
+    return None if math.isnan(mean) else mean
+
+
+def count_text(reported: Mapping[str, int], metric: str) -> str:
+    """Such as "in 9 of 100 episodes", from `Score.reported`. Empty if all reported the metric."""
+    count, episodes = reported.get(metric, 0), reported.get("return", 0)
+    return f"in {count:,} of {episodes:,} episodes" if count < episodes else ""
+
+
+def mean_texts(means: Mapping[str, float], reported: Mapping[str, int]) -> dict[str, str]:
+    """Each mean for people, with its count unless every episode reported it."""
+    texts = {}
+    for name, count in reported.items():
+        text = f"{means[name]:.5g}" if name in means else "undefined" if count else "not reported"
+        some = count_text(reported, name)
+        texts[name] = f"{text} ({some})" if some else text
+    return texts
 
 
 class TaskResult(Part):
@@ -38,66 +63,78 @@ class TaskResult(Part):
 
 class Score(Part):
     mean_return: float | None
-    interval: tuple[float, float] | None
-    """A 95% percentile-bootstrap interval of the mean return, given two episodes or more."""
     returns: list[float]
     lengths: list[int]
     seeds: list[int]
     metrics: dict[str, list[float | None]]
-    """The user's own; None for an episode that never reported the key."""
+    """The user's own; None for an episode that has no value of it."""
     capped: int
     tasks: list[TaskResult] = []
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> Self:
-        outcomes = [episode["outcome"] for episode in episodes]
+    def of(cls, episodes: Sequence[Episode], metrics: Iterable[str] = ()) -> Self:
+        """The `metrics` get a column even if no episode reported them."""
+        score = cls.of_outcomes([episode["outcome"] for episode in episodes], metrics)
+        return score.but(capped=sum(episode["capped"] for episode in episodes))
+
+    @classmethod
+    def of_outcomes(cls, outcomes: Sequence[Outcome], metrics: Iterable[str] = ()) -> Self:
         returns = [outcome["reward"] for outcome in outcomes]
-        names = sorted({name for outcome in outcomes for name in outcome["metrics"]})
+        names = sorted({*metrics, *(name for outcome in outcomes for name in outcome["metrics"])})
         return cls(
-            mean_return=fmean(returns) if returns else None,
-            interval=_interval(returns) if len(returns) > 1 else None,
+            mean_return=mean_of(returns),
             returns=returns,
             lengths=[outcome["frames"] for outcome in outcomes],
             seeds=[outcome["seed"] for outcome in outcomes],
             metrics={name: [o["metrics"].get(name) for o in outcomes] for name in names},
-            capped=sum(episode["capped"] for episode in episodes),
+            capped=0,
         )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval of the mean return. The one that a record holds is never read back."""
+        return self.interval_of("return")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def reported(self) -> dict[str, int]:
+        """How many episodes have a value in each column. All have a `return`."""
+        return {name: len(self._values(name)) for name, own in self.columns().items() if own}
 
     def columns(self) -> dict[str, Sequence[float | None]]:
         """`return`, `length` and the user's metrics, with a value for each episode."""
         return {"return": self.returns, "length": self.lengths, **self.metrics}
 
     def means(self) -> dict[str, float]:
-        """Of each column, over the episodes that reported it."""
-        return {name: fmean(self._reported(name)) for name, own in self.columns().items() if own}
+        """Of each column that has a mean, over the episodes that reported it."""
+        return {name: mean for name in self.columns() if (mean := self.mean(name)) is not None}
 
     def mean(self, metric: str) -> float | None:
-        """None unless it was reported, and is finite."""
-        values = self._reported(metric)
-        return fmean(values) if values and all(map(math.isfinite, values)) else None
+        return mean_of(self._values(metric))
+
+    def mean_texts(self) -> dict[str, str]:
+        return mean_texts(self.means(), self.reported)
+
+    def is_partial(self, metric: str) -> bool:
+        """Whether some episodes lack the metric, so that its mean compares with no other."""
+        return None in self.metrics.get(metric, ())
 
     def interval_of(self, metric: str) -> tuple[float, float] | None:
-        """As `interval` is of the return."""
-        if metric == "return":
-            return self.interval
-        values = self._reported(metric)
-        return _interval(values) if values[1:] and self.mean(metric) is not None else None
+        return mean_interval(self._values(metric))
 
     def ranking(self, metric: str, goal: str) -> list[int]:
-        """The episodes that have a finite value of it, best first."""
-        column, sign = enumerate(self.columns().get(metric, ())), -1 if goal == "max" else 1
-        keys = {
-            i: sign * value for i, value in column if value is not None and math.isfinite(value)
-        }
-        return sorted(keys, key=keys.__getitem__)
+        """The episodes, best first. It is empty unless all have a value of the metric."""
+        column = [] if self.is_partial(metric) else self._values(metric)
+        return sorted(range(len(column)), key=column.__getitem__, reverse=goal == "max")
 
-    def _reported(self, metric: str) -> list[float]:
+    def _values(self, metric: str) -> list[float]:
         return [value for value in self.columns().get(metric, ()) if value is not None]
 
 
-def _interval(values: Sequence[float]) -> tuple[float, float]:
-    rng, sample = generator(0, "bootstrap"), np.array(values)
-    blocks = (rng.choice(sample, (_BLOCK, len(sample))) for _ in range(_RESAMPLES // _BLOCK))
-    means = np.concatenate([block.mean(axis=1) for block in blocks])
-    low, high = np.percentile(means, [2.5, 97.5]).tolist()
-    return low, high
+def total_reported(scores: Iterable[Score]) -> dict[str, int]:
+    """The `reported` of all their episodes together."""
+    total: Counter[str] = Counter()
+    for score in scores:
+        total.update(score.reported)
+    return dict(total)

@@ -60,7 +60,7 @@ def _reel(place: Environment, arm: Arm, measure: Measure) -> Reel | None:
             continue
         score = rollout.manifest.score
         column = enumerate(score.columns().get(measure.metric, []))
-        values = {i: value for i, value in column if value is not None and math.isfinite(value)}
+        values = {i: value for i, value in column if value is not None and not math.isnan(value)}
         merits += [measure.sign * value for value in values.values()]
         filmed += [
             Clip(result, index, score.seeds[index], values[index], rollout.folder, file)

@@ -9,8 +9,6 @@ from rollyard.tasks.reports.results import MOST_POINTS, Points, spread
 from rollyard.tasks.reports.statistics import interquartile_mean
 from rollyard.tasks.reports.study import OVERSHOOT, Arm
 
-_RESAMPLES = 1000
-
 
 class Knot(NamedTuple):
     step: float
@@ -41,7 +39,7 @@ def training_curve(arm: Arm, metric: str) -> list[Knot]:
 def combined(curves: Sequence[Points], ends: Sequence[float] = ()) -> list[Knot]:
     """The interquartile mean at the longest one's steps. No curve is carried past its run's end.
 
-    The band is its bootstrap interval, or the range where the seeds are too few for one.
+    The band is its interval, or the seeds' range where it has none.
     """
     ends = ends or [curve[-1][0] if curve else 0 for curve in curves]
     longest = max(curves, key=lambda curve: curve[-1][0] if curve else 0)
@@ -53,8 +51,9 @@ def combined(curves: Sequence[Points], ends: Sequence[float] = ()) -> list[Knot]
             row[covered] = np.interp(steps[covered], *np.transpose(curve))
     knots = []
     for step, column in zip(steps.tolist(), table.T, strict=True):
-        if values := column[~np.isnan(column)].tolist():
-            value, interval = interquartile_mean([values], _RESAMPLES)
+        values = column[~np.isnan(column)].tolist()
+        if values and (estimate := interquartile_mean([values])):
+            value, interval = estimate
             low, high = interval or (min(values), max(values))
             knots.append(Knot(step, value, low, high, step > min(ends) * OVERSHOOT))
     return knots

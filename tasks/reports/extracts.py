@@ -30,6 +30,7 @@ class Extract(Record):
     baseline: Score | None
     rollout: Rollout
     training: dict[str, list[tuple[float, float]]]
+    training_reported: dict[str, int] = {}
     spent: Spent
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from rollyard.tasks.records.record import now
+from rollyard.tasks.records.scores import count_text
 from rollyard.tasks.reports import clips, comparisons, differences, plots, sheets, timing, wording
 from rollyard.tasks.reports.recipes import shortened
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
@@ -27,6 +28,7 @@ def render(study: Study) -> bytes:
             alone=study.results[0] if len(study.results) == 1 and not study.missing else None,
             unscored=study.unscored(),
             contests={(contest.ours, contest.theirs): contest for contest in pairs},
+            winner=comparisons.winner_text(study),
             overall=comparisons.overall(study),
             reels=clips.reels(study),
             timings=timing.timings(study),
@@ -47,6 +49,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals |= {
         "plots": plots,
+        "count_text": count_text,
         "FEWEST_SEEDS": FEWEST_SEEDS,
         "PARTS": timing.PARTS,
         "SIGNATURE": SIGNATURE,

@@ -22,7 +22,7 @@ class Axis:
 
     @classmethod
     def over(cls, values: Iterable[float | None], parts: int = 5) -> Self:
-        known = [value for value in values if value is not None] or [0]
+        known = [value for value in values if value is not None and math.isfinite(value)] or [0]
         low, high = min(known), max(known)
         if math.isclose(low, high, abs_tol=1e-300):
             low, high = low - (abs(low) / 10 or 1), high + (abs(low) / 10 or 1)
@@ -35,7 +35,8 @@ class Axis:
         return type(self)(self.low - margin, self.high + margin, self.pitch)
 
     def at(self, value: float) -> float:
-        return round(100 * ((value - self.low) / (self.high - self.low)), 2)
+        """What lies beyond the axis, as `inf` does, is drawn at its end."""
+        return round(100 * min(1, max(0, (value - self.low) / (self.high - self.low))), 2)
 
     def ticks(self) -> list[tuple[float, str]]:
         first, last = math.ceil(self.low / self.pitch), math.floor(self.high / self.pitch)
@@ -77,8 +78,10 @@ def chart(place: Environment, metric: str, training: bool) -> Chart | None:
         if not result.is_complete or (len(curves) == 1 and 1 < len(arm.seeds) <= _MOST_SEEDS_DRAWN)
         if (curve := own_curve(result))
     }
-    points = [point for curve in singly.values() for point in curve]
-    points += [(k.step, v) for knots in curves.values() for k in knots for v in (k.low, k.high)]
+    # A band over few seeds can be many times as wide as the curves, and is cut at the edge.
+    points = [point for arm in curves for result in arm.seeds for point in own_curve(result)]
+    bands = [knots for arm, knots in curves.items() if len(arm.seeds) == 1]
+    points += [(k.step, v) for knots in bands for k in knots for v in (k.low, k.high)]
     baseline = place.baseline(metric, training)
     ends = [result.summary.steps for arm in curves for result in arm.seeds]
     x = Axis.over([0, *ends, *(step for step, _ in points)], parts=4)
@@ -112,6 +115,7 @@ def chart(place: Environment, metric: str, training: bool) -> Chart | None:
 def score_axis(place: Environment, metric: str) -> Axis:
     samples = [sample for arm in place.arms for sample in (arm.best, arm.last)]
     values = [value for sample in samples for value in sample.values.values()]
+    values += [end for s in samples if s.estimate for end in s.estimate.interval or ()]
     return Axis.over([place.baseline(metric), *values], parts=4).padded()
 
 

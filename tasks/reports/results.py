@@ -1,10 +1,9 @@
 """Reading what a report needs of each run, in a bounded number of requests."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import TypeAlias, TypeVar
 
 from pydantic import ValidationError
@@ -14,7 +13,7 @@ from rollyard.infra.stores import at_once
 from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.record import Stored, find
-from rollyard.tasks.records.scores import Score
+from rollyard.tasks.records.scores import Score, mean_of
 from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
@@ -32,12 +31,14 @@ class Result:
     run: Run
     summary: RunSummary
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
-    """Those that were played under the run's present conditions."""
+    """Those that were played under the run's present conditions, by its present metrics."""
     baseline: Score | None = None
     rollout: Stored[Rollout] | None = None
     """Of a completed run."""
     training: dict[str, Points] = field(default_factory=dict)
     """The training episodes' means, by metric."""
+    training_reported: dict[str, int] = field(default_factory=dict)
+    """How many episodes those means are of, if the user has metrics."""
     notes: list[str] = field(default_factory=list)
     spent: Spent | None = None
     """Once the run has been timed."""
@@ -55,14 +56,22 @@ class Result:
         return self.evaluations.get((self.summary.snapshot or "").rpartition("/")[2])
 
     @property
-    def metrics(self) -> list[str]:
+    def rollout_score(self) -> Score | None:
+        return self.rollout.manifest.score if self.rollout else None
+
+    @property
+    def scores(self) -> list[Score]:
+        """The evaluations' and the rollout's."""
         scores = [evaluation.score for evaluation in self.evaluations.values()]
-        scores += [self.rollout.manifest.score] if self.rollout else []
-        return list(dict.fromkeys(name for score in scores for name in score.columns()))
+        return scores + ([self.rollout_score] if self.rollout_score else [])
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for score in self.scores for name in score.columns()))
 
     def score(self, metric: str) -> float | None:
         """The best snapshot's, on episodes that had no part in choosing it."""
-        return self.rollout.manifest.score.mean(metric) if self.rollout else None
+        return self.rollout_score.mean(metric) if self.rollout_score else None
 
     def curve(self, metric: str) -> Points:
         means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
@@ -79,6 +88,7 @@ class Result:
             baseline=self.baseline,
             rollout=self.rollout.manifest,
             training=self.training,
+            training_reported=self.training_reported,
             spent=self.spent,
         )
 
@@ -128,7 +138,7 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
     return {
         key.removeprefix(prefix): value
         for key, value in row.items()
-        if key.startswith(prefix) and isinstance(value, int | float) and math.isfinite(value)
+        if key.startswith(prefix) and isinstance(value, int | float) and not math.isnan(value)
     }
 
 
@@ -137,10 +147,15 @@ def _read(run: Run, most_files: int) -> Result:
     if (link := run.state.rollout) and (known := current_extract(run)):
         rollout = Stored(run.folder / link.path, known.rollout, link.sha256)
         parts = (known.summary, known.evaluations, known.baseline, rollout, known.training)
-        return Result(run, *parts, spent=known.spent)
+        return Result(run, *parts, known.training_reported, spent=known.spent)
     conditions, evaluations = run.conditions(), run.evaluations()
     result = Result(run, summarize(run))
-    result.evaluations = {name: e for name, e in evaluations.items() if e.conditions == conditions}
+    scores = run.scores(list(evaluations))
+    result.evaluations = {
+        name: e.but(score=scores[name])
+        for name, e in evaluations.items()
+        if e.conditions == conditions
+    }
     if others := len(evaluations) - len(result.evaluations):
         result.notes.append(f"Evaluations under earlier conditions are left out: {others}.")
     try:
@@ -157,6 +172,10 @@ def _read(run: Run, most_files: int) -> Result:
         except DamagedError as error:
             result.notes.append(str(error))
     result.training = _smoothed(rows, max((row["step"] for row in rows), default=0))
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts.update(numbers_in(row, "episode_reported"))
+    result.training_reported = dict(counts)
     return result
 
 
@@ -166,6 +185,10 @@ def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:
         for name, value in numbers_in(row, "episode").items():
             bins[name][row["step"] * _BINS // (end + 1)].append((row["step"], value))
     return {
-        name: [(points[-1][0], fmean(value for _, value in points)) for points in own.values()]
+        name: [
+            (points[-1][0], mean)
+            for points in own.values()
+            if (mean := mean_of([value for _, value in points])) is not None
+        ]
         for name, own in bins.items()
     }

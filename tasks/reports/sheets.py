@@ -34,12 +34,30 @@ def recipe_rows(study: Study) -> Sheet:
     ]
 
 
+def partial_rows(study: Study) -> Sheet:
+    """For each recipe, the metrics that only some of its rollouts' episodes reported."""
+    return [
+        {
+            "environment": place.label,
+            "recipe": arm.recipe.label,
+            "metric": name,
+            "reported": count,
+            "episodes": arm.reported["return"],
+        }
+        for place in study.environments
+        for arm in place.arms
+        for name, count in arm.reported.items()
+        if count < arm.reported["return"]
+    ]
+
+
 def improvement_rows(study: Study) -> Sheet:
     return [
         {
             "recipe": contest.ours.label,
             "over": contest.theirs.label,
             **_estimate("probability", contest.probability),
+            "winner": contest.winner and contest.winner.label,
         }
         for contest in contests(study)
     ]

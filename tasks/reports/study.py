@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.records.record import digest
+from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import recipes
 from rollyard.tasks.reports.results import Result, read_results
 from rollyard.tasks.reports.statistics import Estimate, interquartile_mean
@@ -28,6 +29,9 @@ class Measure(NamedTuple):
     @property
     def sign(self) -> int:
         return 1 if self.goal == "max" else -1
+
+
+_BY_RETURN = Measure("return", "max")
 
 
 @dataclass(eq=False)
@@ -69,6 +73,11 @@ class Arm:
     def sample_of(self, metric: str) -> Sample:
         return _scores(self.seeds, metric)
 
+    @property
+    def reported(self) -> dict[str, int]:
+        """How many of the rollouts' episodes have a value of each metric."""
+        return total_reported(filter(None, (result.rollout_score for result in self.seeds)))
+
 
 @dataclass(eq=False)
 class Environment:
@@ -87,9 +96,15 @@ class Environment:
             result.run.config.seed: mean
             for result in self.results
             if training or recipes.is_scored_as_trained(result.run)
-            if result.baseline and (mean := result.baseline.mean(metric)) is not None
+            if result.baseline and not result.baseline.is_partial(metric)
+            if (mean := result.baseline.mean(metric)) is not None
         }
-        return fmean(means.values()) if means else None
+        return mean_of(list(means.values()))
+
+    def training_count(self, metric: str) -> str:
+        """In words, if only some of the episodes behind the training curves reported the metric."""
+        counts = [r.training_reported for r in self.results if metric in r.training_reported]
+        return count_text({n: sum(own[n] for own in counts) for n in (metric, "return")}, metric)
 
 
 @dataclass
@@ -143,7 +158,7 @@ class Study:
             return f"It repeats seed {seed} of {twin.name}, so it is no further evidence."
         if not result.rollout:
             return "Its rollout is damaged."
-        return f"Its rollout has no finite {self.measure.metric}."
+        return f"Its rollout has no mean {self.measure.metric}."
 
 
 def study(
@@ -171,23 +186,39 @@ def study(
 def _measure(
     results: Sequence[Result], metric: str | None, goal: Literal["max", "min"] | None
 ) -> tuple[Measure, list[str]]:
-    """By default, what chose the runs' best snapshots."""
+    """By default, what chose the runs' best snapshots. Never a metric that some episodes lack."""
     rules = [result.run.config.evaluate for result in results]
-    chosen = {Measure(own.metric, own.goal) for own in rules}
+    named_by_runs = {Measure(own.metric, own.goal) for own in rules}
     if metric is None:
-        metrics = {measure.metric for measure in chosen}
+        metrics = {measure.metric for measure in named_by_runs}
         metric = metrics.pop() if len(metrics) == 1 else "return"
     else:
         named = (name for r in results for name in [*r.metrics, r.run.config.evaluate.metric])
         if metric not in (known := dict.fromkeys([*BUILT_IN_METRICS, *named])):
             raise InputError(f"--metric: no run has measured {metric}. {suggest(metric, known)}")
-    goals = {measure.goal for measure in chosen if measure.metric == metric}
-    measure = Measure(metric, goal or (goals.pop() if len(goals) == 1 else "max"))
-    if chosen <= {measure}:
-        return measure, []
-    used = " or ".join(sorted(f"{own.goal} {own.metric}" for own in chosen))
-    note = f"Best snapshots were chosen by {used}. This page ranks by {measure.goal} {metric}."
-    return measure, [note]
+    goals = {measure.goal for measure in named_by_runs if measure.metric == metric}
+    measure, notes = Measure(metric, goal or (goals.pop() if len(goals) == 1 else "max")), []
+    scores = (score for result in results for score in result.scores if metric in score.metrics)
+    if count := count_text(total_reported(scores), metric):
+        measure = _BY_RETURN
+        notes.append(
+            f"Evaluations and rollouts reported {metric} {count}, so it ranks nothing, and return "
+            f"does. Say what its absence means, as in env.metrics.{metric}.missing=0, and run again."
+        )
+    chosen = {_chosen_by(result) for result in results}
+    if not chosen <= {measure}:
+        used = " or ".join(sorted(f"{own.goal} {own.metric}" for own in chosen))
+        ranked = f"{measure.goal} {measure.metric}"
+        notes.append(f"Best snapshots were chosen by {used}. This page ranks by {ranked}.")
+    return measure, notes
+
+
+def _chosen_by(result: Result) -> Measure:
+    rules = result.run.config.evaluate
+    is_partial = any(e.score.is_partial(rules.metric) for e in result.evaluations.values())
+    if is_partial and result.run.why_chosen_by_return():
+        return _BY_RETURN
+    return Measure(rules.metric, rules.goal)
 
 
 def _sorted_by(keys: Mapping[Result, recipes.Keys], first: str) -> list[tuple[str, list[Result]]]:

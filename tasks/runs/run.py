@@ -13,6 +13,7 @@ from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.log import Attempt, Entry, Link, Log
 from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
 from rollyard.tasks.records.record import M, Stored, digest, find, load
+from rollyard.tasks.records.scores import Score, count_text, total_reported
 
 logger = logging.getLogger(__name__)
 _MOST_CONFLICTS = 1000  # several times as many as a run can have jobs
@@ -109,16 +110,45 @@ class Run:
         known = [(name, self._evaluations[name]) for name in names if name in self._evaluations]
         return dict(sorted(known, key=lambda item: (item[1].step, item[1].time)))
 
+    def scores(self, names: list[str] | None = None) -> dict[str, Score]:
+        """Those of `evaluations`, by what `env.metrics` says now."""
+        metrics = self.config.evaluation_env.metrics
+        return {name: e.score_under(metrics) for name, e in self.evaluations(names).items()}
+
+    def why_chosen_by_return(self) -> str | None:
+        """In words, if `evaluate.metric` cannot choose the best snapshot as episodes lack it.
+
+        One such evaluation is enough. Ranking only that one last would favour the snapshots
+        that always report the metric, which for the speed of a crash are the worst.
+        """
+        name = self.config.evaluate.metric
+        metric = self.config.evaluation_env.metrics.get(name)
+        if metric is None or metric.missing is not None:
+            return None
+        if self.state.status == "completed" and self.state.format < 5:
+            return None  # the metric did choose, and the run's score is of that snapshot
+        conditions = self.conditions()
+        comparable = [n for n, e in self.evaluations().items() if e.conditions == conditions]
+        scores = [score for score in self.scores(comparable).values() if name in score.metrics]
+        if not (count := count_text(total_reported(scores), name)):
+            return None
+        return (
+            f"Evaluations reported {name} {count}, so return chooses the best snapshot. "
+            f"Say what its absence means, as in env.metrics.{name}.missing=0."
+        )
+
     def ranking(self) -> list[str]:
         """The snapshots that are kept, best first. Of equals, the one trained longer wins."""
         rules, conditions = self.config.evaluate, self.conditions()
         evaluations = self.evaluations((self.folder / "snapshots").names())
+        scores, metric, goal = self.scores(list(evaluations)), rules.metric, rules.goal
+        if self.why_chosen_by_return():
+            metric, goal = "return", "max"
 
         def merit(name: str) -> tuple[bool, bool, float, float, int]:
-            evaluation = evaluations[name]
-            means = evaluation.score.means()
-            value = means.get(rules.metric, 0) * (1 if rules.goal == "max" else -1)
-            comparable = evaluation.conditions == conditions
-            return comparable, rules.metric in means, value, means["return"], evaluation.step
+            evaluation, mean = evaluations[name], scores[name].mean(metric)
+            value = (mean or 0) * (1 if goal == "max" else -1)
+            comparable, mean_return = evaluation.conditions == conditions, scores[name].mean_return
+            return comparable, mean is not None, value, mean_return or 0, evaluation.step
 
         return sorted(evaluations, key=merit, reverse=True)

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 class RunSummary(BaseModel):
     """What `rollyard.run` returns, and what `run --json` and `show --json` print."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
+    )
 
     run: str
     """The run's name."""
@@ -55,9 +57,11 @@ class RunSummary(BaseModel):
     mean_return: float | None = None
     """The rollout's mean return."""
     interval: tuple[float, float] | None = None
-    """Its 95% bootstrap interval."""
+    """Its 95% interval."""
     metrics: dict[str, float] = {}
     """The rollout's means of return, length and the keys in `env.metrics`."""
+    reported: dict[str, int] = {}
+    """How many episodes each of those means is of. Every episode has a `return`."""
     rollout: str | None = None
     """The rollout's URI."""
     videos: list[str] = []
@@ -139,6 +143,7 @@ def _result(run: Run) -> dict[str, object]:
         "mean_return": rollout.score.mean_return,
         "interval": rollout.score.interval,
         "metrics": rollout.score.means(),
+        "reported": rollout.score.reported,
         "rollout": stored.folder.uri,
         "videos": [(stored.folder / path).uri for path in rollout.videos],
     }

@@ -24,11 +24,11 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
     evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
-    step, means = trained.manifest.step, evaluation.manifest.score.means()
-    tasks = {f"task_{task.task}": task.means() for task in evaluation.manifest.score.tasks}
-    row = metrics.row(step, evaluation=means, **tasks)
+    step, score = trained.manifest.step, evaluation.manifest.score
+    tasks = {f"task_{task.task}": task.means() for task in score.tasks}
+    row = metrics.row(step, **metrics.score_groups("evaluation", score), **tasks)
     metrics.publish(job.run.folder, step, [row], "_evaluation")
-    shown = ", ".join(f"{name} {value:.5g}" for name, value in means.items())
+    shown = ", ".join(f"{name} {text}" for name, text in score.mean_texts().items())
     logger.info("Step %s: %s.", f"{step:,}", shown)
     return evaluation.ref
 
@@ -51,4 +51,5 @@ def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
         weights_sha256=trained.manifest.weights_sha256,
         conditions=conditions,
         score=score,
+        metrics=config.evaluation_env.metrics,
     )

@@ -41,10 +41,10 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
 
 
 def _best(job: Job) -> Stored[Snapshot]:
-    ranking = job.run.ranking()
-    evaluations = job.run.evaluations(ranking)
-    metric = job.config.evaluate.metric
-    if lacking := [name for name in ranking if metric not in evaluations[name].score.means()]:
+    ranking, metric = job.run.ranking(), job.config.evaluate.metric
+    if note := job.run.why_chosen_by_return():
+        logger.warning("%s", note)
+    elif lacking := [n for n, s in job.run.scores(ranking).items() if s.mean(metric) is None]:
         logger.warning(
             "%d of %d snapshots were evaluated without %s, so they rank last, and by return.",
             *(len(lacking), len(ranking), metric),

@@ -26,6 +26,7 @@ from rollyard.tasks.records.manifests import (
     Prefill,
 )
 from rollyard.tasks.records.record import Stored, load, write_files
+from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs import provenance
 from rollyard.tasks.runs.dependencies import differing_in_common
 from rollyard.tasks.runs.survey import UNREPEATABLE
@@ -74,8 +75,8 @@ class Training:
                 "seconds": self.seconds,
                 "steps_per_second": self._speed_since(self._last_update),
             }
-            episode = metrics.episode_means(outcomes)
-            groups = {"episode": episode, "train": learned, "run": totals}
+            score = Score.of_outcomes(outcomes, self._job.config.env.metrics)
+            groups = metrics.score_groups("episode", score) | {"train": learned, "run": totals}
             if self._actors:
                 groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
             self._rows.append(metrics.row(self.collector.step, **groups))
