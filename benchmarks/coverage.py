@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.stats import trim_mean
 
 from rollyard.core.protocols import Array
 from rollyard.tasks.records.intervals import mean_interval
@@ -43,7 +44,9 @@ RETURNS = SMOOTH | {
     "Normal, with 69% at a ceiling": lambda rng, shape: np.minimum(
         rng.normal(550, 100, shape), 500
     ),
-    **{f"0 or 1, with 1 in {chance:.0%}": rate(chance) for chance in (0.02, 0.1, 0.5, 0.9, 0.98)},
+    **{
+        f"0 or 1, at a rate of {chance:.0%}": rate(chance) for chance in (0.02, 0.1, 0.5, 0.9, 0.98)
+    },
     "Nearly steady, but one episode in 20 fails": failing(0.05),
 }
 
@@ -59,14 +62,32 @@ def over_episodes(draw: Draw, episodes: int, trials: int) -> float:
     return covered(map(mean_interval, draw(rng, (trials, episodes)).tolist()), truth)
 
 
-def over_seeds(draw: Draw, seeds: int, trials: int, environments: int = 1) -> float:
-    """Each environment's scores lie a standard deviation above the last one's."""
+def over_seeds(draw: Draw, seeds: int, trials: int) -> float:
     rng = np.random.default_rng(_SEED)
-    population = draw(rng, (environments, _POPULATION // environments))
-    offsets = population.std() * np.arange(environments)[:, None]
-    truth = np.sort((population + offsets).ravel())[_POPULATION // 4 : -_POPULATION // 4].mean()
-    samples = (draw(rng, (trials, environments, seeds)) + offsets).tolist()
-    return covered((found and found.interval for found in map(interquartile_mean, samples)), truth)
+    truth = trim_mean(draw(rng, _POPULATION), 0.25)
+    return covered(map(_interval, draw(rng, (trials, 1, seeds))), truth)
+
+
+def over_environments(draw: Draw, seeds: int, trials: int) -> float:
+    """Three, each scaled as a report does, by the runs of this recipe and of a rival.
+
+    The rival is a standard deviation worse in the first, equal in the second, and better in the
+    third. The true value is that of all possible runs, on the scales of the trial.
+    """
+    rng = np.random.default_rng(_SEED)
+    population = np.quantile(draw(rng, _POPULATION), (np.arange(400) + 0.5) / 400)
+    hits = []
+    for ours, theirs in draw(rng, (trials, 2, 3, seeds)):  # each [environment, seed]
+        both = np.hstack([ours, theirs + population.std() * np.c_[[-1, 0, 1]]])
+        worst, width = both.min(axis=1, keepdims=True), np.ptp(both, axis=1, keepdims=True)
+        truth = trim_mean(((population - worst) / width).ravel(), 0.25)
+        hits.append(covered([_interval((ours - worst) / width)], truth))
+    return float(np.mean(hits))
+
+
+def _interval(strata: Array) -> Interval:
+    estimate = interquartile_mean(strata.tolist())
+    return estimate.interval if estimate else None
 
 
 def of_improvement(gain: float, spread: float, seeds: int, trials: int) -> float:
@@ -101,7 +122,7 @@ def main(trials: int) -> None:
     seeds, episodes = (3, 5, 10), (10, 30, 100)
     rows = {name: [over_seeds(d, n, trials) for n in seeds] for name, d in SEED_SCORES.items()}
     for name in ("Normal", "Exponential", "One seed in five fails"):
-        shares = [over_seeds(SEED_SCORES[name], n, trials, environments=3) for n in seeds]
+        shares = [over_environments(SEED_SCORES[name], n, trials) for n in seeds]
         rows[f"{name}, over three environments"] = shares
     table("A recipe's score", "seeds", seeds, rows)
 

@@ -16,8 +16,6 @@ def merged(
     result = dict(base)
     for key, value in over.items():
         old = result.get(key)
-        if key == "metrics" and not verbatim:
-            old = _metrics_in_full(old, value)
         if isinstance(old, Mapping) and isinstance(value, Mapping):
             result[key] = merged(old, value, verbatim or key == "kwargs")
         elif verbatim or value is not None or not isinstance(old, Mapping):
@@ -44,18 +42,6 @@ def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{inner}", leaf) for inner, leaf in leaves(value))
         else:
             yield str(key), value
-
-
-def _metrics_in_full(old: Any, over: Any) -> Any:
-    """So that `env.metrics.cost.missing=0` adds to `[success, cost]` or to `cost: sum`."""
-    if not isinstance(over, Mapping) or not any(isinstance(v, Mapping) for v in over.values()):
-        return old
-    names = [old] if isinstance(old, str) else old
-    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-        old = dict.fromkeys(names, "last")
-    if not isinstance(old, Mapping):
-        return old
-    return {name: {"reduce": how} if isinstance(how, str) else how for name, how in old.items()}
 
 
 def _shared_key(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:

@@ -186,7 +186,7 @@ def study(
 def _measure(
     results: Sequence[Result], metric: str | None, goal: Literal["max", "min"] | None
 ) -> tuple[Measure, list[str]]:
-    """By default, what chose the runs' best snapshots. Never a metric that some episodes lack."""
+    """By default, what chose the runs' best snapshots. Never a metric whose means do not compare."""
     rules = [result.run.config.evaluate for result in results]
     named_by_runs = {Measure(own.metric, own.goal) for own in rules}
     if metric is None:
@@ -198,19 +198,31 @@ def _measure(
             raise InputError(f"--metric: no run has measured {metric}. {suggest(metric, known)}")
     goals = {measure.goal for measure in named_by_runs if measure.metric == metric}
     measure, notes = Measure(metric, goal or (goals.pop() if len(goals) == 1 else "max")), []
-    scores = (score for result in results for score in result.scores if metric in score.metrics)
-    if count := count_text(total_reported(scores), metric):
+    if reason := _why_incomparable(results, metric):
         measure = _BY_RETURN
-        notes.append(
-            f"Evaluations and rollouts reported {metric} {count}, so it ranks nothing, and return "
-            f"does. Say what its absence means, as in env.metrics.{metric}.missing=0, and run again."
-        )
+        notes.append(reason)
     chosen = {_chosen_by(result) for result in results}
     if not chosen <= {measure}:
         used = " or ".join(sorted(f"{own.goal} {own.metric}" for own in chosen))
         ranked = f"{measure.goal} {measure.metric}"
         notes.append(f"Best snapshots were chosen by {used}. This page ranks by {ranked}.")
     return measure, notes
+
+
+def _why_incomparable(results: Sequence[Result], metric: str) -> str | None:
+    scores = (score for result in results for score in result.scores if metric in score.metrics)
+    if count := count_text(total_reported(scores), metric):
+        return (
+            f"Evaluations and rollouts reported {metric} {count}, so return ranks in its place. "
+            f"Say what its absence means, as in env.metrics.{metric}.missing=0, and run again."
+        )
+    definitions: dict[tuple[str, str], set[object]] = defaultdict(set)
+    for env in (result.run.config.evaluation_env for result in results):
+        for key, value in env.metrics.get(metric, ()):
+            definitions[env.id, key] |= {value} - {None}
+    if keys := [key for (_, key), values in definitions.items() if len(values) > 1]:
+        return f"The runs differ in env.metrics.{metric}.{keys[0]}, so return ranks in its place."
+    return None
 
 
 def _chosen_by(result: Result) -> Measure:

@@ -30,6 +30,8 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
     metrics.publish(job.run.folder, step, [row], "_evaluation")
     shown = ", ".join(f"{name} {text}" for name, text in score.mean_texts().items())
     logger.info("Step %s: %s.", f"{step:,}", shown)
+    if score.is_partial(job.config.evaluate.metric) and (note := job.run.why_chosen_by_return()):
+        logger.warning("%s", note)
     return evaluation.ref
 
 

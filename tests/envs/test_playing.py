@@ -70,10 +70,27 @@ def test_a_segment_has_no_reset_rows_and_keeps_true_last_observations(monkeypatc
     assert not segment["terminated"].any()
 
 
-def test_info_values_are_reduced_over_the_frames_that_have_them():
-    tally = InfoTally(
-        {how: how for how in ("last", "sum", "mean", "max", "min")} | {"never": "sum"}
+def tally_of(metrics):
+    return InfoTally(EnvConfig(id="Any-v0", metrics=metrics).metrics)
+
+
+def test_infinity_is_a_value_and_missing_stands_only_for_a_key_that_never_came():
+    tally = tally_of(
+        {
+            "cost": "mean",
+            "seen": {"reduce": "min", "missing": 0},
+            "success": {"missing": False},
+            "arrival": {"missing": np.inf},
+            "undefined": {"reduce": "sum", "missing": 0},
+        }
     )
+    tally.add({"cost": np.inf, "seen": 3, "undefined": np.inf})
+    tally.add({"cost": 1, "undefined": -np.inf})
+    assert tally.reduced() == {"cost": np.inf, "seen": 3, "success": 0, "arrival": np.inf}
+
+
+def test_info_values_are_reduced_over_the_frames_that_have_them():
+    tally = tally_of({how: how for how in ("last", "sum", "mean", "max", "min")} | {"never": "sum"})
     for value in (np.float32(4), None, True, float("nan"), np.array([7]), 2):
         tally.add(dict.fromkeys(("last", "sum", "mean", "max", "min"), value))
     assert tally.reduced() == {"last": 2, "sum": 14, "mean": 3.5, "max": 7, "min": 1}

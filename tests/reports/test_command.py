@@ -33,13 +33,15 @@ def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
     assert [
         (row["best"], row["best_interval"], row["best_seeds"]) for row in result["recipes"]
     ] == [
-        (5, [4, 6], 3),
-        (2, [1, 3], 3),
+        (5, pytest.approx([1.742, 8.258], abs=0.001), 3),
+        (2, pytest.approx([-1.258, 5.258], abs=0.001), 3),
     ]
     assert result["improvements"][0]["probability"] == 1 and list(result["unscored"]) == ["slow-3"]
+    assert result["winner"] is result["improvements"][0]["winner"] is None
 
     text, _ = command(*arguments, "--goal", "MIN", "--out", f"{bucket}/pages/", cwd=tmp_path)
     assert text.startswith("ppo gamma=0.99 on Maze-v0") and "slow-3 is not scored" in text
+    assert "The seeds do not show which recipe is the best" in text
     assert b"less <b>return</b> is better" in open_store(bucket).read("pages/report.html")
 
 
@@ -71,7 +73,7 @@ def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tm
         publishing.conclude(stored_run(store, f"format-{number}"))
     _, imports = command("report", "format-*", "--store", store, cwd=tmp_path, PYTHONVERBOSE=1)
     loaded = re.findall(r"^import '(\w+)'", imports, re.MULTILINE)
-    assert "jinja2" in loaded and not {"keras", "tensorflow", "prefect", "scipy"} & set(loaded)
+    assert "jinja2" in loaded and not {"keras", "tensorflow", "prefect"} & set(loaded)
     found = study(*select(open_store(store), ["format-*"]))
     scores = {result.name: result.score("return") for result in found.results}
     assert scores["format-2"] is None and scores["format-1"] < 0 <= scores["format-3"]

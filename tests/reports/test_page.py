@@ -83,7 +83,7 @@ def test_a_group_s_page_draws_scores_where_its_axes_say_and_names_failures(brows
 
         fast, slow = page.locator(".scores tbody tr").all()
         assert "5 no interval" in " ".join(fast.inner_text().split())
-        assert "2 1 to 3 3 of 4 seeds" in " ".join(slow.inner_text().split())
+        assert "2 -1.258 to 5.258 3 of 4 seeds" in " ".join(slow.inner_text().split())
         expect(page.get_by_text("an interval is not meaningful")).to_be_visible()
         assert page.locator("#unscored li").all_inner_texts() == [
             "crashed Failed at step 200 of 400. NaN loss",

@@ -1,10 +1,15 @@
-"""The statistics, against `rliable` on the same scores."""
+"""The estimates, against `rliable` on the same scores, and how often their intervals hold."""
+
+import math
 
 import numpy as np
 import pytest
-from rliable import library, metrics
+from rliable import metrics
+from scipy.stats import binom, binomtest, mstats
 
-from rollyard.tasks.reports.statistics import improvement, interquartile_mean
+from benchmarks import coverage
+from rollyard.tasks.reports.statistics import improvement, interquartile_mean, is_better
+from tests.support.studies import score_of
 
 DRAWS = {
     "normal": lambda rng, shape: rng.normal(size=shape),
@@ -19,42 +24,38 @@ def scores(kind, runs, environments, seed=0):
     return drawn + 3 * np.arange(environments)
 
 
-def interval_of_rliable(given, statistic, resamples):
-    np.random.seed(0)
-    found = library.get_interval_estimates({"": given}, statistic, reps=resamples)
-    return found[1][""].ravel()
-
-
 @pytest.mark.parametrize("kind", DRAWS)
 def test_the_estimates_are_those_of_rliable(kind):
     for runs in range(1, 12):
         for environments in (1, 3):
             x, y = scores(kind, runs, environments), scores(kind, 5, environments, seed=1)
-            assert interquartile_mean(x.T, 10).value == pytest.approx(metrics.aggregate_iqm(x))
+            assert interquartile_mean(x.T).value == pytest.approx(metrics.aggregate_iqm(x))
             expected = metrics.probability_of_improvement(x, y)
             assert improvement(x.T, y.T).value == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("kind", DRAWS)
-@pytest.mark.parametrize("shape", [(10, 1), (6, 4)])
-def test_the_stratified_interval_is_that_of_rliable(kind, shape):
-    x = scores(kind, *shape)
-    expected = interval_of_rliable(x, lambda s: np.array([metrics.aggregate_iqm(s)]), 5000)
-    # Both are random: two seeds of rliable's own differ by as much.
-    assert interquartile_mean(x.T).interval == pytest.approx(expected, abs=0.04 * np.ptp(expected))
-
-
-@pytest.mark.parametrize("kind", ["skewed", "tied"])
-def test_the_interval_of_an_improvement_is_that_of_rliable(kind):
-    x, y = scores(kind, 8, 2), scores(kind, 6, 2, seed=1)
-    expected = interval_of_rliable((x, y), metrics.probability_of_improvement, 1500)
-    assert improvement(x.T, y.T).interval == pytest.approx(expected, abs=0.025)
+def test_the_interval_of_three_seeds_is_student_s():
+    given = [1, 2, 6]
+    expected = mstats.trimmed_mean_ci(given, limits=(0, 0), alpha=0.03)
+    assert interquartile_mean([given]).interval == pytest.approx(expected)
 
 
 def test_one_or_two_seeds_in_any_environment_give_no_interval():
     assert interquartile_mean([[1, 2, 3], [7, 9]]) == (4, None)
     assert improvement([[1, 2, 3]], [[2]]) == (0.5, None)
-    assert interquartile_mean([[1, 2, 3]]) == (2, (1, 3))
+
+
+def test_seeds_that_tie_give_no_interval_rather_than_one_of_no_width():
+    assert interquartile_mean([[500] * 3]) == (500, None)
+    assert interquartile_mean([[20, 500, 500, 500, 500]]) == (500, None)
+    assert interquartile_mean([[0.1] * 3, [0.7] * 3]).interval is None
+
+
+def test_an_infinite_score_is_the_highest_of_all():
+    assert interquartile_mean([[1, 2, 3, 4, math.inf]]) == interquartile_mean([[1, 2, 3, 4, 5]])
+    assert interquartile_mean([[1, 2, math.inf]]) == (math.inf, None)
+    assert interquartile_mean([[-math.inf, 2, math.inf]]) is None
+    assert improvement([[math.inf]], [[1, math.inf]]).value == 0.75
 
 
 def test_the_order_of_the_runs_changes_nothing():
@@ -63,9 +64,62 @@ def test_the_order_of_the_runs_changes_nothing():
     assert improvement(x, y) == improvement(x[:, ::-1], y[:, ::-1])
 
 
-@pytest.mark.parametrize(("seeds", "coverage"), [(3, 0.75), (5, 0.89), (10, 0.94)])
-def test_intervals_over_few_seeds_are_as_narrow_as_the_docs_say(seeds, coverage):
-    trials = np.random.default_rng(0).normal(size=(2000, seeds))
-    intervals = np.array([interquartile_mean([trial], 1000).interval for trial in trials])
-    covered = (intervals[:, 0] < 0) & (intervals[:, 1] > 0)
-    assert covered.mean() == pytest.approx(coverage, abs=0.01)
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("kind", ["Normal", "Uniform", "Exponential", "One seed in five fails"])
+def test_an_interval_over_few_seeds_covers(kind, seeds):
+    assert 0.92 <= coverage.over_seeds(coverage.SEED_SCORES[kind], seeds, 2000) < 0.99
+
+
+@pytest.mark.parametrize("kind", ["Normal", "Exponential"])
+def test_an_interval_over_several_environments_covers(kind):
+    assert coverage.over_environments(coverage.SEED_SCORES[kind], 3, 500) >= 0.92
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize(("gain", "spread"), [(0, 1), (2, 1), (0, 10)])
+def test_the_interval_of_an_improvement_covers(gain, spread, seeds):
+    assert coverage.of_improvement(gain, spread, seeds, 1000) >= 0.92
+
+
+def test_equal_recipes_rarely_have_a_winner_however_many_there_are():
+    assert coverage.with_winner([0, 0], 5, 1000) <= 0.05
+    assert coverage.with_winner([0] * 6, 10, 200) <= 0.05
+    assert coverage.with_winner([4, 0], 5, 200) >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("seeds", "environments", "pairs", "is_shown"),
+    [(3, 1, 1, False), (4, 1, 1, False), (5, 1, 3, True), (5, 1, 6, False), (3, 2, 1, True)],
+)
+def test_winning_every_run_shows_a_winner_only_with_enough_seeds(
+    seeds, environments, pairs, is_shown
+):
+    worse = np.tile(np.arange(seeds), (environments, 1))
+    assert is_better(worse + seeds, worse, pairs) == is_shown
+    assert not is_better(worse, worse + seeds, pairs)
+
+
+@pytest.mark.parametrize("kind", ["Normal", "Exponential", "Normal, with 69% at a ceiling"])
+def test_an_interval_over_ten_episodes_covers(kind):
+    assert 0.92 <= coverage.over_episodes(coverage.RETURNS[kind], 10, 1500) < 0.99
+
+
+@pytest.mark.parametrize("episodes", [2, 10, 100])
+def test_the_interval_of_any_rate_covers(episodes):
+    counts, rates = np.arange(episodes + 1), np.linspace(0.001, 0.999, 999)[:, None]
+    intervals = [score_of([1] * k + [0] * (episodes - k)).interval for k in counts]
+    low, high = np.transpose(intervals)
+    chances = binom.pmf(counts, episodes, rates) * ((low <= rates) & (rates <= high))
+    assert chances.sum(axis=1).min() >= 0.95
+    assert intervals[1] == pytest.approx(binomtest(1, episodes).proportion_ci())
+
+
+def test_equal_returns_do_not_claim_certainty():
+    assert score_of([500] * 10).interval == pytest.approx((345.75, 500), abs=0.01)
+    assert score_of([-200] * 10).interval == pytest.approx((-200, -138.3), abs=0.01)
+    assert score_of([0.1 + 0.2, 0.3] * 5).interval == pytest.approx((0.207, 0.3), abs=0.001)
+
+
+def test_a_stored_interval_is_worked_out_anew():
+    score = score_of([1] * 10)
+    assert score.model_validate(score.model_dump() | {"interval": (1, 1)}).interval[0] < 0.7

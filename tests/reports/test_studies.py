@@ -1,6 +1,7 @@
 """Which runs are compared with which, and what becomes of those that do not fit."""
 
 import math
+import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import pytest
 
 from rollyard.core.errors import InputError
 from rollyard.tasks.records.log import Attempt, Entry, Link, Order, Round
-from rollyard.tasks.reports import clips, timing
-from rollyard.tasks.reports.comparisons import contests, overall
+from rollyard.tasks.reports import clips, sheets, timing
+from rollyard.tasks.reports.comparisons import contests, overall, winner
 from rollyard.tasks.reports.curves import evaluation_curve, training_curve
 from rollyard.tasks.reports.differences import settings
 from rollyard.tasks.reports.page import render
@@ -85,8 +86,8 @@ def test_environments_are_strata_on_one_scale(store):
         *seeds(store, "b-big", [1000, 1000, 1000], "agent.gamma=0.5", "env.id=Big-v0"),
         written(store, "only-here", "agent.gamma=0.1", final=[1]),
     )
-    # Resampling across environments would give these a width.
-    assert [row.estimate for row in overall(found)] == [(0.75, (0.75, 0.75)), (0.6, (0.6, 0.6))]
+    # Pooling the environments' scores would give these an interval.
+    assert [row.estimate for row in overall(found)] == [(0.75, None), (0.6, None)]
     first, *others = contests(found)
     assert (first.environments, first.probability.value) == (2, 0.5)
     assert [(other.environments, *other.probability) for other in others] == [(1, 1, None)] * 2
@@ -168,9 +169,66 @@ def test_equal_scores_of_any_size_can_be_drawn(store, value):
     assert found.arms[0].best.estimate.value == pytest.approx(value)
 
 
-def test_a_score_that_is_not_finite_is_named(store):
+def test_a_score_that_is_no_number_is_named(store):
     found = studied(*seeds(store, "run", [1, math.nan], curve=[math.inf, 1]))
-    assert found.unscored() == {"run-1": "Its rollout has no finite return."}
+    assert found.unscored() == {"run-1": "Its rollout has no mean return."}
+
+
+def test_an_infinite_cost_ranks_last_and_can_be_drawn(store):
+    def runs(name, *overrides):
+        wild, curve = [(0, 1), (0, 1), (0, math.inf)], [(0, math.inf), (0, 1), (0, math.inf)]
+        yield from seeds(store, f"wild-{name}", wild, *CHEAP, *overrides, curve=curve)
+        yield from seeds(store, f"dear-{name}", [-5, -6, -7], *CHEAP, "agent.gamma=0.5", *overrides)
+
+    found = studied(*runs("maze"), *runs("big", "env.id=Big-v0"))
+    assert [arm.best.estimate.value for arm in found.arms] == [6, math.inf] * 2
+    assert not found.unscored() and all(0 <= row.estimate.value <= 1 for row in overall(found))
+    assert [knot.value for knot in evaluation_curve(found.arms[1], "cost")] == [
+        math.inf,
+        1,
+        math.inf,
+    ]
+    assert not re.search(rb'(style|points)="[^"]*(inf|nan)', render(found))
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "cost", "goal": "min"}])
+def test_a_metric_that_some_episodes_lack_ranks_nothing_and_shows_its_count(store, options):
+    found = studied(
+        written(store, "crashes", *CHEAP, final=[(1, 2), (1, 2)]),
+        written(store, "safe", *CHEAP, "agent.gamma=0.5", final=[(9, 5), (9, None), (9, None)]),
+        **options,
+    )
+    assert found.measure == ("return", "max") and found.results[0].name == "safe"
+    assert "cost in 11 of 13 episodes" in found.notes[0] and "cost.missing=0" in found.notes[0]
+    assert b"in 1 of 3 episodes" in render(found)
+    [row] = sheets.partial_rows(found)
+    assert (row["recipe"], row["reported"], row["episodes"]) == ("ppo gamma=0.5", 1, 3)
+
+
+def test_a_metric_that_the_runs_define_differently_ranks_nothing(store):
+    def defined(name, how):
+        return written(store, name, *CHEAP, f"env.metrics={{cost: {how}}}")
+
+    total, mean = defined("total", "sum"), defined("mean", "mean")
+    assert "differ in env.metrics.cost.reduce" in studied(total, mean).notes[0]
+    assert studied(total, mean).measure == ("return", "max")
+    assert studied(total, defined("same", "{reduce: sum, missing: 0}")).measure == ("cost", "min")
+
+
+@pytest.mark.parametrize(("count", "failed"), [(3, 0), (5, 0), (5, 2)])
+def test_a_winner_is_named_only_if_the_seeds_show_it_with_the_failed_ones(store, count, failed):
+    found = studied(
+        *seeds(store, "slow", range(count), curve=[1]),
+        *seeds(store, "fast", range(10, 10 + count), "agent.gamma=0.5", curve=[1]),
+        *(
+            written(store, f"lost-{n}", f"seed={9 + n}", "agent.gamma=0.5", status="failed")
+            for n in range(failed)
+        ),
+    )
+    is_shown, page = count == 5 and not failed, render(found)
+    assert (contests(found)[0].probability.interval[0] > 0.5) == (count == 5)
+    assert winner(found) is (found.recipes[0] if is_shown else None)
+    assert (b'class="ahead"' in page) == (b"seeds do not show" not in page) == is_shown
 
 
 @pytest.mark.parametrize(

@@ -12,16 +12,22 @@ BASE = ["env.id=Maze-v0", "agent.kind=ppo", "steps=400", "prefill.steps=10"]
 
 
 def score_of(values):
-    """A metric, `cost`, is the return's opposite."""
+    """A metric, `cost`, is the return's opposite. A pair gives both, and None is no cost."""
+    pairs = [value if isinstance(value, tuple) else (value, -value) for value in values]
     outcomes = [
-        {"seed": 10 + index, "reward": value, "frames": 5, "metrics": {"cost": -value}}
-        for index, value in enumerate(values)
+        {
+            "seed": 10 + index,
+            "reward": reward,
+            "frames": 5,
+            "metrics": {} if cost is None else {"cost": cost},
+        }
+        for index, (reward, cost) in enumerate(pairs)
     ]
-    return Score.of([{"outcome": outcome, "capped": False} for outcome in outcomes])
+    return Score.of([{"outcome": outcome, "capped": False} for outcome in outcomes], ["cost"])
 
 
 def written(store, name, *overrides, curve=(1, 2, 3, 4), final=(5,), every=100, videos=(), **state):
-    """`curve` has an evaluation for each round, and `final` the rollout's episodes.
+    """`curve` has an episode or a list of them for each round, and `final` the rollout's episodes.
 
     `videos` are contents by episode, and `state` goes into the log.
     """
@@ -33,13 +39,19 @@ def written(store, name, *overrides, curve=(1, 2, 3, 4), final=(5,), every=100, 
     links = {}
     for index, value in enumerate(curve, 1):
         step = index * every
-        tag, score = f"{step:012d}-00000000", score_of([value])
+        tag, score = (
+            f"{step:012d}-00000000",
+            score_of(value if isinstance(value, list) else [value]),
+        )
         rules = {"weights_sha256": "", "conditions": run.conditions()}
+        rules["metrics"] = config.env.metrics
         commit(
             run.folder / "evaluations" / tag, manifests.Evaluation(step=step, score=score, **rules)
         )
         run.folder.write(f"snapshots/{tag}/{manifests.WEIGHTS}", b"")
-        row = metrics.row(step, episode={"return": value / 2}, time={"collect": 2, "learn": 1})
+        row = metrics.row(
+            step, episode={"return": score.returns[0] / 2}, time={"collect": 2, "learn": 1}
+        )
         run.folder.write(f"metrics/{step:012d}.jsonl", metrics.encode_rows([row]))
     if curve:
         folder = run.folder / "checkpoints" / tag
