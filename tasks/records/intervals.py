@@ -61,15 +61,17 @@ def _student_bound(sample: Array) -> float:
 
 
 def _beta_bound(sample: Array) -> float:
-    """Clopper and Pearson's bound, carried over to values between the lowest and the highest.
+    """Allows for the highest value to be more frequent than it was, as a rate's bound does.
 
-    It is a quantile of the mean under Dirichlet weights, with one more episode at the highest
+    It is a quantile of the mean under Dirichlet weights, with half an episode more at the highest
     value, by the beta distribution that has the same mean and variance.
     """
     from scipy.special import betaincinv
 
     lowest, width = sample.min(), np.ptp(sample)
     shares = np.append((sample - lowest) / width, 1)
-    mean = shares.mean()
-    size = mean * (1 - mean) * (len(shares) + 1) / shares.var() - 1
+    weights = np.append(np.ones(len(sample)), 0.5)
+    mean = np.average(shares, weights=weights)
+    variance = np.average((shares - mean) ** 2, weights=weights) / (weights.sum() + 1)
+    size = mean * (1 - mean) / variance - 1
     return float(lowest + width * betaincinv(mean * size, (1 - mean) * size, _QUANTILE))

@@ -186,7 +186,7 @@ def study(
 def _measure(
     results: Sequence[Result], metric: str | None, goal: Literal["max", "min"] | None
 ) -> tuple[Measure, list[str]]:
-    """By default, what chose the runs' best snapshots. Never a metric whose means do not compare."""
+    """By default, what chose the runs' best snapshots. Never one whose means do not compare."""
     rules = [result.run.config.evaluate for result in results]
     named_by_runs = {Measure(own.metric, own.goal) for own in rules}
     if metric is None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from rliable import metrics
-from scipy.stats import binom, binomtest, mstats
+from scipy.stats import binom, binomtest, ttest_1samp
 
 from benchmarks import coverage
 from rollyard.tasks.reports.statistics import improvement, interquartile_mean, is_better
@@ -36,7 +36,7 @@ def test_the_estimates_are_those_of_rliable(kind):
 
 def test_the_interval_of_three_seeds_is_student_s():
     given = [1, 2, 6]
-    expected = mstats.trimmed_mean_ci(given, limits=(0, 0), alpha=0.03)
+    expected = ttest_1samp(given, 0).confidence_interval(0.97)
     assert interquartile_mean([given]).interval == pytest.approx(expected)
 
 

@@ -35,11 +35,10 @@ class SparseWalk(Walk):
         super().__init__(length=5)
 
     def step(self, action):
-        *step, _ = super().step(action)
-        if self.age < 5:
-            return *step, {}
+        seen, reward, terminated, truncated, _ = super().step(action)
         luck = self.np_random.random()
-        return *step, {"cost": math.inf if luck > 0.7 else 1} | {"success": luck < 0.3 or None}
+        info = {"cost": math.inf if luck > 0.7 else 1} | ({"success": True} if luck < 0.3 else {})
+        return seen, reward, terminated, truncated, info if terminated or truncated else {}
 
 
 def strictly(text):
@@ -163,7 +162,7 @@ def test_means_at_the_ends_of_the_numbers():
 
 def test_missing_has_to_be_a_number():
     with pytest.raises(InputError, match=r"env\.metrics\.cost\.missing.*must be a number"):
-        config_of(*TOY, "env.metrics={cost: {missing: .nan}}")
+        config_of(*TOY, "env.metrics={cost: {missing: nan}}")
 
 
 def test_text_that_looks_like_infinity_stays_text():

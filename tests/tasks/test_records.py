@@ -39,8 +39,8 @@ def test_an_edited_record_is_damaged():
 
 
 def test_a_newer_format_is_refused_by_name():
-    with pytest.raises(InputError, match=r"format 5.*Upgrade"):
-        record.Manifest.decode(record.Manifest(format=5).encode(), "somewhere")
+    with pytest.raises(InputError, match=rf"format {record.FORMAT + 1}.*Upgrade"):
+        record.Manifest.decode(record.Manifest(format=record.FORMAT + 1).encode(), "somewhere")
 
 
 def test_a_manifest_cannot_point_outside_its_folder(store):
