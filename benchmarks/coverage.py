@@ -47,7 +47,7 @@ RETURNS = SMOOTH | {
     **{
         f"0 or 1, at a rate of {chance:.0%}": rate(chance) for chance in (0.02, 0.1, 0.5, 0.9, 0.98)
     },
-    "-1 or 1, at a rate of 85%": lambda rng, shape: 2 * rate(0.85)(rng, shape) - 1,
+    "-1 or 1, at a rate of 84%": lambda rng, shape: 2 * rate(0.84)(rng, shape) - 1,
     "0 or 100, at a rate of 5%": lambda rng, shape: 100 * rate(0.05)(rng, shape),
     "Nearly steady, but one episode in 20 fails": failing(0.05),
 }

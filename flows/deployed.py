@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from prefect import flow
 from prefect.runtime import flow_run
+from prefect.serializers import JSONSerializer
 
+from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.flows.artifacts import show_table
 from rollyard.flows.hosted import firings, group_parent, job, parent, playing
@@ -26,9 +28,10 @@ else:
     Preset = enum.StrEnum("Preset", {name: name for name in ["none", *presets()]})
 NO_PRESET = Preset("none")
 _RETRAIN_SECONDS = 3600
+_JSON = JSONSerializer(jsonlib=strict_json.__name__)
 
 # Text parameters default to "": the UI would show `str | None` as two tabs, with None chosen.
-deployable = flow(name="rollyard", persist_result=True, result_serializer="json")
+deployable = flow(name="rollyard", persist_result=True, result_serializer=_JSON)
 
 
 def _source(preset: Preset) -> Source:

@@ -12,9 +12,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rollyard.core import strict_json
 from rollyard.core.credentials import masked, masked_text
 from rollyard.core.errors import Interrupted, RollyardError
-from rollyard.core.json_text import json_text
 
 
 class Terminal:
@@ -60,7 +60,7 @@ class Terminal:
         if self._as_json:
             # Configs are nested. A text at the top is meant to be seen, as `up`'s password is.
             shown = {k: v if isinstance(v, str) else masked(v) for k, v in data.items()}
-            print(json_text(shown), file=self._output)
+            print(strict_json.dumps(shown), file=self._output)
         else:
             # Never folded, so that paths can be copied.
             Console(file=self._output, soft_wrap=True).print(view)

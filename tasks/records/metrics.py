@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rollyard.core.json_text import json_text
+from rollyard.core import strict_json
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.scores import Score
 
@@ -30,7 +30,7 @@ def score_groups(group: str, score: Score) -> dict[str, Mapping[str, float]]:
 
 
 def encode_rows(rows: Iterable[Row]) -> bytes:
-    return "".join(json_text(row) + "\n" for row in rows).encode()
+    return "".join(strict_json.dumps(row) + "\n" for row in rows).encode()
 
 
 def decode_rows(data: bytes) -> list[Row]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
+from rollyard.core import strict_json
 from rollyard.core.errors import DamagedError, InputError
-from rollyard.core.json_text import json_text
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import spool
 
@@ -51,7 +51,9 @@ class Record(Part):
     def encode(self) -> bytes:
         content = self.model_dump(mode="json")
         # A NaN, which only a config can hold, has to be read back for the checksum to match.
-        return json_text({**content, "sha256": digest(content)}, indent=1, nan="NaN").encode()
+        return strict_json.dumps(
+            {**content, "sha256": digest(content)}, indent=1, nan="NaN"
+        ).encode()
 
     @classmethod
     def decode(cls, data: bytes, uri: str) -> Self:

@@ -72,7 +72,7 @@ def flow_run_named(server, name):
 
 def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     summary, _ = command(
-        *("run", *TOY, "--name", "seen", "--store", bucket, "--json"),
+        *("run", *TOY, "env.metrics=[absent]", "--name", "seen", "--store", bucket, "--json"),
         PREFECT_API_URL=f"{server.url}/api",
     )
     flow_run = flow_run_named(server, "seen")
@@ -97,6 +97,7 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     artifacts = {a["type"]: a["data"] for a in query(server, "artifacts", flow_run["id"])}
     assert artifacts["progress"] == 100
     assert {"field": "snapshot", "value": summary["snapshot"]} in json.loads(artifacts["table"])
+    assert "absent not reported (in 0 of 4 episodes)" in artifacts["table"]
     report = f"{summary['uri']}/report.html"
     assert {"field": "report", "value": report} in json.loads(artifacts["table"])
     chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
@@ -105,16 +106,21 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
 
 
 def test_a_report_s_summary_shows_as_artifacts(server, store):
-    seeds(store, "slow", [1, 2, 3])
+    seeds(store, "slow", [1, 2, (3, None)])
     seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5")
     variables = os.environ | {"PREFECT_API_URL": f"{server.url}/api", "ROLLYARD_STORE": str(store)}
     subprocess.run([sys.executable, "-P", "-c", COMPARE], env=variables, check=True, timeout=400)
     found = query(server, "artifacts", flow_run_named(server, "compared")["id"])
     tables = {a["description"]: json.loads(a["data"]) for a in found if a["type"] == "table"}
-    assert [row["best"] for row in tables["Scores"]] == ["5 (4 to 6)", "2 (1 to 3)"]
-    assert tables["Probability of improvement"] == [
-        {"recipe": "ppo gamma=0.5", "over": "ppo gamma=0.99", "probability": "1 (1 to 1)"}
+    assert [row["best"] for row in tables["Scores"]] == [
+        "5 (1.742 to 8.258)",
+        "2 (-1.258 to 5.258)",
     ]
+    [chance] = tables["Probability of improvement"]
+    assert (chance["recipe"], chance["over"]) == ("ppo gamma=0.5", "ppo gamma=0.99")
+    assert chance["probability"].startswith("1 (0.39") and "do not show" in str(tables["Summary"])
+    [partial] = tables["Metrics that some episodes lack"]
+    assert (partial["metric"], partial["reported"], partial["episodes"]) == ("cost", 2, 3)
     assert tables["Runs without a score"] == [{"run": "lost", "reason": "[a](b)"}]
     assert [a["description"] for a in found if a["type"] == "image"] == [
         "Evaluations in environment 1"

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import rollyard
+from rollyard.core import strict_json
 from rollyard.core.errors import InputError
-from rollyard.core.json_text import json_text
+from rollyard.flows import deployed
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.records.record import digest
@@ -165,6 +166,13 @@ def test_missing_has_to_be_a_number():
         config_of(*TOY, "env.metrics={cost: {missing: nan}}")
 
 
+def test_a_deployment_s_result_is_valid_json_too():
+    serializer, result = deployed.evaluate.result_serializer, {"cost": [1, math.inf]}
+    assert (
+        strictly(serializer.dumps(result)) == serializer.loads(serializer.dumps(result)) == result
+    )
+
+
 def test_text_that_looks_like_infinity_stays_text():
     given = {'NaN \\" Infinity\\': [math.inf, -math.inf, "-Infinity"]}
-    assert strictly(json_text(given | {"x": math.nan})) == given | {"x": None}
+    assert strictly(strict_json.dumps(given | {"x": math.nan})) == given | {"x": None}
