@@ -24,7 +24,8 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
     evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
-    step, score = trained.manifest.step, evaluation.manifest.score
+    step = trained.manifest.step
+    score = evaluation.manifest.score_under(job.config.evaluation_env.metrics)
     tasks = {f"task_{task.task}": task.means() for task in score.tasks}
     row = metrics.row(step, **metrics.score_groups("evaluation", score), **tasks)
     metrics.publish(job.run.folder, step, [row], "_evaluation")
