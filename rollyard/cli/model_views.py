@@ -96,7 +96,9 @@ def card(model: Model, version: Version) -> View:
 
 def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
     lines = [("verdict", data["verdict"]), ("reason", data["reason"]), ("gain", _gain(data))]
-    text = layout.facts([*lines, *more, ("record", data["record"])])
+    lines.append(("range", data["range"] and "{:.5g} to {:.5g}".format(*data["range"])))
+    limits = [("limit", _limit(limit)) for limit in data["limits"]]
+    text = layout.facts([*lines, *limits, *more, ("record", data["record"])])
     roles = [role for role in ("candidate", "incumbent") if data[role]]
     sides = {f"{role} {data[role]['name']}": data[role] for role in roles}
     return Text("\n\n").join([_scores("policy", sides), text]) if sides else text
@@ -108,11 +110,22 @@ def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
             name,
             str(score["episodes"]),
             layout.mean(score["mean_return"], score["interval"]),
-            ", ".join(f"{k} {mean:.5g}" for k, mean in score["metrics"].items() if k != "return"),
+            ", ".join(_mean(score, metric) for metric in score["metrics"] if metric != "return"),
         ]
         for name, score in scores.items()
     ]
     return layout.table([title, "episodes", "return", "means"], rows)
+
+
+def _mean(score: dict[str, Any], metric: str) -> str:
+    count, episodes = score["reported"][metric], score["episodes"]
+    some = f" (in {count:,} of {episodes:,} episodes)" if count < episodes else ""
+    return f"{metric} {score['metrics'][metric]:.5g}{some}"
+
+
+def _limit(limit: dict[str, Any]) -> str:
+    bound = "" if limit["bound"] is None else f" (95% bound: {limit['bound']:.5g})"
+    return f"{limit['name']} {limit['kind']} {limit['limit']:g}: {limit['status']}{bound}"
 
 
 def _gain(comparison: dict[str, Any]) -> str | None:

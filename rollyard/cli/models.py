@@ -15,10 +15,12 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[FILE]... [gate.KEY=VALUE]...",
-        help="Such as gate.margin=5, gate.floor=400 or gate.limits.crashes.max=0.01.",
+        help="Such as gate.margin=5, gate.range=[0,500] or gate.limits.crashes.max=0.01.",
     ),
 ]
-Episodes = Annotated[int | None, typer.Option(help="For each policy. By default, 100.")]
+Episodes = Annotated[
+    int | None, typer.Option(help="The fewest that each policy plays. By default, 100.")
+]
 
 
 def compare(

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
+from rollyard.tasks.models import evidence
 from rollyard.tasks.models.config import names_a_callable
 from rollyard.tasks.models.records import Card
 from rollyard.tasks.playing.borrowing import rllibs_folder
@@ -61,7 +62,9 @@ def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
     snapshot = found.snapshot
     contents = {name: snapshot.read(name) for name in snapshot.manifest.files}
     held = _Held(snapshot.folder, snapshot.manifest, snapshot.sha256, contents)
-    return Candidate(replace(found, snapshot=held), *_provenance(snapshot))
+    card, bundle = _provenance(snapshot)
+    card = card.but(extremes=evidence.of_snapshot(snapshot, found.config, store))
+    return Candidate(replace(found, snapshot=held), card, bundle)
 
 
 def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
 from rollyard.tasks.models.config import GateConfig, names_a_callable, names_a_model
-from rollyard.tasks.models.matches import Venue, play_match
+from rollyard.tasks.models.matches import Venue, play_match, save_comparison
 from rollyard.tasks.models.records import Comparison
 from rollyard.tasks.models.registry import Model, find_version
 from rollyard.tasks.playing.borrowing import rllibs_folder
 from rollyard.tasks.playing.playback import Playable, find_playable, playable
-from rollyard.tasks.records.log import new_id
-from rollyard.tasks.records.record import Stored, commit, now
-
-COMPARISONS = "_comparisons"
+from rollyard.tasks.records.record import Stored
 
 
 def compare(
@@ -43,9 +40,9 @@ def compare(
     venue = Venue.of_model(models[-1]) if models else Venue.of(last, owner)
     venue = venue.hosting(first.config, first.spaces)
     candidate, incumbent = (
-        venue.trained(*snapshots[ref]) if ref in snapshots else venue.controller(ref)
+        venue.trained(*snapshots[ref], store) if ref in snapshots else venue.controller(ref)
         for ref in refs
     )
     store.probe()
-    comparison = play_match(venue, candidate, incumbent, gate, secrets.randbits(64))
-    return commit(store / COMPARISONS / f"{now():%Y%m%d-%H%M%S}-{new_id()}", comparison)
+    comparison = play_match(venue, candidate, incumbent, gate, secrets.randbits(64), store)
+    return save_comparison(comparison, store)

@@ -1,17 +1,21 @@
 """The gate's settings, and the names of models."""
 
+import math
 import re
-from typing import Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
+from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.config.model import MOST_EPISODES
 
 MODEL_NAME = r"[^\W_][\w.-]{0,49}"
 CALLABLE = r"[^\W\d][\w.]*:[^\W\d][\w.]*"
 REF_PREFIX = "model:"
+_USUAL_MAX_EPISODES = 2000
 
 
 def check_model_name(name: str) -> str:
@@ -31,11 +35,32 @@ def names_a_callable(ref: str) -> bool:
     return bool(re.fullmatch(CALLABLE, ref)) and not names_a_model(ref)
 
 
+def _require_range(given: tuple[float, ...]) -> tuple[float, ...]:
+    if not all(map(math.isfinite, given)) or given[0] >= given[1]:
+        raise ValueError("must be [low, high]: two finite numbers, the lower one first")
+    return given
+
+
+def _as_pair(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError("must be [low, high], such as [0, 500]")
+    return given
+
+
+Range: TypeAlias = Annotated[
+    tuple[float, float], BeforeValidator(_as_pair), AfterValidator(_require_range)
+]
+
+
 class Limit(Section):
     min: float | None = None
-    """The least that the candidate's mean may be."""
+    """The 95% lower bound of the candidate's mean has to reach this."""
     max: float | None = None
-    """The most that it may be."""
+    """Its 95% upper bound has to be within this."""
+    missing: float | None = None
+    """The value of an episode that never reports the metric, in place of `env.metrics`' own."""
+    range: Range | None = None
+    """`[low, high]`: every value that an episode can have. By default, the range seen so far."""
 
     @model_validator(mode="after")
     def _can_hold_and_fail(self) -> Self:
@@ -46,16 +71,47 @@ class Limit(Section):
         return self
 
 
+@dataclass(frozen=True)
+class Requirement:
+    """One side of a limit, or the floor."""
+
+    name: str
+    kind: Literal["min", "max", "floor"]
+    limit: float
+    range: tuple[float, float] | None
+    """As declared."""
+
+    @property
+    def sign(self) -> int:
+        """1 if higher values are the better ones, and -1 if lower are."""
+        return -1 if self.kind == "max" else 1
+
+    @property
+    def key(self) -> str:
+        return "gate.floor" if self.kind == "floor" else f"gate.limits.{self.name}.{self.kind}"
+
+    @property
+    def range_key(self) -> str:
+        return "gate.range" if self.name == "return" else f"gate.limits.{self.name}.range"
+
+    def __str__(self) -> str:
+        return f"at {'most' if self.kind == 'max' else 'least'} {self.limit:g}"
+
+
 class GateConfig(Section):
     episodes: int = Field(default=100, ge=10, le=MOST_EPISODES)
-    """How many episodes each policy plays."""
+    """How many episodes each policy plays before the gate first tries to decide."""
+    max_episodes: int | None = Field(default=None, ge=10, le=MOST_EPISODES)
+    """The most that each plays. By default 2,000, or `episodes` if that is more."""
+    range: Range | None = None
+    """`[low, high]`: every return that an episode can have. By default, the range seen so far."""
     margin: float = Field(default=0, ge=0)
     """The 95% interval of the gain in mean return has to lie above this."""
     limits: dict[str, Limit] = {}
-    """Bounds on the candidate's mean `return`, `length`, or keys of `env.metrics`, such as
-    `{crashes: {max: 0.01}}`."""
+    """Limits on the candidate's mean `return`, `length`, or keys of `env.metrics`, such as
+    `{crashes: {max: 0.01}}`. Each takes `min`, `max`, `missing` and `range`."""
     floor: float | None = None
-    """The least mean return of a model's first version."""
+    """The 95% lower bound of a first version's mean return has to reach this."""
     incumbent: str | None = None
     """A `module:callable` that a model's first version has to beat, such as today's controller."""
 
@@ -65,6 +121,38 @@ class GateConfig(Section):
         if not names_a_callable(given):
             raise ValueError(f"must be module:callable, such as controllers:pid; got {given!r}")
         return given
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        is_usual = self.episodes == GateConfig.model_fields["episodes"].default
+        if self.episodes > self.most_episodes and not is_usual:
+            raise self.refusal("max_episodes", f"is below episodes ({self.episodes:,}).")
+        for name, limit in self.limits.items():
+            if name in BUILT_IN_METRICS and limit.missing is not None:
+                raise self.refusal(f"limits.{name}.missing", f"every episode has a {name}.")
+            if name == "return" and limit.range:
+                raise self.refusal("limits.return.range", "declare it as gate.range.")
+        return self
+
+    @property
+    def most_episodes(self) -> int:
+        return self.max_episodes or max(self.episodes, _USUAL_MAX_EPISODES)
+
+    def requirements(self) -> list[Requirement]:
+        found = []
+        for name, limit in self.limits.items():
+            declared = self.range if name == "return" else limit.range
+            if limit.min is not None:
+                found.append(Requirement(name, "min", limit.min, declared))
+            if limit.max is not None:
+                found.append(Requirement(name, "max", limit.max, declared))
+        if self.floor is not None:
+            found.append(Requirement("return", "floor", self.floor, self.range))
+        return found
+
+    def for_a_later_version(self) -> Self:
+        """Without the keys that only a model's first version has to meet."""
+        return self.model_copy(update={"floor": None, "incumbent": None})
 
 
 class GateSettings(Section):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rollyard.tasks.models.decision import reported
 from rollyard.tasks.models.promotion import Ruling
 from rollyard.tasks.models.records import ONNX, Comparison, Decision, Exported, Side, Version
 from rollyard.tasks.models.registry import Model
@@ -88,6 +89,7 @@ def card(model: Model, version: Version) -> dict[str, Any]:
         **snapshot.model_dump(mode="json", include={"run", "step", "config", "spaces", "code"}),
         **card.model_dump(mode="json", include={"source", "git", "packages"}),
         "parent": parent,
+        "extremes": card.extremes.overall(),
         "scores": {name: _score(s) for name, s in scores.items() if s and s.returns},
         "promotion": of_comparison(comparison.manifest.decision, comparison),
         "onnx": (exported.folder / exported.manifest.files[ONNX].path).uri if exported else None,
@@ -103,4 +105,5 @@ def _side(side: Side | None) -> dict[str, Any] | None:
 
 def _score(score: Score) -> dict[str, Any]:
     summary = score.model_dump(mode="json", include={"mean_return", "interval"})
-    return {**summary, "episodes": len(score.returns), "metrics": score.means()}
+    counts = {"episodes": len(score.returns), "reported": reported(score)}
+    return {**summary, **counts, "metrics": score.means()}

@@ -1,30 +1,38 @@
 """Playing two policies in one environment, on the same seeds."""
 
+import itertools
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import Episode, MetaPolicy, Policy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.metric_config import BUILT_IN_METRICS
-from rollyard.envs.player import Game, Player
+from rollyard.envs.metric_config import BUILT_IN_METRICS, MetricConfig
+from rollyard.envs.player import Player
 from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.jobs.progress import Progress, report
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.models import evidence
 from rollyard.tasks.models.config import GateConfig
 from rollyard.tasks.models.controllers import Controller
-from rollyard.tasks.models.decision import decide
-from rollyard.tasks.models.records import Comparison, Side
+from rollyard.tasks.models.decision import decide, is_final, outside_range, require_showable
+from rollyard.tasks.models.records import COMPARISONS, Comparison, Decision, Side
 from rollyard.tasks.models.registry import Model
+from rollyard.tasks.models.sequential import looks
 from rollyard.tasks.playing.arena import Arena, open_arena
 from rollyard.tasks.playing.playback import Playable, playable, warn_of_edits
 from rollyard.tasks.playing.players import games
 from rollyard.tasks.playing.policies import policy_from
+from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, Ranges
+from rollyard.tasks.records.log import new_id
 from rollyard.tasks.records.manifests import WEIGHTS
+from rollyard.tasks.records.record import Stored, commit, now
+from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.resumption import differing
 
 logger = logging.getLogger(__name__)
@@ -38,6 +46,8 @@ class Contender:
     policy: Policy
     deterministic: bool = True
     weights_sha256: str | None = None
+    extremes: Extremes = field(default_factory=Extremes)
+    """Of the episodes of its runs."""
 
 
 @dataclass(frozen=True)
@@ -80,54 +90,115 @@ class Venue:
                 *(", ".join(others), self.owner),
             )
         starting = {"python": theirs.python, "parallel": theirs.parallel, "count": theirs.count}
-        changes = {"metrics": theirs.metrics | ours.metrics} | ({} if "id" in keys else starting)
+        metrics = theirs.metrics | ours.metrics
+        for name, given in theirs.metrics.items():
+            if metrics[name] == MetricConfig(reduce=given.reduce):  # the guest may add `missing`
+                metrics[name] = given
+        changes = {"metrics": metrics} | ({} if "id" in keys else starting)
         config = self.config.model_copy(update={"env": ours.model_copy(update=changes)})
         return Venue(self.owner, config, self.spaces, self.code)
 
-    def trained(self, name: str, source: Playable) -> Contender:
+    def trained(self, name: str, source: Playable, store: Store) -> Contender:
         snapshot, config = source.snapshot, source.config
         self.spaces.require_same(source.spaces, name)
         policy = policy_from(config, source.spaces, snapshot.arrays(WEIGHTS))
         checksum = snapshot.manifest.files[WEIGHTS].sha256
-        return Contender(name, policy, config.evaluate.deterministic, checksum)
+        extremes = evidence.of_snapshot(snapshot, config, store)
+        return Contender(name, policy, config.evaluate.deterministic, checksum, extremes)
 
     def controller(self, name: str) -> Contender:
         return Contender(name, Controller(name, self.spaces))
 
 
-def require_metrics(gate: GateConfig, config: RunConfig) -> None:
+def require_decidable(gate: GateConfig, config: RunConfig, earlier: Extremes) -> None:
+    """Refuse, before any episode is played, what no episodes could pass."""
     known = [*BUILT_IN_METRICS, *config.evaluation_env.metrics]
     for name in gate.limits:
         if name not in known:
             raise InputError(f"gate.limits.{name}: is not in env.metrics. {suggest(name, known)}")
+    # Other environments, such as one with shaped rewards, say nothing against a declared range.
+    if problem := outside_range(gate, earlier.by_env.get(evidence.evaluation_key(config), {})):
+        raise InputError(problem)
+    require_showable(gate, _seen(gate, config, earlier))
 
 
 def play_match(
-    venue: Venue, candidate: Contender, incumbent: Contender | None, gate: GateConfig, seed: int
+    venue: Venue,
+    candidate: Contender,
+    incumbent: Contender | None,
+    gate: GateConfig,
+    seed: int,
+    store: Store,
 ) -> Comparison:
-    """The seeds have a purpose of their own, so none has trained a policy or picked a snapshot."""
-    config = venue.config
-    require_metrics(gate, config)
+    """Play until the gate can decide, on seeds that no training or evaluation uses."""
+    config = _with_missing(venue.config, gate)
+    env = evidence.evaluation_key(config)
     contenders = {"candidate": candidate} | ({"incumbent": incumbent} if incumbent else {})
-    planned = list(games(seed, Purpose.GATE, gate.episodes, _tasks([*contenders.values()])))
-    sides = {}
+    policies = [(contender.name, contender.weights_sha256) for contender in contenders.values()]
+    earlier = evidence.of_comparisons(store, config.env.id, policies)
+    earlier = earlier.including(*(contender.extremes for contender in contenders.values()))
+    require_decidable(gate, config, earlier)
+
+    planned = games(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
+    played: dict[str, list[Episode]] = {role: [] for role in contenders}
     with Watchdog(config.stall_seconds, "Playing") as watchdog:
-        for role, contender in contenders.items():
-            # New environments for each, as one may remember its earlier episodes.
-            with open_arena(config, venue.spaces, watchdog.beat) as arena:
-                sides[role] = _play(arena, role, contender, planned)
+        for count in looks(gate):
+            batch = list(itertools.islice(planned, count - len(played["candidate"])))
+            for role, contender in contenders.items():
+                # New environments for each, as one may remember its earlier episodes.
+                with open_arena(config, venue.spaces, watchdog.beat) as arena:
+                    for episode in _player(arena, contender).play(arena.lanes, batch):
+                        played[role].append(episode)
+                        report(Progress(role, len(played[role]), count))
+            scores = {role: Score.of(episodes) for role, episodes in played.items()}
+            extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
+            refusal = outside_range(gate, Extremes().including(*extremes).overall())
+            seen = _seen(gate, config, earlier.including(*extremes))
+            if refusal or is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
+                break
         code = code_fingerprint(arena.factory)
     warn_of_edits(venue.code, code, f"the environment of {venue.owner} was recorded")
-    ours, theirs = sides["candidate"], sides.get("incumbent")
-    return Comparison(
-        decision=decide(ours.score, theirs.score if theirs else None, gate),
-        candidate=ours,
-        incumbent=theirs,
+    sides = {
+        role: Side(name=c.name, weights_sha256=c.weights_sha256, score=arena.scored(played[role]))
+        for role, c in contenders.items()
+    }
+    comparison = Comparison(
+        decision=Decision(verdict="inconclusive", reason=refusal)
+        if refusal
+        else decide(scores["candidate"], scores.get("incumbent"), gate, seen),
+        candidate=sides["candidate"],
+        incumbent=sides.get("incumbent"),
         gate=gate.model_dump(mode="json"),
         env=config.env.model_dump(mode="json"),
+        env_key=env,
         max_frames=arena.max_frames,
         code=code,
     )
+    if refusal:
+        save_comparison(comparison, store)  # so that the next ask knows of the episode
+        raise InputError(refusal)
+    return comparison
+
+
+def save_comparison(comparison: Comparison, store: Store) -> Stored[Comparison]:
+    """Outside any model, where it is no verdict that stands."""
+    return commit(store / COMPARISONS / f"{now():%Y%m%d-%H%M%S}-{new_id()}", comparison)
+
+
+def _with_missing(config: RunConfig, gate: GateConfig) -> RunConfig:
+    """With the limits' `missing` values in `env.metrics`."""
+    metrics = dict(config.env.metrics)
+    for name, limit in gate.limits.items():
+        if name in metrics and limit.missing is not None:
+            metrics[name] = MetricConfig(reduce=metrics[name].reduce, missing=limit.missing)
+    return config.model_copy(update={"env": config.env.model_copy(update={"metrics": metrics})})
+
+
+def _seen(gate: GateConfig, config: RunConfig, extremes: Extremes) -> Ranges:
+    """A metric's `missing` value is a possible one, whether an episode has had it or not."""
+    metrics = _with_missing(config, gate).evaluation_env.metrics
+    possible = Extremes.of(UNKNOWN_ENV, {name: [m.missing] for name, m in metrics.items()})
+    return extremes.including(possible).overall()
 
 
 def _tasks(contenders: Sequence[Contender]) -> list[int]:
@@ -136,13 +207,7 @@ def _tasks(contenders: Sequence[Contender]) -> list[int]:
     return held[-1] if held else []
 
 
-def _play(arena: Arena, role: str, contender: Contender, planned: list[Game]) -> Side:
-    player = Player(
+def _player(arena: Arena, contender: Contender) -> Player:
+    return Player(
         contender.policy, arena.spaces, contender.deterministic, arena.max_frames, False, arena.tick
     )
-    episodes: list[Episode] = []
-    for episode in player.play(arena.lanes, planned):
-        episodes.append(episode)
-        report(Progress(role, len(episodes), len(planned)))
-    score = arena.scored(episodes)
-    return Side(name=contender.name, weights_sha256=contender.weights_sha256, score=score)

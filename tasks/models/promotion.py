@@ -1,7 +1,7 @@
 """Moving production: forward through the gate, and back."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollyard.core.errors import InputError, StoreError
 from rollyard.tasks.models.candidates import Candidate
@@ -146,7 +146,7 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
     folder = model.folder / "verdicts" / "-".join(pair)
     if production and (gate.floor is not None or gate.incumbent):
         logger.info("gate.floor and gate.incumbent are for a first version, and do not apply.")
-        gate = gate.model_copy(update={"floor": None, "incumbent": None})
+        gate = gate.for_a_later_version()
     if not (comparison := find(folder, Comparison)):
         own = candidate.playable
         venue = Venue.of_model(model) if production else Venue.of(own, own.name)
@@ -154,12 +154,15 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
         venue.require_same_manner(own.config)
         incumbent = venue.controller(gate.incumbent) if gate.incumbent else None
         if production:
-            incumbent = venue.trained(model.ref(production), playable(model.snapshot(production)))
+            serving = playable(model.snapshot(production))
+            incumbent = venue.trained(model.ref(production), serving, model.store)
         logger.info("Judging %s%s.", own.name, f" against {incumbent.name}" if incumbent else "")
         seed = int(digest([model.name, *pair])[:16], 16)
-        played = play_match(venue, venue.trained(own.name, own), incumbent, gate, seed)
-        comparison = commit(folder, played)
-    if keys := differing(comparison.manifest.gate, gate.model_dump(mode="json")):
+        ours = venue.trained(own.name, own, model.store)
+        ours = replace(ours, extremes=ours.extremes.including(candidate.card.extremes))
+        comparison = commit(folder, play_match(venue, ours, incumbent, gate, seed, model.store))
+    asked = GateConfig.model_validate(comparison.manifest.gate)
+    if keys := differing(dict(asked), dict(gate)):
         logger.warning(
             "This candidate has been judged with another %s, and that verdict stands.",
             ", ".join(f"gate.{key}" for key in keys),

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.manifests import Origin
 from rollyard.tasks.records.record import File, Manifest, Part, Record
@@ -9,6 +10,21 @@ from rollyard.tasks.records.scores import Score
 
 Verdict: TypeAlias = Literal["promote", "reject", "inconclusive"]
 ONNX = "model.onnx"
+COMPARISONS = "_comparisons"
+
+
+class LimitResult(Part):
+    """How the candidate did on one side of a limit, or on the floor."""
+
+    name: str
+    kind: Literal["min", "max", "floor"]
+    limit: float
+    status: Literal["holds", "broken", "open"]
+    mean: float | None
+    """Over the episodes that reported the metric."""
+    bound: float | None
+    """The mean's one-sided 95% bound on the limit's side, if every episode reported the metric."""
+    reported: int
 
 
 class Decision(Part):
@@ -18,6 +34,9 @@ class Decision(Part):
     """The candidate's mean return less the incumbent's."""
     interval: tuple[float, float] | None = None
     """Its two-sided 95% interval."""
+    range: tuple[float, float] | None = None
+    """The lowest and highest return that the interval allows for."""
+    limits: list[LimitResult] = []
 
 
 class Side(Part):
@@ -35,6 +54,8 @@ class Comparison(Manifest):
     incumbent: Side | None
     gate: dict[str, Any]
     env: dict[str, Any]
+    env_key: str = UNKNOWN_ENV
+    """Under which its episodes count among `Extremes`."""
     max_frames: int
     code: dict[str, str]
     """Of the environment, as it was played."""
@@ -50,6 +71,8 @@ class Card(Manifest):
     origin: Origin | None = None
     baseline: Score | None = None
     rollout: Score | None = None
+    extremes: Extremes = Extremes()
+    """Of all the episodes of its run, and of the runs that this was trained on from."""
     bundle: File | None = None
     """The code that its run sent to the pools, below the model's folder."""
 

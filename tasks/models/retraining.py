@@ -4,14 +4,16 @@ import logging
 
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
+from rollyard.tasks.models import evidence
 from rollyard.tasks.models.candidates import find_candidate
 from rollyard.tasks.models.config import GateConfig
 from rollyard.tasks.models.controllers import find_controller
-from rollyard.tasks.models.matches import Venue, require_metrics
+from rollyard.tasks.models.matches import Venue, require_decidable
 from rollyard.tasks.models.promotion import Ruling, promote
 from rollyard.tasks.models.records import ONNX, Exported, Version
 from rollyard.tasks.models.registry import Model
-from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.playing.playback import open_playback, playable
+from rollyard.tasks.records.extremes import Extremes
 from rollyard.tasks.records.log import new_id
 from rollyard.tasks.records.record import commit, find, write_files
 from rollyard.tasks.runs.names import Names
@@ -31,13 +33,16 @@ def warm_start(model: Model, name: str) -> dict[str, str | None]:
 def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     """Refuse before training what the gate or the export would refuse after it."""
     require_onnx()
+    earlier = Extremes()
     if model.production:
         venue = Venue.of_model(model).hosting(config, fitting_spaces(config))
         venue.require_same_manner(config)
-        config = venue.config
+        config, gate = venue.config, gate.for_a_later_version()
+        serving = playable(model.snapshot(model.production))
+        earlier = evidence.of_snapshot(serving.snapshot, serving.config, model.store)
     elif gate.incumbent:
         find_controller(gate.incumbent)
-    require_metrics(gate, config)
+    require_decidable(gate, config, earlier)
 
 
 def judge(run: Run, model: Model, gate: GateConfig) -> Ruling:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from rollyard.envs.metric_config import Metrics
 from rollyard.tasks.records.dependencies import Dependencies
+from rollyard.tasks.records.extremes import TrainingExtremes
 from rollyard.tasks.records.ledger import Ledger
 from rollyard.tasks.records.log import Link
 from rollyard.tasks.records.record import File, Manifest, Part
@@ -84,6 +85,7 @@ class Checkpoint(Manifest):
     """Checksums of the environment's libraries and variables, where it was trained."""
     replay: ReplayTail | None = None
     batches: Ledger | None = None
+    training: TrainingExtremes | None = None
 
     @property
     def weights_sha256(self) -> str:
@@ -125,6 +127,7 @@ class Snapshot(Manifest):
     dependencies: Dependencies | None = None
     """Of the environment that scored it, whose episodes are in `RECORDING` if they repeat."""
     score: Score
+    training: TrainingExtremes | None = None
 
 
 class Rollout(Manifest):

@@ -47,6 +47,7 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
         code=run.state.code,
         dependencies=known and known.but(files=known.checksums, recording=None, deviation=None),
         score=evaluated.manifest.score,
+        training=trained.manifest.training,
     )
     written = Stored(folder, manifest, sha256="")
     probes.check(policy_of(written), written.read(PROBE), f"The snapshot at {folder.uri}")

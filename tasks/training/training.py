@@ -3,10 +3,11 @@
 import collections
 import logging
 import time
+from collections.abc import Sequence
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Pause
+from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, Pause
 from rollyard.envs.collector import take_accesses
 from rollyard.tasks.actors.hosting import open_actors
 from rollyard.tasks.jobs.job import Job
@@ -15,6 +16,7 @@ from rollyard.tasks.jobs.progress import Progress
 from rollyard.tasks.jobs.seat import Everywhere
 from rollyard.tasks.playing import probes
 from rollyard.tasks.records import metrics, pictures, replays, trees
+from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, TrainingExtremes, env_key
 from rollyard.tasks.records.manifests import (
     EPISODES,
     METRICS,
@@ -44,6 +46,7 @@ class Training:
         self._versions = job.warm(Monitor).versions()
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
+        self._env_key, self._seen = env_key(job.config.env), TrainingExtremes()
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
 
         prefill = load(job.run.folder / "prefill", Prefill)
@@ -70,6 +73,7 @@ class Training:
         if update:
             learned, outcomes = update
             self._returns.extend(outcome["reward"] for outcome in outcomes)
+            self._note_outcomes(outcomes)
             totals = {
                 "episodes": self.collector.episodes,
                 "seconds": self.seconds,
@@ -104,6 +108,7 @@ class Training:
         accesses = take_accesses(state["experience"])
         if any(lane.get("draws_globally") for lane in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
+        self._note_outcomes(state["experience"].get("outcomes", []))  # ended since the last update
         contents: dict[str, bytes | Arrays] = {
             WEIGHTS: trainer.weights(),
             STATE: trees.flattened(state),
@@ -126,6 +131,7 @@ class Training:
             versions=job.warm(Monitor).versions(accesses),
             replay=tail,
             batches=self._actors.ledger if self._actors else self._ledger,
+            training=self._seen,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
             pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
@@ -139,16 +145,20 @@ class Training:
         birth = self._job.run.birth
         if birth.manifest.origin:
             self._shares.call(Share.load, birth.arrays(WEIGHTS), None)
+        self._note(Extremes.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
             try:
                 episodes = trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._shares.call(Share.prefill, [episode["steps"] for episode in episodes])
+            imported = [episode["steps"] for episode in episodes if "outcome" not in episode]
+            self._note(Extremes.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]}))
 
     def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
+        self._seen = checkpoint.manifest.training or TrainingExtremes(since_step=step)
         state = trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
         self._shares.call(Share.load, weights, state["trainer"])
@@ -168,6 +178,13 @@ class Training:
         if changed := list(dict.fromkeys(changed + versions)):
             reasons.append(f"it resumed with a change in: {', '.join(changed)}")
         self._inexact += reasons
+
+    def _note_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        if outcomes:
+            self._note(Extremes.of_outcomes(self._env_key, outcomes))
+
+    def _note(self, extremes: Extremes) -> None:
+        self._seen = self._seen.but(extremes=self._seen.extremes.including(extremes))
 
     def _speed_since(self, mark: tuple[int, float]) -> float:
         return (self.collector.step - mark[0]) / max(self.seconds - mark[1], 1e-9)
