@@ -65,5 +65,5 @@ def _announce(result: dict[str, Any], store: Store) -> None:
 
 def _brief(result: dict[str, Any]) -> dict[str, Any]:
     """Without each episode's figures."""
-    keys = "model verdict reason version production difference interval run onnx record"
+    keys = "model verdict reason version production difference interval episodes run onnx record"
     return {key: result[key] for key in keys.split()}

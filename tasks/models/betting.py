@@ -30,6 +30,7 @@ def growth(values: Array, threshold: ArrayLike, lowest: ArrayLike) -> Array:
     room = threshold - lowest
     y = (values - threshold[..., None]) / np.where(room > 0, room, np.inf)[..., None]
     grown = np.stack([np.log1p(stake * y).sum(axis=-1) for stake in _STAKES], axis=-1)
+    # With no room below the threshold, a single value above it shows that the mean is.
     is_certain = (room <= 0) & (values > threshold[..., None]).any(axis=-1)
     return np.where(is_certain[..., None], np.inf, grown)
 

@@ -12,7 +12,14 @@ from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.models.betting import episodes_needed, lower_bound
 from rollyard.tasks.models.config import GateConfig, Requirement
 from rollyard.tasks.models.records import Decision, LimitResult
-from rollyard.tasks.models.sequential import GAIN_ERROR, LIMIT_ERROR, Assessment, Finding, assess
+from rollyard.tasks.models.sequential import (
+    GAIN_ERROR,
+    LIMIT_ERROR,
+    Assessment,
+    Finding,
+    assess,
+    value_range,
+)
 from rollyard.tasks.records.extremes import Ranges
 from rollyard.tasks.records.scores import Score
 
@@ -23,7 +30,7 @@ _ROUNDING = 1e-6
 def require_showable(gate: GateConfig, seen: Ranges) -> None:
     """Refuse a limit that `gate.max_episodes` faultless episodes would not show to hold."""
     for required in gate.requirements():
-        if not (known := required.range or _rate_range(required, seen)):
+        if not (known := required.range or _presumed_range(required, seen)):
             continue
         worst, best = sorted(required.sign * end for end in known)
         threshold = required.sign * required.limit
@@ -37,7 +44,7 @@ def require_showable(gate: GateConfig, seen: Ranges) -> None:
                 f"showing a mean of {required} takes {needed:,} episodes or more, and "
                 f"gate.max_episodes is {gate.most_episodes:,}. Raise that, or loosen the limit."
             )
-        advice = f" If it is not a rate, declare {required.range_key}." * (not required.range)
+        advice = "" if required.range else f" If its range is another, set {required.range_key}."
         raise InputError(
             f"{required.key}: with {required.name} between {known[0]:g} and {known[1]:g}, "
             f"{problem}{advice}"
@@ -54,8 +61,8 @@ def outside_range(gate: GateConfig, seen: Ranges) -> str | None:
             for value in seen.get(name, ()):
                 if not ends[0] - slack <= value <= ends[1] + slack:
                     return (
-                        f"{key} is [{ends[0]:g}, {ends[1]:g}], but an episode has had a {name} of "
-                        f"{value:g}. Declare a range that holds every possible {name}."
+                        f"{key} is [{ends[0]:g}, {ends[1]:g}], but an episode's {name} has "
+                        f"been {value:g}. Declare a range that holds every possible value."
                     )
     return None
 
@@ -63,20 +70,22 @@ def outside_range(gate: GateConfig, seen: Ranges) -> str | None:
 def is_final(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ranges) -> bool:
     """Whether the gate stops after these episodes."""
     assessment = _assess(candidate, incumbent, gate, seen)
-    return bool(assessment.is_final) or any(_unreported(candidate, gate))
+    return bool(assessment.is_final) or any(_undecidable(candidate, gate, assessment))
 
 
 def decide(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ranges) -> Decision:
     """The scores' episodes are pairs: both policies met the same seeds, in the same order."""
     assessment, count = _assess(candidate, incumbent, gate, seen), len(candidate.returns)
-    unreported = list(_unreported(candidate, gate))
-    if unreported and not assessment.rejects:
-        raise InputError(" ".join(unreported))
+    undecidable = list(_undecidable(candidate, gate, assessment))
+    if undecidable and not assessment.rejects:
+        raise InputError(" ".join(undecidable))
 
     decision = Decision(verdict="promote", reason="There is no incumbent to beat.")
     if incumbent and assessment.gain:
         differences = np.subtract(candidate.returns, incumbent.returns)
-        decision = _on_returns(differences, assessment.gain, gate)
+        decision = _on_returns(
+            differences, assessment.gain, bool(assessment.is_within_margin), gate
+        )
     tested = list(zip(gate.requirements(), assessment.requirements, strict=True))
     limits = [_result(candidate, required, finding) for required, finding in tested]
     if assessment.promotes:
@@ -90,7 +99,7 @@ def decide(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ra
             if result.status == status
         ]
         decision = decision.but(verdict="reject" if assessment.rejects else "inconclusive")
-    return decision.but(reason=" ".join([*reasons, *unreported]), limits=limits)
+    return decision.but(reason=" ".join([*reasons, *undecidable]), limits=limits)
 
 
 def reported(score: Score) -> dict[str, int]:
@@ -98,19 +107,27 @@ def reported(score: Score) -> dict[str, int]:
     return {name: sum(v is not None for v in column) for name, column in score.columns().items()}
 
 
-def _rate_range(required: Requirement, seen: Ranges) -> tuple[float, float] | None:
-    """A metric with a limit from 0 to 1 is taken for a rate until another value is seen."""
-    if required.name in seen:
-        is_rate = set(seen[required.name]) <= {0, 1}
-    else:
-        is_rate = required.name not in BUILT_IN_METRICS
-    return (0, 1) if is_rate and 0 <= required.limit <= 1 else None
+def _presumed_range(required: Requirement, seen: Ranges) -> tuple[float, float] | None:
+    """The range that the test would allow for, if that is finite and the limit lies in it.
+
+    A metric is taken for a rate until a value other than 0 and 1 is seen.
+    """
+    if required.name in BUILT_IN_METRICS and required.name not in seen:
+        return None
+    ends = np.array(seen.get(required.name, (0, 1)), float)
+    low, high = map(float, value_range(ends, None, None))
+    return (low, high) if np.isfinite(ends).all() and low <= required.limit <= high else None
 
 
 def _values(score: Score, required: Requirement) -> Array:
-    """An episode that did not report the metric is no evidence: it counts as just at the limit."""
+    """Where some episodes lack the metric, only an infinite value is evidence.
+
+    All others count as just at the limit, which neither shows nor breaks it.
+    """
     column = score.columns().get(required.name) or [None] * len(score.returns)
-    return np.array([required.limit if value is None else value for value in column], float)
+    if None in column:
+        column = [required.limit if v is None or math.isfinite(v) else v for v in column]
+    return np.array(column, float)
 
 
 def _assess(
@@ -121,7 +138,8 @@ def _assess(
     return assess(columns | {"return": np.array(candidate.returns)}, theirs, gate, seen)
 
 
-def _unreported(candidate: Score, gate: GateConfig) -> Iterator[str]:
+def _undecidable(candidate: Score, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
+    """The limits that no further episodes could show to hold."""
     counts, episodes = reported(candidate), len(candidate.returns)
     for name in gate.limits:
         if (count := counts.get(name, 0)) < episodes:
@@ -131,9 +149,18 @@ def _unreported(candidate: Score, gate: GateConfig) -> Iterator[str]:
                 f"gate.limits.{name}: {problem}, so it has no mean. "
                 f"Say what its absence means, as in gate.limits.{name}.missing=0."
             )
+    for required, finding in zip(gate.requirements(), assessment.requirements, strict=True):
+        worst = float(finding.low if required.sign > 0 else finding.high)
+        if required.sign * worst == -math.inf and not finding.fails:
+            yield (
+                f"{required.key}: an earlier episode's {required.name} was {worst:g}, so no number "
+                f"of episodes can show a mean of {required}. Limit a metric that stays finite."
+            )
 
 
-def _on_returns(differences: Array, gain: Finding, gate: GateConfig) -> Decision:
+def _on_returns(
+    differences: Array, gain: Finding, is_within_margin: bool, gate: GateConfig
+) -> Decision:
     count, mean = len(differences), float(differences.mean())
     low, high = float(gain.low), float(gain.high)
     better = f"better by more than the margin, {gate.margin:g}" if gate.margin else "better"
@@ -141,6 +168,8 @@ def _on_returns(differences: Array, gain: Finding, gate: GateConfig) -> Decision
         decision = Decision(verdict="promote", reason=f"The candidate is {better}.")
     elif gain.fails:
         decision = Decision(verdict="reject", reason="The candidate is worse.")
+    elif is_within_margin:
+        decision = Decision(verdict="inconclusive", reason=f"The candidate is not {better}.")
     else:
         reason = f"{count:,} episodes do not show that the candidate is {better}."
         needed = episodes_needed(mean, gate.margin, low - high, GAIN_ERROR)
@@ -184,11 +213,6 @@ def _on_limit(result: LimitResult, required: Requirement, count: int) -> str:
     if result.status == "broken":
         side = "below" if required.sign > 0 else "above"
         return f"Its mean {name}, {result.mean:.5g}, is {side} the {noun} of {result.limit:g}."
-    if result.bound is not None and math.isinf(result.bound):
-        return (
-            f"An earlier episode had a {name} of {result.bound:g}, so no number of episodes can "
-            f"show that its mean is {required}."
-        )
     return (
         f"{count:,} episodes do not show that its mean {name} is {required}: it is "
         f"{result.mean:.5g}, with a 95% bound of {result.bound:.5g}."
@@ -199,15 +223,15 @@ def _not_excluded(count: int, gate: GateConfig, assessment: Assessment) -> Itera
     """Where no range is declared, a rare episode may be worse than any that has been seen."""
     unseen = []
     if assessment.gain and not gate.range:
-        unseen.append(f"a return below {float(assessment.gain.low):.5g}")
+        unseen.append(f"return below {float(assessment.gain.low):.5g}")
     for required, finding in zip(gate.requirements(), assessment.requirements, strict=True):
         if not required.range:
             side, end = ("below", finding.low) if required.sign > 0 else ("above", finding.high)
-            unseen.append(f"a {required.name} {side} {float(end):.5g}")
+            unseen.append(f"{required.name} {side} {float(end):.5g}")
     if unseen:
         share = 100 * (1 - 0.05 ** (1 / count))
         yield (
-            f"No range is declared, and {count:,} episodes cannot exclude a failure in "
-            f"{share:.2g}% of episodes that is worse than any seen: "
-            f"{', or '.join(dict.fromkeys(unseen))}."
+            f"Without a declared range, {count:,} episodes cannot exclude a failure in "
+            f"{share:.2g}% of episodes that is worse than any seen "
+            f"({', or '.join(dict.fromkeys(unseen))})."
         )

@@ -16,6 +16,7 @@ def of_comparison(decision: Decision, stored: Stored[Comparison] | None) -> dict
         **decision.model_dump(mode="json"),
         "candidate": _side(played.candidate if played else None),
         "incumbent": _side(played.incumbent if played else None),
+        "episodes": len(played.candidate.score.returns) if played else 0,
         "seeds": played.candidate.score.seeds if played else [],
         "gate": played.gate if played else None,
         "record": stored.folder.uri if stored else None,

@@ -141,21 +141,27 @@ def play_match(
 
     planned = games(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
     played: dict[str, list[Episode]] = {role: [] for role in contenders}
-    with Watchdog(config.stall_seconds, "Playing") as watchdog:
+    with (
+        Watchdog(config.stall_seconds, "Playing") as watchdog,
+        open_arena(config, venue.spaces, watchdog.beat) as arena,
+    ):
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, contender in contenders.items():
-                # New environments for each, as one may remember its earlier episodes.
-                with open_arena(config, venue.spaces, watchdog.beat) as arena:
-                    for episode in _player(arena, contender).play(arena.lanes, batch):
-                        played[role].append(episode)
-                        report(Progress(role, len(played[role]), count))
+                for episode in _player(arena, contender).play(arena.lanes, batch):
+                    played[role].append(episode)
+                    report(Progress(role, len(played[role]), count))
             scores = {role: Score.of(episodes) for role, episodes in played.items()}
             extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
             refusal = outside_range(gate, Extremes().including(*extremes).overall())
             seen = _seen(gate, config, earlier.including(*extremes))
             if refusal or is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
                 break
+            if count == gate.episodes:
+                logger.info(
+                    "%s episodes do not decide. Playing on, up to %s (gate.max_episodes).",
+                    *(f"{count:,}", f"{gate.most_episodes:,}"),
+                )
         code = code_fingerprint(arena.factory)
     warn_of_edits(venue.code, code, f"the environment of {venue.owner} was recorded")
     sides = {

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollyard.core.protocols import Array
-from rollyard.tasks.models.betting import growth, is_enough, shows_above
+from rollyard.tasks.models.betting import shows_above
 from rollyard.tasks.models.config import GateConfig, Requirement
 from rollyard.tasks.records.extremes import Ranges
 
@@ -28,8 +28,6 @@ class Finding:
     """The range of an episode's values that the test has allowed for."""
     passes: Array
     fails: Array
-    is_futile: Array
-    """Whether neither is to be expected of the episodes that are left."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class Assessment:
     """In the order of `GateConfig.requirements`."""
     promotes: Array
     rejects: Array
+    is_within_margin: Array
+    """Whether the gain is shown to be below a margin, so that more episodes would not promote."""
     is_final: Array
 
 
@@ -47,7 +47,7 @@ def looks(gate: GateConfig) -> Iterator[int]:
     count = gate.episodes
     while count < gate.most_episodes:
         yield count
-        count += count // 2
+        count += count // 4
     yield gate.most_episodes
 
 
@@ -56,12 +56,15 @@ def assess(
 ) -> Assessment:
     """`incumbent` has the returns on the candidate's seeds; `seen` is of earlier episodes."""
     returns = candidate["return"]
-    left = gate.most_episodes - returns.shape[-1]
     both = returns if incumbent is None else np.concatenate([returns, incumbent], axis=-1)
-    gain = None
+    gain, is_within_margin = None, np.zeros(returns.shape[:-1], bool)
     if incumbent is not None:
         low, high = value_range(both, gate.range, seen.get("return"))
-        gain = _gain(returns - incumbent, low, high, gate.margin, left)
+        differences, lowest = returns - incumbent, low - high
+        better = shows_above(differences, gate.margin, lowest, GAIN_ERROR)
+        gain = Finding(low, high, better, shows_above(-differences, 0, lowest, GAIN_ERROR))
+        if gate.margin:
+            is_within_margin = ~better & shows_above(-differences, -gate.margin, lowest, GAIN_ERROR)
     requirements = []
     for required in gate.requirements():
         values = candidate[required.name]
@@ -69,14 +72,11 @@ def assess(
         low, high = value_range(sample, required.range, seen.get(required.name))
         requirements.append(_requirement(values, low, high, required))
 
-    promotes = np.ones(returns.shape[:-1], bool)
-    rejects, is_futile = ~promotes, ~promotes
+    promotes, rejects = np.ones_like(is_within_margin), np.zeros_like(is_within_margin)
     for finding in [*([gain] if gain else []), *requirements]:
-        promotes = promotes & finding.passes
-        rejects = rejects | finding.fails
-        is_futile = is_futile | finding.is_futile
-    is_final = promotes | rejects | is_futile | (left <= 0)
-    return Assessment(gain, requirements, promotes & ~rejects, rejects, is_final)
+        promotes, rejects = promotes & finding.passes, rejects | finding.fails
+    is_final = promotes | rejects | is_within_margin | (returns.shape[-1] >= gate.most_episodes)
+    return Assessment(gain, requirements, promotes & ~rejects, rejects, is_within_margin, is_final)
 
 
 def value_range(
@@ -90,20 +90,6 @@ def value_range(
     return np.where(is_rate, 0.0, low), np.where(is_rate, 1.0, high)
 
 
-def _gain(differences: Array, low: Array, high: Array, margin: float, left: int) -> Finding:
-    count, lowest = differences.shape[-1], low - high
-    better, worse = growth(differences, margin, lowest), growth(-differences, 0, lowest)
-    passes, fails = is_enough(better, GAIN_ERROR), is_enough(worse, GAIN_ERROR)
-
-    # Stopping early cannot raise the error rate. For a promotion, the episodes that are left are
-    # taken to be better than those so far, by two standard errors and one largest gain.
-    luck = 2 * differences.std(axis=-1) / np.sqrt(count) - lowest / count
-    hoped = growth(differences + luck[..., None], margin, lowest)
-    may_pass = passes | is_enough(better + hoped * (left / count), GAIN_ERROR)
-    may_fail = is_enough(worse * (1 + left / count), GAIN_ERROR)
-    return Finding(low, high, passes, fails, ~(may_pass | may_fail))
-
-
 def _requirement(values: Array, low: Array, high: Array, required: Requirement) -> Finding:
     """A `max` is tested as a `min` of the negated values."""
     worst, best = (low, high) if required.sign > 0 else (-high, -low)
@@ -114,4 +100,4 @@ def _requirement(values: Array, low: Array, high: Array, required: Requirement) 
     finite = np.where(np.isfinite(values), values, threshold)
     passes = is_met | shows_above(finite, threshold, worst, LIMIT_ERROR)
     fails = is_broken | (~passes & shows_above(-finite, -threshold, -best, LIMIT_ERROR))
-    return Finding(low, high, passes & ~fails, fails, ~is_met & (worst == -np.inf))
+    return Finding(low, high, passes & ~fails, fails)
