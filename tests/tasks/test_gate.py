@@ -1,24 +1,21 @@
 """The gate's decision, on simulated returns."""
 
+import contextlib
+import math
 import re
 
 import numpy as np
 import pytest
-from scipy import stats
 
+from benchmarks.gate import BETTER, EQUAL, SHAPES, contest, limited
 from rollyard import InputError
 from rollyard.core.seeds import Purpose, episode_seed, purpose_of
-from rollyard.tasks.models.decision import decide
+from rollyard.tasks.models.decision import decide, is_final, require_showable
+from rollyard.tasks.models.sequential import looks
 from rollyard.tasks.records.scores import Score
 from tests.support.contests import gate_of
 
-TRIALS, DEFAULT = 2000, gate_of()
-SHAPES = {
-    "normal": stats.norm(),
-    "exponential": stats.expon(),
-    "lognormal": stats.lognorm(1),
-    "rare disasters": stats.pearson3(-4),
-}
+TRIALS = 300
 
 
 def score(returns, **metrics):
@@ -27,72 +24,116 @@ def score(returns, **metrics):
     return Score(returns=returns, lengths=[1] * len(returns), metrics=metrics, **known)
 
 
-def promoted(candidate, incumbent, shift=0):
-    """The share of trials. The two draws are independent, so pairing gains nothing."""
-    rng, size = np.random.default_rng(0), (TRIALS, DEFAULT.episodes)
-    pairs = zip(
-        candidate.rvs(size=size, random_state=rng) + shift,
-        incumbent.rvs(size=size, random_state=rng),
-        strict=True,
-    )
-    return sum(decide(score(a), score(b), DEFAULT).verdict == "promote" for a, b in pairs) / TRIALS
+@pytest.mark.parametrize("knowledge", ["declared", "seen"])
+@pytest.mark.parametrize("case", EQUAL)
+def test_a_policy_of_equal_mean_rarely_passes(case, knowledge):
+    assert contest(EQUAL[case], knowledge, TRIALS, 0, episodes=30, max_episodes=400).share <= 0.05
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_an_equal_policy_rarely_passes_and_a_better_one_mostly_does(shape, record_property):
-    returns = SHAPES[shape]
-    equal, better = promoted(returns, returns), promoted(returns, returns, returns.std() / 2)
-    record_property("rates", (equal, better))
-    assert equal <= 0.05 and better >= 0.9
+@pytest.mark.parametrize("knowledge", ["declared", "seen"])
+@pytest.mark.parametrize("case", [case for case in BETTER if "Negated" not in case])
+def test_a_policy_that_is_better_by_half_a_standard_deviation_mostly_passes(case, knowledge):
+    assert contest(BETTER[case], knowledge, TRIALS, 0).share >= 0.9
 
 
-@pytest.mark.parametrize(("low", "high"), [(0.02, 0.16), (0.1, 0.3), (0.5, 0.74), (0.8, 0.96)])
-def test_so_too_with_returns_of_0_or_1(low, high, record_property):
-    worse, finer = stats.bernoulli(low), stats.bernoulli(high)
-    assert (high - low) / np.sqrt((worse.var() + finer.var()) / 2) == pytest.approx(0.5, abs=0.02)
-    equal, better = promoted(worse, worse), promoted(finer, worse)
-    record_property("rates", (equal, better))
-    assert equal <= 0.05 and better >= 0.9
+def test_a_rate_at_its_limit_rarely_passes_and_one_well_within_mostly_does():
+    assert limited(0.01, TRIALS, 0).share <= 0.05
+    assert limited(0.001, TRIALS, 0).share >= 0.9
 
 
-def test_against_a_steady_incumbent_rare_disasters_pass_as_often_as_the_manual_says():
-    for returns, rate in [(SHAPES["rare disasters"], 0.07), (stats.bernoulli(0.98), 0.13)]:
-        steady = stats.norm(returns.mean(), 1e-9)
-        assert promoted(returns, steady) == pytest.approx(rate, abs=0.015)
-
-
-def test_the_interval_is_that_of_the_paired_t_test():
-    rng = np.random.default_rng(0)
-    luck = 100 * rng.normal(size=30)
-    ours, theirs = luck + rng.normal(2, 1, 30), luck + rng.normal(0, 1, 30)
-    decision = decide(score(ours), score(theirs), DEFAULT)
-    assert decision.interval == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval())
-    assert decision.verdict == "promote"
+def test_the_interval_covers_the_gain_though_most_samples_miss_a_disaster():
+    shape, gate = SHAPES["A disaster in 1 of 200"], gate_of("range=[0, 1]")
+    samples = shape.draw(np.random.default_rng(0), (40, 100))
+    intervals = [decide(score(one), score([0.5] * 100), gate, {}).interval for one in samples]
+    assert all(low < shape.mean - 0.5 < high < low + 0.15 for low, high in intervals)
 
 
 @pytest.mark.parametrize(
-    ("gain", "settings", "verdict"),
+    ("settings", "first", "last"),
+    [([], 100, 2000), (["episodes=5000"], 5000, 5000), (["max_episodes=50"], 50, 50)],
+)
+def test_the_gate_looks_from_episodes_to_max_episodes(settings, first, last):
+    counts = list(looks(gate_of(*settings)))
+    assert (counts[0], counts[-1]) == (first, last) and counts == sorted(set(counts))
+
+
+@pytest.mark.parametrize(
+    ("gain", "settings", "verdict", "stops"),
     [
-        (0, [], "inconclusive"),
-        (0, ["margin=5"], "inconclusive"),
-        (5, ["margin=5"], "inconclusive"),
-        (6, ["margin=5"], "promote"),
-        (-1, [], "reject"),
-        (6, ["limits.crashes.max=0.25"], "promote"),
-        (6, ["limits.crashes.max=0.2"], "reject"),
-        (6, ["limits.crashes.min=0.3"], "reject"),
-        (6, ["limits.odd.max=1"], "reject"),
-        (6, ["limits.length.max=0.5"], "reject"),
-        (None, [], "promote"),
-        (None, ["floor=2"], "promote"),
-        (None, ["floor=2.1"], "reject"),
-        (None, ["limits.crashes.max=0"], "reject"),
+        (0, [], "inconclusive", False),
+        (0, ["max_episodes=100"], "inconclusive", True),
+        (0, ["margin=5"], "inconclusive", True),
+        (5, ["margin=5"], "inconclusive", False),
+        (6, ["margin=5"], "promote", True),
+        (-1, [], "reject", True),
+        (6, ["limits.crashes.max=0.5"], "promote", True),
+        (6, ["limits.crashes.max=0.22"], "inconclusive", False),
+        (6, ["limits.crashes.max=0.05"], "reject", True),
+        (6, ["limits.crashes.min=0.5"], "reject", True),
+        (6, ["limits.crashes={max: 0.5, range: [0, 100]}"], "inconclusive", False),
+        (6, ["limits.odd.max=1"], "reject", True),
+        (6, ["limits.cost.max=2"], "reject", True),
+        (6, ["limits.cost.min=2"], "promote", True),
+        (6, ["limits.length.max=0.5"], "reject", True),
+        (None, [], "promote", True),
+        (None, ["floor=1.5"], "promote", True),
+        (None, ["floor=2"], "inconclusive", False),
+        (None, ["floor=3"], "reject", True),
     ],
 )
-def test_ties_margins_limits_and_floors(gain, settings, verdict):
-    ours = score(range(5), crashes=[1, 0, 0, 0, None], odd=[float("nan")] * 5)
-    theirs = None if gain is None else score(np.arange(5) - gain)
-    assert decide(ours, theirs, gate_of(*settings)).verdict == verdict
+def test_ties_margins_limits_and_floors(gain, settings, verdict, stops):
+    returns = np.arange(100) % 5
+    metrics = {"crashes": [1, 0, 0, 0, 0] * 20, "odd": [math.nan] * 100}
+    ours = score(returns, cost=[math.inf] + [1] * 99, **metrics)
+    asked = ours, None if gain is None else score(returns - gain), gate_of(*settings), {}
+    assert (decide(*asked).verdict, is_final(*asked)) == (verdict, stops)
+
+
+@pytest.mark.parametrize(
+    ("crashes", "seen", "message"),
+    [
+        ([1] + [None] * 99, {}, "only 1 of 100 episodes reported it"),
+        ([0] * 99 + [None], {}, "only 99 of 100 episodes reported it"),
+        ([0] * 100, {"crashes": (0, math.inf)}, "an earlier episode's crashes was inf"),
+    ],
+)
+def test_a_limit_that_more_episodes_could_not_show_gets_no_verdict(crashes, seen, message):
+    asked = score([0] * 100, crashes=crashes), None, gate_of("limits.crashes.max=0.01"), seen
+    assert is_final(*asked)
+    with pytest.raises(InputError, match=message):
+        decide(*asked)
+
+
+@pytest.mark.parametrize(
+    ("setting", "seen", "message"),
+    [
+        ("limits.crashes.max=0.001", {}, "takes 3,"),
+        ("limits.crashes.max=0", {}, "no number of episodes"),
+        ("limits.crashes.min=1", {"crashes": (1, 1)}, "no number of episodes"),
+        ("limits.crashes.max=0.01", {"crashes": (0, 40)}, "between 0 and 40"),
+        ("limits.crashes={max: 0.01, range: [0, 40]}", {}, "between 0 and 40"),
+        ("floor=499.9", {"return": (8, 500)}, "gate.floor: with return between 8 and 500"),
+        ("limits.crashes.max=0.01", {}, None),
+        ("limits.crashes.max=50", {}, None),
+        ("limits.crashes.max=0.001", {"crashes": (0, 0.002)}, None),
+        ("limits.crashes={max: 0.001, range: [0, 0.01]}", {}, None),
+        ("floor=0.9999", {}, None),
+        ("floor=600", {"return": (8, 500)}, None),
+    ],
+)
+def test_only_a_limit_that_faultless_episodes_would_not_show_is_refused(setting, seen, message):
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        require_showable(gate_of(setting), seen)
+
+
+def test_the_episodes_that_a_refusal_asks_for_are_just_enough():
+    limit = "limits.crashes.max=0.01"
+    with pytest.raises(InputError) as refused:
+        require_showable(gate_of(limit, "max_episodes=100"), {})
+    needed = int(re.search(r"takes (\d+) episodes", str(refused.value))[1])
+    for count, verdict in [(needed - 1, "inconclusive"), (needed, "promote")]:
+        faultless = score([0] * count, crashes=[0] * count)
+        assert decide(faultless, None, gate_of(limit), {}).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -106,6 +147,11 @@ def test_ties_margins_limits_and_floors(gain, settings, verdict):
         ("limits.left=3", "gate.limits.left: must be a section"),
         ("limits.left={}", "gate.limits.left: needs a min or a max"),
         ("limits.left={min: 2, max: 1}", "its min is above its max"),
+        ("range=5", "gate.range: must be [low, high], such as"),
+        ("range=[1, 0]", "gate.range: must be [low, high]: two finite numbers"),
+        ("range=[0, .inf]", "finite"),
+        ("limits.return={min: 1, range: [0, 2]}", "declare it as gate.range"),
+        ("limits.length={min: 1, missing: 0}", "every episode has a length"),
         ("incumbent=pid", "gate.incumbent: must be module:callable"),
     ],
 )

@@ -71,8 +71,8 @@ def test_the_commands_promote_reject_and_roll_back(store, shelf, tmp_path):
     assert better["interval"][0] > 5 and len(set(better["seeds"])) == 100
     worse = rollyard("promote", shelf(POOR), "--model", "walker", "--episodes", 20, status=3)
     assert re.search(r"verdict +reject", worse) and "incumbent model:walker@2" in worse
-    tie = rollyard("compare", shelf(GOOD_TWIN), "model:walker", "--json")
-    assert (tie["verdict"], tie["interval"]) == ("inconclusive", [0, 0])
+    tie = rollyard("compare", shelf(GOOD_TWIN), "model:walker", "gate.max_episodes=120", "--json")
+    assert (tie["verdict"], tie["difference"], tie["episodes"]) == ("inconclusive", 0, 120)
 
     assert rollyard("rollback", "walker", "--json")["withdrawn"] == [2]
     story = rollyard("models", "walker")
@@ -330,7 +330,8 @@ def test_both_play_in_the_models_environment_and_compare_draws_anew(store, shelf
 
 def test_an_environment_that_remembers_favours_neither_side(store, shelf):
     ours = shelf(GOOD, f"env.id={ENVS}:CurriculumWalk")
-    assert compared(store, ours, ours).decision.interval == (0, 0)
+    played = compared(store, ours, ours, "episodes=20", "max_episodes=40")
+    assert played.candidate.score.returns == played.incumbent.score.returns
 
 
 def test_a_controller_class_starts_anew_in_each_episode(store, shelf):
@@ -354,7 +355,8 @@ def test_a_meta_learner_is_judged_with_its_own_masters_on_every_task(store):
         brief = ("steps=200", f"evaluate.adaptation={{tasks: {tasks}, masters: 1, iterations: 1}}")
         rollyard.run(*MLSH, *brief, store=store, name=name)
     ask(store, "both", "episodes=10")
-    assert compared(store, "both", "model:walker", "episodes=10").decision.interval == (0, 0)
+    played = compared(store, "both", "model:walker", "max_episodes=10")
+    assert played.candidate.score.returns == played.incumbent.score.returns
     with pytest.raises(InputError, match="none for 1"):
         ask(store, "one")
 
