@@ -141,16 +141,14 @@ def play_match(
 
     planned = games(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
     played: dict[str, list[Episode]] = {role: [] for role in contenders}
-    with (
-        Watchdog(config.stall_seconds, "Playing") as watchdog,
-        open_arena(config, venue.spaces, watchdog.beat) as arena,
-    ):
+    with Watchdog(config.stall_seconds, "Playing") as watchdog:
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, contender in contenders.items():
-                for episode in _player(arena, contender).play(arena.lanes, batch):
-                    played[role].append(episode)
-                    report(Progress(role, len(played[role]), count))
+                with open_arena(config, venue.spaces, watchdog.beat) as arena:
+                    for episode in _player(arena, contender).play(arena.lanes, batch):
+                        played[role].append(episode)
+                        report(Progress(role, len(played[role]), count))
             scores = {role: Score.of(episodes) for role, episodes in played.items()}
             extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
             refusal = outside_range(gate, Extremes().including(*extremes).overall())
