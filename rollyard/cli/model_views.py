@@ -15,6 +15,7 @@ from rollyard.tasks.models.promotion import Ruling
 from rollyard.tasks.models.records import Comparison, Version
 from rollyard.tasks.models.registry import Model
 from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.scores import mean_texts
 
 _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
 
@@ -110,17 +111,16 @@ def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
             name,
             str(score["episodes"]),
             layout.mean(score["mean_return"], score["interval"]),
-            ", ".join(_mean(score, metric) for metric in score["metrics"] if metric != "return"),
+            _means(score),
         ]
         for name, score in scores.items()
     ]
     return layout.table([title, "episodes", "return", "means"], rows)
 
 
-def _mean(score: dict[str, Any], metric: str) -> str:
-    count, episodes = score["reported"][metric], score["episodes"]
-    some = f" (in {count:,} of {episodes:,} episodes)" if count < episodes else ""
-    return f"{metric} {score['metrics'][metric]:.5g}{some}"
+def _means(score: dict[str, Any]) -> str:
+    texts = mean_texts(score["metrics"], score["reported"])
+    return ", ".join(f"{name} {text}" for name, text in texts.items() if name != "return")
 
 
 def _limit(limit: dict[str, Any]) -> str:

@@ -102,11 +102,6 @@ def decide(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ra
     return decision.but(reason=" ".join([*reasons, *undecidable]), limits=limits)
 
 
-def reported(score: Score) -> dict[str, int]:
-    """How many episodes reported each column."""
-    return {name: sum(v is not None for v in column) for name, column in score.columns().items()}
-
-
 def _presumed_range(required: Requirement, seen: Ranges) -> tuple[float, float] | None:
     """The range that the test would allow for, if that is finite and the limit lies in it.
 
@@ -140,7 +135,7 @@ def _assess(
 
 def _undecidable(candidate: Score, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
     """The limits that no further episodes could show to hold."""
-    counts, episodes = reported(candidate), len(candidate.returns)
+    counts, episodes = candidate.reported, len(candidate.returns)
     for name in gate.limits:
         if (count := counts.get(name, 0)) < episodes:
             some = f"only {count:,} of {episodes:,} episodes reported it"

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rollyard.tasks.models.decision import reported
 from rollyard.tasks.models.promotion import Ruling
 from rollyard.tasks.models.records import ONNX, Comparison, Decision, Exported, Side, Version
 from rollyard.tasks.models.registry import Model
@@ -105,6 +104,5 @@ def _side(side: Side | None) -> dict[str, Any] | None:
 
 
 def _score(score: Score) -> dict[str, Any]:
-    summary = score.model_dump(mode="json", include={"mean_return", "interval"})
-    counts = {"episodes": len(score.returns), "reported": reported(score)}
-    return {**summary, **counts, "metrics": score.means()}
+    summary = score.model_dump(mode="json", include={"mean_return", "interval", "reported"})
+    return {**summary, "episodes": len(score.returns), "metrics": score.means()}

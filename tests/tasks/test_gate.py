@@ -20,7 +20,7 @@ TRIALS = 300
 
 def score(returns, **metrics):
     returns = list(map(float, returns))
-    known = {"mean_return": None, "interval": None, "capped": 0, "seeds": []}
+    known = {"mean_return": None, "capped": 0, "seeds": []}
     return Score(returns=returns, lengths=[1] * len(returns), metrics=metrics, **known)
 
 
