@@ -98,6 +98,7 @@ def card(model: Model, version: Version) -> View:
 def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
     lines = [("verdict", data["verdict"]), ("reason", data["reason"]), ("gain", _gain(data))]
     lines.append(("range", data["range"] and "{:.5g} to {:.5g}".format(*data["range"])))
+    lines.append(("changed", ", ".join(data["changed"]) or None))
     limits = [("limit", _limit(limit)) for limit in data["limits"]]
     text = layout.facts([*lines, *limits, *more, ("record", data["record"])])
     roles = [role for role in ("candidate", "incumbent") if data[role]]

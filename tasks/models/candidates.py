@@ -11,9 +11,10 @@ from rollyard.tasks.models.records import Card
 from rollyard.tasks.playing.borrowing import rllibs_folder
 from rollyard.tasks.playing.playback import Playable, find_playable
 from rollyard.tasks.records.manifests import WEIGHTS, Birth, Prefill, Rollout, Snapshot
-from rollyard.tasks.records.record import Stored, commit, find, read_file, write_files
-from rollyard.tasks.runs import bundles, shipping
+from rollyard.tasks.records.record import Stored, commit, find, read_file, sha256, write_files
+from rollyard.tasks.runs import bundles, inputs, shipping
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.withholding import why_content_is_credential
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Candidate:
     playable: Playable
     card: Card
     bundle: bytes | None
+    inputs: dict[str, bytes]
 
     @property
     def weights_sha256(self) -> str:
@@ -43,7 +45,7 @@ class Candidate:
         folder = model / "versions" / snapshot.sha256[:16]
         files = write_files(folder, {name: snapshot.read(name) for name in snapshot.manifest.files})
         bundle = bundles.save(self.bundle, model, "code") if self.bundle else None
-        commit(folder, self.card.but(bundle=bundle))
+        commit(folder, self.card.but(bundle=bundle, inputs=inputs.store(self.inputs, model)))
         return commit(folder, snapshot.manifest.but(files=files))
 
 
@@ -64,13 +66,12 @@ def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
     held = _Held(snapshot.folder, snapshot.manifest, snapshot.sha256, contents)
     card, bundle = _provenance(snapshot)
     card = card.but(extremes=evidence.of_snapshot(snapshot, found.config, store))
-    return Candidate(replace(found, snapshot=held), card, bundle)
+    return Candidate(replace(found, snapshot=held), card, bundle, _inputs_of(snapshot))
 
 
 def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
     """From the run or the other model that it lies in. One that was copied out has neither."""
-    uri, shelf = snapshot.folder.uri, snapshot.folder.parent
-    home = shelf.parent if shelf.name in ("snapshots", "versions") else None
+    uri, home = snapshot.folder.uri, _home(snapshot)
     if home and (stored := find(snapshot.folder, Card)):
         card = stored.manifest
         return card, read_file(home, card.bundle) if card.bundle else None
@@ -85,3 +86,28 @@ def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
     if rollout and rollout.snapshot == snapshot.folder.name:
         facts["rollout"] = rollout.score
     return Card(source=uri, **facts), shipping.bundle_of(run)
+
+
+def _inputs_of(snapshot: Stored[Snapshot]) -> dict[str, bytes]:
+    """The copies that its run or model holds, in the versions that the snapshot was scored on."""
+    if not (home := _home(snapshot)):
+        return {}
+    wanted, known = {}, snapshot.manifest.dependencies
+    if card := find(snapshot.folder, Card):
+        wanted = {path: file.sha256 for path, file in card.manifest.inputs.items()}
+    elif home.read(Birth.filename) is not None:
+        wanted = Run(snapshot.manifest.run, home).state.files | (known.checksums if known else {})
+    copies = {path: home.read(inputs.key_of(path, checksum)) for path, checksum in wanted.items()}
+    return {
+        path: data
+        for path, data in copies.items()
+        # Before format 5, a password inside a file was stored with it.
+        if data
+        and sha256(data) == wanted[path]
+        and (known or not why_content_is_credential(path, data))
+    }
+
+
+def _home(snapshot: Stored[Snapshot]) -> Store | None:
+    shelf = snapshot.folder.parent
+    return shelf.parent if shelf.name in ("snapshots", "versions") else None

@@ -5,7 +5,7 @@ from typing import Any
 from rollyard.tasks.models.promotion import Ruling
 from rollyard.tasks.models.records import ONNX, Comparison, Decision, Exported, Side, Version
 from rollyard.tasks.models.registry import Model
-from rollyard.tasks.records.record import Stored, find
+from rollyard.tasks.records.record import Stored, check_file, find
 from rollyard.tasks.records.scores import Score
 
 
@@ -18,6 +18,8 @@ def of_comparison(decision: Decision, stored: Stored[Comparison] | None) -> dict
         "episodes": len(played.candidate.score.returns) if played else 0,
         "seeds": played.candidate.score.seeds if played else [],
         "gate": played.gate if played else None,
+        "inputs": played.inputs if played else {},
+        "changed": played.changed if played else [],
         "record": stored.folder.uri if stored else None,
     }
 
@@ -72,6 +74,8 @@ def card(model: Model, version: Version) -> dict[str, Any]:
     """Its files are checked too."""
     snapshot, card = model.snapshot(version).verify().manifest, model.card(version)
     comparison = model.follow(version.comparison, Comparison)
+    for file in card.inputs.values():
+        check_file(model.folder, file)
     parent = None
     if card.origin:
         own = model.version_with(card.origin.weights_sha256)
@@ -88,6 +92,7 @@ def card(model: Model, version: Version) -> dict[str, Any]:
         **of_version(model, version),
         **snapshot.model_dump(mode="json", include={"run", "step", "config", "spaces", "code"}),
         **card.model_dump(mode="json", include={"source", "git", "packages"}),
+        "inputs": {path: (model.folder / file.path).uri for path, file in card.inputs.items()},
         "parent": parent,
         "extremes": card.extremes.overall(),
         "scores": {name: _score(s) for name, s in scores.items() if s and s.returns},

@@ -25,12 +25,13 @@ from rollyard.tasks.models.records import COMPARISONS, Comparison, Decision, Sid
 from rollyard.tasks.models.registry import Model
 from rollyard.tasks.models.sequential import looks
 from rollyard.tasks.playing.arena import Arena, open_arena
-from rollyard.tasks.playing.playback import Playable, playable, warn_of_edits
+from rollyard.tasks.playing.changes import Changes
+from rollyard.tasks.playing.playback import Playable, playable
 from rollyard.tasks.playing.players import games
 from rollyard.tasks.playing.policies import policy_from
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, Ranges
 from rollyard.tasks.records.log import new_id
-from rollyard.tasks.records.manifests import WEIGHTS
+from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import Stored, commit, now
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.resumption import differing
@@ -48,6 +49,7 @@ class Contender:
     weights_sha256: str | None = None
     extremes: Extremes = field(default_factory=Extremes)
     """Of the episodes of its runs."""
+    snapshot: Stored[Snapshot] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,12 @@ class Venue:
     owner: str
     config: RunConfig
     spaces: Spaces
-    code: dict[str, str]
+    snapshot: Stored[Snapshot]
+    """The one that was evaluated in it."""
 
     @classmethod
     def of(cls, host: Playable, owner: str) -> "Venue":
-        return cls(owner, host.config, host.spaces, host.snapshot.manifest.code)
+        return cls(owner, host.config, host.spaces, host.snapshot)
 
     @classmethod
     def of_model(cls, model: Model) -> "Venue":
@@ -96,7 +99,7 @@ class Venue:
                 metrics[name] = given
         changes = {"metrics": metrics} | ({} if "id" in keys else starting)
         config = self.config.model_copy(update={"env": ours.model_copy(update=changes)})
-        return Venue(self.owner, config, self.spaces, self.code)
+        return Venue(self.owner, config, self.spaces, self.snapshot)
 
     def trained(self, name: str, source: Playable, store: Store) -> Contender:
         snapshot, config = source.snapshot, source.config
@@ -104,7 +107,7 @@ class Venue:
         policy = policy_from(config, source.spaces, snapshot.arrays(WEIGHTS))
         checksum = snapshot.manifest.files[WEIGHTS].sha256
         extremes = evidence.of_snapshot(snapshot, config, store)
-        return Contender(name, policy, config.evaluate.deterministic, checksum, extremes)
+        return Contender(name, policy, config.evaluate.deterministic, checksum, extremes, snapshot)
 
     def controller(self, name: str) -> Contender:
         return Contender(name, Controller(name, self.spaces))
@@ -141,14 +144,22 @@ def play_match(
 
     planned = games(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
     played: dict[str, list[Episode]] = {role: [] for role in contenders}
+    scored = {f"the environment of {venue.owner} was recorded": venue.snapshot}
+    if candidate.snapshot and candidate.snapshot.sha256 != venue.snapshot.sha256:
+        scored = {f"{candidate.name} was made": candidate.snapshot} | scored
+    changes = Changes(scored, config.env)
     with Watchdog(config.stall_seconds, "Playing") as watchdog:
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, contender in contenders.items():
                 with open_arena(config, venue.spaces, watchdog.beat) as arena:
+                    if not played["candidate"]:
+                        changes.before_playing(arena)
                     for episode in _player(arena, contender).play(arena.lanes, batch):
                         played[role].append(episode)
                         report(Progress(role, len(played[role]), count))
+                    if meanwhile := ", ".join(changes.after_playing(arena)):
+                        raise InputError(f"{meanwhile} changed while the gate played. Ask again.")
             scores = {role: Score.of(episodes) for role, episodes in played.items()}
             extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
             refusal = outside_range(gate, Extremes().including(*extremes).overall())
@@ -161,7 +172,6 @@ def play_match(
                     *(f"{count:,}", f"{gate.most_episodes:,}"),
                 )
         code = code_fingerprint(arena.factory)
-    warn_of_edits(venue.code, code, f"the environment of {venue.owner} was recorded")
     sides = {
         role: Side(name=c.name, weights_sha256=c.weights_sha256, score=arena.scored(played[role]))
         for role, c in contenders.items()
@@ -177,6 +187,8 @@ def play_match(
         env_key=env,
         max_frames=arena.max_frames,
         code=code,
+        inputs=changes.files,
+        changed=changes.names,
     )
     if refusal:
         save_comparison(comparison, store)  # so that the next ask knows of the episode

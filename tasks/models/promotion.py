@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from rollyard.core.errors import InputError, StoreError
+from rollyard.envs.config import EnvConfig
 from rollyard.tasks.models.candidates import Candidate
 from rollyard.tasks.models.config import GateConfig
 from rollyard.tasks.models.matches import Venue, play_match
@@ -11,6 +12,7 @@ from rollyard.tasks.models.records import Comparison, Decision, Event, Version
 from rollyard.tasks.models.registry import Model
 from rollyard.tasks.playing.playback import playable
 from rollyard.tasks.records.record import Stored, commit, digest, find
+from rollyard.tasks.runs import inputs
 from rollyard.tasks.runs.resumption import differing
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,10 @@ def promote(
         )
         version = None
         if decision.verdict == "promote":
+            judged = comparison.manifest
+            inputs.keep(
+                inputs.storable(judged.inputs, [EnvConfig.model_validate(judged.env)]), model.folder
+            )
             version = Version(
                 number=len(model.versions) + 1,
                 weights_sha256=candidate.weights_sha256,

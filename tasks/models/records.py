@@ -59,6 +59,10 @@ class Comparison(Manifest):
     max_frames: int
     code: dict[str, str]
     """Of the environment, as it was played."""
+    inputs: dict[str, str] = {}
+    """Checksums of the files that it was played on."""
+    changed: list[str] = []
+    """What was no longer as when the candidate, or the environment's snapshot, was scored."""
 
 
 class Card(Manifest):
@@ -75,6 +79,8 @@ class Card(Manifest):
     """Of all the episodes of its run, and of the runs that this was trained on from."""
     bundle: File | None = None
     """The code that its run sent to the pools, below the model's folder."""
+    inputs: dict[str, File] = {}
+    """The copies of its run's input files, by their paths. They lie there too."""
 
 
 class Exported(Manifest):

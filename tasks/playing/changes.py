@@ -1,16 +1,16 @@
 """What has changed in an environment since a snapshot was scored in it."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 
 from rollyard.envs import replaying
+from rollyard.envs.config import EnvConfig
 from rollyard.envs.fingerprint import code_fingerprint, library_checksums
 from rollyard.envs.portable import audit
+from rollyard.envs.reloading import reload_edited
 from rollyard.envs.requests import ask_each
 from rollyard.tasks.playing.arena import Arena
 from rollyard.tasks.records import trees
-from rollyard.tasks.records.dependencies import Dependencies
+from rollyard.tasks.records.dependencies import CHANGED, Dependencies
 from rollyard.tasks.records.manifests import RECORDING, Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import dependencies, survey
@@ -21,31 +21,53 @@ logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 2.0
 
 
-@contextlib.contextmanager
-def naming_changes(snapshot: Stored[Snapshot], arena: Arena, since: str) -> Iterator[list[str]]:
-    """Play inside it. It warns of each change, and its list has their names at the end."""
-    env, known = arena.factory.config, snapshot.manifest.dependencies
-    survey.current_accesses(arena.lanes[0])
-    names: list[str] = []
+class Changes:
+    """Warns of each change once. Call `before_playing` first, and `after_playing` at the end."""
 
-    def warn(found: list[str]) -> None:
-        if new := [name for name in found if name not in names]:
+    def __init__(self, snapshots: dict[str, Stored[Snapshot]], env: EnvConfig) -> None:
+        """Each key ends the phrase "Changed since ..."."""
+        reload_edited(env)
+        self._snapshots = snapshots
+        self._recorded = list(filter(None, (s.manifest.dependencies for s in snapshots.values())))
+        outputs = [path for known in self._recorded for path in known.outputs]
+        self._in_use = dependencies.without(dependencies.named_by(env), outputs)
+        self.names: list[str] = []
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Checksums of the files that the config names, and that the environments have read."""
+        return self._in_use.files
+
+    def before_playing(self, arena: Arena) -> None:
+        survey.current_accesses(arena.lanes[0])
+        code, settings = code_fingerprint(arena.factory), self._in_use.settings
+        for since, snapshot in self._snapshots.items():
+            names, known = (
+                differing_in_common(snapshot.manifest.code, code),
+                snapshot.manifest.dependencies,
+            )
+            if known and known.settings == settings:
+                names += _in_the_same_environment(snapshot, known, arena, is_explained=bool(names))
+            self._warn(since, names)
+
+    def after_playing(self, arena: Arena) -> list[str]:
+        """Returns the inputs that have changed meanwhile, but for those that always do."""
+        env, accesses = arena.factory.config, audit.merged(ask_each(arena.lanes, "accesses"))
+        self._in_use = dependencies.including(self._in_use, env, accesses)
+        for since, snapshot in self._snapshots.items():
+            if known := snapshot.manifest.dependencies:  # perhaps of another config
+                self._warn(since, differing_in_common(known.checksums, self.files))
+        changed = {*dependencies.changed_files(self._in_use)}
+        changed.update(dependencies.read_in_another_version(self._in_use, env, accesses))
+        recorded = (item for known in self._recorded for item in known.files.items())
+        steady = {path for path, checksum in recorded if not checksum.startswith(CHANGED)}
+        self._warn("playing began", sorted(changed & steady))
+        return sorted(changed & steady)
+
+    def _warn(self, since: str, names: list[str]) -> None:
+        if new := [name for name in names if name not in self.names]:
             logger.warning("Changed since %s: %s.", since, listed(new))
-            names.extend(new)
-
-    code = differing_in_common(snapshot.manifest.code, code_fingerprint(arena.factory))
-    if known and known.settings == dependencies.settings_of(env):
-        warn(code + _in_the_same_environment(snapshot, known, arena, is_explained=bool(code)))
-    warn(code)
-    yield names
-    if known:  # under another config, only the files that both use are compared
-        warn(differing_in_common(known.checksums, files_in_use(arena)))
-
-
-def files_in_use(arena: Arena) -> dict[str, str]:
-    """Checksums of the files that the config names, and that the environments have read."""
-    env, accesses = arena.factory.config, audit.merged(ask_each(arena.lanes, "accesses"))
-    return dependencies.including(dependencies.named_by(env), env, accesses).files
+            self.names += new
 
 
 def _in_the_same_environment(

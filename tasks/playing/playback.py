@@ -1,7 +1,6 @@
 """Scoring or rolling out an existing snapshot, outside any run."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,7 +8,6 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.core.seeds import Purpose
-from rollyard.envs.reloading import reload_edited
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.merging import merged
@@ -21,7 +19,7 @@ from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.playing.arena import seat_arena
 from rollyard.tasks.playing.borrowing import Borrowed, borrow
-from rollyard.tasks.playing.changes import naming_changes
+from rollyard.tasks.playing.changes import Changes
 from rollyard.tasks.playing.judging import judge
 from rollyard.tasks.playing.rollouts import roll_out
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
@@ -30,7 +28,6 @@ from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.refs import find_snapshot
 from rollyard.tasks.runs.trial import fitting_spaces
 
-logger = logging.getLogger(__name__)
 _CHANGEABLE = (
     "env",
     "evaluate.deterministic",
@@ -133,16 +130,12 @@ def open_playback(
     if config.agent.subpolicies():
         config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
-    reload_edited(config.env)
+    changes = Changes({"this snapshot was made": snapshot}, config.env)
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)
-        with naming_changes(snapshot, seat.warm(seat_arena), "this snapshot was made"):
-            yield Playback(snapshot, seat, config.seed if seed is None else seed)
-
-
-def warn_of_edits(then: dict[str, str], now: dict[str, str], since: str) -> None:
-    if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
-        logger.warning("Changed since %s: %s.", since, ", ".join(edited))
+        changes.before_playing(seat.warm(seat_arena))
+        yield Playback(snapshot, seat, config.seed if seed is None else seed)
+        changes.after_playing(seat.warm(seat_arena))
 
 
 def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:

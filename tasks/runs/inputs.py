@@ -16,7 +16,7 @@ from rollyard.envs.portable.checksums import checksum
 from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records.manifests import Birth
-from rollyard.tasks.records.record import sha256
+from rollyard.tasks.records.record import File, sha256
 from rollyard.tasks.runs import bundles
 from rollyard.tasks.runs.withholding import Rule, why_content_is_credential
 
@@ -113,12 +113,14 @@ def keep(
     return contents
 
 
-def store(contents: dict[str, bytes], folder: Store) -> None:
-    def write(text: str) -> None:
-        if folder.read(key := key_of(text, sha256(contents[text]))) != contents[text]:
-            folder.write(key, contents[text])
+def store(contents: dict[str, bytes], folder: Store) -> dict[str, File]:
+    def write(text: str) -> File:
+        data = contents[text]
+        if folder.read(key := key_of(text, sha256(data))) != data:
+            folder.write(key, data)
+        return File(path=key, sha256=sha256(data), size=len(data))
 
-    at_once(write, list(contents))
+    return dict(zip(contents, at_once(write, list(contents)), strict=True))
 
 
 def sent_with(bundle: bytes | None, config: RunConfig, contents: dict[str, bytes]) -> bytes | None:

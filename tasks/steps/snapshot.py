@@ -45,7 +45,7 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
         config=run.state.config,
         spaces=run.birth.manifest.spaces,
         code=run.state.code,
-        dependencies=known and known.but(files=known.checksums, recording=None, deviation=None),
+        dependencies=known and known.but(recording=None, deviation=None),
         score=evaluated.manifest.score,
         training=trained.manifest.training,
     )

@@ -10,9 +10,12 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.infra.stores import open_store
+from rollyard.tasks.models.registry import Model
 from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.records.record import read_file, sha256
 from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.verification import verify
+from tests.support.contests import ask
 from tests.support.pipelines import stored_run
 from tests.support.projects import SHOP
 
@@ -362,6 +365,31 @@ def test_evaluate_names_what_has_changed(project, monkeypatch, caplog):
     project.write({"bonus.txt": "2"})
     evaluate(project), evaluate(project, "env.kwargs.other=1")
     assert caplog.text.count("this snapshot was made: bonus.txt.") == 2
+
+
+def test_a_verdict_records_its_data_and_a_version_keeps_copies(project, caplog):
+    project.shop(READ)
+    project.write({"bonus.txt": "1"})
+    project.run()
+    project.write({"bonus.txt": "2"})
+    verdict = ask(project.store, "mine", "episodes=10").comparison.manifest
+    assert verdict.inputs == {"bonus.txt": sha256(b"2")} and verdict.changed == ["bonus.txt"]
+    assert "was recorded: bonus.txt." in caplog.text
+    shutil.rmtree(project.store / "mine")
+    model = Model(open_store(project.store), "walker")
+    assert read_file(model.folder, model.card(model.production).inputs["bonus.txt"]) == b"1"
+    copies = project.store.glob("_models/walker/inputs/*/bonus.txt")
+    assert sorted(path.read_text() for path in copies) == ["1", "2"]
+
+
+def test_data_that_changes_while_the_gate_plays_gives_no_verdict(project):
+    edit = "keywords['seed'] % 4 == 3 and subprocess.run('echo 2 > bonus.txt', shell=True)"
+    project.shop(READ, reset=edit)
+    project.write({"bonus.txt": "1"})
+    project.run()
+    with pytest.raises(InputError, match=r"bonus\.txt changed while the gate played"):
+        ask(project.store, "mine", "episodes=10")
+    assert ask(project.store, "mine", "episodes=10").decision.verdict == "promote"
 
 
 def test_a_run_keeps_copies_only_of_what_lies_in_its_folder_or_is_named(project, tmp_path):
