@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from rollyard.core.config import Section
-from rollyard.core.credentials import SHORTEST, VARIABLE, masked_text
+from rollyard.core.credentials import SHORTEST, VARIABLE, masked_text, secret_values
 from rollyard.core.errors import InputError
 
 
@@ -20,12 +21,22 @@ def resolve(value: Any) -> Any:
 
 def redact(text: str, config: Section) -> str:
     """`text` with the config's variables turned back into their names, and passwords masked."""
-    values = []
-    for match in VARIABLE.finditer(config.model_dump_json()):
-        values.append(value := os.environ.get(match[1], ""))
-        if len(value) >= SHORTEST:
-            text = text.replace(value, match[0]).replace(repr(value)[1:-1], match[0])
-    return masked_text(text, [config.model_dump(mode="json"), *values])
+    return redactor(config)(text)
+
+
+def redactor(config: Section) -> Callable[[str], str]:
+    """`redact` for many texts: it searches the config only once."""
+    matches = VARIABLE.finditer(config.model_dump_json())
+    names = {os.environ.get(match[1], ""): match[0] for match in matches}
+    values = sorted((value for value in names if len(value) >= SHORTEST), key=len, reverse=True)
+    passwords = secret_values([config.model_dump(mode="json"), *values])
+
+    def redacted(text: str) -> str:
+        for value in values:
+            text = text.replace(value, names[value]).replace(repr(value)[1:-1], names[value])
+        return masked_text(text, passwords)
+
+    return redacted
 
 
 def _lookup(match: re.Match[str]) -> str:

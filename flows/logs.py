@@ -51,18 +51,18 @@ class _Printed(io.TextIOWrapper):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(io.FileIO(sys.stdout.fileno(), "w", closefd=False), line_buffering=True)
-        self._config = config
+        self._redact = variables.redactor(config)
         self._begun = ""
         self._lines = 0
 
     def write(self, text: str) -> int:
         if self._lines > MOST_PRINTED_LINES:
-            return super().write(variables.redact(text, self._config) if text.strip() else text)
+            return super().write(self._redact(text))
         *lines, self._begun = (self._begun + text).split("\n")
         for line in lines:
             self._lines += 1
             if self._lines <= MOST_PRINTED_LINES:
-                logger.info("%s", variables.redact(line, self._config))
+                logger.info("%s", self._redact(line))
             elif self._lines == MOST_PRINTED_LINES + 1:
                 logger.info("What the environment prints from here on stays with its pool.")
         return len(text)

@@ -36,6 +36,7 @@ from rollyard.tasks.groups.requests import label, sweep_of
 from rollyard.tasks.jobs import interrupts
 from rollyard.tasks.jobs.progress import Progress, report
 from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.runs.bundles import naming_once
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.shipping import Ticket
 from rollyard.tasks.runs.summary import summarize
@@ -49,7 +50,8 @@ def pack(plan: GroupPlan, bundle_for: Callable[[Plan], bytes | None]) -> dict[st
     """Each recipe's bundle. Equal ones, which is the rule, are kept in memory once."""
     distinct: dict[bytes | None, bytes | None] = {}
     packed = ((recipe, bundle_for(sample)) for recipe, sample in plan.samples.items())
-    return {recipe: distinct.setdefault(bundle, bundle) for recipe, bundle in packed}
+    with naming_once():
+        return {recipe: distinct.setdefault(bundle, bundle) for recipe, bundle in packed}
 
 
 def enqueue(

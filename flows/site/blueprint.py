@@ -16,6 +16,7 @@ from rollyard.core.errors import InputError
 from rollyard.flows.results import block_name
 from rollyard.flows.site.templates import job_template
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import PoolConfig, RetrainConfig, ScheduleConfig, SiteConfig
 from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.records.record import sha256
@@ -121,6 +122,7 @@ def _config(name: str, schedule: ScheduleConfig) -> dict[str, Any]:
     try:
         given = combine(schedule.config or [])
         validate(given)
+        refuse_passwords(given)
     except InputError as error:
         raise InputError(f"{name}.config: {error}") from None
     return given

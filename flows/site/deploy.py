@@ -12,7 +12,6 @@ from prefect.exceptions import ObjectNotFound
 from pydantic_core import to_jsonable_python
 
 from rollyard.core import credentials
-from rollyard.core.config import holds_password
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
 from rollyard.flows.hosted.surroundings import DEPLOYED_CODE
@@ -21,7 +20,6 @@ from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.site.automation import dead_runs
 from rollyard.flows.site.blueprint import Blueprint, Pool
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.records.record import digest, sha256
 from rollyard.tasks.runs import bundles
 
@@ -36,7 +34,6 @@ class Change(NamedTuple):
 
 
 def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
-    _refuse_passwords(blueprint)
     pools.require_server("Deploying")
     server.require_answer()
     try:
@@ -63,23 +60,6 @@ def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
     except httpx.HTTPError as error:
         refusal = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
         raise RollyardError(f"Prefect's server did not take it all: {refusal[:500]}") from None
-
-
-def _refuse_passwords(blueprint: Blueprint) -> None:
-    """Prefect stores and shows a deployment's parameters, and a pool's variables."""
-    for _, spec in blueprint.deployments:
-        given = spec["parameters"]
-        keys = {"config": given.get("overrides"), "gate": given.get("gate")}
-        refuse_passwords({spec["name"]: keys})
-    for pool in blueprint.pools:
-        for key, variable in pool.template.get("variables", {}).get("properties", {}).items():
-            # Not by their keys: AzureML's `secrets` and Kubernetes' `secretName` only name some.
-            texts = (holder.text for holder in credentials.holders(variable.get("default")))
-            if any(map(holds_password, texts)):
-                raise InputError(
-                    f"pools.{pool.name}.variables.{key} holds a password or token, which Prefect "
-                    "would show. Give it to the worker, or a Secret."
-                )
 
 
 def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:

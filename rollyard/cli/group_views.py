@@ -9,6 +9,7 @@ from rich.text import Text
 
 from rollyard.cli import layout
 from rollyard.cli.layout import View
+from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
@@ -106,7 +107,7 @@ def checked(plan: GroupPlan) -> View:
     findings = {"group": plan.group.name, "uri": plan.group.folder.uri, "would": action}
     lines = "".join(f"{key}: {value}\n" for key, value in findings.items())
     lines += layout.table(["run", "member", "would"], rows).plain + "\n"
-    config = plan.config
+    config = masked(plan.config)
     text = textwrap.indent(lines, "# ") + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True
     )

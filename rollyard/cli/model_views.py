@@ -9,6 +9,7 @@ from rich.text import Text
 
 from rollyard.cli import layout
 from rollyard.cli.layout import View
+from rollyard.core.credentials import masked
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.models import facts
 from rollyard.tasks.models.promotion import Ruling
@@ -88,7 +89,7 @@ def card(model: Model, version: Version) -> View:
         ("onnx", data["onnx"]),
         ("beat", beaten and f"{beaten['name']} by {_gain(promotion)}"),
     ]
-    config = validate(data["config"]).learning_keys(defaults=False)
+    config = masked(validate(data["config"]).learning_keys(defaults=False))
     keys = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).rstrip()
     return data, Text("\n\n").join(
         [layout.facts(lines), _scores("score", data["scores"]), Text(keys)]

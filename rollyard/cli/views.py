@@ -12,6 +12,7 @@ from rich.text import Text
 
 from rollyard.cli import layout
 from rollyard.cli.layout import View
+from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.config.presets import preset_description
 from rollyard.tasks.config.presets import presets as preset_files
@@ -138,7 +139,7 @@ def checked(plan: Plan, trial: Trial) -> View:
             for placement in plan.placements
         ],
     }
-    config = plan.config.plain()
+    config = masked(plan.config.plain())
     comments = textwrap.indent("".join(f"{k}: {v}\n" for k, v in findings.items()), "# ")
     text = comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     return {**findings, "config": config}, Text(text.rstrip())

@@ -8,8 +8,9 @@ from __future__ import annotations
 import enum
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 MASK = "***"
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
@@ -25,6 +26,10 @@ class Syntax(enum.Enum):
     SETTINGS = "a config file or a shell script"
     SOURCE = "source code"
     PROSE = "any other file"
+
+    @property
+    def is_file(self) -> bool:
+        return self not in (Syntax.VALUE, Syntax.MESSAGE)
 
 
 class Secret(NamedTuple):
@@ -42,6 +47,14 @@ class Holder(NamedTuple):
     path: tuple[str | int, ...]
     text: str
     secrets: list[Secret]
+
+    @property
+    def values(self) -> list[str]:
+        return [self.text[secret.start : secret.end] for secret in self.secrets]
+
+    @property
+    def masked(self) -> str:
+        return replaced(self.text, self.secrets, [MASK] * len(self.secrets))
 
 
 # Names
@@ -62,8 +75,12 @@ _RARELY_SECRET = re.compile(rf"(?:^|_)(?:keys?|tokens){_QUALIFIERS}$|^(?:sig|x_a
 _NEVER_SECRET = re.compile(
     r"^(?:use|has|is|no|require|requires|ask|show|hide|max|min|num|n)_"
     r"|(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop|special|image|next|page)_tokens?$"
+    r"|(?:^|_)(?:input|output|continuation|base|quote|player|reward)_tokens?$"
     r"|(?:^|_)(?:cache|sort|public|pub|partition|primary|object|s3|row|rng|idempotency)_keys?$"
 )
+# A way of signing in, or an address on a blockchain.
+_PUBLIC = re.compile(r"(?i)oauth2?|kerberos|anonymous|disabled|external|implicit|0x[\da-f]{40}")
+_MAY_BE_A_QUANTITY = re.compile(r"(?:^|_)(?:pw|pass)(?:_|$)|s$")
 
 
 def words_of(name: str) -> str:
@@ -97,10 +114,19 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_RARELY_SECRET.search(words)) and looks_random(value)
 
 
+def _is_secret_number(name: str, value: int) -> bool:
+    """`password: 1234` is one. `pw: 200` and `api_tokens: 4096` are not."""
+    if value < 100 or not always_names_a_secret(name):
+        return False
+    return not _MAY_BE_A_QUANTITY.search(words_of(name))
+
+
 def _is_ordinary(value: str) -> bool:
     """Short words or numbers, as a game's `secret` or a currency's `token` has."""
     if re.search(r"(?i)secret|token|passw", value):
         return False
+    if _PUBLIC.fullmatch(value):
+        return True
     short = r"(?:[^\W\d_]{1,7}|[\d.]{1,7})"
     return len(value) < 6 or bool(re.fullmatch(rf"{short}(?:[ _/,-]+{short}){{0,9}}", value))
 
@@ -110,7 +136,7 @@ def _is_ordinary(value: str) -> bool:
 _FILLER = "\ue000"
 """Stands in for each character of `${env:NAME}`, whose own colon would read as a URL's."""
 _NOT_A_LITERAL = re.compile(
-    rf"{_FILLER}|\$\{{env:\w+\}}|^\W*$|^(?i:true|false|yes|no|on|off|none|null|nil)$"
+    rf"{_FILLER}|\$\{{env:\w+\}}|^[\s*?#.-]*$|^(?i:true|false|yes|no|on|off|none|null|nil)$"
     r"|^(?:<.*>|\[.*\]|\{.*\}|\$\{.*\})$|^[a-z][a-z0-9+]*://"
     r"|^(?:~|\.\.?)/|^/[a-z_.-]+/[\w./-]+$"
     r"|^[\w./-]+\.(?:json|ya?ml|toml|ini|cfg|txt|pem|key|p12|env|lic|pickle)$"
@@ -168,12 +194,9 @@ _ASCII_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrst
 def secrets_in(text: str, syntax: Syntax) -> list[Secret]:
     """In order, and not overlapping. What uses `${env:NAME}` is none."""
     text = VARIABLE.sub(lambda variable: _FILLER * len(variable[0]), text)
-    is_file = syntax not in (Syntax.VALUE, Syntax.MESSAGE)
     found = [Secret(*match.span(), "token") for token in _TOKENS for match in token.finditer(text)]
     for secret in [*_in_addresses(text, syntax), *_assigned(text, syntax)]:
-        value = text[secret.start : secret.end]
-        is_example = syntax is not Syntax.SETTINGS and _EXAMPLE_WORD.fullmatch(value)
-        if not (is_file and (is_example or _STAND_IN.search(value))):
+        if not (syntax.is_file and _is_stand_in(text[secret.start : secret.end], syntax)):
             found.append(secret)
     secrets: list[Secret] = []
     for secret in sorted(found):
@@ -182,6 +205,14 @@ def secrets_in(text: str, syntax: Syntax) -> list[Secret]:
         else:
             secrets.append(secret)
     return secrets
+
+
+def _is_stand_in(value: str, syntax: Syntax) -> bool:
+    """Whether a file has a template's slot, an example or binary data in a secret's place."""
+    if _STAND_IN.search(value) or not value.isprintable() or "\ufffd" in value:
+        return True
+    is_example = len(value) < SHORTEST or bool(_EXAMPLE_WORD.fullmatch(value))
+    return is_example and syntax is not Syntax.SETTINGS
 
 
 def _in_addresses(text: str, syntax: Syntax) -> Iterator[Secret]:
@@ -227,27 +258,23 @@ def _is_assignment(
 ) -> bool:
     """Whether the text gives `name` this value, and does not just mention the two."""
     sign, after = match["sign"].strip(), match.string[match.end() : match.end() + 200]
-    is_file = syntax not in (Syntax.VALUE, Syntax.MESSAGE)
-    if is_file and (
-        words_of(value).endswith(words_of(name).rpartition("_")[2]) and not re.search(r"\d", value)
-    ):
-        return syntax is Syntax.SETTINGS and value.isalpha()  # as in KEY = "api_key"
-    if is_file and not always_names_a_secret(name) and not re.fullmatch(r"\S*\d\S*", value):
-        return syntax is Syntax.SETTINGS and value.isalpha()
+    if value.strip() in ("Bearer", "Basic", "Token"):  # the token itself follows
+        return False
+    may_be_a_word = syntax is Syntax.SETTINGS and value.isalpha()
+    if syntax.is_file and not may_be_a_word and _reads_as_a_name(name, value):
+        return False
     if sign == ",":
         return bool(match["quote"] and re.search(r"(?:environ\.\w+|getenv)\([\"']$", before))
     if sign == ">":
         return before.endswith("<") and after.startswith("</")
     if not sign:  # an option of a command, or a line of a netrc or of Redis's config
         if name.startswith("--"):
-            return not value.startswith("-") and not (is_file and value.isalpha())
+            return not value.startswith("-") and not (syntax.is_file and value.isalpha())
         return bool(re.search(r"\blogin \S+ $", before)) and name == "password"
     if match["quote"]:
         is_unclosed = not match["close"] and before.count(match["quote"]) % 2
         is_sentence = " " in value and not value.startswith(("Bearer ", "Basic ", "Token "))
         return not is_unclosed and not (is_sentence and syntax in (Syntax.SOURCE, Syntax.PROSE))
-    if value in ("Bearer", "Basic", "Token"):
-        return False
     if match["sign"] == "=" and (name.startswith("--") or re.search(r"(?:[?&]|=.*;) ?$", before)):
         return syntax is not Syntax.SOURCE or not re.search(r"[(\[{]", match["bare"])
     if match["sign"] == "=" and re.search(r"\b(?:host|user|dbname|port)=[^\s,]+ $", before):
@@ -260,7 +287,19 @@ def _is_assignment(
     return syntax in (Syntax.VALUE, Syntax.PROSE) and not is_word
 
 
+def _reads_as_a_name(name: str, value: str) -> bool:
+    """As in `KEY = "api_key"`, or in a lexer's `token = "identifier"`."""
+    if always_names_a_secret(name):
+        last_word = words_of(name).rpartition("_")[2]
+        return words_of(value).endswith(last_word) and not re.search(r"\d", value)
+    is_camel_case = re.fullmatch(r"[A-Z]\d?(?:[A-Z][a-z]+)+\d?", value)
+    return bool(is_camel_case) or not re.fullmatch(r"(?=.*\d)\w[\w.~+/=:!@-]+", value)
+
+
 # Configs
+
+_USERS_NAMES = re.compile(r"(?:^|\.)env\.(?:metrics|action_mask)\.")
+"""Sections whose keys the user names, and whose values are Rollyard's own words."""
 
 
 def holders(config: Any, path: tuple[str | int, ...] = (), name: str = "") -> Iterator[Holder]:
@@ -281,14 +320,17 @@ def holders(config: Any, path: tuple[str | int, ...] = (), name: str = "") -> It
                 yield from holders(value, (*path, index))
     elif isinstance(config, str):
         whole = [Secret(0, len(config), name)] if _is_secret(name, config.strip()) else []
-        if secrets := whole or secrets_in(config, Syntax.VALUE):
+        secrets = whole or secrets_in(config, Syntax.VALUE)
+        if secrets and not _USERS_NAMES.search(".".join(map(str, path))):
             yield Holder(path, config, secrets)
-    elif type(config) is int and config > 99 and always_names_a_secret(name):
+    elif type(config) is int and _is_secret_number(name, config):
         yield Holder(path, str(config), [Secret(0, len(str(config)), name)])
 
 
 def _name_within(mapping: Mapping[Any, Any], key: str, outer: str) -> str:
     """`{name: PASSWORD, value: x}` and `passwords: {ann: x}` name their values from outside."""
+    if key.count(".") > 1:  # a path, as in a sweep's grid
+        outer, _, key = key.rpartition(".")
     if key == "value":
         return str(mapping.get("name", outer))
     is_plural = re.search(r"(?:passwords|api_keys|tokens|secrets)$", words_of(outer))
@@ -304,10 +346,7 @@ def replaced(text: str, secrets: list[Secret], stand_ins: list[str]) -> str:
 
 def masked(config: Any) -> Any:
     """A copy of a config, or of any part of one, with MASK in place of each secret."""
-    texts = {
-        holder.path: replaced(holder.text, holder.secrets, [MASK] * len(holder.secrets))
-        for holder in holders(config)
-    }
+    texts = {holder.path: holder.masked for holder in holders(config)}
 
     def copy(value: Any, path: tuple[str | int, ...]) -> Any:
         if isinstance(value, Mapping):
@@ -319,11 +358,14 @@ def masked(config: Any) -> Any:
     return copy(config, ())
 
 
-def masked_text(text: str, config: Any = None) -> str:
-    """A message with MASK for each secret that it shows to be one, or that `config` holds."""
-    known = {holder.text[s.start : s.end] for holder in holders(config) for s in holder.secrets}
+def secret_values(config: Any) -> set[str]:
+    return {value for holder in holders(config) for value in holder.values}
+
+
+def masked_text(text: str, known: Iterable[str] = ()) -> str:
+    """A message with MASK for each secret that it shows to be one, and for the `known` ones."""
     for value in sorted(known, key=len, reverse=True):
-        for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1]):
-            text = text.replace(form, MASK) if len(value) >= SHORTEST else text
+        for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1], unquote(value)):
+            text = text.replace(form, MASK) if len(form) >= SHORTEST else text
     secrets = secrets_in(text, Syntax.MESSAGE)
     return replaced(text, secrets, [MASK] * len(secrets))

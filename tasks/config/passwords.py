@@ -13,8 +13,8 @@ from rollyard.core.errors import InputError
 
 def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Raise InputError if the config holds one, other than those in its `stored` version."""
-    old = {value for holder in credentials.holders(stored) for value in _values(holder)}
-    new = [holder for holder in credentials.holders(config) if not old.issuperset(_values(holder))]
+    old = credentials.secret_values(stored)
+    new = [holder for holder in credentials.holders(config) if not old.issuperset(holder.values)]
     if not new:
         return
     keys = ", ".join(dict.fromkeys(map(_key_of, new)))
@@ -47,17 +47,11 @@ def differs_only_in_passwords(old: Any, new: Any) -> bool:
 
 def _stands_for(holder: Holder, text: str) -> bool:
     """The variable may hold a new password, or the whole URL if that leads to the same place."""
-    hidden = credentials.replaced(
-        holder.text, holder.secrets, [credentials.MASK] * len(holder.secrets)
-    )
+    hidden = holder.masked
     if whole := VARIABLE.fullmatch(text):
         return hidden in (credentials.MASK, credentials.masked(os.environ.get(whole[1], "")))
     pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(credentials.MASK)))
     return bool(re.fullmatch(pattern, text))
-
-
-def _values(holder: Holder) -> list[str]:
-    return [holder.text[secret.start : secret.end] for secret in holder.secrets]
 
 
 def _key_of(holder: Holder) -> str:
@@ -67,11 +61,11 @@ def _key_of(holder: Holder) -> str:
 def _line_for(holder: Holder, names: dict[str, str]) -> str:
     """The key with variables in its value. `names` gathers the variable of each secret."""
     own = credentials.words_of(re.sub(r"\[\d+\]", "", _key_of(holder)).rpartition(".")[2])
-    for value, secret in zip(_values(holder), holder.secrets, strict=True):
+    for value, secret in zip(holder.values, holder.secrets, strict=True):
         kind = credentials.words_of(secret.name.rpartition(".")[2])
         name = (own if own.endswith(kind) else f"{own}_{kind}").upper()
         name = re.sub(r"^(?=PWD$|\d)", "SIM_", name)  # the shell sets PWD itself
         names.setdefault(value, f"{name}_{len(names) + 1}" if name in names.values() else name)
-    variables = [f"${{env:{names[value]}}}" for value in _values(holder)]
+    variables = [f"${{env:{names[value]}}}" for value in holder.values]
     text = credentials.replaced(holder.text, holder.secrets, variables)
     return f"{_key_of(holder)}: {json.dumps(text, ensure_ascii=False)}"

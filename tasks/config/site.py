@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import Section, holds_password
+from rollyard.core.credentials import holders
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.placement import POOL_NAME, as_text
 from rollyard.tasks.models.config import GateConfig, check_model_name
@@ -48,6 +49,19 @@ class PoolConfig(Section):
                     f"{name} looks like a credential. Give it to the worker, or a Secret"
                 )
         return variables
+
+    @field_validator("variables")
+    @classmethod
+    def _no_passwords(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for holder in holders(given):
+            # AzureML's `secrets` and Kubernetes' `image_pull_secrets` only name some.
+            is_a_name = any("secret" in str(key).lower() for key in holder.path)
+            if not is_a_name or holds_password(holder.text):
+                raise ValueError(
+                    f"{holder.path[0]} holds a password or token, which Prefect would show. Give "
+                    "it to the worker, or a Secret"
+                )
+        return given
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollyard.core.config import Section
+from rollyard.core.credentials import masked_text
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.model import RunConfig
@@ -117,5 +118,5 @@ def _explain(details: ErrorDetails) -> str:
 
 
 def _shown(details: ErrorDetails) -> str:
-    text = repr(details["input"])
+    text = masked_text(repr(details["input"]))  # before it is cut
     return text if len(text) <= 60 else text[:57] + "..."

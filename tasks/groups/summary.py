@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.tasks.groups.records import Group
-from rollyard.tasks.groups.requests import label
+from rollyard.tasks.records.record import digest
 from rollyard.tasks.reports.publishing import FILENAME
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
@@ -91,13 +92,14 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
     runs, missing = [], {}
     recipes: dict[str, tuple[dict[str, Any], list[float | None]]] = {}
     for member, run in group.members():
-        _, scores = recipes.setdefault(label(member.overrides), (member.overrides, []))
+        overrides = masked(member.overrides)
+        _, scores = recipes.setdefault(digest(member.overrides), (overrides, []))
         if isinstance(run, str):
             missing[member.folder] = run
             scores.append(None)
             continue
         summary = by_uri.get(run.folder.uri) or summarize(run)
-        runs.append(MemberSummary(**dict(summary), seed=member.seed, overrides=member.overrides))
+        runs.append(MemberSummary(**dict(summary), seed=member.seed, overrides=overrides))
         scores.append(summary.mean_return if summary.status == "completed" else None)
 
     status = state.status

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from rollyard.core.credentials import masked_text
+from rollyard.core.credentials import masked_text, secret_values
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import Step
@@ -103,7 +103,7 @@ def with_errors_masked(entry: Any) -> Any:
         if isinstance(value, list):
             return [masked(item, key) for item in value]
         is_error = key in ("error", "ending") and isinstance(value, str)
-        return masked_text(value, entry.get("config")) if is_error else value
+        return masked_text(value, secret_values(entry.get("config"))) if is_error else value
 
     return masked(entry, "")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollyard.tasks.reports.recipes import Keys, flattened
+from rollyard.tasks.reports.recipes import Keys, flattened, shown
 from rollyard.tasks.reports.results import Result
 from rollyard.tasks.reports.study import Environment, Recipe, Study
 
@@ -37,9 +37,11 @@ def settings(study: Study) -> Settings:
             if key in own or len(kinds) == 1 or not key.startswith("agent."):
                 holders[own.get(key, "unset")].append(result)  # another agent lacks its keys
         if [len(results) for results in holders.values()] == [len(keys)]:
-            [shared[key]] = holders
+            [shared[key]] = (shown(key, value) for value in holders)
         elif key != "seed":
-            differing[key] = [_variant(study, *holder) for holder in holders.items()]
+            differing[key] = [
+                _variant(study, shown(key, text), own) for text, own in holders.items()
+            ]
     first = study.results[:1]
     given = [key for r in first for key in flattened(r.run.config.learning_keys(defaults=False))]
     chosen = {key: shared[key] for key in [*given, "steps"] if key in shared}

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from rollyard.core.credentials import masked
 from rollyard.envs.config import EnvConfig
 from rollyard.tasks.config.merging import leaves
 from rollyard.tasks.runs.run import Run
@@ -24,6 +25,16 @@ _MOST_KEYS_IN_A_LABEL = 3
 
 def flattened(values: Mapping[str, Any]) -> Keys:
     return {key: _text(value) for key, value in leaves(values)}
+
+
+def shown(key: str, text: str) -> str:
+    """A value of `Keys` with its passwords masked. Runs are told apart by the real values."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+    safe = masked({key: value})[key]
+    return text if safe == value else _text(safe)
 
 
 def environments_of(runs: Sequence[Run]) -> list[Keys]:
@@ -98,7 +109,7 @@ def _telling(family: Sequence[Keys]) -> list[str]:
 
 def _setting(key: str, keys: Keys) -> str:
     name = key.removeprefix("agent.").removeprefix("env.kwargs.")
-    return f"{shortened(name, 60)}={shortened(keys.get(key, 'unset'), 60)}"
+    return f"{shortened(name, 60)}={shortened(shown(key, keys.get(key, 'unset')), 60)}"
 
 
 def _task(env: EnvConfig) -> Keys:

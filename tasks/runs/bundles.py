@@ -39,7 +39,11 @@ def pack(store: Store) -> bytes:
     root, rule, buffer = Path.cwd(), Rule(), io.BytesIO()
     listed = _within_limits(root, _files(root, store, rule))
     # These are not listed. They are judged only so that `.env` and its like are named.
-    hidden = [p.name for p in root.glob(".*") if p.is_file() and not rule.is_ignored(p)]
+    hidden = [
+        path.name
+        for path in root.glob(".*")
+        if path.is_file() and not rule.is_ignored(path) and not rule.is_ignored(path, ".gitignore")
+    ]
     withheld = {name: why for name in {*listed, *hidden} if (why := rule.why_credential(name))}
     sent = {root / name for name in listed if name not in withheld}
     for name in listed:
@@ -59,6 +63,23 @@ def pack(store: Store) -> bytes:
             except (OSError, UnicodeError) as error:
                 raise InputError(f"Cannot send {name!r} to the pools: {error}.") from None
     return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def naming_once() -> Iterator[None]:
+    """For packing one folder several times: what is left out is named only the first time."""
+    told: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in told
+        told.add(record.getMessage())
+        return is_new
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def names(bundle: bytes) -> list[str]:

@@ -4,12 +4,16 @@ It goes by a file's name, mode and content. A `!name` line in `.rollyardignore` 
 """
 
 import codecs
+import contextlib
 import functools
+import io
 import itertools
 import os
 import re
 import subprocess
+import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
@@ -21,6 +25,7 @@ from rollyard.core.credentials import Syntax
 IGNORE_FILE = ".rollyardignore"
 MOST_BYTES = 100 * 2**20
 """No larger file leaves the folder, so none is read."""
+_MOST_OF_A_MEMBER = 2**16
 _SOURCE = re.compile(
     r"\.(py[iwx]?|pxd|ipynb|[ch](pp|xx)?|cc|cu|cs|go|java|jl|[jt]sx?|kt|lua|m|r|rb|rs|scala|gd)$"
 )
@@ -30,6 +35,7 @@ _SETTINGS = re.compile(
 )
 _NAMED_FREELY = re.compile(
     r"\.(png|jpe?g|gif|bmp|svg|mp4|wav|ogg|obj|stl|urdf|np[yz]|onnx|safetensors|pth?|so|md|rst)$"
+    r"|^py\.typed$"
 )
 _CREDENTIAL_FILE = re.compile(
     r"\.(env|pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|keytab|ovpn|tfstate|tfvars)"
@@ -97,7 +103,8 @@ class Rule:
             name = PurePath(*self._own(place).parts[0 if is_inside else -2 :])
             if reason := why_content_is_credential(name, data):
                 return reason
-        is_private = not status.st_mode & 0o044 and self._modes_tell
+        is_program = status.st_mode & 0o100 and data.startswith((b"#!", b"\x7fELF"))
+        is_private = not status.st_mode & 0o044 and not is_program and self._modes_tell
         return "only its owner may read it" if is_private else None
 
     def is_allowed(self, path: str | Path) -> bool:
@@ -146,6 +153,30 @@ class Rule:
 def why_content_is_credential(name: str | PurePath, data: bytes) -> str | None:
     """The part of the rule that needs only a name and the content, as in a stored copy."""
     path = PurePath(name)
+    if reason := _why_file(path, data):
+        return reason
+    with contextlib.suppress(Exception):  # a damaged or encrypted archive is a file like any other
+        for member, content in _archived(path.name.lower(), data):
+            if reason := _why_file(PurePath(member), content):
+                return f"it contains {member} ({reason})"
+    return None
+
+
+def _archived(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
+    """The files in a zip or tar archive, each with its beginning."""
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+            for entry in zipped.infolist():
+                with zipped.open(entry) as member:
+                    yield entry.filename, member.read(_MOST_OF_A_MEMBER)
+    elif re.search(r"\.(tar(\.\w+)?|tgz)$", name):
+        with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+            for info in tar:
+                if info.isfile() and (file := tar.extractfile(info)):
+                    yield info.name, file.read(_MOST_OF_A_MEMBER)
+
+
+def _why_file(path: PurePath, data: bytes) -> str | None:
     lowered, stem = path.name.lower(), credentials.words_of(path.stem)
     is_source = bool(_SOURCE.search(lowered))
     is_named_freely = is_source or _NAMED_FREELY.search(lowered)
