@@ -146,7 +146,7 @@ def test_an_older_run_resumes_and_can_trade_its_passwords_for_variables(store, m
     work(claim(planned(store, "steps=1000")))
     with pytest.raises(InputError, match="cannot stand in a config"):
         planned(store, "env.kwargs.password=a-new-0ne")
-    with pytest.raises(InputError, match=r'url was "pg://ann:\*\*\*@db/shop" and is now') as caught:
+    with pytest.raises(InputError, match=r'"pg://ann:\*\*\*@db/shop"} and is now') as caught:
         planned(store, "env.kwargs.url=pg://ann:${env:B}@elsewhere/shop")
     assert OTHER not in str(caught.value)
 
@@ -181,12 +181,12 @@ def test_an_older_runs_passwords_are_in_nothing_that_is_shown_or_exported(store,
         work(claim(planned(store, *PPO, LOGIN, {"env.wrappers": [wrapper]}, "steps=300")))
         request = requested([*TOY, "steps=300", sweep], "both", opened := open_store(store))
         plan = api.plan_group(request, "both", opened, False, False, True)
-        tenure.claim(plan, None, False)
+        tenure.claim(plan, "owner", False)
         for _, member in plan.pending:
             work(claim(member))
     views = ["show old", "show both", "list", "check --name old", "check --name both"]
     views += ["models m@1", "report old", "report old both --out all.html"]
-    lines = ["promote old m gate.episodes=10", "export old --onnx a.onnx --minari a-v0"]
+    lines = ["promote old --model m gate.episodes=10", "export old --onnx a.onnx --minari a-v0"]
     lines += [f"{view} {form}" for view in views for form in ("", "--json")]
     (out := tmp_path / "out").mkdir()
     paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
