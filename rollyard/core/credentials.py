@@ -6,8 +6,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import json
 import re
+import string
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -61,7 +63,7 @@ class Holder(NamedTuple):
 
 _QUALIFIERS = r"(?:_(?:\d+|prod|production|dev|test|staging|value|str|string|b64|base64|hex))*"
 _ALWAYS_SECRET = re.compile(
-    r"(?:pass_?(?:word|wd|phrase)s?|(?:^|_)(?:pwd|pw)|^pass"
+    r"(?:pass_?(?:word|wd|phrase|code)s?|(?:^|_)(?:pwd|pw)|^pass"
     r"|(?:db|user|admin|root|smtp|mail|ftp|proxy|redis|sql|pg|postgres|mongo|mqtt|auth)_?pass"
     r"|(?:api|access|secret|private|account|app|auth|licen[cs]e|signing|subscription)_?keys?"
     r"|(?:api|access|auth|bearer|refresh|session|sas|bot|hf|github|gitlab|slack)_?tokens?"
@@ -78,11 +80,12 @@ _NEVER_SECRET = re.compile(
     r"|(?:^|_)(?:input|output|continuation|base|quote|player|reward)_tokens?$"
     r"|(?:^|_)(?:cache|sort|public|pub|partition|primary|object|s3|row|rng|idempotency)_keys?$"
 )
-# A way of signing in, or an address on a blockchain.
-_PUBLIC = re.compile(r"(?i)oauth2?|kerberos|anonymous|disabled|external|implicit|0x[\da-f]{40}")
+# A way of signing in, an address on a blockchain, a tokenizer's marker, or a relative path.
+_PUBLIC = re.compile(r"(?i)oauth2?|anonymous|0x[\da-f]{40}|\[.*\]|\{.*\}|[a-z_]+(?:/[a-z_]+)+")
 _MAY_BE_A_QUANTITY = re.compile(r"(?:^|_)(?:pw|pass)(?:_|$)|s$")
 
 
+@functools.lru_cache(maxsize=1024)
 def words_of(name: str) -> str:
     """`dbPassword2` and `DB-PASSWORD-2` both give `db_password_2`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z]{2})(?=\d+$)", "_", name)
@@ -97,6 +100,8 @@ def always_names_a_secret(name: str) -> bool:
 def looks_random(text: str) -> bool:
     """Like a generated key: long, in one piece, and with digits scattered among its letters."""
     is_one_piece = re.fullmatch(r"[A-Za-z0-9+/_.=%-]{16,}", text)
+    if is_one_piece and re.match(r"(?:sk|tok)[_-].*\d", text):
+        return True
     return bool(is_one_piece) and any(
         len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]", part)) >= 4 for part in re.split(r"[/_.]", text)
     )
@@ -104,14 +109,21 @@ def looks_random(text: str) -> bool:
 
 def _is_secret(name: str, value: str) -> bool:
     """Whether a setting of this name and value is one. The last word of the name decides."""
-    words = words_of(name.rpartition(".")[2] if name.count(".") > 1 else name)
-    if _NEVER_SECRET.search(words) or _NOT_A_LITERAL.search(value):
+    kind = _kind_of(name)
+    if kind is None or _NOT_A_LITERAL.search(value):
         return False
-    if _ALWAYS_SECRET.search(words):
-        return True
-    if _OFTEN_SECRET.search(words):
-        return not _is_ordinary(value)
-    return bool(_RARELY_SECRET.search(words)) and looks_random(value)
+    if kind is _RARELY_SECRET:
+        return looks_random(value)
+    return kind is _ALWAYS_SECRET or not _is_ordinary(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(name: str) -> re.Pattern[str] | None:
+    """The pattern that says how often a setting of this name is a secret, if it ever is."""
+    words = words_of(name.rpartition(".")[2] if name.count(".") > 1 else name)
+    kinds = (_ALWAYS_SECRET, _OFTEN_SECRET, _RARELY_SECRET)
+    found = next((kind for kind in kinds if kind.search(words)), None)
+    return None if _NEVER_SECRET.search(words) else found
 
 
 def _is_secret_number(name: str, value: int) -> bool:
@@ -122,13 +134,13 @@ def _is_secret_number(name: str, value: int) -> bool:
 
 
 def _is_ordinary(value: str) -> bool:
-    """Short words or numbers, as a game's `secret` or a currency's `token` has."""
-    if re.search(r"(?i)secret|token|passw", value):
-        return False
+    """One or two short words or numbers, as a game's `secret` or a currency's `token` has."""
     if _PUBLIC.fullmatch(value):
         return True
-    short = r"(?:[^\W\d_]{1,7}|[\d.]{1,7})"
-    return len(value) < 6 or bool(re.fullmatch(rf"{short}(?:[ _/,-]+{short}){{0,9}}", value))
+    if re.search(r"(?i)secret|token|passw|^(?:tok|sk|key)[_-]", value):
+        return False
+    short = r"(?:[^\W\d_]{1,8}|[\d.]{1,7})"
+    return len(value) < 6 or bool(re.fullmatch(rf"{short}(?:[ _/,-]+{short})?", value))
 
 
 # Values
@@ -137,13 +149,13 @@ _FILLER = "\ue000"
 """Stands in for each character of `${env:NAME}`, whose own colon would read as a URL's."""
 _NOT_A_LITERAL = re.compile(
     rf"{_FILLER}|\$\{{env:\w+\}}|^[\s*?#.-]*$|^(?i:true|false|yes|no|on|off|none|null|nil)$"
-    r"|^(?:<.*>|\[.*\]|\{.*\}|\$\{.*\})$|^[a-z][a-z0-9+]*://"
+    r"|^(?:<.*>|\{[\w.]*[a-z_]\}|\$\{.*\})$|^[a-z][a-z0-9+]*://"
     r"|^(?:~|\.\.?)/|^/[a-z_.-]+/[\w./-]+$"
     r"|^[\w./-]+\.(?:json|ya?ml|toml|ini|cfg|txt|pem|key|p12|env|lic|pickle)$"
 )
 # In a file, what follows `password` may also be a template's slot, or an example.
 _STAND_IN = re.compile(
-    r"^[$<{(\[!*&@|>`]*$|^(?:\$[({A-Za-z_]\w*$|\$[({]|%[s(]|%\w+%$|[<{`]|!\w+$|\*\w+$|ENC\[)|\{\w*\}|\{\{"
+    r"^[$<{(\[!*&@|>`]*$|^(?:\$[({A-Za-z_]\w*$|\$[({]|%[s(]|%\w+%$|[<{\[`]|!\w+$|\*\w+$|ENC\[)|\{\w*\}|\{\{"
     r"|\.\.\.|^[A-Z]+(?:_[A-Z]+)+$|(?i:^x+$|xxxx|^your|example|placeholder|dummy|redacted|_here$)"
     r"|(?i:^(?:change.?me|todo|required|optional|string|str|text)$)"
 )
@@ -181,14 +193,25 @@ _BARE_USER_INFO = re.compile(
     r"(?:jdbc:oracle:\w+:)?[\w.-]+[:/](?P<secret>[^\s/]+)@(?:tcp\(|(?://)?[\w.-]+(?::\d{2,5}\b|/\w))"
 )
 _BEARER = re.compile(r"B(?:earer|asic) +(?P<secret>(?=[A-Za-z_.-]*[\d=])[\w.~+/-]{7,}=*)")
-_KEYWORDS = ("pass", "pw", "secret", "token", "key", "auth", "cred", "cookie", "sig")
+_KEYWORDS = (
+    "pass(?![aei])",
+    "pw",
+    "secret",
+    "token",
+    "key",
+    "auth",
+    "cred",
+    "cookie",
+    "sig(?!nal|ma)",
+)
 _ASSIGNMENT = re.compile(
     r"""(?P<rest>[\w-]{0,30})(?P<close>\\?["']\]?)?(?::[ ]*(?:str|bytes)[ |\w]{0,9}(?==))?"""
     r"""(?P<sign>[ \t]*(?:=>|[:?]?=(?!=)|:(?!:))[ \t]*|>|[ ]value=|,[ ]?|[ \t]+)"""
     r"""(?:[rbu]?(?P<quote>\\?["'])(?P<quoted>[^\n]{0,2000}?)(?P=quote)"""
     r"""|(?P<bare>\{[^\s{}][^{}\n]*\}(?=;)|[^\s"'&;<\\]{1,2000}))"""
 )
-_ASCII_LOWER = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
+_NAME_CHARACTERS = f"{string.ascii_letters}{string.digits}_.-"
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
 def secrets_in(text: str, syntax: Syntax) -> list[Secret]:
@@ -239,7 +262,9 @@ def _assigned(text: str, syntax: Syntax) -> Iterator[Secret]:
             if not (match := _ASSIGNMENT.match(text, hit.end())):
                 continue
             line = text[max(0, hit.start() - 120) : match.end("rest")].rpartition("\n")[2]
-            name = re.split(r"[^\w.-]", line)[-1]
+            name = line[len(line.rstrip(_NAME_CHARACTERS)) :]
+            if not _kind_of(name):
+                continue
             part = "quoted" if match["quote"] else "bare"
             value = match[part] if match["quote"] else match[part].rstrip(",)]")
             if value.count("}") > value.count("{"):

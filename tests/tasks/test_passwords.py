@@ -44,6 +44,8 @@ def without_prefect(monkeypatch):
         ({"password": 123456}, 'password: "${env:PASSWORD}"'),
         ({"password": "!%&/()"}, 'password: "${env:PASSWORD}"'),
         ({"apiKey": "letmein"}, 'apiKey: "${env:API_KEY}"'),
+        ({"token": "correct-horse-battery"}, 'token: "${env:TOKEN}"'),
+        ({"password": f"[{SECRET}]"}, 'password: "${env:PASSWORD}"'),
         ({"token": SECRET}, 'token: "${env:TOKEN}"'),
         ({"db": [{"client_secret": SECRET}]}, 'db[0].client_secret: "${env:CLIENT_SECRET}"'),
         ({"url": f"pg://ann:{SECRET}@db/shop"}, 'url: "pg://ann:${env:URL_PASSWORD}@db/shop"'),
@@ -77,6 +79,7 @@ def test_ordinary_settings_are_not_taken_for_passwords():
         **{"password_file": "/run/db", "api_key_env": "SIM_KEY", "credentials": "gcp.json"},
         **{"auth": "oauth2", "author": "ann1984", "compass": "magnetic", "passengers": 1200},
         "urls": ["http://sim:8080/a@b", "ssh://git@host:22/a", "s3://bucket/a:b@c", "ann@host.org"],
+        "game": {"secret": "goal_position", "token": "[MASK]", "credentials": "secrets/sim"},
         "image": "registry:5000/sim@sha256:" + "a1" * 32,
         "db": {"url": "pg://ann:${env:PASSWORD}@db:5432", "password": "${env:PASSWORD}"},
     }
