@@ -50,14 +50,17 @@ def source_checksums(recipe: Recipe) -> dict[str, str]:
 
 
 def find_sources(recipe: Recipe) -> Sources:
-    """Imports are read from the source, so it does not matter what else this process has loaded."""
     maker = recipe.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else None
     names = [recipe.name, *dict(recipe.wrappers), entry]
     named = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
     named += [getattr(definition, "__module__", "") for definition in definitions(recipe)]
-    packages = {name.partition(".")[0] for name in named}
+    return sources_of(named)
 
+
+def sources_of(named: list[str]) -> Sources:
+    """Imports are read from the source, so it does not matter what else this process has loaded."""
+    packages = {name.partition(".")[0] for name in named}
     sources = Sources({}, {}, set(), named)
     paths: dict[str, Path | None] = {"__main__": None, "": None}
     pending: list[tuple[str, Path | None]] = [(name, None) for name in named]

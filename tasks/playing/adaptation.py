@@ -11,6 +11,7 @@ from rollyard.core.seeds import Purpose, derive
 from rollyard.envs.collector import Collector
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Game
+from rollyard.envs.requests import ask_each
 from rollyard.tasks.jobs.progress import Progress, report
 from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.nodes.scattered import Scattered
@@ -48,6 +49,7 @@ class Adapter:
 
     def adapt(self, trial: Trial) -> Adapted:
         seat, config = self._seat, self._seat.config
+        ask_each(self._lanes, "renew")
         collector = Collector(self._lanes, config.evaluation_env, seat.spaces, trial.seed, 0)
         masters = self._policy.adapt(collector, trial.task, trial.seed, self._never_pause)
         curve = {}
@@ -84,6 +86,7 @@ def judge(
     """`count` episodes, shared evenly among all fresh masters; and each task's best master."""
     rules = seat.config.evaluate.adaptation
     tasks = range(min(seat.spaces.tasks or 0, rules.tasks))
+    count = max(count, len(tasks))  # so that every task counts
     planned, size = list(games(seed, purpose, count, tasks)), rules.masters * len(tasks)
     trials = [
         Trial(task, derive(seed, "master", purpose.name, task, number), planned[index::size])

@@ -118,6 +118,8 @@ class Entry(Record):
     inexact: list[str]
     dependencies: dict[str, Dependencies] = {}
     """For each environment. A run from before format 5 gains them when it is resumed."""
+    agent_code: dict[str, str] = {}
+    """Checksums of the agent's source, as far as that is not Rollyard's."""
     changes: int = 0
     """How often a dependency has changed, so that earlier scores no longer compare."""
     checkpoints: list[Link] = []

@@ -18,6 +18,7 @@ from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import dependencies, resumption
+from rollyard.tasks.runs.agent_code import agent_code
 from rollyard.tasks.runs.creation import warm_source, warn_of_a_moved_source
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.review import Review, is_handed_over, listed, review
@@ -80,6 +81,7 @@ class Plan:
         reasons = [*state.inexact, *self.review.doubts, *([] if repeats else [UNREPEATABLE])]
         return state.but(
             dependencies={key: found[key] for key in sorted(keys)},
+            agent_code=agent_code(self.config.agent),
             inexact=list(dict.fromkeys(reasons)),
         )
 
@@ -178,6 +180,7 @@ def _new_surveys(
 def _fingerprint(config: RunConfig) -> dict[str, str]:
     for env in dependencies.environments(config).values():
         reload_edited(env)
+    agent_code(config.agent)  # refuses an edited one before a run is made
     watchdog = Watchdog(config.stall_seconds, "Starting env.python")
     with (
         watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()

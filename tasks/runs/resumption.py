@@ -34,10 +34,13 @@ def resumed_state(
     sources = differing(state.code | state.inputs, code | inputs)
     edited = review.named(sources)
     if edited and not accept_changes:
+        subject = (
+            "agent" if set(edited) <= state.agent_code.keys() - state.code.keys() else "environment"
+        )
         raise InputError(
-            f"The environment of {run.name} has changed since it last ran: {listed(edited)}. "
+            f"The {subject} of {run.name} has changed since it last ran: {listed(edited)}. "
             "Add --fresh to start anew (the old run is kept), "
-            "or --accept-changes to go on with the changed environment."
+            f"or --accept-changes to go on with the changed {subject}."
         )
     if names := edited or review.upgrades:
         changes["inexact"] = [*state.inexact, f"{listed(names)} changed at step {step:,}"]

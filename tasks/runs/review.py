@@ -21,6 +21,7 @@ from rollyard.tasks.records.dependencies import CHANGED, Dependencies
 from rollyard.tasks.records.manifests import RECORDING, Rollout, Snapshot
 from rollyard.tasks.records.record import digest, load
 from rollyard.tasks.runs import bundles, dependencies, provenance, survey
+from rollyard.tasks.runs.agent_code import agent_code
 from rollyard.tasks.runs.dependencies import differing_in_common
 from rollyard.tasks.runs.run import Run
 
@@ -54,6 +55,7 @@ def review(
 ) -> Review:
     """Replays recorded episodes, and writes nothing."""
     found = Review(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
+    found.edits += differing_in_common(run.state.agent_code, agent_code(config.agent))
     for key, env in dependencies.environments(config).items():
         known = run.state.dependencies.get(key)
         is_scoring = key == dependencies.scoring_key(config)

@@ -187,6 +187,12 @@ def test_a_run_in_parts_equals_one_in_one(store, tmp_path):
     assert len(list(store.glob("*/rollouts/*/*/video-*.mp4"))) == 1
 
 
+def test_every_task_counts_although_there_are_fewer_episodes(store):
+    summary = rollyard.run(*MLSH, "steps=200", "evaluate.episodes=1", store=store)
+    [evaluation] = stored_run(store, summary.run).evaluations().values()
+    assert [task.mean_return is not None for task in evaluation.score.tasks] == [True, True]
+
+
 def test_subpolicies_keep_to_a_mask(store):
     """The environment raises on any action outside it."""
     kwargs = {"observation": "multi", "action": "multi", "mask": [1, 0, 0, 1, 1, 0]}

@@ -18,6 +18,7 @@ from rollyard.tasks.runs.verification import verify
 from tests.support.contests import ask
 from tests.support.pipelines import stored_run
 from tests.support.projects import SHOP
+from tests.support.toy_agent import ToyConfig
 
 READ = "Path('bonus.txt').read_text()"
 UNSEEN = "subprocess.check_output(['cat', {}])"
@@ -309,6 +310,21 @@ def test_a_fresh_run_in_the_same_python_trains_the_edited_code(project, edit):
     fresh = project.run(fresh=True)
     project.restart_python()
     assert fresh.weights_sha256 == project.run(name="other").weights_sha256 != first.weights_sha256
+
+
+def test_an_edit_to_an_agent_of_ones_own_is_a_change(project, monkeypatch):
+    project.shop()
+    project.write({"learner.py": "RATE = 1"})
+    monkeypatch.setattr(ToyConfig, "__module__", "learner")
+    project.run()
+    project.write({"learner.py": "RATE = 2"})
+    with pytest.raises(InputError, match="Restart Python"):
+        project.run(fresh=True)
+    monkeypatch.setattr("rollyard.tasks.runs.agent_code._first_seen", {})
+    with pytest.raises(InputError, match=r"The agent of mine has changed .*: learner\.py"):
+        project.run()
+    accepted = project.run(accept_changes=True)
+    assert not accepted.exact and project.run() == accepted
 
 
 def test_data_that_python_has_cached_is_not_trained_on_as_new(project):
