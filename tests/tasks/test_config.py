@@ -1,10 +1,14 @@
+import functools
+
 import pytest
 
+import rollyard
 from rollyard.core.errors import InputError
 from rollyard.tasks.config.presets import preset_description, presets
 from tests.support.pipelines import config_of
 
 CLEAN = "env:\n  id: CartPole-v1\nagent:\n  kind: ppo\n  learning_rate: 0.0001\nsteps: 1000000\n"
+DOTTED = "env.kwargs" + ".a" * 3000
 BASE = ["env.id=CartPole-v1", "agent.kind=ppo", "steps=5000"]
 
 
@@ -123,6 +127,7 @@ BAD_FILES = {
     "merge bomb": (bomb("{{<<: [{}]}}"), "aliases expand"),
     "cycle": ("a: &a [*a]", "an alias holds itself"),
     "too deep": ("a: " + "[" * 5000, "nested"),
+    "too many dots": (f"? {DOTTED}\n: 1", "nested over 64 deep"),
     "tab": ("env:\n\tid: x\n", "line 2.*Indent with spaces"),
     "pasted space": (CLEAN.replace("kind: ", "kind:\xa0"), "non-breaking space"),
     "code": ("steps: !!python/object/apply:os.getpid []", "not valid YAML"),
@@ -136,6 +141,57 @@ BAD_FILES = {
 def test_a_bad_file_is_named(file, content, message):
     with pytest.raises(InputError, match=f"config.yaml.*{message}"):
         config_of(file(content))
+
+
+def holding_itself():
+    kwargs = {}
+    kwargs["again"] = [kwargs, kwargs]
+    return {"env": {"kwargs": kwargs}}
+
+
+TOO_DEEP = {
+    "override": f"{DOTTED}=1",
+    "mapping": {DOTTED: 1},
+    "nested mapping": functools.reduce(lambda inner, _: {"env": inner}, range(3000), 1),
+    "nested list": {"env.kwargs.a": functools.reduce(lambda inner, _: [inner], range(3000), 1)},
+    "cycle": holding_itself(),
+    "sweep": {"sweep": {DOTTED: [1, 2]}},
+    "grid": {"sweep": {"grid": {DOTTED: [1, 2]}}},
+    "grid override": f"sweep.{DOTTED}=[1, 2]",
+    "sets": {"sweep": [{DOTTED: 1}]},
+}
+
+
+@pytest.mark.parametrize("source", TOO_DEEP.values(), ids=TOO_DEEP)
+def test_a_config_that_is_too_deep_is_refused_in_a_short_message(source, store):
+    with pytest.raises(InputError, match="nested over 64 deep") as refusal:
+        rollyard.run_group(*BASE, source, seeds=[0, 1], store=store)
+    assert len(str(refusal.value)) < 250
+
+
+@pytest.mark.parametrize(
+    ("metrics", "reduction", "others"),
+    [
+        ("{cost: sum, wins: max}", "sum", {"wins": "max"}),
+        ("{cost: {reduce: sum}, wins: max}", "sum", {"wins": "max"}),
+        ("[cost, wins]", "last", {"wins": "last"}),
+        ("cost", "last", {}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("given", "changed"), [("env", "env"), ("env", "evaluate.env"), ("evaluate.env",) * 2]
+)
+def test_overriding_what_a_missing_metric_means_keeps_the_rest(
+    metrics, reduction, others, given, changed
+):
+    config = config_of(*BASE, f"{given}.metrics={metrics}", f"{changed}.metrics.cost.missing=0")
+    expected = {"cost": {"reduce": reduction, "missing": 0}, **others}
+    assert config.evaluation_env.model_dump()["metrics"] == expected
+
+
+def test_an_argument_that_is_named_metrics_is_replaced_as_any_other():
+    config = config_of(*BASE, "env.kwargs.env.metrics=[a]", "env.kwargs.env.metrics.b=1")
+    assert config.env.kwargs == {"env": {"metrics": {"b": 1}}}
 
 
 def test_only_keys_that_affect_learning_are_marked_so():
