@@ -70,7 +70,12 @@ def gc(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
     older_than: Annotated[
-        float, typer.Option(min=0, metavar="HOURS", help="Younger files stay.")
+        float,
+        typer.Option(
+            min=0,
+            metavar="HOURS",
+            help="Younger files stay. What a starting command may be using stays for an hour.",
+        ),
     ] = 24,
     store: StoreUri = None,
     json: Json = False,

@@ -23,6 +23,9 @@ from rollyard.tasks.runs.run import Run
 
 _PART = re.compile(r"(.*/)?\.[0-9a-f]{32}\.part")
 _PROBE = re.compile(r"_probe-[0-9a-f]{32}")
+# A command writes these before any log names it, so only their age shows that it has died.
+_IN_USE_UNANNOUNCED = re.compile(rf"{_PART.pattern}|{_PROBE.pattern}|code/.*")
+_IN_USE_SECONDS = 3600
 _TAG = r"\d{12}-[0-9a-f]{8}"
 _ATTEMPT = "[0-9a-f]{12}"
 # For each kind of file that can be left over: its path, with the folder that would vouch for it.
@@ -55,11 +58,12 @@ class Sweep:
 
 
 def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep:
-    """Files younger than `hours` may belong to an upload in progress, and stay."""
-    sweep, before = Sweep(), time.time() - 3600 * hours
+    """Files younger than `hours` stay; probes, temporary files and code for at least an hour."""
+    sweep, started = Sweep(), time.time()
 
     def remove(folder: Store, file: Listed) -> None:
-        if file.time <= before:
+        least = _IN_USE_SECONDS if _IN_USE_UNANNOUNCED.fullmatch(file.key) else 0
+        if started - file.time >= max(3600 * hours, least):
             if not dry_run:
                 folder.delete(file.key)
             sweep.removed.append(f"{folder.uri.rstrip('/')}/{file.key}")

@@ -1,9 +1,13 @@
+import os
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.models.registry import MODELS
 from rollyard.tasks.runs.cancellation import cancel
 from rollyard.tasks.runs.garbage import collect
 from rollyard.tasks.runs.names import Names
@@ -44,19 +48,38 @@ def sweep(store, hours=0, dry_run=False):
     return collect(store, Names(store).all(), hours, dry_run)
 
 
-def test_only_what_nothing_refers_to_goes_and_only_when_it_is_old(any_store, unbroken):
+def age(folder, seconds):
+    for path in folder.rglob("*"):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_only_what_nothing_refers_to_goes_and_only_when_it_is_old(any_store, unbroken, monkeypatch):
     store = littered(any_store, unbroken)
     store.write(f"_probe-{'a' * 32}", b"12345")
     store.write(f"_code/{'a' * 64}.zip", b"a deployment's")
     doomed = {f"_probe-{'a' * 32}", *(f"{unbroken.run}/{key}" for key in LEFTOVERS)}
     before = keys(store)
-    assert sweep(store, hours=1).removed == []
+    later = time.time() + 3700
+    monkeypatch.setattr("rollyard.tasks.runs.garbage.time", SimpleNamespace(time=lambda: later))
+    assert sweep(store, hours=2).removed == []
     planned = sweep(store, dry_run=True)
     assert keys(store) == before
     assert {store.key_of(uri) for uri in planned.removed} == doomed
     assert planned.bytes == 5 * len(doomed)
     assert sweep(store) == planned and keys(store) == before - doomed
     assert verify(stored_run(any_store, unbroken.run)).problems == []
+
+
+def test_what_a_starting_command_may_be_using_stays_for_an_hour(store, unbroken):
+    opened = littered(store, unbroken)
+    part = f".{'0' * 32}.part"
+    in_use = {f"_probe-{'a' * 32}", part, f"{MODELS}/pole/{part}"}
+    in_use |= {f"{unbroken.run}/log/{part}", f"{unbroken.run}/code/{'0' * 64}.zip"}
+    for key in in_use:
+        opened.write(key, b"12345")
+    assert len(sweep(opened).removed) == len(LEFTOVERS) - 2 and in_use <= keys(opened)
+    age(store, 3700)
+    assert {opened.key_of(uri) for uri in sweep(opened).removed} == in_use
 
 
 def test_a_running_run_is_left_alone(store, unbroken):
@@ -84,6 +107,7 @@ def test_files_whose_manifest_is_lost_stay_while_something_names_their_folder(st
 
 def test_the_command_lists_before_it_removes(store, unbroken):
     littered(store, unbroken)
+    age(store, 3700)
     listed, _ = command("gc", "--dry-run", "--older-than", 0, "--store", store)
     assert listed.endswith("Would remove 9 files, 45 bytes.\n")
     removed, _ = command("gc", unbroken.run, "--older-than", 0, "--store", store, "--json")
