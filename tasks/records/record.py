@@ -1,9 +1,10 @@
 """JSON records with a format version and a checksum, and the files that they vouch for."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
@@ -141,6 +142,37 @@ class Stored(Generic[M]):
         for file in self.manifest.files.values():
             check_file(self.folder, file)
         return self
+
+
+@dataclass(frozen=True)
+class InMemory(Stored[M]):
+    """With a copy of its files, which outlasts their removal from the store."""
+
+    contents: dict[str, bytes] = field(repr=False)
+    """A file that is damaged is left out, and raises when it is asked for."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.contents.keys() == self.manifest.files.keys()
+
+    def read(self, name: str) -> bytes:
+        return self.contents[name] if name in self.contents else super().read(name)
+
+    def arrays(self, name: str) -> "Arrays":
+        from rollyard.tasks.records import trees
+
+        return trees.unpack_arrays(self.read(name))
+
+    def verify(self) -> Self:
+        return self if self.is_whole else super().verify()
+
+
+def in_memory(stored: Stored[M]) -> InMemory[M]:
+    contents = {}
+    for name in stored.manifest.files:
+        with contextlib.suppress(DamagedError):
+            contents[name] = stored.read(name)
+    return InMemory(stored.folder, stored.manifest, stored.sha256, contents)
 
 
 def find(folder: Store, kind: type[M]) -> Stored[M] | None:

@@ -7,27 +7,42 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.models.config import names_a_model
 from rollyard.tasks.models.registry import find_version
 from rollyard.tasks.records.manifests import Snapshot
-from rollyard.tasks.records.record import Stored, find
+from rollyard.tasks.records.record import Stored, find, in_memory
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.run import Run
 
 
 def find_snapshot(ref: str, store: Store) -> Stored[Snapshot]:
-    """`RUN` (its best), `RUN@latest`, `RUN@STEP`, `model:NAME@VERSION`, or a path or URI."""
+    """`RUN` (its best), `RUN@latest`, `RUN@STEP`, `model:NAME@VERSION`, or a path or URI.
+
+    A run's snapshot is read into memory, since a live run's retention may remove it at any time.
+    """
     if names_a_model(ref):
         model, version = find_version(ref, store)
         return model.snapshot(version)
     if "/" in ref or (Path(ref[:255]) / Snapshot.filename).is_file():
-        if found := find(open_store(ref.removesuffix(f"/{Snapshot.filename}")), Snapshot):
+        if found := _read(open_store(ref.removesuffix(f"/{Snapshot.filename}"))):
             return found
         raise InputError(f"There is no snapshot at {ref}. Name a folder in a run's snapshots/.")
 
     name, _, which = ref.partition("@")
     run = Names(store).get(name)
-    for candidate in _candidates(run, which.lower()):
-        if found := find(run.folder / "snapshots" / candidate, Snapshot):
-            return found
+    # If the first choice has just been removed, a better one has come: list them again.
+    tried: list[list[str]] = []
+    while tried.count(candidates := _candidates(run, which.lower())) < 2:
+        for candidate in candidates if candidates in tried else candidates[:1]:
+            if found := _read(run.folder / "snapshots" / candidate):
+                return found
+        tried.append(candidates)
     raise InputError(f"{name} has no snapshot yet. It gets one at the end of each round.")
+
+
+def _read(folder: Store) -> Stored[Snapshot] | None:
+    """Retention removes the manifest first: while that is there, a missing file is damage."""
+    if not (stored := find(folder, Snapshot)):
+        return None
+    loaded = in_memory(stored)
+    return loaded if loaded.is_whole or find(folder, Snapshot) else None
 
 
 def _candidates(run: Run, which: str) -> list[str]:

@@ -77,6 +77,9 @@ class Run:
             try:
                 return self.follow(link, Checkpoint).manifest
             except DamagedError as error:
+                current = self.reopened(self.folder.patience)
+                if link not in current.state.checkpoints:  # retention has removed it meanwhile
+                    return current.newest_checkpoint()
                 logger.warning("%s", error)
         return None
 

@@ -7,22 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollyard.core.errors import DamagedError
+from rollyard.infra.stores import Store
 from rollyard.tasks.records import manifests, replays
 from rollyard.tasks.records.record import File, Manifest, Stored, check_file, find, load
 from rollyard.tasks.runs import inputs
 from rollyard.tasks.runs.run import Run
 
-_FOLDERS: dict[str, type[Manifest]] = {
-    "evaluations": manifests.Evaluation,
-    "snapshots": manifests.Snapshot,
-    "rollouts": manifests.Rollout,
-}
+_MOST_PASSES = 8
 
 
 @dataclass
 class Findings:
     files: int = 0
     problems: list[str] = field(default_factory=list)
+    whole: set[tuple[str, File]] = field(default_factory=set, repr=False)
+    """Files that have matched their checksums, with their folders' URIs. None is read twice."""
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -33,15 +32,43 @@ class Findings:
             if str(error) not in self.problems:
                 self.problems.append(str(error))
 
+    def check_file(self, folder: Store, file: File) -> None:
+        with self.checking():
+            if (folder.uri, file) not in self.whole:
+                check_file(folder, file)
+                self.whole.add((folder.uri, file))
+
     def check_files(self, stored: Stored[Any] | None) -> None:
         if stored:
             for file in stored.manifest.files.values():
-                with self.checking():
-                    check_file(stored.folder, file)
+                self.check_file(stored.folder, file)
+
+    def check_folders(self, parent: Store, kind: type[Manifest]) -> None:
+        """A folder without a manifest is an upload that was cut short, and no fault."""
+        for name in parent.names():
+            with self.checking():
+                self.check_files(find(parent / name, kind))
 
 
 def verify(run: Run) -> Findings:
-    """A folder without a manifest is an upload that was cut short, and no fault."""
+    """A live run removes old checkpoints, replay chunks and snapshots while they are read.
+
+    It stops naming a file before it removes the file. So only a problem that a second pass finds
+    again, from the log and the manifests as they are then, is damage.
+    """
+    lasting = _check_lasting(run)
+    seen: list[str] = []
+    for _ in range(_MOST_PASSES):
+        retained = _check_retained(run, lasting.whole)
+        damage = [problem for problem in retained.problems if problem in seen]
+        if damage == retained.problems:
+            break
+        seen = retained.problems
+    return Findings(lasting.files + retained.files, [*dict.fromkeys(lasting.problems + damage)])
+
+
+def _check_lasting(run: Run) -> Findings:
+    """What retention never removes."""
     findings = Findings()
     with findings.checking():
         findings.check_files(run.birth)
@@ -53,31 +80,38 @@ def verify(run: Run) -> Findings:
             for chunk in prefill.manifest.chunks:
                 with findings.checking():
                     findings.check_files(load(prefill.folder / chunk, manifests.Chunk))
-    for folder, kind in _FOLDERS.items():
-        for name in (run.folder / folder).names():
-            with findings.checking():
-                findings.check_files(find(run.folder / folder / name, kind))
+    findings.check_folders(run.folder / "evaluations", manifests.Evaluation)
+    findings.check_folders(run.folder / "rollouts", manifests.Rollout)
     for file in (copies := run.folder / inputs.FOLDER).files():
         if found := re.fullmatch(r"([0-9a-f]{64})/[^.].*", file.key):
-            with findings.checking():
-                check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
+            findings.check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:
         recordings = [known.recording for known in head.dependencies.values()]
         for kept in filter(None, [head.bundle, *recordings]):
+            findings.check_file(run.folder, kept)
+    return findings
+
+
+def _check_retained(run: Run, whole: set[tuple[str, File]]) -> Findings:
+    """The checkpoints, replay chunks and snapshots that the run keeps now."""
+    findings = Findings(whole=whole)
+    run.log.refresh()
+    if head := run.log.head:
+        # All manifests before any file, as those are quick to read and lead to the replay.
+        checkpoints = {}
+        for link in dict.fromkeys([*head.checkpoints, *(r.checkpoint for r in head.rounds)]):
             with findings.checking():
-                check_file(run.folder, kept)
-        for link in dict.fromkeys([*(r.checkpoint for r in head.rounds), *head.checkpoints]):
-            with findings.checking():
-                findings.check_files(run.follow(link, manifests.Checkpoint))
+                checkpoints[link] = run.follow(link, manifests.Checkpoint)
         chunks: dict[str, Stored[Any]] = {}
-        for link in head.checkpoints:
+        for link in filter(checkpoints.__contains__, head.checkpoints):
             with findings.checking():
-                tail = run.follow(link, manifests.Checkpoint).manifest.replay
-                chunks |= {chunk.folder.name: chunk for chunk in replays.chunks(run.folder, tail)}
-        for stored in chunks.values():
+                for chunk in replays.chunks(run.folder, checkpoints[link].manifest.replay):
+                    chunks[chunk.folder.name] = chunk
+        for stored in [*checkpoints.values(), *chunks.values()]:
             findings.check_files(stored)
         if head.rollout:
             with findings.checking():
                 best = run.follow(head.rollout, manifests.Rollout).manifest.snapshot
                 load(run.folder / "snapshots" / best, manifests.Snapshot)
+    findings.check_folders(run.folder / "snapshots", manifests.Snapshot)
     return findings
