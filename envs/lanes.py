@@ -17,6 +17,7 @@ import cloudpickle
 from rollyard.core.errors import EnvError, InputError, StallError
 from rollyard.envs import interpreter
 from rollyard.envs.factory import Factory
+from rollyard.envs.portable import forks
 from rollyard.envs.simulator import Simulator
 
 _CLOSE_SECONDS = 5
@@ -43,7 +44,7 @@ def open_lanes(
         "process": ThreadLane if factory.config.python else ProcessLane,
     }
     kind = kinds[factory.config.parallel]
-    with contextlib.ExitStack() as stack:
+    with forks.supervising(), contextlib.ExitStack() as stack:
         lanes = []
         for _ in range(count):
             lanes.append(stack.enter_context(contextlib.closing(kind(factory))))
@@ -53,11 +54,21 @@ def open_lanes(
 
 class DirectLane:
     def __init__(self, factory: Factory) -> None:
-        self._simulator = Simulator(factory)
+        forks.reset_handlers_in_children()  # RLlib's workers build lanes without `open_lanes`
+        self._pid = os.getpid()
+        try:
+            self._simulator = Simulator(factory)
+        except BaseException as error:
+            forks.exit_if_forked(self._pid, error)
+            raise
         self._answer: Any = None
 
     def send(self, method: str, *arguments: Any) -> None:
-        self._answer = getattr(self._simulator, method)(*arguments)
+        try:
+            self._answer = getattr(self._simulator, method)(*arguments)
+        except BaseException as error:
+            forks.exit_if_forked(self._pid, error)
+            raise
 
     def receive(self) -> Any:
         return self._answer
@@ -158,13 +169,14 @@ def serve(
     build: Callable[[], Simulator], receive: Callable[[], Any], send: Callable[[Any], None]
 ) -> None:
     """Answer requests until None arrives. The first request builds the simulator."""
-    simulator = None
+    simulator, pid = None, os.getpid()
     while request := receive():
         method, arguments = request
         try:
             simulator = simulator or build()
             send(getattr(simulator, method)(*arguments))
         except Exception as error:
+            forks.exit_if_forked(pid, error)
             send(error)
     if simulator:
         simulator.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import EnvError, InputError
-from . import wire
+from . import forks, wire
 from .checksums import library_checksum
 from .descriptions import describe
 from .instance import Instance
@@ -78,15 +79,17 @@ class Guest:
 
 
 def serve(connection: Connection) -> None:
-    guest, method = Guest(), None
+    guest, method, pid = Guest(), None, os.getpid()
     while method != "close":
         method, arguments = wire.loads(connection.recv_bytes())
         convert = _refuse_state if method == "get_state" else wire.as_data
         try:
             answer = wire.dumps(("done", getattr(guest, method)(*arguments)), convert)
         except (EnvError, InputError) as error:
+            forks.exit_if_forked(pid, error)
             answer = wire.dumps((type(error).__name__, str(error)), str)
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
+            forks.exit_if_forked(pid, error)
             answer = wire.dumps(("raised", traceback.format_exc()), str)
         connection.send_bytes(answer)
 

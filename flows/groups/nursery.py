@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.libraries import importing
-from rollyard.envs.portable.lifeline import end_group, follow_parent
+from rollyard.envs.portable.lifeline import end_group, follow_parent, ignore_sigterm
 from rollyard.tasks.jobs import interrupts
 
 Work: TypeAlias = Callable[[Callable[[object], None]], None]
@@ -112,6 +112,7 @@ def main(descriptor: int) -> None:
             return
         parent.send(None)
         work, connection = _serve(parent)
+    ignore_sigterm()  # the fork has reset the handlers
     with interrupts.deferred():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         pickle.loads(work)(connection.send)

@@ -250,6 +250,9 @@ for group in (reports, exports, models, operations):
 
 
 def main() -> None:
+    from rollyard.envs.portable import forks
+
+    forks.supervise()
     received: list[Interrupted] = []
 
     def interrupt(number: int, _frame: object) -> None:

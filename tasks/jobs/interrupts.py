@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-from rollyard.core.errors import Interrupted
+from rollyard.core.errors import EnvError, Interrupted
+from rollyard.envs.portable import forks
 
 # Signals belong to the whole process, and so does this: each one's number and when it came.
 _received: list[tuple[int, float]] = []
@@ -17,11 +18,13 @@ _received: list[tuple[int, float]] = []
 def deferred() -> Iterator[None]:
     """Inside, a signal only makes `pending` true. Nest it wherever a library sets handlers."""
     if threading.current_thread() is not threading.main_thread():
-        yield
+        with forks.supervising():
+            yield
         return
     previous = {number: signal.signal(number, _note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield
+        with forks.supervising():
+            yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -36,6 +39,11 @@ def pending() -> bool:
 def raise_if_pending() -> None:
     if _received:
         raise Interrupted(_received[0][0])
+
+
+def explaining(error: Exception) -> Exception:
+    """Ctrl-C reaches an environment's child processes too, and it may fail for their loss."""
+    return Interrupted(_received[0][0]) if _received and isinstance(error, EnvError) else error
 
 
 def _note(number: int, _frame: FrameType | None) -> None:

@@ -117,7 +117,10 @@ def open_job(run: Run, attempt: str) -> Iterator[Job]:
                 resources.enter_context(listening(job.lookout.note))
             yield job
         except Exception as error:
-            record_ending(run.reopened(patience=0), attempt, error)
-            raise
+            ending = interrupts.explaining(error)
+            record_ending(run.reopened(patience=0), attempt, ending)
+            if ending is error:
+                raise
+            raise ending from None
         if not job.is_parent:
             record_ending(job.run, attempt, None)
