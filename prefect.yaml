@@ -17,15 +17,17 @@ deployments:
     entrypoint: rollyard.flows.deployed.pipeline
     work_pool: *parents
 
-  - name: nightly  # a firing is skipped while an earlier one still runs
+  - name: nightly  # off until it is given a config
     entrypoint: rollyard.flows.deployed.nightly
     work_pool: *parents
     parameters:
       preset: cartpole
+      overrides: {}
     schedules:
       - slug: nightly
         cron: "0 2 * * *"
         timezone: UTC
+        active: false
 
   - name: retrain  # off until it is given a model and a config
     entrypoint: rollyard.flows.deployed.retrain

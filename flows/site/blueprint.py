@@ -137,6 +137,5 @@ def _schedule(standard: dict[str, Any], given: ScheduleConfig) -> DeploymentSche
         raise InputError(
             f"{slug}.cron: {cron!r} is not a cron line, such as '0 2 * * *'."
         ) from None
-    at_first = standard.get("active", True) or bool(given.config)
-    active = at_first if given.active is None else given.active
+    active = bool(given.config) if given.active is None else given.active
     return DeploymentScheduleCreate(schedule=schedule, slug=slug, active=active)

@@ -17,6 +17,7 @@ from rollyard.flows import server
 from rollyard.flows.hosted.surroundings import DEPLOYED_CODE
 from rollyard.flows.placement import pools
 from rollyard.flows.results import RollyardStore, block_name
+from rollyard.flows.site import schedules
 from rollyard.flows.site.automation import dead_runs
 from rollyard.flows.site.blueprint import Blueprint, Pool
 from rollyard.infra.stores import Store
@@ -117,6 +118,8 @@ def _deployment(
         if all((schedule.slug, schedule.active) in active for schedule in spec["schedules"]):
             return "unchanged"
     client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
+    if found:
+        schedules.delete_unasked_firings(client, found)
     return "updated" if found else "created"
 
 
@@ -137,10 +140,10 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
             "Deploy it again with ${env:NAME} in that place.",
             spec["name"],
         )
-    if parameters.get("model") and not found.parameters.get("model"):
-        unsaid = unsaid - {"active"}  # it was off only for want of one
+    if not schedules.keeps_its_switch(found, parameters):
+        unsaid = unsaid - {"active"}
     deployed = {schedule.slug: schedule for schedule in found.schedules}
-    schedules = []
+    kept = []
     for wanted in spec["schedules"]:
         old = deployed.get(wanted.slug)
         if old and "active" in unsaid:
@@ -148,8 +151,8 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
         if old and isinstance(old.schedule, CronSchedule):
             timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unsaid))
             wanted = wanted.model_copy(update={"schedule": timing})
-        schedules.append(wanted)
-    return spec | {"parameters": parameters, "schedules": schedules}
+        kept.append(wanted)
+    return spec | {"parameters": parameters, "schedules": kept}
 
 
 def _require_same_store(client: SyncPrefectClient, store: Store) -> None:

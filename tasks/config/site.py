@@ -101,7 +101,7 @@ class NightlyConfig(ScheduleConfig):
     cron: str | None = None
     """When it fires. At first, `0 2 * * *`."""
     active: bool | None = None
-    """Whether it fires. At first it does."""
+    """Whether it fires. At first it does not, until it is given a `config`."""
 
 
 class RetrainConfig(ScheduleConfig):

@@ -121,6 +121,21 @@ def test_retrain_is_off_until_it_has_a_model(settings, active):
     assert spec["schedules"][0].active is active
 
 
+@pytest.mark.parametrize(
+    ("settings", "active"),
+    [
+        ([], False),
+        (["nightly.cron=0 1 * * *", "retrain={model: pole, config: cartpole}"], False),
+        (["nightly.config=cartpole"], True),
+        (["nightly.active=true"], True),
+        (["nightly={config: cartpole, active: false}"], False),
+    ],
+)
+def test_nightly_is_off_until_it_is_asked_for(settings, active):
+    [spec] = [spec for _, spec in planned(*settings).deployments if spec["name"] == "nightly"]
+    assert spec["schedules"][0].active is active
+
+
 def test_every_pool_gets_a_step_deployment():
     deployments = planned("pools.gpu.type=Kubernetes", "pools.rollyard.type=kubernetes").deployments
     steps = {spec["name"]: spec["work_pool_name"] for flow, spec in deployments if "step" in flow}

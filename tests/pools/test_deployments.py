@@ -141,7 +141,7 @@ def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
         }
         assert all(not d["pull_steps"] and not d["path"] for d in deployed.values())
         [nightly] = deployed["nightly"]["schedules"]
-        assert nightly["active"] and nightly["schedule"]["timezone"] == "UTC"
+        assert not nightly["active"] and nightly["schedule"]["timezone"] == "UTC"
         assert not deployed["retrain"]["schedules"][0]["active"]
 
         for pool in ("rollyard", "process"):
