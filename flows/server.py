@@ -18,7 +18,7 @@ from rollyard.flows import temporary_server
 HEARTBEAT = 30
 """Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
 IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
-"""One retry gets past a busy SQLite database."""
+"""One retry, for a user's own server on SQLite: it answers 503 when two writes meet."""
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)

@@ -50,7 +50,7 @@ def start() -> TemporaryServer:
 def stop() -> None:
     """Only to free its memory early: it ends with this process in any case."""
     if start.cache_info().currsize:
-        start().process.communicate()
+        start().process.communicate(b"\n")  # a forked child may hold the pipe open
         start.cache_clear()
 
 
@@ -75,6 +75,9 @@ async def _serve(listener: socket.socket) -> None:
         from prefect.server.api.server import create_app
         from sqlalchemy.orm import configure_mappers
 
+        from rollyard.flows.database import serialize_transactions
+
+        serialize_transactions()
         await _create_tables()
         configure_mappers()  # now, while the run is still importing, and not at its first request
         app = create_app(ephemeral=True, webserver_only=True)

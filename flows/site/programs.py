@@ -18,12 +18,14 @@ _START_SECONDS = 300
 
 
 class Program:
+    """`arguments` are a module, and its command line."""
+
     def __init__(self, name: str, arguments: list[str], home: Path, env: dict[str, str]) -> None:
         self._name, self._log = name, home / f"{name}.log"
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 # The kernel ends it if this process is killed. Ctrl-C does not reach its session.
-                ["setpriv", "--pdeathsig", "TERM", sys.executable, "-m", "prefect", *arguments],
+                ["setpriv", "--pdeathsig", "TERM", sys.executable, "-m", *arguments],
                 cwd=home,
                 env=env,
                 stdin=subprocess.DEVNULL,

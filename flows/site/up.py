@@ -71,8 +71,9 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
                     stack.callback(action, program)
             return started
 
+        address = ["--host", "127.0.0.1", "--port", str(port)]
         [api] = start(
-            {"server": ["server", "start", "--host", "127.0.0.1", "--port", str(port)]},
+            {"server": ["rollyard.flows.database", "server", "start", *address]},
             {
                 "PREFECT_SERVER_API_AUTH_STRING": password,
                 "PREFECT_SERVER_UI_API_URL": "/api",
@@ -93,8 +94,9 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
             # Pods could not reach a server on this machine's loopback.
             deployed = (client.read_work_pool(pool.name) for pool in blueprint.pools)
             local = [pool for pool in deployed if pool.type != "kubernetes"]
+            command = ["prefect", "worker", "start", "--pool"]
             workers = start(
-                {f"worker-{p.name}": ["worker", "start", "--pool", p.name] for p in local},
+                {f"worker-{pool.name}": [*command, pool.name] for pool in local},
                 {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_ENABLE_CANCELLATION": "true"},
                 Program.drain,
             )

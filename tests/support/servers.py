@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import httpx
 import pytest
@@ -93,8 +92,9 @@ class Redis:
 
 
 def prefect(folder, host="127.0.0.1", password=None):
-    program = str(Path(sys.executable).with_name("prefect"))
-    command = [program, "server", "start", "--host", host, "--port", "{port}", "--no-ui"]
+    """As `rollyard up` starts it."""
+    program = [sys.executable, "-m", "rollyard.flows.database"]
+    command = [*program, "server", "start", "--host", host, "--port", "{port}", "--no-ui"]
     variables = {"PREFECT_HOME": str(folder)}
     variables |= {"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}
     return Server(command, variables, "/api/health", folder, host)

@@ -169,10 +169,7 @@ class Site:
         return done.stdout
 
     def post(self, path, body=None):
-        def answer():  # a busy SQLite database gives 503
-            return (sent := self.http.post(path, json=body or {})).status_code != 503 and sent
-
-        response = until(answer, "the server").raise_for_status()
+        response = self.http.post(path, json=body or {}).raise_for_status()
         return response.json() if response.content else None
 
     def flow_runs(self, prefix):
