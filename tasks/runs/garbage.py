@@ -23,9 +23,12 @@ from rollyard.tasks.runs.run import Run
 
 _PART = re.compile(r"(.*/)?\.[0-9a-f]{32}\.part")
 _PROBE = re.compile(r"_probe-[0-9a-f]{32}")
-# A command writes these before any log names it, so only their age shows that it has died.
-_IN_USE_UNANNOUNCED = re.compile(rf"{_PART.pattern}|{_PROBE.pattern}|code/.*")
-_IN_USE_SECONDS = 3600
+# Only a run's jobs write in these folders, and its log says whether any is alive. Elsewhere a
+# command may write before any log names it, so only a file's age shows that its writer has died.
+_WRITTEN_BY_JOBS = re.compile(
+    "(checkpoints|evaluations|metrics|prefill|pulses|replay|rollouts|snapshots)/"
+)
+_STARTING_HOURS = 1
 _TAG = r"\d{12}-[0-9a-f]{8}"
 _ATTEMPT = "[0-9a-f]{12}"
 # For each kind of file that can be left over: its path, with the folder that would vouch for it.
@@ -58,12 +61,11 @@ class Sweep:
 
 
 def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep:
-    """Files younger than `hours` stay; probes, temporary files and code for at least an hour."""
+    """Files younger than `hours` stay, and what a starting command writes stays for an hour."""
     sweep, started = Sweep(), time.time()
 
-    def remove(folder: Store, file: Listed) -> None:
-        least = _IN_USE_SECONDS if _IN_USE_UNANNOUNCED.fullmatch(file.key) else 0
-        if started - file.time >= max(3600 * hours, least):
+    def remove(folder: Store, file: Listed, is_a_jobs: bool = False) -> None:
+        if started - file.time >= 3600 * (hours if is_a_jobs else max(hours, _STARTING_HOURS)):
             if not dry_run:
                 folder.delete(file.key)
             sweep.removed.append(f"{folder.uri.rstrip('/')}/{file.key}")
@@ -93,7 +95,7 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep
                 if run.state is not state and run.log.head:
                     sweep.skipped[run.name] = "It has just been resumed."
                     break
-                remove(run.folder, file)
+                remove(run.folder, file, is_a_jobs=bool(_WRITTEN_BY_JOBS.match(file.key)))
         except (DamagedError, InputError) as error:
             sweep.skipped[run.name] = str(error)
     return sweep

@@ -75,9 +75,9 @@ def test_what_a_starting_command_may_be_using_stays_for_an_hour(store, unbroken)
     part = f".{'0' * 32}.part"
     in_use = {f"_probe-{'a' * 32}", part, f"{MODELS}/pole/{part}"}
     in_use |= {f"{unbroken.run}/log/{part}", f"{unbroken.run}/code/{'0' * 64}.zip"}
-    for key in in_use:
+    for key in [*in_use, f"{unbroken.run}/checkpoints/000000001300-{DEAD}/{part}"]:
         opened.write(key, b"12345")
-    assert len(sweep(opened).removed) == len(LEFTOVERS) - 2 and in_use <= keys(opened)
+    assert len(sweep(opened).removed) == len(LEFTOVERS) - 1 and in_use <= keys(opened)
     age(store, 3700)
     assert {opened.key_of(uri) for uri in sweep(opened).removed} == in_use
 
