@@ -21,6 +21,7 @@ from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.libraries import importing
 from rollyard.envs.portable.lifeline import end_group, follow_parent, ignore_sigterm
 from rollyard.tasks.jobs import interrupts
+from rollyard.tasks.jobs.watchdog import exit_despite_threads
 
 Work: TypeAlias = Callable[[Callable[[object], None]], None]
 """It is given a function that sends a message to the parent."""
@@ -116,6 +117,7 @@ def main(descriptor: int) -> None:
     with interrupts.deferred():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         pickle.loads(work)(connection.send)
+    exit_despite_threads(0)
     gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds
 
 

@@ -251,6 +251,7 @@ for group in (reports, exports, models, operations):
 
 def main() -> None:
     from rollyard.envs.portable import forks
+    from rollyard.tasks.jobs.watchdog import exit_despite_threads
 
     forks.supervise()
     received: list[Interrupted] = []
@@ -270,4 +271,6 @@ def main() -> None:
         sys.exit(received[0].exit_code)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # from here on, nobody would catch it
+        ending = sys.exception()
+        exit_despite_threads(int(ending.code or 0) if isinstance(ending, SystemExit) else 1)
         gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds

@@ -1,9 +1,13 @@
 """Ending work that has stopped making progress."""
 
+import atexit
 import contextlib
 import faulthandler
+import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
@@ -11,6 +15,7 @@ from typing import Any, Self
 from rollyard.core.errors import StallError
 
 _GRACE_SECONDS = 15
+_THREADS_SECONDS = 10
 _STDERR = 2
 
 
@@ -93,3 +98,24 @@ class Watchdog:
             f"{self.activity} made no progress for {self._limit:g} s{place}; the stacks are "
             "above. If it is only slow, raise stall_seconds."
         )
+
+
+def exit_despite_threads(status: int) -> None:
+    """For a program whose work is over. Python would wait for ever for an environment's thread."""
+    is_exiting = threading.Event()
+
+    def watch() -> None:
+        is_exiting.wait()
+        time.sleep(_THREADS_SECONDS)
+        others = set(threading.enumerate()) - {threading.main_thread()}
+        if names := ", ".join(sorted(thread.name for thread in others if not thread.daemon)):
+            try:
+                print(f"Not waiting for threads that were left running: {names}.", file=sys.stderr)
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+            finally:
+                os._exit(status)
+
+    threading.Thread(target=watch, name="exit-watch", daemon=True).start()
+    # Unlike an atexit hook, this runs before Python waits for threads.
+    threading._register_atexit(is_exiting.set)  # type: ignore[attr-defined]

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import signal
@@ -61,6 +62,18 @@ def test_children_that_are_left_running_end_with_the_command(store, then, status
     stall = ["stall_seconds=3"] if then == "stall" else []
     _, errors = command("check", *TOY, *env, *stall, "--store", store, status=status)
     assert message in errors
+
+
+def test_a_thread_that_is_left_running_does_not_keep_the_command_from_ending(store):
+    script = "from rollyard.cli.app import main; from rollyard.tasks.jobs import watchdog; "
+    script += "watchdog._THREADS_SECONDS = 0.1; main()"
+    config = ["env.id=tests.support.forking:Threaded", "agent.kind=ppo", "steps=5000"]
+    check = ["check", *config, "--store", store, "--json"]
+    ended = subprocess.run(
+        [sys.executable, "-c", script, *check], cwd=ROOT, capture_output=True, timeout=200
+    )
+    assert ended.returncode == 0 and json.loads(ended.stdout)
+    assert b"left running: reader" in ended.stderr
 
 
 def write_late(path):

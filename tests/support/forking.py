@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -88,6 +89,11 @@ class Littering(Idle):
         if self.then == "stall":
             self.pool.submit(time.sleep, 600).result()
         return super().step(action)
+
+
+class Threaded(Idle):
+    def __init__(self):
+        threading.Thread(target=time.sleep, args=[600], name="reader").start()
 
 
 class Stopped(Idle):
