@@ -36,7 +36,7 @@ def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str)
         raise refusal("a checkpoint of format 0.1, from before Ray 2.1")
     try:
         mark = json.loads(read(MARK) or b"")
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"{uri} holds no checkpoint: its {MARK} is missing or damaged.") from None
     if mark.get("type", "Algorithm") != "Algorithm":
         raise refusal(f"the checkpoint of a {mark['type']} alone, without its algorithm")

@@ -110,6 +110,8 @@ def _callable(name: str, key: str) -> Callable[..., Any]:
 
 
 def _import(name: str, key: str) -> ModuleType:
+    if name.count(".") > 32:  # Python would recurse once for each
+        raise InputError(f"{key}: {name[:57]}... has too many dots to be a module's name.")
     search_working_directory()
     try:
         return audit.log_of(name).call(importlib.import_module, name)

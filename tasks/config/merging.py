@@ -1,11 +1,13 @@
 """Laying one config over another."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from rollyard.core.errors import InputError
 
 _DEPTH_LIMIT = 64  # a file's own 32 levels, and as many again from dots in its keys
+_OF_A_METRIC = re.compile(r"((?:evaluate\.)?env\.metrics)\.(.+)\.(reduce|missing)")
 
 
 def merged(
@@ -33,7 +35,7 @@ def expanded(mapping: Mapping[str, Any], source: str) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for dotted, value in mapping.items():
         _require_shallow(str(dotted), value, source)
-        for key in reversed(str(dotted).split(".")):
+        for key in reversed(_path(str(dotted))):
             value = {key: value}
         if repeated := _shared_key(result, value):
             raise InputError(f"{source}: {repeated} is given twice. Remove one.")
@@ -50,13 +52,20 @@ def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key), value
 
 
+def _path(dotted: str) -> list[str]:
+    """A metric's name may have dots of its own, as in `env.metrics.kpi.revenue.missing`."""
+    if found := _OF_A_METRIC.fullmatch(dotted):
+        return [*found[1].split("."), found[2], found[3]]
+    return dotted.split(".")
+
+
 def _in_full(value: Any, path: tuple[str, ...]) -> Any:
     """The mapping that a short form of `env.metrics`, or of one of its metrics, stands for."""
     match path[1:] if path[0] == "evaluate" else path, value:
         case ("env", "metrics"), str(name):
-            return {name: "last"}
+            return {name: {}}
         case ("env", "metrics"), [*names] if all(isinstance(name, str) for name in names):
-            return dict.fromkeys(names, "last")
+            return {name: {} for name in names}
         case ("env", "metrics", _), str(reduction):
             return {"reduce": reduction}
     return value
@@ -66,7 +75,7 @@ def _require_shallow(key: str, value: Any, source: str) -> None:
     """Level by level, since a value that fails this would overflow a recursive walk."""
     level = [value]
     for _ in range(_DEPTH_LIMIT - key.count(".")):
-        nested = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}
+        nested = {id(v): v for v in level if isinstance(v, Mapping | Set | list | tuple)}
         if not nested:
             return
         level = [
@@ -82,11 +91,14 @@ def _require_shallow(key: str, value: Any, source: str) -> None:
     )
 
 
-def _shared_key(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
+def _shared_key(
+    first: Mapping[str, Any], second: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> str | None:
     for key in first.keys() & second.keys():
-        if isinstance(first[key], Mapping) and isinstance(second[key], Mapping):
-            if inner := _shared_key(first[key], second[key]):
+        old, new = _in_full(first[key], (*path, key)), second[key]
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            if inner := _shared_key(old, new, (*path, key)):
                 return f"{key}.{inner}"
-        elif first[key] is not None and second[key] is not None:
+        elif old is not None and new is not None:
             return key
     return None

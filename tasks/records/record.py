@@ -68,7 +68,7 @@ class Record(Part):
                     f"{FORMAT}. Upgrade Rollyard."
                 )
             return cls.model_validate(content)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise DamagedError(
                 f"{uri} is damaged: it is not a valid {cls.__name__.lower()}."
             ) from None

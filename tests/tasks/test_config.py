@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import rollyard
-from rollyard.core.errors import InputError
+from rollyard.core.errors import DamagedError, InputError
 from rollyard.tasks.config.presets import preset_description, presets
 from tests.support.pipelines import config_of
 
@@ -154,6 +154,7 @@ TOO_DEEP = {
     "mapping": {DOTTED: 1},
     "nested mapping": functools.reduce(lambda inner, _: {"env": inner}, range(3000), 1),
     "nested list": {"env.kwargs.a": functools.reduce(lambda inner, _: [inner], range(3000), 1)},
+    "nested set": {"seed": functools.reduce(lambda inner, _: frozenset([inner]), range(3000), 1)},
     "cycle": holding_itself(),
     "sweep": {"sweep": {DOTTED: [1, 2]}},
     "grid": {"sweep": {"grid": {DOTTED: [1, 2]}}},
@@ -187,6 +188,26 @@ def test_overriding_what_a_missing_metric_means_keeps_the_rest(
     config = config_of(*BASE, f"{given}.metrics={metrics}", f"{changed}.metrics.cost.missing=0")
     expected = {"cost": {"reduce": reduction, "missing": 0}, **others}
     assert config.evaluation_env.model_dump()["metrics"] == expected
+
+
+def test_a_metric_with_dots_in_its_name_takes_an_override():
+    config = config_of(*BASE, "env.metrics={kpi.sales: sum}", "env.metrics.kpi.sales.missing=0")
+    assert config.env.model_dump()["metrics"] == {"kpi.sales": {"reduce": "sum", "missing": 0}}
+
+
+def test_one_file_may_list_the_metrics_and_then_say_more_of_one():
+    config = config_of(*BASE, {"env.metrics": ["cost", "wins"], "env.metrics.cost.reduce": "sum"})
+    assert config.env.model_dump()["metrics"] == {"cost": "sum", "wins": "last"}
+    with pytest.raises(InputError, match=r"env\.metrics\.cost\.reduce is given twice"):
+        config_of(*BASE, {"env.metrics.cost": "max", "env.metrics.cost.reduce": "sum"})
+
+
+def test_a_module_name_or_a_manifest_that_is_too_deep_is_refused(tmp_path, store):
+    with pytest.raises(InputError, match="too many dots"):
+        rollyard.run(*BASE, f"env.id={DOTTED}:make", store=store)
+    (tmp_path / "manifest.json").write_text("[" * 100_000)
+    with pytest.raises(DamagedError, match="not a valid snapshot"):
+        rollyard.load_policy(str(tmp_path), store=store)
 
 
 def test_an_argument_that_is_named_metrics_is_replaced_as_any_other():
