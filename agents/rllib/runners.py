@@ -1,13 +1,17 @@
 """The tally of what RLlib's own env runners collect."""
 
 import math
+import socket
 from collections.abc import Callable
+from typing import Any
 
 from rollyard.agents.config import Workers
 from rollyard.core.protocols import Arrays, Outcome, State
 from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.envs import hosts
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.lanes import open_lanes
 from rollyard.envs.observations import concatenate
 from rollyard.envs.requests import ask, observe
@@ -25,7 +29,23 @@ class Runners:
             ask(lanes[0], "spaces").require_same(spaces, "the run")
             seeds = (episode_seed(0, Purpose.TRAIN, "probe", index) for index in range(8))
             firsts = [observe(lanes, spaces, [ask(lanes[0], "reset", seed)]) for seed in seeds]
+            accesses = ask(lanes[0], "accesses")
         self.observation: Arrays = concatenate(firsts)
+        self._files = hosts.absolute_files(accesses["read"].keys() - accesses["recent"])
+
+    def require_same_environment(self, group: Any) -> None:
+        """In RLlib's group of env runners, which may be on other machines."""
+        if not self.workers.env_runners:
+            return
+        factory, files, code = self.factory, self._files, code_fingerprint(self.factory)
+        is_pickled = any(name.startswith("__main__:") for name in code)
+
+        def checksums(_runner: Any) -> tuple[str, dict[str, str]]:
+            own = {} if is_pickled else code_fingerprint(factory)
+            return socket.gethostname(), own | hosts.absolute_files(files)
+
+        for host, found in group.foreach_env_runner(checksums, local_env_runner=False):
+            hosts.require_same(code | files, found, f"On the Ray node {host}: ")
 
     def add(self, steps: int, outcomes: list[Outcome]) -> None:
         self.step += steps * self.factory.config.action_repeat

@@ -109,5 +109,6 @@ class RLlibTrainer:
         with refusing(f"RLlib cannot build {self._config.algorithm}"):
             algorithm = config.build_algo()
         self._resources.callback(algorithm.stop)
+        self._runners.require_same_environment(algorithm.env_runner_group)
         algorithm.env_runner_group.foreach_env_runner(stop_training_mode)
         return algorithm

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from rollyard.core.background import repeating
@@ -48,6 +48,9 @@ class Job(Seat):
         self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest good one, in the job that trains."""
+
+    def input_files(self) -> Iterable[str]:
+        return self.run.state.inputs
 
     def must_stop(self) -> bool:
         return interrupts.pending() or self.lookout.ending is not None

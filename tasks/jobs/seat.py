@@ -45,6 +45,10 @@ class Seat:
         """Call instead of `beat` wherever it is safe to stop."""
         self.beat()
 
+    def input_files(self) -> Iterable[str]:
+        """The paths of the files that the environment is known to depend on."""
+        return ()
+
     def warm(self, build: Callable[[Self], T]) -> T:
         """`build(self)`, made once: a compiled trainer and open environments outlast a round."""
         if build not in self._warm:

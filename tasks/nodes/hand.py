@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from rollyard.core.errors import InputError, RollyardError
+from rollyard.envs import hosts
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
@@ -27,6 +28,7 @@ class Terms(NamedTuple):
     """A pickle, since a borrowed checkpoint's agent has no plain form."""
     spaces: Any
     code: dict[str, str]
+    files: dict[str, str]
 
 
 class Recipe(NamedTuple):
@@ -66,6 +68,7 @@ class Hand:
         config: RunConfig = pickle.loads(terms.config)
         if names := resumption.differing(terms.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")
+        hosts.require_same(terms.files, hosts.absolute_files(terms.files))
         return Seat(config, Spaces.from_description(terms.spaces), watchdog, self._resources)
 
 

@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollyard.envs import hosts
 from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.nodes.hand import Hand, Recipe, Terms, fingerprint
 from rollyard.tasks.runs import provenance
@@ -53,6 +54,7 @@ class Hands:
             pickle.dumps(config),
             seat.spaces.describe(),
             fingerprint(config),
+            hosts.absolute_files(seat.input_files()),
         )
         self._hired: dict[_Place, _Hired] = {}
         self._busy: dict[Any, tuple[_Place, int]] = {}  # by the reference of the result

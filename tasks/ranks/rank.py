@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from rollyard.core import errors
 from rollyard.core.background import repeating
 from rollyard.core.errors import InputError, Interrupted, RollyardError
+from rollyard.envs import hosts
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.team import MPITeam
 from rollyard.tasks.config.model import RunConfig
@@ -121,6 +122,10 @@ class Rank:
             self._resources.enter_context(bundles.working_in(sent))
         if names := resumption.differing(code, shipping.fingerprint(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
+        files: Any = self._team.broadcast(
+            self._job and hosts.absolute_files(self._job.input_files())
+        )
+        hosts.require_same(files, hosts.absolute_files(files))
 
     def _watchdog(self, seconds: float) -> Watchdog:
         watchdog = self._resources.enter_context(Watchdog(seconds, "It"))

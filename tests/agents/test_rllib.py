@@ -15,6 +15,7 @@ from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
+from tests.support.hosts import Priced
 from tests.support.pipelines import ENVS, TOY, config_of, curve
 
 pytestmark = pytest.mark.xdist_group("rllib")
@@ -226,6 +227,18 @@ def test_an_environments_error_ends_the_run_with_its_seed(ray, store, env_runner
         rollyard.run(
             *sources("PPO"), *faulty, f"train.resources.env_runners={env_runners}", store=store
         )
+
+
+@pytest.mark.slow
+def test_an_env_runner_with_another_input_file_refuses(ray, tmp_path):
+    (table := tmp_path / "table.txt").write_text("1")
+    env = ["env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}"]
+    config = config_of(*sources("PPO", *env))
+    spaces = Spaces(Priced.observation_space, Priced.action_space)
+    with trainer_of(config, spaces, env_runners=1) as trainer:
+        table.write_text("2")
+        with pytest.raises(rollyard.RollyardError, match=f"On the Ray node .*job runs: {table}"):
+            _ = trainer.algorithm
 
 
 @pytest.mark.parametrize(

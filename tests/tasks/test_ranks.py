@@ -157,6 +157,21 @@ def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
     assert summary["exact"] and summary["weights_sha256"] == on_two.weights_sha256
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
+def test_a_host_with_another_input_file_refuses(tmp_path):
+    (tmp_path / "private").mkdir()
+    table, on_far = tmp_path / "private/table.txt", tmp_path / "far.txt"
+    table.write_text("1")
+    on_far.write_text("2")
+    copy = f'{tmp_path}/ssh -x far cp {on_far} {table} && exec "$@"'
+    hosts = [ROOT / "tests/support/two-hosts", tmp_path, "sh", "-c", copy, "sh"]
+    env = ["env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}"]
+    arguments = ("run", *TOY, *TWO, *env, "--store", tmp_path / "store")
+    _, errors = command(*arguments, under=hosts, status=2)
+    assert "Rank 1 on far" in errors and f"not as where the job runs: {table}" in errors
+
+
 @pytest.mark.parametrize(
     ("overrides", "variables", "message"),
     [

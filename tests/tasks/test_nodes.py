@@ -1,0 +1,27 @@
+import contextlib
+
+import pytest
+
+from rollyard.core.errors import InputError
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.nodes.hand import Hand, Recipe
+from rollyard.tasks.nodes.hands import Hands
+from tests.support.jobs import claimed
+from tests.support.pipelines import stored_run
+
+
+@pytest.mark.parametrize("content", ["1", "2"])
+def test_a_ray_node_plays_only_with_the_jobs_input_files(store, tmp_path, content):
+    (table := tmp_path / "table.txt").write_text("1")
+    ticket = claimed(store, "env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}")
+    run = stored_run(store, ticket["run"])
+    job = Job(run, ticket["attempt"], Watchdog(60, "It"), contextlib.ExitStack())
+    hand = Hand(Hands(job)._terms, "far")
+    hand._recipe = recipe = Recipe(print, None)
+    table.write_text(content)
+    answer = hand.work(recipe, lambda _, item: item, "played")
+    if content == "1":
+        assert answer == "played"
+    else:
+        assert isinstance(answer, InputError) and str(table) in str(answer)
