@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rollyard.core.background import repeating
@@ -39,6 +39,7 @@ class Job(Seat):
         self.run = run = Run(run.name, folder)
         spaces = Spaces.from_description(run.birth.manifest.spaces)
         super().__init__(run.config, spaces, watchdog, resources, team)
+        self.input_files = lambda: run.state.files
         self.attempt = attempt
         order = run.state.order_of(attempt)
         placed = {step for order in run.state.jobs for step in order.steps}
@@ -48,9 +49,6 @@ class Job(Seat):
         self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest good one, in the job that trains."""
-
-    def input_files(self) -> Iterable[str]:
-        return self.run.state.inputs
 
     def must_stop(self) -> bool:
         return interrupts.pending() or self.lookout.ending is not None

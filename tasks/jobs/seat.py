@@ -32,6 +32,8 @@ class Seat:
         self.resources = resources
         """What is entered here is closed when the work ends."""
         self.team = team
+        self.input_files: Callable[[], Iterable[str]] = tuple
+        """Gives the paths of the files that the environment is known to depend on."""
         self.parts: dict[object, Any] = {}
         """This rank's part of each `Everywhere`."""
         self._warm: dict[object, Any] = {}
@@ -44,10 +46,6 @@ class Seat:
     def tick(self) -> None:
         """Call instead of `beat` wherever it is safe to stop."""
         self.beat()
-
-    def input_files(self) -> Iterable[str]:
-        """The paths of the files that the environment is known to depend on."""
-        return ()
 
     def warm(self, build: Callable[[Self], T]) -> T:
         """`build(self)`, made once: a compiled trainer and open environments outlast a round."""

@@ -133,6 +133,8 @@ def open_playback(
     changes = Changes({"this snapshot was made": snapshot}, config.env)
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
         seat = Seat(config, spaces, watchdog, resources)
+        if known := snapshot.manifest.dependencies:
+            seat.input_files = known.files.keys
         changes.before_playing(seat.warm(seat_arena))
         yield Playback(snapshot, seat, config.seed if seed is None else seed)
         changes.after_playing(seat.warm(seat_arena))

@@ -122,9 +122,8 @@ class Rank:
             self._resources.enter_context(bundles.working_in(sent))
         if names := resumption.differing(code, shipping.fingerprint(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
-        files: Any = self._team.broadcast(
-            self._job and hosts.absolute_files(self._job.input_files())
-        )
+        paths = self._job.input_files() if self._job else ()
+        files: Any = self._team.broadcast(hosts.absolute_files(paths))
         hosts.require_same(files, hosts.absolute_files(files))
 
     def _watchdog(self, seconds: float) -> Watchdog:
