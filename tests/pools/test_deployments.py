@@ -225,7 +225,7 @@ def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
         page.get_by_role("button", name="Run", exact=True).click()
         page.get_by_text("Custom run").click()
         page.get_by_role("button", name="Select preset").click()
-        page.get_by_role("option", name="cartpole").click()
+        page.get_by_role("option", name="cartpole", exact=True).click()
         page.get_by_role("button", name="Submit").click()
 
         def results():
