@@ -23,6 +23,13 @@ class Workers(NamedTuple):
     gpus: int
 
 
+class Normalization(NamedTuple):
+    """What an agent scales by the statistics of what it has seen."""
+
+    observations: bool
+    rewards: bool
+
+
 class AgentConfig(Section, abc.ABC):
     """An agent's settings, and the door to the agent. Its module must not import Keras."""
 
@@ -60,6 +67,10 @@ class AgentConfig(Section, abc.ABC):
     def uses_ray(self) -> bool:
         """Whether it takes `env_runners` and `learners`."""
         return False
+
+    def normalization(self, spaces: "Spaces") -> Normalization | None:
+        """For `check` to list. None leaves it unsaid."""
+        return None
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         """Raise InputError if these settings cannot work with that environment."""

@@ -4,8 +4,8 @@ import numpy as np
 from keras import layers
 
 from rollyard.agents.backend import Tensor
-from rollyard.agents.features import Image
 from rollyard.core.protocols import Arrays
+from rollyard.envs.images import Image
 
 
 def encode_image(pixels: Tensor, image: Image, name: str) -> Tensor:

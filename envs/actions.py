@@ -11,21 +11,29 @@ from gymnasium import spaces as gs
 
 from rollyard.core.protocols import Array
 from rollyard.envs.observations import categories_of
+from rollyard.envs.portable.descriptions import VERSION
 
-_NO_REAL_BOUND = 1e9  # such as the largest float32, which environments write for "none"
+_LARGE = 1e9  # no smaller bound stands for infinity
+_HUGE = 1e30  # as the largest float32 is
+_INTEGER_EXTREMES = 2.0 ** np.array([31, 63])
 
 
 class Continuous:
     """A Box. -1 to 1 spans an entry that has two bounds; any other entry is only shifted."""
 
-    def __init__(self, space: gs.Box) -> None:
+    def __init__(self, space: gs.Box, version: int = VERSION) -> None:
         self._space = space
         self.low = low = space.low.ravel().astype(np.float64)
         self.high = high = space.high.ravel().astype(np.float64)
         self.whole = np.dtype(space.dtype).kind != "f"
         self.size = low.size
 
-        has_low, has_high = np.abs(low) < _NO_REAL_BOUND, np.abs(high) < _NO_REAL_BOUND
+        if version > 1:
+            largest = _largest(np.dtype(space.dtype))
+            has_low = ~_means_infinity(-low, -high, largest)
+            has_high = ~_means_infinity(high, low, largest)
+        else:
+            has_low, has_high = np.abs(low) < _LARGE, np.abs(high) < _LARGE
         self.bounded: Array = has_low & has_high
         start = np.where(has_low, low, np.where(has_high, high - 2, -1))
         end = np.where(has_high, high, start + 2)
@@ -81,5 +89,29 @@ class Choices:
         return indices
 
 
-def actions_of(space: gs.Space[Any]) -> Continuous | Choices:
-    return Continuous(space) if isinstance(space, gs.Box) else Choices(space)
+def actions_of(space: gs.Space[Any], version: int = VERSION) -> Continuous | Choices:
+    return Continuous(space, version) if isinstance(space, gs.Box) else Choices(space)
+
+
+def _largest(dtype: np.dtype[Any]) -> float:
+    """The type's extreme. Infinity for bytes and int16, whose whole range is a usual one."""
+    if dtype.kind == "f":
+        return float(np.finfo(dtype).max)
+    return float(np.iinfo(dtype).max) if dtype.itemsize > 2 else np.inf
+
+
+def _means_infinity(high: Array, low: Array, largest: float) -> Array:
+    """Which upper bounds are infinite, the type's extreme, or large and round on both sides."""
+    is_extreme = (high >= min(largest, _HUGE)) | (high == _INTEGER_EXTREMES[-1])
+    is_lopsided = low < high / 1000  # a range far from zero, such as 2e9 to 2**31, is meant
+    is_open: Array = np.isinf(high) | (is_extreme & is_lopsided)
+    return is_open | (_is_round(high) & _is_round(-low))
+
+
+def _is_round(bound: Array) -> Array:
+    """1e9, 1e10 and so on, also as float32 has them; 999999999; and an integer type's extreme."""
+    bound = bound.clip(_LARGE / 2, _HUGE)
+    is_power_of_ten = np.isclose(np.log10(bound), np.rint(np.log10(bound)), 0, 1e-7)
+    is_extreme = np.isclose(bound[:, None], _INTEGER_EXTREMES, 1e-7).any(axis=1)
+    is_round: Array = is_power_of_ten | is_extreme
+    return is_round

@@ -35,6 +35,8 @@ class EnvConfig(Section):
     """Frames after which an episode is truncated, in place of a Gymnasium id's own limit."""
     action_mask: str | None = None
     """The observation key (dotted, if nested) that is 1 for each allowed action."""
+    images: tuple[str, ...] | None = None
+    """The observation keys that are images, in place of the guess; `[]` for none."""
     parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
     """Step the environments one after another, in threads, or in subprocesses."""
     python: Annotated[str | None, HOUSEKEEPING] = Field(None, min_length=1)
@@ -45,6 +47,13 @@ class EnvConfig(Section):
     """How episodes in progress resume. `auto` uses `set_state` if it can, and replays if not."""
     replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000
     """The most actions of one episode that are kept for replay. A longer one starts anew."""
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _keys_as_text(cls, given: Any) -> Any:
+        """A Tuple's keys are numbers."""
+        keys = given if isinstance(given, list | tuple) else [given]
+        return [str(key) if type(key) is int else key for key in keys]
 
     @field_validator("wrappers", mode="before")
     @classmethod

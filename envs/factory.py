@@ -1,7 +1,7 @@
 """From a config to a Gymnasium environment."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import gymnasium as gym
@@ -12,7 +12,9 @@ from rollyard.envs import families, files, variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.control.names import PREFIX as CONTROL
 from rollyard.envs.control.names import control_maker
+from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.portable.instance import Instance
+from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.recipes import Recipe, find_maker, find_wrappers
 from rollyard.envs.proxy import Proxy
 
@@ -24,23 +26,36 @@ class Factory:
     config: EnvConfig
     recipe: Recipe | None
     """None with `env.python`, which looks them up for itself."""
+    version: int = VERSION
+    """That of the `Spaces` of the policy that is to act in it."""
+    normalized_rewards: bool = False
+    """Whether steps give a `NormalizeReward`'s rewards. An episode's return never holds them."""
 
     @classmethod
-    def of(cls, config: EnvConfig) -> Self:
+    def of(cls, config: EnvConfig, version: int = VERSION) -> Self:
         if config.python:
-            return cls(config, None)
+            return cls(config, None, version)
         wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
-        return cls(config, Recipe(config.id, _maker(config.id), wrappers))
+        return cls(config, Recipe(config.id, _maker(config.id), wrappers), version)
+
+    def for_learning(self) -> Self:
+        """An agent goes on with the rewards that it began with."""
+        return replace(self, normalized_rewards=self.version == 1)
 
     def build(self, *, render: bool = False) -> Instance | Proxy:
-        config = self.config
+        config, kept = self.config, self._kept_normalizers()
         arguments = variables.resolve(files.relocated(files.arguments(config)))
         if not self.recipe:
-            return Proxy(config, arguments, render)
+            return Proxy(config, arguments, render, kept)
         try:
-            return Instance(self.recipe, arguments, config.time_limit, render)
+            return Instance(self.recipe, arguments, config.time_limit, render, kept)
         except InputError as error:
             raise InputError(variables.redact(str(error), config)) from None
+
+    def _kept_normalizers(self) -> list[str]:
+        if self.version == 1:
+            return [OBSERVATION, REWARD]
+        return [REWARD] if self.normalized_rewards else []
 
 
 def _maker(name: str) -> EnvSpec | Callable[..., Any]:

@@ -18,6 +18,8 @@ class Leaf:
         self.path = path
         self.space = space
         self.name = ".".join(["observation", *map(str, path)])
+        self.key = self.name.removeprefix("observation.")
+        """As a config names it."""
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self.categories = categories_of(space)

@@ -16,12 +16,15 @@ class Proxy:
     Its `info` holds only the keys of `env.metrics`.
     """
 
-    def __init__(self, config: EnvConfig, arguments: Sequence[Any], render: bool) -> None:
+    def __init__(
+        self, config: EnvConfig, arguments: Sequence[Any], render: bool, kept: Sequence[str]
+    ) -> None:
         self.env = self.layers = self
         self._metrics = list(config.metrics)
         self._there = Interpreter(config)
         try:
-            facts = self._facts = self._there.ask("build", arguments, config.time_limit, render)
+            facts = self._there.ask("build", arguments, config.time_limit, render, kept)
+            self._facts, self.removed, self.kept = facts, facts["removed"], facts["kept"]
             self.observation_space = rebuild(facts["observation"])
             self.action_space = rebuild(facts["action"])
         except BaseException:
@@ -58,6 +61,9 @@ class Proxy:
 
     def outdated_files(self) -> list[str]:
         return []  # the process is new
+
+    def metered_reward(self) -> float:
+        return float(self._there.ask("metered_reward"))
 
     def tasks(self) -> int | None:
         count: int | None = self._facts["tasks"]

@@ -16,6 +16,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
 from rollyard.envs.interpreter import RaisedThere
 from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ class Simulator:
     def __init__(self, factory: Factory, render: bool = False) -> None:
         self._config = factory.config
         self._repeat = factory.config.action_repeat
-        self._instance = factory.build(render=render)
+        self._factory, self._instance = factory, factory.build(render=render)
+        self._is_metered = REWARD in self._layers.kept
         self._by_state = factory.config.restore == "auto" and self._layers.can_save_state()
         self._task: int | None = None
         self._begin(seed=0)
@@ -47,7 +49,9 @@ class Simulator:
         missing: Any = None
         observation = getattr(self._env, "observation_space", missing)
         action = getattr(self._env, "action_space", missing)
-        return Spaces(observation, action, self._config.action_mask, self._layers.tasks())
+        config, layers = self._config, self._layers
+        reading = config.images, layers.removed, self._factory.version, layers.kept
+        return Spaces(observation, action, config.action_mask, layers.tasks(), *reading)
 
     def set_task(self, task: int | None) -> None:
         """For the episodes that start from now on. None leaves it to the environment."""
@@ -79,7 +83,10 @@ class Simulator:
         self._begin(seed)
         told: Any = {} if self._task is None else {"options": {"task": self._task}}
         try:
-            return self._instance.reset({"seed": seed, **told})
+            observation = self._instance.reset({"seed": seed, **told})
+            if self._is_metered:
+                self._layers.metered_reward()  # a wrapper may take steps as it resets
+            return observation
         except (Exception, SystemExit) as error:
             raise self._explained(error) from None
 
@@ -102,7 +109,9 @@ class Simulator:
             self._frames += frames
             raise self._explained(error) from None
         self._frames += frames
-        self._reward += total
+        own = self._layers.metered_reward() if self._is_metered else total
+        self._reward += own
+        total = total if self._factory.normalized_rewards else own
         self._ended = terminated or truncated
         return observation, total, bool(terminated), bool(truncated), frames
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -11,8 +11,10 @@ from gymnasium import spaces as gs
 from rollyard.core.errors import EnvError, InputError, suggest
 from rollyard.core.protocols import Arrays
 from rollyard.envs.actions import Choices, Continuous, actions_of
+from rollyard.envs.images import Image, images_of
 from rollyard.envs.observations import Leaf
-from rollyard.envs.portable.descriptions import LEAVES, describe
+from rollyard.envs.portable.descriptions import LEAVES, VERSION, describe
+from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 
 Space: TypeAlias = gs.Space[Any]
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
@@ -27,6 +29,13 @@ class Spaces:
     action_mask: str | None = None
     tasks: int | None = None
     """How many there are, if the environment is a family of tasks."""
+    named_images: Sequence[str] | None = None
+    """`env.images`."""
+    removed_wrappers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The normalising wrappers that were taken out, for the `observation` and the `reward`."""
+    version: int = VERSION
+    kept_normalizers: Sequence[str] = ()
+    """What wrappers still normalise, under version 1. Only a built environment can tell."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.action, LEAVES) or 0 in (self.action.shape or ()):
@@ -42,6 +51,7 @@ class Spaces:
             )
         if self.action_mask is not None:
             self._check_mask()
+        _ = self.images  # which checks env.images
 
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
@@ -49,7 +59,22 @@ class Spaces:
 
     @functools.cached_property
     def actions(self) -> Continuous | Choices:
-        return actions_of(self.action)
+        return actions_of(self.action, self.version)
+
+    @functools.cached_property
+    def images(self) -> dict[str, Image]:
+        """By the name of the leaf."""
+        return images_of(self.leaves, self.named_images, standardized=self.version > 1)
+
+    @property
+    def wants_normalized_observations(self) -> bool:
+        """Whether the agent has to stand in for a `NormalizeObservation`."""
+        return OBSERVATION in self.removed_wrappers
+
+    @property
+    def wants_normalized_rewards(self) -> bool:
+        """Whether the agent has to stand in for a `NormalizeReward`."""
+        return REWARD in self.removed_wrappers
 
     @functools.cached_property
     def mask(self) -> str | None:
@@ -62,16 +87,30 @@ class Spaces:
             "action": describe(self.action),
             "action_mask": self.action_mask,
             **({"tasks": self.tasks} if self.tasks else {}),
+            **({} if self.named_images is None else {"images": list(self.named_images)}),
+            **({"removed_wrappers": dict(self.removed_wrappers)} if self.removed_wrappers else {}),
+            **({"version": self.version} if self.version > 1 else {}),
         }
 
     @classmethod
     def from_description(cls, stored: dict[str, Any]) -> Self:
         observation, action = rebuild(stored["observation"]), rebuild(stored["action"])
-        return cls(observation, action, stored["action_mask"], stored.get("tasks"))
+        return cls(
+            observation,
+            action,
+            stored["action_mask"],
+            stored.get("tasks"),
+            stored.get("images"),
+            stored.get("removed_wrappers", {}),
+            stored.get("version", 1),
+        )
 
     def require_same(self, other: Self, whose: str) -> None:
         """Refuse to go on if `other`, which a policy was made for, differs from these."""
         ours, theirs = self.describe(), other.describe()
+        older, newer = sorted((self, other), key=lambda spaces: spaces.version)
+        if older.version < newer.version and newer.wants_normalized_observations:
+            ours["observation"] = theirs["observation"]  # only the older one is seen through it
         for part in ("observation", "action", "action_mask"):
             if ours[part] != theirs[part]:
                 raise InputError(

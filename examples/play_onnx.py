@@ -26,6 +26,18 @@ def make_env(described):
     return env
 
 
+def without(env, removed):
+    """The model normalises for itself, so it takes raw observations, and scores are raw too."""
+    if not isinstance(env, gym.Wrapper):
+        return env
+    env.env = without(env.env, removed)
+    for names in removed.values():  # innermost first
+        if names[:1] == [type(env).__name__]:
+            del names[0]
+            return env.env
+    return env
+
+
 def play(session, guide, env, seed, task=None):
     observation, _ = env.reset(seed=seed, options=None if task is None else {"task": task})
     inputs = {port["name"]: np.zeros([1, *port["shape"]], port["dtype"]) for port in guide["state"]}
@@ -50,6 +62,7 @@ def play(session, guide, env, seed, task=None):
 if __name__ == "__main__":
     session = onnxruntime.InferenceSession(sys.argv[1])
     guide = json.loads(session.get_modelmeta().custom_metadata_map["rollyard"])
-    env, tasks = make_env(guide["env"]), guide["tasks"] or [None]
+    env = without(make_env(guide["env"]), guide["spaces"].get("removed_wrappers", {}))
+    tasks = guide["tasks"] or [None]
     for number, seed in enumerate(sys.argv[2:] or ["0"]):
         print(play(session, guide, env, int(seed), tasks[number % len(tasks)]))

@@ -11,7 +11,7 @@ from pydantic import (
     field_validator,
 )
 
-from rollyard.agents.config import AgentConfig
+from rollyard.agents.config import AgentConfig, Normalization
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
@@ -65,7 +65,7 @@ class DreamerConfig(AgentConfig):
     """Updates in a burst."""
 
     normalize: bool = True
-    """Standardise vectors and scale rewards, by what the replay holds at the first update."""
+    """Standardise all but images of bytes, and scale rewards, by the replay at the first update."""
     clip_rewards: Literal["none", "tanh"] = "none"
     """Squash rewards before they are learned."""
     free_nats: NonNegativeFloat = 1.0
@@ -142,6 +142,12 @@ class DreamerConfig(AgentConfig):
 
     def steps_per_update(self) -> int:
         return 0
+
+    def normalization(self, spaces: "Spaces") -> Normalization:
+        return Normalization(
+            self.normalize or spaces.wants_normalized_observations,
+            self.normalize or spaces.wants_normalized_rewards,
+        )
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.features import Features

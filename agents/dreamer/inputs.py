@@ -8,16 +8,21 @@ from typing import Self
 import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.features import Features, Image
+from rollyard.agents.features import VECTOR, Features
 from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.outliers import Outliers
 from rollyard.agents.replay import Layout
+from rollyard.agents.statistics import Statistics
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
+from rollyard.envs.images import Image
 from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 1e-10
 _LEAST_REWARD_SIZE = 0.1  # random play may have seen nothing but a small cost of living
 _LINEAR_SCORES = 5
+_MOST_SCORES = 1e6
+_IMAGE_SCORES = (-2, 2)  # which gives about the contrast of a photograph
 
 
 @dataclass(frozen=True)
@@ -45,19 +50,25 @@ def row_layout(spaces: Spaces) -> Layout:
 class Inputs:
     config: DreamerConfig
     spaces: Spaces
-    features: Features
-    normalizer: Normalizer
+    statistics: Statistics
     reward_size: float
 
     @classmethod
     def blank(cls, config: DreamerConfig, spaces: Spaces) -> Self:
-        features = Features(spaces)
-        return cls(config, spaces, features, Normalizer.blank(features.size), 1.0)
+        return cls(config, spaces, Statistics.blank(_features(config, spaces)), 1.0)
 
     @classmethod
     def trained(cls, config: DreamerConfig, spaces: Spaces, weights: Arrays) -> Self:
-        normalizer = Normalizer.from_weights(weights, "observation")
-        return cls(config, spaces, Features(spaces), normalizer, weights["reward.size"].item())
+        statistics = Statistics.from_weights(_features(config, spaces), weights)
+        return cls(config, spaces, statistics, weights["reward.size"].item())
+
+    @property
+    def features(self) -> Features:
+        return self.statistics.features
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.statistics.normalizers[VECTOR].count)
 
     @property
     def shapes(self) -> Shapes:
@@ -68,29 +79,35 @@ class Inputs:
         return Shapes(features.size, features.images, options, actions.options.size)
 
     def weights(self) -> Arrays:
-        return {**self.normalizer.weights("observation"), "reward.size": np.array(self.reward_size)}
+        return {**self.statistics.weights(), "reward.size": np.array(self.reward_size)}
 
-    def fitted(self, pieces: Iterable[Arrays]) -> Self:
+    def fitted(self, pieces: Iterable[Arrays], outliers: Outliers) -> Self:
         """With the scales of these rows. They stay fixed, as the model's targets must."""
-        seen, squares, largest = Normalizer.blank(self.features.size), 0.0, 0.0
+        seen, squares, largest = Statistics.blank(self.features), 0.0, 0.0
         for rows in pieces:
-            seen = seen.including(self.features.vector(rows))
-            reward = self._squashed(rows["reward"]).astype(np.float64)
+            seen = seen.including([rows], outliers)
+            reward = self._squashed(outliers.limited(rows["reward"])).astype(np.float64)
             squares, largest = squares + float(reward @ reward), max(largest, np.abs(reward).max())
-        # What has not varied yet keeps its own scale, and a rare reward does not become a huge one.
-        variance = np.where(seen.variance < _LEAST_VARIANCE, 1, seen.variance)
-        size = max(math.sqrt(squares / seen.count), largest / 10, _LEAST_REWARD_SIZE)
-        return replace(self, normalizer=replace(seen, variance=variance), reward_size=float(size))
+        # A rare reward must not become a huge one.
+        usual = math.sqrt(squares / seen.normalizers[VECTOR].count)
+        size = max(usual, largest / 10, _LEAST_REWARD_SIZE)
+        normalizers = dict(seen.normalizers)
+        for index, image in enumerate(self.spaces.images.values()):
+            if (key := f"image_{index}") in normalizers:
+                normalizers[key] = _pooled_if_pixels(normalizers[key], image)
+        normalizers = {key: _unit_if_constant(x) for key, x in normalizers.items()}
+        return replace(
+            self,
+            statistics=replace(seen, normalizers=normalizers),
+            reward_size=float(size) if self.config.normalization(self.spaces).rewards else 1.0,
+        )
 
     def observation(self, leaves: Arrays) -> Arrays:
-        """`vector` and `image_N`, each `[row, ...]`. Images are scaled on the device."""
-        inputs = self.features.pictures(leaves)
-        if self.features.size:
-            vector = self.features.vector(leaves)
-            inputs["vector"] = (
-                _tamed(self.normalizer.scores(vector)) if self.config.normalize else vector
-            )
-        return inputs
+        """`vector` and `image_N`, each `[row, ...]`. Images of bytes are scaled on the device."""
+        if self.config.normalization(self.spaces).observations:
+            return self.statistics.inputs(leaves, _capped if self.spaces.version > 1 else _tamed)
+        vector = {VECTOR: self.features.vector(leaves)} if self.features.size else {}
+        return self.features.pictures(leaves) | vector
 
     def action(self, chosen: Array) -> Array:
         actions = self.spaces.actions
@@ -114,6 +131,32 @@ class Inputs:
 
     def _squashed(self, reward: Array) -> Array:
         return np.tanh(reward) if self.config.clip_rewards == "tanh" else reward
+
+
+def _features(config: DreamerConfig, spaces: Spaces) -> Features:
+    return Features(spaces, _IMAGE_SCORES if config.normalization(spaces).observations else None)
+
+
+def _pooled_if_pixels(seen: Normalizer, image: Image) -> Normalizer:
+    """A channel's pixels share a variance, or those that rarely change would dominate the loss.
+
+    Other bounds than a picture's suggest a table, whose cells may each have their own scale.
+    """
+    if image.low < -1 or image.high > 255:
+        return seen
+    variance = seen.variance.reshape(-1, image.shape[-1])
+    return replace(seen, variance=np.tile(variance.mean(axis=0), len(variance)))
+
+
+def _unit_if_constant(seen: Normalizer) -> Normalizer:
+    """What has not varied yet keeps its own scale."""
+    has_varied = seen.has_varied if seen.version > 1 else seen.variance >= _LEAST_VARIANCE
+    return replace(seen, variance=np.where(has_varied, seen.variance, 1))
+
+
+def _capped(scores: Array) -> Array:
+    """`_tamed`, and small enough for an outlier not to dominate a loss."""
+    return _tamed(scores.clip(-_MOST_SCORES, _MOST_SCORES))
 
 
 def _tamed(scores: Array) -> Array:

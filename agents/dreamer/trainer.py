@@ -1,6 +1,7 @@
 """The world models' loop: make the updates that are due, then collect more."""
 
 import collections
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,9 +16,10 @@ from rollyard.agents.dreamer.inputs import Inputs, row_layout
 from rollyard.agents.dreamer.learner import Learned, learner_for
 from rollyard.agents.dreamer.policy import DreamerPolicy
 from rollyard.agents.dreamer.sequences import SEEDS, Batch
+from rollyard.agents.outliers import Outliers
 from rollyard.agents.replay import Replay
 from rollyard.core.errors import NonFiniteError
-from rollyard.core.protocols import Arrays, Experience, Pause, State
+from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 
@@ -34,6 +36,7 @@ class DreamerTrainer:
         self._experience = experience
         self._seed = seed
         self._inputs = Inputs.blank(config, spaces)
+        self._outliers = Outliers(spaces.version)
         self._learner = learner = learner_for(config, self._inputs.shapes)
         self._learned = backend.to_device(learner.start(learner.initial_weights(seed)))
         self._sampler = ThreadPoolExecutor(1, "sampler")
@@ -54,13 +57,15 @@ class DreamerTrainer:
             if (segment := experience.collect(explorer, length, pause)) is None:
                 return None
             self.replay.add_segment(segment)
+            self._look_for_outliers(segment)
             frames = experience.step - self._first_step
             self._earned = c.pretrain + frames * c.train_steps // c.train_every
         if not self._burst(pause):
             return None
         totals, self._totals = self._totals, {}
         count = totals.pop("updates")
-        return {name: total / count for name, total in totals.items()} | {"updates": self._updates}
+        means = {name: total / count for name, total in totals.items()}
+        return means | {"updates": self._updates} | self._outliers.metrics()
 
     def policy(self) -> DreamerPolicy:
         return DreamerPolicy(self._config, self._inputs, self.weights())
@@ -79,6 +84,7 @@ class DreamerTrainer:
             "replay": self.replay.state(),
             "counts": [self._first_step, self._updates, self._earned],
             "totals": self._totals,
+            "outliers": self._outliers.state(),
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
@@ -93,6 +99,7 @@ class DreamerTrainer:
             self.replay.load(state["replay"])
             self._first_step, self._updates, self._earned = state["counts"]
             self._totals = state["totals"]
+            self._outliers.load(state.get("outliers"))
         self._learned = backend.to_device(learned)
 
     def prefill(self, episode: Arrays) -> None:
@@ -125,9 +132,7 @@ class DreamerTrainer:
         running: collections.deque[dict[str, Any]] = collections.deque()
         coming = None
         while self._updates < self._earned and not pause():
-            if self._config.normalize and not self._inputs.normalizer.count:
-                pieces = self.replay.pieces(self.replay.span, _PIECE_BYTES)
-                self._inputs = self._inputs.fitted(rows for _, rows in pieces)
+            self._fit_scales()
             batch = coming.result() if coming else self._batch(self._updates)
             self._updates += 1
             is_last = self._updates == self._earned
@@ -142,9 +147,26 @@ class DreamerTrainer:
             coming.result()  # so that nothing reads the replay while it changes
         return self._updates == self._earned
 
+    def _fit_scales(self) -> None:
+        """To the whole replay, before the first update."""
+        pieces = functools.partial(self.replay.pieces, self.replay.span, _PIECE_BYTES)
+        if self._outliers.largest_reward is None:
+            self._outliers.see_rewards(np.concatenate([rows["reward"] for _, rows in pieces()]))
+        if not self._inputs.is_fitted and any(self._config.normalization(self._inputs.spaces)):
+            self._inputs = self._inputs.fitted((rows for _, rows in pieces()), self._outliers)
+
+    def _look_for_outliers(self, segment: Segment) -> None:
+        """In what comes after `_fit_scales`."""
+        if self._outliers.largest_reward is not None:
+            self._outliers.see_rewards(segment["reward"])
+        if self._inputs.is_fitted:
+            seen = {name: np.concatenate(x) for name, x in segment["next_observation"].items()}
+            self._inputs.statistics.cleaned([seen], self._outliers)
+
     def _batch(self, update: int) -> Batch:
         c, rng = self._config, generator(self._seed, "update", update)
-        batch = self._inputs.batch(self.replay.sample(rng, c.batch_size, c.batch_length))
+        drawn = self.replay.sample(rng, c.batch_size, c.batch_length)
+        batch = self._inputs.batch(drawn | {"reward": self._outliers.limited(drawn["reward"])})
         batch["starts"] = rng.permutation(len(batch["reward"]))[: c.imagine_starts].astype(np.int32)
         batch["seeds"] = rng.integers(2**31, size=(SEEDS, 2), dtype=np.uint32)
         on_device: Batch = backend.to_device(batch)

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from rollyard.agents.config import AgentConfig
+from rollyard.agents.config import AgentConfig, Normalization
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
@@ -87,6 +87,9 @@ class MLSHConfig(AgentConfig):
     def steps_per_update(self) -> int:
         return (self.warmup_time + 1) * self.num_rollouts
 
+    def normalization(self, spaces: "Spaces") -> Normalization:
+        return Normalization(True, spaces.wants_normalized_rewards)
+
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.features import Features
 
@@ -97,8 +100,8 @@ class MLSHConfig(AgentConfig):
             )
         if Features(spaces).images:
             raise InputError(
-                f"MLSH reads vectors, and {spaces.observation} holds an image. Add "
-                "gymnasium.wrappers:FlattenObservation to env.wrappers."
+                f"MLSH reads vectors, and {spaces.observation} holds an image. Set "
+                "env.images=[] to flatten it."
             )
         if env_count % self.groups(env_count):
             raise InputError(

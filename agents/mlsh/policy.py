@@ -11,6 +11,7 @@ from rollyard.agents.mlsh.design import Design, Inputs
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
 from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.statistics import Statistics
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause
 from rollyard.core.seeds import generator
@@ -33,7 +34,7 @@ class MLSHPolicy:
         masters = masters or [0 * design.master.initial(generator(0))]
         self.hierarchy = Hierarchy(
             design,
-            Inputs(design, Normalizer.from_weights(weights, "observation")),
+            Inputs(design, Statistics.from_weights(design.features, weights)),
             Members(design.subpolicy, design.subpolicy.flatten(weights, SUBPOLICIES)),
             Members(design.master, np.array(masters)),
             design.config.force_subpolicy if forced is None else forced,
@@ -80,5 +81,8 @@ class MLSHPolicy:
             acting = master.directing(self.hierarchy, iteration)
             if not (segment := experience.collect(acting, design.config.num_rollouts, pause)):
                 return
+            if design.spaces.wants_normalized_rewards:
+                returns = Normalizer.from_weights(self._weights, "return")
+                segment["reward"] = returns.scale(segment["reward"])
             master.learn(segment, acting, generator(seed, "shuffle", iteration))
             yield design.master.unflatten(master.cohort.parameters[0].copy(), f"task.{task}.")

@@ -8,11 +8,11 @@ from rollyard.agents.adam import Moments
 from rollyard.agents.mlsh.design import Design
 from rollyard.agents.mlsh.levels import Masters, Subpolicies
 from rollyard.agents.mlsh.policy import SUBPOLICIES, MLSHPolicy
-from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.outliers import Outliers
+from rollyard.agents.statistics import RewardScale, RunningStatistics
 from rollyard.core.errors import NonFiniteError
-from rollyard.core.protocols import Array, Arrays, Experience, Pause, State
+from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import derive, generator
-from rollyard.core.team import ALONE, Team
 
 
 class MLSHTrainer:
@@ -28,9 +28,13 @@ class MLSHTrainer:
         self._subpolicies = Subpolicies(design, self._team)
         for index in range(design.config.num_subs):
             self._subpolicies.cohort.restart(index, generator(seed, "subpolicy", index))
-        self._observations = Normalizer.blank(design.features.size)
+        self._outliers = outliers = Outliers(design.spaces.version)
+        self._observations = RunningStatistics(design.features, outliers)
+        self._rewards = None
+        if design.spaces.wants_normalized_rewards:
+            gamma, version = design.config.gamma, design.spaces.version
+            self._rewards = RewardScale(gamma, experience.count, self._team, version, outliers)
         self._iteration = 0
-        self._warm = False
         self._replace_masters()
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
@@ -46,6 +50,7 @@ class MLSHTrainer:
         if not (segment := self._experience.collect(acting, config.num_rollouts, pause)):
             return None
 
+        segment["reward"] = self._learned_rewards(segment)
         rng = generator(self._seed, "shuffle", self._iteration, *self._team.stream)
         try:
             metrics = self._masters.learn(segment, acting, rng)
@@ -60,10 +65,10 @@ class MLSHTrainer:
             metrics["favourite_share"] = self._favourite_share(segment["notes"], is_warm)
         # Only now, so that learning saw the very inputs that acting did.
         seen = {name: np.concatenate(leaf) for name, leaf in segment["observation"].items()}
-        self._observe(seen, self._team)
+        self._observations.observe(seen, self._team)
         self._iteration += 1
         self._replace_masters()
-        return metrics | {"joint_groups": int(is_joint.sum())}
+        return metrics | self._outliers.metrics() | {"joint_groups": int(is_joint.sum())}
 
     def policy(self) -> MLSHPolicy:
         return MLSHPolicy(self._design, self.weights())
@@ -71,29 +76,40 @@ class MLSHTrainer:
     def weights(self) -> Arrays:
         shared = self._design.subpolicy.unflatten(self._subpolicies.cohort.parameters, SUBPOLICIES)
         contiguous = {name: np.ascontiguousarray(array) for name, array in shared.items()}
-        return contiguous | self._observations.weights("observation")
+        scale = self._rewards.weights() if self._rewards else {}
+        return contiguous | self._observations.current().weights() | scale
 
     def state(self) -> State:
+        self._observations.current()  # which counts prefill's outliers
         return {
             "iteration": self._iteration,
             "masters": self._masters.cohort.parameters,
             "master_moments": self._masters.cohort.moments._asdict(),
             "subpolicy_moments": self._subpolicies.cohort.moments._asdict(),
+            "running_return": self._rewards.running_returns() if self._rewards else None,
+            "outliers": self._outliers.state(),
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
         self._subpolicies.cohort.parameters = self._design.subpolicy.flatten(weights, SUBPOLICIES)
-        self._observations = Normalizer.from_weights(weights, "observation")
-        self._warm = True
+        self._observations.load(weights)
+        if self._rewards:
+            self._rewards.load(weights, None if state is None else state["running_return"])
         if state is not None:
+            self._outliers.load(state.get("outliers"))
             self._iteration = state["iteration"]
             self._masters.cohort.parameters = state["masters"]
             self._masters.cohort.moments = Moments(**state["master_moments"])
             self._subpolicies.cohort.moments = Moments(**state["subpolicy_moments"])
 
     def prefill(self, episode: Arrays) -> None:
-        if not self._warm:  # a random policy's states would shift what trained weights expect
-            self._observe(episode, ALONE)  # every rank is given every episode
+        self._observations.prefill(episode)
+
+    def _learned_rewards(self, segment: Segment) -> Array:
+        if self._rewards:
+            return self._rewards.scaled(segment)
+        self._outliers.see_rewards(np.concatenate(self._team.gather(segment["reward"]), axis=1))
+        return self._outliers.limited(segment["reward"])
 
     def _calendar(self) -> tuple[Array, Array]:
         """For each group, the tasks that it has finished, and the iterations spent on this one.
@@ -119,7 +135,3 @@ class MLSHTrainer:
         np.add.at(steps, (self._groups, notes["subpolicy"]), 1)
         steps = self._team.sum(steps)[among]
         return float(np.mean(steps.max(axis=1) / steps.sum(axis=1)))
-
-    def _observe(self, observation: Arrays, team: Team) -> None:
-        vector = self._design.features.vector(observation)
-        self._observations = self._observations.including(vector, team)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rollyard.agents.config import AgentConfig
+from rollyard.agents.config import AgentConfig, Normalization
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
@@ -47,7 +47,7 @@ class PPOConfig(AgentConfig):
     normalize_advantage: bool = True
     """Standardise the advantages in each minibatch."""
     normalize_observations: bool = True
-    """Standardise observations, other than images, by their running mean and variance."""
+    """Standardise observations, other than images of bytes, by their running mean and variance."""
     normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
     net_arch: tuple[PositiveInt, ...] = (64, 64)
@@ -74,6 +74,12 @@ class PPOConfig(AgentConfig):
 
     def actor_mode(self) -> Literal["synchronous"]:
         return "synchronous"
+
+    def normalization(self, spaces: "Spaces") -> Normalization:
+        return Normalization(
+            self.normalize_observations or spaces.wants_normalized_observations,
+            self.normalize_rewards or spaces.wants_normalized_rewards,
+        )
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.features import Features

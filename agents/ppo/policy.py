@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.features import Features, Image
-from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.features import VECTOR, Features
+from rollyard.agents.normalizer import clipped
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.sampling import drawn, head_shape
+from rollyard.agents.statistics import Statistics
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.images import Image
 from rollyard.envs.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -40,25 +42,25 @@ class Inputs:
 
     def __init__(self, config: PPOConfig, spaces: Spaces) -> None:
         self.spaces = spaces
-        self.features = features = Features(spaces)
-        self.normalized = config.normalize_observations
+        normalized = config.normalization(spaces).observations
+        self.features = features = Features(spaces, (0, 1) if normalized else None)
+        self.has_statistics = normalized and bool(features.size or features.standardized_images)
         self.architecture = Architecture(
             features.size, features.images, config.net_arch, config.activation, head_shape(spaces)
         )
 
-    def __call__(self, observation: Arrays, normalizer: Normalizer) -> Arrays:
-        inputs = self.features.pictures(observation) if self.features.images else {}
-        if self.features.size:
-            vector = self.features.vector(observation)
-            inputs["vector"] = normalizer.standardize(vector) if self.normalized else vector
-        return inputs
+    def __call__(self, observation: Arrays, statistics: Statistics) -> Arrays:
+        if self.has_statistics:
+            return statistics.inputs(observation, clipped)
+        vector = {VECTOR: self.features.vector(observation)} if self.features.size else {}
+        return self.features.pictures(observation) | vector
 
 
 class PPOPolicy:
     def __init__(self, inputs: Inputs, weights: Arrays) -> None:
         architecture = inputs.architecture
         self._inputs, self._weights = inputs, weights
-        self._normalizer = Normalizer.from_weights(weights, "observation")
+        self._statistics = Statistics.from_weights(inputs.features, weights)
         self._std = np.exp(weights["spread.log_std"]) if architecture.gaussian else None
         self._actor = (_keras_actor if architecture.images else _numpy_actor)(architecture, weights)
 
@@ -68,7 +70,7 @@ class PPOPolicy:
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        head = self._actor(self._inputs(observation, self._normalizer))
+        head = self._actor(self._inputs(observation, self._statistics))
         chance = None if deterministic else rng
         return drawn(self._inputs.spaces, observation, head, self._std, chance), state
 

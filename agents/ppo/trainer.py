@@ -10,17 +10,17 @@ from rollyard.agents.adam import Moments
 from rollyard.agents.backend import Tensor
 from rollyard.agents.descent import Batch, Descent, Plan
 from rollyard.agents.joint_descent import joint_descent
-from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.outliers import Outliers
 from rollyard.agents.ppo import losses
-from rollyard.agents.ppo.advantages import advantages, running_returns, standardized
+from rollyard.agents.ppo.advantages import advantages, standardized
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
 from rollyard.agents.ppo.policy import Inputs, PPOPolicy
 from rollyard.agents.sampling import as_judged
+from rollyard.agents.statistics import RewardScale, RunningStatistics
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
-from rollyard.core.team import ALONE, Team
 from rollyard.envs.spaces import Spaces
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that assessing a segment takes
@@ -61,11 +61,11 @@ class PPOTrainer:
         both = [self._actor_descent, self._critic_descent]
         self._descent = joint_descent(both, team, config.batch_size, convolutional=convolutional)
 
-        self._observations = Normalizer.blank(self._inputs.features.size)
-        self._returns = Normalizer.blank(1)
-        self._running_return = np.zeros(len(team.share(experience.count)))
+        self._outliers = outliers = Outliers(spaces.version)
+        self._observations = RunningStatistics(self._inputs.features, outliers)
+        self._rewards = RewardScale(config.gamma, experience.count, team, spaces.version, outliers)
+        self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
-        self._warm = False
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
         segment = self._experience.collect(self.policy(), self._config.n_steps, pause)
@@ -73,7 +73,7 @@ class PPOTrainer:
             return None
         observation = _rows(segment["observation"])
         batch = self._acted(observation, segment["action"])
-        following = self._inputs(_rows(segment["next_observation"]), self._observations)
+        following = self._inputs(_rows(segment["next_observation"]), self._observations.current())
         log_p, value, next_value = self._assess(batch, following)
 
         shape = segment["reward"].shape
@@ -92,9 +92,10 @@ class PPOTrainer:
             advantage=advantage,
         )
         # Only now, so that learning saw the very inputs that acting did.
-        self._observe(observation, self._team)
+        if self._inputs.has_statistics:
+            self._observations.observe(observation, self._team)
         unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
-        return {**metrics, "explained_variance": float(1 - unexplained)}
+        return {**metrics, **self._outliers.metrics(), "explained_variance": float(1 - unexplained)}
 
     def policy(self) -> PPOPolicy:
         return PPOPolicy(self._inputs, self.weights())
@@ -103,45 +104,39 @@ class PPOTrainer:
         return {
             **self._actor.unflatten(self._actor_descent.parameters),
             **self._critic.unflatten(self._critic_descent.parameters),
-            **self._observations.weights("observation"),
-            **self._returns.weights("return"),
+            **self._observations.current().weights(),
+            **self._rewards.weights(),
         }
 
     def state(self) -> State:
+        self._observations.current()  # which counts prefill's outliers
         return {
             "actor": self._actor_descent.moments._asdict(),
             "critic": self._critic_descent.moments._asdict(),
-            "running_return": np.concatenate(self._team.gather(self._running_return)),
+            "running_return": self._rewards.running_returns(),
+            "outliers": self._outliers.state(),
             "updates": self._updates,
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
         self._actor_descent.parameters = self._actor.flatten(weights)
         self._critic_descent.parameters = self._critic.flatten(weights)
-        self._observations = Normalizer.from_weights(weights, "observation")
-        self._returns = Normalizer.from_weights(weights, "return")
-        self._warm = True
+        self._observations.load(weights)
+        self._rewards.load(weights, None if state is None else state["running_return"])
         if state is not None:
             self._actor_descent.moments = Moments(**state["actor"])
             self._critic_descent.moments = Moments(**state["critic"])
-            count = self._experience.count
-            running = np.broadcast_to(state["running_return"], count)
-            self._running_return = running[self._team.share(count)]
+            self._outliers.load(state.get("outliers"))
             self._updates = state["updates"]
 
     def prefill(self, episode: Arrays) -> None:
-        if not self._warm:  # a random policy's states would shift what trained weights expect
-            self._observe(episode, ALONE)  # every rank is given every episode
-
-    def _observe(self, observation: Arrays, team: Team) -> None:
-        if self._config.normalize_observations and self._inputs.features.size:
-            vector = self._inputs.features.vector(observation)
-            self._observations = self._observations.including(vector, team)
+        if self._inputs.has_statistics:
+            self._observations.prefill(episode)
 
     def _acted(self, observation: Arrays, action: Array) -> Batch:
         """What the actor was shown and what it did, `[row, ...]`."""
         action = action.reshape(-1, action.shape[-1])
-        inputs = self._inputs(observation, self._observations)
+        inputs = self._inputs(observation, self._observations.current())
         return {"inputs": inputs, **as_judged(self._inputs.spaces, observation, action)}
 
     def _assess(self, batch: Batch, following: Arrays) -> list[Array]:
@@ -160,13 +155,9 @@ class PPOTrainer:
         return [log_p, *(self._critic.value(critic, x) for x in (batch["inputs"], following))]
 
     def _scaled_rewards(self, segment: Segment) -> Array:
-        reward, gamma = segment["reward"], self._config.gamma
-        if not self._config.normalize_rewards:
-            return reward.astype(np.float32)
-        returns = running_returns(reward, segment["first"], self._running_return, gamma)
-        self._running_return = returns[-1]
-        self._returns = self._returns.including(returns.reshape(-1, 1), self._team)
-        return self._returns.scale(reward)
+        if self._scales_rewards:
+            return self._rewards.scaled(segment)
+        return segment["reward"].astype(np.float32)
 
     def _update(self, for_actor: Batch, for_critic: Batch, advantage: Array) -> dict[str, float]:
         step = self._experience.step

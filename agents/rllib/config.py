@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import JsonValue, field_validator
 
-from rollyard.agents.config import AgentConfig, Workers
+from rollyard.agents.config import AgentConfig, Normalization, Workers
 from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.errors import suggest
 from rollyard.core.libraries import require_extra
@@ -20,8 +20,8 @@ class RLlibConfig(AgentConfig):
     """`PPO`, `APPO`, `IMPALA`, `DQN` or `SAC`."""
     settings: dict[str, JsonValue] = {}
     """Arguments for the methods of its `AlgorithmConfig`, such as `lr` and `model_config`."""
-    normalize_observations: bool = False
-    """Standardise observations with RLlib's `MeanStdFilter`."""
+    normalize_observations: bool | None = None
+    """Standardise observations with RLlib's `MeanStdFilter`. By default, if they hold floats."""
 
     def own_experience(
         self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
@@ -37,7 +37,8 @@ class RLlibConfig(AgentConfig):
         from rollyard.agents.rllib.trainer import RLlibTrainer
 
         assert isinstance(experience, Runners)
-        return RLlibTrainer(self, spaces, experience, seed)
+        filtered = {"normalize_observations": self.normalization(spaces).observations}
+        return RLlibTrainer(self.model_copy(update=filtered), spaces, experience, seed)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
         require_extra("onnx", "An RLlib policy", "onnxruntime")
@@ -47,6 +48,15 @@ class RLlibConfig(AgentConfig):
 
     def steps_per_update(self) -> int:
         return 0
+
+    def normalization(self, spaces: "Spaces") -> Normalization:
+        """RLlib scales no rewards, so a `NormalizeReward` stays in for its learning."""
+        if (asked := self.normalize_observations) is None:
+            has_floats = any(leaf.dtype.kind == "f" for leaf in spaces.leaves)
+            has_wide_pixels = any(image.standardized for image in spaces.images.values())
+            asked = spaces.version > 1 and (has_floats or has_wide_pixels)
+        observations = asked or spaces.wants_normalized_observations
+        return Normalization(observations, spaces.wants_normalized_rewards)
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.rllib.view import View
@@ -70,7 +80,8 @@ class RLlibConfig(AgentConfig):
         import_rllib()
 
     def misfits(self, source: Self) -> list[str]:
-        keys = ("algorithm", "normalize_observations")
+        is_set = None not in (self.normalize_observations, source.normalize_observations)
+        keys = ("algorithm", "normalize_observations") if is_set else ("algorithm",)
         found = [key for key in keys if getattr(self, key) != getattr(source, key)]
         is_alike = self.settings.get("model_config") == source.settings.get("model_config")
         return found if is_alike else [*found, "settings"]

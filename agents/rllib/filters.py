@@ -8,10 +8,14 @@ from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
 from ray.rllib.utils import filter as plain
 from ray.rllib.utils.filter import RunningStat
 
+from rollyard.agents.outliers import OBSERVATION_FACTOR, UNVARIED_LIMIT, Outliers
 from rollyard.core.protocols import Array, Arrays
 
 _NAME = "MeanStdFilter"
 _PARTS = ("num_pushes", "mean_array", "sum_sq_diff_array")
+_ENOUGH_ROWS = 32  # to tell an outlier by
+_CLIP = 10
+_outliers = Outliers()  # only to report them, once in each process
 
 
 class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
@@ -21,6 +25,8 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
     observations are taken together: one by one, they cost a small policy 8% of its training.
     """
 
+    _first: tuple[Array, ...] = ()
+
     def __call__(self, *, batch: Any, episodes: list[Any], **_: Any) -> Any:
         if self._filters is None:
             self._init_new_filters()
@@ -29,10 +35,11 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
         own = self._filters[None]
         rows = np.stack([episode.get_observations(-1) for episode in episodes])
         if self._update_stats:
-            mean = rows.mean(0, np.float64)
-            squares = np.square(rows - mean).sum(0)
+            counted = self._counted(rows, own)
+            mean = counted.mean(0, np.float64)
+            squares = np.square(counted - mean).sum(0)
             for statistics in (own.running_stats, own.buffer):
-                _add(statistics, len(rows), mean, squares)
+                _add(statistics, len(counted), mean, squares)
         for episode, row in zip(episodes, own(rows, update=False), strict=True):
             episode.set_observations(at_indices=-1, new_data=row)
             episode.observation_space = self.observation_space
@@ -41,6 +48,7 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
     def get_state(self, *arguments: Any, **options: Any) -> Any:
         state, own = super().get_state(*arguments, **options), self._filters[None]
         state[None]["fresh"], own.buffer = own.buffer.to_state(), RunningStat(own.buffer.shape)
+        state[None]["outliers"] = list(_outliers.reported.values())
         return state
 
     def merge_states(self, states: list[Any]) -> Any:
@@ -48,7 +56,23 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
         whole = self._filters[None].running_stats
         for part in (RunningStat.from_state(state[None]["fresh"]) for state in states):
             _add(whole, part.num_pushes, part.mean_array, part.sum_sq_diff_array)
+        for outlier in (found for state in states for found in state[None]["outliers"]):
+            _outliers.report(*outlier)  # a remote runner's own log is not shown
         return self.get_state()
+
+    def _counted(self, rows: Array, own: Any) -> Array:
+        """Without outliers. The first rows are counted anew once there are enough to tell one."""
+        if own.running_stats.num_pushes >= _ENOUGH_ROWS:
+            return _limited(rows, own.running_stats)
+        self._first += (rows,)
+        first = np.concatenate(self._first)
+        is_unshared = own.buffer.num_pushes == len(first) - len(rows)
+        if len(first) < _ENOUGH_ROWS or not is_unshared:
+            return rows
+        own.running_stats, own.buffer = RunningStat(rows.shape[1:]), RunningStat(rows.shape[1:])
+        flat = first.reshape(len(first), -1)
+        cleaned, _ = _outliers.cleaned(flat, np.zeros(flat.shape[1]), lambda _: "observation")
+        return cleaned.reshape(first.shape)
 
 
 def statistics_of(algorithm: Any) -> Any:
@@ -82,6 +106,19 @@ def restore(algorithm: Any, weights: Arrays) -> None:
     _central(algorithm).set_state(state)
     given = {COMPONENT_ENV_TO_MODULE_CONNECTOR: state}
     algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(given))
+
+
+def _limited(rows: Array, seen: Any) -> Array:
+    """With outliers moved to the filter's clip, so that a lasting change is still followed."""
+    mean, spread = seen.mean, seen.std
+    # A rare 1 among zeros is many deviations out, and no outlier.
+    limit = np.where(spread > 0, np.maximum(OBSERVATION_FACTOR * spread, 1), UNVARIED_LIMIT)
+    if not (is_outlier := np.abs(rows - mean) > limit).any():
+        return rows
+    place = tuple(np.argwhere(is_outlier)[0])
+    _outliers.report("observation", rows[place], mean[place[1:]])
+    reach = limit * _CLIP / OBSERVATION_FACTOR
+    return np.where(is_outlier, rows.clip(mean - reach, mean + reach), rows)
 
 
 def _add(whole: Any, count: int, mean: Array, squares: Array) -> None:

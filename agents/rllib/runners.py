@@ -3,6 +3,7 @@
 import math
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rollyard.agents.config import Workers
@@ -22,7 +23,8 @@ class Runners:
     goal = (math.inf, math.inf)  # an iteration cannot stop for it
 
     def __init__(self, env: EnvConfig, spaces: Spaces, step: int, workers: Workers) -> None:
-        self.factory, self.workers = Factory.of(env), workers
+        self.factory = replace(Factory.of(env, spaces.version), normalized_rewards=True)
+        self.workers = workers
         self.step, self.episodes = step, 0
         self._outcomes: list[Outcome] = []
         with open_lanes(self.factory, 1) as lanes:

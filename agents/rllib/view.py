@@ -14,7 +14,7 @@ class View:
     """One vector or one image of float32, and actions as `envs.actions` defines them."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self.spaces, self.features = spaces, Features(spaces)
+        self.spaces, self.features = spaces, Features(spaces, (0, 1))
         if spaces.mask:
             raise InputError("env.action_mask: RLlib's modules take no mask. Use agent.kind=ppo.")
         if self.features.images and len(spaces.leaves) > 1:

@@ -9,6 +9,13 @@ from gymnasium import spaces as gs
 from numpy.typing import NDArray
 
 LEAVES = (gs.Box, gs.Discrete, gs.MultiDiscrete, gs.MultiBinary)
+VERSION = 2
+"""Of the rules by which spaces are read and scaled. A run and its snapshots keep theirs for good.
+
+Under version 1 (stored formats 1 to 4) no action bound of 1e9 or more counts, every image is scaled
+by its bounds, observations are standardised in float32 with their outliers, and normalising
+wrappers stay in.
+"""
 
 
 def describe(space: gs.Space[Any]) -> dict[str, Any]:

@@ -37,9 +37,9 @@ class Guest:
         return {name: library_checksum(name) for name in names}
 
     def build(
-        self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool
+        self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool, kept: list[str]
     ) -> dict[str, Any]:
-        self._instance = Instance(self._recipe, arguments, limit, render)
+        self._instance = Instance(self._recipe, arguments, limit, render, kept)
         env, layers = self._instance.env, self._instance.layers
         missing: Any = None
         return {
@@ -50,6 +50,8 @@ class Guest:
             "tasks": layers.tasks(),
             "time_limit": layers.time_limit(),
             "can_save_state": layers.can_save_state(),
+            "removed": layers.removed,
+            "kept": layers.kept,
         }
 
     def reset(self, keywords: dict[str, Any]) -> Any:
@@ -59,6 +61,9 @@ class Guest:
         observation, reward, terminated, truncated, info = self._instance.step(action)
         outcome = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
         return observation, *outcome, {key: measured(info, key) for key in metrics}
+
+    def metered_reward(self) -> float:
+        return self._instance.layers.metered_reward()
 
     def render(self) -> Any:
         return self._instance.env.render()

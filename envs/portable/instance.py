@@ -29,9 +29,15 @@ class Instance:
     _generator: tuple[int, int] | None
 
     def __init__(
-        self, recipe: Recipe, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool
+        self,
+        recipe: Recipe,
+        arguments: Sequence[dict[str, Any]],
+        limit: int | None,
+        render: bool,
+        kept: Sequence[str] = (),
     ) -> None:
         self._recipe, self._arguments, self._options = recipe, arguments, (limit, render)
+        self._kept_normalizers = kept
         self._log = audit.log_of(recipe.name, arguments)
         self._draws_globally = False
         self._build()
@@ -99,8 +105,9 @@ class Instance:
     def _build(self) -> None:
         start = time.monotonic()
         arguments = copy.deepcopy(self._arguments)  # which the environment may change
-        self.env: Env = self._log.build(lambda a: self._recipe.build(a, *self._options), arguments)
-        self.layers = Layers(self.env)
+        built = self._log.build(lambda a: self._recipe.build(a, *self._options), arguments)
+        self.layers = Layers(built, self._kept_normalizers)
+        self.env: Env = self.layers.env
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
         self._first_reset, self._generator, self._resets = None, None, 0

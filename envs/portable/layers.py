@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
+
+from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
 
 _STATELESS = tuple(
     getattr(gym.wrappers, name)
@@ -24,11 +27,23 @@ _STATELESS = tuple(
 class Layers:
     """The wrappers, outermost first, and then the environment itself."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
-        self._env = env
-        self.all: list[Any] = [env]
-        while isinstance(self.all[-1], gym.Wrapper):
-            self.all.append(self.all[-1].env)
+    def __init__(self, env: gym.Env[Any, Any], kept: Sequence[str] = ()) -> None:
+        """`self.env` is `env` without its normalising wrappers, but for the `kept` ones."""
+        try:
+            self.env, self.removed, self._meter = without_normalizers(env, kept)
+        except BaseException:
+            env.close()
+            raise
+        layers: list[Any] = [self.env]
+        while isinstance(layers[-1], gym.Wrapper):
+            layers.append(layers[-1].env)
+        self.all = [layer for layer in layers if not isinstance(layer, (Meter, PassThroughCheck))]
+        self.kept = normalized_values(self.all)
+
+    def metered_reward(self) -> float:
+        """The rewards below a `NormalizeReward` that was kept, since the last call."""
+        assert self._meter
+        return self._meter.take_reward()
 
     def tasks(self) -> int | None:
         counts = (getattr(layer, "task_count", None) for layer in self.all)
@@ -49,7 +64,7 @@ class Layers:
         # Few authors would think of the generator that `reset(seed=...)` made, so it is saved here.
         return {
             "layers": [_get(layer) for layer in self.all],
-            "random": self._env.unwrapped.np_random.bit_generator.state,
+            "random": self.env.unwrapped.np_random.bit_generator.state,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -60,7 +75,7 @@ class Layers:
                 layer.set_state(saved)
             elif isinstance(layer, TimeLimit):
                 layer._elapsed_steps = saved
-        self._env.unwrapped.np_random.bit_generator.state = state["random"]
+        self.env.unwrapped.np_random.bit_generator.state = state["random"]
 
 
 def _get(layer: Any) -> Any:

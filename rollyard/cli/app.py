@@ -112,7 +112,7 @@ def check(
         from rollyard.tasks.runs.trial import try_out
 
         plan.require_launcher()
-        trial = plan.trial or try_out(plan.config)
+        trial = plan.trial or try_out(plan.config, plan.spaces.version)
         if plan.placements:
             from rollyard.flows.placement.probes import try_pools
 

@@ -15,6 +15,7 @@ from rollyard.tasks.groups.admission import GroupPlan
 from rollyard.tasks.groups.records import Group
 from rollyard.tasks.groups.requests import label
 from rollyard.tasks.groups.summary import GroupFailed, GroupSummary, causes, summarize_group
+from rollyard.tasks.runs import scaling
 
 
 def summary(group: GroupSummary, with_causes: bool = True) -> View:
@@ -98,6 +99,7 @@ def checked(plan: GroupPlan) -> View:
             "would": its.action,
             "seed": member.seed,
             "overrides": member.overrides,
+            "entries": scaling.entries(its.config.agent, its.spaces),
             "config": its.config.plain(),
         }
         for member, its in plan.members
@@ -107,6 +109,8 @@ def checked(plan: GroupPlan) -> View:
     findings = {"group": plan.group.name, "uri": plan.group.folder.uri, "would": action}
     lines = "".join(f"{key}: {value}\n" for key, value in findings.items())
     lines += layout.table(["run", "member", "would"], rows).plain + "\n"
+    listed = [e for _, its in plan.members for e in scaling.entries(its.config.agent, its.spaces)]
+    lines += "".join(f"{line}\n" for line in dict.fromkeys(scaling.entry_lines(listed)))
     config = masked(plan.config)
     text = textwrap.indent(lines, "# ") + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True

@@ -20,6 +20,7 @@ from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score, mean_texts
+from rollyard.tasks.runs import scaling
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.garbage import Sweep
 from rollyard.tasks.runs.run import Run
@@ -140,9 +141,11 @@ def checked(plan: Plan, trial: Trial) -> View:
         ],
     }
     config = masked(plan.config.plain())
-    comments = textwrap.indent("".join(f"{k}: {v}\n" for k, v in findings.items()), "# ")
+    listed = scaling.entries(plan.config.agent, plan.spaces)
+    lines = [*(f"{k}: {v}" for k, v in findings.items()), *scaling.entry_lines(listed)]
+    comments = textwrap.indent("\n".join(lines) + "\n", "# ")
     text = comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-    return {**findings, "config": config}, Text(text.rstrip())
+    return {**findings, "entries": listed, "config": config}, Text(text.rstrip())
 
 
 def played(

@@ -156,7 +156,8 @@ class Actor:
         seat, env = self._seat, self._seat.config.env
         self._environments.close()
         count = len(self._place.share(env.count))
-        lanes = self._environments.enter_context(open_lanes(Factory.of(env), count, seat.beat))
+        factory = Factory.of(env, seat.spaces.version).for_learning()
+        lanes = self._environments.enter_context(open_lanes(factory, count, seat.beat))
         for spaces in ask_each(lanes, "spaces"):
             spaces.require_same(seat.spaces, "the run")
         return Collector(lanes, env, seat.spaces, seat.config.seed, 0, self._place)

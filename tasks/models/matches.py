@@ -50,6 +50,8 @@ class Contender:
     extremes: Extremes = field(default_factory=Extremes)
     """Of the episodes of its runs."""
     snapshot: Stored[Snapshot] | None = None
+    spaces: Spaces | None = None
+    """A snapshot's own, which say how its observations are read and its actions scaled."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,9 @@ class Venue:
         policy = policy_from(config, source.spaces, snapshot.arrays(WEIGHTS))
         checksum = snapshot.manifest.files[WEIGHTS].sha256
         extremes = evidence.of_snapshot(snapshot, config, store)
-        return Contender(name, policy, config.evaluate.deterministic, checksum, extremes, snapshot)
+        return Contender(
+            name, policy, config.evaluate.deterministic, checksum, extremes, snapshot, source.spaces
+        )
 
     def controller(self, name: str) -> Contender:
         return Contender(name, Controller(name, self.spaces))
@@ -152,7 +156,7 @@ def play_match(
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, contender in contenders.items():
-                with open_arena(config, venue.spaces, watchdog.beat) as arena:
+                with open_arena(config, contender.spaces or venue.spaces, watchdog.beat) as arena:
                     if not played["candidate"]:
                         changes.before_playing(arena)
                     for episode in _player(arena, contender).play(arena.lanes, batch):

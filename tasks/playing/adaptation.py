@@ -70,7 +70,7 @@ class _Lanes:
     count: int
 
     def __call__(self, seat: Seat) -> list[Lane]:
-        factory = seat.warm(seat_arena).factory
+        factory = seat.warm(seat_arena).factory.for_learning()
         return seat.resources.enter_context(open_lanes(factory, self.count, seat.tick))
 
 

@@ -9,11 +9,13 @@ from rollyard.core.protocols import Episode, Policy
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Player
+from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.records.scores import Score
+from rollyard.tasks.runs.scaling import warn_of_a_kept_normalizer
 
 logger = logging.getLogger(__name__)
 _CAP_WITHOUT_A_TIME_LIMIT = 10_000
@@ -48,10 +50,12 @@ class Arena:
 @contextlib.contextmanager
 def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> Iterator[Arena]:
     env, rules = config.evaluation_env, config.evaluate
-    factory = Factory.of(env)
+    factory = Factory.of(env, spaces.version)
     with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
         found: Spaces = ask(lanes[0], "spaces")
         found.require_same(spaces, "the policy")
+        if OBSERVATION in found.kept_normalizers:
+            warn_of_a_kept_normalizer()
         if config.agent.subpolicies():
             found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
         cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT

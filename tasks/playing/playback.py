@@ -97,7 +97,8 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playa
     config = _overridden(validate(snapshot.manifest.config), overrides)
     if isinstance(snapshot, Borrowed):
         config = config.model_copy(update={"agent": snapshot.agent})
-        return Playable(snapshot, config, fitting_spaces(config))
+        # It was trained elsewhere, with all of its wrappers, which version 1 keeps.
+        return Playable(snapshot, config, fitting_spaces(config, version=1))
     return Playable(snapshot, config, Spaces.from_description(snapshot.manifest.spaces))
 
 

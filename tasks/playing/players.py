@@ -42,7 +42,8 @@ def trained(seat: Seat, weights: Arrays, record: bool, subpolicy: int | None = N
 def at_random(seat: Seat) -> Table:
     """In a training environment, which `close` gives up."""
     config, resources = seat.config, seat.resources.enter_context(contextlib.ExitStack())
-    lanes = resources.enter_context(open_lanes(Factory.of(config.env), 1))
+    factory = Factory.of(config.env, seat.spaces.version).for_learning()
+    lanes = resources.enter_context(open_lanes(factory, 1))
     policy, most = RandomPolicy(seat.spaces), config.prefill.steps
     return Table(Player(policy, seat.spaces, False, most, True, seat.tick), lanes, resources)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.agents.features import Features
 from rollyard.core.protocols import Arrays
 from rollyard.envs.observations import Leaf
 from rollyard.envs.spaces import Spaces
@@ -92,9 +91,7 @@ def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
 
 
 def _is_huge_or_image(leaf: Leaf, spaces: Spaces) -> bool:
-    if math.prod(leaf.shape) > MOST_COLUMNS:
-        return True
-    return not leaf.categories and bool(Features(Spaces(leaf.space, spaces.action)).images)
+    return math.prod(leaf.shape) > MOST_COLUMNS or leaf.name in spaces.images
 
 
 def _column_names(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:

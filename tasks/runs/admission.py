@@ -19,7 +19,12 @@ from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.runs import dependencies, resumption
 from rollyard.tasks.runs.agent_code import agent_code
-from rollyard.tasks.runs.creation import warm_source, warn_of_a_moved_source
+from rollyard.tasks.runs.creation import (
+    require_fit,
+    spaces_version,
+    warm_source,
+    warn_of_a_moved_source,
+)
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.review import Review, is_handed_over, listed, review
 from rollyard.tasks.runs.run import Run
@@ -119,8 +124,9 @@ def plan(
     if sibling and sibling.trial:
         trial, source = sibling.trial, sibling.source
     else:
-        trial = try_out(config)
-        source = warm_source(config, trial.spaces, store)
+        source = warm_source(config, store)
+        trial = try_out(config, spaces_version(source))
+        require_fit(config, trial.spaces, source)
         store.probe()
     name = name or (existing.name if existing else default_name(config, trial.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
@@ -153,8 +159,9 @@ def _resuming(
     if resumption.has_nothing_to_do(run, resumed):
         return replace(plan, finished=True)
     sibling = None if sibling and sibling.finished else sibling
-    found = sibling.spaces if sibling else fitting_spaces(config)
+    found = sibling.spaces if sibling else fitting_spaces(config, spaces.version)
     found.require_same(spaces, f"the run {run.name}")
+    plan = replace(plan, spaces=replace(spaces, kept_normalizers=found.kept_normalizers))
     if not sibling:
         store.probe()
     if changes.upgrades:

@@ -3,7 +3,7 @@
 from rollyard.core.errors import Revoked
 from rollyard.envs import files
 from rollyard.tasks.records.log import Attempt, Entry, Order, Round, new_id
-from rollyard.tasks.runs import bundles, dependencies, inputs, provenance, resumption
+from rollyard.tasks.runs import bundles, dependencies, inputs, provenance, resumption, scaling
 from rollyard.tasks.runs.admission import Plan
 from rollyard.tasks.runs.creation import create
 from rollyard.tasks.runs.run import Run
@@ -34,7 +34,7 @@ def claim(
     def take_over(before: Entry) -> Entry:
         if owner in before.revoked:
             raise Revoked
-        state = plan.resumed_state(run)
+        state = scaling.noting_normalizers(plan.resumed_state(run), plan.spaces.kept_normalizers)
         state = state.but(release=provenance.release())
         if not (before.is_live and orders and before.jobs and state == before):
             state = _restarted(state).but(jobs=orders, bundle=sent)

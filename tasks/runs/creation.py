@@ -4,6 +4,7 @@ import contextlib
 import logging
 
 from rollyard.core.errors import InputError, RollyardError
+from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
@@ -19,22 +20,42 @@ from rollyard.tasks.runs.trial import Trial
 logger = logging.getLogger(__name__)
 
 
-def warm_source(config: RunConfig, spaces: Spaces, store: Store) -> Stored[Snapshot] | None:
-    """The snapshot that `init_from` names, if the new run can start from it."""
+def warm_source(config: RunConfig, store: Store) -> Stored[Snapshot] | None:
+    """The snapshot that `init_from` names."""
     if config.init_from is None:
         return None
     try:
-        source = find_snapshot(config.init_from, store)
+        return find_snapshot(config.init_from, store).verify()
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
+
+
+def spaces_version(source: Stored[Snapshot] | None) -> int:
+    """A warm start reads the environment as its source did, since the weights expect that."""
+    return Spaces.from_description(source.manifest.spaces).version if source else VERSION
+
+
+def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | None) -> None:
+    """Raises InputError if the new run cannot start from its source."""
+    if source is None:
+        return
     whose = f"init_from ({config.init_from})"
-    spaces.require_same(Spaces.from_description(source.manifest.spaces), whose)
+    theirs = Spaces.from_description(source.manifest.spaces)
+    spaces.require_same(theirs, whose)
+    if spaces.images != theirs.images:
+        keys = ", ".join(leaf.key for leaf in theirs.leaves if leaf.name in theirs.images)
+        raise InputError(f"The images do not fit {whose}. Set env.images=[{keys}].")
     agent = validate(source.manifest.config).agent
     misfits = config.agent.misfits(agent) if agent.kind == config.agent.kind else ["kind"]
     if misfits:
         needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)
         raise InputError(f"The agent does not fit {whose}. Set {needed}.")
-    return source.verify()
+    now, was = config.agent.normalization(spaces), agent.normalization(theirs)
+    if now != was:
+        raise InputError(
+            f"The run does not fit {whose}, which was trained with {was} and would go on with "
+            f"{now}. Restore the agent's normalize keys and the normalising wrappers."
+        )
 
 
 def warn_of_a_moved_source(run: Run, store: Store) -> None:

@@ -79,7 +79,7 @@ def open_lane(
     """One environment, and what to call at each of its steps."""
     with (
         Watchdog(config.stall_seconds, activity) as watchdog,
-        open_lanes(Factory.of(env), 1, watchdog.beat) as [lane],
+        open_lanes(Factory.of(env, spaces.version), 1, watchdog.beat) as [lane],
     ):
         yield lane, watchdog.beat
 

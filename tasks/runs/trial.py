@@ -12,6 +12,7 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.factory import Factory
 from rollyard.envs.lanes import Lane, open_lanes
 from rollyard.envs.player import Game, Player
+from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
@@ -20,6 +21,7 @@ from rollyard.tasks.records import trees
 from rollyard.tasks.records.imports import episode_files, read_episodes
 from rollyard.tasks.runs import inputs
 from rollyard.tasks.runs.dependencies import environments, named_by
+from rollyard.tasks.runs.scaling import report_removed_wrappers
 from rollyard.tasks.runs.survey import Survey, survey
 
 logger = logging.getLogger(__name__)
@@ -35,13 +37,13 @@ class Trial:
     surveys: dict[str, Survey]
 
 
-def fitting_spaces(config: RunConfig) -> Spaces:
+def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     """The environment's spaces, if the agent and the evaluation environment agree with them."""
     with Watchdog(config.stall_seconds, "Building the environment"):
-        with open_lanes(Factory.of(config.env), 1) as [lane]:
+        with open_lanes(Factory.of(config.env, version), 1) as [lane]:
             spaces: Spaces = ask(lane, "spaces")
         if config.evaluate.env:
-            with open_lanes(Factory.of(config.evaluation_env), 1) as [lane]:
+            with open_lanes(Factory.of(config.evaluation_env, version), 1) as [lane]:
                 spaces.require_same(ask(lane, "spaces"), "evaluate.env")
     config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
@@ -50,21 +52,22 @@ def fitting_spaces(config: RunConfig) -> Spaces:
     return spaces
 
 
-def try_out(config: RunConfig) -> Trial:
+def try_out(config: RunConfig, version: int = VERSION) -> Trial:
     """Play the same few steps in two new environments and compare them, and then whole episodes.
 
     The two take turns, as in training, so that a generator which they share shows too.
     """
     before = inputs.named(config)
     named = {key: named_by(env) for key, env in environments(config).items()}
-    spaces = fitting_spaces(config)
+    spaces = fitting_spaces(config, version)
+    report_removed_wrappers(config.agent, spaces)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
     task = 0 if config.agent.subpolicies() else None
     game = Game(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
-        open_lanes(Factory.of(config.env), 2, watchdog.beat) as lanes,
+        open_lanes(Factory.of(config.env, version), 2, watchdog.beat) as lanes,
     ):
         player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
         first, second = player.play(lanes, [game, game])

@@ -58,7 +58,8 @@ class Share:
 def _collector(seat: Seat, run: str, step: int) -> TeamCollector:
     env, team = seat.config.env, seat.team
     count = len(team.share(env.count))
-    lanes = seat.resources.enter_context(open_lanes(Factory.of(env), count, seat.beat))
+    factory = Factory.of(env, seat.spaces.version).for_learning()
+    lanes = seat.resources.enter_context(open_lanes(factory, count, seat.beat))
     for spaces in ask_each(lanes, "spaces"):
         spaces.require_same(seat.spaces, f"the run {run}")
     return TeamCollector(lanes, env, seat.spaces, seat.config.seed, step, team)

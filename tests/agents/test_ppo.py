@@ -144,7 +144,7 @@ def test_running_statistics_equal_those_of_all_the_data():
     normalizer = Normalizer.blank(2).including(data[:7]).including(data[7:])
     normalizer = Normalizer.from_weights(normalizer.weights("x"), "x")
     np.testing.assert_allclose(
-        normalizer.standardize(data), (data - data.mean(0)) / data.std(0), atol=1e-4
+        normalizer.scores(data), (data - data.mean(0)) / data.std(0), atol=1e-4
     )
 
 

@@ -7,10 +7,12 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium import spaces as gs
 from safetensors.numpy import load_file
 
 import rollyard
 from rollyard.agents.config import Workers
+from rollyard.agents.outliers import Outliers
 from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
@@ -181,6 +183,27 @@ def test_the_filter_ends_each_step_as_rllibs_own_does():
         got, expected = filtered(ours, rows)[-1], filtered(theirs, rows)[-1]
         np.testing.assert_allclose(got, expected, 1e-4, strict=True)
     assert got.tolist() == [10] * 3
+
+
+@pytest.mark.parametrize("step", [0, 30])
+def test_an_outlier_leaves_the_filter_usable_and_is_reported(step, caplog, monkeypatch):
+    import_rllib()
+    from rollyard.agents.rllib import filters
+
+    monkeypatch.setattr(filters, "_outliers", Outliers())
+    ours, data = filters.MeanStdFilter(), generator(0).normal(size=(60, 4, 3)).astype("f")
+    ours.input_observation_space = gs.Box(-np.inf, np.inf, (3,))
+    data[step, 0, 1] = 1e9
+    for rows in data:
+        filtered(ours, rows)
+    assert ours._filters[None].running_stats.std.max() < 1.5 and "was 1e+09" in caplog.text
+
+
+def test_by_default_the_filter_is_on_for_floats_and_off_for_bytes():
+    agent = config_of(*TOY, "agent={kind: rllib}").agent
+    boxes = [gs.Box(0, 9, (3,)), gs.Box(0, 9, (8, 8, 3)), gs.Box(0, 9, (8, 8, 3), np.uint8)]
+    found = [agent.normalization(Spaces(box, gs.Discrete(2))).observations for box in boxes]
+    assert found == [True, True, False]
 
 
 def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw():

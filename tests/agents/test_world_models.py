@@ -19,6 +19,7 @@ from rollyard.agents.dreamer.senses import Senses
 from rollyard.agents.dreamer.sequences import SEEDS, Noise
 from rollyard.agents.layers import Layers, NewLayers
 from rollyard.agents.optimizers import Optimizers
+from rollyard.agents.outliers import Outliers
 from rollyard.envs.spaces import Spaces
 from tests.support.pipelines import ROOT, WORLD, config_of
 
@@ -271,7 +272,7 @@ def exchange(ours, theirs=None):
 def test_what_lies_far_beyond_random_play_can_still_be_told_apart():
     inputs = Rig("dreamer", observation=BOX).inputs
     inputs = inputs.fitted(
-        [{"observation": rng.normal(0, 0.01, (99, 2)), "reward": np.full(99, 1e-4)}]
+        [{"observation": rng.normal(0, 0.01, (99, 2)), "reward": np.full(99, 1e-4)}], Outliers()
     )
     far = inputs.observation({"observation": np.float32([[0.5, 0], [1, 0]])})["vector"][:, 0]
     assert 5 < far[0] < far[1] - 0.5 < 10 and inputs.reward_size == 0.1
