@@ -21,7 +21,7 @@ class RLlibConfig(AgentConfig):
     settings: dict[str, JsonValue] = {}
     """Arguments for the methods of its `AlgorithmConfig`, such as `lr` and `model_config`."""
     normalize_observations: bool | None = None
-    """Standardise observations with RLlib's `MeanStdFilter`. By default, if they hold floats."""
+    """Use RLlib's `MeanStdFilter`. By default for floats, but in DQN and SAC only for images."""
 
     def own_experience(
         self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
@@ -52,9 +52,10 @@ class RLlibConfig(AgentConfig):
     def normalization(self, spaces: "Spaces") -> Normalization:
         """RLlib scales no rewards, so a `NormalizeReward` stays in for its learning."""
         if (asked := self.normalize_observations) is None:
-            has_floats = any(leaf.dtype.kind == "f" for leaf in spaces.leaves)
-            has_wide_pixels = any(image.standardized for image in spaces.images.values())
-            asked = spaces.version > 1 and (has_floats or has_wide_pixels)
+            # A replay buffer would hold observations as the statistics of their day scaled them.
+            suits = spaces.version > 1 and self.algorithm not in ("DQN", "SAC")
+            asked = suits and any(leaf.dtype.kind == "f" for leaf in spaces.leaves)
+            asked = asked or any(image.standardized for image in spaces.images.values())
         observations = asked or spaces.wants_normalized_observations
         return Normalization(observations, spaces.wants_normalized_rewards)
 

@@ -42,7 +42,8 @@ class Exporter:
         with refusing("agent.settings"):
             config.environment(observation_space=view.observation, action_space=view.action)
             config.validate()
-        with refusing(f"{agent.algorithm} cannot act in {spaces.observation} and {spaces.action}"):
+        what = f"{agent.algorithm} cannot act in {spaces.observation} and {spaces.action}"
+        with refusing(what + (" (if that is no image, set env.images=[])" if view.image else "")):
             both = {DEFAULT_MODULE_ID: (view.observation, view.action)}
             self._module = config.get_rl_module_spec(spaces=both, inference_only=True).build()
         if self._module.is_stateful():

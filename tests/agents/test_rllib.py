@@ -204,6 +204,9 @@ def test_by_default_the_filter_is_on_for_floats_and_off_for_bytes():
     boxes = [gs.Box(0, 9, (3,)), gs.Box(0, 9, (8, 8, 3)), gs.Box(0, 9, (8, 8, 3), np.uint8)]
     found = [agent.normalization(Spaces(box, gs.Discrete(2))).observations for box in boxes]
     assert found == [True, True, False]
+    sac = agent.model_copy(update={"algorithm": "SAC"})
+    found = [sac.normalization(Spaces(box, gs.Discrete(2))).observations for box in boxes]
+    assert found == [False, True, False]
 
 
 def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw():
