@@ -21,19 +21,19 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from benchmarks.running import rollyard, rollyard_run, training_rows
 from rollyard.agents.dreamer.inputs import row_layout
-from rollyard.agents.replay import Replay
-from rollyard.agents.sampling import RandomPolicy
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.agents.replay.buffer.buffer import Replay
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.channel.local import LocalRedis
-from rollyard.infra.channel.streams import Streams
+from rollyard.infra.redis.local import LocalRedis
+from rollyard.infra.redis.streams import Streams
 from rollyard.infra.stores import open_store
-from rollyard.tasks.actors import batches, channel
-from rollyard.tasks.actors.experience import ActorExperience
-from rollyard.tasks.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.actors.policies import Policies
 from rollyard.tasks.config.sources import combine, validate
-from rollyard.tasks.records.ledger import Ledger
-from rollyard.tasks.records.log import new_id
+from rollyard.tasks.distributed.actors import batches, redis_connection
+from rollyard.tasks.distributed.actors.experience import ActorExperience
+from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.distributed.actors.policy_versions import Policies
+from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.records.run_state import new_id
 
 BRIEF = ["evaluate={every: 1e9, episodes: 1}", "rollout={episodes: 1, videos: 0}"]
 ACTORS, TURNS, WARM_UP, UPDATES, SECONDS = 8, 3, 2, 8, 5
@@ -59,7 +59,7 @@ def speeds(actors: int) -> tuple[float, float, float]:
                 time.sleep(1)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for child in psutil.Process(run.pid).children():
-                        if "rollyard.tasks.actors.process" in child.cmdline():
+                        if "rollyard.tasks.distributed.actors.local_actor" in child.cmdline():
                             memory = max(memory, child.memory_info().rss)
         first, *rows = training_rows(store)[WARM_UP - 1 :]
     steps, seconds = rows[-1]["step"] - first["step"], rows[-1]["time"] - first["time"]
@@ -135,7 +135,7 @@ def taken_in(url: str, space: gym.spaces.Box, length: int, lanes: int, lag: int)
 def intake() -> None:
     with contextlib.closing(LocalRedis(False)) as server:
         url = f"redis://:{server.password}@127.0.0.1:{server.port}"
-        channel.require_answer(Streams(url, ""), 20)
+        redis_connection.require_answer(Streams(url, ""), 20)
         for space, length, lanes in [(VECTORS, 256, 8), (VECTORS, 256, 1), (IMAGES, 64, 4)]:
             for lag in (0, 4 * ACTORS):
                 rates = [taken_in(url, space, length, lanes, lag) for _ in range(TURNS)]

@@ -10,14 +10,14 @@ from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, validate
-from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_games
+from rollyard.tasks.evaluation.scoring import judge
+from rollyard.tasks.jobs.context import Seat
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.playing.judging import judge
-from rollyard.tasks.playing.players import Players, at_random, prefill_games
 
 
 @dataclass

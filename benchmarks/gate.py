@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from rollyard.core.protocols import Array
-from rollyard.tasks.models.config import GateConfig, Limit
-from rollyard.tasks.models.sequential import assess, looks
+from rollyard.tasks.config.gate import GateConfig, Limit
+from rollyard.tasks.registry.sequential_test import assess, looks
 
 Knowledge: TypeAlias = Literal["declared", "seen", "nothing"]
 """Of the range, before the gate plays."""

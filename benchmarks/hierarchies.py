@@ -12,7 +12,7 @@ from benchmarks.running import measure, rollyard, training_rows
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.flows.charts import line_chart
-from rollyard.tasks.playing.judging import judge
+from rollyard.tasks.evaluation.scoring import judge
 
 SEEDS, FLOOR, MOST_SECONDS = range(5), 35, 120
 PLOT = Path(__file__).parents[1] / "docs/adaptation.svg"

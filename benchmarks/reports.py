@@ -18,9 +18,9 @@ import boto3
 
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records.log import Entry
 from rollyard.tasks.records.manifests import Birth
-from rollyard.tasks.reports import extracts
+from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.reports import cache
 from rollyard.tasks.reports.publishing import conclude
 from rollyard.tasks.runs.names import Names
 from tests.support import servers
@@ -59,7 +59,7 @@ def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
     seconds = timed(title, uri, page)
     runs = Names(store).all()
     for run in runs:
-        run.folder.delete(extracts.FILENAME)
+        run.folder.delete(cache.FILENAME)
     timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)
     start = time.perf_counter()
     conclude(runs[0])

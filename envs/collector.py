@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from rollyard.core.communicator import ALONE, Team
 from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
-from rollyard.core.team import ALONE, Team
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.lanes import Lane
 from rollyard.envs.portable import audit
 from rollyard.envs.requests import ask_each, observe, side_by_side
 from rollyard.envs.restoring import Restorer, Tape, blank_tape, extended
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane
 
 
 class Collector:

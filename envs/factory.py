@@ -8,15 +8,16 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard.core.errors import InputError
-from rollyard.envs import families, files, variables
+from rollyard.envs import files, variables
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.control.names import PREFIX as CONTROL
-from rollyard.envs.control.names import control_maker
 from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.portable.instance import Instance
+from rollyard.envs.portable.lookup import Recipe, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
-from rollyard.envs.portable.recipes import Recipe, find_maker, find_wrappers
 from rollyard.envs.proxy import Proxy
+from rollyard.envs.suite import families
+from rollyard.envs.suite.control.names import PREFIX as CONTROL
+from rollyard.envs.suite.control.names import control_maker
 
 
 @dataclass(frozen=True)

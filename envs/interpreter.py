@@ -15,7 +15,7 @@ from rollyard.core import errors
 from rollyard.core.errors import EnvError, InputError, StallError
 from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable import start, wire
+from rollyard.envs.portable import messages, start
 from rollyard.envs.portable.sources import import_paths
 
 _CLOSE_SECONDS = 5
@@ -61,7 +61,9 @@ class Interpreter:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Guest` there."""
-        kind, answer = wire.loads(self._exchange(wire.dumps((method, arguments), wire.as_data)))
+        kind, answer = messages.loads(
+            self._exchange(messages.dumps((method, arguments), messages.as_data))
+        )
         if kind == "done":
             return answer
         error = {"raised": RaisedThere, "InputError": InputError}.get(kind, EnvError)

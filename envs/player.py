@@ -9,10 +9,10 @@ import numpy as np
 
 from rollyard.core.protocols import Episode, MetaPolicy, Policy
 from rollyard.core.seeds import generator
-from rollyard.envs.lanes import Lane
 from rollyard.envs.observations import concatenate
 from rollyard.envs.requests import Routine, call, observe, side_by_side
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane
 
 
 class Game(NamedTuple):

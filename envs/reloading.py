@@ -14,7 +14,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import audit
 from rollyard.envs.portable.checksums import checksum, entry_checksum
-from rollyard.envs.portable.recipes import Recipe
+from rollyard.envs.portable.lookup import Recipe
 from rollyard.envs.portable.sources import definitions, find_sources, is_installed
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ import numpy as np
 
 from rollyard.core.protocols import Array, Arrays, Policy
 from rollyard.core.seeds import generator
-from rollyard.envs.lanes import Lane
 from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane
 
 _ROUNDING = 1e-5
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Arrays
-from rollyard.envs.lanes import Lane
 from rollyard.envs.observations import concatenate
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane
 
 T = TypeVar("T")
 Routine: TypeAlias = Generator[None, None, T]

@@ -10,9 +10,9 @@ import numpy as np
 from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Segment, State
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.lanes import Lane
 from rollyard.envs.requests import Routine, call, observe
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane
 
 _MISMATCH = "the environment did not repeat an episode from its seed and actions"
 

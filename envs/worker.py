@@ -5,9 +5,9 @@ import pickle
 import sys
 from multiprocessing.connection import Connection
 
-from rollyard.envs.lanes import serve
-from rollyard.envs.portable.lifeline import follow_parent
-from rollyard.envs.simulator import Simulator
+from rollyard.envs.portable.process_group import follow_parent
+from rollyard.envs.runner import Simulator
+from rollyard.envs.vec_env import serve
 
 
 def main(descriptor: int) -> None:

@@ -18,10 +18,11 @@ from rollyard.flows.charts import MOST_CURVES, Curves, line_chart
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
-from rollyard.tasks.jobs.progress import Progress, listening
+from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records import pictures
+from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult, mean_texts
-from rollyard.tasks.reports import publishing, sheets
+from rollyard.tasks.reports import publishing, tables
 from rollyard.tasks.reports.comparisons import winner_text
 from rollyard.tasks.reports.curves import evaluation_curve
 from rollyard.tasks.reports.study import Study, study
@@ -59,7 +60,7 @@ class Artifacts:
         svg = base64.b64encode(line_chart(curves).encode()).decode()
         self.show("image", f"data:image/svg+xml;base64,{svg}", description, name)
 
-    def show_rows(self, rows: sheets.Sheet, description: str, name: str) -> None:
+    def show_rows(self, rows: tables.Sheet, description: str, name: str) -> None:
         if rows:
             self.show("table", json.dumps(rows), description, name)
 
@@ -167,11 +168,11 @@ def _show_study(artifacts: Artifacts, found: Study, uri: str) -> None:
     """Descriptions are markdown, so none holds a user's text."""
     facts = {**found.measure._asdict(), "runs": len(found.results), "winner": winner_text(found)}
     artifacts.show_table({"report": uri, **facts, "notes": " ".join(found.notes) or None})
-    artifacts.show_rows(sheets.worded(sheets.recipe_rows(found)), "Scores", "scores")
-    artifacts.show_rows(sheets.partial_rows(found), "Metrics that some episodes lack", "partial")
-    overall = sheets.worded(sheets.overall_rows(found))
+    artifacts.show_rows(tables.worded(tables.recipe_rows(found)), "Scores", "scores")
+    artifacts.show_rows(tables.partial_rows(found), "Metrics that some episodes lack", "partial")
+    overall = tables.worded(tables.overall_rows(found))
     artifacts.show_rows(overall, "Normalised scores over all environments", "overall")
-    chances = sheets.worded(sheets.improvement_rows(found))
+    chances = tables.worded(tables.improvement_rows(found))
     artifacts.show_rows(chances, "Probability of improvement", "improvement")
     unscored = [{"run": name, "reason": reason} for name, reason in found.unscored().items()]
     artifacts.show_rows(unscored, "Runs without a score", "unscored")

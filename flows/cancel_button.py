@@ -14,8 +14,8 @@ from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.flow_runs import is_cancelled
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.runs.lease import ended_by, update_as
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.tenure import ended_by, update_as
 
 _ASK_SECONDS = 5
 

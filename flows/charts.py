@@ -4,7 +4,7 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from rollyard.tasks.reports.plots import Axis
+from rollyard.tasks.reports.charts import Axis
 
 _WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 680, 40, 305

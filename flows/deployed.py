@@ -10,17 +10,17 @@ from prefect.serializers import JSONSerializer
 from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.hosted import firings, group_parent, job, parent, playing
+from rollyard.flows.hosted import evaluation, group_parent, job, parent, scheduled_runs
+from rollyard.flows.hosted.context import lasting_store
 from rollyard.flows.hosted.endings import reporting
-from rollyard.flows.hosted.surroundings import lasting_store
 from rollyard.flows.placement import probes
 from rollyard.flows.placement.pools import STEP_FLOW
+from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.sources import Source, combine, validate, validate_as
-from rollyard.tasks.models.config import GateSettings
-from rollyard.tasks.models.registry import Model
-from rollyard.tasks.runs.shipping import Ticket
+from rollyard.tasks.runs.models import Model
+from rollyard.tasks.runs.run import Ticket
 
 if TYPE_CHECKING:
     Preset = enum.StrEnum
@@ -80,9 +80,11 @@ def nightly(
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
     opened = lasting_store(store)
-    name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
+    name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
     sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
-    return firings.skip_if_busy(opened, prefix, name) or parent.run(sources, name, opened, code)
+    return scheduled_runs.skip_if_busy(opened, prefix, name) or parent.run(
+        sources, name, opened, code
+    )
 
 
 @deployable
@@ -145,8 +147,8 @@ def evaluate(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    playing.require_ranges(episodes=episodes, seed=seed)
-    with playing.playback(
+    evaluation.require_ranges(episodes=episodes, seed=seed)
+    with evaluation.playback(
         ref, lasting_store(store), overrides, seed, code, trust, imports
     ) as playback:
         score = playback.evaluate(episodes)
@@ -185,9 +187,9 @@ def rollout(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    playing.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    evaluation.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
     opened = lasting_store(store)
-    with playing.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
+    with evaluation.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
         out = opened / "_rollouts" / playback.rollout_name()
         stored = playback.rollout(episodes, steps, videos, out.uri)
     score = stored.manifest.score

@@ -6,20 +6,21 @@ from collections.abc import Callable
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
-from rollyard.flows.groups.conduct import enqueue, pack
+from rollyard.flows.groups.flow import enqueue, pack
 from rollyard.flows.placement import pools
-from rollyard.flows.placement.children import Child
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
+from rollyard.flows.placement.flow_runs import Child
 from rollyard.infra.flow_runs import error_for
 from rollyard.infra.stores import Store
-from rollyard.tasks.groups import tenure
-from rollyard.tasks.groups.admission import GroupPlan
-from rollyard.tasks.groups.records import GroupEntry
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.records.log import Attempt, Entry, new_id
-from rollyard.tasks.runs.admission import Plan
-from rollyard.tasks.runs.shipping import bundle_for, run_of
-from rollyard.tasks.runs.tenure import record_ending
+from rollyard.tasks.dependencies.shipping import bundle_for
+from rollyard.tasks.groups import lease
+from rollyard.tasks.groups.group import GroupEntry
+from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.records.run_state import Attempt, Entry, new_id
+from rollyard.tasks.runs.lease import record_ending
+from rollyard.tasks.runs.run import run_of
 
 logger = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 60
@@ -45,10 +46,10 @@ def detach(plan: Plan) -> None:
 def detach_group(plan: GroupPlan) -> None:
     _require_pipeline()
     group, owner, bundles = plan.group, new_id(), pack(plan, _bundle)
-    with interrupts.deferred():
+    with signals.deferred():
         attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.
-        tenure.requeue(group, owner, Attempt(id="", host="", pid=0))
+        lease.requeue(group, owner, Attempt(id="", host="", pid=0))
 
     def note(flow_run: str | None) -> None:
         group.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
@@ -63,7 +64,7 @@ def detach_group(plan: GroupPlan) -> None:
         owner,
         note,
         read,
-        lambda e: tenure.record_ending(group, attempt, e),
+        lambda e: lease.record_ending(group, attempt, e),
     )
 
 

@@ -9,19 +9,19 @@ from collections.abc import Callable, Sequence
 
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
-from rollyard.flows.groups.nursery import open_nursery
+from rollyard.flows.groups.forkserver import open_nursery
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.groups.admission import GroupPlan
-from rollyard.tasks.groups.tenure import holding
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.records.log import new_id
-from rollyard.tasks.runs.admission import Plan, trains_in_its_parent
-from rollyard.tasks.runs.shipping import Ticket
+from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.lease import holding
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.planning.run_plan import Plan, trains_in_its_parent
+from rollyard.tasks.records.run_state import new_id
+from rollyard.tasks.runs.run import Ticket
 
 
 def launch(plan: Plan) -> None:
     _start_server_early([plan])
-    with interrupts.deferred(), contextlib.ExitStack() as stack:
+    with signals.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
@@ -31,24 +31,24 @@ def launch(plan: Plan) -> None:
 
             _require_own_server_if_named()
             bundle = ready_bundle(plan)
-            interrupts.raise_if_pending()
+            signals.raise_if_pending()
             if plan.trains_here:
                 plan.config.agent.preload()
         stack.enter_context(server.connection())
-        interrupts.raise_if_pending()
+        signals.raise_if_pending()
         run_flow(claim_with_pools(plan, bundle), conduct)
 
 
 def launch_group(plan: GroupPlan) -> None:
     group, samples, registrations = plan.group, list(plan.samples.values()), plan.registrations()
     _start_server_early(samples)
-    with interrupts.deferred(), contextlib.ExitStack() as stack:
+    with signals.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         imports = member_imports([sample.config for sample in samples], plan.local)
         nursery = stack.enter_context(open_nursery(imports))
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.groups.conduct import conduct_group, enqueue, pack
+            from rollyard.flows.groups.flow import conduct_group, enqueue, pack
             from rollyard.flows.groups.member import Setting
             from rollyard.flows.placement.claims import ready_bundle
             from rollyard.flows.running import run_flow
@@ -57,7 +57,7 @@ def launch_group(plan: GroupPlan) -> None:
             bundles = pack(plan, ready_bundle)
         nursery.await_imports()
         stack.enter_context(server.connection())
-        interrupts.raise_if_pending()
+        signals.raise_if_pending()
         attempt = enqueue(plan, bundles, new_id())
         setting = Setting(group.store.uri, plan.local, registrations=registrations)
         with holding(group, attempt):

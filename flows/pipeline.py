@@ -8,14 +8,14 @@ from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.placement.supervisor import supervising
 from rollyard.flows.steps import Tasks
-from rollyard.tasks.actors.pooled import act
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.jobs.agenda import Agenda
+from rollyard.tasks.distributed.actors.pool_job import act
+from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job, open_job
-from rollyard.tasks.runs.shipping import Ticket, run_of
+from rollyard.tasks.runs.run import Ticket, run_of
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
 from rollyard.tasks.steps.rollout import rollout
+from rollyard.tasks.steps.scheduler import Agenda
 from rollyard.tasks.steps.snapshot import snapshot
 from rollyard.tasks.steps.train import train
 
@@ -35,7 +35,7 @@ def conduct(ticket: Ticket) -> None:
     """Be a run's parent: start and watch its jobs, and perform the steps that have no pool."""
     run, attempt = run_of(ticket), ticket["attempt"]
     with (
-        interrupts.deferred(),
+        signals.deferred(),
         logging_to_prefect(),
         showing(run),
         supervising(run, attempt),

@@ -11,7 +11,7 @@ from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
 
 from rollyard.core.errors import Interrupted, RollyardError
 from rollyard.infra.flow_runs import state_for
-from rollyard.tasks.runs.shipping import Ticket
+from rollyard.tasks.runs.run import Ticket
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from prefect.serializers import JSONSerializer
 
 from rollyard.core.errors import DamagedError
 from rollyard.flows.results import RollyardStore
+from rollyard.tasks.distributed.mpi import launcher
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.ranks import crew
 from rollyard.tasks.records.record import Ref
 
 
@@ -43,7 +43,7 @@ class Tasks:
         def run_step(*inputs: Ref) -> Ref:
             job.watchdog.activity = f"The {step.__name__} step"
             job.tick()
-            return crew.perform(job, step, *inputs)
+            return launcher.perform(job, step, *inputs)
 
         result = self._own[key] = run_step(*([self._read(input_key)] if input_key else []))
         if self._folder.read(key) is None:  # Prefect only logs that it could not write a result

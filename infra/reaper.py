@@ -19,8 +19,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.types import DateTime
 
-from rollyard.infra.channel import cluster
 from rollyard.infra.flow_runs import is_cancelled
+from rollyard.infra.redis import cluster
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3

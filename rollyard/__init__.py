@@ -11,8 +11,8 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 
 if TYPE_CHECKING:
     from rollyard.api import load_policy, run, run_group
+    from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.summary import GroupFailed, GroupSummary
-    from rollyard.tasks.playing.policies import Policy
     from rollyard.tasks.runs.summary import RunSummary
 
 __all__ = [
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "GroupFailed": "rollyard.tasks.groups.summary",
     "GroupSummary": "rollyard.tasks.groups.summary",
-    "Policy": "rollyard.tasks.playing.policies",
+    "Policy": "rollyard.tasks.evaluation.policies",
     "RunSummary": "rollyard.tasks.runs.summary",
     "load_policy": "rollyard.api",
     "run": "rollyard.api",

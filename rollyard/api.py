@@ -13,10 +13,10 @@ from rollyard.tasks.config.sources import Source
 from rollyard.tasks.groups.requests import Request, requested
 
 if TYPE_CHECKING:
-    from rollyard.tasks.groups.admission import GroupPlan
+    from rollyard.tasks.evaluation.policies import Policy
+    from rollyard.tasks.groups.group_plan import GroupPlan
     from rollyard.tasks.groups.summary import GroupSummary
-    from rollyard.tasks.playing.policies import Policy
-    from rollyard.tasks.runs.admission import Plan
+    from rollyard.tasks.planning.run_plan import Plan
     from rollyard.tasks.runs.summary import RunSummary
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def load_policy(
         task: For MLSH: act with the master that was adapted to this task. By default, task 0.
         subpolicy: For MLSH: have this sub-policy act throughout.
     """
-    from rollyard.tasks.playing.policies import Policy
+    from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.runs.refs import find_snapshot
 
     snapshot = find_snapshot(os.fspath(ref), open_store(store))
@@ -133,7 +133,7 @@ def plan_config(
     accept_changes: bool,
     local: bool,
 ) -> "Plan":
-    from rollyard.tasks.runs.admission import plan
+    from rollyard.tasks.planning.run_plan import plan
 
     return replace(plan(config, store, name, fresh, accept_changes), local=local)
 
@@ -141,9 +141,9 @@ def plan_config(
 def plan_group(
     request: Request, name: str | None, store: Store, fresh: bool, accept_changes: bool, local: bool
 ) -> "GroupPlan":
-    from rollyard.tasks.groups import admission
+    from rollyard.tasks.groups import group_plan
 
-    return admission.plan_group(request, store, name, fresh, accept_changes, local)
+    return group_plan.plan_group(request, store, name, fresh, accept_changes, local)
 
 
 def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
@@ -170,12 +170,13 @@ def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
 def carry_out_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
     from rollyard.tasks.groups.closing import settle
     from rollyard.tasks.groups.summary import summarize_group
+    from rollyard.tasks.reports.publishing import publish
 
     _require_one_place(plan.local, detached)
     group = plan.group
     if not plan.pending:
         logger.info("%s is already complete. Add seeds, or raise steps, to extend it.", group.name)
-        settle(plan)
+        settle(plan, publish)
         return summarize_group(group)
     if not detached:
         plan.require_startable()

@@ -1,7 +1,7 @@
 """What an agent in another package may import. docs/extending.md lists the public members."""
 
 from rollyard.agents.config import AgentConfig
-from rollyard.agents.features import Features
-from rollyard.agents.sampling import allowed_options, head_shape
+from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.sampling import allowed_options, head_shape
 
 __all__ = ["AgentConfig", "Features", "allowed_options", "head_shape"]

@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from rollyard.agents.replay import Replay
+from rollyard.agents.replay.buffer.buffer import Replay
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.config.sources import combine
-from rollyard.tasks.records import replays
-from rollyard.tasks.records.log import Attempt, Entry, Log
+from rollyard.tasks.records import replay_chunks
+from rollyard.tasks.records.run_state import Attempt, Entry, Log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -181,10 +181,10 @@ def test_a_replay_saved_at_any_moments_comes_back_the_same(made, capacity, momen
         for index, segment in enumerate(made):
             replay.add_segment(segment)
             if index in moments or segment is made[-1]:
-                tail = replays.save(run, "attempt", replay, tail, lambda: None)
-                replays.remove_before(run, tail.start)
+                tail = replay_chunks.save(run, "attempt", replay, tail, lambda: None)
+                replay_chunks.remove_before(run, tail.start)
         copy.load(replay.state())
-        replays.restore(run, copy, tail, lambda: None)
+        replay_chunks.restore(run, copy, tail, lambda: None)
     np.testing.assert_equal(*(r.sample(np.random.default_rng(0), 50, 4) for r in (replay, copy)))
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from rollyard.agents import backend
-from rollyard.agents.backend import Tensor
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
 from rollyard.agents.dreamer.inputs import Shapes
 from rollyard.agents.dreamer.rssm import Latent, feature, sampled, task_stream
 from rollyard.agents.dreamer.sequences import Noise, as_rows, by_time
-from rollyard.agents.layers import Layers
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Layers
 
 
 class Dream(NamedTuple):

@@ -150,7 +150,7 @@ class DreamerConfig(AgentConfig):
         )
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
-        from rollyard.agents.features import Features
+        from rollyard.agents.nn.features import Features
 
         Features(spaces)
         if self.replay_capacity < self.batch_length * env_count:
@@ -161,7 +161,7 @@ class DreamerConfig(AgentConfig):
 
     def check_machine(self, spaces: "Spaces") -> None:
         from rollyard.agents.dreamer.inputs import row_layout
-        from rollyard.agents.replay import row_bytes
+        from rollyard.agents.replay.buffer.buffer import row_bytes
         from rollyard.core.libraries import usable_memory
 
         size, memory = row_bytes(row_layout(spaces)), usable_memory()
@@ -181,7 +181,7 @@ class DreamerConfig(AgentConfig):
         return [key for key in differing if key != "batch_size"]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.backend import why_inexact
+        from rollyard.agents.nn.backend import why_inexact
 
         return why_inexact()
 

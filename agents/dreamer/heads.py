@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.inputs import Shapes
 from rollyard.agents.dreamer.rssm import Normal
-from rollyard.agents.layers import Layers, Start, Tensor
+from rollyard.agents.nn.layers import Layers, Start, Tensor
 
 UNIFORM_SHARE = 0.01
 """Mixed into a discrete policy, so that no option's probability can vanish."""

@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.features import VECTOR, Features
-from rollyard.agents.normalizer import Normalizer
-from rollyard.agents.outliers import Outliers
-from rollyard.agents.replay import Layout
-from rollyard.agents.statistics import Statistics
+from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.normalizer import Normalizer
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.statistics import Statistics
+from rollyard.agents.replay.buffer.buffer import Layout
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.images import Image

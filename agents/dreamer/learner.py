@@ -8,16 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from rollyard.agents import backend
-from rollyard.agents.backend import Tensor
 from rollyard.agents.dreamer.behaviour import Behaviour, Dream
 from rollyard.agents.dreamer.config import DreamerConfig, TIAConfig
 from rollyard.agents.dreamer.inputs import Shapes
-from rollyard.agents.dreamer.models import model_for
+from rollyard.agents.dreamer.losses import model_for
 from rollyard.agents.dreamer.rssm import Latent
 from rollyard.agents.dreamer.sequences import SEEDS, Batch, Noise
-from rollyard.agents.layers import Layers, NewLayers
-from rollyard.agents.optimizers import Group, Groups, Optimizers, grouped_shapes
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Layers, NewLayers
+from rollyard.agents.nn.optimizers import Group, Groups, Optimizers, grouped_shapes
 from rollyard.core.protocols import Arrays
 
 _DTYPES = {"32": "float32", "16": "float16", "bfloat16": "bfloat16"}

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from rollyard.agents import backend
-from rollyard.agents.backend import Tensor
 from rollyard.agents.dreamer.learner import Learner
-from rollyard.agents.dreamer.models import TIA, Inverse
+from rollyard.agents.dreamer.losses import TIA, Inverse
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature
 from rollyard.agents.dreamer.sequences import SEEDS, Batch, Noise, as_rows, by_time, observe
-from rollyard.agents.layers import Layers
-from rollyard.agents.optimizers import Groups
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Layers
+from rollyard.agents.nn.optimizers import Groups
 from rollyard.core.protocols import Array, Arrays
 
 SEQUENCES, LENGTH = 3, 15

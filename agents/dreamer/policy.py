@@ -11,8 +11,8 @@ from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
 from rollyard.agents.dreamer.inputs import Inputs, Shapes
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature, sampled, task_stream
-from rollyard.agents.layers import NUMPY, Layers, Tensor
-from rollyard.agents.sampling import allowed_options, choose
+from rollyard.agents.nn.layers import NUMPY, Layers, Tensor
+from rollyard.agents.nn.sampling import allowed_options, choose
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 
@@ -36,7 +36,7 @@ class DreamerPolicy:
         self._layers = Layers(needed, NUMPY)
         if shapes.images:
             import_quietly("keras")
-            from rollyard.agents.backend import to_device
+            from rollyard.agents.nn.backend import to_device
 
             self._perceive = functools.partial(_compiled(config, shapes), to_device(needed))
         else:
@@ -63,7 +63,7 @@ class DreamerPolicy:
         return action, {"deter": deter, "stoch": stoch, "action": self._inputs.action(action)}
 
     def graph(self, deterministic: bool) -> "ModelProto":
-        from rollyard.agents.graphs.tracing import TRACED, traced
+        from rollyard.agents.nn.onnx.tracing import TRACED, traced
 
         twin, layers = copy.copy(self), Layers(self._layers.weights, TRACED)
         twin._perceive = functools.partial(_perceive, self._stream, self._heads, layers)
@@ -101,7 +101,7 @@ def _compiled(config: DreamerConfig, shapes: Shapes) -> Callable[..., Any]:
     """It holds no weights, so one serves every policy of its shape."""
     from keras import ops
 
-    from rollyard.agents import backend
+    from rollyard.agents.nn import backend
 
     def perceive(weights: Arrays, *arguments: Any) -> tuple[Latent, Tensor]:
         stream, heads = task_stream(config, shapes), Heads(config, shapes)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollyard.agents.dreamer.config import DreamerConfig, TIAConfig
+from rollyard.agents.dreamer.encoders import Senses
 from rollyard.agents.dreamer.inputs import Shapes
-from rollyard.agents.dreamer.senses import Senses
-from rollyard.agents.layers import Layers, Tensor
+from rollyard.agents.nn.layers import Layers, Tensor
 
 _LEAST_STD = 0.1
 

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 import keras
 from keras import ops
 
-from rollyard.agents import backend
-from rollyard.agents.backend import Tensor
 from rollyard.agents.dreamer.rssm import Latent, Normal, Stream, feature, sampled
-from rollyard.agents.layers import Layers
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Layers
 
 Batch: TypeAlias = dict[str, Tensor]
 SEEDS = 8

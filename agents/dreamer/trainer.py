@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from rollyard.agents import backend
 from rollyard.agents.dreamer import pictures
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.inputs import Inputs, row_layout
 from rollyard.agents.dreamer.learner import Learned, learner_for
 from rollyard.agents.dreamer.policy import DreamerPolicy
 from rollyard.agents.dreamer.sequences import SEEDS, Batch
-from rollyard.agents.outliers import Outliers
-from rollyard.agents.replay import Replay
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.replay.buffer.buffer import Replay
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator

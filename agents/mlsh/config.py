@@ -91,7 +91,7 @@ class MLSHConfig(AgentConfig):
         return Normalization(True, spaces.wants_normalized_rewards)
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
-        from rollyard.agents.features import Features
+        from rollyard.agents.nn.features import Features
 
         if not spaces.tasks:
             raise InputError(
@@ -126,7 +126,7 @@ class MLSHConfig(AgentConfig):
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.backend import why_inexact
+        from rollyard.agents.nn.backend import why_inexact
 
         return why_inexact()
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollyard.agents.features import VECTOR, Features
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.mlsh.networks import Network
-from rollyard.agents.sampling import head_shape
-from rollyard.agents.statistics import Statistics
+from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.sampling import head_shape
+from rollyard.agents.nn.statistics import Statistics
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Spaces
 

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 
-from rollyard.agents.graphs.contract import TASK
-from rollyard.agents.graphs.symbols import Symbol
-from rollyard.agents.graphs.tracing import Trace
-from rollyard.agents.layers import Tensor
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Network
-from rollyard.agents.sampling import choose, drawn
+from rollyard.agents.nn.layers import Tensor
+from rollyard.agents.nn.onnx.contract import TASK
+from rollyard.agents.nn.onnx.symbols import Symbol
+from rollyard.agents.nn.onnx.tracing import Trace
+from rollyard.agents.nn.sampling import choose, drawn
 from rollyard.core.protocols import Arrays
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.agents.mlsh.design import Design, Inputs
 from rollyard.agents.mlsh.networks import Members
-from rollyard.agents.sampling import drawn
+from rollyard.agents.nn.sampling import drawn
 from rollyard.core.protocols import Array, Arrays
 
 if TYPE_CHECKING:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollyard.agents.mlsh.cohort import NOBODY, Cohort, Rules
 from rollyard.agents.mlsh.design import Design
+from rollyard.agents.mlsh.ensemble import NOBODY, Cohort, Rules
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
-from rollyard.agents.ppo.advantages import advantages
-from rollyard.agents.sampling import as_judged
+from rollyard.agents.nn.advantages import advantages
+from rollyard.agents.nn.sampling import as_judged
+from rollyard.core.communicator import Team
 from rollyard.core.protocols import Array, Arrays, Segment
-from rollyard.core.team import Team
 
 
 class Masters:

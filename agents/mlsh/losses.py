@@ -2,10 +2,10 @@
 
 from keras import ops
 
-from rollyard.agents import distributions
-from rollyard.agents.backend import Tensor
-from rollyard.agents.descent import Batch
 from rollyard.agents.mlsh.networks import Network
+from rollyard.agents.nn import distributions
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.ppo.losses import clipped_objective
 
 TERMS = ("policy_loss", "value_loss", "entropy")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rollyard.agents.layers import NUMPY, Tensor
+from rollyard.agents.nn.layers import NUMPY, Tensor
 from rollyard.core.protocols import Array, Arrays
 
 Tower = Literal["actor", "critic"]

@@ -10,8 +10,8 @@ import numpy as np
 from rollyard.agents.mlsh.design import Design, Inputs
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
-from rollyard.agents.normalizer import Normalizer
-from rollyard.agents.statistics import Statistics
+from rollyard.agents.nn.normalizer import Normalizer
+from rollyard.agents.nn.statistics import Statistics
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause
 from rollyard.core.seeds import generator

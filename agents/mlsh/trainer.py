@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollyard.agents.adam import Moments
 from rollyard.agents.mlsh.design import Design
 from rollyard.agents.mlsh.levels import Masters, Subpolicies
 from rollyard.agents.mlsh.policy import SUBPOLICIES, MLSHPolicy
-from rollyard.agents.outliers import Outliers
-from rollyard.agents.statistics import RewardScale, RunningStatistics
+from rollyard.agents.nn.adam import Moments
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.statistics import RewardScale, RunningStatistics
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import derive, generator

@@ -82,7 +82,7 @@ class PPOConfig(AgentConfig):
         )
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
-        from rollyard.agents.features import Features
+        from rollyard.agents.nn.features import Features
 
         Features(spaces)
         if self.batch_size > self.n_steps * env_count:
@@ -115,6 +115,6 @@ class PPOConfig(AgentConfig):
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.backend import why_inexact
+        from rollyard.agents.nn.backend import why_inexact
 
         return why_inexact()

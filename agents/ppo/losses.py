@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from rollyard.agents.backend import Tensor
-from rollyard.agents.descent import Batch
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import Actor, Critic
 

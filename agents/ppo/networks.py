@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from rollyard.agents import backend, distributions
-from rollyard.agents.backend import Tensor
-from rollyard.agents.encoders import encode_image
-from rollyard.agents.flat import FlatModel
+from rollyard.agents.nn import backend, distributions
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.encoders import encode_image
+from rollyard.agents.nn.flat import FlatModel
 from rollyard.agents.ppo.policy import Architecture
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import derive

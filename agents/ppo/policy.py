@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.features import VECTOR, Features
-from rollyard.agents.normalizer import clipped
+from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.normalizer import clipped
+from rollyard.agents.nn.sampling import drawn, head_shape
+from rollyard.agents.nn.statistics import Statistics
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.sampling import drawn, head_shape
-from rollyard.agents.statistics import Statistics
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.images import Image
@@ -75,7 +75,7 @@ class PPOPolicy:
         return drawn(self._inputs.spaces, observation, head, self._std, chance), state
 
     def graph(self, deterministic: bool) -> "ModelProto":
-        from rollyard.agents.graphs.tracing import traced
+        from rollyard.agents.nn.onnx.tracing import traced
 
         twin = copy.copy(self)
         if self._inputs.architecture.images:
@@ -107,7 +107,7 @@ def _keras_actor(architecture: Architecture, weights: Arrays) -> Callable[[Array
 
 
 def _traced_actor(architecture: Architecture, weights: Arrays) -> Callable[[Arrays], Array]:
-    from rollyard.agents.encoders import trace_image
+    from rollyard.agents.nn.encoders import trace_image
 
     def actor(inputs: Arrays) -> Array:
         parts = [

@@ -5,19 +5,19 @@ import functools
 import keras
 import numpy as np
 
-from rollyard.agents import backend
-from rollyard.agents.adam import Moments
-from rollyard.agents.backend import Tensor
-from rollyard.agents.descent import Batch, Descent, Plan
-from rollyard.agents.joint_descent import joint_descent
-from rollyard.agents.outliers import Outliers
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.adam import Moments
+from rollyard.agents.nn.advantages import advantages, standardized
+from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.parallel_sgd import joint_descent
+from rollyard.agents.nn.sampling import as_judged
+from rollyard.agents.nn.sgd import Batch, Descent, Plan
+from rollyard.agents.nn.statistics import RewardScale, RunningStatistics
 from rollyard.agents.ppo import losses
-from rollyard.agents.ppo.advantages import advantages, standardized
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
 from rollyard.agents.ppo.policy import Inputs, PPOPolicy
-from rollyard.agents.sampling import as_judged
-from rollyard.agents.statistics import RewardScale, RunningStatistics
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator

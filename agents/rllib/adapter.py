@@ -12,8 +12,8 @@ from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Outcome
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import DirectLane
 from rollyard.envs.requests import ask, observe
+from rollyard.envs.vec_env import DirectLane
 
 ENDINGS = "rollyard_endings"
 """The metric in which outcomes, and errors, reach the trainer."""

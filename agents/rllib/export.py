@@ -11,7 +11,7 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
-from rollyard.agents.graphs.tracing import OPSET
+from rollyard.agents.nn.onnx.tracing import OPSET
 from rollyard.agents.rllib import filters
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.graph import Graph

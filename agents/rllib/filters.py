@@ -8,7 +8,7 @@ from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
 from ray.rllib.utils import filter as plain
 from ray.rllib.utils.filter import RunningStat
 
-from rollyard.agents.outliers import OBSERVATION_FACTOR, UNVARIED_LIMIT, Outliers
+from rollyard.agents.nn.outliers import OBSERVATION_FACTOR, UNVARIED_LIMIT, Outliers
 from rollyard.core.protocols import Array, Arrays
 
 _NAME = "MeanStdFilter"

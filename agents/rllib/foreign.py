@@ -27,7 +27,7 @@ from rollyard.agents.rllib.foreign_policies import NewStackPolicy, OldStackPolic
 from rollyard.agents.rllib.settings import refusing
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, Policy
-from rollyard.envs.portable.recipes import search_working_directory
+from rollyard.envs.portable.lookup import search_working_directory
 from rollyard.envs.spaces import Spaces
 
 _KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import

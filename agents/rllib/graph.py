@@ -8,7 +8,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGaussian
 from ray.rllib.utils.numpy import MAX_LOG_NN_OUTPUT, MIN_LOG_NN_OUTPUT, SMALL_NUMBER
 
-from rollyard.agents.layers import Tensor
+from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.rllib.view import View
 from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.observations import Leaf

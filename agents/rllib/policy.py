@@ -36,7 +36,7 @@ class GraphPolicy:
     def graph(self, deterministic: bool) -> "ModelProto":
         import onnx
 
-        from rollyard.agents.graphs.tracing import Trace
+        from rollyard.agents.nn.onnx.tracing import Trace
 
         trace, own = Trace(self._spaces, {}), onnx.load_from_string(self._graph.tobytes())
         return trace.around(own, self._inputs(trace.observation, trace.rng, deterministic))

@@ -13,10 +13,10 @@ from rollyard.envs import hosts
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.observations import concatenate
 from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import open_lanes
 
 
 class Runners:

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import spaces as gs
 
-from rollyard.agents.features import Features
+from rollyard.agents.nn.features import Features
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous

@@ -1,1 +1,1 @@
-"""Several runs as one flow, each in a process of its own. Start at `conduct.py`."""
+"""Several runs as one flow, each in a process of its own. Start at `flow.py`."""

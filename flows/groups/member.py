@@ -28,11 +28,12 @@ from rollyard.flows.pipeline import conduct
 from rollyard.flows.placement.claims import claim_with_pools
 from rollyard.flows.running import run_flow
 from rollyard.infra.stores import open_store
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.jobs.progress import Progress, listening
-from rollyard.tasks.runs import admission, bundles, shipping
-from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.shipping import Ticket
+from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.jobs.progress import listening
+from rollyard.tasks.planning import run_plan
+from rollyard.tasks.records.heartbeats import Progress
+from rollyard.tasks.runs.run import Run, Ticket, run_of
 
 _PROGRESS_SECONDS = 0.25
 
@@ -99,7 +100,7 @@ def work(
     ours.setLevel(logging.INFO)
     ours.handlers, ours.propagate = [relay], False
     try:
-        run = shipping.run_of(ticket)
+        run = run_of(ticket)
         with contextlib.ExitStack() as stack:
             gym.registry.update(pickle.loads(setting.registrations))
             if setting.hosted:
@@ -119,12 +120,10 @@ def _carry_out(run: Run, owner: str, setting: Setting, relay: "_Relay") -> None:
     """It is checked again, as the environment's files may have been edited while it waited."""
     if owner in run.state.revoked:
         raise Revoked
-    plan = dataclasses.replace(
-        admission.replan(run, open_store(setting.store)), local=setting.local
-    )
+    plan = dataclasses.replace(run_plan.replan(run, open_store(setting.store)), local=setting.local)
     if plan.finished:
         return
-    interrupts.raise_if_pending()
+    signals.raise_if_pending()
 
     def conduct_as_child(ticket: Ticket) -> None:
         relay.send(UUID(flow_run.get_id()))

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollyard.core.errors import Revoked
-from rollyard.flows.groups.conduct import conduct_group, enqueue
+from rollyard.flows.groups.flow import conduct_group, enqueue
+from rollyard.flows.groups.forkserver import open_nursery
 from rollyard.flows.groups.member import Setting
-from rollyard.flows.groups.nursery import open_nursery
-from rollyard.flows.hosted import own_run, parent
-from rollyard.flows.hosted.surroundings import deployed_bundle
+from rollyard.flows.hosted import current_flow_run, parent
+from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.launch import member_imports
 from rollyard.flows.placement.claims import require_pools
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.sources import Source, combine
-from rollyard.tasks.groups import tenure
-from rollyard.tasks.groups.admission import plan_group
-from rollyard.tasks.groups.records import Group, find_group, groups_of
+from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.groups import lease
+from rollyard.tasks.groups.group import Group, find_group, groups_of
+from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.requests import Request, requested, sweep_of
 from rollyard.tasks.groups.summary import summarize_group
-from rollyard.tasks.runs import bundles, shipping
 
 
 def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
@@ -26,14 +26,14 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
     existing = find_group(store, name) if name else None
     if not existing and not sweep_of(combine(sources)).makes_a_group:
         return parent.run(sources, name, store, code)
-    owner = own_run.owner()
-    with own_run.rescheduled_by_a_signal():
+    owner = current_flow_run.owner()
+    with current_flow_run.rescheduled_by_a_signal():
         if existing and _has_held(existing, owner):
-            group, attempt = existing, tenure.take_up(existing, owner)
+            group, attempt = existing, lease.take_up(existing, owner)
         else:
             group, attempt = _admit(sources, name, store, _bundle(existing, store, code), owner)
-        with tenure.holding(group, attempt):
-            own_run.rename(group.name)
+        with lease.holding(group, attempt):
+            current_flow_run.rename(group.name)
             _conduct(group, attempt)
     return summarize_group(group).model_dump(mode="json")
 
@@ -59,7 +59,7 @@ def _admit(
             if _has_held(earlier, owner):  # --fresh has come between
                 raise Revoked
         if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
-            return plan.group, tenure.take_up(plan.group, owner)
+            return plan.group, lease.take_up(plan.group, owner)
         plan.require_startable()
         for sample in plan.samples.values():
             require_pools(sample)

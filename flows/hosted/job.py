@@ -5,14 +5,15 @@ from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import walk
 from rollyard.infra.mpi.launcher import require_launcher
+from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.jobs.job import open_job
-from rollyard.tasks.runs import bundles, shipping
-from rollyard.tasks.runs.tenure import take_order
+from rollyard.tasks.runs.lease import take_order
+from rollyard.tasks.runs.run import Ticket, run_of
 
 
-def perform(ticket: shipping.Ticket) -> None:
+def perform(ticket: Ticket) -> None:
     """The steps that are placed with it."""
-    run = shipping.run_of(ticket)
+    run = run_of(ticket)
     shipping.require_in_sight(run.folder)
     shipping.require_release(run.state.release)
     with (

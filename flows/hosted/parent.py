@@ -7,22 +7,23 @@ from typing import Any
 
 from rollyard.core.errors import InputError, Revoked
 from rollyard.core.libraries import importing
-from rollyard.flows.hosted import own_run
-from rollyard.flows.hosted.surroundings import deployed_bundle
+from rollyard.flows.hosted import current_flow_run
+from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import conduct
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.records.log import Entry
-from rollyard.tasks.runs import admission, bundles, shipping
+from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.planning import run_plan
+from rollyard.tasks.planning.requests import requested_config
+from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.names import Names, check_name
-from rollyard.tasks.runs.requests import requested_config
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
-from rollyard.tasks.runs.tenure import ended_by
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def run(
     finish: Callable[[Run], Any] = lambda done: summarize(done).model_dump(mode="json"),
 ) -> Any:
     """`check` comes before the run and `finish` after it, both among the user's code."""
-    owner = own_run.owner()
+    owner = current_flow_run.owner()
     existing = Names(store).newest(check_name(name)) if name else None
     if not existing and not any(sources):
         lack = f"This pool sees no run {name} in {store.uri}. " if name else ""
@@ -48,10 +49,10 @@ def run(
         own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
         bundle = own or deployed_bundle(store, code)
         with bundles.working_in(bundle):
-            with own_run.rescheduled_by_a_signal():
+            with current_flow_run.rescheduled_by_a_signal():
                 check(config := requested_config(sources, name, store))
-                plan = admission.plan(config, store, name, False, False)
-                own_run.rename(plan.run.name)
+                plan = run_plan.plan(config, store, name, False, False)
+                current_flow_run.rename(plan.run.name)
                 _carry_out(plan, bundle, owner)
             return finish(plan.reopened())
     except Exception as error:
@@ -60,7 +61,7 @@ def run(
         raise
 
 
-def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> None:
+def _carry_out(plan: run_plan.Plan, bundle: bytes | None, owner: str) -> None:
     for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
         if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
             raise Revoked
@@ -72,7 +73,7 @@ def _carry_out(plan: admission.Plan, bundle: bytes | None, owner: str) -> None:
     if plan.trains_here:
         with importing():
             plan.config.agent.preload()
-    interrupts.raise_if_pending()
+    signals.raise_if_pending()
     with logging_prints(plan.config):
         conduct(claim_with_pools(plan, bundle, owner))
 

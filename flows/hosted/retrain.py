@@ -11,19 +11,19 @@ from prefect.events import emit_event
 from prefect.runtime import flow_run
 
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.hosted import firings, parent
+from rollyard.flows.hosted import parent, scheduled_runs
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.sources import Source
-from rollyard.tasks.models import facts, retraining
-from rollyard.tasks.models.config import GateConfig
-from rollyard.tasks.models.registry import Model
+from rollyard.tasks.registry import retraining, summaries
+from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.run import Run
 
 
 def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -> Any:
     store, prefix = model.store, f"retrain-{model.name}"
-    name, seed = firings.name_and_seed(prefix, flow_run.get_scheduled_start_time())
-    return firings.skip_if_busy(store, prefix, name) or parent.run(
+    name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
+    return scheduled_runs.skip_if_busy(store, prefix, name) or parent.run(
         [*sources, {"seed": seed}, retraining.warm_start(model, name)],
         name,
         store,
@@ -35,7 +35,7 @@ def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -
 
 def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
-    result = facts.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
+    result = summaries.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
         _announce(result, model.store)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer

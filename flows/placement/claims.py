@@ -2,9 +2,10 @@
 
 from rollyard.flows.placement import pools
 from rollyard.flows.placement.supervisor import dismiss
-from rollyard.tasks.runs.admission import Plan
-from rollyard.tasks.runs.claims import claim
-from rollyard.tasks.runs.shipping import Ticket, bundle_for, run_of
+from rollyard.tasks.dependencies.shipping import bundle_for
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.runs.run import Ticket, run_of
 
 
 def require_pools(plan: Plan) -> None:

@@ -11,12 +11,12 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import InputError
 from rollyard.flows import server
 from rollyard.flows.placement import pools
-from rollyard.flows.placement.children import Child
+from rollyard.flows.placement.flow_runs import Child
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
-from rollyard.tasks.runs import provenance, shipping
-from rollyard.tasks.runs.admission import Plan
+from rollyard.tasks.dependencies import provenance, shipping
+from rollyard.tasks.planning.run_plan import Plan
 
 logger = logging.getLogger(__name__)
 

@@ -14,17 +14,15 @@ from prefect.settings import temporary_settings
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
 from rollyard.flows.placement import pools
-from rollyard.flows.placement.children import Child
+from rollyard.flows.placement.flow_runs import Child
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
 from rollyard.infra.flow_runs import error_for, is_cancelled
-from rollyard.tasks.jobs.agenda import is_due
-from rollyard.tasks.jobs.progress import Progress, report
-from rollyard.tasks.records.log import Entry, Order, new_id
-from rollyard.tasks.records.pulses import PULSE_SECONDS, Silence, read_pulse
+from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records.heartbeats import PULSE_SECONDS, Progress, Silence, read_pulse
+from rollyard.tasks.records.run_state import Entry, Order, is_due, new_id
 from rollyard.tasks.runs.cancellation import STOP_SECONDS
-from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.shipping import Ticket
-from rollyard.tasks.runs.tenure import ended_by, require_holder, update_as
+from rollyard.tasks.runs.lease import ended_by, require_holder, update_as
+from rollyard.tasks.runs.run import Run, Ticket
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.5

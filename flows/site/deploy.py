@@ -14,15 +14,15 @@ from pydantic_core import to_jsonable_python
 from rollyard.core import credentials
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
-from rollyard.flows.hosted.surroundings import DEPLOYED_CODE
+from rollyard.flows.hosted.context import DEPLOYED_CODE
 from rollyard.flows.placement import pools
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.site import schedules
 from rollyard.flows.site.automation import dead_runs
-from rollyard.flows.site.blueprint import Blueprint, Pool
+from rollyard.flows.site.desired_state import Blueprint, Pool
 from rollyard.infra.stores import Store
+from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.records.record import digest, sha256
-from rollyard.tasks.runs import bundles
 
 logger = logging.getLogger(__name__)
 Outcome = Literal["created", "updated", "unchanged"]

@@ -20,9 +20,9 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import TELEMETRY
 from rollyard.flows import server
 from rollyard.flows.placement import pools
-from rollyard.flows.site.blueprint import Blueprint
 from rollyard.flows.site.deploy import Change, deploy
-from rollyard.flows.site.programs import Program, await_ready
+from rollyard.flows.site.desired_state import Blueprint
+from rollyard.flows.site.processes import Program, await_ready
 
 
 @dataclass(frozen=True)

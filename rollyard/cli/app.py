@@ -109,7 +109,7 @@ def check(
         plan = api.plan_config(request, name, opened, False, False, local)
 
         from rollyard.cli import views
-        from rollyard.tasks.runs.trial import try_out
+        from rollyard.tasks.planning.env_check import try_out
 
         plan.require_launcher()
         trial = plan.trial or try_out(plan.config, plan.spaces.version)
@@ -135,7 +135,7 @@ def list_runs(store: StoreUri = None, json: Json = False) -> None:
     with Terminal(json) as terminal:
         from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups.records import groups_of
+        from rollyard.tasks.groups.group import groups_of
         from rollyard.tasks.groups.summary import summarize_groups
         from rollyard.tasks.runs.names import Names
         from rollyard.tasks.runs.summary import summarize_all
@@ -152,7 +152,7 @@ def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     with Terminal(json) as terminal:
         from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups.group import find_group
         from rollyard.tasks.runs.names import Names
 
         opened = open_store(store)
@@ -177,7 +177,7 @@ def evaluate(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.playing.playback import open_playback
+        from rollyard.tasks.evaluation.standalone import open_playback
 
         opened = open_playback(ref, open_store(store), overrides or [], seed, trust, imports or [])
         with opened as playback, terminal.progress_bars():
@@ -213,7 +213,7 @@ def rollout(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.playing.playback import open_playback
+        from rollyard.tasks.evaluation.standalone import open_playback
 
         choices = {"task": task, "subpolicy": subpolicy, "csv": csv or None}
         chosen = [f"rollout.{key}={value}" for key, value in choices.items() if value is not None]
@@ -231,7 +231,7 @@ def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups.group import find_group
         from rollyard.tasks.groups.verification import verify_group
         from rollyard.tasks.runs import verification
         from rollyard.tasks.runs.names import Names

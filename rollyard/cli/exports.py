@@ -10,9 +10,9 @@ from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
     from rollyard.cli.layout import View
-    from rollyard.tasks.exports.datasets import Dataset
-    from rollyard.tasks.exports.guide import Port
+    from rollyard.tasks.exports.minari_dataset import Dataset
     from rollyard.tasks.exports.onnx import Export
+    from rollyard.tasks.exports.onnx_metadata import Port
 
 
 def export(
@@ -55,18 +55,18 @@ def export(
         from rich.text import Text
 
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.exports import datasets, recordings
+        from rollyard.tasks.evaluation.standalone import open_playback
+        from rollyard.tasks.exports import minari_dataset, saved_rollouts
         from rollyard.tasks.exports.onnx import destination, export_onnx, require_onnx
-        from rollyard.tasks.playing.playback import open_playback
 
         opened, views = open_store(store), []
         if minari is not None:
-            datasets.vacant_folder(minari)
-            recording = recordings.find_recording(ref, opened)
+            minari_dataset.vacant_folder(minari)
+            recording = saved_rollouts.find_recording(ref, opened)
         if onnx is not None:
             require_onnx()
             folder, name = destination(onnx)
-            if recordings.rollout_at(ref):
+            if saved_rollouts.rollout_at(ref):
                 raise InputError(f"--onnx needs a snapshot, and {ref} is a rollout. Name its run.")
             with open_playback(ref, opened, changes, None, trust) as playback:
                 if playback.snapshot.folder.key_of((folder / name).uri):
@@ -75,7 +75,7 @@ def export(
             folder.write(name, exported.model)
             views.append(_model(exported, (folder / name).uri, playback.snapshot.folder.uri))
         if minari is not None:
-            dataset = datasets.export_minari(recording, minari)
+            dataset = minari_dataset.export_minari(recording, minari)
             views.append(_dataset(dataset, recording.rollout.folder.uri))
         data = {key: value for part, _ in views for key, value in part.items()}
         terminal.result(data, Text("\n\n").join(text for _, text in views))

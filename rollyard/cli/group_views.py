@@ -11,11 +11,11 @@ from rollyard.cli import layout
 from rollyard.cli.layout import View
 from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
-from rollyard.tasks.groups.admission import GroupPlan
-from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.group import Group
+from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.requests import label
 from rollyard.tasks.groups.summary import GroupFailed, GroupSummary, causes, summarize_group
-from rollyard.tasks.runs import scaling
+from rollyard.tasks.planning import observation_scaling
 
 
 def summary(group: GroupSummary, with_causes: bool = True) -> View:
@@ -99,7 +99,7 @@ def checked(plan: GroupPlan) -> View:
             "would": its.action,
             "seed": member.seed,
             "overrides": member.overrides,
-            "entries": scaling.entries(its.config.agent, its.spaces),
+            "entries": observation_scaling.entries(its.config.agent, its.spaces),
             "config": its.config.plain(),
         }
         for member, its in plan.members
@@ -109,8 +109,12 @@ def checked(plan: GroupPlan) -> View:
     findings = {"group": plan.group.name, "uri": plan.group.folder.uri, "would": action}
     lines = "".join(f"{key}: {value}\n" for key, value in findings.items())
     lines += layout.table(["run", "member", "would"], rows).plain + "\n"
-    listed = [e for _, its in plan.members for e in scaling.entries(its.config.agent, its.spaces)]
-    lines += "".join(f"{line}\n" for line in dict.fromkeys(scaling.entry_lines(listed)))
+    listed = [
+        e
+        for _, its in plan.members
+        for e in observation_scaling.entries(its.config.agent, its.spaces)
+    ]
+    lines += "".join(f"{line}\n" for line in dict.fromkeys(observation_scaling.entry_lines(listed)))
     config = masked(plan.config)
     text = textwrap.indent(lines, "# ") + yaml.safe_dump(
         config, sort_keys=False, allow_unicode=True

@@ -4,7 +4,7 @@ from rollyard import api
 from rollyard.cli import group_views
 from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import RollyardError
-from rollyard.tasks.groups.admission import GroupPlan
+from rollyard.tasks.groups.group_plan import GroupPlan
 
 
 def run(terminal: Terminal, plan: GroupPlan, detach: bool, fresh: bool) -> None:

@@ -11,23 +11,23 @@ from rollyard.cli import layout
 from rollyard.cli.layout import View
 from rollyard.core.credentials import masked
 from rollyard.tasks.config.sources import validate
-from rollyard.tasks.models import facts
-from rollyard.tasks.models.promotion import Ruling
-from rollyard.tasks.models.records import Comparison, Version
-from rollyard.tasks.models.registry import Model
 from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.registry import Comparison, Version
 from rollyard.tasks.records.scores import mean_texts
+from rollyard.tasks.registry import summaries
+from rollyard.tasks.registry.promotion import Ruling
+from rollyard.tasks.runs.models import Model
 
 _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
 
 
 def compared(stored: Stored[Comparison]) -> View:
-    data = facts.of_comparison(stored.manifest.decision, stored)
+    data = summaries.of_comparison(stored.manifest.decision, stored)
     return data, _verdict(data)
 
 
 def ruled(ruling: Ruling, model: Model) -> View:
-    data = facts.of_ruling(ruling, model)
+    data = summaries.of_ruling(ruling, model)
     production = model.ref(model.production) if model.production else "none yet"
     again = "Recorded earlier; asking again does not change it." if ruling.repeated else None
     return data, _verdict(data, ("note", again), ("production", production))
@@ -35,13 +35,13 @@ def ruled(ruling: Ruling, model: Model) -> View:
 
 def rolled_back(model: Model, withdrawn: Sequence[Version]) -> View:
     assert model.production
-    data = facts.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
+    data = summaries.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
     names = ", ".join(map(model.ref, withdrawn)) or None
     return data, layout.facts([("production", model.ref(model.production)), ("withdrawn", names)])
 
 
 def listed(models: Sequence[Model], store: str) -> View:
-    data = [facts.of_model(model) for model in models]
+    data = [summaries.of_model(model) for model in models]
     rows = [
         [model.name, str(row["production"] or ""), str(len(model.versions)), _time(row["updated"])]
         for model, row in zip(models, data, strict=True)
@@ -51,8 +51,8 @@ def listed(models: Sequence[Model], store: str) -> View:
 
 
 def story(model: Model) -> View:
-    versions = [facts.of_version(model, version) for version in model.versions]
-    history = facts.history(model)
+    versions = [summaries.of_version(model, version) for version in model.versions]
+    history = summaries.history(model)
     version_rows = [
         [str(v["version"]), v["name"], f"{v['mean_return']:.5g}", _standing(v)] for v in versions
     ]
@@ -68,12 +68,12 @@ def story(model: Model) -> View:
         ),
         layout.table(["time", "action", "policy", "production", "reason"], event_rows),
     ]
-    data = facts.of_model(model) | {"versions": versions, "history": history}
+    data = summaries.of_model(model) | {"versions": versions, "history": history}
     return data, Text("\n\n").join(tables)
 
 
 def card(model: Model, version: Version) -> View:
-    data = facts.card(model, version)
+    data = summaries.card(model, version)
     git, packages, promotion = data["git"], data["packages"], data["promotion"]
     main = [f"{name} {packages[name]}" for name in _MAIN_PACKAGES if name in packages]
     beaten = promotion["incumbent"]

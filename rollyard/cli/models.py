@@ -8,7 +8,7 @@ from rollyard.cli.options import Imports, Json, Ref, StoreUri, Trust
 from rollyard.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from rollyard.tasks.models.config import GateConfig
+    from rollyard.tasks.config.gate import GateConfig
 
 THE_GATE_SAID_NO = 3
 Settings = Annotated[
@@ -39,7 +39,7 @@ def compare(
 
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.models import comparing
+        from rollyard.tasks.registry import comparing
 
         with terminal.progress_bars():
             stored = comparing.compare(
@@ -63,9 +63,9 @@ def promote(
 
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.models import promotion
-        from rollyard.tasks.models.candidates import find_candidate
-        from rollyard.tasks.models.registry import Model
+        from rollyard.tasks.registry import promotion
+        from rollyard.tasks.registry.candidates import find_candidate
+        from rollyard.tasks.runs.models import Model
 
         opened = Model(open_store(store), _bare(model))
         with terminal.progress_bars():
@@ -88,8 +88,8 @@ def rollback(
     with Terminal(json) as terminal:
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.models.promotion import roll_back
-        from rollyard.tasks.models.registry import Model
+        from rollyard.tasks.registry.promotion import roll_back
+        from rollyard.tasks.runs.models import Model
 
         opened = Model.existing(open_store(store), _bare(model))
         terminal.result(*model_views.rolled_back(opened, roll_back(opened, to)))
@@ -106,7 +106,7 @@ def models(
     with Terminal(json) as terminal:
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.models.registry import Model, all_models
+        from rollyard.tasks.runs.models import Model, all_models
 
         opened = open_store(store)
         if name is None:
@@ -123,8 +123,8 @@ def _bare(name: str) -> str:
 
 
 def _gate(settings: list[str] | None, episodes: int | None) -> "GateConfig":
+    from rollyard.tasks.config.gate import GateSettings
     from rollyard.tasks.config.sources import combine, validate_as
-    from rollyard.tasks.models.config import GateSettings
 
     flags = [] if episodes is None else [f"gate.episodes={episodes}"]
     return validate_as(GateSettings, combine([*(settings or []), *flags])).gate

@@ -13,8 +13,8 @@ from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import Interrupted
 
 if TYPE_CHECKING:
-    from rollyard.flows.site.blueprint import Blueprint
-    from rollyard.tasks.records.log import Attempt
+    from rollyard.flows.site.desired_state import Blueprint
+    from rollyard.tasks.records.run_state import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     with Terminal(json) as terminal:
         from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups import tenure
-        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups import lease
+        from rollyard.tasks.groups.group import find_group
         from rollyard.tasks.groups.summary import summarize_group
         from rollyard.tasks.runs import cancellation
         from rollyard.tasks.runs.names import Names
@@ -33,11 +33,11 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
 
         opened = open_store(store)
         if group := find_group(opened, name):
-            runs = tenure.cancel(group)
+            runs = lease.cancel(group)
             unstarted = [flow_run for run in runs for flow_run in run.state.unstarted]
             unstarted += filter(None, [group.state.queued_as])
             _dismiss(name, group.state.status == "cancelled" or bool(runs), unstarted)
-            _warn_of(tenure.await_stop(group, runs))
+            _warn_of(lease.await_stop(group, runs))
             terminal.result(*group_views.summary(summarize_group(group)))
             return
         run = Names(opened).get(name)
@@ -84,8 +84,8 @@ def gc(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups.records import find_group
-        from rollyard.tasks.runs import garbage
+        from rollyard.tasks.groups.group import find_group
+        from rollyard.tasks.runs import garbage_collection
         from rollyard.tasks.runs.names import Names
 
         opened = open_store(store)
@@ -95,7 +95,9 @@ def gc(
             group = find_group(opened, name)
             runs += group.runs() if group else [known.get(name)]
         runs = list({run.name: run for run in runs}.values())
-        terminal.result(*views.swept(garbage.collect(opened, runs, older_than, dry_run), dry_run))
+        terminal.result(
+            *views.swept(garbage_collection.collect(opened, runs, older_than, dry_run), dry_run)
+        )
 
 
 def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> None:
@@ -139,7 +141,7 @@ def _blueprint(site: list[str] | None, store: str | None) -> "Blueprint":
 
     config = validate_as(SiteConfig, combine(site or []))
 
-    from rollyard.flows.site.blueprint import blueprint
+    from rollyard.flows.site.desired_state import blueprint
 
     return blueprint(config, open_store(store))
 

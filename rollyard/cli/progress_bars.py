@@ -9,8 +9,9 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from rollyard.tasks.groups.progress import MemberProgress
-from rollyard.tasks.jobs.progress import Progress, listening
+from rollyard.tasks.groups.summary import MemberProgress
+from rollyard.tasks.jobs.progress import listening
+from rollyard.tasks.records.heartbeats import Progress
 
 _LINE_SECONDS = 10
 

@@ -41,23 +41,23 @@ def report(
 
 
 def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
-    from rollyard.tasks.reports import comparisons, sheets
+    from rollyard.tasks.reports import comparisons, tables
 
-    rows, unscored = sheets.recipe_rows(study), study.unscored()
-    winner, partial = comparisons.winner(study), sheets.partial_rows(study)
+    rows, unscored = tables.recipe_rows(study), study.unscored()
+    winner, partial = comparisons.winner(study), tables.partial_rows(study)
     data = {
         "report": uri,
         **study.measure._asdict(),
         "recipes": rows,
-        "overall": sheets.overall_rows(study),
-        "improvements": sheets.improvement_rows(study),
+        "overall": tables.overall_rows(study),
+        "improvements": tables.improvement_rows(study),
         "winner": winner and winner.label,
         "partial": partial,
         "unscored": unscored,
         "notes": study.notes,
     }
     lines = []
-    for row in sheets.worded(rows):
+    for row in tables.worded(rows):
         seeds = f"{row['best seeds']} scored of {row['runs']}"
         lines += [
             Text.assemble((f"{row['recipe']} on {row['environment']}", "bold"), f" ({seeds})"),

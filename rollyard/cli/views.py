@@ -16,16 +16,16 @@ from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.config.presets import preset_description
 from rollyard.tasks.config.presets import presets as preset_files
-from rollyard.tasks.records.log import Order
+from rollyard.tasks.planning import observation_scaling
+from rollyard.tasks.planning.env_check import Trial
+from rollyard.tasks.planning.run_plan import Plan
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.run_state import Order
 from rollyard.tasks.records.scores import Score, mean_texts
-from rollyard.tasks.runs import scaling
-from rollyard.tasks.runs.admission import Plan
-from rollyard.tasks.runs.garbage import Sweep
+from rollyard.tasks.runs.garbage_collection import Sweep
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
-from rollyard.tasks.runs.trial import Trial
 from rollyard.tasks.runs.verification import Findings
 
 if TYPE_CHECKING:
@@ -141,8 +141,8 @@ def checked(plan: Plan, trial: Trial) -> View:
         ],
     }
     config = masked(plan.config.plain())
-    listed = scaling.entries(plan.config.agent, plan.spaces)
-    lines = [*(f"{k}: {v}" for k, v in findings.items()), *scaling.entry_lines(listed)]
+    listed = observation_scaling.entries(plan.config.agent, plan.spaces)
+    lines = [*(f"{k}: {v}" for k, v in findings.items()), *observation_scaling.entry_lines(listed)]
     comments = textwrap.indent("\n".join(lines) + "\n", "# ")
     text = comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     return {**findings, "entries": listed, "config": config}, Text(text.rstrip())

@@ -9,8 +9,8 @@ from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 from rollyard.core.config import Section, holds_password
 from rollyard.core.credentials import holders
 from rollyard.core.errors import InputError, suggest
+from rollyard.tasks.config.gate import GateConfig, check_model_name
 from rollyard.tasks.config.placement import POOL_NAME, as_text
-from rollyard.tasks.models.config import GateConfig, check_model_name
 
 _CREDENTIAL = re.compile(
     r"SECRET|PASSW|TOKEN(?![A-Z])|(_|API)KEY(_ID)?$|AUTH_STRING", re.IGNORECASE

@@ -17,8 +17,8 @@ from rollyard.core.errors import Interrupted
 from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable.recipes import Env
-from rollyard.tasks.exports.recordings import Recording
+from rollyard.envs.portable.lookup import Env
+from rollyard.tasks.exports.saved_rollouts import Recording
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from rollyard.agents.graphs.contract import Exportable
+from rollyard.agents.nn.onnx.contract import Exportable
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import MetaPolicy
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.exports.guide import KEY, Guide
-from rollyard.tasks.playing.playback import Playback
-from rollyard.tasks.playing.policies import policy_from
+from rollyard.tasks.evaluation.policies import policy_from
+from rollyard.tasks.evaluation.standalone import Playback
+from rollyard.tasks.exports.onnx_metadata import KEY, Guide
 from rollyard.tasks.records.manifests import WEIGHTS
 
 
@@ -34,7 +34,7 @@ def export_onnx(playback: Playback) -> Export:
     require_onnx()
     import onnx
 
-    from rollyard.tasks.exports.checking import check, real_steps
+    from rollyard.tasks.exports.onnx_check import check, real_steps
 
     seat, config = playback.seat, playback.seat.config
     weights = playback.snapshot.arrays(WEIGHTS)

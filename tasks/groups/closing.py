@@ -4,18 +4,17 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from rollyard.infra.stores import Store
-from rollyard.tasks.groups.admission import GroupPlan
-from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.group import Group
+from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.lease import claim, holding, record_ending
 from rollyard.tasks.groups.summary import GroupFailed, causes, summarize_group
-from rollyard.tasks.groups.tenure import claim, holding, record_ending
-from rollyard.tasks.records.log import new_id
-from rollyard.tasks.reports.publishing import publish
+from rollyard.tasks.records.run_state import new_id
 from rollyard.tasks.runs.run import Run
 
 Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
 
 
-def close(group: Group, attempt: str, report: Reporter = publish) -> None:
+def close(group: Group, attempt: str, report: Reporter) -> None:
     """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
     report(group.folder, group.name, group.runs(), group.missing())
     summary = summarize_group(group)
@@ -25,7 +24,7 @@ def close(group: Group, attempt: str, report: Reporter = publish) -> None:
         raise GroupFailed(summarize_group(group))
 
 
-def settle(plan: GroupPlan) -> None:
+def settle(plan: GroupPlan, report: Reporter) -> None:
     """For a group whose members have all completed, perhaps alone or in another group."""
     group, members = plan.group, [member for member, _ in plan.members]
     state = None if plan.is_new else group.state
@@ -34,4 +33,4 @@ def settle(plan: GroupPlan) -> None:
         return
     attempt = claim(plan, new_id())
     with holding(group, attempt):
-        close(group, attempt)
+        close(group, attempt, report)

@@ -17,7 +17,7 @@ from rollyard.tasks.config.merging import expanded, leaves, merged
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, is_override, validate, validate_as
 from rollyard.tasks.config.sweep import MOST_MEMBERS, SweepConfig
-from rollyard.tasks.runs.requests import names_env, requested_config
+from rollyard.tasks.planning.requests import names_env, requested_config
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def requested(
 ) -> RunConfig | Request:
     given = combine(sources)
     if name is not None and not names_env(given):  # the group's own config is meant, if any
-        from rollyard.tasks.groups.records import find_group
+        from rollyard.tasks.groups.group import find_group
 
         if group := find_group(store, name):
             given = merged(group.state.config, given)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,10 @@ from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError, RollyardError
-from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.group import Group
+from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.record import digest
-from rollyard.tasks.reports.publishing import FILENAME
+from rollyard.tasks.runs.names import REPORT_FILE
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
 logger = logging.getLogger(__name__)
@@ -110,7 +112,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
             status = "completed"
         elif status == "completed":
             status = "failed" if missing else "interrupted"
-    has_report = state.status in ("completed", "failed") and FILENAME in group.folder.names()
+    has_report = state.status in ("completed", "failed") and REPORT_FILE in group.folder.names()
     return GroupSummary(
         group=group.name,
         uri=group.folder.uri,
@@ -119,7 +121,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
         runs=runs,
         missing=missing,
         recipes=[_recipe(*recipe) for recipe in recipes.values()],
-        report=(group.folder / FILENAME).uri if has_report else None,
+        report=(group.folder / REPORT_FILE).uri if has_report else None,
         error=None if status == "completed" else state.error,
     )
 
@@ -147,3 +149,9 @@ def _gist(error: str) -> str:
     """Without the traceback that may stand between its first line and its last."""
     first, *others = error.strip().splitlines() or [""]
     return " ".join([first, *others[-1:]])
+
+
+@dataclass(frozen=True)
+class MemberProgress(Progress):
+    member: str = ""
+    has_left: bool = False

@@ -1,6 +1,6 @@
 """Comparing a group's runs with their checksums."""
 
-from rollyard.tasks.groups.records import Group
+from rollyard.tasks.groups.group import Group
 from rollyard.tasks.records.manifests import Birth
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.verification import Findings, verify

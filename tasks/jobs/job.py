@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rollyard.core.background import repeating
+from rollyard.core.communicator import ALONE, Team
 from rollyard.core.errors import DamagedError
-from rollyard.core.team import ALONE, Team
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import STEPS
-from rollyard.tasks.jobs import interrupts
-from rollyard.tasks.jobs.lookout import Lookout
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.heartbeat import Lookout
 from rollyard.tasks.jobs.progress import listening
-from rollyard.tasks.jobs.seat import Seat
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.log import Entry
+from rollyard.tasks.records.heartbeats import PULSE_SECONDS
 from rollyard.tasks.records.manifests import Checkpoint
-from rollyard.tasks.records.pulses import PULSE_SECONDS
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
+from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.runs.lease import record_ending, require_going_on, update_as
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.tenure import record_ending, require_going_on, update_as
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +51,11 @@ class Job(Seat):
         """The newest good one, in the job that trains."""
 
     def must_stop(self) -> bool:
-        return interrupts.pending() or self.lookout.ending is not None
+        return signals.pending() or self.lookout.ending is not None
 
     def tick(self) -> None:
         self.beat()
-        interrupts.raise_if_pending()
+        signals.raise_if_pending()
         if self.lookout.ending:
             raise self.lookout.ending
 
@@ -109,7 +109,7 @@ class Job(Seat):
 def open_job(run: Run, attempt: str) -> Iterator[Job]:
     """However the work inside ends, the run's log is told."""
     watchdog = Watchdog(run.config.stall_seconds, "The run")
-    with interrupts.deferred(), watchdog, contextlib.ExitStack() as resources:
+    with signals.deferred(), watchdog, contextlib.ExitStack() as resources:
         try:
             job = Job(run, attempt, watchdog, resources)
             job.refresh()
@@ -118,7 +118,7 @@ def open_job(run: Run, attempt: str) -> Iterator[Job]:
                 resources.enter_context(listening(job.lookout.note))
             yield job
         except Exception as error:
-            ending = interrupts.explaining(error)
+            ending = signals.explaining(error)
             record_ending(run.reopened(patience=0), attempt, ending)
             if ending is error:
                 raise

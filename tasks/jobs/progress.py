@@ -3,17 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Progress:
-    activity: str
-    done: int
-    total: int
-    mean_return: float | None = None
-    steps_per_second: float | None = None
-
+from rollyard.tasks.records.heartbeats import Progress
 
 _listeners: ContextVar[tuple[Callable[[Progress], None], ...]] = ContextVar("listeners", default=())
 

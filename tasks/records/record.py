@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from rollyard.core import strict_json
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records import spool
+from rollyard.tasks.records import temporary_files
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays
@@ -103,7 +103,9 @@ def read_file(folder: Store, file: File) -> bytes:
 
 def check_file(folder: Store, file: File, copy: Path | None = None) -> None:
     """Piece by piece, and into `copy` if that is given."""
-    _require_whole(folder, file, folder.scan(file.path, lambda source: spool.drain(source, copy)))
+    _require_whole(
+        folder, file, folder.scan(file.path, lambda source: temporary_files.drain(source, copy))
+    )
 
 
 def _require_whole(folder: Store, file: File, checksum: str | None) -> None:
@@ -129,14 +131,14 @@ class Stored(Generic[M]):
         return read_file(self.folder, self.manifest.files[name])
 
     def arrays(self, name: str) -> "Arrays":
-        from rollyard.tasks.records import trees
+        from rollyard.tasks.records import array_trees
 
         file = self.manifest.files[name]
-        if file.size < spool.LARGE:
-            return trees.unpack_arrays(self.read(name))
-        with spool.scratch_file() as path:
+        if file.size < temporary_files.LARGE:
+            return array_trees.unpack_arrays(self.read(name))
+        with temporary_files.scratch_file() as path:
             check_file(self.folder, file, path)
-            return trees.load_arrays(path)
+            return array_trees.load_arrays(path)
 
     def verify(self) -> Self:
         for file in self.manifest.files.values():
@@ -159,9 +161,9 @@ class InMemory(Stored[M]):
         return self.contents[name] if name in self.contents else super().read(name)
 
     def arrays(self, name: str) -> "Arrays":
-        from rollyard.tasks.records import trees
+        from rollyard.tasks.records import array_trees
 
-        return trees.unpack_arrays(self.read(name))
+        return array_trees.unpack_arrays(self.read(name))
 
     def verify(self) -> Self:
         return self if self.is_whole else super().verify()
@@ -199,7 +201,7 @@ def write_files(
     files = {}
     for name, content in contents.items():
         path = f"{below}/{name}" if below else name
-        with spool.encoded(content) as (data, checksum, size):
+        with temporary_files.encoded(content) as (data, checksum, size):
             folder.write(path, data)
         files[name] = File(path=path, sha256=checksum, size=size)
     return files

@@ -8,7 +8,15 @@ import jinja2
 
 from rollyard.tasks.records.record import now
 from rollyard.tasks.records.scores import count_text
-from rollyard.tasks.reports import clips, comparisons, differences, plots, sheets, timing, wording
+from rollyard.tasks.reports import (
+    charts,
+    clips,
+    comparisons,
+    config_differences,
+    formatting,
+    tables,
+    timing,
+)
 from rollyard.tasks.reports.recipes import shortened
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
 from rollyard.tasks.reports.study import Study
@@ -32,8 +40,8 @@ def render(study: Study) -> bytes:
             overall=comparisons.overall(study),
             reels=clips.reels(study),
             timings=timing.timings(study),
-            settings=differences.settings(study),
-            table=sheets.run_table(study),
+            settings=config_differences.settings(study),
+            table=tables.run_table(study),
             written=now(),
         )
     )
@@ -48,7 +56,7 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     templates.globals |= {
-        "plots": plots,
+        "plots": charts,
         "count_text": count_text,
         "FEWEST_SEEDS": FEWEST_SEEDS,
         "PARTS": timing.PARTS,
@@ -57,13 +65,13 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "base64": lambda data: base64.b64encode(data).decode(),
         "commas": "{:,.0f}".format,
-        "counted": wording.counted,
-        "duration": wording.duration,
-        "number": wording.number,
+        "counted": formatting.counted,
+        "duration": formatting.duration,
+        "number": formatting.number,
         "percent": "{:.0%}".format,
         "share": lambda seconds, name: seconds.get(name, 0),
         "total": lambda seconds: sum(seconds.values()),
         "shortened": shortened,
-        "span": wording.span,
+        "span": formatting.span,
     }
     return templates

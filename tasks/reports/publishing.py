@@ -5,12 +5,11 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.reports import extracts
+from rollyard.tasks.reports import cache
 from rollyard.tasks.reports.page import SIGNATURE, render
 from rollyard.tasks.reports.study import Study, study
+from rollyard.tasks.runs.names import REPORT_FILE
 from rollyard.tasks.runs.run import Run
-
-FILENAME = "report.html"
 
 
 def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:
@@ -23,11 +22,11 @@ def conclude(run: Run) -> str:
     found = study(run.name, [run], {})
     uri = write(found, run.folder)
     for extract in filter(None, (result.extract() for result in found.results)):
-        run.folder.write(extracts.FILENAME, extract.encode())
+        run.folder.write(cache.FILENAME, extract.encode())
     return uri
 
 
-def write(found: Study, folder: Store, name: str = FILENAME) -> str:
+def write(found: Study, folder: Store, name: str = REPORT_FILE) -> str:
     folder.write(name, render(found))
     return (folder / name).uri
 
@@ -38,7 +37,7 @@ def destination(out: str) -> tuple[Store, str]:
     if not name.lower().endswith((".html", ".htm")):
         if not out.endswith("/") and not Path(out[:255]).expanduser().is_dir():
             raise InputError(f"--out: {out} must end in .html, or in / if it is a folder.")
-        place, name = out, FILENAME
+        place, name = out, REPORT_FILE
     if place.endswith((":/", "://")):
         raise InputError(f"--out: {out} lacks a bucket or a folder.")
     folder = open_store(place or ("/" if out.startswith("/") else "."))

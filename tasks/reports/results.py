@@ -14,7 +14,7 @@ from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.record import Stored, find
 from rollyard.tasks.records.scores import Score, mean_of
-from rollyard.tasks.reports.extracts import Extract, Spent, current_extract
+from rollyard.tasks.reports.cache import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 

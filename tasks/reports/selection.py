@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
-from rollyard.tasks.groups.records import find_group
+from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.run import Run
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.records.log import Entry
-from rollyard.tasks.reports.extracts import Spent
+from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.reports.cache import Spent
 from rollyard.tasks.reports.results import Result, numbers_in, rows_in, training_files
 from rollyard.tasks.reports.study import Arm, Study
 from rollyard.tasks.runs.run import Run

@@ -3,9 +3,9 @@
 import time
 
 from rollyard.core.errors import Cancelled
-from rollyard.tasks.records.log import Attempt, Entry
+from rollyard.tasks.records.run_state import Attempt, Entry
+from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.tenure import ended_by
 
 STOP_SECONDS = 30
 

@@ -116,3 +116,9 @@ class Names(Generations[Run]):
             raise InputError(f"{name} is a group. Name one of its runs: rollyard show {name}")
         hint = suggest(name, [*self._generations, *groups]) or "Name its store with --store."
         raise InputError(f"There is no run {name} in {self._store.uri}. {hint}")
+
+
+INPUTS_FOLDER = "inputs"
+
+
+REPORT_FILE = "report.html"

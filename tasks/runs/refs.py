@@ -4,10 +4,10 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.models.config import names_a_model
-from rollyard.tasks.models.registry import find_version
+from rollyard.tasks.config.gate import names_a_model
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored, find, in_memory
+from rollyard.tasks.runs.models import find_version
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.run import Run
 

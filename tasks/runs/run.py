@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from rollyard.core.errors import DamagedError, StoreError
-from rollyard.infra.stores import Store, at_once
+from rollyard.infra.stores import Store, at_once, open_store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
-from rollyard.tasks.records.log import Attempt, Entry, Link, Log
 from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
 from rollyard.tasks.records.record import M, Stored, digest, find, load
+from rollyard.tasks.records.run_state import Attempt, Entry, Link, Log
 from rollyard.tasks.records.scores import Score, count_text, total_reported
 
 logger = logging.getLogger(__name__)
@@ -155,3 +157,19 @@ class Run:
             return comparable, mean is not None, value, mean_return or 0, evaluation.step
 
         return sorted(evaluations, key=merit, reverse=True)
+
+
+_PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
+
+
+class Ticket(TypedDict):
+    """All that a flow needs to work on a run. The rest is in the store."""
+
+    run: str
+    uri: str
+    attempt: str
+    """The parent's id, or that of a job's order."""
+
+
+def run_of(ticket: Ticket) -> Run:
+    return Run(ticket["run"], open_store(ticket["uri"])).reopened(_PATIENCE_AT_START)

@@ -8,10 +8,10 @@ from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
-from rollyard.tasks.records.ledger import accounts
-from rollyard.tasks.records.log import Entry
+from rollyard.tasks.records.batch_counts import accounts
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import find
+from rollyard.tasks.records.run_state import Entry
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)

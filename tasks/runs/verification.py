@@ -8,9 +8,9 @@ from typing import Any
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records import manifests, replays
+from rollyard.tasks.records import manifests, replay_chunks
 from rollyard.tasks.records.record import File, Manifest, Stored, check_file, find, load
-from rollyard.tasks.runs import inputs
+from rollyard.tasks.runs.names import INPUTS_FOLDER
 from rollyard.tasks.runs.run import Run
 
 _MOST_PASSES = 8
@@ -82,7 +82,7 @@ def _check_lasting(run: Run) -> Findings:
                     findings.check_files(load(prefill.folder / chunk, manifests.Chunk))
     findings.check_folders(run.folder / "evaluations", manifests.Evaluation)
     findings.check_folders(run.folder / "rollouts", manifests.Rollout)
-    for file in (copies := run.folder / inputs.FOLDER).files():
+    for file in (copies := run.folder / INPUTS_FOLDER).files():
         if found := re.fullmatch(r"([0-9a-f]{64})/[^.].*", file.key):
             findings.check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:
@@ -105,7 +105,7 @@ def _check_retained(run: Run, whole: set[tuple[str, File]]) -> Findings:
         chunks: dict[str, Stored[Any]] = {}
         for link in filter(checkpoints.__contains__, head.checkpoints):
             with findings.checking():
-                for chunk in replays.chunks(run.folder, checkpoints[link].manifest.replay):
+                for chunk in replay_chunks.chunks(run.folder, checkpoints[link].manifest.replay):
                     chunks[chunk.folder.name] = chunk
         for stored in [*checkpoints.values(), *chunks.values()]:
             findings.check_files(stored)

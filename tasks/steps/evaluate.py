@@ -5,13 +5,13 @@ import logging
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
+from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.evaluation import action_check
+from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.policies import policy_from
+from rollyard.tasks.evaluation.scoring import judge
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.jobs.monitor import Monitor
-from rollyard.tasks.playing import probes
-from rollyard.tasks.playing.arena import seat_arena
-from rollyard.tasks.playing.judging import judge
-from rollyard.tasks.playing.policies import policy_from
-from rollyard.tasks.records import metrics, trees
+from rollyard.tasks.records import array_trees, metrics
 from rollyard.tasks.records.manifests import PROBE, RECORDING, WEIGHTS, Checkpoint, Evaluation
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
@@ -43,11 +43,11 @@ def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
     contents: dict[str, bytes | Arrays] = {}
     if masters:  # the snapshot will act as these do, so the trained part is checked here
         bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
-        probes.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
-        probe = probes.record(adapted, probes.observations(trained.read(PROBE)))
+        action_check.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
+        probe = action_check.record(adapted, action_check.observations(trained.read(PROBE)))
         contents = {WEIGHTS: weights | masters, PROBE: probe}
     if episodes := job.warm(Monitor).after_scoring(job.warm(seat_arena).lanes, first):
-        contents[RECORDING] = trees.pack(episodes)
+        contents[RECORDING] = array_trees.pack(episodes)
     return Evaluation(
         files=write_files(folder, contents, job.attempt),
         step=trained.manifest.step,

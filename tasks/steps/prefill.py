@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.infra.stores import Store
+from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_games
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.jobs.progress import Progress, report
-from rollyard.tasks.playing.players import Players, at_random, prefill_games
-from rollyard.tasks.records import trees
-from rollyard.tasks.records.imports import episode_files, read_episodes
+from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.episode_files import episode_files, read_episodes
+from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 from rollyard.tasks.records.scores import Score
@@ -39,7 +40,7 @@ def prefill(job: Job) -> Ref:
         frames += chunk.manifest.frames
         episodes += [
             Episode(outcome=episode["outcome"], capped=episode["capped"])
-            for episode in trees.unpack(chunk.read(EPISODES))
+            for episode in array_trees.unpack(chunk.read(EPISODES))
         ]
     players.close()
     baseline = Score.of([episode for episode in episodes if not episode["capped"]])
@@ -98,7 +99,7 @@ def _play_chunk(
 def _commit_chunk(
     job: Job, folder: Store, episodes: Sequence[object], frames: int
 ) -> Stored[Chunk]:
-    files = write_files(folder, {EPISODES: trees.pack(episodes)}, job.attempt)
+    files = write_files(folder, {EPISODES: array_trees.pack(episodes)}, job.attempt)
     chunk = commit(folder, Chunk(files=files, episodes=len(episodes), frames=frames))
     job.note_progress()
     return chunk

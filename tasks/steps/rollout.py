@@ -3,10 +3,10 @@
 import logging
 
 from rollyard.core.errors import DamagedError
+from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.jobs.monitor import Monitor
-from rollyard.tasks.playing.arena import seat_arena
-from rollyard.tasks.playing.rollouts import roll_out
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Ref, Stored, digest, load
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from rollyard.core.protocols import Arrays
+from rollyard.tasks.dependencies.env_dependencies import scoring_key
+from rollyard.tasks.evaluation import action_check
+from rollyard.tasks.evaluation.policies import policy_of
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.playing import probes
-from rollyard.tasks.playing.policies import policy_of
 from rollyard.tasks.records.manifests import (
     PROBE,
     RECORDING,
@@ -15,7 +16,6 @@ from rollyard.tasks.records.manifests import (
     Snapshot,
 )
 from rollyard.tasks.records.record import Ref, Stored, commit, write_files
-from rollyard.tasks.runs.dependencies import scoring_key
 
 
 def snapshot(job: Job, evaluation: Ref) -> Ref:
@@ -50,7 +50,7 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
         training=trained.manifest.training,
     )
     written = Stored(folder, manifest, sha256="")
-    probes.check(policy_of(written), written.read(PROBE), f"The snapshot at {folder.uri}")
+    action_check.check(policy_of(written), written.read(PROBE), f"The snapshot at {folder.uri}")
     return commit(folder, manifest)
 
 

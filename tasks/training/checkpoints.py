@@ -6,12 +6,12 @@ import logging
 from rollyard.core.errors import DamagedError
 from rollyard.envs.portable.audit import Accesses
 from rollyard.infra.stores import Store
+from rollyard.tasks.dependencies.monitor import Monitor
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.jobs.monitor import Monitor
-from rollyard.tasks.records import metrics, replays
-from rollyard.tasks.records.log import Entry, Link, Round
+from rollyard.tasks.records import metrics, replay_chunks
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
 from rollyard.tasks.records.record import Stored, commit
+from rollyard.tasks.records.run_state import Entry, Link, Round
 from rollyard.tasks.training.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def commit_checkpoint(
         if path < run.state.checkpoints[0].path and path not in pending:
             run.folder.delete(path)
     if checkpoint.replay and checkpoint.replay.start and (oldest := _oldest_replay(job)):
-        replays.remove_before(run.folder, oldest.start)
+        replay_chunks.remove_before(run.folder, oldest.start)
     return stored
 
 
@@ -86,7 +86,7 @@ def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
             shared = (
                 oldest.stop if stored.manifest.replay and (oldest := _oldest_replay(job)) else 0
             )
-            for chunk in replays.chunks(job.run.folder, stored.manifest.replay, since=shared):
+            for chunk in replay_chunks.chunks(job.run.folder, stored.manifest.replay, since=shared):
                 chunk.verify()
                 job.watchdog.beat()
             return stored

@@ -9,14 +9,17 @@ from statistics import fmean
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, Pause
 from rollyard.envs.collector import take_accesses
-from rollyard.tasks.actors.hosting import open_actors
+from rollyard.tasks.dependencies import provenance
+from rollyard.tasks.dependencies.discovery import UNREPEATABLE
+from rollyard.tasks.dependencies.env_dependencies import differing_in_common
+from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.distributed.actors.setup import open_actors
+from rollyard.tasks.evaluation import action_check
+from rollyard.tasks.jobs.context import Everywhere
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.jobs.monitor import Monitor
-from rollyard.tasks.jobs.progress import Progress
-from rollyard.tasks.jobs.seat import Everywhere
-from rollyard.tasks.playing import probes
-from rollyard.tasks.records import metrics, pictures, replays, trees
+from rollyard.tasks.records import array_trees, metrics, pictures, replay_chunks
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, TrainingExtremes, env_key
+from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import (
     EPISODES,
     METRICS,
@@ -29,11 +32,8 @@ from rollyard.tasks.records.manifests import (
 )
 from rollyard.tasks.records.record import Stored, load, write_files
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.runs import provenance
-from rollyard.tasks.runs.dependencies import differing_in_common
-from rollyard.tasks.runs.survey import UNREPEATABLE
 from rollyard.tasks.training.checkpoints import commit_checkpoint
-from rollyard.tasks.training.share import Share
+from rollyard.tasks.training.rank_trainer import Share
 
 logger = logging.getLogger(__name__)
 
@@ -111,13 +111,13 @@ class Training:
         self._note_outcomes(state["experience"].get("outcomes", []))  # ended since the last update
         contents: dict[str, bytes | Arrays] = {
             WEIGHTS: trainer.weights(),
-            STATE: trees.flattened(state),
-            PROBE: probes.record(trainer.policy(), collector.observation),
+            STATE: array_trees.flattened(state),
+            PROBE: action_check.record(trainer.policy(), collector.observation),
             METRICS: metrics.encode_rows(self._rows),
         }
         tail = job.checkpoint.manifest.replay if job.checkpoint else None
         if isinstance(trainer, KeepsReplay):
-            tail = replays.save(
+            tail = replay_chunks.save(
                 job.run.folder, job.attempt, trainer.replay, tail, job.watchdog.beat
             )
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
@@ -148,7 +148,7 @@ class Training:
         self._note(Extremes.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
             try:
-                episodes = trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
+                episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._shares.call(Share.prefill, [episode["steps"] for episode in episodes])
@@ -159,13 +159,13 @@ class Training:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
         self._seen = checkpoint.manifest.training or TrainingExtremes(since_step=step)
-        state = trees.nested(checkpoint.arrays(STATE))
+        state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
         self._shares.call(Share.load, weights, state["trainer"])
         if isinstance(self._trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
             try:
-                replays.restore(job.run.folder, self._trainer.replay, tail, job.tick)
+                replay_chunks.restore(job.run.folder, self._trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         reasons = sorted(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces as gs
 
-from rollyard.agents.features import Features
+from rollyard.agents.nn.features import Features
 from rollyard.envs.spaces import Spaces
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.agents.mlsh.cohort import Cohort
+from rollyard.agents.mlsh.ensemble import Cohort
 from rollyard.agents.mlsh.losses import cohort_loss
 from rollyard.agents.mlsh.networks import Network
 from rollyard.core.errors import NonFiniteError

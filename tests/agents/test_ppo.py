@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.agents.normalizer import Normalizer
+from rollyard.agents.nn.advantages import advantages, running_returns
+from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.ppo import losses, policy
-from rollyard.agents.ppo.advantages import advantages, running_returns
 from rollyard.agents.ppo.networks import actor_for
 from rollyard.core.errors import NonFiniteError
 from tests.support.pipelines import ENVS, PPO, curve, trainer_for
@@ -91,7 +91,7 @@ def test_the_policy_loss_clips_only_what_would_flatter_it():
 def test_adam_steps_as_keras_does():
     import keras
 
-    from rollyard.agents.adam import adam, initial_moments
+    from rollyard.agents.nn.adam import adam, initial_moments
 
     rng = np.random.default_rng(0)
     ours, moments = np.ones(5, "f"), initial_moments(5)

@@ -2,9 +2,9 @@ import numpy as np
 import psutil
 import pytest
 
-from rollyard.agents.replay import Replay
+from rollyard.agents.replay.buffer.buffer import Replay
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import replays
+from rollyard.tasks.records import replay_chunks
 
 LAYOUT = {"observation": ((), np.dtype(int)), "action": ((), np.dtype(int))}
 
@@ -41,19 +41,21 @@ def test_terminal_rows_of_short_episodes_are_drawn_as_often_as_any():
 
 
 def test_chunks_are_written_once_and_restore_what_is_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(replays, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(replay_chunks, "_CHUNK_BYTES", 200)
     store, replay, tail, sizes = open_store(tmp_path), Replay(LAYOUT, 100), None, []
     for start in range(0, 90, 15):
         before = set(store.files())
-        tail = replays.save(store, "a", play(replay, range(start, start + 15)), tail, lambda: None)
+        tail = replay_chunks.save(
+            store, "a", play(replay, range(start, start + 15)), tail, lambda: None
+        )
         assert before <= set(store.files())
         sizes.append(sum(f.size for f in set(store.files()) - before if "rows" in f.key))
-        replays.remove_before(store, tail.start)
+        replay_chunks.remove_before(store, tail.start)
     assert len(set(sizes)) == 1 and len((store / "replay").names()) <= 100 / 38 * 7 + 2
 
     restored = Replay(LAYOUT, 100)
     restored.load(replay.state() | {"last": replay.state()["last"].copy()})
-    replays.restore(store, restored, tail, lambda: None)
+    replay_chunks.restore(store, restored, tail, lambda: None)
     ours, theirs = (
         play(one, range(90, 93)).sample(np.random.default_rng(1), 200, 9)
         for one in (replay, restored)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import rollyard
 from rollyard.agents.config import Workers
-from rollyard.agents.outliers import Outliers
+from rollyard.agents.nn.outliers import Outliers
 from rollyard.agents.rllib.importing import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces

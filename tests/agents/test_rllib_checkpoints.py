@@ -13,7 +13,7 @@ import pytest
 import rollyard
 from rollyard.core.clusters import ON_CLUSTER
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.evaluation.standalone import open_playback
 from tests.support.pipelines import ROOT, command
 
 pytestmark = pytest.mark.xdist_group("rllib checkpoints")

@@ -7,16 +7,16 @@ from gymnasium import spaces as gs
 
 import rollyard
 from rollyard.agents.dreamer.inputs import Inputs as WorldInputs
-from rollyard.agents.features import Features
 from rollyard.agents.mlsh.design import Design
 from rollyard.agents.mlsh.design import Inputs as MLSHInputs
-from rollyard.agents.normalizer import clipped
-from rollyard.agents.outliers import Outliers
-from rollyard.agents.statistics import RewardScale, Statistics
+from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.normalizer import clipped
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.statistics import RewardScale, Statistics
 from rollyard.api import plan_run
 from rollyard.cli import views
+from rollyard.core.communicator import ALONE
 from rollyard.core.errors import InputError
-from rollyard.core.team import ALONE
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store

@@ -9,17 +9,17 @@ import pytest
 from gymnasium import spaces as gs
 from keras import ops
 
-from rollyard.agents import backend
 from rollyard.agents.dreamer.behaviour import lambda_returns
+from rollyard.agents.dreamer.encoders import Senses
 from rollyard.agents.dreamer.inputs import Inputs
 from rollyard.agents.dreamer.learner import learner_for
 from rollyard.agents.dreamer.policy import _compiled
 from rollyard.agents.dreamer.rssm import Latent
-from rollyard.agents.dreamer.senses import Senses
 from rollyard.agents.dreamer.sequences import SEEDS, Noise
-from rollyard.agents.layers import Layers, NewLayers
-from rollyard.agents.optimizers import Optimizers
-from rollyard.agents.outliers import Outliers
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.layers import Layers, NewLayers
+from rollyard.agents.nn.optimizers import Optimizers
+from rollyard.agents.nn.outliers import Outliers
 from rollyard.envs.spaces import Spaces
 from tests.support.pipelines import ROOT, WORLD, config_of
 

@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rollyard
 from rollyard.agents.dreamer.trainer import DreamerTrainer
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import replays, trees
+from rollyard.tasks.records import array_trees, replay_chunks
 from rollyard.tasks.records.manifests import ROWS
-from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, WORLD, curve, flip_a_bit, stored_run
 
@@ -28,8 +28,8 @@ def run(store):
 
 def stored_rows(store, name):
     run = stored_run(store, name)
-    chunks = list(replays.chunks(run.folder, run.newest_checkpoint().replay))[::-1]
-    pieces = [trees.unpack_arrays(chunk.read(ROWS)) for chunk in chunks]
+    chunks = list(replay_chunks.chunks(run.folder, run.newest_checkpoint().replay))[::-1]
+    pieces = [array_trees.unpack_arrays(chunk.read(ROWS)) for chunk in chunks]
     return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
 
 
@@ -37,7 +37,7 @@ def test_a_full_replay_is_bounded_in_the_store_and_survives_a_damaged_chunk(run,
     whole = run(*SMALL, "steps=1400", store=tmp_path / "whole")
     name = run(*SMALL, "steps=1200").run
     chunks = sorted(store.glob("*/replay/*/rows.safetensors"))
-    sizes = [len(trees.unpack_arrays(chunk.read_bytes())["reward"]) for chunk in chunks]
+    sizes = [len(array_trees.unpack_arrays(chunk.read_bytes())["reward"]) for chunk in chunks]
     assert len(sizes) == 5 and max(sizes) < 280  # a round's steps, in segments of 64
     assert collect(open_store(store), [stored_run(store, name)], 0, False).removed == []
     flip_a_bit(chunks[-2])
@@ -142,7 +142,7 @@ def test_a_checkpoint_in_the_middle_of_a_burst_resumes_exactly(run, tmp_path, mo
         patch.setattr(DreamerTrainer, "_batch", interrupting)
         run(*SMALL, "steps=400")
     [saved] = tmp_path.glob("store/*/checkpoints/*/state.safetensors")
-    assert trees.unpack(saved.read_bytes())["trainer"]["totals"]["updates"] == 1
+    assert array_trees.unpack(saved.read_bytes())["trainer"]["totals"]["updates"] == 1
     resumed = run(*SMALL, "steps=400")
     assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
     assert curve(resumed.uri) == curve(whole.uri)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from rollyard.envs import families
-from rollyard.envs.families import fourrooms
+from rollyard.envs.suite import families
+from rollyard.envs.suite.families import fourrooms
 
 families.register()
 

@@ -10,9 +10,9 @@ import pytest
 
 from rollyard.core.errors import Interrupted
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
-from rollyard.tasks.jobs import interrupts
+from rollyard.envs.vec_env import open_lanes
+from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import Watchdog
 from tests.support import forking
 from tests.support.jobs import PlainTasks, claimed, work
@@ -24,7 +24,7 @@ PLACES += [f"env.python={sys.executable}"]
 
 def reset_in_a_job(name, place):
     env = config_of(*TOY, f"env.id=tests.support.forking:{name}", place).env
-    with interrupts.deferred(), Watchdog(60, "It"), open_lanes(Factory.of(env), 1) as [lane]:
+    with signals.deferred(), Watchdog(60, "It"), open_lanes(Factory.of(env), 1) as [lane]:
         return [ask(lane, "reset", seed).tolist() for seed in range(3)]
 
 
@@ -41,7 +41,7 @@ def test_a_forked_child_that_exits_does_not_go_on_as_the_run(place):
 def test_a_forked_child_keeps_a_handler_of_the_users_own():
     previous = signal.signal(signal.SIGUSR1, lambda *_: os._exit(5))
     try:
-        with interrupts.deferred():
+        with signals.deferred():
             assert forking.status_of_a_fork(lambda: signal.raise_signal(signal.SIGUSR1)) == 5
     finally:
         signal.signal(signal.SIGUSR1, previous)
@@ -83,7 +83,7 @@ def write_late(path):
 
 def program_with_children_of_its_own(folder):
     multiprocessing.Process(target=write_late, args=[folder / "before"]).start()
-    with interrupts.deferred():
+    with signals.deferred():
         multiprocessing.Process(target=time.sleep, args=[600]).start()
     multiprocessing.Process(target=write_late, args=[folder / "after"]).start()
 

@@ -13,17 +13,17 @@ import numpy as np
 import psutil
 import pytest
 
-from rollyard.agents.sampling import RandomPolicy
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError, StallError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import open_lanes
+from rollyard.tasks.evaluation.video import Camera, Scene
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.playing.video import Camera, Scene
-from rollyard.tasks.records import trees
+from rollyard.tasks.records import array_trees
 from tests.support.interpreters import FOREIGN, bare_python, simulator_python
 from tests.support.pipelines import ENVS, ROOT
 from tests.support.sites import is_alive, until
@@ -94,7 +94,7 @@ def test_a_state_is_the_same_there_as_here_and_restores(python):
         ask(here, "reset", 5), ask(here, "step", action)
         saved = ask(here, "save")
         assert ask(there, "restore", saved)
-        assert trees.pack(ask(there, "save")) == trees.pack(saved)
+        assert array_trees.pack(ask(there, "save")) == array_trees.pack(saved)
         for _ in range(2):
             np.testing.assert_equal(last := ask(there, "step", action), ask(here, "step", action))
         assert last[3]

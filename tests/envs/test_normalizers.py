@@ -8,17 +8,17 @@ import onnxruntime
 import pytest
 
 import rollyard
-from rollyard.agents.sampling import RandomPolicy
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.stores import open_store
+from rollyard.tasks.evaluation.standalone import open_playback
 from rollyard.tasks.exports.onnx import export_onnx
-from rollyard.tasks.playing.playback import open_playback
-from rollyard.tasks.runs import admission, scaling
+from rollyard.tasks.planning import observation_scaling, run_plan
 from tests.support import contests
 from tests.support.pipelines import ROOT, curve, stored_run
 from tests.support.scales import HERE
@@ -100,8 +100,8 @@ def test_scores_are_true_and_the_snapshot_and_its_export_act_on_raw_observations
 
 def test_an_earlier_releases_run_goes_on_inexactly_and_competes_as_it_acted(store, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(admission, "spaces_version", lambda _: 1)
-        patched.setattr(scaling, "noting_normalizers", lambda state, _: state)
+        patched.setattr(run_plan, "spaces_version", lambda _: 1)
+        patched.setattr(observation_scaling, "noting_normalizers", lambda state, _: state)
         rollyard.run(*RUN, "steps=700", name="old", store=store)
     before = stored_run(store, "old").conditions()
     old = rollyard.run(*RUN, "steps=1380", name="old", store=store)

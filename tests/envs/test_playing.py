@@ -2,14 +2,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from rollyard.agents.sampling import RandomPolicy
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.player import Game, Player
 from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import open_lanes
 from tests.support.environments import Walk
 from tests.support.pipelines import ENVS
 

@@ -10,13 +10,13 @@ from gymnasium import spaces as gs
 from scipy import stats
 
 import rollyard
-from rollyard.agents.graphs.tracing import Trace
+from rollyard.agents.nn.onnx.tracing import Trace
+from rollyard.agents.nn.sampling import allowed_options
 from rollyard.agents.rllib.importing import import_rllib
-from rollyard.agents.sampling import allowed_options
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
+from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.exports.onnx import export_onnx
-from rollyard.tasks.runs.trial import fitting_spaces
 from tests.agents.test_contract import SPACES
 from tests.support.environments import Spaced
 from tests.support.exports import new_weights, playback_of, spaced

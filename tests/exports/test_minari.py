@@ -12,9 +12,9 @@ from gymnasium import spaces as gs
 import rollyard
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.exports import datasets
-from rollyard.tasks.exports.recordings import find_recording
-from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.exports import minari_dataset
+from rollyard.tasks.exports.saved_rollouts import find_recording
 from tests.support.environments import Spaced
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit
 
@@ -29,7 +29,7 @@ def home(tmp_path, monkeypatch):
 
 
 def loaded(ref, store, name="mine-v0"):
-    datasets.export_minari(find_recording(str(ref), open_store(store)), name)
+    minari_dataset.export_minari(find_recording(str(ref), open_store(store)), name)
     return minari.load_dataset(name)
 
 
@@ -118,21 +118,21 @@ def test_a_damaged_episode_leaves_no_dataset_and_an_existing_one_stays(store, ho
 @pytest.mark.parametrize("name", ["", "mine", "../up-v0", "/ab/c-v0", "a b-v0", "ab//cd/e-v0"])
 def test_what_is_no_dataset_s_id_is_refused(name):
     with pytest.raises(rollyard.InputError, match="is not a dataset's id"):
-        datasets.vacant_folder(name)
+        minari_dataset.vacant_folder(name)
 
 
 @pytest.mark.parametrize("name", ["data/mine-v0", "ours/data/mine-v0", "theirs-v0/mine-v0"])
 def test_a_namespace_that_would_spoil_minari_s_list_is_refused(home, name):
     (home / "theirs-v0/data").mkdir(parents=True)
     with pytest.raises(rollyard.InputError, match="would not list"):
-        datasets.vacant_folder(name)
+        minari_dataset.vacant_folder(name)
 
 
 @pytest.mark.parametrize("key", ["arm/angle", 3])
 def test_a_key_that_minari_could_not_read_back_is_refused(key):
     spaces = Spaces(gs.Tuple([gs.Dict({key: gs.Discrete(2)})]), gs.Discrete(2))
     with pytest.raises(rollyard.InputError, match=f"cannot store the observation's key {key!r}"):
-        datasets._require_plain_keys(spaces)
+        minari_dataset._require_plain_keys(spaces)
 
 
 def test_a_missing_rollout_or_run_is_named(unbroken, tmp_path):

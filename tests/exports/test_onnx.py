@@ -13,11 +13,11 @@ import onnxruntime
 import pytest
 
 import rollyard
-from rollyard.agents.graphs import symbols
 from rollyard.agents.mlsh import graph as mlsh_graph
+from rollyard.agents.nn.onnx import symbols
 from rollyard.infra.stores import open_store
+from rollyard.tasks.evaluation.standalone import open_playback
 from rollyard.tasks.exports.onnx import destination, export_onnx
-from rollyard.tasks.playing.playback import open_playback
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import load
 from tests.agents.test_rllib import sources as rllib
@@ -185,7 +185,7 @@ def test_a_faulty_graph_fails_the_check(tmp_path, monkeypatch, sources, fault):
 def test_a_failed_check_leaves_the_file_that_was_there(tmp_path):
     (file := tmp_path / "policy.onnx").write_bytes(b"in production")
     faulty = (
-        "import numpy; from rollyard.agents.graphs import symbols; from rollyard.cli import app; "
+        "import numpy; from rollyard.agents.nn.onnx import symbols; from rollyard.cli import app; "
         "symbols._OPERATORS[numpy.add] = 'Sub'; app.main()"
     )
     arguments = ["export", PENDULUM, "--onnx", file, "--store", FIXTURES / "format-1"]

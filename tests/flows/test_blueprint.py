@@ -5,9 +5,9 @@ import re
 import pytest
 
 from rollyard import InputError
-from rollyard.flows.hosted.surroundings import lasting_store
+from rollyard.flows.hosted.context import lasting_store
 from rollyard.flows.placement.pools import job_variables
-from rollyard.flows.site.blueprint import blueprint
+from rollyard.flows.site.desired_state import blueprint
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rollyard.flows.groups.nursery import open_nursery
+from rollyard.flows.groups.forkserver import open_nursery
 from tests.support.sites import until
 
 

@@ -21,7 +21,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rollyard import RollyardError
 from rollyard.core.errors import Cancelled
-from rollyard.flows.hosted import own_run
+from rollyard.flows.hosted import current_flow_run
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.running import run_flow
 from rollyard.flows.server import connection
@@ -188,10 +188,12 @@ def test_a_parent_heeds_a_signal_that_its_work_never_looked_for(server, pressed,
     def parent():
         with get_client(sync_client=True) as client:
             if pressed:
-                client.set_flow_run_state(own_run.current().id, states.Cancelling(), force=True)
-            with pytest.raises(ending), own_run.rescheduled_by_a_signal():
+                client.set_flow_run_state(
+                    current_flow_run.current().id, states.Cancelling(), force=True
+                )
+            with pytest.raises(ending), current_flow_run.rescheduled_by_a_signal():
                 signal.raise_signal(signal.SIGTERM)
-            seen.append(client.read_flow_run(own_run.current().id).state_name)
+            seen.append(client.read_flow_run(current_flow_run.current().id).state_name)
 
     seen = []
     with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}), contextlib.suppress(Abort):

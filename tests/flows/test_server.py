@@ -11,8 +11,8 @@ from prefect import settings
 from sqlalchemy import text
 
 from rollyard.flows import temporary_server
-from rollyard.flows.site.blueprint import blueprint
 from rollyard.flows.site.deploy import deploy
+from rollyard.flows.site.desired_state import blueprint
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as

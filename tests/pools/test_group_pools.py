@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rollyard.infra.stores import open_store
-from rollyard.tasks.groups.records import find_group
+from rollyard.tasks.groups.group import find_group
 from tests.support import pipelines
 from tests.support.pipelines import finish
 from tests.support.sites import is_alive, until

@@ -7,13 +7,13 @@ import pytest
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.groups.records import GroupEntry, Member, groups_of
-from rollyard.tasks.records.log import Attempt
+from rollyard.tasks.groups.group import GroupEntry, Member, groups_of
+from rollyard.tasks.records.run_state import Attempt
 from rollyard.tasks.reports import publishing, timing
 from rollyard.tasks.reports.page import render
 from rollyard.tasks.reports.selection import select
 from rollyard.tasks.reports.study import study
-from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
 from tests.support.studies import seeds, written

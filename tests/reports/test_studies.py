@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from rollyard.core.errors import InputError
-from rollyard.tasks.records.log import Attempt, Entry, Link, Order, Round
-from rollyard.tasks.reports import clips, sheets, timing
+from rollyard.tasks.records.run_state import Attempt, Entry, Link, Order, Round
+from rollyard.tasks.reports import clips, tables, timing
 from rollyard.tasks.reports.comparisons import contests, overall, winner
+from rollyard.tasks.reports.config_differences import settings
 from rollyard.tasks.reports.curves import evaluation_curve, training_curve
-from rollyard.tasks.reports.differences import settings
 from rollyard.tasks.reports.page import render
 from rollyard.tasks.reports.study import study
 from tests.support.pipelines import flip_a_bit
@@ -201,7 +201,7 @@ def test_a_metric_that_some_episodes_lack_ranks_nothing_and_shows_its_count(stor
     assert found.measure == ("return", "max") and found.results[0].name == "safe"
     assert "cost in 11 of 13 episodes" in found.notes[0] and "cost.missing=0" in found.notes[0]
     assert b"in 1 of 3 episodes" in render(found)
-    [row] = sheets.partial_rows(found)
+    [row] = tables.partial_rows(found)
     assert (row["recipe"], row["reported"], row["episodes"]) == ("ppo gamma=0.5", 1, 3)
 
 

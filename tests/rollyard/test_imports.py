@@ -25,15 +25,21 @@ def run_python(code, variables=None):
         (READ_A_CONFIG, KERAS | PREFECT | {"gymnasium", "boto3", "numpy"}),
         ("import rollyard.flows.launch, rollyard.flows.pipeline", KERAS),
         ("import rollyard.envs.worker", KERAS | PREFECT),
-        ("import rollyard.tasks.playing.playback, rollyard.agents.ppo.policy", KERAS | PREFECT),
+        (
+            "import rollyard.tasks.evaluation.standalone, rollyard.agents.ppo.policy",
+            KERAS | PREFECT,
+        ),
         ("import rollyard.tasks.steps.train, rollyard.agents.mlsh.policy", KERAS | PREFECT),
         (
             "from rollyard.agents.rllib.importing import import_rllib; import_rllib()",
             KERAS | PREFECT | {"dm_control"},
         ),
-        ("import rollyard.tasks.actors.process", KERAS | PREFECT),
-        ("import rollyard.tasks.steps.train, rollyard.tasks.actors.pooled", {"redis"}),
-        ("import rollyard.tasks.ranks.crew", KERAS | PREFECT | {"mpi4py"}),
+        ("import rollyard.tasks.distributed.actors.local_actor", KERAS | PREFECT),
+        (
+            "import rollyard.tasks.steps.train, rollyard.tasks.distributed.actors.pool_job",
+            {"redis"},
+        ),
+        ("import rollyard.tasks.distributed.mpi.launcher", KERAS | PREFECT | {"mpi4py"}),
     ],
 )
 def test_light_paths_stay_light(code, unwanted):

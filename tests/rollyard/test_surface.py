@@ -16,11 +16,11 @@ from rollyard import extending
 from rollyard.agents.config import agent_config_class, agent_kinds
 from rollyard.cli.app import app
 from rollyard.flows import deployed
+from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sweep import SweepConfig
-from rollyard.tasks.models.config import GateSettings
 
 PINNED = Path(__file__).with_name("surface.txt")
 EXTENDING = Path(__file__).parents[2] / "docs/extending.md"

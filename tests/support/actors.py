@@ -5,23 +5,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
-from rollyard.infra.channel.streams import Away, Streams
+from rollyard.envs.vec_env import open_lanes
+from rollyard.infra.redis.streams import Away, Streams
 from rollyard.infra.stores import open_store
-from rollyard.tasks.actors.actor import Actor
-from rollyard.tasks.actors.experience import ActorExperience
-from rollyard.tasks.actors.policies import Policies
-from rollyard.tasks.jobs.seat import Seat
+from rollyard.tasks.distributed.actors.actor import Actor
+from rollyard.tasks.distributed.actors.experience import ActorExperience
+from rollyard.tasks.distributed.actors.policy_versions import Policies
+from rollyard.tasks.jobs.context import Seat
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.ledger import Ledger
-from rollyard.tasks.records.log import new_id
+from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.records.run_state import new_id
 from tests.support.pipelines import TOY, config_of
 from tests.support.sites import ranks_of
 
 
 def actors_of(pid):
-    return ranks_of(pid, "rollyard.tasks.actors.process")
+    return ranks_of(pid, "rollyard.tasks.distributed.actors.local_actor")
 
 
 class Rig(contextlib.ExitStack):

@@ -8,15 +8,15 @@ import gymnasium as gym
 import numpy as np
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.sources import combine, validate_as
-from rollyard.tasks.models.candidates import find_candidate
-from rollyard.tasks.models.config import GateSettings
-from rollyard.tasks.models.promotion import promote
-from rollyard.tasks.models.registry import Model
-from rollyard.tasks.records import trees
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import commit, load, write_files
+from rollyard.tasks.registry.candidates import find_candidate
+from rollyard.tasks.registry.promotion import promote
+from rollyard.tasks.runs.models import Model
 from tests.support.environments import Walk
 
 HERE = "tests.support.contests"
@@ -30,7 +30,7 @@ def shelve(store, like, skill, *overrides):
     """The URI of a copy of the toy snapshot `like`, with other weights."""
     manifest = load(open_store(like), Snapshot).manifest
     folder = open_store(store) / "_shelf" / f"{skill}-{len(overrides)}"
-    files = write_files(folder, {WEIGHTS: trees.pack_arrays({"digest": np.array(skill)})})
+    files = write_files(folder, {WEIGHTS: array_trees.pack_arrays({"digest": np.array(skill)})})
     config = merged(manifest.config, combine(["env.metrics={left: mean}", *overrides]))
     return commit(folder, manifest.but(files=files, config=config, run=f"skill-{skill}")).folder.uri
 

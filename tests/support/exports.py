@@ -11,12 +11,12 @@ from packaging.requirements import Requirement
 from rollyard.agents.mlsh.design import Design
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playing.playback import open_playback
-from rollyard.tasks.records import trees
+from rollyard.tasks.evaluation.environments import fitting_spaces
+from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import commit, write_files
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.runs.trial import fitting_spaces
 from tests.support.environments import Spaced, _picture
 from tests.support.interpreters import bare_python
 from tests.support.pipelines import ENVS, config_of, trainer_for
@@ -70,7 +70,7 @@ def new_weights(*sources):
 @contextlib.contextmanager
 def playback_of(folder, *sources, weights=None):
     config, store = config_of(*sources), open_store(folder)
-    contents = {WEIGHTS: trees.pack_arrays(weights or new_weights(*sources))}
+    contents = {WEIGHTS: array_trees.pack_arrays(weights or new_weights(*sources))}
     manifest = Snapshot(
         files=write_files(store / "snapshot", contents),
         run="drawn",

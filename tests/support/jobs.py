@@ -6,9 +6,9 @@ from rollyard import api
 from rollyard.flows import pipeline
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
-from rollyard.tasks.runs.claims import claim
-from rollyard.tasks.runs.shipping import run_of
-from rollyard.tasks.runs.tenure import take_order
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.runs.lease import take_order
+from rollyard.tasks.runs.run import run_of
 from tests.support.pipelines import TOY
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
 from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.records.metrics import read_rows

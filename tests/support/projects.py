@@ -11,7 +11,7 @@ import pytest
 import rollyard
 from rollyard import api
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.summary import summarize
 from tests.support.environments import Meter
 from tests.support.jobs import work

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 from rollyard.core.errors import InputError
+from rollyard.tasks.dependencies.provenance import KERNEL_VARIABLES
 from rollyard.tasks.records.metrics import read_rows
-from rollyard.tasks.runs.provenance import KERNEL_VARIABLES
 from tests.support import pipelines, servers
 from tests.support.pipelines import ROOT, curve, stored_run
 
@@ -45,7 +45,7 @@ def is_alive(pid):
     return False
 
 
-def ranks_of(pid=None, program="rollyard.tasks.ranks.rank"):
+def ranks_of(pid=None, program="rollyard.tasks.steps.mpi_rank"):
     """With their launcher."""
     found = []
     for child in psutil.Process(pid).children(recursive=True):

@@ -9,12 +9,12 @@ import sys
 import keras
 import numpy as np
 
-from rollyard.core.team import ALONE
+from rollyard.core.communicator import ALONE
 from rollyard.envs.factory import Factory
-from rollyard.envs.lanes import open_lanes
+from rollyard.envs.rank_collector import TeamCollector, joined
 from rollyard.envs.requests import ask
-from rollyard.envs.team_collector import TeamCollector, joined
-from rollyard.infra.mpi.team import MPITeam
+from rollyard.envs.vec_env import open_lanes
+from rollyard.infra.mpi.communicator import MPITeam
 from tests.support.pipelines import config_of
 
 UPDATES = 2

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from rollyard.agents.config import AgentConfig
-from rollyard.agents.sampling import allowed_options, choose
+from rollyard.agents.nn.sampling import allowed_options, choose
 
 
 class ToyConfig(AgentConfig):

@@ -12,7 +12,7 @@ import pytest
 import rollyard
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import trees
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import STATE, Checkpoint
 from rollyard.tasks.records.metrics import read_rows
 from tests.support import servers
@@ -124,7 +124,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(
     assert batches["sent"] == batches["committed"] + batches["discarded"] and batches["discarded"]
     run = stored_run(f"{bucket}/async", "twin")
     last = run.follow(run.state.checkpoints[-1], Checkpoint)
-    segments = trees.unpack(last.read(STATE))["trainer"]["segments"]
+    segments = array_trees.unpack(last.read(STATE))["trainer"]["segments"]
     assert len(segments) == batches["committed"] == (loose["steps"] - 100) / 32
     assert len({segment["reward"].tobytes() for segment in segments}) == len(segments)
     for lane in (0, 2):  # each batch goes on exactly where the one before has ended
@@ -195,7 +195,7 @@ def test_a_run_goes_on_with_more_actors_or_none(run, store):
     )
     stored = stored_run(store, summary.run)
     last = stored.follow(stored.state.checkpoints[-1], Checkpoint)
-    for segment in trees.unpack(last.read(STATE))["trainer"]["segments"]:
+    for segment in array_trees.unpack(last.read(STATE))["trainer"]["segments"]:
         seeds += segment["observation"]["observation"][segment["first"]][:, 0].tolist()
     assert len(np.unique(seeds)) == len(seeds) > 40
     assert summary.batches["committed"] == 5 * 2 + 5 * 4

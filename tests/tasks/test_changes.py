@@ -10,10 +10,10 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.infra.stores import open_store
-from rollyard.tasks.models.registry import Model
-from rollyard.tasks.playing.playback import open_playback
+from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.record import read_file, sha256
-from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.verification import verify
 from tests.support.contests import ask
 from tests.support.pipelines import stored_run
@@ -270,7 +270,7 @@ def test_a_change_as_small_as_rounding_counts_only_on_the_same_cpu(project, monk
     monkeypatch.setenv("SHOP_BONUS", "1.0000001")
     with pytest.raises(InputError, match="what shop:Shop does"):
         project.run()
-    monkeypatch.setattr("rollyard.tasks.runs.provenance.cpu", lambda: "another")
+    monkeypatch.setattr("rollyard.tasks.dependencies.provenance.cpu", lambda: "another")
     assert project.run() == first
 
 
@@ -320,7 +320,7 @@ def test_an_edit_to_an_agent_of_ones_own_is_a_change(project, monkeypatch):
     project.write({"learner.py": "RATE = 2"})
     with pytest.raises(InputError, match="Restart Python"):
         project.run(fresh=True)
-    monkeypatch.setattr("rollyard.tasks.runs.agent_code._first_seen", {})
+    monkeypatch.setattr("rollyard.tasks.dependencies.agent_code._first_seen", {})
     with pytest.raises(InputError, match=r"The agent of mine has changed .*: learner\.py"):
         project.run()
     accepted = project.run(accept_changes=True)

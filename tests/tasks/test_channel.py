@@ -7,12 +7,12 @@ import threading
 import numpy as np
 import pytest
 
-from rollyard.agents.replay import Replay
+from rollyard.agents.replay.buffer.buffer import Replay
 from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.envs.collector import Collector
-from rollyard.infra.channel.streams import Away, Streams
-from rollyard.tasks.records import trees
-from rollyard.tasks.records.ledger import accounts
+from rollyard.infra.redis.streams import Away, Streams
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.batch_counts import accounts
 from tests.support import servers
 from tests.support.actors import Rig
 from tests.support.pipelines import ENVS, TOY, trainer_for
@@ -58,8 +58,8 @@ def tampering(change, times=1):
 
 def edited(edit):
     def change(send, fields):
-        edit(body := trees.unpack(fields["body"]))
-        send(fields | {"body": trees.pack(body)})
+        edit(body := array_trees.unpack(fields["body"]))
+        send(fields | {"body": array_trees.pack(body)})
 
     return change
 
@@ -71,7 +71,7 @@ def test_one_actor_gives_the_very_segments_of_a_local_collector(rig):
     with rig(SYNC, "train.actors.count=1") as one:
         one.start(0)
         one.learn(4)
-    assert trees.pack(one.trainer.segments) == trees.pack(local.segments)
+    assert array_trees.pack(one.trainer.segments) == array_trees.pack(local.segments)
     assert any(segment["first"][1:].any() for segment in local.segments)
 
 
@@ -79,7 +79,7 @@ def test_one_actor_gives_the_very_segments_of_a_local_collector(rig):
     "change",
     [
         lambda send, fields: send(fields | {"body": fields["body"][:-9]}),
-        lambda send, fields: send(fields | {"body": trees.pack([1, 2])}),
+        lambda send, fields: send(fields | {"body": array_trees.pack([1, 2])}),
         edited(lambda body: body["steps"]["action"].fill(3)),
         edited(lambda body: body["steps"]["reward"].fill(np.inf)),
         edited(lambda body: body["following"]["observation"].fill(np.nan)),
@@ -134,7 +134,7 @@ def test_a_batch_that_arrives_twice_counts_once(rig, digest, lag):
         both.start(0, twice), both.start(1, twice)
         learned = both.learn(6)
         until(lambda: both.learn(1) and both.experience.ledger.strays == 2, "both repeats")
-    assert len({trees.pack(s) for s in both.trainer.segments}) == both.trainer.updates
+    assert len({array_trees.pack(s) for s in both.trainer.segments}) == both.trainer.updates
     assert lag or learned == digest
 
 

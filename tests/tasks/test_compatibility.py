@@ -10,7 +10,7 @@ import rollyard
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import record
-from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from rollyard.infra.stores import open_store
-from rollyard.tasks.models.registry import MODELS
 from rollyard.tasks.runs.cancellation import cancel
-from rollyard.tasks.runs.garbage import collect
+from rollyard.tasks.runs.garbage_collection import collect
+from rollyard.tasks.runs.models import MODELS
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import claimed
@@ -60,7 +60,9 @@ def test_only_what_nothing_refers_to_goes_and_only_when_it_is_old(any_store, unb
     doomed = {f"_probe-{'a' * 32}", *(f"{unbroken.run}/{key}" for key in LEFTOVERS)}
     before = keys(store)
     later = time.time() + 3700
-    monkeypatch.setattr("rollyard.tasks.runs.garbage.time", SimpleNamespace(time=lambda: later))
+    monkeypatch.setattr(
+        "rollyard.tasks.runs.garbage_collection.time", SimpleNamespace(time=lambda: later)
+    )
     assert sweep(store, hours=2).removed == []
     planned = sweep(store, dry_run=True)
     assert keys(store) == before

@@ -10,9 +10,9 @@ import pytest
 from benchmarks.gate import BETTER, EQUAL, SHAPES, contest, limited
 from rollyard import InputError
 from rollyard.core.seeds import Purpose, episode_seed, purpose_of
-from rollyard.tasks.models.decision import decide, is_final, require_showable
-from rollyard.tasks.models.sequential import looks
 from rollyard.tasks.records.scores import Score
+from rollyard.tasks.registry.decision import decide, is_final, require_showable
+from rollyard.tasks.registry.sequential_test import looks
 from tests.support.contests import gate_of
 
 TRIALS = 300

@@ -10,8 +10,9 @@ import pytest
 from rollyard import InputError, api
 from rollyard.envs.factory import Factory
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs import bundles, shipping
-from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.runs.run import run_of
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import TOY, config_of, flip_a_bit
 
@@ -39,7 +40,7 @@ def claimed(store, paths, *more, accept_changes=False):
     sources += ["env.id=tests.support.readers:Reader"]
     plan = api.plan_run(sources, "mine", open_store(store), False, accept_changes)
     bundle = shipping.bundle_for(plan.config, plan.code, plan.store) if plan.placements else None
-    return shipping.run_of(claim(plan, bundle))
+    return run_of(claim(plan, bundle))
 
 
 def stored(store):

@@ -8,13 +8,12 @@ import pytest
 
 import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
-from rollyard.tasks.jobs.agenda import is_due
-from rollyard.tasks.records.log import Order
 from rollyard.tasks.records.metrics import read_rows
+from rollyard.tasks.records.run_state import Order, is_due
 from rollyard.tasks.runs.cancellation import await_stop, cancel
-from rollyard.tasks.runs.shipping import run_of
+from rollyard.tasks.runs.lease import take_order
+from rollyard.tasks.runs.run import run_of
 from rollyard.tasks.runs.summary import summarize
-from rollyard.tasks.runs.tenure import take_order
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import PlainTasks, claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit
@@ -27,7 +26,7 @@ APART = ("prefill.pool=a", "train.pool=a", "evaluate.pool=b")
 @pytest.fixture(autouse=True)
 def plain(monkeypatch):
     monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
-    monkeypatch.setattr("rollyard.tasks.jobs.agenda._POLL_SECONDS", 0.02)
+    monkeypatch.setattr("rollyard.tasks.steps.scheduler._POLL_SECONDS", 0.02)
     monkeypatch.setattr("rollyard.tasks.jobs.job.PULSE_SECONDS", 0.05)
 
 
@@ -165,7 +164,7 @@ def test_an_owner_that_was_replaced_cannot_come_back(store):
 
 
 def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
-    monkeypatch.setattr("rollyard.tasks.jobs.lookout._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("rollyard.tasks.jobs.heartbeat._SECONDS_TO_LEAVE", 1)
     ticket = claimed(store, *APART)
     meter.hooks[260] = lambda: cancel(run_of(ticket)) or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):

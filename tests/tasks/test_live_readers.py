@@ -10,12 +10,12 @@ from rollyard import api
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
-from rollyard.tasks.groups import tenure
+from rollyard.tasks.evaluation.policies import Policy
+from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.groups import lease
 from rollyard.tasks.groups.verification import verify_group
-from rollyard.tasks.playing.playback import open_playback
-from rollyard.tasks.playing.policies import Policy
+from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.manifests import WEIGHTS
-from rollyard.tasks.runs.claims import claim
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.refs import find_snapshot
 from rollyard.tasks.runs.summary import summarize
@@ -117,7 +117,7 @@ def test_a_damaged_snapshot_is_still_refused(overtaken, store):
 def test_a_starting_groups_members_are_not_missed_before_they_are_created(store):
     request = api.requested([*TOY, "sweep.seeds=0-1"], "pair", open_store(store))
     plan = api.plan_group(request, "pair", open_store(store), False, False, False)
-    tenure.claim(plan, "owner", False)
+    lease.claim(plan, "owner", False)
     assert verify_group(plan.group).problems == []
     plan.group.update(lambda state: state.but(status="failed"))
     assert len(verify_group(plan.group).problems) == 2

@@ -3,10 +3,10 @@ import contextlib
 import pytest
 
 from rollyard.core.errors import InputError
+from rollyard.tasks.distributed.ray.pool import Hands
+from rollyard.tasks.distributed.ray.worker import Hand, Recipe
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.nodes.hand import Hand, Recipe
-from rollyard.tasks.nodes.hands import Hands
 from tests.support.jobs import claimed
 from tests.support.pipelines import stored_run
 

@@ -13,18 +13,18 @@ import rollyard
 from rollyard import InputError, api
 from rollyard.core import credentials
 from rollyard.envs import variables
-from rollyard.flows.site.blueprint import blueprint
+from rollyard.flows.site.desired_state import blueprint
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as
-from rollyard.tasks.groups import tenure
+from rollyard.tasks.groups import lease
 from rollyard.tasks.groups.requests import requested
 from rollyard.tasks.groups.summary import summarize_group
-from rollyard.tasks.runs.claims import claim
-from rollyard.tasks.runs.shipping import run_of
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.runs.lease import record_ending
+from rollyard.tasks.runs.run import run_of
 from rollyard.tasks.runs.summary import summarize
-from rollyard.tasks.runs.tenure import record_ending
 from tests.support.jobs import PlainTasks, work
 from tests.support.pipelines import PPO, ROOT, TOY, config_of, stored_run
 
@@ -184,7 +184,7 @@ def test_an_older_runs_passwords_are_in_nothing_that_is_shown_or_exported(store,
         work(claim(planned(store, *PPO, LOGIN, {"env.wrappers": [wrapper]}, "steps=300")))
         request = requested([*TOY, "steps=300", sweep], "both", opened := open_store(store))
         plan = api.plan_group(request, "both", opened, False, False, True)
-        tenure.claim(plan, "owner", False)
+        lease.claim(plan, "owner", False)
         for _, member in plan.pending:
             work(claim(member))
     views = ["show old", "show both", "list", "check --name old", "check --name both"]

@@ -9,9 +9,9 @@ import pytest
 import rollyard
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playing.judging import judge
-from rollyard.tasks.playing.playback import open_playback
-from rollyard.tasks.records import trees
+from rollyard.tasks.evaluation.scoring import judge
+from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, TOY, command, curve, start, stored_run
@@ -133,7 +133,7 @@ def test_twelve_ranks_share_three_groups(store, capfd):
     assert [row["train/joint_groups"] for row in curve(summary.uri)] == [0, 3, 0, 3]
     assert verify(stored_run(store, summary.run)).problems == []
     with open_playback(summary.run, open_store(store), [], None, False) as alone:
-        weights = trees.unpack_arrays(alone.snapshot.read(WEIGHTS))
+        weights = array_trees.unpack_arrays(alone.snapshot.read(WEIGHTS))
         assert [judge(alone.seat, weights, 0, Purpose.EVALUATE, 3).score] == scores(summary)
     assert "BAD TERMINATION" not in capfd.readouterr().out
 

@@ -7,7 +7,7 @@ import pytest
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import record, trees
+from rollyard.tasks.records import array_trees, record
 from rollyard.tasks.records.scores import Score
 
 
@@ -15,7 +15,7 @@ def test_a_tree_comes_back_with_its_types():
     turned = np.arange(6).reshape(2, 3).T
     tree = {"a": [turned, np.array(True), np.zeros((0, 2))], 3: (2**100, -math.inf, b"\0", None)}
     tree["scalar"], tree["array"] = np.float16(1.5), "a key that the format uses too"
-    np.testing.assert_equal(back := trees.unpack(trees.pack(tree)), tree)
+    np.testing.assert_equal(back := array_trees.unpack(array_trees.pack(tree)), tree)
     assert type(back[3]) is tuple and type(back["scalar"]) is np.float16
     assert back["a"][1].shape == () and back["a"][0].flags.writeable
 
@@ -23,7 +23,7 @@ def test_a_tree_comes_back_with_its_types():
 @pytest.mark.parametrize("value", [object(), np.array([{}]), {1, 2}, len])
 def test_nothing_that_could_be_code_is_saved(value):
     with pytest.raises(InputError, match="cannot be saved"):
-        trees.pack({"state": value})
+        array_trees.pack({"state": value})
 
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b"null", b"{}", b"\xff\xfe\0"])

@@ -8,7 +8,7 @@ import pytest
 import rollyard
 from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records import spool, trees
+from rollyard.tasks.records import array_trees, temporary_files
 from rollyard.tasks.records.record import Manifest, commit, sha256, write_files
 from rollyard.tasks.runs.summary import summarize
 from tests.support.pipelines import stored_run
@@ -16,7 +16,7 @@ from tests.support.pipelines import stored_run
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(spool, "LARGE", 1000)
+    monkeypatch.setattr(temporary_files, "LARGE", 1000)
     return {"big": np.arange(3 * 10**6).reshape(1000, -1), "turned": np.eye(3, 2).T}
 
 
@@ -27,7 +27,7 @@ def stored_in(uri, arrays):
 
 def test_a_large_file_has_the_bytes_of_a_small_one_and_is_checked_in_pieces(any_store, large):
     stored = stored_in(any_store, large)
-    assert stored.manifest.files["arrays"].sha256 == sha256(trees.pack_arrays(large))
+    assert stored.manifest.files["arrays"].sha256 == sha256(array_trees.pack_arrays(large))
     loaded = stored.arrays("arrays")
     np.testing.assert_equal(loaded, large)
     assert loaded["big"].flags.writeable
@@ -38,7 +38,7 @@ def test_a_large_file_has_the_bytes_of_a_small_one_and_is_checked_in_pieces(any_
         assert tracemalloc.get_traced_memory()[1] < large["big"].nbytes / 4
     finally:
         tracemalloc.stop()
-    stored.folder.write("arrays", trees.pack_arrays(large | {"turned": np.eye(2, 3) + 1}))
+    stored.folder.write("arrays", array_trees.pack_arrays(large | {"turned": np.eye(2, 3) + 1}))
     with pytest.raises(DamagedError, match="does not match its checksum"):
         stored.arrays("arrays")
 

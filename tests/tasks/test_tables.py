@@ -9,8 +9,8 @@ from gymnasium import spaces as gs
 import rollyard
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.playing.playback import open_playback
-from rollyard.tasks.playing.tables import StepTable, episode_table
+from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
+from rollyard.tasks.evaluation.standalone import open_playback
 from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.records.record import digest, load
 from rollyard.tasks.records.scores import Score

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 
 from rollyard import InputError, api
-from rollyard.flows.groups.conduct import pack
-from rollyard.flows.site.blueprint import blueprint
+from rollyard.flows.groups.flow import pack
+from rollyard.flows.site.desired_state import blueprint
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
+from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.groups.requests import requested
-from rollyard.tasks.runs import bundles, shipping
-from rollyard.tasks.runs.claims import claim
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.runs.run import run_of
 from tests.support.pipelines import ROOT
 
 SECRET = "m4de-up-9fQ2"
@@ -81,7 +82,7 @@ def write(files, mode=0o644):
 def claimed(store, *overrides):
     sources = ["corridor.yaml", "agent.kind=toy", "train.pool=far", *overrides]
     plan = api.plan_run(sources, None, open_store(store), False, False)
-    return shipping.run_of(claim(plan, shipping.bundle_for(plan.config, plan.code, plan.store)))
+    return run_of(claim(plan, shipping.bundle_for(plan.config, plan.code, plan.store)))
 
 
 def sent_by_a_run(store):

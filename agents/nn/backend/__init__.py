@@ -1,0 +1,53 @@
+"""The seam to Keras's back end. Beyond `keras.ops`, agents need only what is named here."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+from rollyard.core.errors import InputError
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from rollyard.agents.nn.backend import on_tensorflow as _engine
+elif keras.backend.backend() == "jax":
+    from rollyard.agents.nn.backend import on_jax as _engine
+else:
+    raise InputError(f"KERAS_BACKEND must be tensorflow or jax, not {keras.backend.backend()}.")
+
+Tensor: TypeAlias = Any
+
+has_gpu = _engine.has_gpu
+share_cores = _engine.share_cores
+jit = _engine.jit
+dry_run = _engine.dry_run
+gradient = _engine.gradient
+scan = _engine.scan
+normal = _engine.normal
+uniform = _engine.uniform
+take_rows = _engine.take_rows
+on_host = _engine.on_host
+
+
+def why_inexact() -> str | None:
+    return "GPU kernels are not deterministic" if has_gpu() else None
+
+
+def suits_xla(convolutional: bool) -> bool:
+    """On a CPU, XLA fuses small operations well but runs convolutions far slower than a graph."""
+    return has_gpu() or not convolutional
+
+
+def compiled(function: Callable[..., Any], *, convolutional: bool) -> Callable[..., Any]:
+    """A pure function of nested arrays, compiled. It takes and returns NumPy arrays."""
+    on_device = jit(function, xla=suits_xla(convolutional))
+    return lambda *arguments: to_host(on_device(*arguments))
+
+
+def to_device(arrays: Any) -> Any:
+    return keras.tree.map_structure(ops.convert_to_tensor, arrays)
+
+
+def to_host(tensors: Any) -> Any:
+    return keras.tree.map_structure(np.asarray, tensors)

@@ -1,0 +1,1 @@
+"""The replay buffer of the off-policy agents."""

@@ -1,0 +1,106 @@
+"""Training experience from a team: each rank steps its share of the environments, in lockstep."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollyard.core.communicator import Team
+from rollyard.core.protocols import Outcome, Pause, Policy, Segment, State
+from rollyard.envs.collector import Collector
+
+_STRIDE_SECONDS = 0.25  # at each meeting, all wait for the slowest
+_BY_LANE = ("started", "tasks", "tapes", "lanes")
+
+
+class TeamCollector(Collector):
+    """The ranks meet only between strides of many steps, where the leader's `pause` decides.
+
+    Its state is that of one collector with all the environments, so any team can resume it.
+    """
+
+    goal: tuple[float, float] = (math.inf, math.inf)
+    """The step, and the count of episodes, at which the leader would pause. No stride passes it."""
+    _steps_per_second = 0.0
+
+    def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
+        while self.team.size > 1 and (left := length - len(self._rows)):
+            stride = self.team.broadcast(0 if pause() else min(left, self._stride()))
+            if not stride:
+                return None
+            start, before = time.monotonic(), np.array([self.step, self.episodes])
+            self._rows += [self._step(policy) for _ in range(stride)]
+            gained = self.team.sum(np.array([self.step, self.episodes]) - before)
+            self.step, self.episodes = (before + gained).tolist()
+            self._steps_per_second = stride / (time.monotonic() - start)
+        return super().collect(policy, length, pause)
+
+    def take_outcomes(self) -> list[Outcome]:
+        """All ranks' episodes, for the leader."""
+        return [one for part in self.team.report(super().take_outcomes()) for one in part]
+
+    def state(self) -> State:
+        """The whole team's, for the leader."""
+        parts = self.team.report(super().state())
+        if len(parts) <= 1:
+            return parts[0] if parts else {}
+
+        def column(key: str) -> list[Any]:
+            return [part[key] for part in parts]
+
+        lanes = len(self._lanes)
+        return {
+            **parts[0],
+            **{
+                key: [one for part in column(key) for one in part]
+                for key in (*_BY_LANE, "outcomes")
+            },
+            "due": [rank * lanes + i for rank, due in enumerate(column("due")) for i in due],
+            "observation": joined(column("observation"), axis=0),
+            "memory": joined(column("memory"), axis=0),
+            "rows": joined(column("rows"), axis=1),
+            "rng": column("rng"),
+        }
+
+    def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
+        return super().load(share_of(state, self.team), on_step)
+
+    def _stride(self) -> int:
+        step, episodes = self.goal
+        most = min(
+            _STRIDE_SECONDS * self._steps_per_second,
+            (step - self.step) / self.frames_per_step,
+            (episodes - self.episodes) / self.count,
+        )
+        return max(1, int(most))
+
+
+def share_of(state: State, team: Team) -> State:
+    """One rank's part of the state of a collector with all the environments."""
+    own = team.share(len(state["started"]))
+    lanes = slice(own.start, own.stop)
+    rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
+    return {
+        **state,
+        **{key: state[key][lanes] for key in _BY_LANE if key in state},
+        "outcomes": [] if team.rank else state["outcomes"],
+        "due": [own.index(i) for i in state["due"] if i in own],
+        "observation": _cut(state["observation"], lanes),
+        "memory": _cut(state["memory"], lanes),
+        "rows": _cut(state["rows"], (slice(None), lanes)),
+        "rng": rngs[team.rank] if len(rngs) == team.size else None,
+    }
+
+
+def joined(parts: Sequence[Any], axis: int) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: joined([part[key] for part in parts], axis) for key in parts[0]}
+    return None if parts[0] is None else np.concatenate(parts, axis)
+
+
+def _cut(whole: Any, index: Any) -> Any:
+    if isinstance(whole, dict):
+        return {key: _cut(value, index) for key, value in whole.items()}
+    return None if whole is None else whole[index]

@@ -1,0 +1,222 @@
+"""A group's flow: start members up to its cap, pass their news on, and account for each."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable
+from uuid import UUID
+
+import httpx
+from prefect import states
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+
+from rollyard.core.background import repeating
+from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreError, SupersededError
+from rollyard.core.libraries import usable_cores
+from rollyard.envs.interpreter import ending
+from rollyard.flows.artifacts import show_report
+from rollyard.flows.cancel_button import was_pressed
+from rollyard.flows.groups import member
+from rollyard.flows.groups.forkserver import Exited, Nursery
+from rollyard.flows.groups.member import Lineage, Logged, Setting
+from rollyard.flows.logs import logging_to_prefect
+from rollyard.flows.placement.claims import claim_with_pools
+from rollyard.flows.placement.supervisor import dismiss
+from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.dependencies.bundles import naming_once
+from rollyard.tasks.groups import lease
+from rollyard.tasks.groups.closing import close
+from rollyard.tasks.groups.group import Group
+from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.requests import label, sweep_of
+from rollyard.tasks.groups.summary import MemberProgress
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.records.heartbeats import Progress
+from rollyard.tasks.runs.run import Run, Ticket
+from rollyard.tasks.runs.summary import summarize
+
+logger = logging.getLogger(__name__)
+_LOOK_SECONDS = 2
+_AT_ONCE_ON_POOLS = 8
+
+
+def pack(plan: GroupPlan, bundle_for: Callable[[Plan], bytes | None]) -> dict[str, bytes | None]:
+    """Each recipe's bundle. Equal ones, which is the rule, are kept in memory once."""
+    distinct: dict[bytes | None, bytes | None] = {}
+    packed = ((recipe, bundle_for(sample)) for recipe, sample in plan.samples.items())
+    with naming_once():
+        return {recipe: distinct.setdefault(bundle, bundle) for recipe, bundle in packed}
+
+
+def enqueue(
+    plan: GroupPlan, bundles: dict[str, bytes | None], owner: str, queued: bool = False
+) -> str:
+    """Claim the group, and queue each member that has work left. Returns the attempt's id.
+
+    From here on every member is a run, whose config, code and files are on record.
+    """
+    before = None if plan.is_new else plan.group.state
+    attempt = lease.claim(plan, owner, queued)
+    with lease.holding(plan.group, attempt):
+        if before and before.queued_as and before.owner != owner:
+            dismiss([before.queued_as])
+        for one, its_plan in plan.pending:
+            claim_with_pools(its_plan, bundles[label(one.overrides)], owner, queued=True)
+            signals.raise_if_pending()
+    return attempt
+
+
+def conduct_group(group: Group, attempt: str, nursery: Nursery, setting: Setting) -> None:
+    """Be a group's parent. Raises GroupFailed if a member has not completed at the end."""
+    with signals.deferred(), logging_to_prefect(), lease.holding(group, attempt):
+        lookout = _Lookout(group, attempt)
+        lookout.look()
+        try:
+            with repeating(lookout.look, _LOOK_SECONDS, farewell=1):
+                _Roster(group, nursery, setting).work_through(lookout.raise_ending)
+        except Interrupted:
+            lookout.look()  # a process worker passes the Cancel button on as a plain SIGTERM
+            lookout.raise_ending()
+            raise
+        lookout.look()  # the members may have seen a cancel, and left, since the last look
+        lookout.raise_ending()
+        close(group, attempt, show_report)
+
+
+class _Lookout:
+    """`look` is called from a thread of its own, and so has a `Group` of its own."""
+
+    def __init__(self, group: Group, attempt: str) -> None:
+        self._group = dataclasses.replace(group)
+        self._attempt = attempt
+        self._flow_run = UUID(flow_run.get_id())
+        self._ending: RollyardError | None = None
+
+    def look(self) -> None:
+        try:
+            lease.require_going_on(self._group, self._attempt)
+            if self._button_was_pressed():
+                lease.cancel(self._group)
+                lease.require_going_on(self._group, self._attempt)
+        except (Interrupted, SupersededError) as error:
+            self._ending = error
+
+    def raise_ending(self) -> None:
+        if self._ending:
+            raise self._ending
+        signals.raise_if_pending()
+
+    def _button_was_pressed(self) -> bool:
+        if not has_own_server():
+            return False
+        with impatient_client() as client:
+            return was_pressed(client, self._flow_run)
+
+
+@dataclasses.dataclass
+class _Turn:
+    run: Run
+    label: str
+    flow_run: UUID | None = None
+    error: RollyardError | None = None
+
+
+class _Roster:
+    def __init__(self, group: Group, nursery: Nursery, setting: Setting) -> None:
+        self._nursery, self._setting, self._lineage = nursery, setting, Lineage.current()
+        self._owner = group.state.owner
+        self._waiting = deque(
+            _Turn(run, label(one.overrides, one.seed))
+            for one, run in group.members()
+            if isinstance(run, Run)
+            and (run.state.owner, run.state.status) == (self._owner, "queued")
+        )
+        self._working: dict[str, _Turn] = {}
+        self._total = len(group.state.members)
+        configs = [turn.run.config for turn in self._waiting]
+        self._cap = sweep_of(group.state.config).concurrency or _room_for(configs, setting.local)
+
+    def work_through(self, raise_ending: Callable[[], None]) -> None:
+        count = len(self._waiting)
+        logger.info(
+            "%d of %d runs are to do, %d at a time.", count, self._total, min(count, self._cap)
+        )
+        try:
+            while self._waiting or self._working:
+                raise_ending()
+                if self._waiting and len(self._working) < self._cap:
+                    self._start(self._waiting.popleft())
+                self._listen()
+        except (Interrupted, SupersededError) as error:
+            if type(error) is Interrupted:  # any other ending, they read in their own logs
+                self._nursery.signal_all(error.signal)
+            while self._working:
+                self._listen()
+            raise
+
+    def _start(self, turn: _Turn) -> None:
+        run = turn.run
+        ticket = Ticket(run=run.name, uri=run.folder.uri, attempt=self._owner)
+        self._working[run.name] = turn
+        self._nursery.start(
+            run.name, functools.partial(member.work, ticket, self._setting, self._lineage)
+        )
+        self._report()
+
+    def _listen(self) -> None:
+        for name, message in self._nursery.messages():
+            turn = self._working[name]
+            match message:
+                case Logged(level, text):
+                    logger.log(level, "[%s] %s", turn.label, text)
+                case Progress():
+                    report(MemberProgress(**vars(message), member=turn.label))
+                case UUID():
+                    turn.flow_run = message
+                case RollyardError():
+                    turn.error = message
+                case Exited(status):
+                    del self._working[name]
+                    report(MemberProgress("", 0, 0, member=turn.label, has_left=True))
+                    self._account_for(turn, status)
+                    self._report()
+
+    def _account_for(self, turn: _Turn, status: int) -> None:
+        error = turn.error or LostError(f"Its process ended: {ending(status)}.")
+        if status and turn.flow_run and has_own_server():  # or it would stay Running
+            with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:
+                client.set_flow_run_state(turn.flow_run, states.Crashed(message=str(error)))
+        try:
+            lease.abandon(turn.run, self._owner, error)
+            summary = summarize(turn.run)
+        except StoreError as trouble:  # the others may still come through
+            logger.warning("[%s] %s", turn.label, turn.error or trouble)
+            return
+        if summary.status == "completed" and summary.mean_return is not None:
+            logger.info("[%s] Completed, with a return of %.5g.", turn.label, summary.mean_return)
+        else:
+            level = logging.INFO if isinstance(error, Interrupted) else logging.WARNING
+            logger.log(level, "[%s] %s", turn.label, summary.error or error)
+
+    def _report(self) -> None:
+        left = len(self._waiting) + len(self._working)
+        report(Progress("runs", self._total - left, self._total))
+
+
+def _room_for(configs: list[RunConfig], local: bool) -> int:
+    here = [config for config in configs if local or not config.train.pool]
+    if not here:
+        return _AT_ONCE_ON_POOLS
+    return max(1, usable_cores() // max(_processes(config, local) for config in here))
+
+
+def _processes(config: RunConfig, local: bool) -> int:
+    actors = config.train.actors
+    beside = actors.count if local or not actors.pool else 0
+    return config.ranks("train", pooled=False) or beside or 1

@@ -1,0 +1,163 @@
+"""A process that imports the heavy libraries once, and then forks one process for each member.
+
+A fork starts in milliseconds, and inherits nothing from the members before it. It is safe here
+because this process only imports: it never runs TensorFlow, Prefect or the user's code. The
+standard library's fork server would run the user's script again in every child.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeAlias
+
+from rollyard.core.errors import LostError, RollyardError
+from rollyard.core.libraries import importing
+from rollyard.envs.portable.process_group import end_group, follow_parent, ignore_sigterm
+from rollyard.tasks.jobs import signals
+from rollyard.tasks.jobs.watchdog import exit_despite_threads
+
+Work: TypeAlias = Callable[[Callable[[object], None]], None]
+"""It is given a function that sends a message to the parent."""
+_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_ROUND_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The last message about a fork."""
+
+    status: int
+
+
+class Nursery:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def await_imports(self) -> None:
+        """Raises what they have raised, such as that an extra is missing."""
+        with _reaching():
+            while not self._connection.poll(_ROUND_SECONDS):
+                signals.raise_if_pending()
+            if error := self._connection.recv():
+                raise error
+
+    def start(self, key: str, work: Work) -> None:
+        with _reaching():
+            self._connection.send((key, pickle.dumps(work)))
+
+    def signal_all(self, number: int) -> None:
+        with _reaching():
+            self._connection.send(number)
+
+    def messages(self) -> Iterator[tuple[str, Any]]:
+        """Those that have come, each with its sender's key. It waits a moment for the first."""
+        seconds = _ROUND_SECONDS
+        while True:
+            with _reaching():
+                if not self._connection.poll(seconds):
+                    return
+                key, message = self._connection.recv()
+            yield key, pickle.loads(message)
+            seconds = 0
+
+
+@contextlib.contextmanager
+def open_nursery(imports: Sequence[Callable[[], object]]) -> Iterator[Nursery]:
+    """It and its forks are killed on the way out, and with this process however that ends."""
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"],
+            # Torch's threads would otherwise spin on the cores that other members need.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the parent, which passes it on
+        )
+    with process, ours:
+        try:
+            ours.send((sys.path, pickle.dumps(imports)))
+            yield Nursery(ours)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise LostError("The process that starts the group's members has died.") from None
+
+
+def main(descriptor: int) -> None:
+    # A fork unblocks them once it has handlers, so that none is lost while it starts.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    follow_parent()
+    with _talking_to_the_parent(descriptor) as parent:
+        sys.path[:], imports = parent.recv()
+        try:
+            with importing():
+                for load in pickle.loads(imports):
+                    load()
+        except RollyardError as error:
+            parent.send(error)
+            return
+        parent.send(None)
+        work, connection = _serve(parent)
+    ignore_sigterm()  # the fork has reset the handlers
+    with signals.deferred():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        pickle.loads(work)(connection.send)
+    exit_despite_threads(0)
+    gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds
+
+
+@contextlib.contextmanager
+def _talking_to_the_parent(descriptor: int) -> Iterator[Connection]:
+    try:
+        with Connection(descriptor) as parent:
+            yield parent
+    except (EOFError, ConnectionError):  # it has been killed
+        end_group()
+
+
+def _serve(parent: Connection) -> tuple[bytes, Connection]:
+    """Returns only in a fork: its work, and its way back to here."""
+    forks: dict[int, tuple[str, Connection]] = {}
+    while True:
+        wait([parent, *(ours for _, ours in forks.values() if not ours.closed)], _ROUND_SECONDS)
+        for pid, (key, ours) in list(forks.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            for message in _received(ours):
+                parent.send((key, message))
+            if ended:
+                forks.pop(pid)[1].close()
+                parent.send((key, pickle.dumps(Exited(os.waitstatus_to_exitcode(status)))))
+        match parent.recv() if parent.poll() else None:
+            case int(number):
+                for pid in forks:
+                    os.kill(pid, number)
+            case (key, work):
+                ours, theirs = Pipe()
+                if not (pid := os.fork()):
+                    ours.close()
+                    return work, theirs
+                theirs.close()
+                forks[pid] = (key, ours)
+
+
+def _received(connection: Connection) -> Iterator[bytes]:
+    try:
+        while not connection.closed and connection.poll():
+            yield connection.recv_bytes()
+    except (EOFError, OSError):
+        connection.close()

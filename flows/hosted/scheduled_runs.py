@@ -1,0 +1,69 @@
+"""A schedule's firings: their names, and keeping them from overlapping.
+
+A deployment's concurrency limit would do the latter, but its lease lives in the server's memory,
+and Prefect kills a flow whose lease a restart has lost.
+"""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from prefect import states
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import State
+
+from rollyard.flows.hosted import current_flow_run
+from rollyard.infra.stores import Store
+from rollyard.tasks.records.heartbeats import read_pulse
+from rollyard.tasks.records.record import now
+from rollyard.tasks.runs.names import Names
+
+# A firing that is older than this counts as alive only while it has a pulse.
+_STARTING = timedelta(minutes=15)
+_RECENT_RUNS = 20
+
+
+def name_and_seed(prefix: str, scheduled: datetime) -> tuple[str, int]:
+    time = scheduled.astimezone(UTC)
+    return f"{prefix}-{time:%Y%m%d-%H%M%S}", int(f"{time:%Y%m%d%H%M%S}")
+
+
+def skip_if_busy(store: Store, prefix: str, name: str) -> State[Any] | None:
+    if busy := _starting_before_us() or _beating(store, prefix, name):
+        return states.Cancelled(name="Skipped", message=f"{busy} is still running.")
+    return None
+
+
+def _starting_before_us() -> str | None:
+    """Each firing is Running before it asks, so of two that start together one sees the other."""
+    ours = current_flow_run.current()
+    only = FlowRunFilter.model_validate(
+        {"deployment_id": {"any_": [ours.deployment_id]}, "state": {"type": {"any_": ["RUNNING"]}}}
+    )
+    with get_client(sync_client=True) as client:
+        running = client.read_flow_runs(flow_run_filter=only)
+    running = [
+        run for run in running if run.parameters.get("model") == ours.parameters.get("model")
+    ]
+    since = {run.id: run.state.timestamp for run in running if run.state}
+    our_start = since.get(ours.id, now())
+    earlier = (run for run in running if our_start - _STARTING < since[run.id] < our_start)
+    return next((run.name for run in earlier), None)
+
+
+def _beating(store: Store, prefix: str, name: str) -> str | None:
+    """Jobs outlive a parent that has died, and Prefect may not have noticed that death."""
+    names = Names(store)
+    others = [
+        other
+        for other in names.starting_with(f"{prefix}-")
+        if other != name and re.fullmatch(r"-\d{8}-\d{6}", other.removeprefix(prefix))
+    ]
+    for run in filter(None, map(names.newest, sorted(others)[-_RECENT_RUNS:])):
+        for attempt in run.state.attempts if run.state.is_live else []:
+            pulse = read_pulse(run.folder, attempt.id)
+            silence = timedelta(seconds=run.config.jobs.silence_seconds)
+            if attempt.ending is None and now() - (pulse or run.state).time < silence:
+                return run.name
+    return None

@@ -1,0 +1,141 @@
+"""All that a server should hold: prefect.yaml, filled in from a site's config."""
+
+import copy
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import yaml
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.flows import Flow, load_flow_from_entrypoint
+from prefect.utilities.callables import parameter_schema
+from pydantic import ValidationError
+
+from rollyard.core.errors import InputError
+from rollyard.flows.results import block_name
+from rollyard.flows.site.templates import job_template
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.passwords import refuse_passwords
+from rollyard.tasks.config.site import PoolConfig, RetrainConfig, ScheduleConfig, SiteConfig
+from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.dependencies import bundles
+from rollyard.tasks.records.record import sha256
+
+_STANDARD_POOLS = {"rollyard": "process", "process": "process", "kubernetes": "kubernetes"}
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    type: str | None
+    template: dict[str, Any]
+    is_asked_for: bool
+    """If not, a pool of this name that exists already is left as it is."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    store: Store
+    results: Store
+    bundle: bytes | None
+    pools: list[Pool]
+    deployments: list[tuple[str, dict[str, Any]]]
+    """Each with its flow's name, as arguments for Prefect's `create_deployment`."""
+    unsaid: dict[str, set[str]]
+    """By entry point: the parameters and schedule fields that only have their defaults, so that
+    deployed ones stay."""
+
+
+def blueprint(site: SiteConfig, store: Store) -> Blueprint:
+    """Needs no server, and raises InputError for whatever is wrong with the config."""
+    try:
+        bundle = bundles.pack(store) if site.code else None
+    except InputError as error:
+        raise InputError(f"{error} To send no code at all, add code=false.") from None
+    if bundle and not any(name.endswith(".py") for name in bundles.names(bundle)):
+        is_needed = site.nightly.config or site.retrain.config  # which may name a data file
+        bundle = bundle if is_needed else None
+    shared = {"store": store.uri, "code": sha256(bundle) if bundle else ""}
+    results = store / "_results"
+
+    listed = yaml.safe_load((resources.files("rollyard.flows") / "prefect.yaml").read_bytes())
+    entries = [copy.deepcopy(entry) for entry in listed["deployments"]]
+    steps = [entry for entry in entries if entry["name"] == entry["work_pool"]["name"]]
+    for name in sorted(site.pools.keys() - {entry["name"] for entry in steps}):
+        pool = {**steps[0]["work_pool"], "name": name}
+        entries.append({**steps[0], "name": name, "work_pool": pool})
+    schedules: dict[str, ScheduleConfig] = {"nightly": site.nightly, "retrain": site.retrain}
+    deployments, unsaid = [], {}
+    for entry in entries:
+        schedule = schedules[entry["name"]] if "schedules" in entry else None
+        deployments.append(_deployment(entry, shared, results, schedule))
+        keys = _unsaid(schedule) if schedule else set()
+        unsaid[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
+    pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
+    return Blueprint(store, results, bundle, pools, deployments, unsaid)
+
+
+def _unsaid(schedule: ScheduleConfig) -> set[str]:
+    keys = {key for key, value in schedule if value in (None, "")}
+    return keys if schedule.config else keys | {"preset", "overrides"}
+
+
+def _pool(name: str, given: PoolConfig | None, store: Store) -> Pool:
+    pool = given if given and given.type else PoolConfig(type=_STANDARD_POOLS.get(name))
+    template = job_template(name, pool, store) if pool.type else {}
+    return Pool(name, pool.type, template, is_asked_for=pool is given)
+
+
+def _deployment(
+    entry: dict[str, Any], shared: dict[str, Any], results: Store, given: ScheduleConfig | None
+) -> tuple[str, dict[str, Any]]:
+    flow: Flow[..., Any] = load_flow_from_entrypoint(entry["entrypoint"])
+    schema = parameter_schema(flow).model_dump_for_openapi()
+    parameters = {key: value for key, value in shared.items() if key in schema["properties"]}
+    parameters |= entry.get("parameters", {})
+    variables = copy.deepcopy(entry["work_pool"]["job_variables"])
+    if flow.persist_result:
+        storage = f"rollyard-store/{block_name(results)}"
+        variables["env"]["PREFECT_RESULTS_DEFAULT_STORAGE_BLOCK"] = storage
+    if given and given.config:
+        parameters |= {"preset": "none", "overrides": _config(entry["name"], given)}
+    if isinstance(given, RetrainConfig):
+        own = {"model", "seconds", "gate"}
+        parameters |= given.model_dump(mode="json", include=own, exclude_none=True)
+    return flow.name, {
+        "name": entry["name"],
+        "entrypoint": entry["entrypoint"],
+        "description": (flow.description or "").partition("\n")[0],
+        "work_pool_name": entry["work_pool"]["name"],
+        "job_variables": variables,
+        "parameters": parameters,
+        "parameter_openapi_schema": schema,
+        "schedules": [_schedule(standard, given) for standard in entry["schedules"]]
+        if given
+        else [],
+        "pull_steps": [],
+    }
+
+
+def _config(name: str, schedule: ScheduleConfig) -> dict[str, Any]:
+    try:
+        given = combine(schedule.config or [])
+        validate(given)
+        refuse_passwords(given)
+    except InputError as error:
+        raise InputError(f"{name}.config: {error}") from None
+    return given
+
+
+def _schedule(standard: dict[str, Any], given: ScheduleConfig) -> DeploymentScheduleCreate:
+    slug = standard["slug"]
+    cron, zone = given.cron or standard["cron"], given.timezone or standard["timezone"]
+    try:
+        schedule = CronSchedule(cron=cron, timezone=zone)
+    except ValidationError:
+        raise InputError(
+            f"{slug}.cron: {cron!r} is not a cron line, such as '0 2 * * *'."
+        ) from None
+    active = bool(given.config) if given.active is None else given.active
+    return DeploymentScheduleCreate(schedule=schedule, slug=slug, active=active)

@@ -1,0 +1,225 @@
+"""The user's folder as one archive, so that a pool runs the very code that was checked."""
+
+import collections
+import contextlib
+import io
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rollyard.core.errors import InputError
+from rollyard.envs.files import INDEX, SENT
+from rollyard.envs.portable.sources import import_paths
+from rollyard.infra.stores import Store
+from rollyard.tasks.dependencies.secret_files import (
+    IGNORE_FILE,
+    MOST_BYTES,
+    Rule,
+    why_content_is_credential,
+)
+from rollyard.tasks.records.record import File, sha256
+
+logger = logging.getLogger(__name__)
+MOST_FILES = 20_000
+_MOST_NAMED = 30
+_COPY = "rollyard-code-"
+_OUTPUT_FOLDERS = ("runs", "rollouts")
+_SCREENED = "screened"
+"""In an archive's comment: its files have passed the rule. Earlier releases' had not."""
+
+
+def pack(store: Store) -> bytes:
+    """The working directory, less what is withheld. Equal files give equal bytes."""
+    root, rule, buffer = Path.cwd(), Rule(), io.BytesIO()
+    listed = _within_limits(root, _files(root, store, rule))
+    # These are not listed. They are judged only so that `.env` and its like are named.
+    hidden = [
+        path.name
+        for path in root.glob(".*")
+        if path.is_file() and not rule.is_ignored(path) and not rule.is_ignored(path, ".gitignore")
+    ]
+    withheld = {name: why for name in {*listed, *hidden} if (why := rule.why_credential(name))}
+    sent = {root / name for name in listed if name not in withheld}
+    for name in listed:
+        is_stray = (root / name).resolve() not in sent and not rule.is_allowed(name)
+        if is_stray and name not in withheld:
+            withheld[name] = "it links to a file that is not sent"
+    _tell(withheld, "what is sent to the pools")
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = json.dumps({"import_paths": import_paths(), _SCREENED: True}).encode()
+        for name in listed:
+            if name in withheld:
+                continue
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o755 if os.access(root / name, os.X_OK) else 0o644) << 16
+            try:
+                archive.writestr(entry, (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
+            except (OSError, UnicodeError) as error:
+                raise InputError(f"Cannot send {name!r} to the pools: {error}.") from None
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def naming_once() -> Iterator[None]:
+    """For packing one folder several times: what is left out is named only the first time."""
+    told: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in told
+        told.add(record.getMessage())
+        return is_new
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def names(bundle: bytes) -> list[str]:
+    return zipfile.ZipFile(io.BytesIO(bundle)).namelist()
+
+
+def extended(bundle: bytes | None, files: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO(bundle or b"")
+    with zipfile.ZipFile(buffer, "a") as archive:
+        if not archive.comment:
+            archive.comment = json.dumps({"import_paths": [], _SCREENED: True}).encode()
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def save(bundle: bytes, folder: Store, below: str) -> File:
+    """No new copy of an earlier release's bundle has the credentials that it may hold."""
+    if not _is_screened(bundle) and f"{sha256(bundle)}.zip" not in (folder / below).names():
+        bundle = _screened(bundle, (folder / below).uri)
+    file = File(path=f"{below}/{sha256(bundle)}.zip", sha256=sha256(bundle), size=len(bundle))
+    folder.write(file.path, bundle)
+    return file
+
+
+@contextlib.contextmanager
+def working_in(bundle: bytes | None) -> Iterator[None]:
+    """Inside, the working directory is a copy of the bundle; without one, an empty folder."""
+    search_path = list(sys.path)
+    with tempfile.TemporaryDirectory(prefix=_COPY) as root, contextlib.chdir(root):
+        if bundle:
+            with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+                for entry in archive.infolist():
+                    Path(archive.extract(entry)).chmod(entry.external_attr >> 16 & 0o755)
+                paths = json.loads(archive.comment)["import_paths"]
+            sys.path[:0] = [str(Path.cwd() / path) for path in paths]
+        try:
+            yield
+        finally:
+            sys.path[:] = search_path
+
+
+def is_in_a_copy() -> bool:
+    return Path.cwd().name.startswith(_COPY)
+
+
+def _is_screened(bundle: bytes) -> bool:
+    return _SCREENED in json.loads(zipfile.ZipFile(io.BytesIO(bundle)).comment)
+
+
+def _screened(bundle: bytes, destination: str) -> bytes:
+    """An archive has no record of modes, so the working directory's file is asked for its own."""
+    rule, buffer, withheld = Rule(), io.BytesIO(), {}
+    with zipfile.ZipFile(io.BytesIO(bundle)) as old, zipfile.ZipFile(buffer, "w") as new:
+        new.comment = json.dumps(json.loads(old.comment) | {_SCREENED: True}).encode()
+        for entry in old.infolist():
+            name, data = entry.filename, old.read(entry)
+            judged = Path(name).name if name.startswith(SENT) else name
+            why = why_content_is_credential(judged, data) or rule.why_credential(name, False)
+            if why and name != INDEX and not rule.is_allowed(name):
+                withheld[name] = why
+            else:
+                new.writestr(entry, data)
+    _tell(withheld, f"the copy of the code in {destination}")
+    return buffer.getvalue()
+
+
+def _tell(withheld: Mapping[str, str], place: str) -> None:
+    if withheld:
+        lines = [f"{name}: {why}." for name, why in sorted(withheld.items())]
+        if len(lines) > _MOST_NAMED:
+            lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED:,} more."]
+        logger.warning(
+            "Left out of %s:\n  %s\nTo send one after all, add a line such as !%s to %s. List it "
+            "there without the ! to leave it out in silence.",
+            *(place, "\n  ".join(lines), min(withheld), IGNORE_FILE),
+        )
+
+
+def _files(root: Path, store: Store, rule: Rule) -> Iterator[str]:
+    """Those that are not hidden or ignored, and those that a `!name` line asks for."""
+    if lines := rule.allowing_lines(root):
+        yield IGNORE_FILE  # so that the rule says the same in a copy of this folder
+        asked = (Path(os.path.normpath(root / line.lstrip("/"))) for line in lines)
+        inside = (path for path in asked if path.is_relative_to(root) and path.is_file())
+        yield from (str(path.relative_to(root)) for path in inside)
+    pending = [root]
+    while pending:
+        for path in _not_git_ignored(pending.pop()):
+            name = path.relative_to(root)
+            is_hidden = any(part.startswith(".") or part == "__pycache__" for part in name.parts)
+            is_output = len(name.parts) > 1 and name.parts[0] in _OUTPUT_FOLDERS
+            if is_hidden or is_output or store.key_of(str(path)) is not None:
+                continue
+            if rule.is_ignored(path):
+                continue
+            if path.is_file():
+                yield str(name)
+            elif path.is_dir() and not path.is_symlink() and (path / ".git").exists():
+                pending.append(path)  # git lists another repository as one entry
+
+
+def _not_git_ignored(folder: Path) -> list[Path]:
+    """A `.gitignore` counts outside a repository too, so there git is lent an empty one."""
+    listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=.*"]
+    with tempfile.TemporaryDirectory() as empty:
+        if not any((above / ".git").exists() for above in [folder, *folder.parents]):
+            _git(folder, "init", "--bare", empty)
+            listing = [f"--git-dir={empty}", "--work-tree=.", *listing]
+        return [folder / name for name in _git(folder, *listing).split("\0") if name]
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["git", *arguments], cwd=folder, capture_output=True, timeout=30, check=True
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = os.fsdecode(getattr(error, "stderr", None) or str(error)).strip()
+        raise InputError(
+            f"Sending {folder} to the pools needs git, which failed: {cause}"
+        ) from None
+    return os.fsdecode(done.stdout)
+
+
+def _within_limits(root: Path, files: Iterator[str]) -> list[str]:
+    sizes: collections.Counter[str] = collections.Counter()
+    listed, total = set(), 0
+    for name in files:
+        size = (root / name).stat().st_size
+        listed.add(name)
+        sizes[name.partition("/")[0]] += size
+        total += size
+        if total > MOST_BYTES or len(listed) > MOST_FILES:
+            largest = ", ".join(name for name, _ in sizes.most_common(3))
+            raise InputError(
+                f"{root} is too large to travel with a run: the limits are {MOST_BYTES >> 20} MiB "
+                f"and {MOST_FILES:,} files. List what pools do not need in .gitignore or "
+                f"{IGNORE_FILE}. Among the largest: {largest}."
+            )
+    return sorted(listed)

@@ -1,0 +1,194 @@
+"""Finding the files and variables that an environment depends on, and telling which changed."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from rollyard.core.credentials import VARIABLE, words_of
+from rollyard.core.errors import InputError
+from rollyard.envs import files, variables
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.portable.audit import MOST_FILES, Accesses
+from rollyard.envs.portable.checksums import entry_checksum
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.dependencies import bundles, input_files, provenance
+from rollyard.tasks.records.dependencies import CHANGED, EVALUATION, TRAINING, Dependencies
+from rollyard.tasks.records.record import digest
+
+_MOST_OUTPUTS = 200
+_PLAIN_VALUE = re.compile(r"[A-Za-z_]{0,16}|[-+]?(\d{1,7}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_NOT_A_SETTING = re.compile(
+    r"secret|passw|token|cred|auth|licen[cs]e|session|host|server|endpoint|addr"
+    r"|(^|_)(key|apikey|pass|pwd?|pin|user|username|port|url|uri|dsn|path|dir|folder|file)s?(_|$)"
+)
+
+
+def environments(config: RunConfig) -> dict[str, EnvConfig]:
+    own = {EVALUATION: config.evaluation_env} if config.evaluate.env else {}
+    return {TRAINING: config.env, **own}
+
+
+def scoring_key(config: RunConfig) -> str:
+    return EVALUATION if config.evaluate.env else TRAINING
+
+
+def settings_of(env: EnvConfig) -> str:
+    keys = env.learning_keys(defaults=False)
+    return digest({key: value for key, value in keys.items() if key != "count"})[:16]
+
+
+def named_by(env: EnvConfig) -> Dependencies:
+    """What the config tells, before the environment is built."""
+    paths = [path for path in input_files.named_with_data(env) if _can_be_tracked(path)]
+    found = {path: checksum for path in paths if (checksum := current(path))}
+    return Dependencies(
+        settings=settings_of(env),
+        files=found,
+        unopened=list(found),
+        variables=variable_checksums(env),
+        cpu=provenance.cpu(),
+    )
+
+
+def renewed(known: Dependencies | None, env: EnvConfig, outputs: Iterable[str]) -> Dependencies:
+    """After a change: the files that were found late are kept, as they are now."""
+    named = named_by(env)
+    if known and known.settings == named.settings:
+        found = {path: checksum for path in known.files if (checksum := current(path))}
+        named = named.but(files=named.files | found)
+    return without(named, outputs)
+
+
+def including(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Dependencies:
+    """With the files that the environment has read since, and without those that it has written."""
+    name = _Names(known, env)
+    read = {name(path): versions[0] for path, versions in accesses["read"].items()}
+    written = set(map(name, accesses["written"]))
+    written |= set(map(name, accesses["recent"])) - known.files.keys()
+    unopened = [path for path in known.unopened if path not in read]
+    written.update(_earlier_outputs(unopened, written, env))
+    known = without(known.but(unopened=unopened), written)
+    outputs = written | set(known.outputs)
+    outputs |= {f"{PurePath(path).parent}/" for path in outputs if not path.endswith("/")}
+    new = [path for path in read if path not in known.files and path not in outputs]
+    room = max(0, 2 * MOST_FILES - len(known.files))
+    added = {path: read[path] for path in new[:room] if _can_be_tracked(path)}
+    kept = {path: checksum for path, checksum in known.files.items() if path not in outputs}
+    return known.but(files=kept | added)
+
+
+def without(known: Dependencies, outputs: Iterable[str]) -> Dependencies:
+    """`outputs` have turned out to be written by the environment."""
+    new = {path for path in outputs if path.isprintable()} - set(known.outputs)
+    tracked = sorted(new & known.files.keys())
+    others = sorted(new - known.files.keys())[: max(0, _MOST_OUTPUTS - len(known.outputs))]
+    return known.but(
+        files={path: checksum for path, checksum in known.files.items() if path not in new},
+        unopened=[path for path in known.unopened if path not in new],
+        outputs=[*known.outputs, *tracked, *others],
+    )
+
+
+def changed_files(known: Dependencies) -> dict[str, str]:
+    """With their checksums now. A file that is merely out of this machine's sight is not one."""
+    now = {path: current(path) for path in known.files if _is_in_sight(path)}
+    then = known.checksums
+    return {path: checksum for path, checksum in now.items() if checksum != then[path]}
+
+
+def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Accesses) -> list[str]:
+    """Such a file may have been changed back since."""
+    name = _Names(known, env)
+    return [
+        path
+        for opened, versions in accesses["read"].items()
+        if (then := known.files.get(path := name(opened)))
+        and not then.startswith(CHANGED)
+        and set(versions) != {then}
+        and _is_in_sight(path)
+    ]
+
+
+def current(path: str) -> str:
+    """The checksum of a tracked file or listing. It is empty if there is none."""
+    return entry_checksum(_located(path))
+
+
+def variable_checksums(env: EnvConfig) -> dict[str, str]:
+    """Of numbers and single words. Nothing is kept of what may be a secret or an address."""
+    return {
+        f"${{env:{name}}}": digest([name, os.environ[name]])[:4]
+        for key, name in _variables(files.arguments(env), "")
+        if name in os.environ
+        and _PLAIN_VALUE.fullmatch(os.environ[name])
+        and not _NOT_A_SETTING.search(f"{words_of(key)}_{words_of(name)}")
+    }
+
+
+def variables_of(env: EnvConfig) -> list[str]:
+    return sorted({f"${{env:{name}}}" for _, name in _variables(files.arguments(env), "")})
+
+
+def differing_in_common(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name in sorted(now) if then.get(name, now[name]) != now[name]]
+
+
+class _Names:
+    """Gives an opened file the path that it is tracked by, which holds no variable's value."""
+
+    def __init__(self, known: Dependencies, env: EnvConfig) -> None:
+        self._env = env
+        self._known = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
+
+    def __call__(self, opened: str) -> str:
+        return self._known.get(_absolute(opened)) or variables.redact(opened, self._env)
+
+
+def _absolute(path: str) -> str:
+    absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (any text)
+    return absolute + "/" * path.endswith("/")
+
+
+def _located(path: str) -> str:
+    try:
+        return files.located(variables.resolve(path))
+    except InputError:  # its variable is not set, which building the environment reports
+        return path
+
+
+def _can_be_tracked(path: str) -> bool:
+    if (
+        not path.isprintable()
+        or path.startswith(files.SENT)
+        or input_files.is_credential(_located(path))
+    ):
+        return False
+    return not (path.endswith("/") and bundles.is_in_a_copy())
+
+
+def _is_in_sight(path: str) -> bool:
+    """A job's copy of the user's folder lacks what is ignored, and a machine may lack a mount."""
+    place = Path(_absolute(_located(path)))
+    if bundles.is_in_a_copy():
+        return place.is_file()
+    return not files.is_outside(_located(path)) or place.parent.exists()
+
+
+def _earlier_outputs(unopened: list[str], written: set[str], env: EnvConfig) -> Iterator[str]:
+    """In a named folder, files of the kind that the environment writes there, such as old logs."""
+    for folder in map(PurePath, files.named_paths(env) if written and unopened else ()):
+        kinds = {path.suffix for path in map(PurePath, written) if folder in path.parents}
+        for member in unopened:
+            if PurePath(member).suffix in kinds and folder in PurePath(member).parents:
+                yield member
+
+
+def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Each with the key of the argument that uses it."""
+    if isinstance(value, str):
+        yield from ((key, match[1]) for match in VARIABLE.finditer(value))
+    elif isinstance(value, dict | list):
+        for inner, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            yield from _variables(item, inner)

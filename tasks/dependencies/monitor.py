@@ -1,0 +1,186 @@
+"""Noticing that an environment changes, or does not repeat, while its run is live."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from rollyard.core.errors import DamagedError
+from rollyard.core.protocols import Episode
+from rollyard.envs import replaying
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import library_checksums, source_paths
+from rollyard.envs.portable import audit
+from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable.checksums import checksum
+from rollyard.envs.replaying import Difference, RecordedEpisode
+from rollyard.envs.requests import ask_each
+from rollyard.envs.vec_env import Lane
+from rollyard.tasks.dependencies import discovery, env_dependencies, input_files, provenance
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.dependencies import CHANGED, TRAINING, Dependencies
+from rollyard.tasks.records.run_state import Entry
+
+logger = logging.getLogger(__name__)
+_REPLAY_SECONDS = 1.0
+
+
+class Monitor:
+    """A job looks at each checkpoint, and whenever it has scored a policy."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._envs = env_dependencies.environments(job.config)
+        self._scoring = env_dependencies.scoring_key(job.config)
+        self._sources = {
+            name: Path(path)
+            for env in self._envs.values()
+            for name, path in source_paths(Factory.of(env)).items()
+        }
+        self._libraries: dict[str, dict[str, str]] = {key: {} for key in self._envs}
+        self._recording: list[RecordedEpisode] | None = None
+
+    def versions(self, accesses: Accesses | None = None) -> dict[str, str]:
+        """Checksums of the libraries and variables that this process trains with."""
+        known = self._job.run.state.dependencies.get(TRAINING)
+        names = [*(known.libraries if known else ()), *(accesses["libraries"] if accesses else ())]
+        libraries = self._library_checksums(TRAINING, names)
+        return libraries | env_dependencies.variable_checksums(self._envs[TRAINING])
+
+    def at_checkpoint(self, accesses: Accesses) -> Callable[[Entry], Entry]:
+        """The change to commit with the checkpoint."""
+        return self._look(TRAINING, accesses)
+
+    def check(self, lanes: list[Lane]) -> None:
+        """Compare the environment that scores with what it was."""
+        difference = self._replay(lanes, self._random_episodes())
+        self._check_files(lanes)
+        if difference and difference.is_random:
+            self._note_randomness()
+        elif difference and not (difference.is_rounding and self._may_round_differently()):
+            self._note_deviation(difference)
+
+    def after_scoring(self, lanes: list[Lane], played: Episode | None) -> list[RecordedEpisode]:
+        """Returns episodes that are known to repeat, with the one that was `played`."""
+        job = self._job
+        changes = job.run.state.changes
+        own = (
+            [replaying.recorded(played["outcome"]["seed"], played["steps"], job.spaces)]
+            if played
+            else []
+        )
+        difference = self._replay(lanes, own)
+        self._check_files(lanes)
+        known = job.run.state.dependencies.get(self._scoring)
+        if not known or not known.recording or job.run.state.changes != changes:
+            return []
+        if difference:
+            self._note_randomness()
+            return []
+        is_unchanged = known.deviation is None and known.files == known.checksums
+        return [*(self._random_episodes() if is_unchanged else []), *own]
+
+    def _may_round_differently(self) -> bool:
+        known = self._job.run.state.dependencies[self._scoring]
+        libraries = self._library_checksums(self._scoring, list(known.libraries))
+        return known.cpu != provenance.cpu() or bool(known.libraries.items() - libraries.items())
+
+    def _check_files(self, lanes: list[Lane]) -> None:
+        accesses = audit.merged(ask_each(lanes, "accesses"))
+        self._job.record(self._look(self._scoring, accesses))
+
+    def _look(self, key: str, accesses: Accesses) -> Callable[[Entry], Entry]:
+        """Checksums are taken once. The result may be applied to a newer state of the run."""
+        job, env = self._job, self._envs[key]
+        state = job.run.state
+        if not (known := state.dependencies.get(key)):
+            return lambda state: state
+        now = env_dependencies.including(known, env, accesses)
+        changed = {
+            p: c for p, c in env_dependencies.changed_files(now).items() if p not in state.outputs
+        }
+        # Native code writes unseen. A named file that nothing was seen to read is such an output.
+        outputs = [] if state.checkpoints else [path for path in now.unopened if path in changed]
+        for path in outputs:
+            logger.info("%s changes while the run goes on, so it is not tracked as an input.", path)
+            del changed[path]
+        for path in env_dependencies.read_in_another_version(now, env, accesses):
+            changed.setdefault(path, now.files[path])
+        # A loaded module stays as it is, so scores remain comparable unless a replay differs.
+        modules = [path for path in changed if path.endswith(".py")]
+        data = {path: CHANGED + changed[path] for path in changed if path not in modules}
+        modules += [n for n, path in self._sources.items() if checksum(path) != state.code.get(n)]
+        reasons = [f"{path} changed while the run was live" for path in [*data, *modules]]
+        for reason in reasons:
+            if reason not in state.inexact:
+                logger.warning("%s. The run is no longer exact.", reason)
+        libraries = self._library_checksums(key, accesses["libraries"])
+        if new := now.files.keys() - known.files.keys():
+            input_files.keep(
+                input_files.storable(state.files | now.files, [env]), job.run.folder, new
+            )
+
+        def looked(state: Entry) -> Entry:
+            own = env_dependencies.including(state.dependencies[key], env, accesses)
+            own = env_dependencies.without(own, outputs)
+            fresh = {p: c for p, c in data.items() if own.files.get(p, c) != c}
+            own = own.but(files=own.files | fresh, libraries=libraries | own.libraries)
+            state = _with(state, key, own, reasons).but(changes=state.changes + bool(fresh))
+            if state.checkpoints:
+                return state
+            return state.but(inputs={p: c for p, c in state.inputs.items() if p not in own.outputs})
+
+        return looked
+
+    def _replay(self, lanes: list[Lane], episodes: list[RecordedEpisode]) -> Difference | None:
+        job = self._job
+        known = job.run.state.dependencies.get(self._scoring)
+        if not known or not known.recording or self._envs[self._scoring].restore == "reset":
+            return None
+        return replaying.first_difference(lanes[0], job.spaces, episodes, job.tick, _REPLAY_SECONDS)
+
+    def _random_episodes(self) -> list[RecordedEpisode]:
+        run = self._job.run
+        if self._recording is None:
+            self._recording = []
+            try:
+                if known := run.state.dependencies.get(self._scoring):
+                    self._recording = discovery.recording_of(known, run.folder)
+            except DamagedError as error:
+                logger.warning("%s Its episodes are not replayed.", error)
+        return self._recording
+
+    def _note_randomness(self) -> None:
+        key = self._scoring
+        discovery.warn_of_randomness(self._envs[key])
+        self._job.record(
+            lambda s: _with(
+                s, key, s.dependencies[key].but(recording=None), [discovery.UNREPEATABLE]
+            )
+        )
+
+    def _note_deviation(self, difference: Difference) -> None:
+        key, state = self._scoring, self._job.run.state
+        known = state.dependencies[key]
+        if known.deviation == difference.found:
+            return
+        reasons = []
+        if known.files == known.checksums:  # or else the file has been named
+            reasons = [f"what {self._envs[key].id} does changed while the run was live"]
+            logger.warning("%s (first at %s). The run is no longer exact.", reasons[0], difference)
+
+        def noted(state: Entry) -> Entry:
+            own = state.dependencies[key].but(deviation=difference.found)
+            return _with(state, key, own, reasons).but(changes=state.changes + 1)
+
+        self._job.record(noted)
+
+    def _library_checksums(self, key: str, names: list[str]) -> dict[str, str]:
+        """Each is taken once, as a library that is loaded stays as it is."""
+        taken = self._libraries[key]
+        taken |= library_checksums(Factory.of(self._envs[key]), set(names) - taken.keys())
+        return dict(taken)
+
+
+def _with(state: Entry, key: str, own: Dependencies, reasons: list[str]) -> Entry:
+    inexact = list(dict.fromkeys([*state.inexact, *reasons]))
+    return state.but(dependencies=state.dependencies | {key: own}, inexact=inexact)

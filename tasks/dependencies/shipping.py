@@ -1,0 +1,122 @@
+"""Both ends of sending a run to a pool: what has to travel, and checking it on arrival."""
+
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rollyard.core.errors import InputError
+from rollyard.envs.factory import Factory
+from rollyard.envs.files import is_outside, named_paths
+from rollyard.envs.fingerprint import code_fingerprint, require_importable
+from rollyard.envs.portable.sources import import_paths
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.dependencies import bundles, input_files, provenance
+from rollyard.tasks.dependencies.input_files import current, is_credential
+from rollyard.tasks.dependencies.secret_files import remedy, why_withheld
+from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.record import read_file
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def fingerprint(config: RunConfig) -> dict[str, str]:
+    code = code_fingerprint(Factory.of(config.env))
+    if config.evaluate.env:
+        code |= code_fingerprint(Factory.of(config.evaluation_env))
+    return code
+
+
+def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
+    """The working directory, if the environment is made from anything in it."""
+    require_importable(code, "env.id", "a pool")
+    for python in filter(None, [config.env.python, config.evaluation_env.python]):
+        if "/" in python and not python.startswith(("/", "~", "${")):
+            raise InputError(
+                f"env.python: {python} is relative, and jobs work in a copy of this folder. Give "
+                "an absolute path that the pools have too, or ${env:NAME}."
+            )
+    modules = [Path(root, name) for root in import_paths() for name in code]
+    texts = named_paths(config.env) + named_paths(config.evaluation_env)
+    above = [text for text in texts if text.startswith("..") and is_outside(text)]
+    if withheld := input_files.readable(input_files.current(above))[1]:
+        text, reason = min(withheld.items())
+        raise _unsent(text, reason)
+    arguments = [
+        Path(text) for text in [*texts, *input_files.named(config)] if not is_outside(text)
+    ]
+    arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
+    needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
+    if not needed:
+        return None
+    bundle = bundles.pack(store)
+    sent = set(bundles.names(bundle))
+    for path in needed:
+        # An empty file is no input, and the environment may well be about to write it.
+        if path.is_file() and path.stat().st_size and os.path.normpath(path) not in sent:
+            raise _unsent(str(path), "it is ignored, or lies outside the working directory")
+        if path.is_dir() and not any(Path(name).is_relative_to(path) for name in sent):
+            logger.warning("The folder %s is empty or ignored, and will not reach the pools.", path)
+    return bundle
+
+
+def _unsent(path: str, otherwise: str) -> InputError:
+    reason = why_withheld(path)
+    advice = "Name it by an absolute path that the pools have too."
+    if reason and "password" in reason:
+        advice = "Take that out of the file, and pass it in env.kwargs as ${env:NAME}."
+    return InputError(
+        f"The environment needs {path}, which would not reach the pools: {reason or otherwise}. "
+        f"{advice} {remedy(path) if reason else ''}".rstrip()
+    )
+
+
+def bundle_of(run: Run) -> bytes | None:
+    return read_file(run.folder, run.state.bundle) if run.state.bundle else None
+
+
+def require_in_sight(folder: Store, key: str = Birth.filename) -> None:
+    if folder.read(key) is None:
+        raise InputError(
+            f"{folder.uri} cannot be seen from this pool. Mount a directory store at the same "
+            "path; for S3, give the pool the same endpoint."
+        )
+
+
+def require_release(wanted: str | None) -> None:
+    if wanted != provenance.release():
+        raise InputError(
+            f"This pool has Rollyard {provenance.release()}, but the run was started with "
+            f"{wanted}. Install the same on both, or build the image again."
+        )
+
+
+def require_same_environment(run: Run, prefills: bool) -> list[str]:
+    """What did not travel, such as an installed package or a mounted file, may differ here.
+
+    Between the first episode and the first checkpoint, a file may also differ because the
+    environment writes it. Such files are returned, as reasons to doubt that the run is exact.
+    """
+    state, found = run.state, current_inputs(run)
+    names = differing(state.code | state.inputs, fingerprint(run.config) | found)
+    is_first = prefills and not (run.folder / "prefill").names()
+    doubtful = [] if state.checkpoints or is_first else [name for name in names if found.get(name)]
+    if refused := [name for name in names if name not in doubtful]:
+        raise InputError(
+            f"These are missing on this pool, or are not as where the run was started: "
+            f"{', '.join(refused)}. Update them there, or move them into the working directory."
+        )
+    return [f"a pool found {name} other than it was where the run started" for name in doubtful]
+
+
+def current_inputs(run: Run, outputs: Collection[str] = ()) -> dict[str, str]:
+    """One that has turned out to be an output or a credential keeps its recorded checksum."""
+    recorded, outputs = run.state.inputs, {*outputs, *run.state.outputs}
+    return recorded | current(p for p in recorded if p not in outputs and not is_credential(p))
+
+
+def differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key in sorted(old | new) if old.get(key) != new.get(key)]

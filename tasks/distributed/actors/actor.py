@@ -1,0 +1,172 @@
+"""An actor: it steps its share of the environments, a batch for each assignment."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from safetensors import SafetensorError
+
+from rollyard.core.communicator import Team
+from rollyard.core.errors import DamagedError, RollyardError
+from rollyard.core.protocols import Policy
+from rollyard.envs.collector import Collector
+from rollyard.envs.factory import Factory
+from rollyard.envs.requests import ask_each
+from rollyard.envs.vec_env import open_lanes
+from rollyard.infra.redis.streams import Away, Forgotten, Streams
+from rollyard.infra.stores import Store
+from rollyard.tasks.dependencies import provenance
+from rollyard.tasks.distributed.actors import batches, redis_connection
+from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.batch_counts import write_tally
+from rollyard.tasks.records.record import read_file
+from rollyard.tasks.records.run_state import new_id
+
+logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.5
+_MOST_REFUSALS = 3
+
+
+class Actor:
+    def __init__(self, seat: Seat, run: Store, index: int) -> None:
+        self._seat = seat
+        self._run = run
+        self._place = Team(index, seat.config.train.actors.count)
+        self._sender = new_id()
+        self._sent = 0
+        self._holds: str | None = None
+        self._environments = seat.resources.enter_context(contextlib.ExitStack())
+        self._collector = self._new_collector()
+        self._policy: tuple[Assignment, Policy] | None = None
+        self._inexact: set[str] = set()
+        self._refusals = 0  # of batches, in a row
+        self._done = -1  # the session's last assignment
+        self._shown = 0.0
+
+    def serve(self, streams: Streams, on_answer: Callable[[bool], bool]) -> None:
+        """For one session: until a message may have been lost (Away), or `on_answer` gives False.
+
+        That is called after each wait, and told whether an assignment has come.
+        """
+        session = new_id()
+        entry, self._done = streams.open_session(session), -1
+        try:
+            self._greet(streams, session)
+            while True:
+                self._seat.tick()
+                answer = streams.next_answer(session, entry, _POLL_SECONDS)
+                if not on_answer(answer is not None):
+                    return
+                if answer:
+                    entry, fields = answer
+                    self._carry_out(streams, session, fields)
+        finally:
+            with contextlib.suppress(Away):
+                streams.end(session)
+
+    def _greet(self, streams: Streams, session: str) -> None:
+        facts = provenance.machine()
+        hello = Hello(
+            actor=self._place.rank,
+            session=session,
+            sender=self._sender,
+            holds=self._holds,
+            machine={key: facts[key] for key in ("CPU", "numpy")},
+        )
+        streams.send(session, hello.fields())
+
+    def _carry_out(self, streams: Streams, session: str, fields: dict[bytes, bytes]) -> None:
+        def pause() -> bool:
+            self._seat.tick()
+            if time.monotonic() > self._shown + 1:
+                self._shown = time.monotonic()
+                streams.show_work()
+            return False
+
+        start = time.monotonic()
+        with _readable():
+            assignment = Assignment.model_validate_json(fields.get(b"head", b""))
+            state = array_trees.unpack(fields[b"body"]) if fields.get(b"body") else None
+        if assignment.number == self._done:
+            return
+        self._done = assignment.number
+        if state:
+            if self._holds is not None:  # environments that have gone further may remember it
+                self._collector = self._new_collector()
+            self._inexact, self._holds = self._collector.load(state, pause), assignment.after
+            self._greet(streams, session)
+            return
+        with _readable():
+            policy = self._policy_for(assignment)
+        fetched = time.monotonic()
+        collector, before = self._collector, self._collector.step
+        segment = collector.collect(policy, assignment.length, pause)
+        assert segment
+        after = collector.state()
+        body = batches.pack(
+            segment,
+            frames=collector.step - before,
+            outcomes=collector.take_outcomes(),
+            **{key: after[key] for key in ("started", "due", "memory", "lanes")},
+            inexact=sorted(self._inexact),
+            collect_seconds=time.monotonic() - fetched,
+            transfer_seconds=fetched - start,
+        )
+        self._send(streams, session, assignment, body)
+        if self._seat.config.train.actors.logs:  # or they would only fill Prefect's database
+            logger.info("Sent batch %d, from policy %d.", self._sent, assignment.version)
+
+    def _send(self, streams: Streams, session: str, assignment: Assignment, body: bytes) -> None:
+        redis_connection.require_fit(len(body))
+        self._sent += 1
+        head = Sent(
+            actor=self._place.rank,
+            session=session,
+            sender=self._sender,
+            sequence=self._sent,
+            version=assignment.version,
+        )
+        self._holds = head.tag
+        if self._seat.config.max_lag:
+            write_tally(self._run, self._sender, self._sent)
+        try:
+            streams.send(session, head.fields(body))
+        except Away as error:
+            self._refusals += 1
+            if self._refusals == _MOST_REFUSALS:
+                raise RollyardError(
+                    f"Redis has taken none of {_MOST_REFUSALS} batches of {len(body) / 1e6:.1f} MB "
+                    f"in a row. {error}"
+                ) from None
+            raise
+        self._refusals = 0
+
+    def _policy_for(self, assignment: Assignment) -> Policy:
+        held = self._policy and (self._policy[0].policy, self._policy[0].step)
+        if not self._policy or held != (assignment.policy, assignment.step):
+            weights = array_trees.unpack_arrays(read_file(self._run, assignment.policy))
+            explorer = self._seat.config.agent.explorer(self._seat.spaces, weights, assignment.step)
+            self._policy = (assignment, explorer)
+        return self._policy[1]
+
+    def _new_collector(self) -> Collector:
+        seat, env = self._seat, self._seat.config.env
+        self._environments.close()
+        count = len(self._place.share(env.count))
+        factory = Factory.of(env, seat.spaces.version).for_learning()
+        lanes = self._environments.enter_context(open_lanes(factory, count, seat.beat))
+        for spaces in ask_each(lanes, "spaces"):
+            spaces.require_same(seat.spaces, "the run")
+        return Collector(lanes, env, seat.spaces, seat.config.seed, 0, self._place)
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (DamagedError, ValueError, LookupError, SafetensorError) as error:
+        logger.warning("An assignment cannot be read, so it asks anew: %s", str(error)[:300])
+        raise Forgotten("Its assignments cannot be read.") from None

@@ -1,0 +1,94 @@
+"""Which Redis a run's actors use, and how each end comes to it."""
+
+import contextlib
+import json
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rollyard.core.errors import InputError, LostError
+from rollyard.core.libraries import require_extra
+from rollyard.envs import variables
+from rollyard.envs.fingerprint import require_importable
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.redis.local import LocalRedis, require_server
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+
+if TYPE_CHECKING:
+    from rollyard.infra.redis.streams import Streams
+
+PROVIDED = "ROLLYARD_REDIS_URL"
+"""Set for a job whose pool has started a Redis for its run."""
+_MOST_BYTES = 500 * 10**6  # Redis takes 512 MiB in one value
+
+
+def named_url(config: RunConfig) -> str | None:
+    given = config.train.actors.redis
+    return str(variables.resolve(given)).strip() if given else os.environ.get(PROVIDED)
+
+
+def open_streams(url: str, run: str, trainer: str) -> "Streams":
+    require_extra("redis", "train.actors", "redis")
+    from rollyard.infra.redis.streams import Streams
+
+    return Streams(url, f"{run}:{trainer}")
+
+
+def require_answer(
+    streams: "Streams", seconds: float, on_wait: Callable[[], None] = lambda: None
+) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return streams.try_out()
+        except LostError as error:
+            if time.monotonic() >= deadline:
+                raise InputError(f"train.actors.redis: {error}") from None
+        on_wait()
+        time.sleep(0.05)
+
+
+def try_named(config: RunConfig) -> None:
+    with contextlib.closing(open_streams(str(named_url(config)), "", "")) as streams:
+        require_answer(streams, 0)
+
+
+def require_fit(size: int) -> None:
+    if size > _MOST_BYTES:
+        raise InputError(
+            f"train.actors.count: an actor's batch has {size / 1e6:,.0f} MB, and the limit is "
+            f"{_MOST_BYTES / 1e6:.0f}. Use more actors, or fewer steps between updates."
+        )
+
+
+def publish_address(run: Store, trainer: str, server: LocalRedis) -> None:
+    """For actors on a pool. The file, and the server, last as long as the trainer."""
+    address = {"host": socket.gethostname(), "port": server.port, "password": server.password}
+    run.write(f"actors/{trainer}/redis.json", json.dumps(address).encode())
+
+
+def published_url(run: Store, trainer: str) -> str | None:
+    if (data := run.read(f"actors/{trainer}/redis.json")) is None:
+        return None
+    address = json.loads(data)
+    host = "127.0.0.1" if address["host"] == socket.gethostname() else address["host"]
+    return f"redis://:{address['password']}@{host}:{address['port']}"
+
+
+def require_ready(config: RunConfig, spaces: Spaces, code: dict[str, str], is_here: bool) -> None:
+    """A trainer that is not here tries Redis itself: it may see one that this machine does not."""
+    if not (count := config.train.actors.count):
+        return
+    require_importable(code, "train.actors", "actors")
+    row = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves)
+    require_fit(row * config.agent.steps_per_update() * config.env.count // count)
+    if is_here:
+        require_extra("redis", "train.actors", "redis")
+        if config.train.actors.redis:
+            try_named(config)
+        else:
+            require_server()

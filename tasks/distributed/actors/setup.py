@@ -1,0 +1,70 @@
+"""Setting a trainer up with actors, and taking all of it down again."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rollyard.core.errors import RollyardError
+from rollyard.infra.redis.local import LocalRedis
+from rollyard.tasks.distributed.actors import redis_connection
+from rollyard.tasks.distributed.actors.local_pool import Processes
+from rollyard.tasks.distributed.actors.policy_versions import Policies
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.batch_counts import Ledger
+
+if TYPE_CHECKING:
+    from rollyard.tasks.distributed.actors.experience import ActorExperience
+
+_LOCAL_START_SECONDS = 20
+
+
+def open_actors(job: Job, step: int, ledger: Ledger | None) -> "ActorExperience":
+    """No actor starts before Redis has answered."""
+    config, folder, resources = job.config, job.run.folder, job.resources
+    is_pooled = any(order.actor is not None for order in job.run.state.jobs)
+    job.refresh()
+    folder.delete("actors")  # what killed trainers have left
+    resources.callback(_if_possible, replace(folder, patience=0).delete, f"actors/{job.attempt}")
+
+    keepers: list[LocalRedis | Processes] = []
+    url = redis_connection.named_url(config)
+    patience = config.jobs.start_seconds  # for a pool's Redis, whose pod starts beside this one
+    if not url:
+        server = resources.enter_context(contextlib.closing(LocalRedis(is_pooled)))
+        url, patience = f"redis://:{server.password}@127.0.0.1:{server.port}", _LOCAL_START_SECONDS
+        keepers.append(server)
+        if is_pooled:
+            redis_connection.publish_address(folder, job.attempt, server)
+    elif config.train.actors.redis:  # at a resume, it is known to be the right one
+        patience = config.outage_seconds if job.checkpoint else 0
+
+    def look_after() -> None:
+        for keeper in keepers:
+            keeper.look()
+
+    def wait() -> None:
+        job.tick()
+        look_after()
+
+    streams = redis_connection.open_streams(url, job.run.name, job.attempt)
+    resources.callback(streams.close)
+    redis_connection.require_answer(streams, patience, wait)
+    resources.callback(_if_possible, streams.clear)
+    streams.listen()
+    if is_pooled:
+        job.record(lambda state: state.but(trainer=job.attempt))
+    else:
+        keepers.append(resources.enter_context(contextlib.closing(Processes(job, url))))
+
+    from rollyard.tasks.distributed.actors.experience import ActorExperience
+
+    policies = Policies(folder, job.attempt)
+    return ActorExperience(
+        config, job.spaces, streams, policies, step, ledger or Ledger(), look_after
+    )
+
+
+def _if_possible(remove: Callable[..., None], *arguments: str) -> None:
+    with contextlib.suppress(RollyardError):
+        remove(*arguments)

@@ -1,0 +1,1 @@
+"""Steps on MPI ranks: the job that starts the ranks, and its messages to them."""

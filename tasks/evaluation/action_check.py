@@ -1,0 +1,46 @@
+"""Evidence that a reloaded policy acts as the one in training did."""
+
+import numpy as np
+
+from rollyard.core.errors import RollyardError
+from rollyard.core.protocols import Arrays, Policy
+from rollyard.core.seeds import generator
+from rollyard.tasks.records import array_trees
+
+_OBSERVATIONS = 8
+_MODES = [True, *[False] * 15]
+"""The most likely action, and then sampled ones, which depend on the whole distribution."""
+
+
+def record(policy: Policy, observation: Arrays) -> bytes:
+    """A few real observations, and what the policy does on them as its memory fills."""
+    few = {name: batch[:_OBSERVATIONS] for name, batch in observation.items()}
+    rng, states, actions = generator(0, "probe"), [_blank(policy, few)], []
+    for deterministic in _MODES:
+        action, state = policy.act(few, states[-1], rng, deterministic)
+        actions.append(action)
+        states.append(state)
+    return array_trees.pack(
+        {"observation": few, "actions": np.array(actions), "states": states[:-1]}
+    )
+
+
+def observations(probe: bytes) -> Arrays:
+    few: Arrays = array_trees.unpack(probe)["observation"]
+    return few
+
+
+def check(policy: Policy, probe: bytes, whose: str) -> None:
+    """Each step starts from its recorded state, so that rounding does not build up."""
+    recorded, rng = array_trees.unpack(probe), generator(0, "probe")
+    few = recorded["observation"]
+    states = recorded.get("states") or [_blank(policy, few)] * len(_MODES)  # format 1 has none
+    steps = zip(states, _MODES, strict=True)
+    actions = [policy.act(few, state, rng, deterministic)[0] for state, deterministic in steps]
+    # Equal to the bit on like hardware. The tolerance is for another kind of CPU, or a GPU.
+    if not np.allclose(actions, recorded["actions"], 1e-3, 1e-3):
+        raise RollyardError(f"{whose} does not act as its policy did in training.")
+
+
+def _blank(policy: Policy, observation: Arrays) -> Arrays:
+    return policy.initial_state(len(next(iter(observation.values()))))

@@ -1,0 +1,93 @@
+"""What has changed in an environment since a snapshot was scored in it."""
+
+import logging
+
+from rollyard.envs import replaying
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.fingerprint import code_fingerprint, library_checksums
+from rollyard.envs.portable import audit
+from rollyard.envs.reloading import reload_edited
+from rollyard.envs.requests import ask_each
+from rollyard.tasks.dependencies import discovery, env_dependencies
+from rollyard.tasks.dependencies.changes import behaviour, listed
+from rollyard.tasks.dependencies.env_dependencies import differing_in_common
+from rollyard.tasks.evaluation.environments import Arena
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.dependencies import CHANGED, Dependencies
+from rollyard.tasks.records.manifests import RECORDING, Snapshot
+from rollyard.tasks.records.record import Stored
+
+logger = logging.getLogger(__name__)
+_REPLAY_SECONDS = 2.0
+
+
+class Changes:
+    """Warns of each change once. Call `before_playing` first, and `after_playing` at the end."""
+
+    def __init__(self, snapshots: dict[str, Stored[Snapshot]], env: EnvConfig) -> None:
+        """Each key ends the phrase "Changed since ..."."""
+        reload_edited(env)
+        self._snapshots = snapshots
+        self._recorded = list(filter(None, (s.manifest.dependencies for s in snapshots.values())))
+        outputs = [path for known in self._recorded for path in known.outputs]
+        self._in_use = env_dependencies.without(env_dependencies.named_by(env), outputs)
+        self.names: list[str] = []
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Checksums of the files that the config names, and that the environments have read."""
+        return self._in_use.files
+
+    def before_playing(self, arena: Arena) -> None:
+        discovery.current_accesses(arena.lanes[0])
+        code, settings = code_fingerprint(arena.factory), self._in_use.settings
+        for since, snapshot in self._snapshots.items():
+            names, known = (
+                differing_in_common(snapshot.manifest.code, code),
+                snapshot.manifest.dependencies,
+            )
+            if known and known.settings == settings:
+                names += _in_the_same_environment(snapshot, known, arena, is_explained=bool(names))
+            self._warn(since, names)
+
+    def after_playing(self, arena: Arena) -> list[str]:
+        """Returns the inputs that have changed meanwhile, but for those that always do."""
+        env, accesses = arena.factory.config, audit.merged(ask_each(arena.lanes, "accesses"))
+        self._in_use = env_dependencies.including(self._in_use, env, accesses)
+        for since, snapshot in self._snapshots.items():
+            if known := snapshot.manifest.dependencies:  # perhaps of another config
+                self._warn(since, differing_in_common(known.checksums, self.files))
+        changed = {*env_dependencies.changed_files(self._in_use)}
+        changed.update(env_dependencies.read_in_another_version(self._in_use, env, accesses))
+        recorded = (item for known in self._recorded for item in known.files.items())
+        steady = {path for path, checksum in recorded if not checksum.startswith(CHANGED)}
+        self._warn("playing began", sorted(changed & steady))
+        return sorted(changed & steady)
+
+    def _warn(self, since: str, names: list[str]) -> None:
+        if new := [name for name in names if name not in self.names]:
+            logger.warning("Changed since %s: %s.", since, listed(new))
+            self.names += new
+
+
+def _in_the_same_environment(
+    snapshot: Stored[Snapshot], known: Dependencies, arena: Arena, is_explained: bool
+) -> list[str]:
+    env, difference = arena.factory.config, None
+    replays = RECORDING in snapshot.manifest.files and env.restore != "reset"
+    if replays:
+        episodes = array_trees.unpack(snapshot.read(RECORDING))
+        difference = replaying.first_difference(
+            arena.lanes[0], arena.spaces, episodes, arena.tick, _REPLAY_SECONDS
+        )
+    now = env_dependencies.including(known, env, discovery.current_accesses(arena.lanes[0]))
+    files = [path for path in env_dependencies.changed_files(now) if path in known.files]
+    others = differing_in_common(
+        known.variables | known.libraries,
+        env_dependencies.variable_checksums(env)
+        | library_checksums(arena.factory, known.libraries),
+    )
+    differs = difference and not (difference.is_random or difference.is_rounding)
+    if differs and not (files or is_explained):
+        return [behaviour(env, difference, others)]
+    return files + others

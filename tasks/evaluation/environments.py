@@ -1,0 +1,92 @@
+"""The environments in which frozen policies are judged."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from rollyard.core.protocols import Episode, Policy
+from rollyard.envs.factory import Factory
+from rollyard.envs.player import Player
+from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.portable.normalizers import OBSERVATION
+from rollyard.envs.requests import ask
+from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.scores import Score
+
+logger = logging.getLogger(__name__)
+_CAP_WITHOUT_A_TIME_LIMIT = 10_000
+
+
+@dataclass(frozen=True)
+class Arena:
+    factory: Factory
+    lanes: list[Lane]
+    spaces: Spaces
+    deterministic: bool
+    max_frames: int
+    tick: Callable[[], None]
+
+    def player(self, policy: Policy, record: bool = False) -> Player:
+        return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
+
+    def scored(self, episodes: list[Episode]) -> Score:
+        score = Score.of(episodes, self.factory.config.metrics)
+        if score.capped:
+            logger.warning(
+                "%d of %d episodes had not ended after %s frames, and were capped there "
+                "(evaluate.max_frames).",
+                *(score.capped, len(episodes), f"{self.max_frames:,}"),
+            )
+        for name in self.factory.config.metrics:
+            if episodes and not score.reported[name]:
+                logger.warning("env.metrics names %s, but no episode's info held it.", name)
+        return score
+
+
+@contextlib.contextmanager
+def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> Iterator[Arena]:
+    env, rules = config.evaluation_env, config.evaluate
+    factory = Factory.of(env, spaces.version)
+    with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
+        found: Spaces = ask(lanes[0], "spaces")
+        found.require_same(spaces, "the policy")
+        if OBSERVATION in found.kept_normalizers:
+            warn_of_a_kept_normalizer()
+        if config.agent.subpolicies():
+            found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
+        cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
+        yield Arena(factory, lanes, spaces, rules.deterministic, cap, tick)
+
+
+def seat_arena(seat: Seat) -> Arena:
+    return seat.resources.enter_context(open_arena(seat.config, seat.spaces, seat.tick))
+
+
+@functools.cache
+def warn_of_a_kept_normalizer() -> None:
+    logger.warning(
+        "NormalizeObservation stays in, as this policy was trained through it. Its statistics are "
+        "in no snapshot and start anew in each scored episode, so the policy may not act as it did "
+        "in training. A policy that is trained from scratch now has no such fault."
+    )
+
+
+def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
+    """The environment's spaces, if the agent and the evaluation environment agree with them."""
+    with Watchdog(config.stall_seconds, "Building the environment"):
+        with open_lanes(Factory.of(config.env, version), 1) as [lane]:
+            spaces: Spaces = ask(lane, "spaces")
+        if config.evaluate.env:
+            with open_lanes(Factory.of(config.evaluation_env, version), 1) as [lane]:
+                spaces.require_same(ask(lane, "spaces"), "evaluate.env")
+    config.agent.check(spaces, config.env.count)
+    spaces.require_task(config.rollout.task, "rollout.task")
+    if not config.train.pool:
+        config.agent.check_machine(spaces)
+    return spaces

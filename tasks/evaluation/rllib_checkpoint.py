@@ -1,0 +1,79 @@
+"""A checkpoint that RLlib itself wrote, in a snapshot's place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rollyard.agents.config import AgentConfig
+from rollyard.agents.rllib import layouts
+from rollyard.agents.rllib.importing import import_rllib
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import require_extra
+from rollyard.core.protocols import Arrays
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.sources import validate
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
+from rollyard.tasks.records.record import File, Stored, sha256
+from rollyard.tasks.records.scores import Score
+
+
+@dataclass(frozen=True)
+class Borrowed(Stored[Snapshot]):
+    """Its spaces are unknown until its environment is built."""
+
+    agent: AgentConfig
+    weights: bytes
+
+    def read(self, name: str) -> bytes:
+        return self.weights
+
+    def arrays(self, name: str) -> Arrays:
+        return array_trees.unpack_arrays(self.weights)
+
+
+def rllibs_folder(ref: str) -> Store | None:
+    """None unless `ref` is the path or URI of RLlib's checkpoint, or of Tune's trial."""
+    if "/" not in ref and not Path(ref[:255]).is_dir():
+        return None
+    folder = open_store(ref.removesuffix(f"/{layouts.MARK}"))
+    return folder if layouts.is_rllibs(folder.names()) else None
+
+
+def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
+    if not (folder := rllibs_folder(ref)):
+        return None
+    if not trust:
+        raise InputError(
+            f"RLlib wrote {folder.uri} as pickles, and opening one runs its code. If you trust its "
+            "author, add --trust."
+        )
+    require_extra("rllib", "RLlib's checkpoint", "ray", "torch")
+    import_rllib()
+    from rollyard.agents.rllib.foreign import Foreign
+
+    names = folder.names()
+    if layouts.MARK not in names and (newest := layouts.newest_in_trial(names)):
+        folder = folder / newest
+    files = {key: np.frombuffer(content, np.uint8) for key, content in _files(folder).items()}
+    agent, weights = Foreign(kind="rllib", imports=tuple(imports)), array_trees.pack_arrays(files)
+    config = validate({"agent": {"kind": "rllib"}, "steps": 10**9, **agent.sections(files)})
+    manifest = Snapshot(
+        files={WEIGHTS: File(path=WEIGHTS, sha256=sha256(weights), size=len(weights))},
+        run=folder.name,
+        step=0,
+        config=config.plain(),
+        spaces={},
+        code={},
+        score=Score.of([]),
+    )
+    return Borrowed(folder, manifest, "", agent, weights)
+
+
+def _files(folder: Store) -> dict[str, bytes]:
+    keys = layouts.needed([file.key for file in folder.files()], folder.read, folder.uri)
+    contents = {key: folder.read(key) for key in keys}
+    contents[layouts.PARAMS] = folder.read(layouts.PARAMS) or folder.parent.read(layouts.PARAMS)
+    return {key: content for key, content in contents.items() if content is not None}

@@ -1,0 +1,113 @@
+"""Playing a snapshot and keeping every step."""
+
+import contextlib
+import io
+from statistics import fmean
+
+import numpy as np
+
+from rollyard.core.protocols import Arrays, Episode, MetaPolicy
+from rollyard.core.seeds import Purpose
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import EvaluateConfig
+from rollyard.tasks.evaluation.adaptation import adapted_to
+from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.episodes import Players, games, trained
+from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
+from rollyard.tasks.evaluation.video import Camera, Scene
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records.heartbeats import Progress
+from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
+from rollyard.tasks.records.record import File, Stored, commit, read_file, write_files
+from rollyard.tasks.records.scores import Score
+
+
+def roll_out(
+    seat: Seat,
+    snapshot: Stored[Snapshot],
+    folder: Store,
+    *,
+    seed: int,
+    episodes: int | None,
+    frames: int | None = None,
+    videos: int,
+    below: str = "",
+    rules: EvaluateConfig | None = None,
+) -> Stored[Rollout]:
+    """Stops at `episodes` or at `frames`, whichever comes first. It holds few episodes at once.
+
+    `rules` say which episode is the best, for the videos. By default, the snapshot's do.
+    """
+    arena, choice = seat.warm(seat_arena), seat.config.rollout
+    weights = snapshot.arrays(WEIGHTS)
+    if choice.task is not None and choice.subpolicy is None:
+        weights = adapted_to(seat, weights, choice.task, seed)
+    players = Players(seat, trained, weights, True, choice.subpolicy)
+    player = players.own.player
+    held = player.policy.tasks if isinstance(player.policy, MetaPolicy) else []
+    tasks = held if choice.task is None else [choice.task]
+    planned = games(seed, Purpose.ROLLOUT, episodes, tasks)
+    files: dict[str, File] = {}
+    played: list[Episode] = []
+    filmed: list[int] = []
+    table = StepTable(seat.spaces) if choice.csv else None
+    total = 0
+    with (
+        contextlib.closing(Camera(arena.factory)) if videos else contextlib.nullcontext() as camera
+    ):
+        for episode in players.play_for(planned, frames) if frames else players.play(planned):
+            name, steps = _episode_name(len(played)), episode.pop("steps")
+            files |= write_files(folder, {name: _npz(steps)}, below)
+            for part in table.add(len(played), steps) if table else ():
+                files |= write_files(folder, part, below)
+                seat.beat()
+            played.append(episode)
+            total += episode["outcome"]["frames"]
+            recent = fmean(episode["outcome"]["reward"] for episode in played[-100:])
+            done, goal = (len(played), episodes) if episodes else (total, frames or 0)
+            report(Progress("rollout", done, goal, recent))
+
+        # One that `frames` cuts short has its steps kept, but no return.
+        is_cut = played[-1]["capped"] and played[-1]["outcome"]["frames"] < arena.max_frames
+        score = arena.scored(played[:-1] if is_cut else played)
+        if camera:
+            rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
+            chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
+            saved = {index: files[_episode_name(index)] for index in chosen}
+            scenes = (
+                Scene.of(played[index]["outcome"], np.load(io.BytesIO(read_file(folder, file))))
+                for index, file in saved.items()
+            )
+            for index, video in zip(chosen, camera.film(player, scenes), strict=False):
+                files |= write_files(folder, {f"video-{len(filmed):05d}.mp4": video}, below)
+                filmed.append(index)
+
+    if table:
+        summary = episode_table(score, list(arena.factory.config.metrics))
+        files |= write_files(folder, {"episodes.csv": summary, **table.take()}, below)
+    rollout = Rollout(
+        files=files,
+        snapshot=snapshot.folder.name,
+        weights_sha256=snapshot.manifest.files[WEIGHTS].sha256,
+        frames=total,
+        score=score,
+        video_episodes=filmed,
+    )
+    return commit(folder, rollout)
+
+
+def _notable(score: Score, rules: EvaluateConfig) -> list[int]:
+    """The best episode, the worst, and the median. By return, if none has the metric."""
+    ranking = score.ranking(rules.metric, rules.goal) or score.ranking("return", "max")
+    return [ranking[place] for place in (0, -1, len(ranking) // 2)] if ranking else []
+
+
+def _episode_name(index: int) -> str:
+    return f"episode-{index:05d}.npz"
+
+
+def _npz(arrays: Arrays) -> bytes:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()

@@ -1,0 +1,160 @@
+"""Scoring or rolling out an existing snapshot, outside any run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from rollyard.core.errors import InputError
+from rollyard.core.seeds import Purpose
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.merging import merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import refuse_passwords
+from rollyard.tasks.config.placement import STEPS
+from rollyard.tasks.config.sources import combine, is_override, validate
+from rollyard.tasks.evaluation.env_changes import Changes
+from rollyard.tasks.evaluation.environments import fitting_spaces, seat_arena
+from rollyard.tasks.evaluation.rllib_checkpoint import Borrowed, borrow
+from rollyard.tasks.evaluation.rollouts import roll_out
+from rollyard.tasks.evaluation.scoring import judge
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
+from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.scores import Score
+from rollyard.tasks.runs.refs import find_snapshot
+
+_CHANGEABLE = (
+    "env",
+    "evaluate.deterministic",
+    "evaluate.max_frames",
+    "evaluate.adaptation",
+    "rollout.csv",
+    "rollout.task",
+    "rollout.subpolicy",
+    "stall_seconds",
+)
+
+
+@dataclass(frozen=True)
+class Playback:
+    """Plays the seeds of the run's own rollout, which never chose a snapshot, or another seed's."""
+
+    snapshot: Stored[Snapshot]
+    seat: Seat
+    seed: int
+
+    def evaluate(self, episodes: int | None) -> Score:
+        rules = self.seat.config.rollout
+        if rules.task is not None or rules.subpolicy is not None:
+            raise InputError("An evaluation covers every task and sub-policy. To choose, roll out.")
+        count = episodes or rules.episodes
+        weights = self.snapshot.arrays(WEIGHTS)
+        return judge(self.seat, weights, self.seed, Purpose.ROLLOUT, count).score
+
+    def rollout_name(self) -> str:
+        manifest = self.snapshot.manifest
+        return f"{Path(manifest.run).name}-{manifest.step}-{datetime.now():%Y%m%d-%H%M%S-%f}"
+
+    def rollout(
+        self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
+    ) -> Stored[Rollout]:
+        defaults = self.seat.config.rollout
+        folder = open_store(out or f"rollouts/{self.rollout_name()}")
+        if folder.names():
+            raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
+        folder.probe()
+        return roll_out(
+            self.seat,
+            self.snapshot,
+            folder,
+            seed=self.seed,
+            episodes=episodes if episodes or frames else defaults.episodes,
+            frames=frames,
+            videos=defaults.videos if videos is None else videos,
+        )
+
+
+@dataclass(frozen=True)
+class Playable:
+    """A snapshot, with a config that plays it here, in the environment where it was evaluated."""
+
+    snapshot: Stored[Snapshot]
+    config: RunConfig
+    spaces: Spaces
+
+    @property
+    def name(self) -> str:
+        manifest = self.snapshot.manifest
+        return f"{manifest.run}@{manifest.step}" if manifest.step else manifest.run
+
+
+def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playable:
+    config = _overridden(validate(snapshot.manifest.config), overrides)
+    if isinstance(snapshot, Borrowed):
+        config = config.model_copy(update={"agent": snapshot.agent})
+        # It was trained elsewhere, with all of its wrappers, which version 1 keeps.
+        return Playable(snapshot, config, fitting_spaces(config, version=1))
+    return Playable(snapshot, config, Spaces.from_description(snapshot.manifest.spaces))
+
+
+def find_playable(
+    ref: str, store: Store, overrides: Sequence[str], trust: bool, imports: Sequence[str] = ()
+) -> Playable:
+    borrowed = borrow(ref, imports, trust)
+    if imports and not borrowed:
+        raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
+    found = playable(borrowed or find_snapshot(ref, store), overrides)
+    if not trust and store.key_of(uri := found.snapshot.folder.uri) is None:
+        raise InputError(
+            f"{uri} is outside the store {store.uri}, and playing it imports and runs the code "
+            f"that it names ({found.config.env.id}). If you trust its author, add --trust."
+        )
+    return found
+
+
+@contextlib.contextmanager
+def open_playback(
+    ref: str,
+    store: Store,
+    overrides: Sequence[str],
+    seed: int | None,
+    trust: bool,
+    imports: Sequence[str] = (),
+) -> Iterator[Playback]:
+    found = find_playable(ref, store, overrides, trust, imports)
+    snapshot, config, spaces = found.snapshot, found.config, found.spaces
+    if config.agent.subpolicies():
+        config.agent.check(spaces, config.env.count)
+    spaces.require_task(config.rollout.task, "rollout.task")
+    changes = Changes({"this snapshot was made": snapshot}, config.env)
+    with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
+        seat = Seat(config, spaces, watchdog, resources)
+        if known := snapshot.manifest.dependencies:
+            seat.input_files = known.files.keys
+        changes.before_playing(seat.warm(seat_arena))
+        yield Playback(snapshot, seat, config.seed if seed is None else seed)
+        changes.after_playing(seat.warm(seat_arena))
+
+
+def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if not is_override(override) or not f"{key}.".startswith(
+            tuple(f"{k}." for k in _CHANGEABLE)
+        ):
+            raise InputError(
+                f"{key} cannot be set for a trained policy. Give key=value for a key of env, "
+                f"or for {', '.join(_CHANGEABLE[1:])}."
+            )
+    refuse_passwords(combine(overrides))
+    as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
+    as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
+    for step in STEPS:
+        as_evaluated[step] |= {"pool": None, "resources": {}}
+    as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}
+    as_evaluated["rollout"] |= {"task": None, "subpolicy": None}
+    return validate(merged(as_evaluated, combine(overrides)))

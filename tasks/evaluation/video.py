@@ -1,0 +1,130 @@
+"""Filming episodes."""
+
+import contextlib
+import itertools
+import logging
+import tempfile
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import imageio_ffmpeg
+import numpy as np
+
+from rollyard.core.errors import EnvError, InputError
+from rollyard.core.protocols import Array, Arrays, Outcome
+from rollyard.envs.factory import Factory
+from rollyard.envs.graphics import headless_renderer
+from rollyard.envs.player import Game, Player
+from rollyard.envs.requests import ask
+from rollyard.envs.vec_env import Lane, ProcessLane
+
+logger = logging.getLogger(__name__)
+_LONGEST_VIDEO = 3000  # pictures
+
+
+class Scene(NamedTuple):
+    """An episode to play again, with a caption for each of its steps or for none."""
+
+    game: Game
+    captions: list[str]
+
+    @classmethod
+    def of(cls, outcome: Outcome, steps: Arrays) -> Self:
+        task = int(steps["task"]) if "task" in steps else None
+        captions = [f"task {task}, sub-policy {k}" for k in steps.get("subpolicy", ())]
+        return cls(Game(outcome["seed"], task, outcome["frames"]), captions)
+
+
+class Camera:
+    """Renders in a subprocess, because graphics libraries that find no display may abort.
+
+    The subprocess gets ready in the background, from the moment that the camera is made.
+    """
+
+    def __init__(self, factory: Factory) -> None:
+        self._config = factory.config
+        self._lane: Lane | None = None
+        with _failing_softly():
+            self._lane = ProcessLane(factory, True, _headless_variables())
+            self._lane.send("can_render")
+
+    def film(self, player: Player, scenes: Iterable[Scene]) -> Iterator[bytes]:
+        """Play the episodes again, and yield an MP4 of each, for as long as that works."""
+        with _failing_softly():
+            if self._lane and self._lane.receive():
+                most = _LONGEST_VIDEO * self._config.action_repeat
+                for scene in scenes:
+                    yield _film(self._lane, replace(player, max_frames=most), scene)
+            elif self._lane:
+                logger.info("No video: %s does not render as rgb_array.", self._config.id)
+
+    def close(self) -> None:
+        if self._lane:
+            self._lane.close()
+
+
+@contextlib.contextmanager
+def _failing_softly() -> Iterator[None]:
+    try:
+        yield
+    except (EnvError, InputError, OSError, RuntimeError, ValueError) as error:
+        logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
+
+
+def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        path = Path(folder, "video.mp4")
+        encoder: Generator[None, Array, None] | None = None
+
+        captions = itertools.chain(scene.captions, scene.captions[-1:])
+
+        def shoot() -> None:
+            nonlocal encoder
+            player.on_step()
+            picture, rate = ask(lane, "render")
+            if np.shape(picture)[2:] not in ((3,), (4,)):
+                raise ValueError(f"render() gave the shape {np.shape(picture)}, not (H, W, 3).")
+            if encoder is None:
+                encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
+            picture = np.ascontiguousarray(picture[..., :3], np.uint8)
+            encoder.send(
+                _captioned(picture, caption) if (caption := next(captions, "")) else picture
+            )
+
+        list(replace(player, on_step=shoot, record=False).play([lane], [scene.game]))
+        shoot()
+        stack.close()
+        return path.read_bytes()
+
+
+def _captioned(picture: Array, caption: str) -> Array:
+    from PIL import Image, ImageDraw
+
+    image, size = Image.fromarray(picture), max(8, picture.shape[1] // 20)
+    style: dict[str, Any] = {"font_size": size, "stroke_width": 2, "stroke_fill": "black"}
+    ImageDraw.Draw(image).text((size // 2, size // 4), caption, "white", **style)
+    return np.asarray(image)
+
+
+def _encoder(path: Path, picture: Array, rate: float) -> Generator[None, Array, None]:
+    encoder: Generator[None, Array, None] = imageio_ffmpeg.write_frames(
+        str(path),
+        picture.shape[1::-1],
+        fps=rate,
+        codec="libx264",
+        macro_block_size=1,
+        ffmpeg_log_level="error",
+        # H.264 needs sides of even length.
+        output_params=["-preset", "ultrafast", "-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"],
+    )
+    next(encoder)
+    return encoder
+
+
+def _headless_variables() -> dict[str, str]:
+    """Defaults only: whatever the user has set wins."""
+    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    renderer = headless_renderer()
+    return variables | {"MUJOCO_GL": renderer} if renderer else variables

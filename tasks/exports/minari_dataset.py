@@ -1,0 +1,131 @@
+"""A rollout as a Minari dataset, in the folder where Minari looks for them."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gymnasium import spaces as gs
+
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import require_extra
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.exports.env_specs import env_spec
+from rollyard.tasks.exports.saved_rollouts import Recording
+
+
+@dataclass(frozen=True)
+class Dataset:
+    id: str
+    path: Path
+    episodes: int
+    steps: int
+
+
+def vacant_folder(dataset_id: str) -> Path:
+    """Where a new dataset of this id belongs."""
+    require_extra("minari", "A Minari dataset", "minari", "h5py")
+    from minari.dataset.minari_dataset import DATASET_ID_RE
+    from minari.storage import get_dataset_path
+
+    parts = DATASET_ID_RE.fullmatch(dataset_id)
+    if not parts or not parts["version"] or "//" in dataset_id:
+        raise InputError(
+            f"--minari: {dataset_id!r} is not a dataset's id. Write NAME-v0 or NAMESPACE/NAME-v0, "
+            "with letters, digits, '_' and '-', and a namespace of two or more."
+        )
+    with _writing():
+        folder: Path = get_dataset_path(dataset_id).absolute()
+        namespaces = dataset_id.split("/")[:-1]
+        # Minari takes any folder that holds a `data` for a dataset, and looks no deeper.
+        if "data" in namespaces or any(
+            (p / "data").exists() for p in folder.parents[: len(namespaces)]
+        ):
+            raise InputError(
+                f"--minari: Minari would not list {dataset_id}. Choose a namespace that is neither "
+                "called data nor a dataset."
+            )
+        if folder.exists():
+            raise InputError(
+                f"--minari: {folder} exists. Give a later version, or `minari delete` this one."
+            )
+    return folder
+
+
+def export_minari(recording: Recording, dataset_id: str) -> Dataset:
+    """It appears whole or not at all. One episode at a time is in memory."""
+    folder, spaces = vacant_folder(dataset_id), recording.spaces
+    import minari
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.namespace import create_namespace, list_local_namespaces
+
+    _require_plain_keys(spaces)
+    spec, run, rollout = env_spec(recording), recording.run, recording.rollout.manifest
+    staged = folder.with_name(f".{uuid.uuid4().hex}.part")  # Minari lists no hidden folder
+    try:
+        with _writing():
+            staged.mkdir(parents=True)
+            storage = MinariStorage.new(
+                staged / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
+            )
+            storage.update_metadata(
+                {
+                    "dataset_id": dataset_id,
+                    "minari_version": minari.__version__,
+                    "algorithm_name": run.config.agent.kind,
+                    "description": f"Snapshot {rollout.snapshot} of the Rollyard run {run.name}.",
+                    "weights_sha256": rollout.weights_sha256,
+                }
+            )
+            storage.update_episodes(_buffers(recording))
+            dataset = Dataset(dataset_id, folder, storage.total_episodes, storage.total_steps)
+            namespace = dataset_id.rpartition("/")[0]
+            if namespace and namespace not in list_local_namespaces():
+                create_namespace(namespace)
+            staged.rename(folder)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return dataset
+
+
+def _buffers(recording: Recording) -> Iterator[Any]:
+    from minari.data_collector import EpisodeBuffer
+
+    for seed, steps in recording.episodes():
+        yield EpisodeBuffer(
+            seed=seed,
+            options={"task": int(steps["task"])} if "task" in steps else None,
+            observations=recording.spaces.nested(steps),
+            actions=steps["action"],
+            rewards=steps["reward"],
+            terminations=steps["terminated"],
+            truncations=steps["truncated"],
+            infos={},
+        )
+
+
+def _require_plain_keys(spaces: Spaces) -> None:
+    """Minari makes each key the name of a group in an HDF5 file."""
+    for leaf in spaces.leaves:
+        space: Any = spaces.observation
+        for key in leaf.path:
+            is_plain = isinstance(key, str) and "/" not in key and key not in ("", ".")
+            if isinstance(space, gs.Dict) and not is_plain:
+                raise InputError(
+                    f"Minari cannot store the observation's key {key!r}: it takes only text "
+                    "without a slash. Rename the key with a wrapper (env.wrappers)."
+                )
+            space = space[key]
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"--minari: cannot write the dataset: {error}. MINARI_DATASETS_PATH names the folder."
+        ) from None

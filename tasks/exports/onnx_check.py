@@ -1,0 +1,150 @@
+"""Evidence that a model, in onnxruntime, acts as its policy does on real observations."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE, TASK
+from rollyard.core.errors import RollyardError
+from rollyard.core.protocols import Array, Arrays, MetaPolicy, Policy
+from rollyard.core.seeds import Purpose, generator
+from rollyard.envs.observations import concatenate
+from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.episodes import games
+from rollyard.tasks.evaluation.standalone import Playback
+from rollyard.tasks.jobs.context import Seat, batched
+
+_STEPS = 400
+_LEAST_EPISODES = 4
+_BATCH = 50
+_TOLERANCE = 1e-3  # as for a snapshot's probe: the policy may be on a GPU
+_MOST_TIPPED = 2  # rounding may tip a choice between two options that are all but equal
+
+
+class Step(NamedTuple):
+    """What a policy had before it, as a batch of one."""
+
+    policy: Policy
+    observation: Arrays
+    state: Arrays
+    task: int | None
+    is_first: bool
+
+
+def real_steps(playback: Playback, policy: Policy, tasks: Sequence[int]) -> list[Step]:
+    """The beginnings of several episodes, and of one at least for each task."""
+    seat, steps = playback.seat, list[Step]()
+    arena, least = seat.warm(seat_arena), max(_LEAST_EPISODES, len(tasks))
+    frames = -(-_STEPS // least) * seat.config.evaluation_env.action_repeat
+    for number, game in enumerate(games(playback.seed, Purpose.ROLLOUT, None, tasks), 1):
+        watched = _Watched(policy, game.task)
+        next(arena.player(watched).play(arena.lanes, [game._replace(max_frames=frames)]))
+        steps += watched.steps
+        if len(steps) >= _STEPS and number >= least:
+            break
+    return steps
+
+
+def check(model: onnx.ModelProto, steps: list[Step], seat: Seat) -> None:
+    """Each step starts from the policy's own state, so that rounding does not build up."""
+    tipped = 0
+    for step, found in zip(steps, _answers(model, steps), strict=True):
+        seat.tick()
+        wanted = _policys_answer(step, found, seat)
+        differing = [name for name, x in wanted.items() if not _is_same(name, found[name], x, seat)]
+        # Amounts that follow from another choice differ too, and prove nothing more.
+        choices = [name for name in differing if wanted[name].dtype.kind != "f"]
+        tipped += bool(choices)
+        if (differing and not choices) or tipped > _MOST_TIPPED:
+            name = (choices or differing)[0]
+            raise RollyardError(
+                f"The ONNX model does not act as the snapshot does, so it is not kept: its {name} "
+                f"is {found[name][0]} where the snapshot's is {wanted[name][0]}."
+            )
+
+
+def _policys_answer(step: Step, found: Arrays, seat: Seat) -> Arrays:
+    """A policy that samples is handed the very numbers that the model drew."""
+    deterministic = seat.config.evaluate.deterministic
+    rng: Any = generator(0) if deterministic else _Drawn(found)
+    chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
+    kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
+    return kept | {ACTION: seat.spaces.actions.to_env(chosen)}
+
+
+def _is_same(name: str, found: Array, wanted: Array, seat: Seat) -> bool:
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    if wanted.dtype.kind != "f":
+        return np.array_equal(found, wanted)
+    if name == ACTION:  # in the agent's units, so that the tolerance fits any bounds
+        found, wanted = map(seat.spaces.actions.from_env, (found, wanted))
+    return np.allclose(found, wanted, _TOLERANCE, _TOLERANCE)
+
+
+def _answers(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays]:
+    """For each step, the model's outputs and draws: of the first alone, and then in batches."""
+    laid_open = copy.deepcopy(model)
+    draws = [name for node in model.graph.node for name in node.output if name.startswith(DRAW)]
+    laid_open.graph.output.extend(onnx.ValueInfoProto(name=name) for name in draws)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(
+        laid_open.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    names = [output.name for output in laid_open.graph.output]
+    for batch in [steps[:1], *batched(steps[1:], _BATCH)]:
+        offered = concatenate([_inputs(step) for step in batch])
+        outputs = session.run(names, {x.name: offered[x.name] for x in model.graph.input})
+        for row in range(len(batch)):
+            yield {name: x[row : row + 1] for name, x in zip(names, outputs, strict=True)}
+
+
+def _inputs(step: Step) -> Arrays:
+    state = {STATE + k: np.zeros_like(x) if step.is_first else x for k, x in step.state.items()}
+    return step.observation | state | {TASK: np.array([step.task or 0], np.int64)}
+
+
+class _Watched:
+    def __init__(self, policy: Policy, task: int | None) -> None:
+        if task is not None and isinstance(policy, MetaPolicy):
+            policy = policy.for_task(task)
+        self._policy, self._task = policy, task
+        self.steps: list[Step] = []
+
+    def initial_state(self, batch: int) -> Arrays:
+        return self._policy.initial_state(batch)
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        self.steps.append(Step(self._policy, observation, state, self._task, not self.steps))
+        return self._policy.act(observation, state, rng, deterministic)
+
+
+class _Drawn:
+    """A generator that repeats a model's draws, passing over those that are not asked for."""
+
+    def __init__(self, outputs: Arrays) -> None:
+        self._left = iter(outputs.items())
+
+    def standard_normal(self, size: tuple[int, ...], dtype: object = None) -> Array:
+        return self._next("normal", size)
+
+    def random(self, size: tuple[int, ...]) -> Array:
+        return self._next("uniform", size)
+
+    def gumbel(self, size: tuple[int, ...]) -> Array:
+        return self._next("gumbel", size)
+
+    def _next(self, distribution: str, size: tuple[int, ...]) -> Array:
+        for name, numbers in self._left:
+            if name.startswith(f"{DRAW}{distribution}.") and numbers.shape == size:
+                return numbers
+        raise RollyardError(
+            "The ONNX model does not sample as the snapshot does, so it is not kept."
+        )

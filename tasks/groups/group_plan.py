@@ -1,0 +1,154 @@
+"""From a request for a group to a plan for each member. None starts unless all are sound."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+from gymnasium.envs.registration import EnvSpec
+
+from rollyard.core.errors import InputError, Interrupted, RollyardError
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import require_importable
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.passwords import refuse_passwords
+from rollyard.tasks.groups.group import Group, Member, groups_of
+from rollyard.tasks.groups.requests import Recipe, Request, label, plain, require_within_limit
+from rollyard.tasks.planning import run_plan
+from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.records.record import digest
+from rollyard.tasks.runs.names import Names, check_name, default_name
+
+logger = logging.getLogger(__name__)
+_LONGEST_NAME = 90  # bytes, which leaves room for a member's tag and seed
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """What a command would do. Making one writes nothing but probes."""
+
+    group: Group
+    is_new: bool
+    config: dict[str, Any]
+    members: list[tuple[Member, Plan]]
+    local: bool
+
+    @property
+    def pending(self) -> list[tuple[Member, Plan]]:
+        return [(member, plan) for member, plan in self.members if not plan.finished]
+
+    @property
+    def samples(self) -> dict[str, Plan]:
+        """A pending member of each recipe, by its label. What holds for one seed holds for all."""
+        return {label(member.overrides): plan for member, plan in reversed(self.pending)}
+
+    def require_startable(self) -> None:
+        """In new processes on this machine."""
+        for plan in self.samples.values():
+            plan.require_launcher()
+            require_importable(plan.code, "env.id", "a group's members")
+
+    def registrations(self) -> bytes:
+        """The ids that the members use, since this process may be the only one to know them."""
+        configs = [plan.config for plan in self.samples.values()]
+        envs = [env for config in configs for env in (config.env, config.evaluation_env)]
+        recipes = [Factory.of(env).recipe for env in envs if ":" not in env.id]
+        specs = {r.maker.id: r.maker for r in recipes if r and isinstance(r.maker, EnvSpec)}
+        try:
+            return bytes(cloudpickle.dumps(specs))
+        except Exception as error:
+            raise InputError(
+                f"env.id: its registration cannot be sent to the members ({error}). Register it "
+                "in a module, and name it as module:id."
+            ) from None
+
+
+def plan_group(
+    request: Request, store: Store, name: str | None, fresh: bool, accept_changes: bool, local: bool
+) -> GroupPlan:
+    names, groups = Names(store), groups_of(store)
+    usual = [
+        default_name(recipe.config.model_copy(update={"seed": 0}), {}) for recipe in request.recipes
+    ]
+    # Recipes that differ only in housekeeping, such as `steps`, would have one default name.
+    has_own_names = name is not None or len(set(usual)) < len(usual)
+    name = _free_name(name, names) if name is not None else _default_name(request, usual)
+    earlier = groups.generations(name)
+    existing = earlier.pop() if earlier and not fresh else None
+    seeds = _seeds(request, existing)
+    require_within_limit(len(request.recipes), len(seeds))
+    sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
+    given = plain({**request.base, "sweep": sweep})
+    refuse_passwords(given, existing.state.config if existing else None)
+    retired = {member.folder for group in earlier for member in group.state.members}
+    retired -= {member.folder for member in existing.state.members} if existing else set()
+
+    members: list[tuple[Member, Plan]] = []
+    for recipe in request.recipes:
+        sibling = None
+        for seed in seeds:
+            config = recipe.config.model_copy(update={"seed": seed})
+            own = _member_name(name, recipe, seed) if has_own_names else None
+            known = [own] if own else names.starting_with(default_name(config, {}))
+            folders = {run.folder.name for run in map(names.newest, known) if run}
+            is_fresh = fresh or bool(folders and folders <= retired)
+            try:
+                plan = run_plan.plan(config, store, own, is_fresh, accept_changes, sibling)
+            except Interrupted:
+                raise
+            except RollyardError as error:
+                if not recipe.overrides:
+                    raise
+                raise type(error)(
+                    f"In the sweep, with {label(recipe.overrides)}: {error}"
+                ) from None
+            sibling = plan if plan.trial or not sibling or sibling.finished else sibling
+            member = Member(folder=plan.run.folder.name, seed=seed, overrides=recipe.overrides)
+            members.append((member, replace(plan, local=local)))
+
+    if existing:
+        _warn_of_leavers(existing, [member for member, _ in members])
+    group = existing or (groups.next_generation if earlier else groups.first_generation)(name)
+    patience = request.recipes[0].config.outage_seconds
+    group = Group(replace(store, patience=patience), name, replace(group.folder, patience=patience))
+    return GroupPlan(group, not existing, given, members, local)
+
+
+def _free_name(name: str, names: Names) -> str:
+    if len(check_name(name).encode()) > _LONGEST_NAME:
+        raise InputError(f"{name} is too long for a group. Use up to {_LONGEST_NAME} letters.")
+    if names.newest(name):
+        raise InputError(f"{name} is the name of a single run. Choose another --name.")
+    return name
+
+
+def _default_name(request: Request, usual: list[str]) -> str:
+    """Like a run's, but the same for any seeds."""
+    kinds = {name.rpartition("-s0-")[0] for name in usual}
+    hashed = sorted(usual)
+    if len(set(usual)) < len(usual):
+        hashed += sorted(digest(recipe.overrides) for recipe in request.recipes)
+    word = "sweep" if len(usual) > 1 else "seeds"
+    return f"{kinds.pop() if len(kinds) == 1 else 'mixed'}-{word}-{digest(hashed)[:8]}"
+
+
+def _member_name(group: str, recipe: Recipe, seed: int) -> str:
+    tag = f"-{digest(recipe.overrides)[:6]}" if recipe.overrides else ""
+    return f"{group}{tag}-s{seed}"
+
+
+def _seeds(request: Request, existing: Group | None) -> list[int]:
+    """A seed stays once it has joined, so that a bad one cannot be left out of the scores."""
+    seeds = {member.seed for member in existing.state.members} if existing else set()
+    if not request.sweep.seeds and (not seeds or "seed" in request.base):
+        seeds.add(request.recipes[0].config.seed)
+    return sorted({*seeds, *request.sweep.seeds})
+
+
+def _warn_of_leavers(group: Group, members: list[Member]) -> None:
+    staying = {member.folder for member in members}
+    if leaving := [old.folder for old in group.state.members if old.folder not in staying]:
+        logger.warning(
+            "These runs are not in this sweep, and so leave %s. They stay in the store: %s.",
+            *(group.name, ", ".join(leaving)),
+        )

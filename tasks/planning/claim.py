@@ -1,0 +1,76 @@
+"""Becoming a run's parent."""
+
+from rollyard.core.errors import Revoked
+from rollyard.envs import files
+from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, provenance
+from rollyard.tasks.planning import observation_scaling, resume
+from rollyard.tasks.planning.new_run import create
+from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.records.run_state import Attempt, Entry, Order, Round, new_id
+from rollyard.tasks.runs.run import Run, Ticket
+
+
+def claim(
+    plan: Plan, bundle: bytes | None = None, owner: str | None = None, queued: bool = False
+) -> Ticket:
+    """Create the run if it is new, and take it over from whichever parent had it.
+
+    Jobs that are under way go on if nothing has changed for them. Otherwise they are replaced.
+    """
+    run = plan.reopened()
+    if plan.trial:
+        create(run, plan.config, plan.trial, plan.code, plan.source)
+    attempt = Attempt.new().but(ending="It has handed the run over." if queued else None)
+    for survey in plan.surveys.values():
+        survey.save(run.folder)
+    contents = _keep_inputs(run, plan)
+    if plan.placements or queued:
+        bundle = input_files.sent_with(bundle, plan.config, contents)
+    sent = bundles.save(bundle, run.folder, "code") if bundle else None
+    orders = [
+        Order(id=new_id(), pool=p.pool, steps=p.steps, actor=p.actor) for p in plan.placements
+    ]
+
+    def take_over(before: Entry) -> Entry:
+        if owner in before.revoked:
+            raise Revoked
+        state = observation_scaling.noting_normalizers(
+            plan.resumed_state(run), plan.spaces.kept_normalizers
+        )
+        state = state.but(release=provenance.release())
+        if not (before.is_live and orders and before.jobs and state == before):
+            state = _restarted(state).but(jobs=orders, bundle=sent)
+        replaced = {before.owner} - {owner, None, *before.revoked}
+        return state.but(
+            status="queued" if queued else "running",
+            attempt=attempt,
+            owner=owner,
+            queued_as=None,
+            revoked=[*before.revoked, *replaced],
+        )
+
+    extensions = run.state.extensions
+    run.update(take_over)
+    if run.state.extensions != extensions:
+        resume.warn_of_jumps(run.config, run.state.extensions[-1])
+    return Ticket(run=run.name, uri=run.folder.uri, attempt=attempt.id)
+
+
+def _keep_inputs(run: Run, plan: Plan) -> dict[str, bytes]:
+    """Returns those that travel with the run: the named files, and folders' config files."""
+    state, envs = plan.resumed_state(run), env_dependencies.environments(plan.config).values()
+    named = [path for env in envs for path in files.named_paths(env)]
+    secret = input_files.current(
+        filter(input_files.is_credential, named)
+    )  # so that the message names them
+    contents = input_files.keep(input_files.storable(state.files | secret, envs), run.folder)
+    return {path: data for path, data in contents.items() if path in state.inputs | secret}
+
+
+def _restarted(state: Entry) -> Entry:
+    """Results hold absolute URIs, and may be lost. Steps that are done hand theirs on anew."""
+    return state.but(
+        rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],
+        bad_input=False,
+        **dict.fromkeys(["latest", "rollout", "stopped_by", "error", "trainer"]),
+    )

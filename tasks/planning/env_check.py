@@ -1,0 +1,99 @@
+"""Trying a config's environments, before any work is paid for."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.core.errors import EnvError, InputError
+from rollyard.core.protocols import Episode
+from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.envs.factory import Factory
+from rollyard.envs.player import Game, Player
+from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.requests import ask, ask_each, observe
+from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.dependencies import input_files
+from rollyard.tasks.dependencies.discovery import Survey, survey
+from rollyard.tasks.dependencies.env_dependencies import environments, named_by
+from rollyard.tasks.evaluation.environments import fitting_spaces
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.planning.observation_scaling import report_removed_wrappers
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.episode_files import episode_files, read_episodes
+
+logger = logging.getLogger(__name__)
+_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    spaces: Spaces
+    repeatable: bool
+    inputs: dict[str, str]
+    """Checksums of the files that the arguments name, less those that the environment writes."""
+    surveys: dict[str, Survey]
+
+
+def try_out(config: RunConfig, version: int = VERSION) -> Trial:
+    """Play the same few steps in two new environments and compare them, and then whole episodes.
+
+    The two take turns, as in training, so that a generator which they share shows too.
+    """
+    before = input_files.named(config)
+    named = {key: named_by(env) for key, env in environments(config).items()}
+    spaces = fitting_spaces(config, version)
+    report_removed_wrappers(config.agent, spaces)
+    if source := config.prefill.episodes:  # the others are checked as prefill takes them in
+        next(read_episodes(source, episode_files(source), spaces))
+    task = 0 if config.agent.subpolicies() else None
+    game = Game(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
+    with (
+        Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
+        open_lanes(Factory.of(config.env, version), 2, watchdog.beat) as lanes,
+    ):
+        player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
+        first, second = player.play(lanes, [game, game])
+        repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
+        _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
+    _warn_if_too_short(config)
+    surveys = {key: survey(config, key, spaces, known) for key, known in named.items()}
+    repeatable &= all(found.repeatable for found in surveys.values())
+    outputs = {path for found in surveys.values() for path in found.dependencies.outputs}
+    unchanged = sorted(before.items() & input_files.named(config).items())
+    return Trial(spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, surveys)
+
+
+def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:
+    """Carry the first lane's state over to the second, as a resume would, and go on in both."""
+    advice = "Correct get_state and set_state, or set env.restore=replay."
+    saved = array_trees.unpack(array_trees.pack(ask(lanes[0], "save")))
+    try:
+        if not ask(lanes[1], "restore", saved) or not compare:
+            return
+    except EnvError as error:
+        raise InputError(f"set_state failed: {str(error).splitlines()[-1]}. {advice}") from None
+    policy, rng = RandomPolicy(spaces), generator(0, "trial")
+    observation = {leaf.name: played["steps"][leaf.name][-1:] for leaf in spaces.leaves}
+    for _ in range(_FRAMES):
+        [action] = spaces.actions.to_env(policy.act(observation, {}, rng, False)[0])
+        (seen, *outcome), (other, *other_outcome) = ask_each(lanes, "step", [action, action])
+        both = observe(lanes, spaces, [seen, other], over=[0, 1])
+        if outcome != other_outcome or any(np.any(pair[0] != pair[1]) for pair in both.values()):
+            raise InputError(f"After set_state, the environment goes on differently. {advice}")
+        if any(outcome[1:3]):  # terminated or truncated
+            return
+        observation = {name: pair[:1] for name, pair in both.items()}
+
+
+def _warn_if_too_short(config: RunConfig) -> None:
+    per_update = config.agent.steps_per_update() * config.env.count * config.env.action_repeat
+    if config.steps < config.prefill.steps + per_update:
+        logger.warning(
+            "The first update is at step %s, so steps=%s will learn nothing.",
+            f"{config.prefill.steps + per_update:,}",
+            f"{config.steps:,}",
+        )

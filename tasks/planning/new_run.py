@@ -1,0 +1,101 @@
+"""Committing a new run."""
+
+import contextlib
+import logging
+
+from rollyard.core.errors import InputError, RollyardError
+from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.sources import validate
+from rollyard.tasks.dependencies import provenance
+from rollyard.tasks.dependencies.discovery import UNREPEATABLE, warn_of_randomness
+from rollyard.tasks.planning.env_check import Trial
+from rollyard.tasks.records.manifests import WEIGHTS, Birth, Origin, Snapshot
+from rollyard.tasks.records.record import Stored, commit, write_files
+from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def warm_source(config: RunConfig, store: Store) -> Stored[Snapshot] | None:
+    """The snapshot that `init_from` names."""
+    if config.init_from is None:
+        return None
+    try:
+        return find_snapshot(config.init_from, store).verify()
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+
+
+def spaces_version(source: Stored[Snapshot] | None) -> int:
+    """A warm start reads the environment as its source did, since the weights expect that."""
+    return Spaces.from_description(source.manifest.spaces).version if source else VERSION
+
+
+def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | None) -> None:
+    """Raises InputError if the new run cannot start from its source."""
+    if source is None:
+        return
+    whose = f"init_from ({config.init_from})"
+    theirs = Spaces.from_description(source.manifest.spaces)
+    spaces.require_same(theirs, whose)
+    if spaces.images != theirs.images:
+        keys = ", ".join(leaf.key for leaf in theirs.leaves if leaf.name in theirs.images)
+        raise InputError(f"The images do not fit {whose}. Set env.images=[{keys}].")
+    agent = validate(source.manifest.config).agent
+    misfits = config.agent.misfits(agent) if agent.kind == config.agent.kind else ["kind"]
+    if misfits:
+        needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)
+        raise InputError(f"The agent does not fit {whose}. Set {needed}.")
+    now, was = config.agent.normalization(spaces), agent.normalization(theirs)
+    if now != was:
+        raise InputError(
+            f"The run does not fit {whose}, which was trained with {was} and would go on with "
+            f"{now}. Restore the agent's normalize keys and the normalising wrappers."
+        )
+
+
+def warn_of_a_moved_source(run: Run, store: Store) -> None:
+    """`RUN` and `model:NAME` come to mean other snapshots. A run does without its source."""
+    if (origin := run.birth.manifest.origin) and (ref := run.config.init_from):
+        with contextlib.suppress(RollyardError):
+            if find_snapshot(ref, store).manifest.files[WEIGHTS].sha256 != origin.weights_sha256:
+                logger.warning(
+                    "%s started from what %s meant then. Add --fresh to start from today's.",
+                    *(run.name, ref),
+                )
+
+
+def create(
+    run: Run, config: RunConfig, trial: Trial, code: dict[str, str], source: Stored[Snapshot] | None
+) -> None:
+    """If another process creates the run at the same moment, the first one's stands."""
+    files, origin, inexact = {}, None, []
+    if source:
+        checksum = source.manifest.files[WEIGHTS].sha256
+        origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
+        files = write_files(
+            run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
+        )
+    if not trial.repeatable:
+        inexact = [UNREPEATABLE]
+        warn_of_randomness(config.env)
+    for survey in trial.surveys.values():
+        survey.save(run.folder)
+    birth = Birth(
+        files=files,
+        config=config.plain(),
+        identity=config.learning_keys(defaults=False),
+        spaces=trial.spaces.describe(),
+        code=code,
+        inputs=trial.inputs,
+        inexact=inexact,
+        dependencies={key: survey.dependencies for key, survey in trial.surveys.items()},
+        origin=origin,
+        packages=provenance.packages(),
+        git=provenance.git_commit(),
+    )
+    commit(run.folder, birth)

@@ -1,0 +1,113 @@
+"""Telling the user how each entry is read and scaled, and what becomes of normalising wrappers."""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from rollyard.agents.config import AgentConfig, Normalization
+from rollyard.envs.actions import Continuous
+from rollyard.envs.observations import Leaf
+from rollyard.envs.portable.normalizers import REWARD
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.records.run_state import Entry
+
+logger = logging.getLogger(__name__)
+_BY_THE_AGENT = "left to the agent"
+
+
+class Reading(TypedDict):
+    name: str
+    read_as: str
+    scaling: str
+
+
+def entries(agent: AgentConfig, spaces: Spaces) -> list[Reading]:
+    """Each leaf of the observation, the actions, and the reward."""
+    normalization = agent.normalization(spaces)
+    reward = _BY_THE_AGENT
+    if normalization:
+        reward = "divided by the spread that is seen" if normalization.rewards else "none"
+    return [
+        *(_observation(leaf, spaces, normalization) for leaf in spaces.leaves),
+        *_actions(spaces),
+        Reading(name="reward", read_as="a number", scaling=reward),
+    ]
+
+
+def entry_lines(listed: list[Reading]) -> list[str]:
+    return [f"{entry['name']}: {entry['read_as']}; scaling: {entry['scaling']}" for entry in listed]
+
+
+def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
+    if not (names := [name for found in spaces.removed_wrappers.values() for name in found]):
+        return
+    instead = "Training normalises in their place."
+    if agent.normalization(spaces) is None:
+        instead = f"The agent {agent.kind} is given those, and has to normalise them itself."
+    logger.warning(
+        "Taken out of the environment: %s. Scores, snapshots and exports use its raw %s. %s",
+        *(
+            ", ".join(names),
+            " and ".join(f"{value}s" for value in spaces.removed_wrappers),
+            instead,
+        ),
+    )
+
+
+def noting_normalizers(state: Entry, kept: Sequence[str]) -> Entry:
+    """For a run that keeps wrappers which normalise the `observation` or the `reward`.
+
+    Its evaluations so far hold normalised returns, which do not compare with the later ones.
+    """
+    reason = "the statistics of its normalising wrappers are in no checkpoint"
+    if not kept or reason in state.inexact:
+        return state
+    return state.but(inexact=[*state.inexact, reason], changes=state.changes + (REWARD in kept))
+
+
+def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None) -> Reading:
+    standardized = bool(normalization and normalization.observations)
+    scaling = "standardised by what is seen" if standardized else "none"
+    if image := spaces.images.get(leaf.name):
+        read_as = "an image of height {}, width {} and {} channels".format(*image.shape)
+        if not (standardized and image.standardized):
+            scaling = f"{image.low:g} to {image.high:g} becomes 0 to 1"
+    elif leaf.categories:
+        read_as = f"a one-hot vector of {leaf.categories[1].sum()}"
+    else:
+        read_as = f"a vector of {math.prod(leaf.shape)}"
+    if leaf.name == spaces.mask:
+        read_as += ", and the action mask"
+    scaling = scaling if normalization else _BY_THE_AGENT
+    return Reading(name=leaf.name, read_as=read_as, scaling=scaling)
+
+
+def _actions(spaces: Spaces) -> list[Reading]:
+    """Neighbours in a flattened Box that are scaled alike share a line."""
+    actions = spaces.actions
+    if not isinstance(actions, Continuous):
+        sizes = " and ".join(f"one of {n}" for n in actions.options.sum(axis=1))
+        return [Reading(name="action", read_as=f"a choice of {sizes}", scaling="none")]
+    read_as = "whole numbers" if actions.whole else "numbers"
+    scalings = [_action_scaling(actions, index) for index in range(actions.size)]
+    listed, start = [], 0
+    for scaling, alike in itertools.groupby(scalings):
+        stop = start + len(list(alike))
+        index = f"[{start}]" if stop == start + 1 else f"[{start}:{stop}]"
+        name = "action" if stop - start == actions.size else f"action{index}"
+        listed.append(Reading(name=name, read_as=read_as, scaling=scaling))
+        start = stop
+    return listed
+
+
+def _action_scaling(actions: Continuous, index: int) -> str:
+    low, high, centre = actions.low[index], actions.high[index], actions.centre[index]
+    if actions.bounded[index]:
+        return f"-1 to 1 becomes {low:.10g} to {high:.10g}"
+    bounds = "it lacks a bound" if np.isinf([low, high]).any() else "a bound stands for infinity"
+    shift = f"; 0 becomes {centre:.10g}" if centre else ""
+    return f"none, as {bounds} ({low:.10g} to {high:.10g}){shift}"

@@ -1,0 +1,94 @@
+"""What a repeated command may change about an existing run."""
+
+import json
+import logging
+from typing import Any
+
+from rollyard.core.credentials import masked
+from rollyard.core.errors import DamagedError, InputError
+from rollyard.tasks.config.merging import expanded, merged
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_passwords
+from rollyard.tasks.dependencies.changes import Review, listed
+from rollyard.tasks.dependencies.shipping import current_inputs, differing
+from rollyard.tasks.records.manifests import Checkpoint, Rollout
+from rollyard.tasks.records.run_state import Entry, Extension
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def resumed_state(
+    run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool, review: Review
+) -> Entry:
+    """The run's state with what the command changes; InputError if it may not change that."""
+    state, stored = run.state, run.config
+    step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
+    config = resumed_config(run, asked)
+    if state.status == "completed" and config.steps < stored.steps and config.steps <= step:
+        config = config.model_copy(update={"steps": stored.steps})
+    inputs = current_inputs(run, review.outputs)
+    changes: dict[str, Any] = {"config": config.plain(), "code": code, "inputs": inputs}
+
+    sources = differing(state.code | state.inputs, code | inputs)
+    edited = review.named(sources)
+    if edited and not accept_changes:
+        subject = (
+            "agent" if set(edited) <= state.agent_code.keys() - state.code.keys() else "environment"
+        )
+        raise InputError(
+            f"The {subject} of {run.name} has changed since it last ran: {listed(edited)}. "
+            "Add --fresh to start anew (the old run is kept), "
+            f"or --accept-changes to go on with the changed {subject}."
+        )
+    if names := edited or review.upgrades:
+        changes["inexact"] = [*state.inexact, f"{listed(names)} changed at step {step:,}"]
+        changes["changes"] = state.changes + (names != sources)
+    if config.steps != stored.steps:
+        extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
+        changes["extensions"] = [*state.extensions, extension]
+    return state.but(**changes)
+
+
+def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
+    state = run.state
+    if resumed.but(config=state.config) != state or not state.rollout:
+        return False
+    if RunConfig.model_validate(resumed.config).unplaced() != run.config.unplaced():
+        return False
+    try:
+        run.follow(state.checkpoints[-1], Checkpoint).verify()
+        run.follow(state.rollout, Rollout)
+    except DamagedError:
+        return False
+    return True
+
+
+def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
+    before = config.agent.schedules(extension.at_step / extension.old_steps)
+    after = config.agent.schedules(extension.at_step / extension.new_steps)
+    for name in differing(before, after):
+        logger.warning(
+            "Schedules span `steps`, so agent.%s jumps from %.3g to %.3g.",
+            *(name, before[name], after[name]),
+        )
+
+
+def resumed_config(run: Run, asked: RunConfig) -> RunConfig:
+    """InputError if the command changes what affects learning."""
+    refuse_passwords(asked.plain(), run.state.config)
+    old, new = run.config.learning_keys(), asked.learning_keys()
+    if old == new or differs_only_in_passwords(old, new):
+        return asked
+    if asked.learning_keys(defaults=False) == run.birth.manifest.identity:
+        # The command is the same, and only a release's defaults have moved: the run keeps its own.
+        return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
+    was, now = masked(old), masked(new)
+    differences = "; ".join(
+        f"{key} was {json.dumps(was.get(key))} and is now {json.dumps(now.get(key))}"
+        for key in differing(old, new)
+    )
+    raise InputError(
+        f"{run.name} exists with other settings that affect learning: {differences}. "
+        "Restore them, choose another --name, or add --fresh."
+    )

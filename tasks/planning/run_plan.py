@@ -1,0 +1,215 @@
+"""From a command to a plan. Every cheap check happens here."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field, replace
+
+from rollyard.envs.fingerprint import require_importable
+from rollyard.envs.reloading import reload_edited
+from rollyard.envs.spaces import Spaces
+from rollyard.infra.mpi.launcher import require_launcher
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.passwords import refuse_passwords
+from rollyard.tasks.config.placement import STEPS, Placement
+from rollyard.tasks.dependencies import env_dependencies
+from rollyard.tasks.dependencies.agent_code import agent_code
+from rollyard.tasks.dependencies.changes import Review, is_handed_over, listed, review
+from rollyard.tasks.dependencies.discovery import UNREPEATABLE, Survey, survey
+from rollyard.tasks.dependencies.shipping import current_inputs, fingerprint
+from rollyard.tasks.distributed.actors import redis_connection
+from rollyard.tasks.evaluation.environments import fitting_spaces
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.planning import resume
+from rollyard.tasks.planning.env_check import Trial, try_out
+from rollyard.tasks.planning.new_run import (
+    require_fit,
+    spaces_version,
+    warm_source,
+    warn_of_a_moved_source,
+)
+from rollyard.tasks.records.manifests import Snapshot
+from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.runs.names import Names, check_run_name, default_name
+from rollyard.tasks.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a command would do. Making one writes nothing but a probe."""
+
+    store: Store
+    run: Run
+    config: RunConfig
+    spaces: Spaces
+    code: dict[str, str]
+    accept_changes: bool = False
+    trial: Trial | None = None
+    """Only a new run has a trial, and perhaps a source to start warm from."""
+    source: Stored[Snapshot] | None = None
+    finished: bool = False
+    local: bool = False
+    review: Review = field(default_factory=Review)
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    """Of the environments that a resumed run has to record anew."""
+
+    @property
+    def action(self) -> str:
+        return "start" if self.trial else "report" if self.finished else "resume"
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [] if self.local else self.config.placements()
+
+    @property
+    def trains_here(self) -> bool:
+        """In this very process."""
+        return trains_in_its_parent(self.config, self.local)
+
+    def require_launcher(self) -> None:
+        """For the ranks and actors that would start on this machine."""
+        redis_connection.require_ready(self.config, self.spaces, self.code, self.trains_here)
+        keys = self.config.rank_keys(STEPS, pooled=False)
+        require_launcher(keys)
+        if keys:
+            require_importable(self.code, keys[0], "ranks")
+
+    def resumed_state(self, run: Run) -> Entry:
+        """The state of `run`, which may have moved on since, as this plan changes it."""
+        state = resume.resumed_state(run, self.config, self.code, self.accept_changes, self.review)
+        found = state.dependencies | {key: own.dependencies for key, own in self.surveys.items()}
+        keys = env_dependencies.environments(self.config).keys() & found.keys()
+        repeats = all(own.repeatable for own in self.surveys.values())
+        reasons = [*state.inexact, *self.review.doubts, *([] if repeats else [UNREPEATABLE])]
+        return state.but(
+            dependencies={key: found[key] for key in sorted(keys)},
+            agent_code=agent_code(self.config.agent),
+            inexact=list(dict.fromkeys(reasons)),
+        )
+
+    def reopened(self) -> Run:
+        """The run as it is now, in a store that waits out an outage."""
+        return self.run.reopened(self.config.outage_seconds)
+
+
+def trains_in_its_parent(config: RunConfig, local: bool) -> bool:
+    is_placed = config.train.pool and not local
+    return not is_placed and not config.ranks("train", pooled=False)
+
+
+def plan(
+    config: RunConfig,
+    store: Store,
+    name: str | None,
+    fresh: bool,
+    accept_changes: bool,
+    sibling: Plan | None = None,
+) -> Plan:
+    """Raises InputError for whatever would stop the run and can be known now.
+
+    A `sibling` is a plan for another seed of this config. Its checks are not repeated.
+    """
+    if name is not None:
+        check_run_name(name, store)
+    code = sibling.code if sibling else _fingerprint(config)
+    names = Names(store)
+    existing = names.newest(name) if name else _same_config(names, config, fresh)
+    if existing and not fresh:
+        return _resuming(existing, config, store, code, accept_changes, sibling)
+
+    refuse_passwords(config.plain())
+    if sibling and sibling.trial:
+        trial, source = sibling.trial, sibling.source
+    else:
+        source = warm_source(config, store)
+        trial = try_out(config, spaces_version(source))
+        require_fit(config, trial.spaces, source)
+        store.probe()
+    name = name or (existing.name if existing else default_name(config, trial.inputs))
+    run = names.next_generation(name) if existing else names.first_generation(name)
+    return Plan(store, run, config, trial.spaces, code, trial=trial, source=source)
+
+
+def replan(run: Run, store: Store) -> Plan:
+    """For going on with a run as it is on record."""
+    return _resuming(run, run.config, store, _fingerprint(run.config), False, None)
+
+
+def _resuming(
+    run: Run,
+    config: RunConfig,
+    store: Store,
+    code: dict[str, str],
+    accept_changes: bool,
+    sibling: Plan | None,
+) -> Plan:
+    spaces = Spaces.from_description(run.birth.manifest.spaces)
+    resumed_config = resume.resumed_config(run, config)
+    changes = review(
+        run, resumed_config, spaces, accept_changes, sibling.review if sibling else Review()
+    )
+    resumed = resume.resumed_state(run, config, code, accept_changes, changes)
+    plan = Plan(store, run, config, spaces, code, accept_changes, review=changes)
+    warn_of_a_moved_source(run, store)
+    if resumed.config["steps"] != config.steps and (checkpoint := run.newest_checkpoint()):
+        logger.warning("%s has already trained for %s steps.", run.name, f"{checkpoint.step:,}")
+    if resume.has_nothing_to_do(run, resumed):
+        return replace(plan, finished=True)
+    sibling = None if sibling and sibling.finished else sibling
+    found = sibling.spaces if sibling else fitting_spaces(config, spaces.version)
+    found.require_same(spaces, f"the run {run.name}")
+    plan = replace(plan, spaces=replace(spaces, kept_normalizers=found.kept_normalizers))
+    if not sibling:
+        store.probe()
+    if changes.upgrades:
+        logger.warning("Changed: %s. Earlier scores no longer count.", listed(changes.upgrades))
+    return replace(plan, surveys=_new_surveys(run, resumed, resumed_config, spaces, changes))
+
+
+def _new_surveys(
+    run: Run, resumed: Entry, config: RunConfig, spaces: Spaces, changes: Review
+) -> dict[str, Survey]:
+    """For each environment that has changed, or of which the run has no record."""
+    state, surveys = run.state, {}
+    has_changed = changes.doubts or resumed.inexact != state.inexact
+    is_new = is_handed_over(run)
+    for key, env in env_dependencies.environments(config).items():
+        known = state.dependencies.get(key)
+        if (
+            has_changed
+            or is_new
+            or not known
+            or known.settings != env_dependencies.settings_of(env)
+        ):
+            named = env_dependencies.renewed(known, env, changes.outputs)
+            surveys[key] = survey(config, key, spaces, named)
+    return surveys
+
+
+def _fingerprint(config: RunConfig) -> dict[str, str]:
+    for env in env_dependencies.environments(config).values():
+        reload_edited(env)
+    agent_code(config.agent)  # refuses an edited one before a run is made
+    watchdog = Watchdog(config.stall_seconds, "Starting env.python")
+    with (
+        watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()
+    ):
+        return fingerprint(config)
+
+
+def _same_config(names: Names, config: RunConfig, fresh: bool) -> Run | None:
+    """The run that this config started before, if the files that it read are as they were.
+
+    Its name cannot simply be computed: a file that the arguments name may by now be one that
+    the environment wrote. An unfinished run is meant even if its files have changed, so that the
+    change is reported, and its work is not silently abandoned.
+    """
+    runs = list(filter(None, map(names.newest, names.starting_with(default_name(config, {})))))
+    for run in runs:
+        if current_inputs(run) == run.state.inputs:
+            return run
+    unfinished = [run for run in runs if run.state.status != "completed" and not fresh]
+    return max(unfinished, key=lambda run: run.state.time, default=None)

@@ -1,1 +1,0 @@
-"""Episodes of a frozen policy: for scores, rollouts and videos. Start at `judging.py`."""

@@ -1,0 +1,56 @@
+"""A replay in the store: write-once chunks, each of which names the one before it.
+
+A checkpoint names only the newest, so what it uploads does not grow with the replay.
+"""
+
+from collections.abc import Callable, Iterator
+
+from rollyard.core.protocols import Rows
+from rollyard.infra.stores import Store
+from rollyard.tasks.records.manifests import ROWS, ReplayChunk, ReplayTail
+from rollyard.tasks.records.record import Stored, commit, load, write_files
+from rollyard.tasks.records.run_state import Link
+
+_CHUNK_BYTES = 16 * 2**20
+
+
+def save(
+    run: Store, attempt: str, replay: Rows, tail: ReplayTail | None, on_chunk: Callable[[], None]
+) -> ReplayTail:
+    """Write the rows that have come since `tail`."""
+    span, newest = replay.span, tail.newest if tail else None
+    unsaved = range(max(span.start, tail.stop if tail else 0), span.stop)
+    for rows, arrays in replay.pieces(unsaved, _CHUNK_BYTES):
+        path = f"replay/{rows.stop:012d}-{attempt}"
+        files = write_files(run / path, {ROWS: arrays})
+        chunk = ReplayChunk(files=files, start=rows.start, stop=rows.stop, previous=newest)
+        newest = Link(path=path, sha256=commit(run / path, chunk).sha256)
+        on_chunk()
+    return ReplayTail(start=span.start, stop=span.stop, newest=newest)
+
+
+def chunks(run: Store, tail: ReplayTail | None, since: int = 0) -> Iterator[Stored[ReplayChunk]]:
+    """Newest first: all that a checkpoint needs, or of those only the ones past `since`."""
+    if tail is None:
+        return
+    link, missing = tail.newest, tail.stop
+    while link and missing > max(tail.start, since):
+        chunk = load(run / link.path, ReplayChunk, link.sha256)
+        yield chunk
+        link, missing = chunk.manifest.previous, chunk.manifest.start
+
+
+def restore(
+    run: Store, replay: Rows, tail: ReplayTail | None, on_chunk: Callable[[], None]
+) -> None:
+    for chunk in chunks(run, tail):
+        rows = range(chunk.manifest.start, chunk.manifest.stop)
+        replay.restore(rows, chunk.arrays(ROWS))
+        on_chunk()
+
+
+def remove_before(run: Store, row: int) -> None:
+    """Names start with the row after a chunk's last."""
+    for name in (run / "replay").names():
+        if name[:12].isdecimal() and int(name[:12]) <= row:
+            run.delete(f"replay/{name}")

@@ -1,0 +1,81 @@
+"""A user's Python callable in a policy's place."""
+
+import inspect
+import pkgutil
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rollyard.core.errors import InputError, RollyardError
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Continuous
+from rollyard.envs.observations import Leaf
+from rollyard.envs.portable.lookup import search_working_directory
+from rollyard.envs.spaces import Spaces
+
+
+def find_controller(name: str) -> Callable[..., Any]:
+    search_working_directory()
+    try:
+        found: Callable[..., Any] = pkgutil.resolve_name(name)
+    except RollyardError:  # a signal, during a slow import
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import {name}: {type(error).__name__}: {error}.") from None
+    if not callable(found):
+        raise InputError(f"{name} is not a class or a function.")
+    return found
+
+
+class Controller:
+    """`action = function(observation)`, in the environment's own spaces, one episode at a time.
+
+    A class is instantiated for each episode, and the instance is called, so it may keep a state.
+    """
+
+    def __init__(self, name: str, spaces: Spaces) -> None:
+        self._name, self._found, self._spaces = name, find_controller(name), spaces
+        self._action = Leaf((), spaces.action)
+
+    def initial_state(self, batch: int) -> Arrays:
+        actor = np.empty(1, object)
+        actor[0] = self._call(self._found) if inspect.isclass(self._found) else self._found
+        return {"actor": actor}
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        seen = self._spaces.first_of(observation)
+        return self._as_chosen(self._call(state["actor"][0], seen)), state
+
+    def _as_chosen(self, action: Any) -> Array:
+        try:
+            batch = self._action.read([action])
+        except RollyardError:
+            raise InputError(
+                f"{self._name} returned {action!r:.200}, which is not an action of "
+                f"{self._spaces.action}."
+            ) from None
+        actions = self._spaces.actions
+        if not isinstance(actions, Continuous):
+            return actions.from_env(batch)
+        # In double precision, so that the environment is given the very numbers again.
+        chosen: Array = (batch.reshape(1, -1) - actions.centre) / np.where(
+            actions.radius > 0, actions.radius, 1
+        )
+        return chosen
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except RollyardError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+            raise InputError(
+                f"{self._name} raised {type(error).__name__}: {error}{place}. It is called with "
+                "one observation, and has to return the action."
+            ) from None

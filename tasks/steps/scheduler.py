@@ -1,0 +1,113 @@
+"""Whose turn it is. Jobs never speak to each other: each reads that from the run's log."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rollyard.core.errors import StallError
+from rollyard.tasks.config.placement import STEPS, Step
+from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.heartbeats import Silence, read_pulse
+from rollyard.tasks.records.run_state import Entry, Round, awaits_evaluation, remains
+from rollyard.tasks.training.checkpoints import recover
+from rollyard.tasks.training.stopping import stop_rule
+
+_POLL_SECONDS = 0.5
+_LEAD = 2  # how many finished rounds may wait for their snapshots while the next one trains
+
+
+@dataclass(frozen=True)
+class Turn:
+    step: Step
+    input: str | None = None
+    """The key of the result that the step takes."""
+
+
+class Agenda:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._idle = False
+        self._silences: dict[str, Silence] = defaultdict(Silence)
+
+    def has_more(self) -> bool:
+        """If no step was performed since the last call, this first waits a moment for others."""
+        job = self._job
+        steps = STEPS if job.is_parent else job.steps
+        if self._idle and remains(steps, job.run.state):
+            self._wait()
+        self._idle = True
+        job.refresh()
+        return remains(steps, job.run.state)
+
+    def turn(self, name: str) -> Turn | None:
+        """If the step is this job's, and its input is there."""
+        state = self._job.run.state
+        step = next((step for step in self._job.steps if step == name), None)
+        if step is None or not remains([step], state):
+            return None
+        if step == "prefill":
+            return Turn(step)
+        if step == "train":
+            return Turn(step, state.latest) if state.latest and self._may_train() else None
+        if step == "rollout":
+            return None if remains(["snapshot"], state) else Turn(step, state.latest)
+        return next((Turn(step, r.result) for r in state.rounds if r.awaits == step), None)
+
+    def hand_on(self, turn: Turn, result: str) -> None:
+        """Commit that the turn is taken, and where the next step finds its input."""
+        self._idle = False
+        self._job.record(lambda state: _handed_on(state, turn, result))
+
+    def _may_train(self) -> bool:
+        job = self._job
+        job.warm(recover)
+        state = job.run.state
+        if any(round_.awaits == "train" for round_ in state.rounds):
+            return True
+        if job.config.stop.target_return is not None and awaits_evaluation(state):
+            return False  # training on would make the result depend on who is faster
+        if rule := stop_rule(job):
+            job.record(lambda state: state.but(stopped_by=rule))
+            self._idle = False
+            return False
+        return len(state.rounds) <= _LEAD
+
+    def _wait(self) -> None:
+        job = self._job
+        time.sleep(_POLL_SECONDS)
+        job.tick()
+        if not job.is_parent and self._is_deserted():  # the parent keeps its jobs' deadlines
+            raise StallError(
+                f"Its parent, and a job that it waits for, have both been silent for "
+                f"{job.config.stall_seconds:g} s. Run the same command again."
+            )
+
+    def _is_deserted(self) -> bool:
+        job, state = self._job, self._job.run.state
+
+        def is_silent(attempt: str) -> bool:
+            pulse = read_pulse(job.run.folder, attempt)
+            return self._silences[attempt].hear(pulse) > job.config.stall_seconds
+
+        if not is_silent(state.attempt.id):
+            return False
+        # Only now are the others listened to, so that they get that long again.
+        doers = {step: (order.attempt or order).id for order in state.jobs for step in order.steps}
+        awaited = {doers.get(s, state.attempt.id) for s in STEPS[:-1] if remains([s], state)}
+        return any([is_silent(attempt) for attempt in awaited - {job.attempt}])  # noqa: C419
+
+
+def _handed_on(state: Entry, turn: Turn, result: str) -> Entry:
+    if turn.step in ("prefill", "rollout"):
+        return state.but(latest=result) if turn.step == "prefill" else state
+
+    def is_meant(round_: Round) -> bool:
+        return round_.awaits == turn.step and round_.result in (None, turn.input)
+
+    meant = next(filter(is_meant, state.rounds), None)
+    if meant is None:  # a new trainer has found its checkpoint damaged
+        return state
+    if turn.step == "snapshot":
+        return state.but(rounds=[r for r in state.rounds if r is not meant], latest=result)
+    moved = meant.but(awaits=STEPS[STEPS.index(turn.step) + 1], result=result)
+    return state.but(rounds=[moved if r is meant else r for r in state.rounds])

@@ -1,0 +1,65 @@
+"""One rank's share of training: a trainer like every other rank's, and its own environments."""
+
+from typing import Any
+
+from rollyard.agents.config import Workers
+from rollyard.core.protocols import Arrays, Outcome, Pause, Source, State
+from rollyard.envs.factory import Factory
+from rollyard.envs.rank_collector import TeamCollector
+from rollyard.envs.requests import ask_each
+from rollyard.envs.vec_env import open_lanes
+from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.record import sha256
+
+
+class Share:
+    def __init__(self, seat: Seat, run: str, step: int, actors: Source | None = None) -> None:
+        config = seat.config
+        config.agent.preload()
+        self._seat = seat
+        given = config.train.resources
+        workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
+        own: Any = actors or config.agent.own_experience(config.env, seat.spaces, step, workers)
+        experience = own or _collector(seat, run, step)
+        self.collector: Source = experience
+        self.trainer = config.agent.trainer(seat.spaces, experience, config.seed, config.steps)
+        if hasattr(self.trainer, "close"):
+            seat.resources.callback(self.trainer.close)
+        self.pause: Pause = self._never_pause
+        """The leader sets its own."""
+
+    def prefill(self, episodes: list[Arrays]) -> None:
+        for episode in episodes:
+            self.trainer.prefill(episode)
+            self._seat.tick()
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        self.trainer.load(weights, state)
+
+    def restore_episodes(self, state: State) -> set[str]:
+        return self.collector.load(state, self._seat.tick)
+
+    def advance(self) -> tuple[dict[str, float], list[Outcome]] | None:
+        learned = self.trainer.advance(self.pause)
+        return None if learned is None else (learned, self.collector.take_outcomes())
+
+    def state(self) -> State:
+        return {"trainer": self.trainer.state(), "experience": self.collector.state()}
+
+    def weights_sha256(self) -> str:
+        return sha256(array_trees.pack_arrays(self.trainer.weights()))
+
+    def _never_pause(self) -> bool:
+        self._seat.beat()
+        return False
+
+
+def _collector(seat: Seat, run: str, step: int) -> TeamCollector:
+    env, team = seat.config.env, seat.team
+    count = len(team.share(env.count))
+    factory = Factory.of(env, seat.spaces.version).for_learning()
+    lanes = seat.resources.enter_context(open_lanes(factory, count, seat.beat))
+    for spaces in ask_each(lanes, "spaces"):
+        spaces.require_same(seat.spaces, f"the run {run}")
+    return TeamCollector(lanes, env, seat.spaces, seat.config.seed, step, team)
