@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 from rollyard.core.config import Section
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.config import EnvConfig
     from rollyard.envs.spaces import Spaces
 
@@ -43,7 +43,7 @@ class AgentConfig(Section, abc.ABC):
         """A new trainer. `steps` is the run's length, which schedules span."""
 
     @abc.abstractmethod
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
         """The policy of a trainer that had these weights."""
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ class AgentConfig(Section, abc.ABC):
         """How it can learn from actors, which play its `explorer`. The second allows the first."""
         return None
 
-    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "Policy":
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         """The policy that a trainer with these weights collects with, at that step of the run."""
         return self.policy(spaces, weights)
 

@@ -22,7 +22,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from benchmarks.running import rollyard, rollyard_run, training_rows
 from rollyard.agents.dreamer.inputs import row_layout
 from rollyard.agents.nn.sampling import RandomPolicy
-from rollyard.agents.replay.buffer.buffer import Replay
+from rollyard.agents.replay.buffer import Replay
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.infra.redis.streams import Streams
@@ -31,8 +31,8 @@ from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.distributed.actors import batches, redis_connection
 from rollyard.tasks.distributed.actors.experience import ActorExperience
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.distributed.actors.policy_versions import Policies
-from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
+from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.records.run_state import new_id
 
 BRIEF = ["evaluate={every: 1e9, episodes: 1}", "rollout={episodes: 1, videos: 0}"]
@@ -117,8 +117,8 @@ def taken_in(url: str, space: gym.spaces.Box, length: int, lanes: int, lag: int)
     senders = multiprocessing.get_context("spawn").Process(target=answer_at_once, args=arguments)
     senders.start()
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
-        policies = Policies(open_store(folder), name)
-        experience = ActorExperience(config, spaces, streams, policies, 0, Ledger())
+        policies = PolicyVersions(open_store(folder), name)
+        experience = ActorExperience(config, spaces, streams, policies, 0, BatchCounts())
         experience.weights = lambda: {"new": np.full(12_000, experience.step, np.float32)}
         for seconds in (1, SECONDS):
             experience.collect(RandomPolicy(spaces), length, lambda: False)

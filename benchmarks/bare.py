@@ -14,9 +14,9 @@ from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import Source, combine, validate
-from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_games
-from rollyard.tasks.evaluation.scoring import judge
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episode_specs
+from rollyard.tasks.evaluation.scoring import score_weights
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 
 
@@ -25,7 +25,7 @@ class Bare:
     config: RunConfig
     trainer: Any
     collector: Collector
-    seat: Seat
+    context: StepContext
     seconds: float = 0
 
     def train_to(self, step: int) -> dict[str, float]:
@@ -38,7 +38,7 @@ class Bare:
 
     def score(self, episodes: int, purpose: Purpose, weights: Arrays | None = None) -> float:
         weights = weights or self.trainer.weights()
-        verdict = judge(self.seat, weights, self.config.seed, purpose, episodes)
+        verdict = score_weights(self.context, weights, self.config.seed, purpose, episodes)
         return verdict.score.means()["return"]
 
     def milliseconds_per_update(self, seconds: float) -> tuple[float, float]:
@@ -60,12 +60,14 @@ def bare(*sources: Source) -> Iterator[Bare]:
     with contextlib.ExitStack() as resources:
         lanes = resources.enter_context(open_lanes(Factory.of(config.env), config.env.count))
         spaces = ask(lanes[0], "spaces")
-        seat = Seat(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
-        with contextlib.closing(Players(seat, at_random)) as players:
-            episodes = list(players.play_for(prefill_games(config.seed), config.prefill.steps))
+        context = StepContext(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
+        with contextlib.closing(Players(context, at_random)) as players:
+            episodes = list(
+                players.play_for(prefill_episode_specs(config.seed), config.prefill.steps)
+            )
         played = sum(episode["outcome"]["frames"] for episode in episodes)
         collector = Collector(lanes, config.env, spaces, config.seed, played)
         trainer = config.agent.trainer(spaces, collector, config.seed, config.steps)
         while episodes:
             trainer.prefill(episodes.pop(0)["steps"])
-        yield Bare(config, trainer, collector, seat)
+        yield Bare(config, trainer, collector, context)

@@ -12,7 +12,7 @@ from benchmarks.running import measure, rollyard, training_rows
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.flows.charts import line_chart
-from rollyard.tasks.evaluation.scoring import judge
+from rollyard.tasks.evaluation.scoring import score_weights
 
 SEEDS, FLOOR, MOST_SECONDS = range(5), 35, 120
 PLOT = Path(__file__).parents[1] / "docs/adaptation.svg"
@@ -70,7 +70,7 @@ def flat_curve(start: Arrays | None) -> list[tuple[float, float]]:
 def plot(overrides: list[str]) -> None:
     with bare("mlsh-bandits", f"evaluate.adaptation.iterations={ITERATIONS}", *overrides) as run:
         run.train_to(run.config.steps)
-        tasks = judge(run.seat, run.trainer.weights(), 0, Purpose.ROLLOUT, 8).score.tasks
+        tasks = score_weights(run.context, run.trainer.weights(), 0, Purpose.ROLLOUT, 8).score.tasks
     with bare(*FLAT, "env.count=128", "agent={batch_size: 800, n_epochs: 4}") as run:
         run.train_to(run.config.steps)  # each episode draws its task
         shared = run.trainer.weights()

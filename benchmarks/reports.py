@@ -18,8 +18,8 @@ import boto3
 
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records.manifests import Birth
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.manifests import RunManifest
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.reports import cache
 from rollyard.tasks.reports.publishing import conclude
 from rollyard.tasks.runs.names import Names
@@ -35,7 +35,13 @@ _UNREAD = ("*.npz", "*.safetensors", "results/*", "tensorboard/*")
 def copy(files: dict[str, bytes], store: Store, index: int) -> None:
     recipe, seed = divmod(index, SEEDS)
     for key, data in files.items():
-        if kind := Birth if key == Birth.filename else Entry if key.startswith("log/") else None:
+        if (
+            kind := RunManifest
+            if key == RunManifest.filename
+            else RunState
+            if key.startswith("log/")
+            else None
+        ):
             record = kind.decode(data, key)
             agent = record.config["agent"] | {"learning_rate": (recipe + 1) / 1e4}
             data = record.but(config=record.config | {"seed": seed, "agent": agent}).encode()

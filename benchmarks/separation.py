@@ -94,7 +94,7 @@ def separation(run: Bare) -> dict[str, float]:
     model, layers = trainer._learner.model, trainer._learner.layers(trainer._learned.groups)
     batch = {key: ops.convert_to_tensor(x) for key, x in trainer._inputs.batch(rows).items()}
     noise = Noise(ops.convert_to_tensor(np.arange(2 * SEEDS, dtype=np.uint32).reshape(-1, 2)))
-    targets = model.task.senses.targets(layers, batch)
+    targets = model.task.encoders.targets(layers, batch)
     task, other = (
         observe(layers, stream, batch, targets, noise, LENGTH).state
         for stream in (model.task, model.distractor)

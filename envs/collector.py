@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.core.communicator import ALONE, Team
-from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, State
+from rollyard.core.communicator import ALONE, Communicator
+from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable import audit
 from rollyard.envs.requests import ask_each, observe, side_by_side
-from rollyard.envs.restoring import Restorer, Tape, blank_tape, extended
+from rollyard.envs.restoring import EpisodeTrace, Restorer, blank_trace, extended
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane
 
@@ -24,10 +24,10 @@ class Collector:
         spaces: Spaces,
         seed: int,
         step: int,
-        team: Team = ALONE,
+        communicator: Communicator = ALONE,
     ) -> None:
-        self.team = team
-        self.count = len(lanes) * team.size
+        self.communicator = communicator
+        self.count = len(lanes) * communicator.size
         self.step = step
         self.frames_per_step = self.count * config.action_repeat
         self.episodes = 0
@@ -44,14 +44,14 @@ class Collector:
         self._started = [0] * len(lanes)  # episodes, by lane
         self._due = list(range(len(lanes)))  # the lanes that need a new episode
         self._memory: Arrays | None = None  # the policy's
-        self._tapes = [blank_tape() for _ in lanes]  # as of the last whole segment
+        self._tapes = [blank_trace() for _ in lanes]  # as of the last whole segment
         self._tasks: list[int | None] = [None] * len(lanes)
 
         self._segments = 0
         self._rng = self._segment_rng()
         self._rows: list[dict[str, Any]] = []  # the segment so far
 
-    def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
+    def collect(self, policy: BatchPolicy, length: int, pause: Pause) -> Segment | None:
         while len(self._rows) < length:
             if pause():
                 return None
@@ -119,7 +119,7 @@ class Collector:
         self._due = sorted({*state["due"], *(i for i, reason in enumerate(reasons) if reason)})
         return set(filter(None, reasons))
 
-    def _step(self, policy: Policy) -> dict[str, Any]:
+    def _step(self, policy: BatchPolicy) -> dict[str, Any]:
         lanes, spaces = self._lanes, self._spaces
         first = np.zeros(len(lanes), bool)
         if self._memory is None:
@@ -152,17 +152,17 @@ class Collector:
         }
 
     def _segment_rng(self) -> np.random.Generator:
-        return generator(self._seed, "act", self._segments, *self.team.stream)
+        return generator(self._seed, "act", self._segments, *self.communicator.stream)
 
     def _start_episodes(self, due: list[int]) -> Arrays:
-        own = self.team.share(self.count)
+        own = self.communicator.share(self.count)
         seeds = [episode_seed(self._seed, Purpose.TRAIN, own[i], self._started[i]) for i in due]
         for i in due:
             self._started[i] += 1
         lanes = [self._lanes[i] for i in due]
         return observe(lanes, self._spaces, ask_each(lanes, "reset", seeds))
 
-    def _tapes_after(self, segment: Segment) -> list[Tape]:
+    def _tapes_after(self, segment: Segment) -> list[EpisodeTrace]:
         limit = self._config.replay_limit
         return [extended(tape, segment, i, limit) for i, tape in enumerate(self._tapes)]
 

@@ -12,7 +12,7 @@ from rollyard.envs import files, variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.portable.instance import Instance
-from rollyard.envs.portable.lookup import Recipe, find_maker, find_wrappers
+from rollyard.envs.portable.lookup import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.proxy import Proxy
 from rollyard.envs.suite import families
@@ -25,7 +25,7 @@ class Factory:
     """A config whose names have been looked up. It can be sent to a subprocess."""
 
     config: EnvConfig
-    recipe: Recipe | None
+    recipe: EnvBuilder | None
     """None with `env.python`, which looks them up for itself."""
     version: int = VERSION
     """That of the `Spaces` of the policy that is to act in it."""
@@ -37,7 +37,7 @@ class Factory:
         if config.python:
             return cls(config, None, version)
         wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
-        return cls(config, Recipe(config.id, _maker(config.id), wrappers), version)
+        return cls(config, EnvBuilder(config.id, _maker(config.id), wrappers), version)
 
     def for_learning(self) -> Self:
         """An agent goes on with the rewards that it began with."""

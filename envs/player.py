@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.core.protocols import Episode, MetaPolicy, Policy
+from rollyard.core.protocols import BatchPolicy, Episode, MetaPolicy
 from rollyard.core.seeds import generator
 from rollyard.envs.observations import concatenate
 from rollyard.envs.requests import Routine, call, observe, side_by_side
@@ -15,7 +15,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane
 
 
-class Game(NamedTuple):
+class EpisodeSpec(NamedTuple):
     """An episode that is yet to be played."""
 
     seed: int
@@ -34,7 +34,7 @@ class Player:
     one, because a matrix product rounds differently in batches of different sizes.
     """
 
-    policy: Policy
+    policy: BatchPolicy
     spaces: Spaces
     deterministic: bool
     max_frames: int
@@ -42,13 +42,13 @@ class Player:
     record: bool = False
     on_step: Callable[[], None] = lambda: None
 
-    def play(self, lanes: Sequence[Lane], games: Iterable[Game]) -> Iterator[Episode]:
+    def play(self, lanes: Sequence[Lane], games: Iterable[EpisodeSpec]) -> Iterator[Episode]:
         """The episodes in order, as many at a time as there are lanes."""
         waiting = iter(games)
         while wave := list(itertools.islice(waiting, len(lanes))):
             yield from side_by_side(map(self._episode, lanes, wave))
 
-    def _episode(self, lane: Lane, game: Game) -> Routine[Episode]:
+    def _episode(self, lane: Lane, game: EpisodeSpec) -> Routine[Episode]:
         seed, task, policy = game.seed, game.task, self.policy
         most = min(self.max_frames, game.max_frames or self.max_frames)
         record = self.record or game.record

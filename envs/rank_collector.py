@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.core.communicator import Team
-from rollyard.core.protocols import Outcome, Pause, Policy, Segment, State
+from rollyard.core.communicator import Communicator
+from rollyard.core.protocols import BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.envs.collector import Collector
 
 _STRIDE_SECONDS = 0.25  # at each meeting, all wait for the slowest
 _BY_LANE = ("started", "tasks", "tapes", "lanes")
 
 
-class TeamCollector(Collector):
+class RankCollector(Collector):
     """The ranks meet only between strides of many steps, where the leader's `pause` decides.
 
     Its state is that of one collector with all the environments, so any team can resume it.
@@ -25,25 +25,25 @@ class TeamCollector(Collector):
     """The step, and the count of episodes, at which the leader would pause. No stride passes it."""
     _steps_per_second = 0.0
 
-    def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
-        while self.team.size > 1 and (left := length - len(self._rows)):
-            stride = self.team.broadcast(0 if pause() else min(left, self._stride()))
+    def collect(self, policy: BatchPolicy, length: int, pause: Pause) -> Segment | None:
+        while self.communicator.size > 1 and (left := length - len(self._rows)):
+            stride = self.communicator.broadcast(0 if pause() else min(left, self._stride()))
             if not stride:
                 return None
             start, before = time.monotonic(), np.array([self.step, self.episodes])
             self._rows += [self._step(policy) for _ in range(stride)]
-            gained = self.team.sum(np.array([self.step, self.episodes]) - before)
+            gained = self.communicator.sum(np.array([self.step, self.episodes]) - before)
             self.step, self.episodes = (before + gained).tolist()
             self._steps_per_second = stride / (time.monotonic() - start)
         return super().collect(policy, length, pause)
 
     def take_outcomes(self) -> list[Outcome]:
         """All ranks' episodes, for the leader."""
-        return [one for part in self.team.report(super().take_outcomes()) for one in part]
+        return [one for part in self.communicator.report(super().take_outcomes()) for one in part]
 
     def state(self) -> State:
         """The whole team's, for the leader."""
-        parts = self.team.report(super().state())
+        parts = self.communicator.report(super().state())
         if len(parts) <= 1:
             return parts[0] if parts else {}
 
@@ -65,7 +65,7 @@ class TeamCollector(Collector):
         }
 
     def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
-        return super().load(share_of(state, self.team), on_step)
+        return super().load(share_of(state, self.communicator), on_step)
 
     def _stride(self) -> int:
         step, episodes = self.goal
@@ -77,20 +77,20 @@ class TeamCollector(Collector):
         return max(1, int(most))
 
 
-def share_of(state: State, team: Team) -> State:
+def share_of(state: State, communicator: Communicator) -> State:
     """One rank's part of the state of a collector with all the environments."""
-    own = team.share(len(state["started"]))
+    own = communicator.share(len(state["started"]))
     lanes = slice(own.start, own.stop)
     rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
     return {
         **state,
         **{key: state[key][lanes] for key in _BY_LANE if key in state},
-        "outcomes": [] if team.rank else state["outcomes"],
+        "outcomes": [] if communicator.rank else state["outcomes"],
         "due": [own.index(i) for i in state["due"] if i in own],
         "observation": _cut(state["observation"], lanes),
         "memory": _cut(state["memory"], lanes),
         "rows": _cut(state["rows"], (slice(None), lanes)),
-        "rng": rngs[team.rank] if len(rngs) == team.size else None,
+        "rng": rngs[communicator.rank] if len(rngs) == communicator.size else None,
     }
 
 

@@ -14,7 +14,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import audit
 from rollyard.envs.portable.checksums import checksum, entry_checksum
-from rollyard.envs.portable.lookup import Recipe
+from rollyard.envs.portable.lookup import EnvBuilder
 from rollyard.envs.portable.sources import definitions, find_sources, is_installed
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _require_new(old: list[object], config: EnvConfig) -> None:
         )
 
 
-def _outdated(recipe: Recipe) -> set[str]:
+def _outdated(recipe: EnvBuilder) -> set[str]:
     """The sources that have changed since they were loaded, and those that import them."""
     imports = {
         str(path): set(map(str, imported))

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from rollyard.core.protocols import Array, Arrays, Policy
+from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.core.seeds import generator
 from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
@@ -66,7 +66,7 @@ def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
 def record(
     lane: Lane,
     spaces: Spaces,
-    policy: Policy,
+    policy: BatchPolicy,
     seed: int,
     task: int | None,
     goes_on: Callable[[], bool],

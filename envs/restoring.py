@@ -17,7 +17,7 @@ from rollyard.envs.vec_env import Lane
 _MISMATCH = "the environment did not repeat an episode from its seed and actions"
 
 
-class Tape(TypedDict):
+class EpisodeTrace(TypedDict):
     """An episode so far. It is written a segment at a time, so that steps pay nothing for it."""
 
     length: int
@@ -27,18 +27,18 @@ class Tape(TypedDict):
     """Of the rewards, and of each leaf of the observations that were acted on."""
 
 
-def blank_tape() -> Tape:
-    return Tape(length=0, actions=[], checksums={})
+def blank_trace() -> EpisodeTrace:
+    return EpisodeTrace(length=0, actions=[], checksums={})
 
 
-def extended(tape: Tape, segment: Segment, lane: int, limit: int) -> Tape:
+def extended(tape: EpisodeTrace, segment: Segment, lane: int, limit: int) -> EpisodeTrace:
     """The tape of the episode that the lane is in at the segment's end."""
     starts = np.flatnonzero(segment["first"][:, lane])
-    start, tape = (starts[-1], blank_tape()) if len(starts) else (0, tape)
+    start, tape = (starts[-1], blank_trace()) if len(starts) else (0, tape)
     action = segment["action"][start:, lane].copy()
     seen = {**segment["observation"], "reward": segment["reward"]}
     length = tape["length"] + len(action)
-    return Tape(
+    return EpisodeTrace(
         length=length,
         actions=[*tape["actions"], action] if length <= limit else [],
         checksums=_including(tape["checksums"], {k: v[start:, lane] for k, v in seen.items()}),
@@ -51,7 +51,9 @@ class Restorer:
     spaces: Spaces
     on_step: Callable[[], object]
 
-    def restore(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[str | None]:
+    def restore(
+        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
+    ) -> Routine[str | None]:
         """Gives None if the lane is back where it saw `last`, or else the reason why not."""
         if self.config.restore == "reset":
             return "env.restore is reset"
@@ -62,7 +64,7 @@ class Restorer:
         return (yield from self._compare(lane, saved, tape, last))
 
     def restore_ended(
-        self, lane: Lane, saved: State, tape: Tape, last: Arrays
+        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
     ) -> Routine[str | None]:
         """For a lane between two episodes, where state that outlives an episode may be lost."""
         if (yield from call(lane, "restore", saved)) or self.config.restore == "reset":
@@ -71,7 +73,9 @@ class Restorer:
             return None
         return (yield from self._compare(lane, saved, tape, last))
 
-    def _compare(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[str | None]:
+    def _compare(
+        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
+    ) -> Routine[str | None]:
         try:
             if not (yield from self._replay(lane, saved, tape, last)):
                 return _MISMATCH
@@ -82,7 +86,7 @@ class Restorer:
             return f"{', '.join(lost)} outlived an episode, and no get_state saved it"
         return None
 
-    def _replay(self, lane: Lane, saved: State, tape: Tape, last: Arrays) -> Routine[bool]:
+    def _replay(self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays) -> Routine[bool]:
         checksums: dict[str, int] = {}
         observation = observe(
             [lane], self.spaces, [(yield from call(lane, "reset", saved["seed"]))]

@@ -25,7 +25,7 @@ Step: TypeAlias = tuple[Any, float, bool, bool, int]
 """The observation as the environment gave it, reward, terminated, truncated, frames taken."""
 
 
-class Simulator:
+class EnvRunner:
     """Everything that a lane can be asked to do, wherever the lane runs."""
 
     def __init__(self, factory: Factory, render: bool = False) -> None:

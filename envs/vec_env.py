@@ -18,14 +18,14 @@ from rollyard.core.errors import EnvError, InputError, StallError
 from rollyard.envs import interpreter
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import forks
-from rollyard.envs.runner import Simulator
+from rollyard.envs.runner import EnvRunner
 
 _CLOSE_SECONDS = 5
 
 
 class Lane(Protocol):
     def send(self, method: str, *arguments: Any) -> None:
-        """Ask for a method of `Simulator` to be called."""
+        """Ask for a method of `EnvRunner` to be called."""
 
     def receive(self) -> Any:
         """Wait for that call, and return or raise what it did."""
@@ -57,7 +57,7 @@ class DirectLane:
         forks.reset_handlers_in_children()  # RLlib's workers build lanes without `open_lanes`
         self._pid = os.getpid()
         try:
-            self._simulator = Simulator(factory)
+            self._simulator = EnvRunner(factory)
         except BaseException as error:
             forks.exit_if_forked(self._pid, error)
             raise
@@ -84,7 +84,7 @@ class ThreadLane:
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy = False
-        arguments = (lambda: Simulator(factory), self._requests.get, self._answers.put)
+        arguments = (lambda: EnvRunner(factory), self._requests.get, self._answers.put)
         self._thread = threading.Thread(target=serve, args=arguments, daemon=True)
         self._thread.start()
 
@@ -166,7 +166,7 @@ class ProcessLane:
 
 
 def serve(
-    build: Callable[[], Simulator], receive: Callable[[], Any], send: Callable[[Any], None]
+    build: Callable[[], EnvRunner], receive: Callable[[], Any], send: Callable[[Any], None]
 ) -> None:
     """Answer requests until None arrives. The first request builds the simulator."""
     simulator, pid = None, os.getpid()

@@ -20,7 +20,7 @@ from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.sources import Source, combine, validate, validate_as
 from rollyard.tasks.runs.models import Model
-from rollyard.tasks.runs.run import Ticket
+from rollyard.tasks.runs.run import RunHandle
 
 if TYPE_CHECKING:
     Preset = enum.StrEnum
@@ -200,7 +200,7 @@ def rollout(
 
 @flow(name=STEP_FLOW, persist_result=False)
 @reporting
-def step(ticket: Ticket | None = None, probe: probes.Probe | None = None) -> None:
+def step(ticket: RunHandle | None = None, probe: probes.Probe | None = None) -> None:
     """The steps of a run that are placed on this pool. Only Rollyard itself starts this.
 
     Args:

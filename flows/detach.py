@@ -9,34 +9,34 @@ from rollyard.flows import server
 from rollyard.flows.groups.flow import enqueue, pack
 from rollyard.flows.placement import pools
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
-from rollyard.flows.placement.flow_runs import Child
+from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.infra.flow_runs import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.shipping import bundle_for
 from rollyard.tasks.groups import lease
-from rollyard.tasks.groups.group import GroupEntry
+from rollyard.tasks.groups.group import GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.planning.run_plan import Plan
-from rollyard.tasks.records.run_state import Attempt, Entry, new_id
+from rollyard.tasks.planning.run_plan import RunPlan
+from rollyard.tasks.records.run_state import Attempt, RunState, new_id
 from rollyard.tasks.runs.lease import record_ending
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 
 logger = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 60
 
 
-def detach(plan: Plan) -> None:
+def detach(plan: RunPlan) -> None:
     """Returns once a pool has taken the run up, or after a minute in its queue."""
     _require_pipeline()
     owner = new_id()
-    ticket = claim_with_pools(plan, _bundle(plan), owner, queued=True)
-    run, attempt = run_of(ticket), ticket["attempt"]
+    handle = claim_with_pools(plan, _bundle(plan), owner, queued=True)
+    run, attempt = open_run_handle(handle), handle["attempt"]
 
     def note(flow_run: str | None) -> None:
         run.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
 
-    def read() -> Entry:
+    def read() -> RunState:
         run.log.refresh()
         return run.state
 
@@ -54,7 +54,7 @@ def detach_group(plan: GroupPlan) -> None:
     def note(flow_run: str | None) -> None:
         group.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
 
-    def read() -> GroupEntry:
+    def read() -> GroupState:
         group.refresh()
         return group.state
 
@@ -74,7 +74,7 @@ def _require_pipeline() -> None:
     pools.require_pipeline_worker()
 
 
-def _bundle(plan: Plan) -> bytes | None:
+def _bundle(plan: RunPlan) -> bytes | None:
     require_pools(plan)
     return bundle_for(plan.config, plan.code, plan.store)
 
@@ -84,13 +84,13 @@ def _hand_over(
     store: Store,
     owner: str,
     note: Callable[[str | None], None],
-    read: Callable[[], Entry | GroupEntry],
+    read: Callable[[], RunState | GroupState],
     fail: Callable[[RollyardError], None],
 ) -> None:
     """`note` records the flow run's id, `read` gives the state now, and `fail` ends the wait."""
     deadline = time.monotonic() + _CONFIRM_SECONDS
     with server.impatient_client() as client:
-        child = Child(client, "parent")
+        child = PoolFlowRun(client, "parent")
         parameters: dict[str, object] = {"name": name, "store": store.uri}
         parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
         child.submit(pools.PIPELINE, owner, flow_run_name=name, parameters=parameters)

@@ -9,23 +9,23 @@ from collections.abc import Callable, Sequence
 
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
-from rollyard.flows.groups.forkserver import open_nursery
+from rollyard.flows.groups.forkserver import open_forkserver
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.lease import holding
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.planning.run_plan import Plan, trains_in_its_parent
+from rollyard.tasks.planning.run_plan import RunPlan, trains_in_its_parent
 from rollyard.tasks.records.run_state import new_id
-from rollyard.tasks.runs.run import Ticket
+from rollyard.tasks.runs.run import RunHandle
 
 
-def launch(plan: Plan) -> None:
+def launch(plan: RunPlan) -> None:
     _start_server_early([plan])
     with signals.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.pipeline import conduct
+            from rollyard.flows.pipeline import run_pipeline
             from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
             from rollyard.flows.running import run_flow
 
@@ -36,7 +36,7 @@ def launch(plan: Plan) -> None:
                 plan.config.agent.preload()
         stack.enter_context(server.connection())
         signals.raise_if_pending()
-        run_flow(claim_with_pools(plan, bundle), conduct)
+        run_flow(claim_with_pools(plan, bundle), run_pipeline)
 
 
 def launch_group(plan: GroupPlan) -> None:
@@ -45,25 +45,25 @@ def launch_group(plan: GroupPlan) -> None:
     with signals.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         imports = member_imports([sample.config for sample in samples], plan.local)
-        nursery = stack.enter_context(open_nursery(imports))
+        forkserver = stack.enter_context(open_forkserver(imports))
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.groups.flow import conduct_group, enqueue, pack
-            from rollyard.flows.groups.member import Setting
+            from rollyard.flows.groups.flow import enqueue, pack, run_members
+            from rollyard.flows.groups.member import MemberOptions
             from rollyard.flows.placement.claims import ready_bundle
             from rollyard.flows.running import run_flow
 
             _require_own_server_if_named()
             bundles = pack(plan, ready_bundle)
-        nursery.await_imports()
+        forkserver.await_imports()
         stack.enter_context(server.connection())
         signals.raise_if_pending()
         attempt = enqueue(plan, bundles, new_id())
-        setting = Setting(group.store.uri, plan.local, registrations=registrations)
+        setting = MemberOptions(group.store.uri, plan.local, registrations=registrations)
         with holding(group, attempt):
             run_flow(
-                Ticket(run=group.name, uri=group.folder.uri, attempt=attempt),
-                lambda _: conduct_group(group, attempt, nursery, setting),
+                RunHandle(run=group.name, uri=group.folder.uri, attempt=attempt),
+                lambda _: run_members(group, attempt, forkserver, setting),
             )
 
 
@@ -74,7 +74,7 @@ def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[
     return [flows, *(agent.preload for agent in agents.values())]
 
 
-def _start_server_early(plans: Sequence[Plan]) -> None:
+def _start_server_early(plans: Sequence[RunPlan]) -> None:
     """On one core, while the imports take the other."""
     if not os.environ.get("PREFECT_API_URL") and not any(plan.placements for plan in plans):
         temporary_server.start()

@@ -11,19 +11,19 @@ from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
 
 from rollyard.core.errors import Interrupted, RollyardError
 from rollyard.infra.flow_runs import state_for
-from rollyard.tasks.runs.run import Ticket
+from rollyard.tasks.runs.run import RunHandle
 
 logger = logging.getLogger(__name__)
 
 
-def run_flow(ticket: Ticket, conduct: Callable[[Ticket], None]) -> None:
+def run_flow(handle: RunHandle, conduct: Callable[[RunHandle], None]) -> None:
     endings: list[Exception | None] = []
 
-    @flow(name="rollyard", flow_run_name=ticket["run"], persist_result=False)
-    def pipeline(ticket: Ticket) -> object:
+    @flow(name="rollyard", flow_run_name=handle["run"], persist_result=False)
+    def pipeline(handle: RunHandle) -> object:
         """Train a policy, keep its best snapshot, and score that on fresh episodes."""
         try:
-            conduct(ticket)
+            conduct(handle)
         except Exception as error:
             endings.append(error)
             return state_for(error)
@@ -32,7 +32,7 @@ def run_flow(ticket: Ticket, conduct: Callable[[Ticket], None]) -> None:
 
     try:
         with _prefect_kept_off_the_terminal():
-            state = pipeline(ticket, return_state=True)
+            state = pipeline(handle, return_state=True)
         if not endings:
             raise RollyardError(f"Prefect did not run the flow: {state.message}")
     except TerminationSignal:  # it came before the job had taken the signals back
@@ -40,7 +40,7 @@ def run_flow(ticket: Ticket, conduct: Callable[[Ticket], None]) -> None:
     except (httpx.HTTPError, ObjectNotFound, Abort):
         if not endings:
             raise
-        logger.warning("Prefect's server could not be told how %s ended.", ticket["run"])
+        logger.warning("Prefect's server could not be told how %s ended.", handle["run"])
     if error := endings[0]:
         raise error
 

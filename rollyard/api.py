@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_plan import GroupPlan
     from rollyard.tasks.groups.summary import GroupSummary
-    from rollyard.tasks.planning.run_plan import Plan
+    from rollyard.tasks.planning.run_plan import RunPlan
     from rollyard.tasks.runs.summary import RunSummary
 
 logger = logging.getLogger(__name__)
@@ -49,9 +49,7 @@ def run(
         Interrupted: Ctrl-C, SIGTERM or a cancel stopped the run, which the same call resumes.
         RollyardError: Any other failure; also the base of those two.
     """
-    return carry_out(
-        plan_run(config, name, open_store(store), fresh, accept_changes, local), detach
-    )
+    return execute(plan_run(config, name, open_store(store), fresh, accept_changes, local), detach)
 
 
 def run_group(
@@ -79,7 +77,7 @@ def run_group(
     request = requested(config, name, opened, seeds)
     if not isinstance(request, Request):
         raise InputError("A group needs `seeds`, or a sweep section with seeds, a grid or sets.")
-    return carry_out_group(plan_group(request, name, opened, fresh, accept_changes, local), detach)
+    return execute_group(plan_group(request, name, opened, fresh, accept_changes, local), detach)
 
 
 def load_policy(
@@ -116,7 +114,7 @@ def plan_run(
     fresh: bool,
     accept_changes: bool,
     local: bool = False,
-) -> "Plan":
+) -> "RunPlan":
     request = requested(sources, name, store)
     if isinstance(request, Request):
         raise InputError(
@@ -132,7 +130,7 @@ def plan_config(
     fresh: bool,
     accept_changes: bool,
     local: bool,
-) -> "Plan":
+) -> "RunPlan":
     from rollyard.tasks.planning.run_plan import plan
 
     return replace(plan(config, store, name, fresh, accept_changes), local=local)
@@ -146,7 +144,7 @@ def plan_group(
     return group_plan.plan_group(request, store, name, fresh, accept_changes, local)
 
 
-def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
+def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
     from rollyard.tasks.runs.summary import summarize
 
     _require_one_place(plan.local, detached)
@@ -167,7 +165,7 @@ def carry_out(plan: "Plan", detached: bool = False) -> "RunSummary":
     return summarize(plan.reopened())
 
 
-def carry_out_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
+def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
     from rollyard.tasks.groups.closing import settle
     from rollyard.tasks.groups.summary import summarize_group
     from rollyard.tasks.reports.publishing import publish

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from rollyard.agents.replay.buffer.buffer import Replay
+from rollyard.agents.replay.buffer import Replay
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
@@ -19,7 +19,7 @@ from rollyard.infra.stores.directory import Directory
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.config.sources import combine
 from rollyard.tasks.records import replay_chunks
-from rollyard.tasks.records.run_state import Attempt, Entry, Log
+from rollyard.tasks.records.run_state import Attempt, Log, RunState
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -105,7 +105,7 @@ class Writers(RuleBasedStateMachine):
         shared = {"config": {}, "code": {}, "inputs": {}, "attempt": Attempt.new()}
         log.folder = replace(self.store, patience=0 if dies else 1e-3, on_wait=lambda: None)
         try:
-            if log.append(Entry(status="running", inexact=history, **shared)):
+            if log.append(RunState(status="running", inexact=history, **shared)):
                 self.acknowledged.append(history[-1])
             else:
                 assert history[-1] not in Log(self.store).head.inexact

@@ -16,7 +16,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
 Activation: TypeAlias = Literal["elu", "relu", "swish", "leaky_relu"]
@@ -131,10 +131,10 @@ class DreamerConfig(AgentConfig):
 
         return DreamerTrainer(self, spaces, experience, seed)
 
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
         return self._policy(spaces, weights, exploration=0)
 
-    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "Policy":
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         return self._policy(spaces, weights, self.exploration(step))
 
     def actor_mode(self) -> Literal["asynchronous"]:
@@ -161,7 +161,7 @@ class DreamerConfig(AgentConfig):
 
     def check_machine(self, spaces: "Spaces") -> None:
         from rollyard.agents.dreamer.inputs import row_layout
-        from rollyard.agents.replay.buffer.buffer import row_bytes
+        from rollyard.agents.replay.buffer import row_bytes
         from rollyard.core.libraries import usable_memory
 
         size, memory = row_bytes(row_layout(spaces)), usable_memory()
@@ -189,11 +189,13 @@ class DreamerConfig(AgentConfig):
         decay = 0.5 ** (step / self.expl_decay) if self.expl_decay else 1
         return float(max(self.expl_min, self.expl_amount * decay))
 
-    def _policy(self, spaces: "Spaces", weights: "Arrays", exploration: float) -> "Policy":
-        from rollyard.agents.dreamer.inputs import Inputs
+    def _policy(self, spaces: "Spaces", weights: "Arrays", exploration: float) -> "BatchPolicy":
+        from rollyard.agents.dreamer.inputs import DreamerInputs
         from rollyard.agents.dreamer.policy import DreamerPolicy
 
-        return DreamerPolicy(self, Inputs.trained(self, spaces, weights), weights, exploration)
+        return DreamerPolicy(
+            self, DreamerInputs.trained(self, spaces, weights), weights, exploration
+        )
 
 
 class InverseConfig(DreamerConfig):

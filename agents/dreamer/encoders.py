@@ -13,7 +13,7 @@ _PAPERS = {32: (3, (3, 3, 3, 4), 1), 64: (4, (5, 5, 6, 6), 2), 84: (4, (7, 6, 6,
 
 
 @dataclass(frozen=True)
-class Senses:
+class Encoders:
     config: DreamerConfig
     shapes: Shapes
     depth: int

@@ -12,7 +12,7 @@ from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.agents.nn.statistics import Statistics
-from rollyard.agents.replay.buffer.buffer import Layout
+from rollyard.agents.replay.buffer import Layout
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.images import Image
@@ -47,7 +47,7 @@ def row_layout(spaces: Spaces) -> Layout:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DreamerInputs:
     config: DreamerConfig
     spaces: Spaces
     statistics: Statistics

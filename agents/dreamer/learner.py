@@ -17,7 +17,7 @@ from rollyard.agents.dreamer.sequences import SEEDS, Batch, Noise
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import Layers, NewLayers
-from rollyard.agents.nn.optimizers import Group, Groups, Optimizers, grouped_shapes
+from rollyard.agents.nn.optimizers import Groups, Optimizers, ParameterGroup, grouped_shapes
 from rollyard.core.protocols import Arrays
 
 _DTYPES = {"32": "float32", "16": "float16", "bfloat16": "bfloat16"}
@@ -103,8 +103,8 @@ class Learner:
         metrics, latent, sparred = extra
         return stepped | sparred, metrics | norms, Latent(*map(ops.stop_gradient, latent))
 
-    def _spar(self, adversary: Group, error: Callable[[Layers], Tensor]) -> Group:
-        def step(_index: Tensor, group: Group) -> Group:
+    def _spar(self, adversary: ParameterGroup, error: Callable[[Layers], Tensor]) -> ParameterGroup:
+        def step(_index: Tensor, group: ParameterGroup) -> ParameterGroup:
             def loss(weights: dict[str, Tensor]) -> tuple[Tensor, None]:
                 return error(Layers(weights, ops)), None
 
@@ -113,7 +113,7 @@ class Learner:
 
         assert isinstance(self.config, TIAConfig)
         last = ops.fori_loop(0, self.config.num_reward_opt_iters, step, adversary)
-        sparred: Group = keras.tree.map_structure(ops.stop_gradient, last)
+        sparred: ParameterGroup = keras.tree.map_structure(ops.stop_gradient, last)
         return sparred
 
     def _learn_behaviour(

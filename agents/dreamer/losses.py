@@ -43,9 +43,9 @@ class Dreamer:
         return Heads(self.config, self.shapes)
 
     def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
-        targets = self.task.senses.targets(layers, batch)
+        targets = self.task.encoders.targets(layers, batch)
         seen = observe(layers, self.task, batch, targets, noise, self.config.batch_length)
-        decoded = self.task.senses.decode(layers, "model.decoder", seen.state)
+        decoded = self.task.encoders.decode(layers, "model.decoder", seen.state)
         terms = {"image_loss": Term(_mismatch(layers, decoded, targets))}
         return terms | self._task_terms(layers, batch, seen), seen
 
@@ -81,7 +81,12 @@ class Inverse(Dreamer):
     def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
         c = self.config
         seen = observe(
-            layers, self.task, batch, self.task.senses.targets(layers, batch), noise, c.batch_length
+            layers,
+            self.task,
+            batch,
+            self.task.encoders.targets(layers, batch),
+            noise,
+            c.batch_length,
         )
         step = seen.embedding.shape[0] // c.batch_length  # rows from one time to the next
         # From embeddings, not states: a state has been told the action, and could just repeat it.
@@ -122,7 +127,7 @@ class TIA(Dreamer):
 
     def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
         c, reward = self.config, batch["reward"]
-        targets = self.task.senses.targets(layers, batch)
+        targets = self.task.encoders.targets(layers, batch)
         task = observe(layers, self.task, batch, targets, noise, c.batch_length)
         other = observe(layers, self.distractor, batch, targets, noise, c.batch_length)
 
@@ -132,7 +137,7 @@ class TIA(Dreamer):
         fixed = ops.stop_gradient(layers.widen(other.state))
         sparred = spar(lambda adversary: adversarys_error(adversary, fixed))
         joint = {key: mix.joint for key, mix in self.mix(layers, task.state, other.state).items()}
-        alone = self.distractor.senses.decode(layers, "disen.decoder", other.state)
+        alone = self.distractor.encoders.decode(layers, "disen.decoder", other.state)
         return self._task_terms(layers, batch, task) | {
             "image_loss": Term(_mismatch(layers, joint, targets)),
             "disen_div": Term(self._divergence(other), c.disen_kl_scale),
@@ -143,8 +148,8 @@ class TIA(Dreamer):
         }, task
 
     def mix(self, layers: Layers, task: Tensor, distractor: Tensor) -> dict[str, Mixture]:
-        ours = self.task.senses.decode(layers, "decode.task", task, times=2)
-        theirs = self.distractor.senses.decode(layers, "decode.distractor", distractor, times=2)
+        ours = self.task.encoders.decode(layers, "decode.task", task, times=2)
+        theirs = self.distractor.encoders.decode(layers, "decode.distractor", distractor, times=2)
         mixtures = {}
         for key in ours:
             (shown, hint), (other, other_hint) = (

@@ -41,14 +41,14 @@ def _compiled(learner: Learner) -> Callable[..., Any]:
 
 def _predict(learner: Learner, groups: Groups, batch: Batch) -> dict[str, Tensor]:
     layers, model = learner.layers(groups), learner.model
-    targets = model.task.senses.targets(layers, batch)
+    targets = model.task.encoders.targets(layers, batch)
     task = _open_loop(layers, model.task, batch, targets)
     if isinstance(model, TIA):
         distractor = _open_loop(layers, model.distractor, batch, targets)
         mixture = model.mix(layers, task, distractor)[_KEY]
         drawn = {"predicted": mixture.joint, **mixture._asdict()}
     else:
-        drawn = {"predicted": model.task.senses.decode(layers, "model.decoder", task)[_KEY]}
+        drawn = {"predicted": model.task.encoders.decode(layers, "model.decoder", task)[_KEY]}
     return {"truth": targets[_KEY], **{name: layers.widen(x) for name, x in drawn.items()}}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
-from rollyard.agents.dreamer.inputs import Inputs, Shapes
+from rollyard.agents.dreamer.inputs import DreamerInputs, Shapes
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature, sampled, task_stream
 from rollyard.agents.nn.layers import NUMPY, Layers, Tensor
 from rollyard.agents.nn.sampling import allowed_options, choose
@@ -26,7 +26,7 @@ class DreamerPolicy:
     """A deterministic action samples nothing, not even the state."""
 
     def __init__(
-        self, config: DreamerConfig, inputs: Inputs, weights: Arrays, exploration: float = 0
+        self, config: DreamerConfig, inputs: DreamerInputs, weights: Arrays, exploration: float = 0
     ) -> None:
         self._inputs = inputs
         self._shapes = shapes = inputs.shapes
@@ -90,7 +90,7 @@ class DreamerPolicy:
 def _perceive(
     stream: Stream, heads: Heads, layers: Layers, inputs: Arrays, state: Arrays, noise: Tensor
 ) -> tuple[Latent, Tensor]:
-    embedding = stream.embed(layers, stream.senses.targets(layers, inputs))
+    embedding = stream.embed(layers, stream.encoders.targets(layers, inputs))
     deter = stream.advance(layers, Latent(state["deter"], state["stoch"]), state["action"])
     latent = sampled(layers, deter, stream.posterior(layers, deter, embedding), noise)
     return latent, heads.actor(layers, feature(layers, latent))

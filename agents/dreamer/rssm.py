@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollyard.agents.dreamer.config import DreamerConfig, TIAConfig
-from rollyard.agents.dreamer.encoders import Senses
+from rollyard.agents.dreamer.encoders import Encoders
 from rollyard.agents.dreamer.inputs import Shapes
 from rollyard.agents.nn.layers import Layers, Tensor
 
@@ -28,12 +28,12 @@ class Stream:
     """An encoder with its RSSM. Its name is also that of the optimiser that trains it."""
 
     name: str
-    senses: Senses
+    encoders: Encoders
     deter_size: int
     stoch_size: int
 
     def embed(self, layers: Layers, targets: dict[str, Tensor]) -> Tensor:
-        return self.senses.encode(layers, f"{self.name}.encoder", targets)
+        return self.encoders.encode(layers, f"{self.name}.encoder", targets)
 
     def advance(self, layers: Layers, before: Latent, action: Tensor) -> Tensor:
         """The next recurrent state."""
@@ -49,7 +49,7 @@ class Stream:
         )
 
     def _hidden(self, layers: Layers, part: str, x: Tensor) -> Tensor:
-        activation = self.senses.config.dense_act
+        activation = self.encoders.config.dense_act
         return layers.hidden(f"{self.name}.rssm.{part}", x, 1, self.deter_size, activation)
 
     def _normal(self, layers: Layers, part: str, x: Tensor) -> Normal:
@@ -60,15 +60,15 @@ class Stream:
 
 
 def task_stream(config: DreamerConfig, shapes: Shapes) -> Stream:
-    senses = Senses(config, shapes, config.cnn_depth)
-    return Stream("model", senses, config.deter_size, config.stoch_size)
+    encoders = Encoders(config, shapes, config.cnn_depth)
+    return Stream("model", encoders, config.deter_size, config.stoch_size)
 
 
 def distractor_stream(config: TIAConfig, shapes: Shapes) -> Stream:
-    senses = Senses(config, shapes, config.disen_cnn_depth or config.cnn_depth)
+    encoders = Encoders(config, shapes, config.disen_cnn_depth or config.cnn_depth)
     return Stream(
         "disen",
-        senses,
+        encoders,
         config.disen_deter_size or config.deter_size,
         config.disen_stoch_size or config.stoch_size,
     )

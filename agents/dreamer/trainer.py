@@ -11,13 +11,13 @@ import numpy as np
 
 from rollyard.agents.dreamer import pictures
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.dreamer.inputs import Inputs, row_layout
+from rollyard.agents.dreamer.inputs import DreamerInputs, row_layout
 from rollyard.agents.dreamer.learner import Learned, learner_for
 from rollyard.agents.dreamer.policy import DreamerPolicy
 from rollyard.agents.dreamer.sequences import SEEDS, Batch
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.replay.buffer.buffer import Replay
+from rollyard.agents.replay.buffer import Replay
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -35,7 +35,7 @@ class DreamerTrainer:
         self._config = config
         self._experience = experience
         self._seed = seed
-        self._inputs = Inputs.blank(config, spaces)
+        self._inputs = DreamerInputs.blank(config, spaces)
         self._outliers = Outliers(spaces.version)
         self._learner = learner = learner_for(config, self._inputs.shapes)
         self._learned = backend.to_device(learner.start(learner.initial_weights(seed)))
@@ -88,7 +88,7 @@ class DreamerTrainer:
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
-        self._inputs = Inputs.trained(self._config, self._inputs.spaces, weights)
+        self._inputs = DreamerInputs.trained(self._config, self._inputs.spaces, weights)
         learned = self._learner.start(weights)
         if state is not None:
             groups = {

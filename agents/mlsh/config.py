@@ -16,7 +16,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
 
@@ -78,7 +78,7 @@ class MLSHConfig(AgentConfig):
 
         return MLSHTrainer(Design(self, spaces), experience, seed)
 
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
         from rollyard.agents.mlsh.design import Design
         from rollyard.agents.mlsh.policy import MLSHPolicy
 

@@ -25,7 +25,7 @@ class Design:
         self.master = Network(features.size, config.net_arch, (1, config.num_subs))
 
 
-class Inputs:
+class MLSHInputs:
     """The same for acting and for learning."""
 
     def __init__(self, design: Design, statistics: Statistics) -> None:

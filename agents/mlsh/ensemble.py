@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from rollyard.agents.mlsh.losses import TERMS, cohort_loss
+from rollyard.agents.mlsh.losses import TERMS, ensemble_loss
 from rollyard.agents.mlsh.networks import Network
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.adam import Moments, adam
@@ -15,7 +15,7 @@ from rollyard.agents.nn.advantages import standardized
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import NUMPY
 from rollyard.agents.nn.sgd import Batch
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays
 
@@ -31,14 +31,20 @@ class Rules(NamedTuple):
     ent_coef: float
 
 
-class Cohort:
+class Ensemble:
     """Every rank holds all members, and computes gradients for those that may have rows `here`."""
 
     def __init__(
-        self, name: str, network: Network, size: int, rules: Rules, team: Team, here: slice
+        self,
+        name: str,
+        network: Network,
+        size: int,
+        rules: Rules,
+        communicator: Communicator,
+        here: slice,
     ) -> None:
         self._name, self._network, self._rules = name, network, rules
-        self._team, self._here = team, here
+        self._communicator, self._here = communicator, here
         shape = (size, sum(rows * columns for rows, columns in network.shapes.values()))
         self.parameters: Array = np.zeros(shape, np.float32)
         self.moments = Moments(np.zeros((size, 1), np.int32), *np.zeros((2, *shape), np.float32))
@@ -55,7 +61,7 @@ class Cohort:
         batch = batch | {"advantage": self._standardized(member, batch["advantage"], rng)}
         epochs = [_dealt(member, size, rules.minibatches, rng) for _ in range(rules.epochs)]
         steps = np.concatenate(epochs)
-        counts = self._team.sum((steps != NOBODY).sum(axis=2, keepdims=True))
+        counts = self._communicator.sum((steps != NOBODY).sum(axis=2, keepdims=True))
         measured = []
         for rows, count in zip(steps, counts, strict=True):
             if (has_rows := count > 0).any():
@@ -66,14 +72,16 @@ class Cohort:
         if not measured:
             return {}
         # Another kind of CPU may round Adam's arithmetic in another way.
-        self.parameters, self.moments = self._team.broadcast((self.parameters, self.moments))
+        self.parameters, self.moments = self._communicator.broadcast(
+            (self.parameters, self.moments)
+        )
         means = np.concatenate(measured).mean(axis=0).tolist()
         return {f"{self._name}_{term}": mean for term, mean in zip(TERMS, means, strict=True)}
 
     def _standardized(self, member: Array, advantage: Array, rng: np.random.Generator) -> Array:
         [rows] = _dealt(member, len(self.parameters), 1, rng)
         is_real, result = rows != NOBODY, np.zeros_like(advantage)
-        result[rows[is_real]] = standardized(advantage[rows], self._team, is_real)[is_real]
+        result[rows[is_real]] = standardized(advantage[rows], self._communicator, is_real)[is_real]
         return result
 
     def _slope(self, batch: Arrays, rows: Array, weight: Array, old: Array) -> list[Array]:
@@ -84,7 +92,7 @@ class Cohort:
             minibatch = {key: x[rows[here]] for key, x in batch.items()} | {"weight": weight[here]}
             compiled = _compiled_slope(self._network, self._rules)
             slope[here] = compiled(minibatch, old[here], self.parameters[here])
-        slope = self._team.sum(slope)
+        slope = self._communicator.sum(slope)
         if not np.isfinite(slope).all():
             raise NonFiniteError(f"A {self._name}'s loss became non-finite")
         return np.split(slope, [width], axis=1)
@@ -99,7 +107,9 @@ class Cohort:
 @functools.cache
 def _compiled_slope(network: Network, rules: Rules) -> Callable[[Batch, Array, Array], Array]:
     def slope(batch: Batch, old: Tensor, parameters: Tensor) -> Tensor:
-        loss = functools.partial(cohort_loss, network, rules.clip_range, rules.ent_coef, batch, old)
+        loss = functools.partial(
+            ensemble_loss, network, rules.clip_range, rules.ent_coef, batch, old
+        )
         return ops.concatenate(backend.gradient(loss, parameters), axis=1)
 
     return backend.compiled(slope, convolutional=False)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design, Inputs
+from rollyard.agents.mlsh.design import Design, MLSHInputs
 from rollyard.agents.mlsh.networks import Members
 from rollyard.agents.nn.sampling import drawn
 from rollyard.core.protocols import Array, Arrays
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Hierarchy:
     design: Design
-    inputs: Inputs
+    inputs: MLSHInputs
     subpolicies: Members
     masters: Members
     forced: int | None

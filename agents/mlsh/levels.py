@@ -5,19 +5,21 @@ from dataclasses import replace
 import numpy as np
 
 from rollyard.agents.mlsh.design import Design
-from rollyard.agents.mlsh.ensemble import NOBODY, Cohort, Rules
+from rollyard.agents.mlsh.ensemble import NOBODY, Ensemble, Rules
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
 from rollyard.agents.nn.advantages import advantages
 from rollyard.agents.nn.sampling import as_judged
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Array, Arrays, Segment
 
 
 class Masters:
     """A master's step is a choice, and its reward the plain sum of those until the next."""
 
-    def __init__(self, design: Design, count: int, groups: Array, team: Team) -> None:
+    def __init__(
+        self, design: Design, count: int, groups: Array, communicator: Communicator
+    ) -> None:
         """`groups`: of this rank's environments, in ascending order."""
         self._design, self._groups, config = design, groups, design.config
         rules = Rules(
@@ -28,7 +30,7 @@ class Masters:
             config.master_ent_coef,
         )
         here = slice(groups[0], groups[-1] + 1)
-        self.cohort = Cohort("master", design.master, count, rules, team, here)
+        self.cohort = Ensemble("master", design.master, count, rules, communicator, here)
 
     def directing(self, hierarchy: Hierarchy, iteration: int) -> Hierarchy:
         return replace(
@@ -72,7 +74,7 @@ class Masters:
 class Subpolicies:
     """Each learns from the steps at which it acted. Values carry on across a switch."""
 
-    def __init__(self, design: Design, team: Team) -> None:
+    def __init__(self, design: Design, communicator: Communicator) -> None:
         self._design, config = design, design.config
         rules = Rules(
             config.learning_rate,
@@ -82,7 +84,9 @@ class Subpolicies:
             config.ent_coef,
         )
         everyone = slice(None)
-        self.cohort = Cohort("subpolicy", design.subpolicy, config.num_subs, rules, team, everyone)
+        self.cohort = Ensemble(
+            "subpolicy", design.subpolicy, config.num_subs, rules, communicator, everyone
+        )
 
     def learn(
         self, segment: Segment, acted: Hierarchy, is_joint: Array, rng: np.random.Generator

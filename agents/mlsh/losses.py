@@ -11,7 +11,7 @@ from rollyard.agents.ppo.losses import clipped_objective
 TERMS = ("policy_loss", "value_loss", "entropy")
 
 
-def cohort_loss(
+def ensemble_loss(
     network: Network, clip: float, ent_coef: float, batch: Batch, old: Tensor, parameters: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Members share nothing, so the gradient of their sum is each one's own.

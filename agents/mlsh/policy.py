@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design, Inputs
+from rollyard.agents.mlsh.design import Design, MLSHInputs
 from rollyard.agents.mlsh.hierarchy import Hierarchy
 from rollyard.agents.mlsh.networks import Members
 from rollyard.agents.nn.normalizer import Normalizer
@@ -34,7 +34,7 @@ class MLSHPolicy:
         masters = masters or [0 * design.master.initial(generator(0))]
         self.hierarchy = Hierarchy(
             design,
-            Inputs(design, Statistics.from_weights(design.features, weights)),
+            MLSHInputs(design, Statistics.from_weights(design.features, weights)),
             Members(design.subpolicy, design.subpolicy.flatten(weights, SUBPOLICIES)),
             Members(design.master, np.array(masters)),
             design.config.force_subpolicy if forced is None else forced,
@@ -74,7 +74,7 @@ class MLSHPolicy:
         from rollyard.agents.mlsh.levels import Masters
 
         design, groups = self._design, np.zeros(experience.count, int)
-        master = Masters(design, 1, groups, experience.team)
+        master = Masters(design, 1, groups, experience.communicator)
         master.cohort.restart(0, generator(seed, "master"))
         experience.assign([task] * experience.count)
         for iteration in itertools.count():

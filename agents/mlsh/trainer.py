@@ -18,14 +18,14 @@ from rollyard.core.seeds import derive, generator
 class MLSHTrainer:
     def __init__(self, design: Design, experience: Experience, seed: int) -> None:
         self._design, self._config = design, design.config
-        self._experience, self._team = experience, experience.team
+        self._experience, self._communicator = experience, experience.communicator
         self._seed = seed
         self._count = design.config.groups(experience.count)
-        own = np.array(self._team.share(experience.count))
+        own = np.array(self._communicator.share(experience.count))
         self._groups = own * self._count // experience.count  # of this rank's environments
 
-        self._masters = Masters(design, self._count, self._groups, self._team)
-        self._subpolicies = Subpolicies(design, self._team)
+        self._masters = Masters(design, self._count, self._groups, self._communicator)
+        self._subpolicies = Subpolicies(design, self._communicator)
         for index in range(design.config.num_subs):
             self._subpolicies.cohort.restart(index, generator(seed, "subpolicy", index))
         self._outliers = outliers = Outliers(design.spaces.version)
@@ -33,7 +33,9 @@ class MLSHTrainer:
         self._rewards = None
         if design.spaces.wants_normalized_rewards:
             gamma, version = design.config.gamma, design.spaces.version
-            self._rewards = RewardScale(gamma, experience.count, self._team, version, outliers)
+            self._rewards = RewardScale(
+                gamma, experience.count, self._communicator, version, outliers
+            )
         self._iteration = 0
         self._replace_masters()
 
@@ -51,7 +53,7 @@ class MLSHTrainer:
             return None
 
         segment["reward"] = self._learned_rewards(segment)
-        rng = generator(self._seed, "shuffle", self._iteration, *self._team.stream)
+        rng = generator(self._seed, "shuffle", self._iteration, *self._communicator.stream)
         try:
             metrics = self._masters.learn(segment, acting, rng)
             if is_joint.any():
@@ -65,7 +67,7 @@ class MLSHTrainer:
             metrics["favourite_share"] = self._favourite_share(segment["notes"], is_warm)
         # Only now, so that learning saw the very inputs that acting did.
         seen = {name: np.concatenate(leaf) for name, leaf in segment["observation"].items()}
-        self._observations.observe(seen, self._team)
+        self._observations.observe(seen, self._communicator)
         self._iteration += 1
         self._replace_masters()
         return metrics | self._outliers.metrics() | {"joint_groups": int(is_joint.sum())}
@@ -108,7 +110,9 @@ class MLSHTrainer:
     def _learned_rewards(self, segment: Segment) -> Array:
         if self._rewards:
             return self._rewards.scaled(segment)
-        self._outliers.see_rewards(np.concatenate(self._team.gather(segment["reward"]), axis=1))
+        self._outliers.see_rewards(
+            np.concatenate(self._communicator.gather(segment["reward"]), axis=1)
+        )
         return self._outliers.limited(segment["reward"])
 
     def _calendar(self) -> tuple[Array, Array]:
@@ -133,5 +137,5 @@ class MLSHTrainer:
         """Of a group's steps, those that its most used sub-policy took."""
         steps = np.zeros((self._count, self._config.num_subs))
         np.add.at(steps, (self._groups, notes["subpolicy"]), 1)
-        steps = self._team.sum(steps)[among]
+        steps = self._communicator.sum(steps)[among]
         return float(np.mean(steps.max(axis=1) / steps.sum(axis=1)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Array
 
 
@@ -27,11 +27,13 @@ def advantages(
     return advantage
 
 
-def standardized(advantage: Array, team: Team, mask: Array | None = None) -> Array:
+def standardized(advantage: Array, communicator: Communicator, mask: Array | None = None) -> Array:
     """Each row of `[set, sample]`, by the mean and deviation of all ranks' unmasked samples."""
     weight = np.ones(advantage.shape) if mask is None else mask.astype(float)
     weighted = weight * advantage
-    count, total, squares = team.sum(np.sum([weight, weighted, weighted * advantage], axis=2))
+    count, total, squares = communicator.sum(
+        np.sum([weight, weighted, weighted * advantage], axis=2)
+    )
     mean, square = (x[:, None] / np.maximum(count[:, None], 1) for x in (total, squares))
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
     return np.asarray((advantage - mean) / (deviation + 1e-8), np.float32)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from rollyard.core.communicator import ALONE, Team
+from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.portable.descriptions import VERSION
 
@@ -35,7 +35,7 @@ class Normalizer:
     def weights(self, name: str) -> Arrays:
         return {f"{name}.{k}": np.asarray(getattr(self, k)) for k in ("count", "mean", "variance")}
 
-    def including(self, batch: Array, team: Team = ALONE) -> Self:
+    def including(self, batch: Array, communicator: Communicator = ALONE) -> Self:
         """The statistics of all that was seen before, and of every rank's `batch [row, size]`."""
         if batch.dtype == np.float64 and batch.shape[1] > 1:  # a sum would round an offset
             shifted = batch - batch[0]
@@ -43,7 +43,7 @@ class Normalizer:
         else:
             mean, variance = batch.mean(0, np.float64), batch.var(0, np.float64)
         merged, own = self, (len(batch), mean, variance)
-        for part in team.gather(own):
+        for part in communicator.gather(own):
             merged = merged._merged(*part)
         return merged
 

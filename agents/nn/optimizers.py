@@ -19,14 +19,14 @@ _EPSILON = 1e-7
 _FIRST_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     vector: Tensor
     moments: Moments
     loss_scale: Tensor
     """Only float16 needs it: it keeps small gradients from vanishing."""
 
 
-Groups: TypeAlias = dict[str, Group]
+Groups: TypeAlias = dict[str, ParameterGroup]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Optimizers:
             for group, shapes in self.shapes.items()
         }
         scale = np.array(_FIRST_SCALE, np.float32)
-        return {k: Group(v, initial_moments(v.size), scale) for k, v in vectors.items()}
+        return {k: ParameterGroup(v, initial_moments(v.size), scale) for k, v in vectors.items()}
 
     def arrays(self, vectors: Mapping[str, Array]) -> Arrays:
         return self._named(vectors, np)
@@ -73,7 +73,7 @@ class Optimizers:
             gain = (gains or {}).get(name, 1.0) / scale
             gradient, norm = clip_by_norm(gradients[name] * gain, self.max_norm)
             vector = old.vector * (1 - self.decay) if self.decay else old.vector
-            new = Group(
+            new = ParameterGroup(
                 *adam(vector, gradient, old.moments, self.rates[name], _EPSILON), old.loss_scale
             )
             if is_scaled:
@@ -99,7 +99,9 @@ def grouped_shapes(weights: Mapping[str, tuple[int, ...]]) -> dict[str, dict[str
     return shapes
 
 
-def _unless_overflown(new: Group, old: Group, norm: Tensor, scale: Tensor) -> tuple[Group, Tensor]:
+def _unless_overflown(
+    new: ParameterGroup, old: ParameterGroup, norm: Tensor, scale: Tensor
+) -> tuple[ParameterGroup, Tensor]:
     """A step whose gradient overflowed is skipped, and halves the scale."""
     fits = ops.isfinite(norm)
     grown = ops.where(new.moments.steps % _STEPS_TO_DOUBLE == 0, 2.0, 1.0) * old.loss_scale
@@ -107,5 +109,5 @@ def _unless_overflown(new: Group, old: Group, norm: Tensor, scale: Tensor) -> tu
         new._replace(loss_scale=ops.minimum(grown, 2 * scale)),
         old._replace(loss_scale=scale / 2),
     )
-    chosen: Group = keras.tree.map_structure(lambda a, b: ops.where(fits, a, b), *choices)
+    chosen: ParameterGroup = keras.tree.map_structure(lambda a, b: ops.where(fits, a, b), *choices)
     return chosen, ops.where(fits, norm, 0.0)

@@ -21,7 +21,7 @@ Loss: TypeAlias = Callable[[Batch, dict[str, Tensor], Tensor], tuple[Tensor, lis
 """From a minibatch, the schedules' values and the parameters to a loss and terms to report."""
 
 
-class Plan(NamedTuple):
+class Minibatches(NamedTuple):
     """The steps of one update."""
 
     batch: Batch
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     schedule: dict[str, Tensor]
 
 
-class Course(NamedTuple):
+class SGDState(NamedTuple):
     """How far an update has come."""
 
     parameters: Tensor
@@ -43,7 +43,7 @@ class Course(NamedTuple):
     total: Tensor
 
 
-class Descent:
+class SGD:
     """One network's parameters and Adam's moments for them."""
 
     def __init__(
@@ -67,20 +67,20 @@ class Descent:
         self._limit = limit
         self._compiled = backend.compiled(self._steps, convolutional=convolutional)
 
-    def run(self, plan: Plan) -> Course:
+    def run(self, plan: Minibatches) -> SGDState:
         """The whole update, which `finish` keeps."""
-        end: Course = self._compiled(self.start(), plan)
+        end: SGDState = self._compiled(self.start(), plan)
         return end
 
-    def start(self) -> Course:
+    def start(self) -> SGDState:
         zeros = np.zeros(len(self._terms), np.float32)
-        return Course(self.parameters, self.moments, np.zeros((), np.int32), zeros, zeros)
+        return SGDState(self.parameters, self.moments, np.zeros((), np.int32), zeros, zeros)
 
-    def goes_on(self, course: Course) -> Tensor:
+    def goes_on(self, course: SGDState) -> Tensor:
         # One step after a non-finite term all are, and its source could not be named.
         return ops.isfinite(ops.sum(course.terms)) & self._within_limit(course.terms)
 
-    def slope(self, course: Course, plan: Plan, index: Tensor) -> tuple[Tensor, Tensor]:
+    def slope(self, course: SGDState, plan: Minibatches, index: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient and the loss's terms on one minibatch."""
         rows = backend.take_rows(plan.rows, index)  # a slice would be compiled anew for each index
         minibatch = keras.tree.map_structure(lambda x: backend.take_rows(x, rows), plan.batch)
@@ -89,7 +89,9 @@ class Descent:
         gradient, terms = backend.gradient(loss, course.parameters)
         return gradient, ops.stack(terms)
 
-    def stepped(self, course: Course, plan: Plan, gradient: Tensor, terms: Tensor) -> Course:
+    def stepped(
+        self, course: SGDState, plan: Minibatches, gradient: Tensor, terms: Tensor
+    ) -> SGDState:
         gradient, norm = clip_by_norm(gradient, self._max_norm)
         terms = ops.concatenate([terms, norm[None]])
         old = (course.parameters, course.moments)
@@ -97,9 +99,9 @@ class Descent:
         if self._limit:
             choose = functools.partial(ops.where, self._within_limit(terms))
             new = keras.tree.map_structure(choose, new, old)
-        return Course(*new, course.steps + 1, terms, course.total + terms)
+        return SGDState(*new, course.steps + 1, terms, course.total + terms)
 
-    def finish(self, course: Course) -> dict[str, float]:
+    def finish(self, course: SGDState) -> dict[str, float]:
         """Keep the result. Returns the terms' means."""
         named = [*zip(self._terms, course.terms, strict=True), (self._name, course.parameters)]
         for name, value in named:
@@ -112,12 +114,12 @@ class Descent:
     def _within_limit(self, terms: Tensor) -> Tensor:
         return terms[self._terms.index(self._limit[0])] <= self._limit[1] if self._limit else True
 
-    def _steps(self, start: Course, plan: Plan) -> Course:
-        def goes_on(course: Course) -> Tensor:
+    def _steps(self, start: SGDState, plan: Minibatches) -> SGDState:
+        def goes_on(course: SGDState) -> Tensor:
             return (course.steps < plan.rows.shape[0]) & self.goes_on(course)
 
-        def step(course: Course) -> list[Course]:
+        def step(course: SGDState) -> list[SGDState]:
             return [self.stepped(course, plan, *self.slope(course, plan, course.steps))]
 
-        end: Course = ops.while_loop(goes_on, step, [start])[0]
+        end: SGDState = ops.while_loop(goes_on, step, [start])[0]
         return end

@@ -11,7 +11,7 @@ from rollyard.agents.nn.advantages import running_returns
 from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.core.communicator import ALONE, Team
+from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Array, Arrays, Segment
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that their variance takes
@@ -54,18 +54,22 @@ class Statistics:
         scores = self.normalizers[key].scores(self.features.rows(observation, key))
         return limit(scores).astype(np.float32, copy=False)
 
-    def including(self, batches: Sequence[Arrays], outliers: Outliers, team: Team = ALONE) -> Self:
+    def including(
+        self, batches: Sequence[Arrays], outliers: Outliers, communicator: Communicator = ALONE
+    ) -> Self:
         """With every rank's batches of observations, `[row, ...]`, less their outliers."""
         ends = np.cumsum([len(batch[self.features.spaces.leaves[0].name]) for batch in batches])
         normalizers = dict(self.normalizers)
-        for key, rows in self.cleaned(batches, outliers, team).items():
+        for key, rows in self.cleaned(batches, outliers, communicator).items():
             image = self.features.standardized_images.get(key)
             edges = np.arange(_IMAGES_AT_ONCE, len(rows), _IMAGES_AT_ONCE) if image else ends[:-1]
             for piece in np.split(rows, edges):
-                normalizers[key] = normalizers[key].including(piece, team)
+                normalizers[key] = normalizers[key].including(piece, communicator)
         return replace(self, normalizers=normalizers)
 
-    def cleaned(self, batches: Sequence[Arrays], outliers: Outliers, team: Team = ALONE) -> Arrays:
+    def cleaned(
+        self, batches: Sequence[Arrays], outliers: Outliers, communicator: Communicator = ALONE
+    ) -> Arrays:
         """The batches as each normaliser's rows. Outliers are replaced, counted and reported."""
         cleaned, most = {}, 0
         for key, normalizer in self.normalizers.items():
@@ -74,7 +78,7 @@ class Statistics:
             name = functools.partial(self.features.column_name, key)
             cleaned[key], count = outliers.cleaned(rows, normalizer.spread, name)
             most = max(most, count)
-        outliers.count += sum(team.gather(most))
+        outliers.count += sum(communicator.gather(most))
         return cleaned
 
 
@@ -105,27 +109,34 @@ class RunningStatistics:
         if self._waiting_rows >= _PREFILL_ROWS:
             self.current()
 
-    def observe(self, observation: Arrays, team: Team) -> None:
-        self._statistics = self.current().including([observation], self._outliers, team)
+    def observe(self, observation: Arrays, communicator: Communicator) -> None:
+        self._statistics = self.current().including([observation], self._outliers, communicator)
 
 
 class RewardScale:
     """Divides rewards by the running standard deviation of the discounted return."""
 
-    def __init__(self, gamma: float, count: int, team: Team, version: int, outliers: Outliers):
+    def __init__(
+        self, gamma: float, count: int, communicator: Communicator, version: int, outliers: Outliers
+    ):
         """`count` is of all ranks' environments."""
-        self._gamma, self._count, self._team, self._outliers = gamma, count, team, outliers
+        self._gamma, self._count, self._communicator, self._outliers = (
+            gamma,
+            count,
+            communicator,
+            outliers,
+        )
         self._normalizer = Normalizer.blank(1, version)
-        self._running = np.zeros(len(team.share(count)))
+        self._running = np.zeros(len(communicator.share(count)))
 
     def scaled(self, segment: Segment) -> Array:
         """The segment's rewards, `[time, env]`, once the scale has taken them in."""
         reward, outliers = segment["reward"], self._outliers
-        outliers.see_rewards(np.concatenate(self._team.gather(reward), axis=1))
+        outliers.see_rewards(np.concatenate(self._communicator.gather(reward), axis=1))
         limited = outliers.limited(reward)
         returns = running_returns(limited, segment["first"], self._running, self._gamma)
         self._running = returns[-1]
-        self._normalizer = self._normalizer.including(returns.reshape(-1, 1), self._team)
+        self._normalizer = self._normalizer.including(returns.reshape(-1, 1), self._communicator)
         return self._normalizer.scale(reward)
 
     def weights(self) -> Arrays:
@@ -133,13 +144,13 @@ class RewardScale:
 
     def running_returns(self) -> Array:
         """Of all ranks' episodes in progress."""
-        return np.concatenate(self._team.gather(self._running))
+        return np.concatenate(self._communicator.gather(self._running))
 
     def load(self, weights: Arrays, running_returns: Array | None) -> None:
         self._normalizer = Normalizer.from_weights(weights, "return", self._normalizer.version)
         if running_returns is not None:
             everyones = np.broadcast_to(running_returns, self._count)
-            self._running = everyones[self._team.share(self._count)]
+            self._running = everyones[self._communicator.share(self._count)]
 
 
 def _name(key: str) -> str:

@@ -9,7 +9,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
 
@@ -64,10 +64,10 @@ class PPOConfig(AgentConfig):
 
         return PPOTrainer(self, spaces, experience, seed, steps)
 
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
-        from rollyard.agents.ppo.policy import Inputs, PPOPolicy
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
+        from rollyard.agents.ppo.policy import PPOInputs, PPOPolicy
 
-        return PPOPolicy(Inputs(self, spaces), weights)
+        return PPOPolicy(PPOInputs(self, spaces), weights)
 
     def steps_per_update(self) -> int:
         return self.n_steps

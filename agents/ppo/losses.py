@@ -5,7 +5,7 @@ from keras import ops
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.networks import Actor, Critic
+from rollyard.agents.ppo.networks import ActorNetwork, CriticNetwork
 
 ACTOR_TERMS = ("policy_loss", "entropy", "approx_kl", "clip_fraction")
 CRITIC_TERMS = ("value_loss",)
@@ -16,7 +16,7 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
 
 
 def actor_loss(
-    actor: Actor, batch: Batch, schedule: dict[str, Tensor], parameters: Tensor
+    actor: ActorNetwork, batch: Batch, schedule: dict[str, Tensor], parameters: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     log_p, entropy = actor.judge(parameters, batch)
     advantage, clip = batch["advantage"], schedule["clip_range"]
@@ -32,7 +32,11 @@ def actor_loss(
 
 
 def critic_loss(
-    config: PPOConfig, critic: Critic, batch: Batch, schedule: dict[str, Tensor], parameters: Tensor
+    config: PPOConfig,
+    critic: CriticNetwork,
+    batch: Batch,
+    schedule: dict[str, Tensor],
+    parameters: Tensor,
 ) -> tuple[Tensor, list[Tensor]]:
     value = critic.value(parameters, batch["inputs"])
     if (clip := config.clip_range_vf) is not None:

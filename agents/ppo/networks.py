@@ -21,7 +21,7 @@ from rollyard.core.seeds import derive
 _GAINS = {"action.kernel": 0.01, "value.kernel": 1.0}
 
 
-class Spread(layers.Layer):  # type: ignore[misc]
+class LogStd(layers.Layer):  # type: ignore[misc]
     """A Gaussian's log standard deviation: learned, and the same in every state."""
 
     def build(self, shape: tuple[int, ...]) -> None:
@@ -31,12 +31,12 @@ class Spread(layers.Layer):  # type: ignore[misc]
         return ops.zeros_like(mean) + self.log_std
 
 
-class Actor(FlatModel):
+class ActorNetwork(FlatModel):
     def __init__(self, architecture: Architecture) -> None:
         inputs, features = _tower(architecture, "actor")
         outputs = {"head": layers.Dense(math.prod(architecture.action), name="action")(features)}
         if architecture.gaussian:
-            outputs["log_std"] = Spread(name="spread")(outputs["head"])
+            outputs["log_std"] = LogStd(name="spread")(outputs["head"])
         super().__init__(keras.Model(inputs, outputs))
         self._architecture = architecture
         self._head = backend.compiled(
@@ -60,7 +60,7 @@ class Actor(FlatModel):
         return distributions.categorical(logits, batch["allowed"], action)
 
 
-class Critic(FlatModel):
+class CriticNetwork(FlatModel):
     def __init__(self, architecture: Architecture) -> None:
         inputs, features = _tower(architecture, "critic")
         super().__init__(keras.Model(inputs, layers.Dense(1, name="value")(features)))
@@ -70,9 +70,9 @@ class Critic(FlatModel):
 
 
 @functools.cache
-def actor_for(architecture: Architecture) -> Actor:
+def actor_for(architecture: Architecture) -> ActorNetwork:
     """A network holds no weights, so one serves every policy of its shape, compiled once."""
-    return Actor(architecture)
+    return ActorNetwork(architecture)
 
 
 def initial_parameters(network: FlatModel, seed: int, log_std: float) -> Array:

@@ -37,7 +37,7 @@ class Architecture:
         return len(self.action) == 1
 
 
-class Inputs:
+class PPOInputs:
     """Turns observations into the network's inputs, in the same way for acting and learning."""
 
     def __init__(self, config: PPOConfig, spaces: Spaces) -> None:
@@ -57,7 +57,7 @@ class Inputs:
 
 
 class PPOPolicy:
-    def __init__(self, inputs: Inputs, weights: Arrays) -> None:
+    def __init__(self, inputs: PPOInputs, weights: Arrays) -> None:
         architecture = inputs.architecture
         self._inputs, self._weights = inputs, weights
         self._statistics = Statistics.from_weights(inputs.features, weights)

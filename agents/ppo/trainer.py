@@ -10,14 +10,14 @@ from rollyard.agents.nn.adam import Moments
 from rollyard.agents.nn.advantages import advantages, standardized
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.nn.parallel_sgd import joint_descent
+from rollyard.agents.nn.parallel_sgd import parallel_sgd
 from rollyard.agents.nn.sampling import as_judged
-from rollyard.agents.nn.sgd import Batch, Descent, Plan
+from rollyard.agents.nn.sgd import SGD, Batch, Minibatches
 from rollyard.agents.nn.statistics import RewardScale, RunningStatistics
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.networks import Critic, actor_for, initial_parameters
-from rollyard.agents.ppo.policy import Inputs, PPOPolicy
+from rollyard.agents.ppo.networks import CriticNetwork, actor_for, initial_parameters
+from rollyard.agents.ppo.policy import PPOInputs, PPOPolicy
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -33,17 +33,15 @@ class PPOTrainer:
         backend.share_cores(2)
         self._config = config
         self._experience = experience
-        self._team = team = experience.team
+        self._communicator = communicator = experience.communicator
         self._seed = seed
         self._steps = steps
-        self._inputs = Inputs(config, spaces)
+        self._inputs = PPOInputs(config, spaces)
         self._architecture = architecture = self._inputs.architecture
-        self._actor, self._critic = actor_for(architecture), Critic(architecture)
+        self._actor, self._critic = actor_for(architecture), CriticNetwork(architecture)
 
         convolutional = bool(architecture.images)
-        descent = functools.partial(
-            Descent, max_norm=config.max_grad_norm, convolutional=convolutional
-        )
+        descent = functools.partial(SGD, max_norm=config.max_grad_norm, convolutional=convolutional)
         self._actor_descent = descent(
             "actor",
             initial_parameters(self._actor, seed, config.log_std_init),
@@ -59,11 +57,15 @@ class PPOTrainer:
         )
         self._assess_rows = backend.compiled(self._opinions, convolutional=convolutional)
         both = [self._actor_descent, self._critic_descent]
-        self._descent = joint_descent(both, team, config.batch_size, convolutional=convolutional)
+        self._descent = parallel_sgd(
+            both, communicator, config.batch_size, convolutional=convolutional
+        )
 
         self._outliers = outliers = Outliers(spaces.version)
         self._observations = RunningStatistics(self._inputs.features, outliers)
-        self._rewards = RewardScale(config.gamma, experience.count, team, spaces.version, outliers)
+        self._rewards = RewardScale(
+            config.gamma, experience.count, communicator, spaces.version, outliers
+        )
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
 
@@ -93,7 +95,7 @@ class PPOTrainer:
         )
         # Only now, so that learning saw the very inputs that acting did.
         if self._inputs.has_statistics:
-            self._observations.observe(observation, self._team)
+            self._observations.observe(observation, self._communicator)
         unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
         return {**metrics, **self._outliers.metrics(), "explained_variance": float(1 - unexplained)}
 
@@ -166,12 +168,12 @@ class PPOTrainer:
         rows = self._minibatches(len(advantage))
         advantage = advantage[rows]
         if self._config.normalize_advantage:
-            advantage = standardized(advantage, self._team)
+            advantage = standardized(advantage, self._communicator)
         try:
             means = self._descent.update(
                 [
-                    Plan(for_actor, rows, {"advantage": advantage}, values),
-                    Plan(for_critic, rows, {}, values),
+                    Minibatches(for_actor, rows, {"advantage": advantage}, values),
+                    Minibatches(for_critic, rows, {}, values),
                 ]
             )
         except NonFiniteError as error:
@@ -184,8 +186,8 @@ class PPOTrainer:
 
     def _minibatches(self, rows: int) -> Array:
         """`[gradient step, row]`: each epoch takes this rank's rows in a new order."""
-        size = self._config.batch_size // self._team.size
-        rng = generator(self._seed, "shuffle", self._updates, *self._team.stream)
+        size = self._config.batch_size // self._communicator.size
+        rng = generator(self._seed, "shuffle", self._updates, *self._communicator.stream)
         epochs = [rng.permutation(rows)[: rows - rows % size] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)
 

@@ -19,7 +19,7 @@ ENDINGS = "rollyard_endings"
 """The metric in which outcomes, and errors, reach the trainer."""
 
 
-class Adapter(gym.Env[Array, Any]):
+class RLlibEnv(gym.Env[Array, Any]):
     """RLlib would restart a runner that raises, for ever. So an error ends the episode instead."""
 
     def __init__(self, env_config: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from rollyard.core.errors import suggest
 from rollyard.core.libraries import require_extra
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, Experience, Policy, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.config import EnvConfig
     from rollyard.envs.spaces import Spaces
 
@@ -40,7 +40,7 @@ class RLlibConfig(AgentConfig):
         filtered = {"normalize_observations": self.normalization(spaces).observations}
         return RLlibTrainer(self.model_copy(update=filtered), spaces, experience, seed)
 
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "Policy":
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
         require_extra("onnx", "An RLlib policy", "onnxruntime")
         from rollyard.agents.rllib.policy import GraphPolicy
 

@@ -26,7 +26,7 @@ from rollyard.agents.rllib import layouts
 from rollyard.agents.rllib.foreign_policies import NewStackPolicy, OldStackPolicy
 from rollyard.agents.rllib.settings import refusing
 from rollyard.core.errors import InputError
-from rollyard.core.protocols import Arrays, Policy
+from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.envs.portable.lookup import search_working_directory
 from rollyard.envs.spaces import Spaces
 
@@ -38,7 +38,7 @@ class Foreign(AgentConfig):
 
     imports: tuple[str, ...]
 
-    def policy(self, spaces: Spaces, weights: Arrays) -> Policy:
+    def policy(self, spaces: Spaces, weights: Arrays) -> BatchPolicy:
         with self._opening(), tempfile.TemporaryDirectory() as folder:
             for name, content in weights.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

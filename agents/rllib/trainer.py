@@ -12,7 +12,7 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
 
 from rollyard.agents.rllib import filters, runtime, states
-from rollyard.agents.rllib.adapter import ENDINGS, Adapter, report_ending, stop_training_mode
+from rollyard.agents.rllib.adapter import ENDINGS, RLlibEnv, report_ending, stop_training_mode
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.export import Exporter
 from rollyard.agents.rllib.policy import GRAPH, GraphPolicy
@@ -94,7 +94,7 @@ class RLlibTrainer:
     def algorithm(self) -> Any:
         factory, workers = self._runners.factory, self._runners.workers
         config = algorithm_config(self._config)
-        config.environment(Adapter, env_config={"factory": factory, "spaces": self._spaces})
+        config.environment(RLlibEnv, env_config={"factory": factory, "spaces": self._spaces})
         config.env_runners(
             num_env_runners=workers.env_runners,
             num_envs_per_env_runner=factory.config.count // (workers.env_runners or 1),

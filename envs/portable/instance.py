@@ -12,9 +12,9 @@ import numpy as np
 
 from . import audit
 from .attributes import attribute_checksums
-from .layers import Layers
-from .recipes import Env, Recipe
+from .lookup import Env, EnvBuilder
 from .sources import Sources, find_sources
+from .wrapper_stack import WrapperStack
 
 _SLOW_BUILD_SECONDS = 0.5
 _ALWAYS = ("gymnasium", "numpy")
@@ -30,7 +30,7 @@ class Instance:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: EnvBuilder,
         arguments: Sequence[dict[str, Any]],
         limit: int | None,
         render: bool,
@@ -106,7 +106,7 @@ class Instance:
         start = time.monotonic()
         arguments = copy.deepcopy(self._arguments)  # which the environment may change
         built = self._log.build(lambda a: self._recipe.build(a, *self._options), arguments)
-        self.layers = Layers(built, self._kept_normalizers)
+        self.layers = WrapperStack(built, self._kept_normalizers)
         self.env: Env = self.layers.env
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()

@@ -23,7 +23,7 @@ Env = gym.Env[Any, Any]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvBuilder:
     name: str
     maker: EnvSpec | Callable[..., Any]
     wrappers: list[tuple[str, Callable[..., Any]]]

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import EnvError, InputError
-from . import forks, wire
+from . import forks, messages
 from .checksums import library_checksum
 from .descriptions import describe
 from .instance import Instance
+from .lookup import EnvBuilder, find_maker, find_wrappers
 from .measures import measured
-from .recipes import Recipe, find_maker, find_wrappers
 from .sources import find_sources, source_checksums
 
 
-class Guest:
+class EnvServer:
     _instance: Instance
 
     def look_up(self, name: str, wrappers: Sequence[str]) -> None:
         found = find_wrappers(wrappers)
-        self._recipe = Recipe(name, find_maker(name), found)
+        self._recipe = EnvBuilder(name, find_maker(name), found)
 
     def fingerprint(self) -> dict[str, str]:
         return source_checksums(self._recipe)
@@ -84,18 +84,18 @@ class Guest:
 
 
 def serve(connection: Connection) -> None:
-    guest, method, pid = Guest(), None, os.getpid()
+    server, method, pid = EnvServer(), None, os.getpid()
     while method != "close":
-        method, arguments = wire.loads(connection.recv_bytes())
-        convert = _refuse_state if method == "get_state" else wire.as_data
+        method, arguments = messages.loads(connection.recv_bytes())
+        convert = _refuse_state if method == "get_state" else messages.as_data
         try:
-            answer = wire.dumps(("done", getattr(guest, method)(*arguments)), convert)
+            answer = messages.dumps(("done", getattr(server, method)(*arguments)), convert)
         except (EnvError, InputError) as error:
             forks.exit_if_forked(pid, error)
-            answer = wire.dumps((type(error).__name__, str(error)), str)
+            answer = messages.dumps((type(error).__name__, str(error)), str)
         except (Exception, SystemExit) as error:
             forks.exit_if_forked(pid, error)
-            answer = wire.dumps(("raised", traceback.format_exc()), str)
+            answer = messages.dumps(("raised", traceback.format_exc()), str)
         connection.send_bytes(answer)
 
 

@@ -21,7 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from .audit import library_of
 from .checksums import checksum
-from .recipes import Recipe
+from .lookup import EnvBuilder
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
 _ENTRY_POINT = re.compile(r"\w+(\.\w+)*:[\w./-]+")
@@ -38,7 +38,7 @@ class Sources(NamedTuple):
     """The modules that the config names."""
 
 
-def source_checksums(recipe: Recipe) -> dict[str, str]:
+def source_checksums(recipe: EnvBuilder) -> dict[str, str]:
     checksums = {name: checksum(path) for name, path in find_sources(recipe).files.items()}
     for definition in definitions(recipe):
         if getattr(definition, "__module__", "") == "__main__":
@@ -49,7 +49,7 @@ def source_checksums(recipe: Recipe) -> dict[str, str]:
     return dict(sorted(checksums.items()))
 
 
-def find_sources(recipe: Recipe) -> Sources:
+def find_sources(recipe: EnvBuilder) -> Sources:
     maker = recipe.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else None
     names = [recipe.name, *dict(recipe.wrappers), entry]
@@ -86,7 +86,7 @@ def sources_of(named: list[str]) -> Sources:
     return sources
 
 
-def definitions(recipe: Recipe) -> list[Any]:
+def definitions(recipe: EnvBuilder) -> list[Any]:
     """The classes and functions that the config names."""
     maker = recipe.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else maker

@@ -19,17 +19,17 @@ def main(descriptor: str, core: str, envs: str, *import_paths: str) -> None:
     # Only what is portable gets loaded, and Rollyard's own dependencies stay out of sight.
     package = sys.modules[_NAME] = types.ModuleType(_NAME)
     package.__path__ = [core, envs]
-    lifeline = importlib.import_module(f"{_NAME}.envs.portable.lifeline")
-    lifeline.follow_parent()
+    process_group = importlib.import_module(f"{_NAME}.envs.portable.process_group")
+    process_group.follow_parent()
     try:
         problem = _problem()
-        guest = None if problem else importlib.import_module(f"{_NAME}.envs.portable.guest")
+        server = None if problem else importlib.import_module(f"{_NAME}.envs.portable.server")
         connection.send_bytes(problem.encode(errors="replace"))
-        if guest:
+        if server:
             sys.path[:0] = import_paths
-            guest.serve(connection)
+            server.serve(connection)
     except (EOFError, ConnectionError):
-        lifeline.end_group()
+        process_group.end_group()
 
 
 def _problem() -> str:

@@ -24,7 +24,7 @@ _STATELESS = tuple(
 )
 
 
-class Layers:
+class WrapperStack:
     """The wrappers, outermost first, and then the environment itself."""
 
     def __init__(self, env: gym.Env[Any, Any], kept: Sequence[str] = ()) -> None:

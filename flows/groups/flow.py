@@ -20,8 +20,8 @@ from rollyard.envs.interpreter import ending
 from rollyard.flows.artifacts import show_report
 from rollyard.flows.cancel_button import was_pressed
 from rollyard.flows.groups import member
-from rollyard.flows.groups.forkserver import Exited, Nursery
-from rollyard.flows.groups.member import Lineage, Logged, Setting
+from rollyard.flows.groups.forkserver import Exited, Forkserver
+from rollyard.flows.groups.member import Logged, MemberOptions, ParentFlowRun
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.placement.claims import claim_with_pools
 from rollyard.flows.placement.supervisor import dismiss
@@ -36,9 +36,9 @@ from rollyard.tasks.groups.requests import label, sweep_of
 from rollyard.tasks.groups.summary import MemberProgress
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import report
-from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.runs.run import Run, Ticket
+from rollyard.tasks.runs.run import Run, RunHandle
 from rollyard.tasks.runs.summary import summarize
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _LOOK_SECONDS = 2
 _AT_ONCE_ON_POOLS = 8
 
 
-def pack(plan: GroupPlan, bundle_for: Callable[[Plan], bytes | None]) -> dict[str, bytes | None]:
+def pack(plan: GroupPlan, bundle_for: Callable[[RunPlan], bytes | None]) -> dict[str, bytes | None]:
     """Each recipe's bundle. Equal ones, which is the rule, are kept in memory once."""
     distinct: dict[bytes | None, bytes | None] = {}
     packed = ((recipe, bundle_for(sample)) for recipe, sample in plan.samples.items())
@@ -72,24 +72,24 @@ def enqueue(
     return attempt
 
 
-def conduct_group(group: Group, attempt: str, nursery: Nursery, setting: Setting) -> None:
+def run_members(group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions) -> None:
     """Be a group's parent. Raises GroupFailed if a member has not completed at the end."""
     with signals.deferred(), logging_to_prefect(), lease.holding(group, attempt):
-        lookout = _Lookout(group, attempt)
-        lookout.look()
+        heartbeat = _GroupWatcher(group, attempt)
+        heartbeat.look()
         try:
-            with repeating(lookout.look, _LOOK_SECONDS, farewell=1):
-                _Roster(group, nursery, setting).work_through(lookout.raise_ending)
+            with repeating(heartbeat.look, _LOOK_SECONDS, farewell=1):
+                _MemberQueue(group, forkserver, setting).work_through(heartbeat.raise_ending)
         except Interrupted:
-            lookout.look()  # a process worker passes the Cancel button on as a plain SIGTERM
-            lookout.raise_ending()
+            heartbeat.look()  # a process worker passes the Cancel button on as a plain SIGTERM
+            heartbeat.raise_ending()
             raise
-        lookout.look()  # the members may have seen a cancel, and left, since the last look
-        lookout.raise_ending()
+        heartbeat.look()  # the members may have seen a cancel, and left, since the last look
+        heartbeat.raise_ending()
         close(group, attempt, show_report)
 
 
-class _Lookout:
+class _GroupWatcher:
     """`look` is called from a thread of its own, and so has a `Group` of its own."""
 
     def __init__(self, group: Group, attempt: str) -> None:
@@ -120,24 +120,28 @@ class _Lookout:
 
 
 @dataclasses.dataclass
-class _Turn:
+class _MemberRun:
     run: Run
     label: str
     flow_run: UUID | None = None
     error: RollyardError | None = None
 
 
-class _Roster:
-    def __init__(self, group: Group, nursery: Nursery, setting: Setting) -> None:
-        self._nursery, self._setting, self._lineage = nursery, setting, Lineage.current()
+class _MemberQueue:
+    def __init__(self, group: Group, forkserver: Forkserver, setting: MemberOptions) -> None:
+        self._forkserver, self._setting, self._lineage = (
+            forkserver,
+            setting,
+            ParentFlowRun.current(),
+        )
         self._owner = group.state.owner
         self._waiting = deque(
-            _Turn(run, label(one.overrides, one.seed))
+            _MemberRun(run, label(one.overrides, one.seed))
             for one, run in group.members()
             if isinstance(run, Run)
             and (run.state.owner, run.state.status) == (self._owner, "queued")
         )
-        self._working: dict[str, _Turn] = {}
+        self._working: dict[str, _MemberRun] = {}
         self._total = len(group.state.members)
         configs = [turn.run.config for turn in self._waiting]
         self._cap = sweep_of(group.state.config).concurrency or _room_for(configs, setting.local)
@@ -155,22 +159,22 @@ class _Roster:
                 self._listen()
         except (Interrupted, SupersededError) as error:
             if type(error) is Interrupted:  # any other ending, they read in their own logs
-                self._nursery.signal_all(error.signal)
+                self._forkserver.signal_all(error.signal)
             while self._working:
                 self._listen()
             raise
 
-    def _start(self, turn: _Turn) -> None:
+    def _start(self, turn: _MemberRun) -> None:
         run = turn.run
-        ticket = Ticket(run=run.name, uri=run.folder.uri, attempt=self._owner)
+        handle = RunHandle(run=run.name, uri=run.folder.uri, attempt=self._owner)
         self._working[run.name] = turn
-        self._nursery.start(
-            run.name, functools.partial(member.work, ticket, self._setting, self._lineage)
+        self._forkserver.start(
+            run.name, functools.partial(member.work, handle, self._setting, self._lineage)
         )
         self._report()
 
     def _listen(self) -> None:
-        for name, message in self._nursery.messages():
+        for name, message in self._forkserver.messages():
             turn = self._working[name]
             match message:
                 case Logged(level, text):
@@ -187,7 +191,7 @@ class _Roster:
                     self._account_for(turn, status)
                     self._report()
 
-    def _account_for(self, turn: _Turn, status: int) -> None:
+    def _account_for(self, turn: _MemberRun, status: int) -> None:
         error = turn.error or LostError(f"Its process ended: {ending(status)}.")
         if status and turn.flow_run and has_own_server():  # or it would stay Running
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:

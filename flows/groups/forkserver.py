@@ -36,7 +36,7 @@ class Exited:
     status: int
 
 
-class Nursery:
+class Forkserver:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -69,7 +69,7 @@ class Nursery:
 
 
 @contextlib.contextmanager
-def open_nursery(imports: Sequence[Callable[[], object]]) -> Iterator[Nursery]:
+def open_forkserver(imports: Sequence[Callable[[], object]]) -> Iterator[Forkserver]:
     """It and its forks are killed on the way out, and with this process however that ends."""
     ours, theirs = Pipe()
     with theirs:
@@ -84,7 +84,7 @@ def open_nursery(imports: Sequence[Callable[[], object]]) -> Iterator[Nursery]:
     with process, ours:
         try:
             ours.send((sys.path, pickle.dumps(imports)))
-            yield Nursery(ours)
+            yield Forkserver(ours)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -24,7 +24,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from rollyard.core.errors import Revoked, RollyardError
 from rollyard.flows import server
 from rollyard.flows.logs import logging_prints
-from rollyard.flows.pipeline import conduct
+from rollyard.flows.pipeline import run_pipeline
 from rollyard.flows.placement.claims import claim_with_pools
 from rollyard.flows.running import run_flow
 from rollyard.infra.stores import open_store
@@ -33,7 +33,7 @@ from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.runs.run import Run, Ticket, run_of
+from rollyard.tasks.runs.run import Run, RunHandle, open_run_handle
 
 _PROGRESS_SECONDS = 0.25
 
@@ -44,7 +44,7 @@ class Logged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class MemberOptions:
     """How all members of a group run."""
 
     store: str
@@ -56,7 +56,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Lineage:
+class ParentFlowRun:
     """The group's flow run, and how to reach its server."""
 
     flow_run: FlowRun
@@ -91,16 +91,19 @@ class Lineage:
 
 
 def work(
-    ticket: Ticket, setting: Setting, lineage: Lineage, send: Callable[[object], None]
+    handle: RunHandle,
+    setting: MemberOptions,
+    lineage: ParentFlowRun,
+    send: Callable[[object], None],
 ) -> None:
     """The ticket's attempt is the group's owner. What ends the work early is sent to the parent."""
     np.random.seed()  # or every fork would draw the same numbers
-    relay = _Relay(send)
+    relay = _EventSender(send)
     ours = logging.getLogger("rollyard")
     ours.setLevel(logging.INFO)
     ours.handlers, ours.propagate = [relay], False
     try:
-        run = run_of(ticket)
+        run = open_run_handle(handle)
         with contextlib.ExitStack() as stack:
             gym.registry.update(pickle.loads(setting.registrations))
             if setting.hosted:
@@ -108,7 +111,7 @@ def work(
                 stack.enter_context(logging_prints(run.config))
             stack.enter_context(listening(relay.note))
             stack.enter_context(lineage.entered())
-            _carry_out(run, ticket["attempt"], setting, relay)
+            _carry_out(run, handle["attempt"], setting, relay)
     except RollyardError as error:
         relay.send(error)
     except Exception as error:
@@ -116,7 +119,7 @@ def work(
         relay.send(RollyardError(repr(error)))
 
 
-def _carry_out(run: Run, owner: str, setting: Setting, relay: "_Relay") -> None:
+def _carry_out(run: Run, owner: str, setting: MemberOptions, relay: "_EventSender") -> None:
     """It is checked again, as the environment's files may have been edited while it waited."""
     if owner in run.state.revoked:
         raise Revoked
@@ -125,14 +128,14 @@ def _carry_out(run: Run, owner: str, setting: Setting, relay: "_Relay") -> None:
         return
     signals.raise_if_pending()
 
-    def conduct_as_child(ticket: Ticket) -> None:
+    def conduct_as_child(handle: RunHandle) -> None:
         relay.send(UUID(flow_run.get_id()))
-        conduct(ticket)
+        run_pipeline(handle)
 
     run_flow(claim_with_pools(plan, shipping.bundle_of(run), owner), conduct_as_child)
 
 
-class _Relay(logging.Handler):
+class _EventSender(logging.Handler):
     def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
         self._send = send

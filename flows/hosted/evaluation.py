@@ -9,7 +9,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import names_a_model
 from rollyard.tasks.config.model import MOST_EPISODES
 from rollyard.tasks.dependencies import bundles, shipping
-from rollyard.tasks.evaluation.standalone import Playback, open_playback
+from rollyard.tasks.evaluation.standalone import StandaloneEvaluator, open_evaluator
 from rollyard.tasks.runs.models import find_version
 from rollyard.tasks.runs.names import Names
 
@@ -25,7 +25,7 @@ def playback(
     code: str,
     trust: bool,
     imports: Sequence[str],
-) -> Iterator[Playback]:
+) -> Iterator[StandaloneEvaluator]:
     own = None
     if names_a_model(ref):
         model, version = find_version(ref, store)
@@ -34,7 +34,7 @@ def playback(
         own = shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
     with (
         bundles.working_in(own or deployed_bundle(store, code)),
-        open_playback(ref, store, overrides, seed, trust, imports) as opened,
+        open_evaluator(ref, store, overrides, seed, trust, imports) as opened,
     ):
         yield opened
 

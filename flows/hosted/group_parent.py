@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollyard.core.errors import Revoked
-from rollyard.flows.groups.flow import conduct_group, enqueue
-from rollyard.flows.groups.forkserver import open_nursery
-from rollyard.flows.groups.member import Setting
+from rollyard.flows.groups.flow import enqueue, run_members
+from rollyard.flows.groups.forkserver import open_forkserver
+from rollyard.flows.groups.member import MemberOptions
 from rollyard.flows.hosted import current_flow_run, parent
 from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.launch import member_imports
@@ -70,6 +70,8 @@ def _conduct(group: Group, attempt: str) -> None:
     waiting = [run for run in group.runs() if run.state.status == "queued"]
     for run in waiting:
         shipping.require_release(run.state.release)
-    with open_nursery(member_imports([run.config for run in waiting], local=False)) as nursery:
-        nursery.await_imports()
-        conduct_group(group, attempt, nursery, Setting(group.store.uri, hosted=True))
+    with open_forkserver(
+        member_imports([run.config for run in waiting], local=False)
+    ) as forkserver:
+        forkserver.await_imports()
+        run_members(group, attempt, forkserver, MemberOptions(group.store.uri, hosted=True))

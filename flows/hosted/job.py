@@ -3,23 +3,23 @@
 from rollyard.core.libraries import importing
 from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.logs import logging_prints
-from rollyard.flows.pipeline import walk
+from rollyard.flows.pipeline import run_rounds
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.jobs.job import open_job
-from rollyard.tasks.runs.lease import take_order
-from rollyard.tasks.runs.run import Ticket, run_of
+from rollyard.tasks.runs.lease import claim_job
+from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 
-def perform(ticket: Ticket) -> None:
+def perform(handle: RunHandle) -> None:
     """The steps that are placed with it."""
-    run = run_of(ticket)
+    run = open_run_handle(handle)
     shipping.require_in_sight(run.folder)
     shipping.require_release(run.state.release)
     with (
         bundles.working_in(shipping.bundle_of(run)),
         logging_prints(run.config),
-        open_job(run, take_order(run, ticket["attempt"])) as job,
+        open_job(run, claim_job(run, handle["attempt"])) as job,
         heeding_the_button(job),
     ):
         require_launcher(job.config.rank_keys(job.steps, pooled=True))
@@ -28,4 +28,4 @@ def perform(ticket: Ticket) -> None:
             if "train" in job.steps and not job.config.ranks("train", pooled=True):
                 job.config.agent.preload()
         job.record(lambda state: state.but(inexact=job.inexact_with(*doubts)))
-        walk(job)
+        run_rounds(job)

@@ -10,7 +10,7 @@ from rollyard.core.libraries import importing
 from rollyard.flows.hosted import current_flow_run
 from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.logs import logging_prints
-from rollyard.flows.pipeline import conduct
+from rollyard.flows.pipeline import run_pipeline
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import RunConfig
@@ -19,7 +19,7 @@ from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.requests import requested_config
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.names import Names, check_name
 from rollyard.tasks.runs.run import Run
@@ -61,7 +61,7 @@ def run(
         raise
 
 
-def _carry_out(plan: run_plan.Plan, bundle: bytes | None, owner: str) -> None:
+def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
     for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
         if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
             raise Revoked
@@ -75,8 +75,8 @@ def _carry_out(plan: run_plan.Plan, bundle: bytes | None, owner: str) -> None:
             plan.config.agent.preload()
     signals.raise_if_pending()
     with logging_prints(plan.config):
-        conduct(claim_with_pools(plan, bundle, owner))
+        run_pipeline(claim_with_pools(plan, bundle, owner))
 
 
-def _unqueued(owner: str, error: Exception, state: Entry) -> Entry:
+def _unqueued(owner: str, error: Exception, state: RunState) -> RunState:
     return ended_by(state, error) if (state.owner, state.status) == (owner, "queued") else state

@@ -15,7 +15,7 @@ from prefect.client.schemas.objects import State
 
 from rollyard.flows.hosted import current_flow_run
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.heartbeats import read_pulse
+from rollyard.tasks.records.heartbeats import read_heartbeat
 from rollyard.tasks.records.record import now
 from rollyard.tasks.runs.names import Names
 
@@ -62,8 +62,8 @@ def _beating(store: Store, prefix: str, name: str) -> str | None:
     ]
     for run in filter(None, map(names.newest, sorted(others)[-_RECENT_RUNS:])):
         for attempt in run.state.attempts if run.state.is_live else []:
-            pulse = read_pulse(run.folder, attempt.id)
+            heartbeat = read_heartbeat(run.folder, attempt.id)
             silence = timedelta(seconds=run.config.jobs.silence_seconds)
-            if attempt.ending is None and now() - (pulse or run.state).time < silence:
+            if attempt.ending is None and now() - (heartbeat or run.state).time < silence:
                 return run.name
     return None

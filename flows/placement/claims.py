@@ -4,11 +4,11 @@ from rollyard.flows.placement import pools
 from rollyard.flows.placement.supervisor import dismiss
 from rollyard.tasks.dependencies.shipping import bundle_for
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.planning.run_plan import Plan
-from rollyard.tasks.runs.run import Ticket, run_of
+from rollyard.tasks.planning.run_plan import RunPlan
+from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 
-def require_pools(plan: Plan) -> None:
+def require_pools(plan: RunPlan) -> None:
     """Jobs that are under way can do without their workers."""
     state = None if plan.trial else plan.run.state
     pools.require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
@@ -16,7 +16,7 @@ def require_pools(plan: Plan) -> None:
         pools.require_redis_in_reach(plan.config)
 
 
-def ready_bundle(plan: Plan) -> bytes | None:
+def ready_bundle(plan: RunPlan) -> bytes | None:
     """What the plan's jobs need of the working directory, if their pools are ready."""
     if not plan.placements:
         return None
@@ -25,12 +25,12 @@ def ready_bundle(plan: Plan) -> bytes | None:
 
 
 def claim_with_pools(
-    plan: Plan, bundle: bytes | None, owner: str | None = None, queued: bool = False
-) -> Ticket:
+    plan: RunPlan, bundle: bytes | None, owner: str | None = None, queued: bool = False
+) -> RunHandle:
     before = None if plan.trial else plan.reopened().state
-    ticket = claim(plan, bundle, owner, queued)
+    handle = claim(plan, bundle, owner, queued)
     if before and before.unstarted:
-        wanted = {order.flow_run for order in run_of(ticket).state.jobs}
+        wanted = {order.flow_run for order in open_run_handle(handle).state.jobs}
         wanted |= {before.queued_as} if before.owner == owner else set()
         dismiss([flow_run for flow_run in before.unstarted if flow_run not in wanted])
-    return ticket
+    return handle

@@ -24,7 +24,7 @@ _LATENESS = timedelta(seconds=30)  # logs come in batches, from processes with d
 _ENGINE_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 
 
-class Child:
+class PoolFlowRun:
     """No method fails because the server is away: what is known then just stays as it was."""
 
     def __init__(

@@ -43,7 +43,7 @@ def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, 
     label = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:63].strip("_.-") or "run"
     variables: dict[str, Any] = {"run": label, "finished_job_ttl": _ACTORS_TTL}
     if not actors.redis and config.train.pool and len(clusters) == len(names):
-        name = f"rollyard-redis-{run.birth.sha256[:12]}"
+        name = f"rollyard-redis-{run.stored_manifest.sha256[:12]}"
         variables |= {"redis": name, "redis_variables": {"secretRef": {"name": name}}}
     return dict.fromkeys(clusters, variables)
 

@@ -11,12 +11,12 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import InputError
 from rollyard.flows import server
 from rollyard.flows.placement import pools
-from rollyard.flows.placement.flow_runs import Child
+from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
 from rollyard.tasks.dependencies import provenance, shipping
-from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.planning.run_plan import RunPlan
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def answer(probe: Probe) -> None:
     store.probe()
 
 
-def try_pools(plan: Plan) -> None:
+def try_pools(plan: RunPlan) -> None:
     """A probe has its step's image but no other resources, so that no GPU is paid for."""
     placements, store, seconds = plan.placements, plan.store, plan.config.jobs.start_seconds
     if server.has_own_server():
@@ -54,7 +54,7 @@ def try_pools(plan: Plan) -> None:
             logger.info("Trying the pool %s.", pool)
             steps = [step for p in placements if p.pool == pool for step in p.steps]
             keys = plan.config.rank_keys(steps, pooled=True)
-            child = Child(client, pool)
+            child = PoolFlowRun(client, pool)
             cleanup.callback(child.dismiss)
             child.submit(
                 pools.step_deployment(pool),
@@ -72,7 +72,7 @@ def try_pools(plan: Plan) -> None:
             _require_success(placement, child, seconds)
 
 
-def _require_success(placement: Placement, child: Child, seconds: float) -> None:
+def _require_success(placement: Placement, child: PoolFlowRun, seconds: float) -> None:
     state, subject = child.state, f"{placement.key}.pool: a trial job on {placement.pool}"
     if not child.has_ended:
         raise InputError(

@@ -14,29 +14,34 @@ from prefect.settings import temporary_settings
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
 from rollyard.flows.placement import pools
-from rollyard.flows.placement.flow_runs import Child
+from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
 from rollyard.infra.flow_runs import error_for, is_cancelled
 from rollyard.tasks.jobs.progress import report
-from rollyard.tasks.records.heartbeats import PULSE_SECONDS, Progress, Silence, read_pulse
-from rollyard.tasks.records.run_state import Entry, Order, is_due, new_id
+from rollyard.tasks.records.heartbeats import (
+    HEARTBEAT_SECONDS,
+    Progress,
+    SilenceTimer,
+    read_heartbeat,
+)
+from rollyard.tasks.records.run_state import JobSpec, RunState, is_due, new_id
 from rollyard.tasks.runs.cancellation import STOP_SECONDS
 from rollyard.tasks.runs.lease import ended_by, require_holder, update_as
-from rollyard.tasks.runs.run import Run, Ticket
+from rollyard.tasks.runs.run import Run, RunHandle
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.5
 # Prefect also calls a job dead whose heartbeats it has missed, so the pulse has the last word.
-_SILENCE_OF_THE_DEAD = 3 * PULSE_SECONDS
+_SILENCE_OF_THE_DEAD = 3 * HEARTBEAT_SECONDS
 
 
 @dataclass
-class _Watch:
-    child: Child
+class _WatchedJob:
+    child: PoolFlowRun
     submitted: float | None = None
     """When this parent began to wait for the job's start."""
     is_inherited: bool = False
-    silence: Silence = field(default_factory=Silence)
+    silence: SilenceTimer = field(default_factory=SilenceTimer)
     shown: list[Progress] = field(default_factory=list)
 
     @property
@@ -51,7 +56,7 @@ class Supervisor:
         self._attempt = attempt
         self._client = client
         self._rules = run.config.jobs
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _WatchedJob] = {}
         for order in run.state.jobs:
             if order.attempt and order.attempt.ending is None:
                 logger.info("%s is under way: attaching to it.", order.title)
@@ -87,7 +92,7 @@ class Supervisor:
             if not order.attempt or order.attempt.ending is None:
                 self._watch(order).child.dismiss()
 
-    def _is_leaving(self, order: Order) -> bool:
+    def _is_leaving(self, order: JobSpec) -> bool:
         if order.attempt is None:
             return False
         watch = self._listen(order)
@@ -96,7 +101,7 @@ class Supervisor:
         # With the server away, there are no last log lines to wait for either.
         return not watch.child.has_ended and watch.child.is_known
 
-    def _look_after(self, order: Order) -> None:
+    def _look_after(self, order: JobSpec) -> None:
         watch = self._listen(order)
         child, state = watch.child, watch.child.state
         if order.attempt is None:
@@ -117,21 +122,21 @@ class Supervisor:
         elif watch.silence.seconds >= self._rules.silence_seconds:
             self._replace(order, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
 
-    def _listen(self, order: Order) -> _Watch:
+    def _listen(self, order: JobSpec) -> _WatchedJob:
         watch = self._watch(order)
         if watch.is_dead:
             return watch
         watch.child.poll()
         if order.attempt:
-            pulse = read_pulse(self._run.folder, order.attempt.id)
-            watch.silence.hear(pulse)
-            for progress in pulse.progress if pulse else []:
+            heartbeat = read_heartbeat(self._run.folder, order.attempt.id)
+            watch.silence.hear(heartbeat)
+            for progress in heartbeat.progress if heartbeat else []:
                 if progress not in watch.shown:
                     report(progress)
-            watch.shown = pulse.progress if pulse else []
+            watch.shown = heartbeat.progress if heartbeat else []
         return watch
 
-    def _start(self, order: Order, watch: _Watch) -> None:
+    def _start(self, order: JobSpec, watch: _WatchedJob) -> None:
         child = watch.child
         watch.submitted = watch.submitted or time.monotonic()
         if time.monotonic() - watch.submitted > self._rules.start_seconds:
@@ -144,9 +149,9 @@ class Supervisor:
             if child.id:
                 logger.info("%s is submitted.", order.title)
         if child.id != order.flow_run:
-            self._record(lambda state: state.with_order(order, flow_run=child.id))
+            self._record(lambda state: state.with_job(order, flow_run=child.id))
 
-    def _submit(self, order: Order, child: Child) -> None:
+    def _submit(self, order: JobSpec, child: PoolFlowRun) -> None:
         run = self._run
         section = getattr(run.config, order.steps[0]) if order.steps else run.config.train.actors
         variables = pools.job_variables(section.resources)
@@ -161,12 +166,14 @@ class Supervisor:
                 pools.step_deployment(order.pool),
                 key=order.id,
                 flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', order.role)}",
-                parameters={"ticket": Ticket(run=run.name, uri=run.folder.uri, attempt=order.id)},
+                parameters={
+                    "ticket": RunHandle(run=run.name, uri=run.folder.uri, attempt=order.id)
+                },
                 job_variables=variables,
             )
 
-    def _replace(self, order: Order, cause: str) -> None:
-        def replaced(state: Entry) -> Entry:
+    def _replace(self, order: JobSpec, cause: str) -> None:
+        def replaced(state: RunState) -> RunState:
             if order not in state.jobs or not state.is_live or not is_due(order, state):
                 return state  # it has moved on since it was judged
             if order.failures >= self._rules.retries:
@@ -174,7 +181,7 @@ class Supervisor:
                 error = RollyardError(f"{order.title} was lost{times} (jobs.retries). {cause}")
                 return ended_by(state, error)
             fresh = {"id": new_id(), "flow_run": None, "attempt": None}
-            return state.with_order(order, failures=order.failures + 1, **fresh)
+            return state.with_job(order, failures=order.failures + 1, **fresh)
 
         self._record(replaced)
         if all(other.id != order.id for other in self._run.state.jobs):
@@ -183,15 +190,15 @@ class Supervisor:
             if order.attempt and order.attempt.ending is None:
                 child.dismiss()
 
-    def _watch(self, order: Order) -> _Watch:
+    def _watch(self, order: JobSpec) -> _WatchedJob:
         if order.id not in self._watches:
             label = order.pool if order.actor is None else order.role
             is_quiet = order.actor is not None and not self._run.config.train.actors.logs
-            child = Child(self._client, label, order.flow_run, is_quiet)
-            self._watches[order.id] = _Watch(child, is_inherited=order.flow_run is not None)
+            child = PoolFlowRun(self._client, label, order.flow_run, is_quiet)
+            self._watches[order.id] = _WatchedJob(child, is_inherited=order.flow_run is not None)
         return self._watches[order.id]
 
-    def _record(self, change: Callable[[Entry], Entry]) -> None:
+    def _record(self, change: Callable[[RunState], RunState]) -> None:
         update_as(self._run, self._attempt, change)
 
 
@@ -215,4 +222,4 @@ def dismiss(flow_runs: list[str]) -> None:
     if flow_runs and has_own_server():
         with impatient_client() as client:
             for flow_run in flow_runs:
-                Child(client, "cancel", flow_run).dismiss()
+                PoolFlowRun(client, "cancel", flow_run).dismiss()

@@ -19,7 +19,7 @@ from rollyard.flows.placement import pools
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.site import schedules
 from rollyard.flows.site.automation import dead_runs
-from rollyard.flows.site.desired_state import Blueprint, Pool
+from rollyard.flows.site.desired_state import DesiredState, Pool
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.records.record import digest, sha256
@@ -34,7 +34,7 @@ class Change(NamedTuple):
     outcome: Outcome
 
 
-def deploy(blueprint: Blueprint, store_is_named: bool = True) -> list[Change]:
+def deploy(blueprint: DesiredState, store_is_named: bool = True) -> list[Change]:
     pools.require_server("Deploying")
     server.require_answer()
     try:

@@ -35,7 +35,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DesiredState:
     store: Store
     results: Store
     bundle: bytes | None
@@ -47,7 +47,7 @@ class Blueprint:
     deployed ones stay."""
 
 
-def blueprint(site: SiteConfig, store: Store) -> Blueprint:
+def desired_state(site: SiteConfig, store: Store) -> DesiredState:
     """Needs no server, and raises InputError for whatever is wrong with the config."""
     try:
         bundle = bundles.pack(store) if site.code else None
@@ -73,7 +73,7 @@ def blueprint(site: SiteConfig, store: Store) -> Blueprint:
         keys = _unsaid(schedule) if schedule else set()
         unsaid[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
     pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
-    return Blueprint(store, results, bundle, pools, deployments, unsaid)
+    return DesiredState(store, results, bundle, pools, deployments, unsaid)
 
 
 def _unsaid(schedule: ScheduleConfig) -> set[str]:

@@ -21,12 +21,12 @@ from rollyard.core.libraries import TELEMETRY
 from rollyard.flows import server
 from rollyard.flows.placement import pools
 from rollyard.flows.site.deploy import Change, deploy
-from rollyard.flows.site.desired_state import Blueprint
+from rollyard.flows.site.desired_state import DesiredState
 from rollyard.flows.site.processes import Program, await_ready
 
 
 @dataclass(frozen=True)
-class Yard:
+class LocalServer:
     url: str
     password: str
     variables_file: Path
@@ -43,7 +43,7 @@ class Yard:
 
 
 @contextlib.contextmanager
-def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
+def up(blueprint: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
     blueprint.store.probe()
     with contextlib.ExitStack() as stack:
         password = stack.enter_context(_occupying(home))
@@ -104,7 +104,7 @@ def up(blueprint: Blueprint, home: Path, port: int) -> Iterator[Yard]:
                 lambda: not any(pools.lack_of_worker(client, pool) for pool in local), workers
             )
         names = [pool.name for pool in local]
-        yield Yard(url, password, home / "env", changes, names, [api, *workers])
+        yield LocalServer(url, password, home / "env", changes, names, [api, *workers])
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from mpi4py import MPI
 
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Array
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _LONGEST_SLEEP = 0.02
 _SIGN_SECONDS = 0.5
 
 
-class MPITeam(Team):
+class MPICommunicator(Communicator):
     """MPI's own waits spin. So ranks meet by polling, and block only once all have arrived."""
 
     def __init__(self) -> None:

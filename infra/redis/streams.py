@@ -19,11 +19,11 @@ _GROUP = "trainer"
 _OUR_OPTIONS = {"decode_responses", "legacy_responses", "protocol"}
 
 
-class Away(LostError):
+class RedisUnavailable(LostError):
     """Redis does not answer, or refuses. That may pass."""
 
 
-class Forgotten(Away):
+class RedisDataLost(RedisUnavailable):
     """Redis answers, but has lost something."""
 
 
@@ -94,7 +94,7 @@ class Streams:
             return None
         [(number, fields)], before = entries, self._received
         self._received = number
-        with contextlib.suppress(Away), self._asking(), self._redis.pipeline() as both:
+        with contextlib.suppress(RedisUnavailable), self._asking(), self._redis.pipeline() as both:
             both.xack(self._inbox, _GROUP, number).xdel(self._inbox, number).execute()
         return None if number == before else fields
 
@@ -134,7 +134,7 @@ class Streams:
             every.xadd(self._inbox, fields, nomkstream=True)
             every.expire(self._inbox, _LIFETIME).expire(self._session(session), _LIFETIME)
             if not every.execute()[0]:
-                raise Forgotten(f"The trainer is not listening at {self.address}.")
+                raise RedisDataLost(f"The trainer is not listening at {self.address}.")
 
     def next_answer(
         self, session: str, after: bytes, seconds: float
@@ -144,11 +144,11 @@ class Streams:
             for entry in _entries(self._redis.xread({key: after}, 1, _milliseconds(seconds))):
                 return entry
             if self._redis.exists(key, self._inbox) < 2:
-                raise Forgotten(f"Redis at {self.address} no longer knows this actor.")
+                raise RedisDataLost(f"Redis at {self.address} no longer knows this actor.")
             return None
 
     def show_work(self) -> None:
-        with contextlib.suppress(Away), self._asking(), self._redis.pipeline() as both:
+        with contextlib.suppress(RedisUnavailable), self._asking(), self._redis.pipeline() as both:
             both.incr(self._work).expire(self._work, _LIFETIME).execute()
 
     def _session(self, session: str) -> str:
@@ -166,7 +166,7 @@ class Streams:
             self._is_listening = False
             # A pipeline's error starts with the whole command.
             cause = str(error).rpartition("caused error: ")[2][:200]
-            raise Away(f"Redis at {self.address} is of no use: {cause}") from None
+            raise RedisUnavailable(f"Redis at {self.address} is of no use: {cause}") from None
 
 
 def _entries(found: Mapping[bytes, list[tuple[bytes, Fields]]]) -> list[tuple[bytes, Fields]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rollyard.core.errors import InputError, StoreError
-from rollyard.infra.stores.store import Listed, Outage, Source, T
+from rollyard.infra.stores.store import Listed, Outage, Readable, T
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
 _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
@@ -21,7 +21,7 @@ _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.E
 class Directory:
     root = "/"
 
-    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+    def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
         with _at(key) as path:
             try:
                 source = path.open("rb")

@@ -9,7 +9,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from rollyard.core.errors import InputError, RollyardError, StoreError
-from rollyard.infra.stores.store import Listed, Outage, Source, T
+from rollyard.infra.stores.store import Listed, Outage, Readable, T
 
 # Short limits: `Store` does the waiting, and tells the user about it.
 _CLIENT = Config(
@@ -38,7 +38,7 @@ class Bucket:
                 f"Cannot use {self.root}: {error}. Check the AWS_* variables."
             ) from None
 
-    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+    def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
         with self._explained(key):
             try:
                 body = self._s3.get_object(Bucket=self._name, Key=key)["Body"]

@@ -39,7 +39,7 @@ class Listed(NamedTuple):
     """When it was written, in seconds since 1970."""
 
 
-class Source(Protocol):
+class Readable(Protocol):
     def read(self, size: int = ..., /) -> bytes: ...
 
 
@@ -49,7 +49,7 @@ class Backend(Protocol):
     root: str
     """What stands before a key to make its URI."""
 
-    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+    def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
         """What `consume` makes of the file, or None if there is none."""
 
     def write(self, key: str, source: BinaryIO) -> None: ...
@@ -97,7 +97,7 @@ class Store:
     def read(self, key: str) -> bytes | None:
         return self.scan(key, lambda source: source.read())
 
-    def scan(self, key: str, consume: Callable[[Source], T]) -> T | None:
+    def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
         """For a file that need not fit in memory. After an outage, `consume` starts again."""
         return self._persist(lambda: self.backend.scan(self._inside(key), consume))
 

@@ -75,7 +75,7 @@ def run(
 
         try:
             with terminal.progress_bars():
-                summary = api.carry_out(plan, detach)
+                summary = api.execute(plan, detach)
         except (RollyardError, KeyboardInterrupt) as error:
             terminal.add_to_error(*views.unfinished(plan, error, fresh))
             raise
@@ -109,10 +109,10 @@ def check(
         plan = api.plan_config(request, name, opened, False, False, local)
 
         from rollyard.cli import views
-        from rollyard.tasks.planning.env_check import try_out
+        from rollyard.tasks.planning.env_check import check_environments
 
         plan.require_launcher()
-        trial = plan.trial or try_out(plan.config, plan.spaces.version)
+        trial = plan.trial or check_environments(plan.config, plan.spaces.version)
         if plan.placements:
             from rollyard.flows.placement.probes import try_pools
 
@@ -177,9 +177,9 @@ def evaluate(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.evaluation.standalone import open_playback
+        from rollyard.tasks.evaluation.standalone import open_evaluator
 
-        opened = open_playback(ref, open_store(store), overrides or [], seed, trust, imports or [])
+        opened = open_evaluator(ref, open_store(store), overrides or [], seed, trust, imports or [])
         with opened as playback, terminal.progress_bars():
             score = playback.evaluate(episodes)
         terminal.result(*views.played(playback.snapshot, score))
@@ -213,11 +213,11 @@ def rollout(
     with Terminal(json) as terminal:
         from rollyard.cli import views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.evaluation.standalone import open_playback
+        from rollyard.tasks.evaluation.standalone import open_evaluator
 
         choices = {"task": task, "subpolicy": subpolicy, "csv": csv or None}
         chosen = [f"rollout.{key}={value}" for key, value in choices.items() if value is not None]
-        opened = open_playback(
+        opened = open_evaluator(
             ref, open_store(store), [*(overrides or []), *chosen], seed, trust, imports or []
         )
         with opened as playback, terminal.progress_bars():

@@ -55,7 +55,7 @@ def export(
         from rich.text import Text
 
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.evaluation.standalone import open_playback
+        from rollyard.tasks.evaluation.standalone import open_evaluator
         from rollyard.tasks.exports import minari_dataset, saved_rollouts
         from rollyard.tasks.exports.onnx import destination, export_onnx, require_onnx
 
@@ -68,7 +68,7 @@ def export(
             folder, name = destination(onnx)
             if saved_rollouts.rollout_at(ref):
                 raise InputError(f"--onnx needs a snapshot, and {ref} is a rollout. Name its run.")
-            with open_playback(ref, opened, changes, None, trust) as playback:
+            with open_evaluator(ref, opened, changes, None, trust) as playback:
                 if playback.snapshot.folder.key_of((folder / name).uri):
                     raise InputError(f"--onnx: {onnx} is inside the snapshot, which never changes.")
                 exported = export_onnx(playback)

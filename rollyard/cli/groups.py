@@ -10,7 +10,7 @@ from rollyard.tasks.groups.group_plan import GroupPlan
 def run(terminal: Terminal, plan: GroupPlan, detach: bool, fresh: bool) -> None:
     try:
         with terminal.progress_bars():
-            summary = api.carry_out_group(plan, detach)
+            summary = api.execute_group(plan, detach)
     except (RollyardError, KeyboardInterrupt) as error:
         terminal.add_to_error(*group_views.unfinished(plan, error, fresh))
         raise

@@ -15,7 +15,7 @@ from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.registry import Comparison, Version
 from rollyard.tasks.records.scores import mean_texts
 from rollyard.tasks.registry import summaries
-from rollyard.tasks.registry.promotion import Ruling
+from rollyard.tasks.registry.promotion import PromotionResult
 from rollyard.tasks.runs.models import Model
 
 _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
@@ -26,7 +26,7 @@ def compared(stored: Stored[Comparison]) -> View:
     return data, _verdict(data)
 
 
-def ruled(ruling: Ruling, model: Model) -> View:
+def ruled(ruling: PromotionResult, model: Model) -> View:
     data = summaries.of_ruling(ruling, model)
     production = model.ref(model.production) if model.production else "none yet"
     again = "Recorded earlier; asking again does not change it." if ruling.repeated else None

@@ -13,7 +13,7 @@ from rollyard.cli.terminal import Terminal
 from rollyard.core.errors import Interrupted
 
 if TYPE_CHECKING:
-    from rollyard.flows.site.desired_state import Blueprint
+    from rollyard.flows.site.desired_state import DesiredState
     from rollyard.tasks.records.run_state import Attempt
 
 logger = logging.getLogger(__name__)
@@ -134,16 +134,16 @@ def up(
             yard.wait()
 
 
-def _blueprint(site: list[str] | None, store: str | None) -> "Blueprint":
+def _blueprint(site: list[str] | None, store: str | None) -> "DesiredState":
     from rollyard.infra.stores import open_store
     from rollyard.tasks.config.site import SiteConfig
     from rollyard.tasks.config.sources import combine, validate_as
 
     config = validate_as(SiteConfig, combine(site or []))
 
-    from rollyard.flows.site.desired_state import blueprint
+    from rollyard.flows.site.desired_state import desired_state
 
-    return blueprint(config, open_store(store))
+    return desired_state(config, open_store(store))
 
 
 COMMANDS = (cancel, gc, deploy, up)

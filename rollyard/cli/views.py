@@ -17,20 +17,20 @@ from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.config.presets import preset_description
 from rollyard.tasks.config.presets import presets as preset_files
 from rollyard.tasks.planning import observation_scaling
-from rollyard.tasks.planning.env_check import Trial
-from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.planning.env_check import EnvCheck
+from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.run_state import Order
+from rollyard.tasks.records.run_state import JobSpec
 from rollyard.tasks.records.scores import Score, mean_texts
-from rollyard.tasks.runs.garbage_collection import Sweep
+from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 from rollyard.tasks.runs.verification import Findings
 
 if TYPE_CHECKING:
     from rollyard.flows.site.deploy import Change
-    from rollyard.flows.site.up import Yard
+    from rollyard.flows.site.up import LocalServer
 
 
 def summary(run: RunSummary) -> View:
@@ -55,7 +55,7 @@ def summary(run: RunSummary) -> View:
     return run.model_dump(mode="json"), layout.facts(facts)
 
 
-def unfinished(plan: Plan, error: BaseException, fresh: bool) -> tuple[dict[str, Any], str]:
+def unfinished(plan: RunPlan, error: BaseException, fresh: bool) -> tuple[dict[str, Any], str]:
     """What is known of a run that an error ended, and how to go on."""
     try:
         run = summarize(Run(plan.run.name, plan.run.folder))
@@ -100,7 +100,7 @@ def details(run: Run) -> View:
         "evaluations": evaluations,
         "chosen_by": "return" if note else run.config.evaluate.metric,
         **run.state.model_dump(mode="json", include={"config", "extensions", "jobs"}),
-        **run.birth.manifest.model_dump(mode="json", include={"origin", "packages", "git"}),
+        **run.manifest.model_dump(mode="json", include={"origin", "packages", "git"}),
     }, text
 
 
@@ -126,7 +126,7 @@ def presets() -> View:
     return {"presets": data}, layout.facts(described.items())
 
 
-def checked(plan: Plan, trial: Trial) -> View:
+def checked(plan: RunPlan, trial: EnvCheck) -> View:
     """For people, the findings are comments, so that the whole output is a config file."""
     findings = {
         "run": plan.run.name,
@@ -177,7 +177,7 @@ def verified(name: str, findings: Findings) -> View:
     )
 
 
-def swept(sweep: Sweep, dry_run: bool) -> View:
+def swept(sweep: Collected, dry_run: bool) -> View:
     verb = "Would remove" if dry_run else "Removed"
     lines = [
         *sweep.removed,
@@ -192,7 +192,7 @@ def deployed(changes: Sequence["Change"]) -> View:
     return {"changes": [change._asdict() for change in changes]}, table
 
 
-def is_up(yard: "Yard") -> View:
+def is_up(yard: "LocalServer") -> View:
     data = {"url": yard.url, "variables_file": str(yard.variables_file), "workers": yard.workers}
     facts = [
         ("UI", yard.url),
@@ -225,7 +225,7 @@ def _tasks(score: Score) -> Text:
     return Text("\n\n") + layout.table(header, rows)
 
 
-def _job_row(order: Order) -> list[str]:
+def _job_row(order: JobSpec) -> list[str]:
     attempt = order.attempt
     where = attempt and (attempt.ending or f"process {attempt.pid} on {attempt.host}")
     return [order.role, order.pool, where or "not started"]

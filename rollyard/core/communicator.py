@@ -7,7 +7,7 @@ from rollyard.core.protocols import Array
 T = TypeVar("T")
 
 
-class Team:
+class Communicator:
     """As it stands, a team of one. Rank 0 is the leader."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -44,4 +44,4 @@ class Team:
         return range(self.rank * each, (self.rank + 1) * each)
 
 
-ALONE = Team()
+ALONE = Communicator()

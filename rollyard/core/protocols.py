@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from rollyard.core.communicator import Team
+    from rollyard.core.communicator import Communicator
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -68,7 +68,7 @@ class Segment(TypedDict):
     """Which of the environments these are, if not all: asynchronous actors deliver one by one."""
 
 
-class Policy(Protocol):
+class BatchPolicy(Protocol):
     def initial_state(self, batch: int) -> Arrays:
         """What the policy remembers at an episode's start, `[batch, ...]`."""
 
@@ -85,16 +85,16 @@ class TakesNotes(Protocol):
 
 
 @runtime_checkable
-class MetaPolicy(Policy, Protocol):
+class MetaPolicy(BatchPolicy, Protocol):
     """Sub-policies that all tasks share, and for some tasks a master that chooses among them."""
 
     @property
     def tasks(self) -> list[int]:
         """Those that it has a master for."""
 
-    def for_task(self, task: int) -> Policy: ...
+    def for_task(self, task: int) -> BatchPolicy: ...
 
-    def forcing(self, subpolicy: int) -> Policy: ...
+    def forcing(self, subpolicy: int) -> BatchPolicy: ...
 
     def environments(self, env_count: int) -> int:
         """How many environments a master adapts in."""
@@ -109,7 +109,7 @@ class Experience(Protocol):
     """Where a trainer's data comes from. In a team, each rank has a share of the environments."""
 
     @property
-    def team(self) -> "Team": ...
+    def communicator(self) -> "Communicator": ...
 
     @property
     def count(self) -> int:
@@ -118,7 +118,7 @@ class Experience(Protocol):
     def assign(self, tasks: Sequence[int]) -> None:
         """Give each of this rank's environments a task. One that gets another starts anew."""
 
-    def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
+    def collect(self, policy: BatchPolicy, length: int, pause: Pause) -> Segment | None:
         """The next `length` steps, or None if paused; the next call then carries on."""
 
     @property
@@ -130,7 +130,7 @@ class Experience(Protocol):
         """The most frames that one step of all the environments takes."""
 
 
-class Source(Protocol):
+class ExperienceSource(Protocol):
     """What training keeps of its experience, whoever steps the environments."""
 
     goal: tuple[float, float]
@@ -155,7 +155,7 @@ class Trainer(Protocol):
     def advance(self, pause: Pause) -> dict[str, float] | None:
         """Collect and learn once. Returns the update's metrics, or None if paused before it."""
 
-    def policy(self) -> Policy: ...
+    def policy(self) -> BatchPolicy: ...
 
     def weights(self) -> Arrays:
         """All that a policy or a warm start needs: networks and normalisers."""

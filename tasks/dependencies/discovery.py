@@ -33,7 +33,7 @@ _ENOUGH_STEPS, _MOST_STEPS, _MOST_EPISODES, _SECONDS = 100, 2000, 10, 1.0
 
 
 @dataclass(frozen=True)
-class Survey:
+class Discovery:
     dependencies: Dependencies
     recording: bytes | None
     repeatable: bool
@@ -43,7 +43,7 @@ class Survey:
             run_folder.write(self.dependencies.recording.path, self.recording)
 
 
-def survey(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> Survey:
+def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> Discovery:
     """`key` names one of the config's environments, and `known` is what is known of it so far."""
     env, episodes, repeatable = env_dependencies.environments(config)[key], [], True
     with open_lane(config, env, spaces, "Trying the environment") as (lane, beat):
@@ -65,7 +65,7 @@ def survey(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> 
     found = env_dependencies.without(found, env_dependencies.changed_files(found))
     recording = array_trees.pack(episodes) if episodes and repeatable else None
     libraries = library_checksums(Factory.of(env), accesses["libraries"])
-    return Survey(
+    return Discovery(
         found.but(libraries=libraries, recording=recording and _file(recording)),
         recording,
         repeatable,

@@ -17,7 +17,7 @@ from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.dependencies.secret_files import Rule, why_content_is_credential
-from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.records.record import File, sha256
 from rollyard.tasks.runs.names import INPUTS_FOLDER
 
@@ -171,7 +171,7 @@ def _is_number(text: str) -> bool:
 
 def _entries(folder: Path) -> Iterator[Path]:
     """Without what is hidden, what a link leads to, or a run."""
-    if not os.access(folder, os.R_OK | os.X_OK) or (folder / Birth.filename).exists():
+    if not os.access(folder, os.R_OK | os.X_OK) or (folder / RunManifest.filename).exists():
         return
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -18,7 +18,7 @@ from rollyard.envs.vec_env import Lane
 from rollyard.tasks.dependencies import discovery, env_dependencies, input_files, provenance
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.dependencies import CHANGED, TRAINING, Dependencies
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 
 logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 1.0
@@ -46,7 +46,7 @@ class Monitor:
         libraries = self._library_checksums(TRAINING, names)
         return libraries | env_dependencies.variable_checksums(self._envs[TRAINING])
 
-    def at_checkpoint(self, accesses: Accesses) -> Callable[[Entry], Entry]:
+    def at_checkpoint(self, accesses: Accesses) -> Callable[[RunState], RunState]:
         """The change to commit with the checkpoint."""
         return self._look(TRAINING, accesses)
 
@@ -88,7 +88,7 @@ class Monitor:
         accesses = audit.merged(ask_each(lanes, "accesses"))
         self._job.record(self._look(self._scoring, accesses))
 
-    def _look(self, key: str, accesses: Accesses) -> Callable[[Entry], Entry]:
+    def _look(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
         """Checksums are taken once. The result may be applied to a newer state of the run."""
         job, env = self._job, self._envs[key]
         state = job.run.state
@@ -119,7 +119,7 @@ class Monitor:
                 input_files.storable(state.files | now.files, [env]), job.run.folder, new
             )
 
-        def looked(state: Entry) -> Entry:
+        def looked(state: RunState) -> RunState:
             own = env_dependencies.including(state.dependencies[key], env, accesses)
             own = env_dependencies.without(own, outputs)
             fresh = {p: c for p, c in data.items() if own.files.get(p, c) != c}
@@ -168,7 +168,7 @@ class Monitor:
             reasons = [f"what {self._envs[key].id} does changed while the run was live"]
             logger.warning("%s (first at %s). The run is no longer exact.", reasons[0], difference)
 
-        def noted(state: Entry) -> Entry:
+        def noted(state: RunState) -> RunState:
             own = state.dependencies[key].but(deviation=difference.found)
             return _with(state, key, own, reasons).but(changes=state.changes + 1)
 
@@ -181,6 +181,6 @@ class Monitor:
         return dict(taken)
 
 
-def _with(state: Entry, key: str, own: Dependencies, reasons: list[str]) -> Entry:
+def _with(state: RunState, key: str, own: Dependencies, reasons: list[str]) -> RunState:
     inexact = list(dict.fromkeys([*state.inexact, *reasons]))
     return state.but(dependencies=state.dependencies | {key: own}, inexact=inexact)

@@ -16,7 +16,7 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
 from rollyard.tasks.dependencies.input_files import current, is_credential
 from rollyard.tasks.dependencies.secret_files import remedy, why_withheld
-from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.records.record import read_file
 from rollyard.tasks.runs.run import Run
 
@@ -78,7 +78,7 @@ def bundle_of(run: Run) -> bytes | None:
     return read_file(run.folder, run.state.bundle) if run.state.bundle else None
 
 
-def require_in_sight(folder: Store, key: str = Birth.filename) -> None:
+def require_in_sight(folder: Store, key: str = RunManifest.filename) -> None:
     if folder.read(key) is None:
         raise InputError(
             f"{folder.uri} cannot be seen from this pool. Mount a directory store at the same "

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollyard.core.errors import RollyardError
-from rollyard.core.protocols import Arrays, Policy
+from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.core.seeds import generator
 from rollyard.tasks.records import array_trees
 
@@ -12,7 +12,7 @@ _MODES = [True, *[False] * 15]
 """The most likely action, and then sampled ones, which depend on the whole distribution."""
 
 
-def record(policy: Policy, observation: Arrays) -> bytes:
+def record(policy: BatchPolicy, observation: Arrays) -> bytes:
     """A few real observations, and what the policy does on them as its memory fills."""
     few = {name: batch[:_OBSERVATIONS] for name, batch in observation.items()}
     rng, states, actions = generator(0, "probe"), [_blank(policy, few)], []
@@ -30,7 +30,7 @@ def observations(probe: bytes) -> Arrays:
     return few
 
 
-def check(policy: Policy, probe: bytes, whose: str) -> None:
+def check(policy: BatchPolicy, probe: bytes, whose: str) -> None:
     """Each step starts from its recorded state, so that rounding does not build up."""
     recorded, rng = array_trees.unpack(probe), generator(0, "probe")
     few = recorded["observation"]
@@ -42,5 +42,5 @@ def check(policy: Policy, probe: bytes, whose: str) -> None:
         raise RollyardError(f"{whose} does not act as its policy did in training.")
 
 
-def _blank(policy: Policy, observation: Arrays) -> Arrays:
+def _blank(policy: BatchPolicy, observation: Arrays) -> Arrays:
     return policy.initial_state(len(next(iter(observation.values()))))

@@ -9,25 +9,25 @@ from typing import NamedTuple
 from rollyard.core.protocols import Arrays, Episode, MetaPolicy
 from rollyard.core.seeds import Purpose, derive
 from rollyard.envs.collector import Collector
-from rollyard.envs.player import Game
+from rollyard.envs.player import EpisodeSpec
 from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import Lane, open_lanes
-from rollyard.tasks.distributed.ray.pool import Scattered
-from rollyard.tasks.evaluation.environments import seat_arena
-from rollyard.tasks.evaluation.episodes import Players, games, trained
+from rollyard.tasks.distributed.ray.pool import RayReplicated
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.episodes import Players, episode_specs, trained
 from rollyard.tasks.evaluation.policies import policy_from
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult
 
 
-class Trial(NamedTuple):
+class AdaptationTrial(NamedTuple):
     """One fresh master, and the games that it is to be scored on."""
 
     task: int
     seed: int
-    games: list[Game]
+    games: list[EpisodeSpec]
 
 
 class Adapted(NamedTuple):
@@ -38,31 +38,31 @@ class Adapted(NamedTuple):
     episodes: list[Episode]
 
 
-class Adapter:
+class MasterAdapter:
     """A trial's result depends on the trial alone, whichever rank or node takes it."""
 
-    def __init__(self, seat: Seat, weights: Arrays) -> None:
-        self._seat, self._weights = seat, weights
-        policy = policy_from(seat.config, seat.spaces, weights)
+    def __init__(self, context: StepContext, weights: Arrays) -> None:
+        self._context, self._weights = context, weights
+        policy = policy_from(context.config, context.spaces, weights)
         assert isinstance(policy, MetaPolicy)
         self._policy = policy
-        self._lanes = seat.warm(_Lanes(policy.environments(seat.config.env.count)))
+        self._lanes = context.warm(_Lanes(policy.environments(context.config.env.count)))
 
-    def adapt(self, trial: Trial) -> Adapted:
-        seat, config = self._seat, self._seat.config
+    def adapt(self, trial: AdaptationTrial) -> Adapted:
+        context, config = self._context, self._context.config
         ask_each(self._lanes, "renew")
-        collector = Collector(self._lanes, config.evaluation_env, seat.spaces, trial.seed, 0)
+        collector = Collector(self._lanes, config.evaluation_env, context.spaces, trial.seed, 0)
         masters = self._policy.adapt(collector, trial.task, trial.seed, self._never_pause)
         curve = {}
         for iteration in range(config.evaluate.adaptation.iterations):
             before, master = collector.step, next(masters)
             if outcomes := collector.take_outcomes():
                 curve[iteration] = (before, fmean(outcome["reward"] for outcome in outcomes))
-        episodes = trained(seat, self._weights | master, record=False).play(trial.games)
+        episodes = trained(context, self._weights | master, record=False).play(trial.games)
         return Adapted(master, curve, collector.step, episodes)
 
     def _never_pause(self) -> bool:
-        self._seat.tick()
+        self._context.tick()
         return False
 
 
@@ -70,38 +70,44 @@ class Adapter:
 class _Lanes:
     count: int
 
-    def __call__(self, seat: Seat) -> list[Lane]:
-        factory = seat.warm(seat_arena).factory.for_learning()
-        return seat.resources.enter_context(open_lanes(factory, self.count, seat.tick))
+    def __call__(self, context: StepContext) -> list[Lane]:
+        factory = context.warm(warm_evaluation_envs).factory.for_learning()
+        return context.resources.enter_context(open_lanes(factory, self.count, context.tick))
 
 
-def adapted_to(seat: Seat, weights: Arrays, task: int, seed: int) -> Arrays:
+def adapted_to(context: StepContext, weights: Arrays, task: int, seed: int) -> Arrays:
     """The weights, with a fresh master for the task."""
-    trial = Trial(task, derive(seed, "rollout's master", task), [])
-    return weights | Adapter(seat, weights).adapt(trial).master
+    trial = AdaptationTrial(task, derive(seed, "rollout's master", task), [])
+    return weights | MasterAdapter(context, weights).adapt(trial).master
 
 
-def judge(
-    seat: Seat, weights: Arrays, seed: int, purpose: Purpose, count: int
+def score_adapted(
+    context: StepContext, weights: Arrays, seed: int, purpose: Purpose, count: int
 ) -> tuple[list[Episode], list[TaskResult], Arrays]:
     """`count` episodes, shared evenly among all fresh masters; and each task's best master."""
-    rules = seat.config.evaluate.adaptation
-    tasks = range(min(seat.spaces.tasks or 0, rules.tasks))
+    rules = context.config.evaluate.adaptation
+    tasks = range(min(context.spaces.tasks or 0, rules.tasks))
     count = max(count, len(tasks))  # so that every task counts
-    planned, size = list(games(seed, purpose, count, tasks)), rules.masters * len(tasks)
+    planned, size = list(episode_specs(seed, purpose, count, tasks)), rules.masters * len(tasks)
     trials = [
-        Trial(task, derive(seed, "master", purpose.name, task, number), planned[index::size])
+        AdaptationTrial(
+            task, derive(seed, "master", purpose.name, task, number), planned[index::size]
+        )
         for index, (number, task) in enumerate(itertools.product(range(rules.masters), tasks))
     ]
     done: list[Adapted] = []
-    for adapted in Scattered(seat, Adapter, weights).spread(Adapter.adapt, trials):
+    for adapted in RayReplicated(context, MasterAdapter, weights).spread(
+        MasterAdapter.adapt, trials
+    ):
         done.append(adapted)
         report(Progress("adapt", len(done), size))
 
     each = -(-count // len(tasks))
     table = [
-        _forced_returns(seat, weights, subpolicy, list(games(seed, purpose, each)), tasks)
-        for subpolicy in range(seat.config.agent.subpolicies())
+        _forced_returns(
+            context, weights, subpolicy, list(episode_specs(seed, purpose, each)), tasks
+        )
+        for subpolicy in range(context.config.agent.subpolicies())
     ]
     results = []
     masters: Arrays = {}
@@ -114,9 +120,9 @@ def judge(
 
 
 def _forced_returns(
-    seat: Seat, weights: Arrays, subpolicy: int, planned: list[Game], tasks: range
+    context: StepContext, weights: Arrays, subpolicy: int, planned: list[EpisodeSpec], tasks: range
 ) -> list[float]:
-    players = Players(seat, trained, weights, False, subpolicy)
+    players = Players(context, trained, weights, False, subpolicy)
     played = (players.play(game._replace(task=task) for game in planned) for task in tasks)
     return [fmean(episode["outcome"]["reward"] for episode in episodes) for episodes in played]
 

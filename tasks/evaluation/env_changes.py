@@ -11,7 +11,7 @@ from rollyard.envs.requests import ask_each
 from rollyard.tasks.dependencies import discovery, env_dependencies
 from rollyard.tasks.dependencies.changes import behaviour, listed
 from rollyard.tasks.dependencies.env_dependencies import differing_in_common
-from rollyard.tasks.evaluation.environments import Arena
+from rollyard.tasks.evaluation.environments import EvaluationEnvs
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.dependencies import CHANGED, Dependencies
 from rollyard.tasks.records.manifests import RECORDING, Snapshot
@@ -38,21 +38,26 @@ class Changes:
         """Checksums of the files that the config names, and that the environments have read."""
         return self._in_use.files
 
-    def before_playing(self, arena: Arena) -> None:
-        discovery.current_accesses(arena.lanes[0])
-        code, settings = code_fingerprint(arena.factory), self._in_use.settings
+    def before_playing(self, eval_envs: EvaluationEnvs) -> None:
+        discovery.current_accesses(eval_envs.lanes[0])
+        code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
         for since, snapshot in self._snapshots.items():
             names, known = (
                 differing_in_common(snapshot.manifest.code, code),
                 snapshot.manifest.dependencies,
             )
             if known and known.settings == settings:
-                names += _in_the_same_environment(snapshot, known, arena, is_explained=bool(names))
+                names += _in_the_same_environment(
+                    snapshot, known, eval_envs, is_explained=bool(names)
+                )
             self._warn(since, names)
 
-    def after_playing(self, arena: Arena) -> list[str]:
+    def after_playing(self, eval_envs: EvaluationEnvs) -> list[str]:
         """Returns the inputs that have changed meanwhile, but for those that always do."""
-        env, accesses = arena.factory.config, audit.merged(ask_each(arena.lanes, "accesses"))
+        env, accesses = (
+            eval_envs.factory.config,
+            audit.merged(ask_each(eval_envs.lanes, "accesses")),
+        )
         self._in_use = env_dependencies.including(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
             if known := snapshot.manifest.dependencies:  # perhaps of another config
@@ -71,21 +76,21 @@ class Changes:
 
 
 def _in_the_same_environment(
-    snapshot: Stored[Snapshot], known: Dependencies, arena: Arena, is_explained: bool
+    snapshot: Stored[Snapshot], known: Dependencies, eval_envs: EvaluationEnvs, is_explained: bool
 ) -> list[str]:
-    env, difference = arena.factory.config, None
+    env, difference = eval_envs.factory.config, None
     replays = RECORDING in snapshot.manifest.files and env.restore != "reset"
     if replays:
         episodes = array_trees.unpack(snapshot.read(RECORDING))
         difference = replaying.first_difference(
-            arena.lanes[0], arena.spaces, episodes, arena.tick, _REPLAY_SECONDS
+            eval_envs.lanes[0], eval_envs.spaces, episodes, eval_envs.tick, _REPLAY_SECONDS
         )
-    now = env_dependencies.including(known, env, discovery.current_accesses(arena.lanes[0]))
+    now = env_dependencies.including(known, env, discovery.current_accesses(eval_envs.lanes[0]))
     files = [path for path in env_dependencies.changed_files(now) if path in known.files]
     others = differing_in_common(
         known.variables | known.libraries,
         env_dependencies.variable_checksums(env)
-        | library_checksums(arena.factory, known.libraries),
+        | library_checksums(eval_envs.factory, known.libraries),
     )
     differs = difference and not (difference.is_random or difference.is_rounding)
     if differs and not (files or is_explained):

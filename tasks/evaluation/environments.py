@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rollyard.core.protocols import Episode, Policy
+from rollyard.core.protocols import BatchPolicy, Episode
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import Player
 from rollyard.envs.portable.descriptions import VERSION
@@ -15,7 +15,7 @@ from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.scores import Score
 
@@ -24,7 +24,7 @@ _CAP_WITHOUT_A_TIME_LIMIT = 10_000
 
 
 @dataclass(frozen=True)
-class Arena:
+class EvaluationEnvs:
     factory: Factory
     lanes: list[Lane]
     spaces: Spaces
@@ -32,7 +32,7 @@ class Arena:
     max_frames: int
     tick: Callable[[], None]
 
-    def player(self, policy: Policy, record: bool = False) -> Player:
+    def player(self, policy: BatchPolicy, record: bool = False) -> Player:
         return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
 
     def scored(self, episodes: list[Episode]) -> Score:
@@ -50,7 +50,9 @@ class Arena:
 
 
 @contextlib.contextmanager
-def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> Iterator[Arena]:
+def open_evaluation_envs(
+    config: RunConfig, spaces: Spaces, tick: Callable[[], None]
+) -> Iterator[EvaluationEnvs]:
     env, rules = config.evaluation_env, config.evaluate
     factory = Factory.of(env, spaces.version)
     with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
@@ -61,11 +63,13 @@ def open_arena(config: RunConfig, spaces: Spaces, tick: Callable[[], None]) -> I
         if config.agent.subpolicies():
             found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
         cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
-        yield Arena(factory, lanes, spaces, rules.deterministic, cap, tick)
+        yield EvaluationEnvs(factory, lanes, spaces, rules.deterministic, cap, tick)
 
 
-def seat_arena(seat: Seat) -> Arena:
-    return seat.resources.enter_context(open_arena(seat.config, seat.spaces, seat.tick))
+def warm_evaluation_envs(context: StepContext) -> EvaluationEnvs:
+    return context.resources.enter_context(
+        open_evaluation_envs(context.config, context.spaces, context.tick)
+    )
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from rollyard.tasks.records.record import Stored
 
 def policy_from(
     config: RunConfig, spaces: Spaces, weights: protocols.Arrays, subpolicy: int | None = None
-) -> protocols.Policy:
+) -> protocols.BatchPolicy:
     policy = config.agent.policy(spaces, weights)
     if subpolicy is not None and isinstance(policy, protocols.MetaPolicy):
         return policy.forcing(subpolicy)
@@ -25,7 +25,7 @@ def policy_from(
 
 def policy_of(
     snapshot: Stored[Snapshot], task: int | None = None, subpolicy: int | None = None
-) -> protocols.Policy:
+) -> protocols.BatchPolicy:
     """Needs only the installed agent: nothing that the snapshot names is imported."""
     config = validate(snapshot.manifest.config)
     spaces = Spaces.from_description(snapshot.manifest.spaces)

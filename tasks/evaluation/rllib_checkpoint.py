@@ -21,7 +21,7 @@ from rollyard.tasks.records.scores import Score
 
 
 @dataclass(frozen=True)
-class Borrowed(Stored[Snapshot]):
+class RLlibCheckpoint(Stored[Snapshot]):
     """Its spaces are unknown until its environment is built."""
 
     agent: AgentConfig
@@ -42,7 +42,7 @@ def rllibs_folder(ref: str) -> Store | None:
     return folder if layouts.is_rllibs(folder.names()) else None
 
 
-def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
+def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheckpoint | None:
     if not (folder := rllibs_folder(ref)):
         return None
     if not trust:
@@ -69,7 +69,7 @@ def borrow(ref: str, imports: Sequence[str], trust: bool) -> Borrowed | None:
         code={},
         score=Score.of([]),
     )
-    return Borrowed(folder, manifest, "", agent, weights)
+    return RLlibCheckpoint(folder, manifest, "", agent, weights)
 
 
 def _files(folder: Store) -> dict[str, bytes]:

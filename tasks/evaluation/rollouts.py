@@ -11,11 +11,11 @@ from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.model import EvaluateConfig
 from rollyard.tasks.evaluation.adaptation import adapted_to
-from rollyard.tasks.evaluation.environments import seat_arena
-from rollyard.tasks.evaluation.episodes import Players, games, trained
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.episodes import Players, episode_specs, trained
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
 from rollyard.tasks.evaluation.video import Camera, Scene
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
@@ -24,7 +24,7 @@ from rollyard.tasks.records.scores import Score
 
 
 def roll_out(
-    seat: Seat,
+    context: StepContext,
     snapshot: Stored[Snapshot],
     folder: Store,
     *,
@@ -39,29 +39,31 @@ def roll_out(
 
     `rules` say which episode is the best, for the videos. By default, the snapshot's do.
     """
-    arena, choice = seat.warm(seat_arena), seat.config.rollout
+    eval_envs, choice = context.warm(warm_evaluation_envs), context.config.rollout
     weights = snapshot.arrays(WEIGHTS)
     if choice.task is not None and choice.subpolicy is None:
-        weights = adapted_to(seat, weights, choice.task, seed)
-    players = Players(seat, trained, weights, True, choice.subpolicy)
+        weights = adapted_to(context, weights, choice.task, seed)
+    players = Players(context, trained, weights, True, choice.subpolicy)
     player = players.own.player
     held = player.policy.tasks if isinstance(player.policy, MetaPolicy) else []
     tasks = held if choice.task is None else [choice.task]
-    planned = games(seed, Purpose.ROLLOUT, episodes, tasks)
+    planned = episode_specs(seed, Purpose.ROLLOUT, episodes, tasks)
     files: dict[str, File] = {}
     played: list[Episode] = []
     filmed: list[int] = []
-    table = StepTable(seat.spaces) if choice.csv else None
+    table = StepTable(context.spaces) if choice.csv else None
     total = 0
     with (
-        contextlib.closing(Camera(arena.factory)) if videos else contextlib.nullcontext() as camera
+        contextlib.closing(Camera(eval_envs.factory))
+        if videos
+        else contextlib.nullcontext() as camera
     ):
         for episode in players.play_for(planned, frames) if frames else players.play(planned):
             name, steps = _episode_name(len(played)), episode.pop("steps")
             files |= write_files(folder, {name: _npz(steps)}, below)
             for part in table.add(len(played), steps) if table else ():
                 files |= write_files(folder, part, below)
-                seat.beat()
+                context.beat()
             played.append(episode)
             total += episode["outcome"]["frames"]
             recent = fmean(episode["outcome"]["reward"] for episode in played[-100:])
@@ -69,8 +71,8 @@ def roll_out(
             report(Progress("rollout", done, goal, recent))
 
         # One that `frames` cuts short has its steps kept, but no return.
-        is_cut = played[-1]["capped"] and played[-1]["outcome"]["frames"] < arena.max_frames
-        score = arena.scored(played[:-1] if is_cut else played)
+        is_cut = played[-1]["capped"] and played[-1]["outcome"]["frames"] < eval_envs.max_frames
+        score = eval_envs.scored(played[:-1] if is_cut else played)
         if camera:
             rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
             chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
@@ -84,7 +86,7 @@ def roll_out(
                 filmed.append(index)
 
     if table:
-        summary = episode_table(score, list(arena.factory.config.metrics))
+        summary = episode_table(score, list(eval_envs.factory.config.metrics))
         files |= write_files(folder, {"episodes.csv": summary, **table.take()}, below)
     rollout = Rollout(
         files=files,

@@ -16,11 +16,11 @@ from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.sources import combine, is_override, validate
 from rollyard.tasks.evaluation.env_changes import Changes
-from rollyard.tasks.evaluation.environments import fitting_spaces, seat_arena
-from rollyard.tasks.evaluation.rllib_checkpoint import Borrowed, borrow
+from rollyard.tasks.evaluation.environments import fitting_spaces, warm_evaluation_envs
+from rollyard.tasks.evaluation.rllib_checkpoint import RLlibCheckpoint, open_checkpoint
 from rollyard.tasks.evaluation.rollouts import roll_out
-from rollyard.tasks.evaluation.scoring import judge
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.evaluation.scoring import score_weights
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
@@ -40,20 +40,20 @@ _CHANGEABLE = (
 
 
 @dataclass(frozen=True)
-class Playback:
+class StandaloneEvaluator:
     """Plays the seeds of the run's own rollout, which never chose a snapshot, or another seed's."""
 
     snapshot: Stored[Snapshot]
-    seat: Seat
+    context: StepContext
     seed: int
 
     def evaluate(self, episodes: int | None) -> Score:
-        rules = self.seat.config.rollout
+        rules = self.context.config.rollout
         if rules.task is not None or rules.subpolicy is not None:
             raise InputError("An evaluation covers every task and sub-policy. To choose, roll out.")
         count = episodes or rules.episodes
         weights = self.snapshot.arrays(WEIGHTS)
-        return judge(self.seat, weights, self.seed, Purpose.ROLLOUT, count).score
+        return score_weights(self.context, weights, self.seed, Purpose.ROLLOUT, count).score
 
     def rollout_name(self) -> str:
         manifest = self.snapshot.manifest
@@ -62,13 +62,13 @@ class Playback:
     def rollout(
         self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
     ) -> Stored[Rollout]:
-        defaults = self.seat.config.rollout
+        defaults = self.context.config.rollout
         folder = open_store(out or f"rollouts/{self.rollout_name()}")
         if folder.names():
             raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
         folder.probe()
         return roll_out(
-            self.seat,
+            self.context,
             self.snapshot,
             folder,
             seed=self.seed,
@@ -94,7 +94,7 @@ class Playable:
 
 def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playable:
     config = _overridden(validate(snapshot.manifest.config), overrides)
-    if isinstance(snapshot, Borrowed):
+    if isinstance(snapshot, RLlibCheckpoint):
         config = config.model_copy(update={"agent": snapshot.agent})
         # It was trained elsewhere, with all of its wrappers, which version 1 keeps.
         return Playable(snapshot, config, fitting_spaces(config, version=1))
@@ -104,7 +104,7 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playa
 def find_playable(
     ref: str, store: Store, overrides: Sequence[str], trust: bool, imports: Sequence[str] = ()
 ) -> Playable:
-    borrowed = borrow(ref, imports, trust)
+    borrowed = open_checkpoint(ref, imports, trust)
     if imports and not borrowed:
         raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
     found = playable(borrowed or find_snapshot(ref, store), overrides)
@@ -117,14 +117,14 @@ def find_playable(
 
 
 @contextlib.contextmanager
-def open_playback(
+def open_evaluator(
     ref: str,
     store: Store,
     overrides: Sequence[str],
     seed: int | None,
     trust: bool,
     imports: Sequence[str] = (),
-) -> Iterator[Playback]:
+) -> Iterator[StandaloneEvaluator]:
     found = find_playable(ref, store, overrides, trust, imports)
     snapshot, config, spaces = found.snapshot, found.config, found.spaces
     if config.agent.subpolicies():
@@ -132,12 +132,12 @@ def open_playback(
     spaces.require_task(config.rollout.task, "rollout.task")
     changes = Changes({"this snapshot was made": snapshot}, config.env)
     with Watchdog(config.stall_seconds, "Playing") as watchdog, contextlib.ExitStack() as resources:
-        seat = Seat(config, spaces, watchdog, resources)
+        context = StepContext(config, spaces, watchdog, resources)
         if known := snapshot.manifest.dependencies:
-            seat.input_files = known.files.keys
-        changes.before_playing(seat.warm(seat_arena))
-        yield Playback(snapshot, seat, config.seed if seed is None else seed)
-        changes.after_playing(seat.warm(seat_arena))
+            context.input_files = known.files.keys
+        changes.before_playing(context.warm(warm_evaluation_envs))
+        yield StandaloneEvaluator(snapshot, context, config.seed if seed is None else seed)
+        changes.after_playing(context.warm(warm_evaluation_envs))
 
 
 def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:

@@ -16,7 +16,7 @@ from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Arrays, Outcome
 from rollyard.envs.factory import Factory
 from rollyard.envs.graphics import headless_renderer
-from rollyard.envs.player import Game, Player
+from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import Lane, ProcessLane
 
@@ -27,14 +27,14 @@ _LONGEST_VIDEO = 3000  # pictures
 class Scene(NamedTuple):
     """An episode to play again, with a caption for each of its steps or for none."""
 
-    game: Game
+    game: EpisodeSpec
     captions: list[str]
 
     @classmethod
     def of(cls, outcome: Outcome, steps: Arrays) -> Self:
         task = int(steps["task"]) if "task" in steps else None
         captions = [f"task {task}, sub-policy {k}" for k in steps.get("subpolicy", ())]
-        return cls(Game(outcome["seed"], task, outcome["frames"]), captions)
+        return cls(EpisodeSpec(outcome["seed"], task, outcome["frames"]), captions)
 
 
 class Camera:

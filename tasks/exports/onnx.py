@@ -11,15 +11,15 @@ from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import MetaPolicy
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.policies import policy_from
-from rollyard.tasks.evaluation.standalone import Playback
-from rollyard.tasks.exports.onnx_metadata import KEY, Guide
+from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
+from rollyard.tasks.exports.onnx_metadata import KEY, OnnxMetadata
 from rollyard.tasks.records.manifests import WEIGHTS
 
 
 @dataclass(frozen=True)
 class Export:
     model: bytes
-    guide: Guide
+    guide: OnnxMetadata
     """Also in the model's metadata."""
     steps: int
     """On how many real steps it was compared with the snapshot."""
@@ -29,16 +29,16 @@ def require_onnx() -> None:
     require_extra("onnx", "An ONNX export", "onnx", "onnxruntime")
 
 
-def export_onnx(playback: Playback) -> Export:
+def export_onnx(playback: StandaloneEvaluator) -> Export:
     """It samples if the playback does, and keeps to its `rollout.task` or `rollout.subpolicy`."""
     require_onnx()
     import onnx
 
     from rollyard.tasks.exports.onnx_check import check, real_steps
 
-    seat, config = playback.seat, playback.seat.config
+    context, config = playback.context, playback.context.config
     weights = playback.snapshot.arrays(WEIGHTS)
-    policy = policy_from(config, seat.spaces, weights, config.rollout.subpolicy)
+    policy = policy_from(config, context.spaces, weights, config.rollout.subpolicy)
     tasks = policy.tasks if isinstance(policy, MetaPolicy) else []
     if isinstance(policy, MetaPolicy) and config.rollout.task is not None:
         tasks = [config.rollout.task]
@@ -52,11 +52,11 @@ def export_onnx(playback: Playback) -> Export:
         )
 
     model = exported.graph(config.evaluate.deterministic)
-    guide = Guide.of(model, playback, tasks)
+    guide = OnnxMetadata.of(model, playback, tasks)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
     onnx.helper.set_model_props(model, {KEY: guide.encode().decode()})
     steps = real_steps(playback, policy, tasks)
-    check(model, steps, seat)
+    check(model, steps, context)
     return Export(model.SerializeToString(), guide, len(steps))
 
 

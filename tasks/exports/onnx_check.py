@@ -10,13 +10,13 @@ import onnxruntime
 
 from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE, TASK
 from rollyard.core.errors import RollyardError
-from rollyard.core.protocols import Array, Arrays, MetaPolicy, Policy
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, MetaPolicy
 from rollyard.core.seeds import Purpose, generator
 from rollyard.envs.observations import concatenate
-from rollyard.tasks.evaluation.environments import seat_arena
-from rollyard.tasks.evaluation.episodes import games
-from rollyard.tasks.evaluation.standalone import Playback
-from rollyard.tasks.jobs.context import Seat, batched
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.episodes import episode_specs
+from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
+from rollyard.tasks.jobs.context import StepContext, batched
 
 _STEPS = 400
 _LEAST_EPISODES = 4
@@ -28,34 +28,38 @@ _MOST_TIPPED = 2  # rounding may tip a choice between two options that are all b
 class Step(NamedTuple):
     """What a policy had before it, as a batch of one."""
 
-    policy: Policy
+    policy: BatchPolicy
     observation: Arrays
     state: Arrays
     task: int | None
     is_first: bool
 
 
-def real_steps(playback: Playback, policy: Policy, tasks: Sequence[int]) -> list[Step]:
+def real_steps(
+    playback: StandaloneEvaluator, policy: BatchPolicy, tasks: Sequence[int]
+) -> list[Step]:
     """The beginnings of several episodes, and of one at least for each task."""
-    seat, steps = playback.seat, list[Step]()
-    arena, least = seat.warm(seat_arena), max(_LEAST_EPISODES, len(tasks))
-    frames = -(-_STEPS // least) * seat.config.evaluation_env.action_repeat
-    for number, game in enumerate(games(playback.seed, Purpose.ROLLOUT, None, tasks), 1):
+    context, steps = playback.context, list[Step]()
+    eval_envs, least = context.warm(warm_evaluation_envs), max(_LEAST_EPISODES, len(tasks))
+    frames = -(-_STEPS // least) * context.config.evaluation_env.action_repeat
+    for number, game in enumerate(episode_specs(playback.seed, Purpose.ROLLOUT, None, tasks), 1):
         watched = _Watched(policy, game.task)
-        next(arena.player(watched).play(arena.lanes, [game._replace(max_frames=frames)]))
+        next(eval_envs.player(watched).play(eval_envs.lanes, [game._replace(max_frames=frames)]))
         steps += watched.steps
         if len(steps) >= _STEPS and number >= least:
             break
     return steps
 
 
-def check(model: onnx.ModelProto, steps: list[Step], seat: Seat) -> None:
+def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> None:
     """Each step starts from the policy's own state, so that rounding does not build up."""
     tipped = 0
     for step, found in zip(steps, _answers(model, steps), strict=True):
-        seat.tick()
-        wanted = _policys_answer(step, found, seat)
-        differing = [name for name, x in wanted.items() if not _is_same(name, found[name], x, seat)]
+        context.tick()
+        wanted = _policys_answer(step, found, context)
+        differing = [
+            name for name, x in wanted.items() if not _is_same(name, found[name], x, context)
+        ]
         # Amounts that follow from another choice differ too, and prove nothing more.
         choices = [name for name in differing if wanted[name].dtype.kind != "f"]
         tipped += bool(choices)
@@ -67,22 +71,22 @@ def check(model: onnx.ModelProto, steps: list[Step], seat: Seat) -> None:
             )
 
 
-def _policys_answer(step: Step, found: Arrays, seat: Seat) -> Arrays:
+def _policys_answer(step: Step, found: Arrays, context: StepContext) -> Arrays:
     """A policy that samples is handed the very numbers that the model drew."""
-    deterministic = seat.config.evaluate.deterministic
+    deterministic = context.config.evaluate.deterministic
     rng: Any = generator(0) if deterministic else _Drawn(found)
     chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
     kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
-    return kept | {ACTION: seat.spaces.actions.to_env(chosen)}
+    return kept | {ACTION: context.spaces.actions.to_env(chosen)}
 
 
-def _is_same(name: str, found: Array, wanted: Array, seat: Seat) -> bool:
+def _is_same(name: str, found: Array, wanted: Array, context: StepContext) -> bool:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return False
     if wanted.dtype.kind != "f":
         return np.array_equal(found, wanted)
     if name == ACTION:  # in the agent's units, so that the tolerance fits any bounds
-        found, wanted = map(seat.spaces.actions.from_env, (found, wanted))
+        found, wanted = map(context.spaces.actions.from_env, (found, wanted))
     return np.allclose(found, wanted, _TOLERANCE, _TOLERANCE)
 
 
@@ -110,7 +114,7 @@ def _inputs(step: Step) -> Arrays:
 
 
 class _Watched:
-    def __init__(self, policy: Policy, task: int | None) -> None:
+    def __init__(self, policy: BatchPolicy, task: int | None) -> None:
         if task is not None and isinstance(policy, MetaPolicy):
             policy = policy.for_task(task)
         self._policy, self._task = policy, task

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rollyard.agents.nn.onnx.contract import ACTION, NEXT_STATE, STATE, TASK
 from rollyard.core.credentials import masked
-from rollyard.tasks.evaluation.environments import seat_arena
-from rollyard.tasks.evaluation.standalone import Playback
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.records.record import Part, Record
 
@@ -36,7 +36,7 @@ class StatePort(Port):
     next: str
 
 
-class Guide(Record):
+class OnnxMetadata(Record):
     run: str
     step: int
     agent: str
@@ -56,23 +56,23 @@ class Guide(Record):
     action: Port
 
     @classmethod
-    def of(cls, model: "ModelProto", playback: Playback, tasks: list[int]) -> Self:
-        snapshot, seat = playback.snapshot.manifest, playback.seat
+    def of(cls, model: "ModelProto", playback: StandaloneEvaluator, tasks: list[int]) -> Self:
+        snapshot, context = playback.snapshot.manifest, playback.context
         ports = {x.name: _port(x) for x in (*model.graph.input, *model.graph.output)}
         return cls(
             time=snapshot.time,  # so that a snapshot always gives the same bytes
             run=snapshot.run,
             step=snapshot.step,
-            agent=seat.config.agent.kind,
+            agent=context.config.agent.kind,
             weights_sha256=snapshot.files[WEIGHTS].sha256,
             mean_return=snapshot.score.mean_return,
-            env=masked(seat.config.evaluation_env.model_dump(mode="json", include=_ENV)),
-            max_frames=seat.warm(seat_arena).max_frames,
-            spaces=seat.spaces.describe(),
-            deterministic=seat.config.evaluate.deterministic,
+            env=masked(context.config.evaluation_env.model_dump(mode="json", include=_ENV)),
+            max_frames=context.warm(warm_evaluation_envs).max_frames,
+            spaces=context.spaces.describe(),
+            deterministic=context.config.evaluate.deterministic,
             observations=[
                 ObservationPort(**ports[leaf.name], path=list(leaf.path))
-                for leaf in seat.spaces.leaves
+                for leaf in context.spaces.leaves
             ],
             state=[
                 StatePort(**port, next=NEXT_STATE + name.removeprefix(STATE))

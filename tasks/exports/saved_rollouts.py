@@ -25,7 +25,7 @@ class Recording:
 
     @property
     def spaces(self) -> Spaces:
-        return Spaces.from_description(self.run.birth.manifest.spaces)
+        return Spaces.from_description(self.run.manifest.spaces)
 
     def episodes(self) -> Iterator[tuple[int | None, Arrays]]:
         """Each one's seed and `steps`. One that `--steps` cut short has no recorded seed."""

@@ -31,7 +31,7 @@ class Member(Part):
     """Its recipe: the values that the sweep gives it, by dotted key."""
 
 
-class GroupEntry(Record):
+class GroupState(Record):
     """A group's whole state. As in a run's log, the newest counts."""
 
     status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
@@ -64,7 +64,7 @@ class Group:
     folder: Store
 
     @functools.cached_property
-    def state(self) -> GroupEntry:
+    def state(self) -> GroupState:
         """As it was when first asked for, or at the last `refresh` or `update`."""
         if head := self._head()[1]:
             return head
@@ -74,7 +74,7 @@ class Group:
         self.state = self._head()[1] or self.state
 
     def update(
-        self, change: Callable[[GroupEntry], GroupEntry], first: GroupEntry | None = None
+        self, change: Callable[[GroupState], GroupState], first: GroupState | None = None
     ) -> None:
         """Append `change(state)`, or `first` to an empty log. A conflict starts that over."""
         for _ in range(_MOST_CONFLICTS):
@@ -100,14 +100,14 @@ class Group:
         """The other members, each with the reason."""
         return {member.folder: run for member, run in self.members() if isinstance(run, str)}
 
-    def _head(self) -> tuple[int, GroupEntry | None]:
+    def _head(self) -> tuple[int, GroupState | None]:
         """The first free slot, and the newest entry that can be read."""
         slots = taken_slots(log := self.folder / "log")
         free = max(slots, default=-1) + 1
         for key in map(slot_key, reversed(slots)):
             try:
                 data = log.read(key) or b""
-                return free, GroupEntry.decode(data, f"{log.uri}/{key}")
+                return free, GroupState.decode(data, f"{log.uri}/{key}")
             except DamagedError as error:
                 logger.warning("%s Falling back to the entry before.", error)
         return free, None

@@ -13,9 +13,9 @@ from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
-from rollyard.tasks.groups.requests import Recipe, Request, label, plain, require_within_limit
+from rollyard.tasks.groups.requests import Request, SweepPoint, label, plain, require_within_limit
 from rollyard.tasks.planning import run_plan
-from rollyard.tasks.planning.run_plan import Plan
+from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.runs.names import Names, check_name, default_name
 
@@ -30,15 +30,15 @@ class GroupPlan:
     group: Group
     is_new: bool
     config: dict[str, Any]
-    members: list[tuple[Member, Plan]]
+    members: list[tuple[Member, RunPlan]]
     local: bool
 
     @property
-    def pending(self) -> list[tuple[Member, Plan]]:
+    def pending(self) -> list[tuple[Member, RunPlan]]:
         return [(member, plan) for member, plan in self.members if not plan.finished]
 
     @property
-    def samples(self) -> dict[str, Plan]:
+    def samples(self) -> dict[str, RunPlan]:
         """A pending member of each recipe, by its label. What holds for one seed holds for all."""
         return {label(member.overrides): plan for member, plan in reversed(self.pending)}
 
@@ -83,7 +83,7 @@ def plan_group(
     retired = {member.folder for group in earlier for member in group.state.members}
     retired -= {member.folder for member in existing.state.members} if existing else set()
 
-    members: list[tuple[Member, Plan]] = []
+    members: list[tuple[Member, RunPlan]] = []
     for recipe in request.recipes:
         sibling = None
         for seed in seeds:
@@ -132,7 +132,7 @@ def _default_name(request: Request, usual: list[str]) -> str:
     return f"{kinds.pop() if len(kinds) == 1 else 'mixed'}-{word}-{digest(hashed)[:8]}"
 
 
-def _member_name(group: str, recipe: Recipe, seed: int) -> str:
+def _member_name(group: str, recipe: SweepPoint, seed: int) -> str:
     tag = f"-{digest(recipe.overrides)[:6]}" if recipe.overrides else ""
     return f"{group}{tag}-s{seed}"
 

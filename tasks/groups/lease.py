@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from rollyard.core.errors import Cancelled, InputError, Revoked, RollyardError, SupersededError
-from rollyard.tasks.groups.group import Group, GroupEntry
+from rollyard.tasks.groups.group import Group, GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
-from rollyard.tasks.records.run_state import Attempt, Entry
+from rollyard.tasks.records.run_state import Attempt, RunState
 from rollyard.tasks.runs import cancellation
 from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.run import Run
@@ -18,7 +18,7 @@ _HANDED_OVER = "It has handed the group over."
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
     """Record the group's members, and take it over from whichever parent had it."""
     attempt = Attempt.new().but(ending=_HANDED_OVER if queued else None)
-    entry = GroupEntry(
+    entry = GroupState(
         status="queued" if queued else "running",
         attempt=attempt,
         config=plan.config,
@@ -26,7 +26,7 @@ def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
         owner=owner,
     )
 
-    def take_over(before: GroupEntry) -> GroupEntry:
+    def take_over(before: GroupState) -> GroupState:
         if owner in before.revoked:
             raise Revoked
         return entry.but(revoked=sorted({*before.revoked, before.owner} - {owner}))
@@ -39,7 +39,7 @@ def take_up(group: Group, owner: str) -> str:
     """Become the parent of a group that was handed over, or whose parent has to start again."""
     attempt = Attempt.new()
 
-    def take(state: GroupEntry) -> GroupEntry:
+    def take(state: GroupState) -> GroupState:
         if state.owner != owner or owner in state.revoked:
             raise Revoked
         return state.but(status="running", attempt=attempt, queued_as=None, error=None)
@@ -52,7 +52,7 @@ def take_up(group: Group, owner: str) -> str:
 def requeue(group: Group, owner: str, parent: Attempt) -> None:
     """The owner's unfinished members now wait for that process."""
 
-    def waiting(state: Entry) -> Entry:
+    def waiting(state: RunState) -> RunState:
         if state.owner != owner or owner in state.revoked or state.status == "completed":
             return state
         return state.but(status="queued", attempt=parent.but(ending=_HANDED_OVER), error=None)
@@ -84,7 +84,7 @@ def holding(group: Group, attempt: str) -> Iterator[None]:
 
 
 def record_ending(group: Group, attempt: str, error: Exception | None) -> None:
-    def leave(state: GroupEntry) -> GroupEntry:
+    def leave(state: GroupState) -> GroupState:
         if state.attempt.id != attempt:
             return state
         ending = state.attempt.ending or str(error or "It has finished.")
@@ -105,7 +105,7 @@ def abandon(run: Run, owner: str, error: Exception) -> None:
 def cancel(group: Group) -> list[Run]:
     """Returns the runs that are cancelled. One that another command has taken over goes on."""
 
-    def cancelled(state: GroupEntry) -> GroupEntry:
+    def cancelled(state: GroupState) -> GroupState:
         may_return = state.status == "interrupted"  # Prefect starts a deployment's parent again
         return _ended(state.but(status="queued") if may_return else state, Cancelled())
 
@@ -129,7 +129,7 @@ def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
     return present
 
 
-def _ended(state: GroupEntry, error: Exception | None) -> GroupEntry:
+def _ended(state: GroupState, error: Exception | None) -> GroupState:
     """The first ending stands."""
     if not state.is_live:
         return state

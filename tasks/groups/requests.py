@@ -21,7 +21,7 @@ from rollyard.tasks.planning.requests import names_env, requested_config
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SweepPoint:
     """What members share who differ only in their seed."""
 
     overrides: dict[str, Any]
@@ -34,7 +34,7 @@ class Request:
     base: dict[str, Any]
     """The config as given, without its sweep."""
     sweep: SweepConfig
-    recipes: list[Recipe]
+    recipes: list[SweepPoint]
 
 
 class _Swept(Section):
@@ -61,7 +61,7 @@ def requested(
     )
     changes = list(_changes(sweep))
     _refuse_idle_overrides(sources, changes, bool(sweep.seeds))
-    recipes: dict[str, Recipe] = {}
+    recipes: dict[str, SweepPoint] = {}
     for recipe in (_recipe(base, change) for change in changes):
         twin = recipes.setdefault(json.dumps(recipe.config.plain(), sort_keys=True), recipe)
         if twin is not recipe:
@@ -117,7 +117,7 @@ def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
         yield change
 
 
-def _recipe(base: dict[str, Any], change: dict[str, Any]) -> Recipe:
+def _recipe(base: dict[str, Any], change: dict[str, Any]) -> SweepPoint:
     try:
         config = validate(merged(base, change))
     except InputError as error:
@@ -126,7 +126,7 @@ def _recipe(base: dict[str, Any], change: dict[str, Any]) -> Recipe:
         raise InputError(
             f"In the sweep, with {label(plain(dict(leaves(change))))}: {error}"
         ) from None
-    return Recipe(dict(leaves(_picked(config.plain(), change))), config)
+    return SweepPoint(dict(leaves(_picked(config.plain(), change))), config)
 
 
 def _picked(config: Any, change: Any) -> Any:

@@ -1,7 +1,7 @@
 """Comparing a group's runs with their checksums."""
 
 from rollyard.tasks.groups.group import Group
-from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.verification import Findings, verify
 
@@ -27,5 +27,5 @@ def _is_starting(group: Group, runs: list[Run]) -> bool:
 
 def _is_damaged(group: Group, name: str) -> bool:
     """Whether a member that had no readable run was created, and still has none."""
-    is_created = bool({Birth.filename, "log"} & set((group.store / name).names()))
+    is_created = bool({RunManifest.filename, "log"} & set((group.store / name).names()))
     return is_created and name in group.missing()

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from rollyard.core.communicator import ALONE, Team
+from rollyard.core.communicator import ALONE, Communicator
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Seat:
+class StepContext:
     """It has no store: only a job, which is a seat too, reads and commits."""
 
     def __init__(
@@ -24,24 +24,24 @@ class Seat:
         spaces: Spaces,
         watchdog: Watchdog,
         resources: contextlib.ExitStack,
-        team: Team = ALONE,
+        communicator: Communicator = ALONE,
     ) -> None:
         self.config = config
         self.spaces = spaces
         self.watchdog = watchdog
         self.resources = resources
         """What is entered here is closed when the work ends."""
-        self.team = team
+        self.communicator = communicator
         self.input_files: Callable[[], Iterable[str]] = tuple
         """Gives the paths of the files that the environment is known to depend on."""
         self.parts: dict[object, Any] = {}
-        """This rank's part of each `Everywhere`."""
+        """This rank's part of each `Replicated`."""
         self._warm: dict[object, Any] = {}
 
     def beat(self) -> None:
         """Call while working."""
         self.watchdog.beat()
-        self.team.show_life()
+        self.communicator.show_life()
 
     def tick(self) -> None:
         """Call instead of `beat` wherever it is safe to stop."""
@@ -55,13 +55,13 @@ class Seat:
         return kept
 
 
-class Everywhere(Generic[T]):
+class Replicated(Generic[T]):
     """`build(seat, ...)` on every rank, in place of the last that `build` made. For the leader."""
 
-    def __init__(self, seat: Seat, build: Callable[..., T], *arguments: Any) -> None:
-        self._seat, self._build = seat, build
+    def __init__(self, context: StepContext, build: Callable[..., T], *arguments: Any) -> None:
+        self._context, self._build = context, build
         self._order(_make, arguments)
-        self.own: T = seat.parts[build]
+        self.own: T = context.parts[build]
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> list[Result]:
         """Each rank's result."""
@@ -71,34 +71,38 @@ class Everywhere(Generic[T]):
         self, method: Callable[[T, Item], Result], items: Iterable[Item]
     ) -> Iterator[Result]:
         """The results in order. Items are taken in waves, of one for each rank."""
-        for wave in batched(items, self._seat.team.size):
+        for wave in batched(items, self._context.communicator.size):
             yield from self._order(_call_on_one, method, wave)[: len(wave)]
 
     def _order(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
-        team = self._seat.team
-        team.broadcast((work, self._build, *arguments))
-        return team.report(work(self._seat, self._build, *arguments))
+        communicator = self._context.communicator
+        communicator.broadcast((work, self._build, *arguments))
+        return communicator.report(work(self._context, self._build, *arguments))
 
 
-def follow(seat: Seat) -> None:
-    """Do as the leader's `Everywhere`s say, until it broadcasts None."""
+def follow(context: StepContext) -> None:
+    """Do as the leader's `Replicated`s say, until it broadcasts None."""
     order: Any
-    while order := seat.team.broadcast(None):
+    while order := context.communicator.broadcast(None):
         work, *arguments = order
-        seat.team.report(work(seat, *arguments))
+        context.communicator.report(work(context, *arguments))
 
 
-def _make(seat: Seat, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    seat.parts[build] = build(seat, *arguments)
+def _make(context: StepContext, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    context.parts[build] = build(context, *arguments)
 
 
-def _call(seat: Seat, build: object, method: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    return method(seat.parts[build], *arguments)
+def _call(
+    context: StepContext, build: object, method: Callable[..., T], arguments: tuple[Any, ...]
+) -> T:
+    return method(context.parts[build], *arguments)
 
 
-def _call_on_one(seat: Seat, build: object, method: Callable[..., T], wave: list[Any]) -> T | None:
-    rank = seat.team.rank
-    return method(seat.parts[build], wave[rank]) if rank < len(wave) else None
+def _call_on_one(
+    context: StepContext, build: object, method: Callable[..., T], wave: list[Any]
+) -> T | None:
+    rank = context.communicator.rank
+    return method(context.parts[build], wave[rank]) if rank < len(wave) else None
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

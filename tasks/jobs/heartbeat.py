@@ -2,14 +2,14 @@
 
 from rollyard.core.errors import RollyardError
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.heartbeats import Progress, write_pulse
+from rollyard.tasks.records.heartbeats import Progress, write_heartbeat
 from rollyard.tasks.runs.lease import require_going_on
 from rollyard.tasks.runs.run import Run
 
 _SECONDS_TO_LEAVE = 12
 
 
-class Lookout:
+class HeartbeatSender:
     """`look` is called from a thread of its own, and so has a `Run` of its own."""
 
     def __init__(self, run: Run, attempt: str, watchdog: Watchdog, is_on_a_pool: bool) -> None:
@@ -35,4 +35,4 @@ class Lookout:
                 self._watchdog.hurry(_SECONDS_TO_LEAVE)
             self.ending = error
         if state.jobs or state.owner:  # otherwise nobody listens
-            write_pulse(run.folder, self._attempt, list(self._progress.values()))
+            write_heartbeat(run.folder, self._attempt, list(self._progress.values()))

@@ -6,77 +6,79 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rollyard.core.background import repeating
-from rollyard.core.communicator import ALONE, Team
+from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.errors import DamagedError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.jobs.context import Seat
-from rollyard.tasks.jobs.heartbeat import Lookout
+from rollyard.tasks.jobs.context import StepContext
+from rollyard.tasks.jobs.heartbeat import HeartbeatSender
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.heartbeats import PULSE_SECONDS
+from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS
 from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.lease import record_ending, require_going_on, update_as
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
 
-class Job(Seat):
+class Job(StepContext):
     def __init__(
         self,
         run: Run,
         attempt: str,
         watchdog: Watchdog,
         resources: contextlib.ExitStack,
-        team: Team = ALONE,
+        communicator: Communicator = ALONE,
     ) -> None:
         folder = replace(run.folder, patience=run.config.outage_seconds, on_wait=watchdog.beat)
         self.run = run = Run(run.name, folder)
-        spaces = Spaces.from_description(run.birth.manifest.spaces)
-        super().__init__(run.config, spaces, watchdog, resources, team)
+        spaces = Spaces.from_description(run.manifest.spaces)
+        super().__init__(run.config, spaces, watchdog, resources, communicator)
         self.input_files = lambda: run.state.files
         self.attempt = attempt
-        order = run.state.order_of(attempt)
+        order = run.state.job_of(attempt)
         placed = {step for order in run.state.jobs for step in order.steps}
         self.is_parent = order is None
         self.actor = order.actor if order else None
         self.steps = order.steps if order else [step for step in STEPS if step not in placed]
-        self.lookout = Lookout(run.reopened(patience=0), attempt, watchdog, order is not None)
+        self.heartbeat = HeartbeatSender(
+            run.reopened(patience=0), attempt, watchdog, order is not None
+        )
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest good one, in the job that trains."""
 
     def must_stop(self) -> bool:
-        return signals.pending() or self.lookout.ending is not None
+        return signals.pending() or self.heartbeat.ending is not None
 
     def tick(self) -> None:
         self.beat()
         signals.raise_if_pending()
-        if self.lookout.ending:
-            raise self.lookout.ending
+        if self.heartbeat.ending:
+            raise self.heartbeat.ending
 
     def refresh(self) -> None:
         """Catch up with the other jobs. It is safe to stop here."""
         self.run.log.refresh()
         require_going_on(self.run, self.attempt)
 
-    def record(self, change: Callable[[Entry], Entry]) -> None:
+    def record(self, change: Callable[[RunState], RunState]) -> None:
         """Commit to the log. That still works after a cancel, but not after being replaced."""
 
-        def forgiving_failures(state: Entry) -> Entry:
-            changed, order = change(state), state.order_of(self.attempt)
-            return changed.with_order(order, failures=0) if order and changed != state else changed
+        def forgiving_failures(state: RunState) -> RunState:
+            changed, order = change(state), state.job_of(self.attempt)
+            return changed.with_job(order, failures=0) if order and changed != state else changed
 
         update_as(self.run, self.attempt, forgiving_failures)
 
     def note_progress(self) -> None:
         """For work that is committed outside the log: it earns the job its retries back."""
-        if (order := self.run.state.order_of(self.attempt)) and order.failures:
-            self.record(lambda state: state.with_order(order, failures=0))
+        if (order := self.run.state.job_of(self.attempt)) and order.failures:
+            self.record(lambda state: state.with_job(order, failures=0))
 
     def follow_checkpoints(self) -> None:
         """A job and the leader of its ranks each catch up with the other."""
@@ -113,9 +115,9 @@ def open_job(run: Run, attempt: str) -> Iterator[Job]:
         try:
             job = Job(run, attempt, watchdog, resources)
             job.refresh()
-            resources.enter_context(repeating(job.lookout.look, PULSE_SECONDS))
+            resources.enter_context(repeating(job.heartbeat.look, HEARTBEAT_SECONDS))
             if not job.is_parent:
-                resources.enter_context(listening(job.lookout.note))
+                resources.enter_context(listening(job.heartbeat.note))
             yield job
         except Exception as error:
             ending = signals.explaining(error)

@@ -5,14 +5,14 @@ from rollyard.envs import files
 from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, provenance
 from rollyard.tasks.planning import observation_scaling, resume
 from rollyard.tasks.planning.new_run import create
-from rollyard.tasks.planning.run_plan import Plan
-from rollyard.tasks.records.run_state import Attempt, Entry, Order, Round, new_id
-from rollyard.tasks.runs.run import Run, Ticket
+from rollyard.tasks.planning.run_plan import RunPlan
+from rollyard.tasks.records.run_state import Attempt, JobSpec, Round, RunState, new_id
+from rollyard.tasks.runs.run import Run, RunHandle
 
 
 def claim(
-    plan: Plan, bundle: bytes | None = None, owner: str | None = None, queued: bool = False
-) -> Ticket:
+    plan: RunPlan, bundle: bytes | None = None, owner: str | None = None, queued: bool = False
+) -> RunHandle:
     """Create the run if it is new, and take it over from whichever parent had it.
 
     Jobs that are under way go on if nothing has changed for them. Otherwise they are replaced.
@@ -28,10 +28,10 @@ def claim(
         bundle = input_files.sent_with(bundle, plan.config, contents)
     sent = bundles.save(bundle, run.folder, "code") if bundle else None
     orders = [
-        Order(id=new_id(), pool=p.pool, steps=p.steps, actor=p.actor) for p in plan.placements
+        JobSpec(id=new_id(), pool=p.pool, steps=p.steps, actor=p.actor) for p in plan.placements
     ]
 
-    def take_over(before: Entry) -> Entry:
+    def take_over(before: RunState) -> RunState:
         if owner in before.revoked:
             raise Revoked
         state = observation_scaling.noting_normalizers(
@@ -53,10 +53,10 @@ def claim(
     run.update(take_over)
     if run.state.extensions != extensions:
         resume.warn_of_jumps(run.config, run.state.extensions[-1])
-    return Ticket(run=run.name, uri=run.folder.uri, attempt=attempt.id)
+    return RunHandle(run=run.name, uri=run.folder.uri, attempt=attempt.id)
 
 
-def _keep_inputs(run: Run, plan: Plan) -> dict[str, bytes]:
+def _keep_inputs(run: Run, plan: RunPlan) -> dict[str, bytes]:
     """Returns those that travel with the run: the named files, and folders' config files."""
     state, envs = plan.resumed_state(run), env_dependencies.environments(plan.config).values()
     named = [path for env in envs for path in files.named_paths(env)]
@@ -67,7 +67,7 @@ def _keep_inputs(run: Run, plan: Plan) -> dict[str, bytes]:
     return {path: data for path, data in contents.items() if path in state.inputs | secret}
 
 
-def _restarted(state: Entry) -> Entry:
+def _restarted(state: RunState) -> RunState:
     """Results hold absolute URIs, and may be lost. Steps that are done hand theirs on anew."""
     return state.but(
         rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],

@@ -10,14 +10,14 @@ from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.factory import Factory
-from rollyard.envs.player import Game, Player
+from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies import input_files
-from rollyard.tasks.dependencies.discovery import Survey, survey
+from rollyard.tasks.dependencies.discovery import Discovery, discover
 from rollyard.tasks.dependencies.env_dependencies import environments, named_by
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -30,15 +30,15 @@ _FRAMES = 4
 
 
 @dataclass(frozen=True)
-class Trial:
+class EnvCheck:
     spaces: Spaces
     repeatable: bool
     inputs: dict[str, str]
     """Checksums of the files that the arguments name, less those that the environment writes."""
-    surveys: dict[str, Survey]
+    surveys: dict[str, Discovery]
 
 
-def try_out(config: RunConfig, version: int = VERSION) -> Trial:
+def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     """Play the same few steps in two new environments and compare them, and then whole episodes.
 
     The two take turns, as in training, so that a generator which they share shows too.
@@ -50,7 +50,7 @@ def try_out(config: RunConfig, version: int = VERSION) -> Trial:
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
     task = 0 if config.agent.subpolicies() else None
-    game = Game(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
+    game = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
         open_lanes(Factory.of(config.env, version), 2, watchdog.beat) as lanes,
@@ -60,11 +60,11 @@ def try_out(config: RunConfig, version: int = VERSION) -> Trial:
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
         _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
-    surveys = {key: survey(config, key, spaces, known) for key, known in named.items()}
+    surveys = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in surveys.values())
     outputs = {path for found in surveys.values() for path in found.dependencies.outputs}
     unchanged = sorted(before.items() & input_files.named(config).items())
-    return Trial(spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, surveys)
+    return EnvCheck(spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, surveys)
 
 
 def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:

@@ -11,8 +11,8 @@ from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.discovery import UNREPEATABLE, warn_of_randomness
-from rollyard.tasks.planning.env_check import Trial
-from rollyard.tasks.records.manifests import WEIGHTS, Birth, Origin, Snapshot
+from rollyard.tasks.planning.env_check import EnvCheck
+from rollyard.tasks.records.manifests import WEIGHTS, Origin, RunManifest, Snapshot
 from rollyard.tasks.records.record import Stored, commit, write_files
 from rollyard.tasks.runs.refs import find_snapshot
 from rollyard.tasks.runs.run import Run
@@ -60,7 +60,7 @@ def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | No
 
 def warn_of_a_moved_source(run: Run, store: Store) -> None:
     """`RUN` and `model:NAME` come to mean other snapshots. A run does without its source."""
-    if (origin := run.birth.manifest.origin) and (ref := run.config.init_from):
+    if (origin := run.manifest.origin) and (ref := run.config.init_from):
         with contextlib.suppress(RollyardError):
             if find_snapshot(ref, store).manifest.files[WEIGHTS].sha256 != origin.weights_sha256:
                 logger.warning(
@@ -70,7 +70,11 @@ def warn_of_a_moved_source(run: Run, store: Store) -> None:
 
 
 def create(
-    run: Run, config: RunConfig, trial: Trial, code: dict[str, str], source: Stored[Snapshot] | None
+    run: Run,
+    config: RunConfig,
+    trial: EnvCheck,
+    code: dict[str, str],
+    source: Stored[Snapshot] | None,
 ) -> None:
     """If another process creates the run at the same moment, the first one's stands."""
     files, origin, inexact = {}, None, []
@@ -85,7 +89,7 @@ def create(
         warn_of_randomness(config.env)
     for survey in trial.surveys.values():
         survey.save(run.folder)
-    birth = Birth(
+    birth = RunManifest(
         files=files,
         config=config.plain(),
         identity=config.learning_keys(defaults=False),

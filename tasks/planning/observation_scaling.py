@@ -13,7 +13,7 @@ from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
 from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 
 logger = logging.getLogger(__name__)
 _BY_THE_AGENT = "left to the agent"
@@ -58,7 +58,7 @@ def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
     )
 
 
-def noting_normalizers(state: Entry, kept: Sequence[str]) -> Entry:
+def noting_normalizers(state: RunState, kept: Sequence[str]) -> RunState:
     """For a run that keeps wrappers which normalise the `observation` or the `reward`.
 
     Its evaluations so far hold normalised returns, which do not compare with the later ones.

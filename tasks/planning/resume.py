@@ -12,7 +12,7 @@ from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_pa
 from rollyard.tasks.dependencies.changes import Review, listed
 from rollyard.tasks.dependencies.shipping import current_inputs, differing
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
-from rollyard.tasks.records.run_state import Entry, Extension
+from rollyard.tasks.records.run_state import Extension, RunState
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 def resumed_state(
     run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool, review: Review
-) -> Entry:
+) -> RunState:
     """The run's state with what the command changes; InputError if it may not change that."""
     state, stored = run.state, run.config
     step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
@@ -50,7 +50,7 @@ def resumed_state(
     return state.but(**changes)
 
 
-def has_nothing_to_do(run: Run, resumed: Entry) -> bool:
+def has_nothing_to_do(run: Run, resumed: RunState) -> bool:
     state = run.state
     if resumed.but(config=state.config) != state or not state.rollout:
         return False
@@ -80,7 +80,7 @@ def resumed_config(run: Run, asked: RunConfig) -> RunConfig:
     old, new = run.config.learning_keys(), asked.learning_keys()
     if old == new or differs_only_in_passwords(old, new):
         return asked
-    if asked.learning_keys(defaults=False) == run.birth.manifest.identity:
+    if asked.learning_keys(defaults=False) == run.manifest.identity:
         # The command is the same, and only a release's defaults have moved: the run keeps its own.
         return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
     was, now = masked(old), masked(new)

@@ -15,13 +15,13 @@ from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.agent_code import agent_code
 from rollyard.tasks.dependencies.changes import Review, is_handed_over, listed, review
-from rollyard.tasks.dependencies.discovery import UNREPEATABLE, Survey, survey
+from rollyard.tasks.dependencies.discovery import UNREPEATABLE, Discovery, discover
 from rollyard.tasks.dependencies.shipping import current_inputs, fingerprint
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import resume
-from rollyard.tasks.planning.env_check import Trial, try_out
+from rollyard.tasks.planning.env_check import EnvCheck, check_environments
 from rollyard.tasks.planning.new_run import (
     require_fit,
     spaces_version,
@@ -30,7 +30,7 @@ from rollyard.tasks.planning.new_run import (
 )
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """What a command would do. Making one writes nothing but a probe."""
 
     store: Store
@@ -47,13 +47,13 @@ class Plan:
     spaces: Spaces
     code: dict[str, str]
     accept_changes: bool = False
-    trial: Trial | None = None
+    trial: EnvCheck | None = None
     """Only a new run has a trial, and perhaps a source to start warm from."""
     source: Stored[Snapshot] | None = None
     finished: bool = False
     local: bool = False
     review: Review = field(default_factory=Review)
-    surveys: dict[str, Survey] = field(default_factory=dict)
+    surveys: dict[str, Discovery] = field(default_factory=dict)
     """Of the environments that a resumed run has to record anew."""
 
     @property
@@ -77,7 +77,7 @@ class Plan:
         if keys:
             require_importable(self.code, keys[0], "ranks")
 
-    def resumed_state(self, run: Run) -> Entry:
+    def resumed_state(self, run: Run) -> RunState:
         """The state of `run`, which may have moved on since, as this plan changes it."""
         state = resume.resumed_state(run, self.config, self.code, self.accept_changes, self.review)
         found = state.dependencies | {key: own.dependencies for key, own in self.surveys.items()}
@@ -106,8 +106,8 @@ def plan(
     name: str | None,
     fresh: bool,
     accept_changes: bool,
-    sibling: Plan | None = None,
-) -> Plan:
+    sibling: RunPlan | None = None,
+) -> RunPlan:
     """Raises InputError for whatever would stop the run and can be known now.
 
     A `sibling` is a plan for another seed of this config. Its checks are not repeated.
@@ -125,15 +125,15 @@ def plan(
         trial, source = sibling.trial, sibling.source
     else:
         source = warm_source(config, store)
-        trial = try_out(config, spaces_version(source))
+        trial = check_environments(config, spaces_version(source))
         require_fit(config, trial.spaces, source)
         store.probe()
     name = name or (existing.name if existing else default_name(config, trial.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
-    return Plan(store, run, config, trial.spaces, code, trial=trial, source=source)
+    return RunPlan(store, run, config, trial.spaces, code, trial=trial, source=source)
 
 
-def replan(run: Run, store: Store) -> Plan:
+def replan(run: Run, store: Store) -> RunPlan:
     """For going on with a run as it is on record."""
     return _resuming(run, run.config, store, _fingerprint(run.config), False, None)
 
@@ -144,15 +144,15 @@ def _resuming(
     store: Store,
     code: dict[str, str],
     accept_changes: bool,
-    sibling: Plan | None,
-) -> Plan:
-    spaces = Spaces.from_description(run.birth.manifest.spaces)
+    sibling: RunPlan | None,
+) -> RunPlan:
+    spaces = Spaces.from_description(run.manifest.spaces)
     resumed_config = resume.resumed_config(run, config)
     changes = review(
         run, resumed_config, spaces, accept_changes, sibling.review if sibling else Review()
     )
     resumed = resume.resumed_state(run, config, code, accept_changes, changes)
-    plan = Plan(store, run, config, spaces, code, accept_changes, review=changes)
+    plan = RunPlan(store, run, config, spaces, code, accept_changes, review=changes)
     warn_of_a_moved_source(run, store)
     if resumed.config["steps"] != config.steps and (checkpoint := run.newest_checkpoint()):
         logger.warning("%s has already trained for %s steps.", run.name, f"{checkpoint.step:,}")
@@ -170,8 +170,8 @@ def _resuming(
 
 
 def _new_surveys(
-    run: Run, resumed: Entry, config: RunConfig, spaces: Spaces, changes: Review
-) -> dict[str, Survey]:
+    run: Run, resumed: RunState, config: RunConfig, spaces: Spaces, changes: Review
+) -> dict[str, Discovery]:
     """For each environment that has changed, or of which the run has no record."""
     state, surveys = run.state, {}
     has_changed = changes.doubts or resumed.inexact != state.inexact
@@ -185,7 +185,7 @@ def _new_surveys(
             or known.settings != env_dependencies.settings_of(env)
         ):
             named = env_dependencies.renewed(known, env, changes.outputs)
-            surveys[key] = survey(config, key, spaces, named)
+            surveys[key] = discover(config, key, spaces, named)
     return surveys
 
 

@@ -13,7 +13,7 @@ from rollyard.tasks.records.record import Part, Record
 Cause: TypeAlias = Literal["stale", "late", "lost", "malformed", "unused"]
 
 
-class Ledger(Part):
+class BatchCounts(Part):
     seen: dict[str, int] = {}
     """By sender, the highest number that is accounted for."""
     committed: int = 0
@@ -21,7 +21,7 @@ class Ledger(Part):
     strays: int = 0
     """Messages that were no actor's batch, or one that had come before."""
 
-    def passing(self, sender: str, number: int, cause: Cause | None) -> "Ledger":
+    def passing(self, sender: str, number: int, cause: Cause | None) -> "BatchCounts":
         """With the sender's batch of this number committed or discarded, and those before lost."""
         discarded = collections.Counter(self.discarded)
         discarded["lost"] += number - self.seen.get(sender, 0) - 1
@@ -33,13 +33,13 @@ class Ledger(Part):
         )
 
 
-class Tally(Record):
+class SentCount(Record):
     """Overwritten by an asynchronous actor before each batch that it sends."""
 
     sent: int
 
 
-class Accounts(Part):
+class BatchTotals(Part):
     sent: int
     committed: int
     discarded: int
@@ -47,20 +47,20 @@ class Accounts(Part):
     strays: int = 0
 
 
-def write_tally(run: Store, sender: str, sent: int) -> None:
-    run.write(f"tallies/{sender}.json", Tally(sent=sent).encode())
+def write_sent_count(run: Store, sender: str, sent: int) -> None:
+    run.write(f"tallies/{sender}.json", SentCount(sent=sent).encode())
 
 
-def accounts(run: Store, ledger: Ledger) -> Accounts:
+def batch_totals(run: Store, ledger: BatchCounts) -> BatchTotals:
     """What was sent after the ledger's checkpoint is `unused`, unless a later one takes it in."""
     folder, sent = run / "tallies", dict(ledger.seen)
     for name in folder.names():
-        tally = Tally.decode(folder.read(name) or b"", f"{folder.uri}/{name}")
+        tally = SentCount.decode(folder.read(name) or b"", f"{folder.uri}/{name}")
         sent[name.removesuffix(".json")] = tally.sent
     unused = sum(max(0, count - ledger.seen.get(sender, 0)) for sender, count in sent.items())
     causes = collections.Counter(ledger.discarded)
     causes["unused"] += unused
-    return Accounts(
+    return BatchTotals(
         sent=sum(sent.values()),
         committed=ledger.committed,
         discarded=sum(causes.values()),

@@ -7,7 +7,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.record import Record
 
-PULSE_SECONDS = 2
+HEARTBEAT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,24 @@ class Progress:
     steps_per_second: float | None = None
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     """The one record that is overwritten."""
 
     progress: list[Progress]
 
 
-def write_pulse(run: Store, attempt: str, progress: list[Progress]) -> None:
-    run.write(f"pulses/{attempt}.json", Pulse(progress=progress).encode())
+def write_heartbeat(run: Store, attempt: str, progress: list[Progress]) -> None:
+    run.write(f"pulses/{attempt}.json", Heartbeat(progress=progress).encode())
 
 
-def read_pulse(run: Store, attempt: str) -> Pulse | None:
+def read_heartbeat(run: Store, attempt: str) -> Heartbeat | None:
     try:
-        return Pulse.decode(run.read(f"pulses/{attempt}.json") or b"", attempt)
+        return Heartbeat.decode(run.read(f"pulses/{attempt}.json") or b"", attempt)
     except DamagedError:
         return None
 
 
-class Silence:
+class SilenceTimer:
     """For how long a pulse has stayed the same, by the listener's own clock.
 
     A gap in the listening, such as a store's outage or a laptop's sleep, is not held against it.
@@ -44,13 +44,13 @@ class Silence:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._pulse: Pulse | None = None
+        self._pulse: Heartbeat | None = None
         self._heard = time.monotonic()
 
-    def hear(self, pulse: Pulse | None) -> float:
+    def hear(self, heartbeat: Heartbeat | None) -> float:
         before, self._heard = self._heard, time.monotonic()
-        if pulse is None or (self._pulse and pulse.time == self._pulse.time):
-            self.seconds += min(self._heard - before, 2 * PULSE_SECONDS)
+        if heartbeat is None or (self._pulse and heartbeat.time == self._pulse.time):
+            self.seconds += min(self._heard - before, 2 * HEARTBEAT_SECONDS)
         else:
-            self.seconds, self._pulse = 0, pulse
+            self.seconds, self._pulse = 0, heartbeat
         return self.seconds

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from rollyard.envs.metric_config import Metrics
-from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.records.dependencies import Dependencies
 from rollyard.tasks.records.extremes import TrainingExtremes
 from rollyard.tasks.records.record import File, Manifest, Part
@@ -26,7 +26,7 @@ class Origin(Part):
     weights_sha256: str
 
 
-class Birth(Manifest):
+class RunManifest(Manifest):
     """What was true when a run first started. Its only file is a warm start's `WEIGHTS`."""
 
     filename: ClassVar[str] = "run.json"
@@ -84,7 +84,7 @@ class Checkpoint(Manifest):
     versions: dict[str, str] = {}
     """Checksums of the environment's libraries and variables, where it was trained."""
     replay: ReplayTail | None = None
-    batches: Ledger | None = None
+    batches: BatchCounts | None = None
     training: TrainingExtremes | None = None
 
     @property

@@ -51,7 +51,7 @@ class Attempt(Part):
         return True
 
 
-class Order(Part):
+class JobSpec(Part):
     """A job that is asked of a pool. Only the first process to take it up may work on it."""
 
     id: str
@@ -109,7 +109,7 @@ def with_errors_masked(entry: Any) -> Any:
     return masked(entry, "")
 
 
-class Entry(Record):
+class RunState(Record):
     status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
     attempt: Attempt
     """The parent: it does the steps that have no pool, and looks after the `jobs`."""
@@ -131,7 +131,7 @@ class Entry(Record):
     error: str | None = None
     bad_input: bool = False
     """Whether that error is for the user to correct."""
-    jobs: list[Order] = []
+    jobs: list[JobSpec] = []
     trainer: str | None = None
     """The attempt that actors on a pool work for, once it has reached Redis."""
     rounds: list[Round] = []
@@ -176,10 +176,10 @@ class Entry(Record):
         waiting = (order.flow_run for order in self.jobs if not order.attempt)
         return list(filter(None, [self.queued_as, *waiting]))
 
-    def with_order(self, order: Order, /, **changes: Any) -> Self:
+    def with_job(self, order: JobSpec, /, **changes: Any) -> Self:
         return self.but(jobs=[o.but(**changes) if o.id == order.id else o for o in self.jobs])
 
-    def order_of(self, attempt: str) -> Order | None:
+    def job_of(self, attempt: str) -> JobSpec | None:
         return next((o for o in self.jobs if o.attempt and o.attempt.id == attempt), None)
 
 
@@ -188,7 +188,7 @@ class Log:
         self.folder = folder
         slots = self.slots()
         self._next = slots[-1] + 1 if slots else 0
-        self.head: Entry | None = None
+        self.head: RunState | None = None
         for slot in reversed(slots):
             if self._adopt(slot, self.folder.read(slot_key(slot)) or b""):
                 break
@@ -196,7 +196,7 @@ class Log:
     def slots(self) -> list[int]:
         return taken_slots(self.folder)
 
-    def read(self, slot: int) -> Entry:
+    def read(self, slot: int) -> RunState:
         return self._decode(slot, self.folder.read(slot_key(slot)) or b"")
 
     def refresh(self) -> None:
@@ -205,7 +205,7 @@ class Log:
             self._adopt(self._next, data)
             self._next += 1
 
-    def append(self, entry: Entry) -> bool:
+    def append(self, entry: RunState) -> bool:
         """False if another writer was first."""
         entry = entry.but(time=now(), format=FORMAT)
         if not self.folder.create(slot_key(self._next), entry.encode()):
@@ -222,11 +222,11 @@ class Log:
             return False
         return True
 
-    def _decode(self, slot: int, data: bytes) -> Entry:
-        return Entry.decode(data, f"{self.folder.uri}/{slot_key(slot)}")
+    def _decode(self, slot: int, data: bytes) -> RunState:
+        return RunState.decode(data, f"{self.folder.uri}/{slot_key(slot)}")
 
 
-def remains(steps: Sequence[Step], state: Entry) -> bool:
+def remains(steps: Sequence[Step], state: RunState) -> bool:
     """Whether one of these steps has work ahead."""
     training = state.stopped_by is None
     ahead: dict[Step, bool] = {
@@ -239,12 +239,12 @@ def remains(steps: Sequence[Step], state: Entry) -> bool:
     return any(ahead[step] for step in steps)
 
 
-def is_due(order: Order, state: Entry) -> bool:
+def is_due(order: JobSpec, state: RunState) -> bool:
     """Whether its job should be running. One that only rolls out is not paid for in training."""
     if order.actor is not None:
         return state.trainer is not None and remains(["train"], state)
     return remains(order.steps, state) and (order.steps != ["rollout"] or bool(state.stopped_by))
 
 
-def awaits_evaluation(state: Entry) -> bool:
+def awaits_evaluation(state: RunState) -> bool:
     return any(round_.awaits != "snapshot" for round_ in state.rounds)

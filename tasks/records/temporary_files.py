@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError
 
 from rollyard.core.errors import StoreError
-from rollyard.infra.stores.store import Source
+from rollyard.infra.stores.store import Readable
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays
@@ -44,7 +44,7 @@ def encoded(content: "bytes | Arrays") -> Iterator[tuple[bytes | Path, str, int]
         yield path, checksum, path.stat().st_size
 
 
-def drain(source: Source, copy: Path | None = None) -> str:
+def drain(source: Readable, copy: Path | None = None) -> str:
     """The checksum of all that is read."""
     checksum = hashlib.sha256()
     with copy.open("wb") if copy else contextlib.nullcontext() as sink:

@@ -10,7 +10,7 @@ from rollyard.tasks.dependencies import bundles, input_files, shipping
 from rollyard.tasks.dependencies.secret_files import why_content_is_credential
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable
-from rollyard.tasks.records.manifests import WEIGHTS, Birth, Prefill, Rollout, Snapshot
+from rollyard.tasks.records.manifests import WEIGHTS, Prefill, Rollout, RunManifest, Snapshot
 from rollyard.tasks.records.record import Stored, commit, find, read_file, sha256, write_files
 from rollyard.tasks.records.registry import Card
 from rollyard.tasks.registry import evidence
@@ -75,10 +75,10 @@ def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
     if home and (stored := find(snapshot.folder, Card)):
         card = stored.manifest
         return card, read_file(home, card.bundle) if card.bundle else None
-    if not home or home.read(Birth.filename) is None:
+    if not home or home.read(RunManifest.filename) is None:
         return Card(source=uri), None
     run = Run(snapshot.manifest.run, home)
-    birth = run.birth.manifest
+    birth = run.manifest
     facts: dict[str, Any] = {"git": birth.git, "packages": birth.packages, "origin": birth.origin}
     if prefill := find(home / "prefill", Prefill):
         facts["baseline"] = prefill.manifest.baseline
@@ -95,7 +95,7 @@ def _inputs_of(snapshot: Stored[Snapshot]) -> dict[str, bytes]:
     wanted, known = {}, snapshot.manifest.dependencies
     if card := find(snapshot.folder, Card):
         wanted = {path: file.sha256 for path, file in card.manifest.inputs.items()}
-    elif home.read(Birth.filename) is not None:
+    elif home.read(RunManifest.filename) is not None:
         wanted = Run(snapshot.manifest.run, home).state.files | (known.checksums if known else {})
     copies = {
         path: home.read(input_files.key_of(path, checksum)) for path, checksum in wanted.items()

@@ -10,7 +10,7 @@ from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.registry import Comparison
-from rollyard.tasks.registry.gate_episodes import Venue, play_match, save_comparison
+from rollyard.tasks.registry.gate_episodes import GateEnv, play_match, save_comparison
 from rollyard.tasks.runs.models import Model, find_version
 
 
@@ -37,7 +37,7 @@ def compare(
         raise InputError("Callables name no environment, so one of the two must be a snapshot.")
 
     (_, first), (owner, last) = (list(snapshots.values())[end] for end in (0, -1))
-    venue = Venue.of_model(models[-1]) if models else Venue.of(last, owner)
+    venue = GateEnv.of_model(models[-1]) if models else GateEnv.of(last, owner)
     venue = venue.hosting(first.config, first.spaces)
     candidate, incumbent = (
         venue.trained(*snapshots[ref], store) if ref in snapshots else venue.controller(ref)

@@ -8,7 +8,7 @@ from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, env_key
-from rollyard.tasks.records.manifests import Birth, Prefill, Rollout, Snapshot
+from rollyard.tasks.records.manifests import Prefill, Rollout, RunManifest, Snapshot
 from rollyard.tasks.records.record import M, Stored, find
 from rollyard.tasks.records.registry import COMPARISONS, Card, Comparison, Side
 from rollyard.tasks.runs.models import MODELS
@@ -74,7 +74,7 @@ def _of_lineage(folder: Store, store: Store) -> Iterator[Extremes]:
             source = card.source
         elif run := _run_with(folder):
             yield from _of_run(run)
-            source = origin.uri if (origin := run.birth.manifest.origin) else None
+            source = origin.uri if (origin := run.manifest.origin) else None
         if not (key := source and store.key_of(source)):
             return
         folder = store / key
@@ -85,7 +85,7 @@ def _run_with(snapshot: Store) -> Run | None:
     if snapshot.parent.name != "snapshots":
         return None
     home = snapshot.parent.parent
-    is_there = home.read(Birth.filename) and (home / "evaluations" / snapshot.name).names()
+    is_there = home.read(RunManifest.filename) and (home / "evaluations" / snapshot.name).names()
     return Run(home.name, home) if is_there else None
 
 

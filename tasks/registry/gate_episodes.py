@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.core.protocols import Episode, MetaPolicy, Policy
+from rollyard.core.protocols import BatchPolicy, Episode, MetaPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.metric_config import BUILT_IN_METRICS, MetricConfig
@@ -18,8 +18,8 @@ from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies.shipping import differing
 from rollyard.tasks.evaluation.env_changes import Changes
-from rollyard.tasks.evaluation.environments import Arena, open_arena
-from rollyard.tasks.evaluation.episodes import games
+from rollyard.tasks.evaluation.environments import EvaluationEnvs, open_evaluation_envs
+from rollyard.tasks.evaluation.episodes import episode_specs
 from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.standalone import Playable, playable
 from rollyard.tasks.jobs.progress import report
@@ -45,7 +45,7 @@ class Contender:
     """A policy as it would serve: sampling or not as it was evaluated, with its own masters."""
 
     name: str
-    policy: Policy
+    policy: BatchPolicy
     deterministic: bool = True
     weights_sha256: str | None = None
     extremes: Extremes = field(default_factory=Extremes)
@@ -56,7 +56,7 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Venue:
+class GateEnv:
     """The environment in which a match is played."""
 
     owner: str
@@ -66,11 +66,11 @@ class Venue:
     """The one that was evaluated in it."""
 
     @classmethod
-    def of(cls, host: Playable, owner: str) -> "Venue":
+    def of(cls, host: Playable, owner: str) -> "GateEnv":
         return cls(owner, host.config, host.spaces, host.snapshot)
 
     @classmethod
-    def of_model(cls, model: Model) -> "Venue":
+    def of_model(cls, model: Model) -> "GateEnv":
         """A model keeps the environment in which its first version was evaluated."""
         return cls.of(playable(model.snapshot(model.versions[0])), f"the model {model.name}")
 
@@ -85,7 +85,7 @@ class Venue:
                     f"judging alone, as evaluate.env.{key}), or start a new model."
                 )
 
-    def hosting(self, guest: RunConfig, spaces: Spaces) -> "Venue":
+    def hosting(self, guest: RunConfig, spaces: Spaces) -> "GateEnv":
         """With the guest's further metrics, and its newer word on how to start the simulator."""
         spaces.require_same(self.spaces, self.owner)
         ours, theirs = self.config.env, guest.evaluation_env
@@ -102,7 +102,7 @@ class Venue:
                 metrics[name] = given
         changes = {"metrics": metrics} | ({} if "id" in keys else starting)
         config = self.config.model_copy(update={"env": ours.model_copy(update=changes)})
-        return Venue(self.owner, config, self.spaces, self.snapshot)
+        return GateEnv(self.owner, config, self.spaces, self.snapshot)
 
     def trained(self, name: str, source: Playable, store: Store) -> Contender:
         snapshot, config = source.snapshot, source.config
@@ -131,7 +131,7 @@ def require_decidable(gate: GateConfig, config: RunConfig, earlier: Extremes) ->
 
 
 def play_match(
-    venue: Venue,
+    venue: GateEnv,
     candidate: Contender,
     incumbent: Contender | None,
     gate: GateConfig,
@@ -147,7 +147,7 @@ def play_match(
     earlier = earlier.including(*(contender.extremes for contender in contenders.values()))
     require_decidable(gate, config, earlier)
 
-    planned = games(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
+    planned = episode_specs(seed, Purpose.GATE, None, _tasks([*contenders.values()]))
     played: dict[str, list[Episode]] = {role: [] for role in contenders}
     scored = {f"the environment of {venue.owner} was recorded": venue.snapshot}
     if candidate.snapshot and candidate.snapshot.sha256 != venue.snapshot.sha256:
@@ -157,13 +157,15 @@ def play_match(
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, contender in contenders.items():
-                with open_arena(config, contender.spaces or venue.spaces, watchdog.beat) as arena:
+                with open_evaluation_envs(
+                    config, contender.spaces or venue.spaces, watchdog.beat
+                ) as eval_envs:
                     if not played["candidate"]:
-                        changes.before_playing(arena)
-                    for episode in _player(arena, contender).play(arena.lanes, batch):
+                        changes.before_playing(eval_envs)
+                    for episode in _player(eval_envs, contender).play(eval_envs.lanes, batch):
                         played[role].append(episode)
                         report(Progress(role, len(played[role]), count))
-                    if meanwhile := ", ".join(changes.after_playing(arena)):
+                    if meanwhile := ", ".join(changes.after_playing(eval_envs)):
                         raise InputError(f"{meanwhile} changed while the gate played. Ask again.")
             scores = {role: Score.of(episodes) for role, episodes in played.items()}
             extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
@@ -176,9 +178,11 @@ def play_match(
                     "%s episodes do not decide. Playing on, up to %s (gate.max_episodes).",
                     *(f"{count:,}", f"{gate.most_episodes:,}"),
                 )
-        code = code_fingerprint(arena.factory)
+        code = code_fingerprint(eval_envs.factory)
     sides = {
-        role: Side(name=c.name, weights_sha256=c.weights_sha256, score=arena.scored(played[role]))
+        role: Side(
+            name=c.name, weights_sha256=c.weights_sha256, score=eval_envs.scored(played[role])
+        )
         for role, c in contenders.items()
     }
     comparison = Comparison(
@@ -190,7 +194,7 @@ def play_match(
         gate=gate.model_dump(mode="json"),
         env=config.env.model_dump(mode="json"),
         env_key=env,
-        max_frames=arena.max_frames,
+        max_frames=eval_envs.max_frames,
         code=code,
         inputs=changes.files,
         changed=changes.names,
@@ -228,7 +232,12 @@ def _tasks(contenders: Sequence[Contender]) -> list[int]:
     return held[-1] if held else []
 
 
-def _player(arena: Arena, contender: Contender) -> Player:
+def _player(eval_envs: EvaluationEnvs, contender: Contender) -> Player:
     return Player(
-        contender.policy, arena.spaces, contender.deterministic, arena.max_frames, False, arena.tick
+        contender.policy,
+        eval_envs.spaces,
+        contender.deterministic,
+        eval_envs.max_frames,
+        False,
+        eval_envs.tick,
     )

@@ -12,7 +12,7 @@ from rollyard.tasks.evaluation.standalone import playable
 from rollyard.tasks.records.record import Stored, commit, digest, find
 from rollyard.tasks.records.registry import Comparison, Decision, Event, Version
 from rollyard.tasks.registry.candidates import Candidate
-from rollyard.tasks.registry.gate_episodes import Venue, play_match
+from rollyard.tasks.registry.gate_episodes import GateEnv, play_match
 from rollyard.tasks.runs.models import Model
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _MOST_CONFLICTS = 100
 
 
 @dataclass(frozen=True)
-class Ruling:
+class PromotionResult:
     decision: Decision
     comparison: Stored[Comparison] | None = None
     """None if the candidate was turned away unplayed."""
@@ -32,7 +32,7 @@ class Ruling:
 
 def promote(
     candidate: Candidate, model: Model, gate: GateConfig, unattended: bool = False
-) -> Ruling:
+) -> PromotionResult:
     """Judge the candidate against production. If that moves meanwhile, against its successor."""
     model.store.probe()
     for _ in range(_MOST_CONFLICTS):
@@ -42,7 +42,7 @@ def promote(
         comparison = _judged(candidate, model, gate)
         decision, link = comparison.manifest.decision, model.link(comparison)
         if any(event.comparison == link for event in model.history()):
-            return Ruling(decision, comparison, repeated=True)
+            return PromotionResult(decision, comparison, repeated=True)
 
         event = Event(
             action=decision.verdict,
@@ -69,7 +69,7 @@ def promote(
                 versions=[*event.versions, version], line=[*event.line, version.number]
             )
         if model.append(event):
-            return Ruling(decision, comparison, version)
+            return PromotionResult(decision, comparison, version)
     raise StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")
 
 
@@ -107,35 +107,37 @@ def roll_back(model: Model, to: str | None) -> list[Version]:
     raise StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")
 
 
-def _as_a_version(candidate: Candidate, model: Model) -> Ruling | None:
+def _as_a_version(candidate: Candidate, model: Model) -> PromotionResult | None:
     """A policy passes the gate once."""
     if not (version := model.version_with(candidate.weights_sha256)):
         return None
     if version == model.production:
         comparison = model.follow(version.comparison, Comparison)
-        return Ruling(comparison.manifest.decision, comparison, version, repeated=True)
+        return PromotionResult(comparison.manifest.decision, comparison, version, repeated=True)
     fate = "withdrawn" if model.is_withdrawn(version) else "replaced"
     reason = (
         f"It is version {version.number}, which was {fate}. To restore it without the gate: "
         f"rollyard rollback {model.name} --to {version.number}"
     )
-    return Ruling(Decision(verdict="reject", reason=reason), version=version)
+    return PromotionResult(Decision(verdict="reject", reason=reason), version=version)
 
 
-def _unattended(candidate: Candidate, model: Model) -> Ruling | None:
+def _unattended(candidate: Candidate, model: Model) -> PromotionResult | None:
     """A schedule's candidate gets one verdict, and cannot carry a withdrawn version back in."""
     version = model.version_with(candidate.weights_sha256)
     for event in model.history():
         if event.comparison and event.subject == candidate.playable.name:
             comparison = model.follow(event.comparison, Comparison)
-            return Ruling(comparison.manifest.decision, comparison, version, repeated=True)
+            return PromotionResult(comparison.manifest.decision, comparison, version, repeated=True)
     origin = candidate.card.origin
     parent = model.version_with(origin.weights_sha256) if origin else None
     if parent and model.is_withdrawn(parent):
         reason = f"It was trained on from version {parent.number}, which has been withdrawn."
-        return Ruling(Decision(verdict="reject", reason=reason))
+        return PromotionResult(Decision(verdict="reject", reason=reason))
     if version and version == parent:
-        return Ruling(Decision(verdict="inconclusive", reason="Training has changed no weight."))
+        return PromotionResult(
+            Decision(verdict="inconclusive", reason="Training has changed no weight.")
+        )
     return None
 
 
@@ -156,7 +158,7 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
         gate = gate.for_a_later_version()
     if not (comparison := find(folder, Comparison)):
         own = candidate.playable
-        venue = Venue.of_model(model) if production else Venue.of(own, own.name)
+        venue = GateEnv.of_model(model) if production else GateEnv.of(own, own.name)
         venue = venue.hosting(own.config, own.spaces)
         venue.require_same_manner(own.config)
         incumbent = venue.controller(gate.incumbent) if gate.incumbent else None

@@ -5,7 +5,7 @@ import logging
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.evaluation.standalone import open_playback, playable
+from rollyard.tasks.evaluation.standalone import open_evaluator, playable
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
 from rollyard.tasks.records.extremes import Extremes
 from rollyard.tasks.records.record import commit, find, write_files
@@ -14,8 +14,8 @@ from rollyard.tasks.records.run_state import new_id
 from rollyard.tasks.registry import evidence
 from rollyard.tasks.registry.candidates import find_candidate
 from rollyard.tasks.registry.controllers import find_controller
-from rollyard.tasks.registry.gate_episodes import Venue, require_decidable
-from rollyard.tasks.registry.promotion import Ruling, promote
+from rollyard.tasks.registry.gate_episodes import GateEnv, require_decidable
+from rollyard.tasks.registry.promotion import PromotionResult, promote
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.run import Run
@@ -35,7 +35,7 @@ def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     require_onnx()
     earlier = Extremes()
     if model.production:
-        venue = Venue.of_model(model).hosting(config, fitting_spaces(config))
+        venue = GateEnv.of_model(model).hosting(config, fitting_spaces(config))
         venue.require_same_manner(config)
         config, gate = venue.config, gate.for_a_later_version()
         serving = playable(model.snapshot(model.production))
@@ -45,7 +45,7 @@ def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     require_decidable(gate, config, earlier)
 
 
-def judge(run: Run, model: Model, gate: GateConfig) -> Ruling:
+def judge(run: Run, model: Model, gate: GateConfig) -> PromotionResult:
     model.refresh()
     ruling = promote(find_candidate(run.name, model.store, False), model, gate, unattended=True)
     logger.info("The verdict is %s. %s", ruling.decision.verdict, ruling.decision.reason)
@@ -56,7 +56,7 @@ def export(model: Model, version: Version) -> str:
     """The URI of the version as ONNX."""
     folder = model.export_folder(version)
     if not (stored := find(folder, Exported)):
-        with open_playback(model.ref(version), model.store, [], None, False) as playback:
+        with open_evaluator(model.ref(version), model.store, [], None, False) as playback:
             contents = {ONNX: export_onnx(playback).model}
         stored = commit(folder, Exported(files=write_files(folder, contents, new_id())))
     return (folder / stored.manifest.files[ONNX].path).uri

@@ -5,7 +5,7 @@ from typing import Any
 from rollyard.tasks.records.record import Stored, check_file, find
 from rollyard.tasks.records.registry import ONNX, Comparison, Decision, Exported, Side, Version
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.registry.promotion import Ruling
+from rollyard.tasks.registry.promotion import PromotionResult
 from rollyard.tasks.runs.models import Model
 
 
@@ -24,7 +24,7 @@ def of_comparison(decision: Decision, stored: Stored[Comparison] | None) -> dict
     }
 
 
-def of_ruling(ruling: Ruling, model: Model) -> dict[str, Any]:
+def of_ruling(ruling: PromotionResult, model: Model) -> dict[str, Any]:
     return {
         **of_comparison(ruling.decision, ruling.comparison),
         "model": model.name,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from rollyard.tasks.reports.curves import Knot, evaluation_curve, training_curve
+from rollyard.tasks.reports.curves import CurvePoint, evaluation_curve, training_curve
 from rollyard.tasks.reports.results import MOST_POINTS, Points, Result, spread
 from rollyard.tasks.reports.study import Environment, Recipe
 
@@ -50,7 +50,7 @@ class Line(NamedTuple):
     dashed: str
     """Where some seeds have ended."""
     seeds: list[str]
-    dots: list[tuple[float, float, Knot]]
+    dots: list[tuple[float, float, CurvePoint]]
     crosses: list[tuple[float, float, Result]]
     """The ends of unfinished runs."""
 

@@ -14,7 +14,7 @@ Merits: TypeAlias = dict[Recipe, dict[Environment, list[float]]]
 """The best snapshots' scores, signed so that more is better."""
 
 
-class Contest(NamedTuple):
+class PairComparison(NamedTuple):
     ours: Recipe
     theirs: Recipe
     probability: Estimate
@@ -24,10 +24,10 @@ class Contest(NamedTuple):
     winner: Recipe | None
     """If the seeds show one."""
 
-    def reversed(self) -> "Contest":
+    def reversed(self) -> "PairComparison":
         value, interval = self.probability
         chance = Estimate(1 - value, interval and (1 - interval[1], 1 - interval[0]))
-        return Contest(self.theirs, self.ours, chance, self.environments, self.winner)
+        return PairComparison(self.theirs, self.ours, chance, self.environments, self.winner)
 
 
 class Overall(NamedTuple):
@@ -39,7 +39,7 @@ class Overall(NamedTuple):
     """Also those without a score."""
 
 
-def contests(study: Study) -> list[Contest]:
+def pair_comparisons(study: Study) -> list[PairComparison]:
     """Each pair of the leading recipes that has an environment in common."""
     scores = _merits(study)
     pairs = _pairs(study, scores)
@@ -87,7 +87,7 @@ def _pairs(study: Study, scores: Merits) -> list[tuple[Recipe, Recipe]]:
     return [(a, b) for a, b in itertools.combinations(scored, 2) if scores[a].keys() & scores[b]]
 
 
-def _contest(ours: Recipe, theirs: Recipe, scores: Merits, pairs: int) -> Contest:
+def _contest(ours: Recipe, theirs: Recipe, scores: Merits, pairs: int) -> PairComparison:
     shared = [place for place in scores[ours] if place in scores[theirs]]
 
     def strata(recipe: Recipe) -> list[list[float]]:
@@ -100,7 +100,9 @@ def _contest(ours: Recipe, theirs: Recipe, scores: Merits, pairs: int) -> Contes
         return all(is_better(x, strata(other), pairs) for x in (strata(recipe), own))
 
     shown = ours if wins(ours, theirs) else theirs if wins(theirs, ours) else None
-    return Contest(ours, theirs, improvement(strata(ours), strata(theirs)), len(shared), shown)
+    return PairComparison(
+        ours, theirs, improvement(strata(ours), strata(theirs)), len(shared), shown
+    )
 
 
 def _merits(study: Study) -> Merits:

@@ -49,7 +49,7 @@ def settings(study: Study) -> Settings:
 
 
 def _keys(result: Result) -> Keys:
-    birth = result.run.birth.manifest
+    birth = result.run.manifest
     versions = {name: birth.packages[name] for name in _PACKAGES if name in birth.packages}
     keys = flattened(result.run.config.plain())
     keys |= {f"version of {name}": version for name, version in versions.items()}

@@ -10,7 +10,7 @@ from rollyard.tasks.reports.statistics import interquartile_mean
 from rollyard.tasks.reports.study import OVERSHOOT, Arm
 
 
-class Knot(NamedTuple):
+class CurvePoint(NamedTuple):
     step: float
     value: float
     low: float
@@ -19,24 +19,24 @@ class Knot(NamedTuple):
     """Whether a seed has ended before this step."""
 
 
-def evaluation_curve(arm: Arm, metric: str) -> list[Knot]:
+def evaluation_curve(arm: Arm, metric: str) -> list[CurvePoint]:
     """With a single seed, the band is the interval over each evaluation's episodes."""
     if len(arm.seeds) > 1:
         return combined([result.curve(metric) for result in arm.seeds])
     scores = {e.step: e.score for e in arm.seeds[0].evaluations.values()}
     return [
-        Knot(step, mean, *(scores[int(step)].interval_of(metric) or (mean, mean)))
+        CurvePoint(step, mean, *(scores[int(step)].interval_of(metric) or (mean, mean)))
         for step, mean in spread(arm.seeds[0].curve(metric), MOST_POINTS)
     ]
 
 
-def training_curve(arm: Arm, metric: str) -> list[Knot]:
+def training_curve(arm: Arm, metric: str) -> list[CurvePoint]:
     curves = [result.training.get(metric, []) for result in arm.seeds]
     # A run lasts beyond the end of its last episode.
     return combined(curves, [result.summary.steps for result in arm.seeds])
 
 
-def combined(curves: Sequence[Points], ends: Sequence[float] = ()) -> list[Knot]:
+def combined(curves: Sequence[Points], ends: Sequence[float] = ()) -> list[CurvePoint]:
     """The interquartile mean at the longest one's steps. No curve is carried past its run's end.
 
     The band is its interval, or the seeds' range where it has none.
@@ -55,5 +55,5 @@ def combined(curves: Sequence[Points], ends: Sequence[float] = ()) -> list[Knot]
         if values and (estimate := interquartile_mean([values])):
             value, interval = estimate
             low, high = interval or (min(values), max(values))
-            knots.append(Knot(step, value, low, high, step > min(ends) * OVERSHOOT))
+            knots.append(CurvePoint(step, value, low, high, step > min(ends) * OVERSHOOT))
     return knots

@@ -25,7 +25,7 @@ SIGNATURE = '<meta name="generator" content="Rollyard">'
 
 
 def render(study: Study) -> bytes:
-    contests = comparisons.contests(study)
+    contests = comparisons.pair_comparisons(study)
     pairs = [*contests, *(contest.reversed() for contest in contests)]
     text = (
         _templates()

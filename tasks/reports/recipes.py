@@ -67,7 +67,7 @@ def recipe_of(run: Run) -> Keys:
         "train.actors.count": config.train.actors.count,
         "train.actors.max_lag": config.max_lag,
     }
-    if origin := run.birth.manifest.origin:  # an alias may have moved between two seeds
+    if origin := run.manifest.origin:  # an alias may have moved between two seeds
         keys["init_from"] += f" ({origin.weights_sha256[:8]})"
     return keys | flattened(sharing | config.model_dump(mode="json", include=_JUDGING))
 

@@ -143,7 +143,7 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
 
 
 def _read(run: Run, most_files: int) -> Result:
-    run.birth, run.config  # noqa: B018  (read here, where a fault is one run's alone)
+    run.stored_manifest, run.config  # noqa: B018  (read here, where a fault is one run's alone)
     if (link := run.state.rollout) and (known := current_extract(run)):
         rollout = Stored(run.folder / link.path, known.rollout, link.sha256)
         parts = (known.summary, known.evaluations, known.baseline, rollout, known.training)

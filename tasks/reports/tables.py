@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from rollyard.tasks.evaluation.rollout_csv import csv_line
-from rollyard.tasks.reports.comparisons import contests, overall
+from rollyard.tasks.reports.comparisons import overall, pair_comparisons
 from rollyard.tasks.reports.formatting import number, span
 from rollyard.tasks.reports.statistics import Estimate
 from rollyard.tasks.reports.study import Study
@@ -59,7 +59,7 @@ def improvement_rows(study: Study) -> Sheet:
             **_estimate("probability", contest.probability),
             "winner": contest.winner and contest.winner.label,
         }
-        for contest in contests(study)
+        for contest in pair_comparisons(study)
     ]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.reports.cache import Spent
 from rollyard.tasks.reports.results import Result, numbers_in, rows_in, training_files
 from rollyard.tasks.reports.study import Arm, Study
@@ -56,7 +56,7 @@ def _timed(run: Run, slots: Sequence[int]) -> Spent:
     )
 
 
-def spent(entries: Sequence[Entry], trained: float) -> dict[str, float]:
+def spent(entries: Sequence[RunState], trained: float) -> dict[str, float]:
     """Nothing counts while a run is stopped, or between a lost process's last commit and its heir.
 
     `trained` is the trainer's own count of seconds, which leaves out set-up and saving.
@@ -73,7 +73,7 @@ def spent(entries: Sequence[Entry], trained: float) -> dict[str, float]:
     return {part: seconds[part] for part in PARTS if seconds[part] > 0}
 
 
-def _activities(state: Entry, after: Entry) -> Iterator[str]:
+def _activities(state: RunState, after: RunState) -> Iterator[str]:
     alive = {attempt.id for attempt in after.attempts}
     if state.status == "queued":
         yield WAITING
@@ -88,7 +88,7 @@ def _activities(state: Entry, after: Entry) -> Iterator[str]:
             yield step if state.format > 1 else UNKNOWN  # the first format logs only checkpoints
 
 
-def _due(state: Entry) -> list[Step]:
+def _due(state: RunState) -> list[Step]:
     """The steps whose input is there, in the order in which one process would take them."""
     if state.latest is None:
         return ["prefill"]
@@ -96,7 +96,7 @@ def _due(state: Entry) -> list[Step]:
     return [*due, "train"] if state.stopped_by is None else due or ["rollout"]
 
 
-def _entry(run: Run, slot: int) -> Entry | None:
+def _entry(run: Run, slot: int) -> RunState | None:
     with contextlib.suppress(DamagedError):
         return run.log.read(slot)
     return None

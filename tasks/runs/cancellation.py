@@ -3,7 +3,7 @@
 import time
 
 from rollyard.core.errors import Cancelled
-from rollyard.tasks.records.run_state import Attempt, Entry
+from rollyard.tasks.records.run_state import Attempt, RunState
 from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.run import Run
 
@@ -13,7 +13,7 @@ STOP_SECONDS = 30
 def cancel(run: Run) -> None:
     """Every job reads the record within seconds, saves and leaves; none can start after it."""
 
-    def cancelled(state: Entry) -> Entry:
+    def cancelled(state: RunState) -> RunState:
         if state.status == "interrupted" and state.owner:  # Prefect is about to start it again
             state = state.but(status="queued")
         return ended_by(state, Cancelled())

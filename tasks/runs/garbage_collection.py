@@ -52,7 +52,7 @@ _KINDS: dict[str, type[Manifest]] = {
 
 
 @dataclass
-class Sweep:
+class Collected:
     removed: list[str] = field(default_factory=list)
     """URIs; in a dry run, of what would be removed."""
     bytes: int = 0
@@ -60,9 +60,9 @@ class Sweep:
     """Runs that were left alone, with the reason."""
 
 
-def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Sweep:
+def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Collected:
     """Files younger than `hours` stay, and what a starting command writes stays for an hour."""
-    sweep, started = Sweep(), time.time()
+    sweep, started = Collected(), time.time()
 
     def remove(folder: Store, file: Listed, is_a_jobs: bool = False) -> None:
         if started - file.time >= 3600 * (hours if is_a_jobs else max(hours, _STARTING_HOURS)):

@@ -12,7 +12,7 @@ from rollyard.core.errors import (
     SupersededError,
     may_pass,
 )
-from rollyard.tasks.records.run_state import Attempt, Entry
+from rollyard.tasks.records.run_state import Attempt, RunState
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ def require_holder(run: Run, attempt: str) -> None:
         )
 
 
-def update_as(run: Run, attempt: str, change: Callable[[Entry], Entry]) -> None:
+def update_as(run: Run, attempt: str, change: Callable[[RunState], RunState]) -> None:
     """Commit to the log, unless the attempt has been replaced."""
 
-    def as_holder(state: Entry) -> Entry:
+    def as_holder(state: RunState) -> RunState:
         require_holder(run, attempt)
         return change(state)
 
@@ -43,15 +43,15 @@ def require_going_on(run: Run, attempt: str) -> None:
     _raise_ending(run.state)
 
 
-def take_order(run: Run, order_id: str) -> str:
+def claim_job(run: Run, job_id: str) -> str:
     """Become the one process that does a job, and return its attempt's id."""
     attempt = Attempt.new()
 
-    def take(state: Entry) -> Entry:
+    def take(state: RunState) -> RunState:
         _raise_ending(state)
         for order in state.jobs:
-            if order.id == order_id and order.attempt is None and state.is_live:
-                return state.with_order(order, attempt=attempt)
+            if order.id == job_id and order.attempt is None and state.is_live:
+                return state.with_job(order, attempt=attempt)
         raise SupersededError(f"{run.name} no longer needs this job.")
 
     run.update(take)
@@ -62,10 +62,10 @@ def record_ending(run: Run, attempt: str, error: BaseException | None) -> None:
     """Say that the attempt has left. Its error ends the run, unless another job may do better."""
     reason = "It has finished." if error is None else str(error) or type(error).__name__
 
-    def leave(state: Entry) -> Entry:
-        order = state.order_of(attempt)
+    def leave(state: RunState) -> RunState:
+        order = state.job_of(attempt)
         if order and order.attempt:
-            state = state.with_order(order, attempt=order.attempt.but(ending=reason))
+            state = state.with_job(order, attempt=order.attempt.but(ending=reason))
             if error is None or may_pass(error):
                 return state
             return ended_by(state, error, f"{order.title} failed: {reason}")
@@ -81,7 +81,7 @@ def record_ending(run: Run, attempt: str, error: BaseException | None) -> None:
         logger.debug("The ending could not be recorded.", exc_info=True)
 
 
-def ended_by(state: Entry, error: BaseException, message: str | None = None) -> Entry:
+def ended_by(state: RunState, error: BaseException, message: str | None = None) -> RunState:
     """The first ending stands: what follows it is only its consequence."""
     if not state.is_live:
         return state
@@ -94,7 +94,7 @@ def ended_by(state: Entry, error: BaseException, message: str | None = None) -> 
     )
 
 
-def _raise_ending(state: Entry) -> None:
+def _raise_ending(state: RunState) -> None:
     match state.status:
         case "cancelled":
             raise Cancelled

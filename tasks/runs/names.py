@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.records.manifests import Birth
+from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.runs.run import Run
 
@@ -106,7 +106,7 @@ class Names(Generations[Run]):
     """The runs of a store."""
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store, Run, Birth.filename)
+        super().__init__(store, Run, RunManifest.filename)
 
     def get(self, name: str) -> Run:
         if run := self.find(name if _FOLDER.fullmatch(name) else check_name(name)):

@@ -12,9 +12,9 @@ from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store, at_once, open_store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
-from rollyard.tasks.records.manifests import Birth, Checkpoint, Evaluation
+from rollyard.tasks.records.manifests import Checkpoint, Evaluation, RunManifest
 from rollyard.tasks.records.record import M, Stored, digest, find, load
-from rollyard.tasks.records.run_state import Attempt, Entry, Link, Log
+from rollyard.tasks.records.run_state import Attempt, Link, Log, RunState
 from rollyard.tasks.records.scores import Score, count_text, total_reported
 
 logger = logging.getLogger(__name__)
@@ -29,22 +29,26 @@ class Run:
     _config: tuple[dict[str, Any], RunConfig] | None = None
 
     @functools.cached_property
-    def birth(self) -> Stored[Birth]:
-        return load(self.folder, Birth)
+    def stored_manifest(self) -> Stored[RunManifest]:
+        return load(self.folder, RunManifest)
+
+    @property
+    def manifest(self) -> RunManifest:
+        return self.stored_manifest.manifest
 
     @functools.cached_property
     def log(self) -> Log:
         return Log(self.folder / "log")
 
     @property
-    def state(self) -> Entry:
+    def state(self) -> RunState:
         """The newest log entry or, if the run was stopped before its first, what that would say."""
         if self.log.head:
             return self.log.head
-        birth = self.birth.manifest
+        birth = self.manifest
         keys = {"time", "config", "code", "inputs", "inexact", "dependencies"}
         shared = birth.model_dump(include=keys)
-        return Entry(status="interrupted", attempt=Attempt(id="", host="", pid=0), **shared)
+        return RunState(status="interrupted", attempt=Attempt(id="", host="", pid=0), **shared)
 
     @property
     def config(self) -> RunConfig:
@@ -57,7 +61,7 @@ class Run:
         """The run as it is now, for another thread or with another patience during outages."""
         return Run(self.name, replace(self.folder, patience=patience))
 
-    def update(self, change: Callable[[Entry], Entry]) -> None:
+    def update(self, change: Callable[[RunState], RunState]) -> None:
         """Append `change(state)`. If another writer is first, `change` is applied to theirs."""
         for _ in range(_MOST_CONFLICTS):
             self.log.refresh()
@@ -162,7 +166,7 @@ class Run:
 _PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
 
 
-class Ticket(TypedDict):
+class RunHandle(TypedDict):
     """All that a flow needs to work on a run. The rest is in the store."""
 
     run: str
@@ -171,5 +175,5 @@ class Ticket(TypedDict):
     """The parent's id, or that of a job's order."""
 
 
-def run_of(ticket: Ticket) -> Run:
-    return Run(ticket["run"], open_store(ticket["uri"])).reopened(_PATIENCE_AT_START)
+def open_run_handle(handle: RunHandle) -> Run:
+    return Run(handle["run"], open_store(handle["uri"])).reopened(_PATIENCE_AT_START)

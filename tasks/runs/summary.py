@@ -8,10 +8,10 @@ from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
-from rollyard.tasks.records.batch_counts import accounts
+from rollyard.tasks.records.batch_counts import batch_totals
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import find
-from rollyard.tasks.records.run_state import Entry
+from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def summarize_all(runs: list[Run]) -> list[RunSummary]:
     return sorted(filter(None, at_once(readable, runs)), key=lambda summary: summary.updated)
 
 
-def _was_killed(state: Entry) -> bool:
+def _was_killed(state: RunState) -> bool:
     if state.status == "queued" and not state.queued_as:  # it waits for the process that queued it
         return not state.attempt.but(ending=None).may_be_alive()
     return state.status == "running" and not any(a.may_be_alive() for a in state.attempts)
@@ -123,7 +123,7 @@ def _training(run: Run) -> dict[str, object]:
         "steps": newest.step,
         "episodes": newest.episodes,
         "weights_sha256": newest.weights_sha256,
-        "batches": newest.batches and accounts(run.folder, newest.batches).model_dump(),
+        "batches": newest.batches and batch_totals(run.folder, newest.batches).model_dump(),
     }
 
 

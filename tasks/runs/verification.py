@@ -71,7 +71,7 @@ def _check_lasting(run: Run) -> Findings:
     """What retention never removes."""
     findings = Findings()
     with findings.checking():
-        findings.check_files(run.birth)
+        findings.check_files(run.stored_manifest)
     for slot in range(max(run.log.slots(), default=-1) + 1):
         with findings.checking():
             run.log.read(slot)

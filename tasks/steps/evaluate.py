@@ -7,9 +7,9 @@ from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.monitor import Monitor
 from rollyard.tasks.evaluation import action_check
-from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.policies import policy_from
-from rollyard.tasks.evaluation.scoring import judge
+from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics
 from rollyard.tasks.records.manifests import PROBE, RECORDING, WEIGHTS, Checkpoint, Evaluation
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(job: Job, checkpoint: Ref) -> Ref:
     trained = job.open(checkpoint, Checkpoint)
-    job.warm(Monitor).check(job.warm(seat_arena).lanes)
+    job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
     evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
@@ -39,14 +39,16 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
 def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
     config, weights = job.config, trained.arrays(WEIGHTS)
     conditions, count = job.run.conditions(), config.evaluate.episodes
-    score, masters, first = judge(job, weights, config.seed, Purpose.EVALUATE, count, record=True)
+    score, masters, first = score_weights(
+        job, weights, config.seed, Purpose.EVALUATE, count, record=True
+    )
     contents: dict[str, bytes | Arrays] = {}
     if masters:  # the snapshot will act as these do, so the trained part is checked here
         bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
         action_check.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
         probe = action_check.record(adapted, action_check.observations(trained.read(PROBE)))
         contents = {WEIGHTS: weights | masters, PROBE: probe}
-    if episodes := job.warm(Monitor).after_scoring(job.warm(seat_arena).lanes, first):
+    if episodes := job.warm(Monitor).after_scoring(job.warm(warm_evaluation_envs).lanes, first):
         contents[RECORDING] = array_trees.pack(episodes)
     return Evaluation(
         files=write_files(folder, contents, job.attempt),

@@ -20,19 +20,19 @@ from rollyard.core.background import repeating
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs import hosts
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.mpi.communicator import MPITeam
+from rollyard.infra.mpi.communicator import MPICommunicator
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.dependencies.shipping import differing
 from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.jobs.context import Seat, follow
+from rollyard.tasks.jobs.context import StepContext, follow
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.record import Ref
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
 from rollyard.tasks.steps.rollout import rollout
@@ -48,45 +48,48 @@ _LEADERS_GRACE = 2  # seconds, in which a follower that is stuck says so itself
 class Rank:
     def __init__(self, resources: contextlib.ExitStack) -> None:
         self._resources = resources
-        self._team = MPITeam()
+        self._communicator = MPICommunicator()
         self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._job: Job | None = None
         # The line is taken out of the environments' reach, whose prints go to standard error.
         self._output, orders = os.dup(1), os.fdopen(os.dup(0), "rb")
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        if self._team.rank:
+        if self._communicator.rank:
             orders.close()
         else:
             threading.Thread(target=self._listen, args=[orders], daemon=True).start()
         messages.log_to(self._output, logging.INFO)
 
     def work(self) -> None:
-        team = self._team
-        self._say(rank=team.rank, process=os.getpid(), host=socket.gethostname())
+        communicator = self._communicator
+        self._say(rank=communicator.rank, process=os.getpid(), host=socket.gethostname())
         try:
-            self._follow() if team.rank else self._lead()
+            self._follow() if communicator.rank else self._lead()
         except BaseException as error:
             self._fail(error)
         self._resources.close()
-        team.finish()
+        communicator.finish()
 
     def _lead(self) -> None:
-        team, order = self._team, self._orders.get()
-        if team.size != order["ranks"]:
+        communicator, order = self._communicator, self._orders.get()
+        if communicator.size != order["ranks"]:
             raise InputError(
-                f"{order['ranks']} ranks were started, but MPI sees {team.size}. The launcher "
-                "does not belong to the MPI library that mpi4py has loaded, or srun needs --mpi."
+                f"{order['ranks']} ranks were started, but MPI sees {communicator.size}. "
+                "The launcher does not belong to the MPI library that mpi4py has loaded, or srun "
+                "needs --mpi."
             )
         self._resources.enter_context(repeating(lambda: self._say(alive=True), 0.25, farewell=0))
         shipping.require_release(order["release"])
         sys.path[:] = order["paths"]
-        run = run_of(order["ticket"])
+        run = open_run_handle(order["handle"])
         shipping.require_in_sight(run.folder)
         config = run.config
         watchdog = self._watchdog(config.stall_seconds + _LEADERS_GRACE)
-        self._job = job = Job(run, order["ticket"]["attempt"], watchdog, self._resources, team)
-        team.broadcast((run.state.config, run.birth.manifest.spaces, run.state.code, order))
+        self._job = job = Job(
+            run, order["handle"]["attempt"], watchdog, self._resources, communicator
+        )
+        communicator.broadcast((run.state.config, run.manifest.spaces, run.state.code, order))
         self._settle(order, lambda: shipping.bundle_of(run), config, run.state.code)
 
         with listening(lambda progress: self._say(progress=dataclasses.asdict(progress))):
@@ -96,17 +99,25 @@ class Rank:
                 if order["step"] == "train":
                     job.follow_checkpoints()
                 self._say(result=_STEPS[order["step"]](job, *order["inputs"]))
-        team.broadcast(None)
+        communicator.broadcast(None)
 
     def _follow(self) -> None:
-        given: Any = self._team.broadcast(None)
+        given: Any = self._communicator.broadcast(None)
         plain, spaces, code, order = given
         shipping.require_release(order["release"])
         sys.path[:] = order["paths"]
         config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
         self._settle(order, lambda: None, config, code)
-        follow(Seat(config, Spaces.from_description(spaces), watchdog, self._resources, self._team))
+        follow(
+            StepContext(
+                config,
+                Spaces.from_description(spaces),
+                watchdog,
+                self._resources,
+                self._communicator,
+            )
+        )
 
     def _settle(
         self,
@@ -117,7 +128,11 @@ class Rank:
     ) -> None:
         """Work in the job's folder or, on a host that lacks it, in a copy of the run's code."""
         is_there = Path(order["folder"]).is_dir()
-        sent = None if all(self._team.gather(is_there)) else self._team.broadcast(bundle())
+        sent = (
+            None
+            if all(self._communicator.gather(is_there))
+            else self._communicator.broadcast(bundle())
+        )
         if is_there:
             os.chdir(order["folder"])
         else:
@@ -125,12 +140,12 @@ class Rank:
         if names := differing(code, shipping.fingerprint(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
         paths = self._job.input_files() if self._job else ()
-        files: Any = self._team.broadcast(hosts.absolute_files(paths))
+        files: Any = self._communicator.broadcast(hosts.absolute_files(paths))
         hosts.require_same(files, hosts.absolute_files(files))
 
     def _watchdog(self, seconds: float) -> Watchdog:
         watchdog = self._resources.enter_context(Watchdog(seconds, "It"))
-        self._team.on_life = watchdog.beat
+        self._communicator.on_life = watchdog.beat
         return watchdog
 
     def _steps_ordered(self, job: Job) -> Iterator[dict[str, Any]]:
@@ -152,18 +167,18 @@ class Rank:
             self._orders.put(order)
             if "leave" in order:
                 return
-        self._team.abort()  # the job has died, or has given the step up
+        self._communicator.abort()  # the job has died, or has given the step up
 
     def _fail(self, error: BaseException) -> NoReturn:
         text = str(error)
         if not isinstance(error, RollyardError):
             text = "".join(traceback.format_exception(error))
         if not isinstance(error, _OF_THE_RUN):
-            text = f"Rank {self._team.rank} on {socket.gethostname()}: {text}"
+            text = f"Rank {self._communicator.rank} on {socket.gethostname()}: {text}"
         with contextlib.suppress(OSError):  # behind what the environment last printed
             messages.say(2, error=type(error).__name__, text=text)
         time.sleep(3)  # the job ends all ranks once it has read that; sooner, it might be lost
-        self._team.abort()
+        self._communicator.abort()
 
     def _say(self, **message: Any) -> None:
         with contextlib.suppress(OSError):

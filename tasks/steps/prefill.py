@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.infra.stores import Store
-from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_games
+from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episode_specs
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records import array_trees
@@ -81,7 +81,7 @@ def _play_chunk(
     episodes: list[Episode] = []
     played = size = 0
     try:
-        for episode in players.play_for(prefill_games(config.seed, first), goal - frames):
+        for episode in players.play_for(prefill_episode_specs(config.seed, first), goal - frames):
             episodes.append(episode)
             played += episode["outcome"]["frames"]
             size += sum(array.nbytes for array in episode["steps"].values())

@@ -4,7 +4,7 @@ import logging
 
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.dependencies.monitor import Monitor
-from rollyard.tasks.evaluation.environments import seat_arena
+from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.manifests import Rollout, Snapshot
@@ -33,7 +33,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
         below=job.attempt,
         rules=config.evaluate,
     )
-    job.warm(Monitor).check(job.warm(seat_arena).lanes)
+    job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
     link = job.run.link(stored)
     # If it was cancelled meanwhile, it stays so.
     job.record(lambda s: s.but(status="completed", rollout=link) if s.is_live else s)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rollyard.core.errors import StallError
 from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.heartbeats import Silence, read_pulse
-from rollyard.tasks.records.run_state import Entry, Round, awaits_evaluation, remains
+from rollyard.tasks.records.heartbeats import SilenceTimer, read_heartbeat
+from rollyard.tasks.records.run_state import Round, RunState, awaits_evaluation, remains
 from rollyard.tasks.training.checkpoints import recover
 from rollyard.tasks.training.stopping import stop_rule
 
@@ -17,17 +17,17 @@ _LEAD = 2  # how many finished rounds may wait for their snapshots while the nex
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReadyStep:
     step: Step
     input: str | None = None
     """The key of the result that the step takes."""
 
 
-class Agenda:
+class Scheduler:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._idle = False
-        self._silences: dict[str, Silence] = defaultdict(Silence)
+        self._silences: dict[str, SilenceTimer] = defaultdict(SilenceTimer)
 
     def has_more(self) -> bool:
         """If no step was performed since the last call, this first waits a moment for others."""
@@ -39,21 +39,21 @@ class Agenda:
         job.refresh()
         return remains(steps, job.run.state)
 
-    def turn(self, name: str) -> Turn | None:
+    def turn(self, name: str) -> ReadyStep | None:
         """If the step is this job's, and its input is there."""
         state = self._job.run.state
         step = next((step for step in self._job.steps if step == name), None)
         if step is None or not remains([step], state):
             return None
         if step == "prefill":
-            return Turn(step)
+            return ReadyStep(step)
         if step == "train":
-            return Turn(step, state.latest) if state.latest and self._may_train() else None
+            return ReadyStep(step, state.latest) if state.latest and self._may_train() else None
         if step == "rollout":
-            return None if remains(["snapshot"], state) else Turn(step, state.latest)
-        return next((Turn(step, r.result) for r in state.rounds if r.awaits == step), None)
+            return None if remains(["snapshot"], state) else ReadyStep(step, state.latest)
+        return next((ReadyStep(step, r.result) for r in state.rounds if r.awaits == step), None)
 
-    def hand_on(self, turn: Turn, result: str) -> None:
+    def hand_on(self, turn: ReadyStep, result: str) -> None:
         """Commit that the turn is taken, and where the next step finds its input."""
         self._idle = False
         self._job.record(lambda state: _handed_on(state, turn, result))
@@ -86,8 +86,8 @@ class Agenda:
         job, state = self._job, self._job.run.state
 
         def is_silent(attempt: str) -> bool:
-            pulse = read_pulse(job.run.folder, attempt)
-            return self._silences[attempt].hear(pulse) > job.config.stall_seconds
+            heartbeat = read_heartbeat(job.run.folder, attempt)
+            return self._silences[attempt].hear(heartbeat) > job.config.stall_seconds
 
         if not is_silent(state.attempt.id):
             return False
@@ -97,7 +97,7 @@ class Agenda:
         return any([is_silent(attempt) for attempt in awaited - {job.attempt}])  # noqa: C419
 
 
-def _handed_on(state: Entry, turn: Turn, result: str) -> Entry:
+def _handed_on(state: RunState, turn: ReadyStep, result: str) -> RunState:
     if turn.step in ("prefill", "rollout"):
         return state.but(latest=result) if turn.step == "prefill" else state
 

@@ -43,7 +43,7 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
         run=run.name,
         step=trained.manifest.step,
         config=run.state.config,
-        spaces=run.birth.manifest.spaces,
+        spaces=run.manifest.spaces,
         code=run.state.code,
         dependencies=known and known.but(recording=None, deviation=None),
         score=evaluated.manifest.score,

@@ -11,7 +11,7 @@ from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics, replay_chunks
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
 from rollyard.tasks.records.record import Stored, commit
-from rollyard.tasks.records.run_state import Entry, Link, Round
+from rollyard.tasks.records.run_state import Link, Round, RunState
 from rollyard.tasks.training.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def commit_checkpoint(
     monitored = job.warm(Monitor).at_checkpoint(accesses)
     ended = [Round(checkpoint=link)] if checkpoint.ends_round else []
 
-    def with_checkpoint(state: Entry) -> Entry:
+    def with_checkpoint(state: RunState) -> RunState:
         state = monitored(state)
         return state.but(
             checkpoints=[*state.checkpoints, link][-job.config.train.keep :],
@@ -65,7 +65,7 @@ def recover(job: Job) -> None:
         newest.manifest.ends_round and not job.done(snapshot, Snapshot)
     )
 
-    def recovered(state: Entry) -> Entry:
+    def recovered(state: RunState) -> RunState:
         rounds = [round_ for round_ in state.rounds if round_.checkpoint in whole]
         if needs_round and all(round_.checkpoint != link for round_ in rounds):
             rounds.append(Round(checkpoint=link))

@@ -3,42 +3,44 @@
 from typing import Any
 
 from rollyard.agents.config import Workers
-from rollyard.core.protocols import Arrays, Outcome, Pause, Source, State
+from rollyard.core.protocols import Arrays, ExperienceSource, Outcome, Pause, State
 from rollyard.envs.factory import Factory
-from rollyard.envs.rank_collector import TeamCollector
+from rollyard.envs.rank_collector import RankCollector
 from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import open_lanes
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.record import sha256
 
 
-class Share:
-    def __init__(self, seat: Seat, run: str, step: int, actors: Source | None = None) -> None:
-        config = seat.config
+class RankTrainer:
+    def __init__(
+        self, context: StepContext, run: str, step: int, actors: ExperienceSource | None = None
+    ) -> None:
+        config = context.config
         config.agent.preload()
-        self._seat = seat
+        self._context = context
         given = config.train.resources
         workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
-        own: Any = actors or config.agent.own_experience(config.env, seat.spaces, step, workers)
-        experience = own or _collector(seat, run, step)
-        self.collector: Source = experience
-        self.trainer = config.agent.trainer(seat.spaces, experience, config.seed, config.steps)
+        own: Any = actors or config.agent.own_experience(config.env, context.spaces, step, workers)
+        experience = own or _collector(context, run, step)
+        self.collector: ExperienceSource = experience
+        self.trainer = config.agent.trainer(context.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
-            seat.resources.callback(self.trainer.close)
+            context.resources.callback(self.trainer.close)
         self.pause: Pause = self._never_pause
         """The leader sets its own."""
 
     def prefill(self, episodes: list[Arrays]) -> None:
         for episode in episodes:
             self.trainer.prefill(episode)
-            self._seat.tick()
+            self._context.tick()
 
     def load(self, weights: Arrays, state: State | None) -> None:
         self.trainer.load(weights, state)
 
     def restore_episodes(self, state: State) -> set[str]:
-        return self.collector.load(state, self._seat.tick)
+        return self.collector.load(state, self._context.tick)
 
     def advance(self) -> tuple[dict[str, float], list[Outcome]] | None:
         learned = self.trainer.advance(self.pause)
@@ -51,15 +53,15 @@ class Share:
         return sha256(array_trees.pack_arrays(self.trainer.weights()))
 
     def _never_pause(self) -> bool:
-        self._seat.beat()
+        self._context.beat()
         return False
 
 
-def _collector(seat: Seat, run: str, step: int) -> TeamCollector:
-    env, team = seat.config.env, seat.team
-    count = len(team.share(env.count))
-    factory = Factory.of(env, seat.spaces.version).for_learning()
-    lanes = seat.resources.enter_context(open_lanes(factory, count, seat.beat))
+def _collector(context: StepContext, run: str, step: int) -> RankCollector:
+    env, communicator = context.config.env, context.communicator
+    count = len(communicator.share(env.count))
+    factory = Factory.of(env, context.spaces.version).for_learning()
+    lanes = context.resources.enter_context(open_lanes(factory, count, context.beat))
     for spaces in ask_each(lanes, "spaces"):
-        spaces.require_same(seat.spaces, f"the run {run}")
-    return TeamCollector(lanes, env, seat.spaces, seat.config.seed, step, team)
+        spaces.require_same(context.spaces, f"the run {run}")
+    return RankCollector(lanes, env, context.spaces, context.config.seed, step, communicator)

@@ -15,7 +15,7 @@ from rollyard.tasks.dependencies.env_dependencies import differing_in_common
 from rollyard.tasks.dependencies.monitor import Monitor
 from rollyard.tasks.distributed.actors.setup import open_actors
 from rollyard.tasks.evaluation import action_check
-from rollyard.tasks.jobs.context import Everywhere
+from rollyard.tasks.jobs.context import Replicated
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics, pictures, replay_chunks
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, TrainingExtremes, env_key
@@ -33,7 +33,7 @@ from rollyard.tasks.records.manifests import (
 from rollyard.tasks.records.record import Stored, load, write_files
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.training.checkpoints import commit_checkpoint
-from rollyard.tasks.training.rank_trainer import Share
+from rollyard.tasks.training.rank_trainer import RankTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Training:
     def __init__(self, job: Job) -> None:
         self._job = job
         actors = job.config.train.actors.count
-        self._machine = provenance.machine(job.team.size, actors)
+        self._machine = provenance.machine(job.communicator.size, actors)
         self._versions = job.warm(Monitor).versions()
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
@@ -53,7 +53,7 @@ class Training:
         frames = prefill.manifest.frames
         self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
         self._actors = open_actors(job, frames, self._ledger) if actors else None
-        self._shares = Everywhere(job, Share, job.run.name, frames, self._actors)
+        self._shares = Replicated(job, RankTrainer, job.run.name, frames, self._actors)
         self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
         if self._actors:
             self._actors.weights = self._trainer.weights
@@ -68,7 +68,7 @@ class Training:
     def advance(self, pause: Pause) -> None:
         start = time.monotonic()
         self._shares.own.pause = pause
-        update = self._shares.call(Share.advance)[0]
+        update = self._shares.call(RankTrainer.advance)[0]
         self.seconds += time.monotonic() - start
         if update:
             learned, outcomes = update
@@ -99,12 +99,15 @@ class Training:
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
         job, collector, trainer = self._job, self.collector, self._trainer
-        if job.team.size > 1 and len(set(self._shares.call(Share.weights_sha256))) > 1:
+        if (
+            job.communicator.size > 1
+            and len(set(self._shares.call(RankTrainer.weights_sha256))) > 1
+        ):
             raise RollyardError(
                 f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
                 "libraries, and the same kind of CPU."
             )
-        state = self._shares.call(Share.state)[0]
+        state = self._shares.call(RankTrainer.state)[0]
         accesses = take_accesses(state["experience"])
         if any(lane.get("draws_globally") for lane in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
@@ -142,16 +145,16 @@ class Training:
         return stored
 
     def _start(self, prefill: Stored[Prefill]) -> None:
-        birth = self._job.run.birth
+        birth = self._job.run.stored_manifest
         if birth.manifest.origin:
-            self._shares.call(Share.load, birth.arrays(WEIGHTS), None)
+            self._shares.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(Extremes.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
             try:
                 episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
-            self._shares.call(Share.prefill, [episode["steps"] for episode in episodes])
+            self._shares.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
             imported = [episode["steps"] for episode in episodes if "outcome" not in episode]
             self._note(Extremes.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]}))
 
@@ -161,7 +164,7 @@ class Training:
         self._seen = checkpoint.manifest.training or TrainingExtremes(since_step=step)
         state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
-        self._shares.call(Share.load, weights, state["trainer"])
+        self._shares.call(RankTrainer.load, weights, state["trainer"])
         if isinstance(self._trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
             try:
@@ -169,7 +172,7 @@ class Training:
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         reasons = sorted(
-            set().union(*self._shares.call(Share.restore_episodes, state["experience"]))
+            set().union(*self._shares.call(RankTrainer.restore_episodes, state["experience"]))
         )
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)

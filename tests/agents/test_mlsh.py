@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.agents.mlsh.ensemble import Cohort
-from rollyard.agents.mlsh.losses import cohort_loss
+from rollyard.agents.mlsh.ensemble import Ensemble
+from rollyard.agents.mlsh.losses import ensemble_loss
 from rollyard.agents.mlsh.networks import Network
 from rollyard.core.errors import NonFiniteError
 from tests.support.pipelines import ENVS, MLSH, command, config_of, curve, stored_run, trainer_for
@@ -34,13 +34,13 @@ def step(trainer):
 @pytest.fixture
 def lessons(monkeypatch):
     """What each cohort was last given to learn from."""
-    given, learn = {}, Cohort.learn
+    given, learn = {}, Ensemble.learn
 
     def spy(cohort, member, batch, rng):
         given[cohort._name] = {"member": member, **batch}
         return learn(cohort, member, batch, rng)
 
-    monkeypatch.setattr(Cohort, "learn", spy)
+    monkeypatch.setattr(Ensemble, "learn", spy)
     return given
 
 
@@ -109,7 +109,7 @@ def test_padding_adds_nothing_however_unlikely_its_action():
     new = network.flatten(network.unflatten(old) | {"log_std": np.ones((1, 1, 1), np.float32)})
     batch = {"inputs": np.zeros((1, 2, 1), "f"), "action": np.float32([[[0], [99]]])}
     batch |= {"advantage": -np.ones((1, 2), "f"), "target": np.zeros((1, 2), "f")}
-    loss, _ = cohort_loss(network, 0.2, 0, batch | {"weight": np.float32([[1, 0]])}, old, new)
+    loss, _ = ensemble_loss(network, 0.2, 0, batch | {"weight": np.float32([[1, 0]])}, old, new)
     assert float(loss) == pytest.approx(0.8)
 
 

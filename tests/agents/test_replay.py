@@ -2,7 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
-from rollyard.agents.replay.buffer.buffer import Replay
+from rollyard.agents.replay.buffer import Replay
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import replay_chunks
 

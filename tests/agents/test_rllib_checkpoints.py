@@ -13,7 +13,7 @@ import pytest
 import rollyard
 from rollyard.core.clusters import ON_CLUSTER
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from tests.support.pipelines import ROOT, command
 
 pytestmark = pytest.mark.xdist_group("rllib checkpoints")
@@ -38,7 +38,7 @@ def trial(request, tmp_path_factory):
 
 
 def evaluate(ref, *overrides, trust=True):
-    with open_playback(str(ref), open_store("runs"), overrides, None, trust, [MODULE]) as playback:
+    with open_evaluator(str(ref), open_store("runs"), overrides, None, trust, [MODULE]) as playback:
         return playback.evaluate(5).mean_return
 
 

@@ -6,9 +6,8 @@ import pytest
 from gymnasium import spaces as gs
 
 import rollyard
-from rollyard.agents.dreamer.inputs import Inputs as WorldInputs
-from rollyard.agents.mlsh.design import Design
-from rollyard.agents.mlsh.design import Inputs as MLSHInputs
+from rollyard.agents.dreamer.inputs import DreamerInputs as WorldInputs
+from rollyard.agents.mlsh.design import Design, MLSHInputs
 from rollyard.agents.nn.features import Features
 from rollyard.agents.nn.normalizer import clipped
 from rollyard.agents.nn.outliers import Outliers

@@ -10,8 +10,8 @@ from gymnasium import spaces as gs
 from keras import ops
 
 from rollyard.agents.dreamer.behaviour import lambda_returns
-from rollyard.agents.dreamer.encoders import Senses
-from rollyard.agents.dreamer.inputs import Inputs
+from rollyard.agents.dreamer.encoders import Encoders
+from rollyard.agents.dreamer.inputs import DreamerInputs
 from rollyard.agents.dreamer.learner import learner_for
 from rollyard.agents.dreamer.policy import _compiled
 from rollyard.agents.dreamer.rssm import Latent
@@ -33,7 +33,7 @@ class Rig:
     def __init__(self, kind, *overrides, observation=BOTH, action=BOX):
         self.config = config_of(*WORLD, f"agent.kind={kind}", "agent.free_nats=0", *overrides).agent
         self.spaces = spaces = Spaces(observation, action)
-        self.inputs = Inputs.blank(self.config, spaces)
+        self.inputs = DreamerInputs.blank(self.config, spaces)
         self.learner = learner_for(self.config, self.inputs.shapes)
         # Heads start at zero, and would pass no gradient on.
         drawn = self.learner.initial_weights(0).items()
@@ -179,10 +179,10 @@ def test_acting_in_numpy_follows_the_states_that_learning_computes():
 @pytest.mark.parametrize("shape", [(32, 32, 3), (64, 64, 1), (84, 84, 4), (13, 50, 2)])
 def test_a_decoder_gives_the_images_shape(shape):
     config = config_of(*WORLD).agent
-    shapes = Inputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
-    senses, layers = Senses(config, shapes, 2), NewLayers(ops)
-    embedding = senses.encode(layers, "in", {"image_0": ops.zeros((3, *shape))})
-    assert senses.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
+    shapes = DreamerInputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
+    encoders, layers = Encoders(config, shapes, 2), NewLayers(ops)
+    embedding = encoders.encode(layers, "in", {"image_0": ops.zeros((3, *shape))})
+    assert encoders.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_the_papers_sizes_have_the_papers_weights():
     """Counted from the papers' architecture, for six actions."""
     spaces = Spaces(gs.Box(0, 255, (64, 64, 3), np.uint8), gs.Box(-1, 1, (6,)))
     config = config_of("dreamer-dmc").agent
-    shapes = learner_for(config, Inputs.blank(config, spaces).shapes).optimizers.shapes
+    shapes = learner_for(config, DreamerInputs.blank(config, spaces).shapes).optimizers.shapes
     counts = {}
     for name, shape in (item for group in shapes.values() for item in group.items()):
         counts[name.split(".")[1] + name[0]] = counts.get(

@@ -98,8 +98,8 @@ def test_a_programs_other_children_are_left_to_finish(tmp_path):
 
 def test_an_environment_that_fails_of_ctrl_c_leaves_the_run_interrupted(store, monkeypatch):
     monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
-    ticket = claimed(store, "env.id=tests.support.forking:Stopped")
+    handle = claimed(store, "env.id=tests.support.forking:Stopped")
     monkeypatch.setattr(forking.Stopped, "armed", True)
     with pytest.raises(Interrupted):
-        work(ticket)
-    assert stored_run(store, ticket["run"]).state.status == "interrupted"
+        work(handle)
+    assert stored_run(store, handle["run"]).state.status == "interrupted"

@@ -18,7 +18,7 @@ from rollyard.core.errors import EnvError, InputError, StallError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.player import Game, Player
+from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.evaluation.video import Camera, Scene
@@ -55,7 +55,7 @@ def play(name, task=None, **keys):
     with lane_of(name, **keys) as lane:
         spaces = ask(lane, "spaces")
         player = Player(RandomPolicy(spaces), spaces, False, 50, True)
-        episodes = list(player.play([lane], [Game(4, task), Game(2, task)]))
+        episodes = list(player.play([lane], [EpisodeSpec(4, task), EpisodeSpec(2, task)]))
         return spaces.describe(), ask(lane, "time_limit"), episodes
 
 
@@ -116,7 +116,9 @@ def test_it_is_filmed(python, tmp_path):
         spaces = ask(lane, "spaces")
     factory = Factory.of(EnvConfig(id=f"{ENVS}:Walk", kwargs={"length": 4}, python=python))
     with contextlib.closing(Camera(factory)) as camera:
-        [video] = camera.film(Player(RandomPolicy(spaces), spaces, False, 50), [Scene(Game(1), [])])
+        [video] = camera.film(
+            Player(RandomPolicy(spaces), spaces, False, 50), [Scene(EpisodeSpec(1), [])]
+        )
     (tmp_path / "video.mp4").write_bytes(video)
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "video.mp4")[0] == 5
 

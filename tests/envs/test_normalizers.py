@@ -12,11 +12,11 @@ from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.player import Game, Player
+from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx
 from rollyard.tasks.planning import observation_scaling, run_plan
 from tests.support import contests
@@ -40,7 +40,7 @@ def played(name, wrappers=(), version=2, **keys):
     with open_lanes(Factory.of(config, version).for_learning(), 1) as lanes:
         spaces = ask(lanes[0], "spaces")
         player = Player(RandomPolicy(spaces), spaces, False, 99, True)
-        return list(player.play(lanes, [Game(1), Game(2)]))[-1]
+        return list(player.play(lanes, [EpisodeSpec(1), EpisodeSpec(2)]))[-1]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_scores_are_true_and_the_snapshot_and_its_export_act_on_raw_observations
 
     raw, policy = np.float32([[600, 500], [500, 600]]), rollyard.load_policy("whole", store=store)
     assert [policy.act(row)[0] for row in raw] == [0, 1]
-    with open_playback("whole", open_store(store), [], None, False) as playback:
+    with open_evaluator("whole", open_store(store), [], None, False) as playback:
         (file := tmp_path / "policy.onnx").write_bytes(export_onnx(playback).model)
     session = onnxruntime.InferenceSession(file)
     assert session.run(["action"], {"observation": raw})[0].tolist() == [0, 1]

@@ -7,7 +7,7 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
-from rollyard.envs.player import Game, Player
+from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from tests.support.environments import Walk
@@ -18,7 +18,9 @@ def play(count=1, seeds=range(1, 8), **keys):
     with open_lanes(Factory.of(EnvConfig(**{"id": f"{ENVS}:Walk", **keys})), count) as lanes:
         spaces = ask(lanes[0], "spaces")
         return list(
-            Player(RandomPolicy(spaces), spaces, False, 1000, True).play(lanes, map(Game, seeds))
+            Player(RandomPolicy(spaces), spaces, False, 1000, True).play(
+                lanes, map(EpisodeSpec, seeds)
+            )
         )
 
 

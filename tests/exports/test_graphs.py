@@ -67,7 +67,7 @@ def test_a_model_acts_and_samples_as_its_policy_in_every_space(tmp_path, kind, k
     for deterministic in (True, False):
         mode = f"evaluate.deterministic={deterministic}"
         with playback_of(tmp_path / mode, *sources, mode, weights=weights) as playback:
-            export, spaces = export_onnx(playback), playback.seat.spaces
+            export, spaces = export_onnx(playback), playback.context.spaces
         onnx.checker.check_model(export.model, full_check=True)
         assert (b"Random" in export.model) != deterministic and export.steps >= 400
         for batch in (0, 1, 7):
@@ -99,7 +99,7 @@ def test_each_setting_that_shapes_acting_is_in_the_model(playback, sources):
 def test_uncommon_types_and_keys_are_taken_as_they_are(playback, action):
     opened = playback(*PPO, "env.id=tests.support.exports:Oddities", f"env.kwargs.action={action}")
     export = export_onnx(opened)
-    [found] = session_of(export).run(None, inputs_for(export, opened.seat.spaces, 3))
+    [found] = session_of(export).run(None, inputs_for(export, opened.context.spaces, 3))
     assert (found.dtype, found.shape) == (action, (3, 2))
 
 
@@ -136,7 +136,7 @@ def test_rllib_s_own_graph_gets_the_same_inputs_and_outputs(
 @pytest.mark.parametrize("action", ["discrete", "open"])
 def test_a_model_s_samples_have_the_policy_s_distribution(playback, action):
     opened = playback(*WORLD, *spaced({"action": action}), "evaluate.deterministic=false")
-    export, spaces = export_onnx(opened), opened.seat.spaces
+    export, spaces = export_onnx(opened), opened.context.spaces
     inputs, session = inputs_for(export, spaces, 20_000), session_of(export)
     [found], [again] = (session.run(["action"], inputs) for _ in range(2))
     policy = rollyard.load_policy(opened.snapshot.folder.uri)._policy

@@ -12,7 +12,7 @@ from gymnasium import spaces as gs
 import rollyard
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports import minari_dataset
 from rollyard.tasks.exports.saved_rollouts import find_recording
 from tests.support.environments import Spaced
@@ -35,7 +35,7 @@ def loaded(ref, store, name="mine-v0"):
 
 def rolled_out(summary, out, *overrides, episodes=2, frames=None):
     store = open_store(Path(summary.uri).parent)
-    with open_playback(summary.run, store, overrides, None, False) as playback:
+    with open_evaluator(summary.run, store, overrides, None, False) as playback:
         return playback.rollout(episodes, frames, 0, str(out)).folder.uri, store.uri
 
 
@@ -82,7 +82,7 @@ def test_a_family_s_episodes_name_their_tasks():
 def test_a_rollout_of_a_copied_snapshot_finds_its_run_by_the_weights(tmp_path):
     [snapshot] = FIXTURES.glob("format-3/goals/snapshots/*")
     copied = shutil.copytree(snapshot, tmp_path / "renamed")
-    with open_playback(str(copied), open_store(tmp_path), [], None, False) as playback:
+    with open_evaluator(str(copied), open_store(tmp_path), [], None, False) as playback:
         playback.rollout(3, None, 0, str(tmp_path / "out"))
     assert loaded(tmp_path / "out", FIXTURES / "format-3").total_episodes == 3
 

@@ -16,7 +16,7 @@ import rollyard
 from rollyard.agents.mlsh import graph as mlsh_graph
 from rollyard.agents.nn.onnx import symbols
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import destination, export_onnx
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import load
@@ -48,7 +48,7 @@ def elsewhere(tmp_path_factory):
 
 
 def exported(ref, store, *overrides):
-    with open_playback(ref, open_store(store), overrides, None, False) as playback:
+    with open_evaluator(ref, open_store(store), overrides, None, False) as playback:
         return export_onnx(playback)
 
 

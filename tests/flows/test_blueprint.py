@@ -7,7 +7,7 @@ import pytest
 from rollyard import InputError
 from rollyard.flows.hosted.context import lasting_store
 from rollyard.flows.placement.pools import job_variables
-from rollyard.flows.site.desired_state import blueprint
+from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as
@@ -15,7 +15,9 @@ from tests.support.pipelines import config_of
 
 
 def planned(*settings, store="/mnt/runs"):
-    return blueprint(validate_as(SiteConfig, combine(["code=false", *settings])), open_store(store))
+    return desired_state(
+        validate_as(SiteConfig, combine(["code=false", *settings])), open_store(store)
+    )
 
 
 def pod_spec(pool, *overrides):

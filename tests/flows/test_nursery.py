@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rollyard.flows.groups.forkserver import open_nursery
+from rollyard.flows.groups.forkserver import open_forkserver
 from tests.support.sites import until
 
 
@@ -15,7 +15,7 @@ def test_a_member_s_idle_threads_sleep_unless_the_user_says_otherwise(given, exp
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     if given:
         monkeypatch.setenv("OMP_WAIT_POLICY", given)
-    with open_nursery([]) as nursery:
-        nursery.await_imports()
-        nursery.start("member", tell_the_wait_policy)
-        assert until(lambda: next(nursery.messages(), None), "a message") == ("member", expected)
+    with open_forkserver([]) as forkserver:
+        forkserver.await_imports()
+        forkserver.start("member", tell_the_wait_policy)
+        assert until(lambda: next(forkserver.messages(), None), "a message") == ("member", expected)

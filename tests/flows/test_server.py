@@ -12,7 +12,7 @@ from sqlalchemy import text
 
 from rollyard.flows import temporary_server
 from rollyard.flows.site.deploy import deploy
-from rollyard.flows.site.desired_state import blueprint
+from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as
@@ -73,7 +73,7 @@ def nightly(server, http, store, monkeypatch):
 
     def deployed(*given):
         site = validate_as(SiteConfig, combine(["code=false", *given]))
-        deploy(blueprint(site, open_store(store)))
+        deploy(desired_state(site, open_store(store)))
         found = http.get("deployments/name/rollyard/nightly").json()
         return found | {"active": found["schedules"][0]["active"]}
 

@@ -7,7 +7,7 @@ import pytest
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.groups.group import GroupEntry, Member, groups_of
+from rollyard.tasks.groups.group import GroupState, Member, groups_of
 from rollyard.tasks.records.run_state import Attempt
 from rollyard.tasks.reports import publishing, timing
 from rollyard.tasks.reports.page import render
@@ -24,7 +24,7 @@ def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
     seeds(bucket, "fast", [4, 5, 6], "agent.gamma=0.5")
     folders = [*(run.name for run in runs), "slow-3"]
     members = [Member(folder=name, seed=seed, overrides={}) for seed, name in enumerate(folders)]
-    entry = GroupEntry(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
+    entry = GroupState(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
     groups_of(open_store(bucket)).first_generation("slow").update(lambda old: old, entry)
 
     arguments = ("report", "slow", "fast-*", "slow-0", "--store", bucket)

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rollyard.core.errors import InputError
-from rollyard.tasks.records.run_state import Attempt, Entry, Link, Order, Round
+from rollyard.tasks.records.run_state import Attempt, JobSpec, Link, Round, RunState
 from rollyard.tasks.reports import clips, tables, timing
-from rollyard.tasks.reports.comparisons import contests, overall, winner
+from rollyard.tasks.reports.comparisons import overall, pair_comparisons, winner
 from rollyard.tasks.reports.config_differences import settings
 from rollyard.tasks.reports.curves import evaluation_curve, training_curve
 from rollyard.tasks.reports.page import render
@@ -68,7 +68,7 @@ def test_scores_of_different_environments_are_never_pooled(store):
     groups = [[result.name for result in place.results] for place in found.environments]
     assert groups == [["plain"], ["edited"], ["large", "shaped"], ["text"]]
     assert len({place.label for place in found.environments}) == 4
-    assert [(c.ours.label, c.theirs.label) for c in contests(found)] == [
+    assert [(c.ours.label, c.theirs.label) for c in pair_comparisons(found)] == [
         ("ppo size=unset", "ppo size=3")
     ]
 
@@ -88,7 +88,7 @@ def test_environments_are_strata_on_one_scale(store):
     )
     # Pooling the environments' scores would give these an interval.
     assert [row.estimate for row in overall(found)] == [(0.75, None), (0.6, None)]
-    first, *others = contests(found)
+    first, *others = pair_comparisons(found)
     assert (first.environments, first.probability.value) == (2, 0.5)
     assert [(other.environments, *other.probability) for other in others] == [(1, 1, None)] * 2
 
@@ -154,7 +154,9 @@ def test_the_runs_own_metric_and_goal_rank_everything(store):
     found = studied(*runs)
     assert (found.measure, found.notes) == (("cost", "min"), [])
     assert [arm.best.estimate.value for arm in found.arms] == [-5, -2]
-    assert [(c.ours.label, c.probability.value) for c in contests(found)] == [("ppo gamma=0.5", 1)]
+    assert [(c.ours.label, c.probability.value) for c in pair_comparisons(found)] == [
+        ("ppo gamma=0.5", 1)
+    ]
     assert studied(*runs, goal="max").arms[0].best.estimate.value == -2
     assert studied(*runs, metric="length").measure == ("length", "max")
     mixed = studied(*runs, written(store, "plain"))
@@ -226,7 +228,7 @@ def test_a_winner_is_named_only_if_the_seeds_show_it_with_the_failed_ones(store,
         ),
     )
     is_shown, page = count == 5 and not failed, render(found)
-    assert (contests(found)[0].probability.interval[0] > 0.5) == (count == 5)
+    assert (pair_comparisons(found)[0].probability.interval[0] > 0.5) == (count == 5)
     assert winner(found) is (found.recipes[0] if is_shown else None)
     assert (b'class="ahead"' in page) == (b"seeds do not show" not in page) == is_shown
 
@@ -281,7 +283,7 @@ def test_a_page_stays_small_whatever_the_runs_hold(store):
 def log_of(*changes):
     """Entries from each one's second, and what changes then."""
     start, empty = datetime(2020, 1, 1, tzinfo=UTC), {"config": {}, "code": {}, "inputs": {}}
-    entries = [Entry(status="running", attempt=Attempt.new(), time=start, inexact=[], **empty)]
+    entries = [RunState(status="running", attempt=Attempt.new(), time=start, inexact=[], **empty)]
     for second, change in changes:
         entries.append(entries[-1].but(time=start + timedelta(seconds=second), **change))
     return entries
@@ -308,7 +310,7 @@ def test_time_goes_to_the_step_that_was_due_and_a_pause_to_none():
 
 
 def test_on_pools_steps_overlap_and_waiting_counts():
-    order = Order(id="", pool="gpu", steps=["train"])
+    order = JobSpec(id="", pool="gpu", steps=["train"])
     entries = log_of(
         (0, {"jobs": [order], "latest": "prefill"}),
         (8, {"jobs": [order.but(attempt=Attempt.new())]}),

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from rollyard.envs.factory import Factory
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
-from rollyard.infra.redis.streams import Away, Streams
+from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.infra.stores import open_store
 from rollyard.tasks.distributed.actors.actor import Actor
 from rollyard.tasks.distributed.actors.experience import ActorExperience
-from rollyard.tasks.distributed.actors.policy_versions import Policies
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.records.run_state import new_id
 from tests.support.pipelines import TOY, config_of
 from tests.support.sites import ranks_of
@@ -35,18 +35,20 @@ class Rig(contextlib.ExitStack):
         self.streams = self.enter_context(contextlib.closing(Streams(url, self.name)))
         self.streams.listen()
         self.callback(self.streams.clear)
-        policies = Policies(self.folder, "trainer")
-        self.experience = ActorExperience(config, self.spaces, self.streams, policies, 0, Ledger())
+        policies = PolicyVersions(self.folder, "trainer")
+        self.experience = ActorExperience(
+            config, self.spaces, self.streams, policies, 0, BatchCounts()
+        )
         self.trainer = config.agent.trainer(self.spaces, self.experience, 0, config.steps)
         self.experience.weights = self.trainer.weights
 
     def start(self, index, kind=Streams):
-        seat = Seat(self.config, self.spaces, Watchdog(600, "An actor"), self)
-        actor, streams, over = Actor(seat, self.folder, index), kind(self.url, self.name), []
+        context = StepContext(self.config, self.spaces, Watchdog(600, "An actor"), self)
+        actor, streams, over = Actor(context, self.folder, index), kind(self.url, self.name), []
 
         def serve():
             while not over:
-                with contextlib.suppress(Away):
+                with contextlib.suppress(RedisUnavailable):
                     actor.serve(streams, lambda _: not over)
                 time.sleep(0.02)
 

@@ -12,7 +12,7 @@ from rollyard.agents.mlsh.design import Design
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import commit, write_files
@@ -82,7 +82,7 @@ def playback_of(folder, *sources, weights=None):
     )
     snapshot = commit(store / "snapshot", manifest)
     choices = [source for source in sources if source.startswith("rollout.")]
-    with open_playback(snapshot.folder.uri, store, choices, None, False) as playback:
+    with open_evaluator(snapshot.folder.uri, store, choices, None, False) as playback:
         yield playback
 
 

@@ -7,8 +7,8 @@ from rollyard.flows import pipeline
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.lease import take_order
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.lease import claim_job
+from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import TOY
 
 
@@ -29,8 +29,8 @@ def claimed(store, *overrides, **options):
     return claim(api.plan_run([*TOY, *overrides], None, open_store(store), False, False), **options)
 
 
-def work(ticket, order=None):
+def work(handle, order=None):
     """As the parent, or as the job that takes this order up."""
-    run = run_of(ticket)
-    with open_job(run, take_order(run, order.id) if order else ticket["attempt"]) as job:
-        pipeline.walk(job)
+    run = open_run_handle(handle)
+    with open_job(run, claim_job(run, order.id) if order else handle["attempt"]) as job:
+        pipeline.run_rounds(job)

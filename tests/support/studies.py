@@ -34,7 +34,7 @@ def written(store, name, *overrides, curve=(1, 2, 3, 4), final=(5,), every=100, 
     config, run = config_of(*BASE, *overrides), Run(name, open_store(store) / name)
     shared = {"config": config.plain(), "code": state.pop("code", {}), "inputs": {}, "inexact": []}
     nothing = {"identity": {}, "spaces": {}, "origin": None, "packages": {}, "git": None}
-    commit(run.folder, manifests.Birth(**shared, **nothing))
+    commit(run.folder, manifests.RunManifest(**shared, **nothing))
     commit(run.folder / "prefill", manifests.Prefill(chunks=[], frames=10, baseline=score_of([0])))
     links = {}
     for index, value in enumerate(curve, 1):

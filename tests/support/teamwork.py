@@ -11,16 +11,16 @@ import numpy as np
 
 from rollyard.core.communicator import ALONE
 from rollyard.envs.factory import Factory
-from rollyard.envs.rank_collector import TeamCollector, joined
+from rollyard.envs.rank_collector import RankCollector, joined
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
-from rollyard.infra.mpi.communicator import MPITeam
+from rollyard.infra.mpi.communicator import MPICommunicator
 from tests.support.pipelines import config_of
 
 UPDATES = 2
 
 
-class CountingTeam(MPITeam):
+class CountingTeam(MPICommunicator):
     sums = 0
 
     def sum(self, values):
@@ -28,15 +28,15 @@ class CountingTeam(MPITeam):
         return super().sum(values)
 
 
-class Recorder(TeamCollector):
+class Recorder(RankCollector):
     def collect(self, *arguments):
         segment = super().collect(*arguments)
-        self.segments.append(joined(self.team.gather(segment), axis=1))
+        self.segments.append(joined(self.communicator.gather(segment), axis=1))
         return segment
 
 
 class Recording:
-    team, step = ALONE, 0
+    communicator, step = ALONE, 0
 
     def __init__(self, recorder):
         self.count, self.segments = recorder.count, iter(recorder.segments)
@@ -56,19 +56,21 @@ def learned(trainer):
     return {"/".join(path): x for path, x in keras.tree.flatten_with_path(everything)}
 
 
-def compare(team, config):
-    with open_lanes(Factory.of(config.env), config.env.count // team.size) as lanes:
+def compare(communicator, config):
+    with open_lanes(Factory.of(config.env), config.env.count // communicator.size) as lanes:
         spaces = ask(lanes[0], "spaces")
-        recorder = Recorder(lanes, config.env, spaces, config.seed, 0, team)
-        recorder.segments, team.sums = [], 0
-        ranks = team.gather(learned(config.agent.trainer(spaces, recorder, 0, config.steps)))
-    if team.rank == 0:
+        recorder = Recorder(lanes, config.env, spaces, config.seed, 0, communicator)
+        recorder.segments, communicator.sums = [], 0
+        ranks = communicator.gather(
+            learned(config.agent.trainer(spaces, recorder, 0, config.steps))
+        )
+    if communicator.rank == 0:
         alone = learned(config.agent.trainer(spaces, Recording(recorder), 0, config.steps))
         result = {
             "identical": all(
                 np.array_equal(x, r[key]) for r in ranks for key, x in ranks[0].items()
             ),
-            "sums": team.sums / UPDATES,
+            "sums": communicator.sums / UPDATES,
             "errors": {
                 key: float(np.linalg.norm(ranks[0][key] - x) / (np.linalg.norm(x) or 1))
                 for key, x in alone.items()

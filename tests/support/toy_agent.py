@@ -60,7 +60,7 @@ class ToyTrainer:
         segment = self.experience.collect(self.policy(), self.config.n_steps, pause)
         if segment is None:
             return None
-        parts = self.experience.team.gather(segment)
+        parts = self.experience.communicator.gather(segment)
         for part in [segment] if "TOY_IS_SELFISH" in os.environ else parts:
             self.prefill(part)
         self.updates += 1

@@ -10,7 +10,7 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.record import read_file, sha256
 from rollyard.tasks.runs.models import Model
@@ -56,7 +56,7 @@ def content(path, value):
 
 
 def evaluate(project, *overrides):
-    with open_playback("mine", open_store(project.store), overrides, None, False) as playback:
+    with open_evaluator("mine", open_store(project.store), overrides, None, False) as playback:
         return playback.evaluate(None)
 
 

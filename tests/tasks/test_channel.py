@@ -7,12 +7,12 @@ import threading
 import numpy as np
 import pytest
 
-from rollyard.agents.replay.buffer.buffer import Replay
+from rollyard.agents.replay.buffer import Replay
 from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.envs.collector import Collector
-from rollyard.infra.redis.streams import Away, Streams
+from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import accounts
+from rollyard.tasks.records.batch_counts import batch_totals
 from tests.support import servers
 from tests.support.actors import Rig
 from tests.support.pipelines import ENVS, TOY, trainer_for
@@ -155,7 +155,7 @@ def test_replies_that_are_lost_change_nothing(rig, digest, monkeypatch):
 
     def unheard(send, fields):
         send(fields)
-        raise Away("reset")
+        raise RedisUnavailable("reset")
 
     with rig(SYNC) as both:
         deafen(both.streams._redis, "xadd", {2, 5})
@@ -170,9 +170,11 @@ def test_fast_actors_wait_and_the_stream_stays_bounded(rig, redis):
         both.start(0), both.start(1)
         until(lambda: both.learn(1) and all(p.after for p in both.experience._posts), "both")
         until(lambda: redis.client.xlen(both.inbox) == 2, "a batch of each")
-        waiting = accounts(both.folder, both.experience.ledger)
+        waiting = batch_totals(both.folder, both.experience.ledger)
     assert waiting.causes["unused"] == 2
-    assert accounts(both.folder, both.experience.ledger) == waiting  # though they have polled on
+    assert (
+        batch_totals(both.folder, both.experience.ledger) == waiting
+    )  # though they have polled on
     assert len((both.folder / "actors/trainer").names()) <= 3
 
 
@@ -201,7 +203,7 @@ def test_an_actor_that_is_slow_to_go_back_is_not_stale_for_that(rig, monkeypatch
     load, may_finish = Collector.load, threading.Event()
 
     def slow_load(collector, *arguments):
-        assert not collector.team.rank or may_finish.wait(60)
+        assert not collector.communicator.rank or may_finish.wait(60)
         return load(collector, *arguments)
 
     monkeypatch.setattr(Collector, "load", slow_load)

@@ -12,7 +12,7 @@ from rollyard.envs.factory import Factory
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import TOY, config_of, flip_a_bit
 
@@ -40,7 +40,7 @@ def claimed(store, paths, *more, accept_changes=False):
     sources += ["env.id=tests.support.readers:Reader"]
     plan = api.plan_run(sources, "mine", open_store(store), False, accept_changes)
     bundle = shipping.bundle_for(plan.config, plan.code, plan.store) if plan.placements else None
-    return run_of(claim(plan, bundle))
+    return open_run_handle(claim(plan, bundle))
 
 
 def stored(store):

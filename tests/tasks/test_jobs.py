@@ -9,10 +9,10 @@ import pytest
 import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
 from rollyard.tasks.records.metrics import read_rows
-from rollyard.tasks.records.run_state import Order, is_due
+from rollyard.tasks.records.run_state import JobSpec, is_due
 from rollyard.tasks.runs.cancellation import await_stop, cancel
-from rollyard.tasks.runs.lease import take_order
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.lease import claim_job
+from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import PlainTasks, claimed, work
@@ -31,25 +31,25 @@ def plain(monkeypatch):
 
 
 @contextlib.contextmanager
-def working(ticket, *orders):
+def working(handle, *orders):
     """The futures of the given jobs; None stands for the parent."""
     with ThreadPoolExecutor(len(orders)) as threads:
         try:
-            yield [threads.submit(work, ticket, order) for order in orders]
+            yield [threads.submit(work, handle, order) for order in orders]
         except BaseException:
-            cancel(run_of(ticket))
+            cancel(open_run_handle(handle))
             raise
 
 
-def orders(ticket):
-    return run_of(ticket).state.jobs
+def orders(handle):
+    return open_run_handle(handle).state.jobs
 
 
-def complete(ticket):
-    with working(ticket, None, *orders(ticket)) as futures:
+def complete(handle):
+    with working(handle, None, *orders(handle)) as futures:
         for future in futures:
             future.result(240)
-    return summarize(run_of(ticket))
+    return summarize(open_run_handle(handle))
 
 
 def assert_same(summary, unbroken):
@@ -61,12 +61,12 @@ def assert_same(summary, unbroken):
 @pytest.mark.parametrize("pools", ["abcde", "aaaaa", "-a---", "--a--", "---a-", "ab-ba", "----a"])
 def test_where_steps_run_changes_no_result(store, unbroken, pools):
     placed = [f"{step}.pool={pool}" for step, pool in zip(STEPS, pools, strict=True) if pool != "-"]
-    ticket = claimed(store, *placed, "train.keep=1")
-    assert len(orders(ticket)) == len(set(pools) - {"-"})
-    summary = complete(ticket)
+    handle = claimed(store, *placed, "train.keep=1")
+    assert len(orders(handle)) == len(set(pools) - {"-"})
+    summary = complete(handle)
     assert_same(summary, unbroken)
     assert summary.run == unbroken.run
-    rows = read_rows(run_of(ticket).folder)
+    rows = read_rows(open_run_handle(handle).folder)
     assert [row["step"] for row in rows if "evaluation/return" in row] == [400, 800, 1200, 1300]
 
 
@@ -80,101 +80,106 @@ def test_a_target_return_stops_at_the_same_round_wherever_it_is_evaluated(store,
 
 
 def test_the_trainer_runs_three_rounds_ahead_and_their_checkpoints_are_spared(store, unbroken):
-    ticket = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
-    trainer, evaluator = orders(ticket)
-    with working(ticket, None, trainer) as futures:
-        until(lambda: [r.awaits for r in run_of(ticket).state.rounds] == ["evaluate"] * 3, "rounds")
-        run = run_of(ticket)
+    handle = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
+    trainer, evaluator = orders(handle)
+    with working(handle, None, trainer) as futures:
+        until(
+            lambda: [r.awaits for r in open_run_handle(handle).state.rounds] == ["evaluate"] * 3,
+            "rounds",
+        )
+        run = open_run_handle(handle)
         assert run.newest_checkpoint().step == 600 and len(run.state.checkpoints) == 1
         assert len((run.folder / "checkpoints").names()) == 3 and verify(run).problems == []
-        work(ticket, evaluator)
+        work(handle, evaluator)
     assert [future.exception() for future in futures] == [None, None]
-    assert summarize(run_of(ticket)).weights_sha256 == unbroken.weights_sha256
+    assert summarize(open_run_handle(handle)).weights_sha256 == unbroken.weights_sha256
 
 
 def test_pending_rounds_are_finished_in_process_except_a_damaged_one(store, run, unbroken, caplog):
-    ticket = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
-    with working(ticket, orders(ticket)[0]):
-        until(lambda: len(run_of(ticket).state.rounds) == 3, "three rounds")
-        cancel(run_of(ticket))
+    handle = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
+    with working(handle, orders(handle)[0]):
+        until(lambda: len(open_run_handle(handle).state.rounds) == 3, "three rounds")
+        cancel(open_run_handle(handle))
     flip_a_bit(next(store.glob("*/checkpoints/000000000400-*/weights.safetensors")))
     assert run("evaluate.every=200").weights_sha256 == unbroken.weights_sha256
-    steps = [evaluation.step for evaluation in run_of(ticket).evaluations().values()]
+    steps = [evaluation.step for evaluation in open_run_handle(handle).evaluations().values()]
     assert steps == [200, 600, 800, 1000, 1200, 1300] and "gets no snapshot" in caplog.text
 
 
 def test_a_job_that_only_rolls_out_is_not_started_during_training(store):
-    state = run_of(claimed(store, "rollout.pool=a")).state
-    alone, shared = (Order(id="", pool="", steps=[*s, "rollout"]) for s in ([], ["evaluate"]))
+    state = open_run_handle(claimed(store, "rollout.pool=a")).state
+    alone, shared = (JobSpec(id="", pool="", steps=[*s, "rollout"]) for s in ([], ["evaluate"]))
     assert not is_due(alone, state) and is_due(shared, state)
     assert is_due(alone, state.but(stopped_by="steps"))
 
 
 def test_only_the_first_process_gets_an_order(store):
-    ticket = claimed(store, *APART)
-    take_order(run_of(ticket), orders(ticket)[0].id)
+    handle = claimed(store, *APART)
+    claim_job(open_run_handle(handle), orders(handle)[0].id)
     with pytest.raises(SupersededError):
-        take_order(run_of(ticket), orders(ticket)[0].id)
+        claim_job(open_run_handle(handle), orders(handle)[0].id)
 
 
 def test_a_new_parent_keeps_the_jobs_only_if_nothing_has_changed(store):
     first = orders(claimed(store, *APART))
     assert orders(claimed(store, *APART)) == first
-    ticket = claimed(store, *APART, "train.resources.gpus=1")
-    assert not {order.id for order in first} & {order.id for order in orders(ticket)}
+    handle = claimed(store, *APART, "train.resources.gpus=1")
+    assert not {order.id for order in first} & {order.id for order in orders(handle)}
     with pytest.raises(SupersededError):
-        work(ticket, first[0])
+        work(handle, first[0])
 
 
 def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter, unbroken):
-    ticket = claimed(store, *APART, "train.checkpoint_seconds=999", owner="a flow run")
-    trainer, evaluator = orders(ticket)
+    handle = claimed(store, *APART, "train.checkpoint_seconds=999", owner="a flow run")
+    trainer, evaluator = orders(handle)
     seen = threading.Event()
 
     def cancel_in_mid_round():
-        cancel(run_of(ticket))
-        pulse = next(store.glob(f"*/pulses/{orders(ticket)[0].attempt.id}.json"))
+        cancel(open_run_handle(handle))
+        heartbeat = next(store.glob(f"*/pulses/{orders(handle)[0].attempt.id}.json"))
         for _ in range(2):  # the second pulse from now was written after a look at the log
-            before = pulse.read_bytes()
-            until(lambda before=before: pulse.read_bytes() != before, "a pulse")
+            before = heartbeat.read_bytes()
+            until(lambda before=before: heartbeat.read_bytes() != before, "a pulse")
         seen.set()
 
     meter.hooks[260] = cancel_in_mid_round
-    with working(ticket, None, trainer) as futures:
-        assert seen.wait(240) and await_stop(run_of(ticket), 240) == []
+    with working(handle, None, trainer) as futures:
+        assert seen.wait(240) and await_stop(open_run_handle(handle), 240) == []
     assert [type(future.exception()) for future in futures] == [Cancelled, Cancelled]
-    saved = summarize(run_of(ticket))
+    saved = summarize(open_run_handle(handle))
     assert saved.status == "cancelled" and 250 <= saved.steps < 270
 
     with pytest.raises(Cancelled):
-        work(ticket, evaluator)
+        work(handle, evaluator)
     with pytest.raises(Cancelled):
         claimed(store, *APART, owner="a flow run")
-    assert summarize(run_of(ticket)) == saved
+    assert summarize(open_run_handle(handle)) == saved
     assert_same(complete(claimed(store, *APART)), unbroken)
 
 
 def test_an_owner_that_was_replaced_cannot_come_back(store):
     claimed(store, owner="first", queued=True)
-    cancel(run_of(ticket := claimed(store, owner="second", queued=True)))
+    cancel(open_run_handle(handle := claimed(store, owner="second", queued=True)))
     for owner in ("first", "second"):
         with pytest.raises(Cancelled):
             claimed(store, owner=owner)
-    assert run_of(ticket).state.status == "cancelled"
+    assert open_run_handle(handle).state.status == "cancelled"
 
 
 def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
     monkeypatch.setattr("rollyard.tasks.jobs.heartbeat._SECONDS_TO_LEAVE", 1)
-    ticket = claimed(store, *APART)
-    meter.hooks[260] = lambda: cancel(run_of(ticket)) or threading.Event().wait()
+    handle = claimed(store, *APART)
+    meter.hooks[260] = lambda: cancel(open_run_handle(handle)) or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):
-        work(ticket, orders(ticket)[0])
-    assert run_of(ticket).state.status == "cancelled"
+        work(handle, orders(handle)[0])
+    assert open_run_handle(handle).state.status == "cancelled"
 
 
 def test_a_run_in_one_process_can_be_cancelled_too(store, run, meter, unbroken, monkeypatch):
     monkeypatch.undo()
-    meter.hooks[600] = lambda: cancel(run_of({"run": "", "uri": str(store / unbroken.run)}))
+    meter.hooks[600] = lambda: cancel(
+        open_run_handle({"run": "", "uri": str(store / unbroken.run)})
+    )
     with pytest.raises(rollyard.Interrupted, match="cancelled"):
         run()
     assert_same(run(), unbroken)
@@ -182,17 +187,17 @@ def test_a_run_in_one_process_can_be_cancelled_too(store, run, meter, unbroken, 
 
 def test_one_jobs_error_ends_the_others_with_its_message(store):
     faulty = (f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise")
-    ticket = claimed(store, *faulty, *APART)
-    with working(ticket, None, *orders(ticket)) as futures:
+    handle = claimed(store, *faulty, *APART)
+    with working(handle, None, *orders(handle)) as futures:
         parent, _, evaluator = (str(future.exception(240)) for future in futures)
-    assert parent == evaluator == run_of(ticket).state.error
+    assert parent == evaluator == open_run_handle(handle).state.error
     assert parent.startswith("The prefill+train job on a failed:") and "cannot reach" in parent
 
 
 def test_a_job_does_not_wait_for_ever_for_a_dead_parent_and_trainer(store):
-    ticket = claimed(store, *APART, "stall_seconds=2")
+    handle = claimed(store, *APART, "stall_seconds=2")
     with pytest.raises(StallError, match="silent"):
-        work(ticket, orders(ticket)[1])
+        work(handle, orders(handle)[1])
 
 
 def test_placement_does_not_make_a_finished_run_unfinished(store, run):

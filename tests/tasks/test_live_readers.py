@@ -11,7 +11,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
 from rollyard.tasks.evaluation.policies import Policy
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.groups import lease
 from rollyard.tasks.groups.verification import verify_group
 from rollyard.tasks.planning.claim import claim
@@ -102,7 +102,7 @@ def test_a_ref_finds_the_snapshot_that_replaced_the_one_it_was_reading(overtaken
 
 
 def test_a_snapshot_plays_on_after_retention_has_removed_it(overtaken, store):
-    with open_playback("live", open_store(store), [], None, False) as playback:
+    with open_evaluator("live", open_store(store), [], None, False) as playback:
         before = playback.evaluate(2)
         shutil.rmtree(playback.snapshot.folder.uri)
         assert playback.evaluate(2) == before

@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 from rollyard.core.errors import InputError
-from rollyard.tasks.distributed.ray.pool import Hands
-from rollyard.tasks.distributed.ray.worker import Hand, Recipe
+from rollyard.tasks.distributed.ray.pool import WorkerPool
+from rollyard.tasks.distributed.ray.worker import BuildCall, PlayWorker
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.watchdog import Watchdog
 from tests.support.jobs import claimed
@@ -14,11 +14,11 @@ from tests.support.pipelines import stored_run
 @pytest.mark.parametrize("content", ["1", "2"])
 def test_a_ray_node_plays_only_with_the_jobs_input_files(store, tmp_path, content):
     (table := tmp_path / "table.txt").write_text("1")
-    ticket = claimed(store, "env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}")
-    run = stored_run(store, ticket["run"])
-    job = Job(run, ticket["attempt"], Watchdog(60, "It"), contextlib.ExitStack())
-    hand = Hand(Hands(job)._terms, "far")
-    hand._recipe = recipe = Recipe(print, None)
+    handle = claimed(store, "env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}")
+    run = stored_run(store, handle["run"])
+    job = Job(run, handle["attempt"], Watchdog(60, "It"), contextlib.ExitStack())
+    hand = PlayWorker(WorkerPool(job)._terms, "far")
+    hand._recipe = recipe = BuildCall(print, None)
     table.write_text(content)
     answer = hand.work(recipe, lambda _, item: item, "played")
     if content == "1":

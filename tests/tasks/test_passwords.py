@@ -13,7 +13,7 @@ import rollyard
 from rollyard import InputError, api
 from rollyard.core import credentials
 from rollyard.envs import variables
-from rollyard.flows.site.desired_state import blueprint
+from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import SiteConfig
@@ -23,7 +23,7 @@ from rollyard.tasks.groups.requests import requested
 from rollyard.tasks.groups.summary import summarize_group
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.lease import record_ending
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.summary import summarize
 from tests.support.jobs import PlainTasks, work
 from tests.support.pipelines import PPO, ROOT, TOY, config_of, stored_run
@@ -116,7 +116,9 @@ def test_no_new_run_or_group_stores_one(override, store):
 )
 def test_no_deployment_is_given_one(settings, store):
     with pytest.raises(InputError, match=r"password or token|credential") as caught:
-        blueprint(validate_as(SiteConfig, combine(["code=false", *settings])), open_store(store))
+        desired_state(
+            validate_as(SiteConfig, combine(["code=false", *settings])), open_store(store)
+        )
     assert SECRET not in str(caught.value)
 
 
@@ -162,9 +164,9 @@ def test_an_older_run_resumes_and_can_trade_its_passwords_for_variables(store, m
 
 def test_an_older_runs_error_that_quotes_its_password_is_masked(store):
     with as_an_older_release():
-        ticket = claim(planned(store, *OLD))
+        handle = claim(planned(store, *OLD))
         error = rollyard.RollyardError(f"{OTHER} was refused")
-        record_ending(run_of(ticket), ticket["attempt"], error)
+        record_ending(open_run_handle(handle), handle["attempt"], error)
         assert OTHER in stored_run(store, "old").state.error
     assert "*** was refused" in summarize(stored_run(store, "old")).error
 

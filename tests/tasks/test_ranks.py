@@ -9,8 +9,8 @@ import pytest
 import rollyard
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.scoring import judge
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.scoring import score_weights
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.verification import verify
@@ -101,7 +101,7 @@ def test_the_ranks_end_with_their_parent(store, tmp_path, run, name, lent_server
 
 def test_a_snapshot_plays_whatever_ranks_it_trained_on(run, store):
     summary = run(*TWO, "steps=500", "evaluate.env.count=1")
-    with open_playback(summary.run, open_store(store), ["env.count=3"], None, False) as playback:
+    with open_evaluator(summary.run, open_store(store), ["env.count=3"], None, False) as playback:
         assert playback.evaluate(None).mean_return == summary.mean_return
 
 
@@ -132,9 +132,11 @@ def test_twelve_ranks_share_three_groups(store, capfd):
     assert summary.status == "completed" and not ranks_of()
     assert [row["train/joint_groups"] for row in curve(summary.uri)] == [0, 3, 0, 3]
     assert verify(stored_run(store, summary.run)).problems == []
-    with open_playback(summary.run, open_store(store), [], None, False) as alone:
+    with open_evaluator(summary.run, open_store(store), [], None, False) as alone:
         weights = array_trees.unpack_arrays(alone.snapshot.read(WEIGHTS))
-        assert [judge(alone.seat, weights, 0, Purpose.EVALUATE, 3).score] == scores(summary)
+        assert [score_weights(alone.context, weights, 0, Purpose.EVALUATE, 3).score] == scores(
+            summary
+        )
     assert "BAD TERMINATION" not in capfd.readouterr().out
 
 

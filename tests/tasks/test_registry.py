@@ -14,7 +14,7 @@ from rollyard.core.errors import DamagedError, StoreError
 from rollyard.core.seeds import Purpose, purpose_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records.registry import Comparison
 from rollyard.tasks.registry import summaries
 from rollyard.tasks.registry.comparing import compare
@@ -100,12 +100,12 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken):
     assert collect(store, Names(store).all(), 0, False).removed == []
     assert (store / "_models").files() == registered
 
-    with open_playback("model:walker@production", store, [], None, False) as playback:
+    with open_evaluator("model:walker@production", store, [], None, False) as playback:
         assert playback.evaluate(None).mean_return == unbroken.mean_return
     assert rollyard.load_policy("model:walker@1", store=any_store).act([0, 0])[0] in range(3)
     card = summaries.card(walker(any_store), walker(any_store).production)
     assert card["config"]["steps"] == 1300 and "numpy" in card["packages"]
-    assert card["git"] == run.birth.manifest.git
+    assert card["git"] == run.manifest.git
     assert card["scores"]["rollout"]["mean_return"] == unbroken.mean_return
     assert card["scores"].keys() == {"gate", "rollout", "evaluation", "random"}
     ask(any_store, "model:walker", model="copy")

@@ -75,10 +75,10 @@ def test_a_crash_before_any_write_loses_nothing(store, unbroken, monkeypatch):
     monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     for _ in range(500):
         attempt.clear()
-        ticket = claimed(store)
-        attempt.append(ticket["attempt"])
+        handle = claimed(store)
+        attempt.append(handle["attempt"])
         try:
-            work(ticket)
+            work(handle)
             break
         except Crash:
             assert verify(stored_run(store, unbroken.run)).problems == []

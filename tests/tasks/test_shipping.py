@@ -12,7 +12,7 @@ from rollyard import InputError, api
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import ROOT
 
 
@@ -107,7 +107,7 @@ def test_a_pool_refuses_code_or_inputs_that_differ_there(tmp_path):
     layout = tmp_path / "outside.txt"
     layout.write_text("3")
     plan, bundle = planned(f"env.kwargs.layout={layout}")
-    run = run_of(claim(plan, bundle))
+    run = open_run_handle(claim(plan, bundle))
     assert shipping.bundle_of(run) == bundle
     assert shipping.require_same_environment(run, prefills=True) == []
     layout.write_text("4")
@@ -122,6 +122,6 @@ def test_a_pool_refuses_code_or_inputs_that_differ_there(tmp_path):
 
 
 def test_a_pool_refuses_another_release():
-    shipping.require_release(run_of(claim(*planned())).state.release)
+    shipping.require_release(open_run_handle(claim(*planned())).state.release)
     with pytest.raises(InputError, match=r"started with 0\.1\.0"):
         shipping.require_release("0.1.0")

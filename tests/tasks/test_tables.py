@@ -10,7 +10,7 @@ import rollyard
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
-from rollyard.tasks.evaluation.standalone import open_playback
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.records.record import digest, load
 from rollyard.tasks.records.scores import Score
@@ -45,7 +45,7 @@ def test_a_rollout_without_tables_keeps_the_name_that_it_always_had(unbroken):
 
 def test_an_episode_that_is_cut_short_has_steps_but_no_return(unbroken, tmp_path):
     store = open_store(Path(unbroken.uri).parent)
-    with open_playback(unbroken.run, store, ["rollout.csv=true"], None, False) as playback:
+    with open_evaluator(unbroken.run, store, ["rollout.csv=true"], None, False) as playback:
         rollout = playback.rollout(None, 35, 0, str(tmp_path))
     episodes, steps = assert_tables_agree(rollout)
     assert len(steps) == 35 and int(steps[-1]["episode"]) == len(episodes) > 0

@@ -13,13 +13,13 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.flows.groups.flow import pack
-from rollyard.flows.site.desired_state import blueprint
+from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.groups.requests import requested
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import ROOT
 
 SECRET = "m4de-up-9fQ2"
@@ -82,7 +82,7 @@ def write(files, mode=0o644):
 def claimed(store, *overrides):
     sources = ["corridor.yaml", "agent.kind=toy", "train.pool=far", *overrides]
     plan = api.plan_run(sources, None, open_store(store), False, False)
-    return run_of(claim(plan, shipping.bundle_for(plan.config, plan.code, plan.store)))
+    return open_run_handle(claim(plan, shipping.bundle_for(plan.config, plan.code, plan.store)))
 
 
 def sent_by_a_run(store):
@@ -90,7 +90,7 @@ def sent_by_a_run(store):
 
 
 def sent_by_deploy(store):
-    return bundles.names(blueprint(SiteConfig(), open_store(store)).bundle)
+    return bundles.names(desired_state(SiteConfig(), open_store(store)).bundle)
 
 
 def zipped(files, comment=b""):

@@ -16,7 +16,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from rollyard.core.protocols import Array
 
 
-class Tape:
+class GraphBuilder:
     """The nodes and the constants that have been written."""
 
     def __init__(self) -> None:
@@ -39,7 +39,9 @@ class Tape:
 
 
 class Symbol(NDArrayOperatorsMixin):
-    def __init__(self, tape: Tape, name: str, shape: Sequence[int], dtype: DTypeLike) -> None:
+    def __init__(
+        self, tape: GraphBuilder, name: str, shape: Sequence[int], dtype: DTypeLike
+    ) -> None:
         if tuple(shape[:1]) != (1,):
             raise TypeError(f"{name} has lost its batch axis: its shape is {shape}.")
         self.tape, self.name, self.shape, self.dtype = tape, name, tuple(shape), np.dtype(dtype)

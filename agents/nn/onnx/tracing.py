@@ -11,7 +11,7 @@ from onnx import helper
 
 from rollyard.agents.nn.layers import NUMPY, Tensor
 from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE
-from rollyard.agents.nn.onnx.symbols import Symbol, Tape, tensor_type
+from rollyard.agents.nn.onnx.symbols import GraphBuilder, Symbol, tensor_type
 from rollyard.core.protocols import Arrays
 from rollyard.envs.spaces import Spaces
 
@@ -25,7 +25,7 @@ class Trace:
     """Hand its `observation`, `state` and `rng` to a policy, and what that returns to `model`."""
 
     def __init__(self, spaces: Spaces, initial_state: Arrays) -> None:
-        self._spaces, self._tape = spaces, Tape()
+        self._spaces, self._tape = spaces, GraphBuilder()
         self._inputs: list[onnx.ValueInfoProto] = []
         self.observation: dict[str, Tensor] = {
             leaf.name: self.input(leaf.name, leaf.shape, leaf.dtype) for leaf in spaces.leaves
@@ -87,7 +87,7 @@ def traced(
 class _Generator:
     """As much of `np.random.Generator` as policies use. The graph draws for every row itself."""
 
-    def __init__(self, tape: Tape, batch: str) -> None:
+    def __init__(self, tape: GraphBuilder, batch: str) -> None:
         self._tape, self._batch = tape, batch
 
     def standard_normal(self, size: Sequence[int], dtype: DTypeLike = np.float64) -> Symbol:

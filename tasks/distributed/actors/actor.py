@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator
 
 from safetensors import SafetensorError
 
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Policy
+from rollyard.core.protocols import BatchPolicy
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import open_lanes
-from rollyard.infra.redis.streams import Away, Forgotten, Streams
+from rollyard.infra.redis.streams import RedisDataLost, RedisUnavailable, Streams
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.distributed.actors import batches, redis_connection
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import write_tally
+from rollyard.tasks.records.batch_counts import write_sent_count
 from rollyard.tasks.records.record import read_file
 from rollyard.tasks.records.run_state import new_id
 
@@ -31,16 +31,16 @@ _MOST_REFUSALS = 3
 
 
 class Actor:
-    def __init__(self, seat: Seat, run: Store, index: int) -> None:
-        self._seat = seat
+    def __init__(self, context: StepContext, run: Store, index: int) -> None:
+        self._context = context
         self._run = run
-        self._place = Team(index, seat.config.train.actors.count)
+        self._place = Communicator(index, context.config.train.actors.count)
         self._sender = new_id()
         self._sent = 0
         self._holds: str | None = None
-        self._environments = seat.resources.enter_context(contextlib.ExitStack())
+        self._environments = context.resources.enter_context(contextlib.ExitStack())
         self._collector = self._new_collector()
-        self._policy: tuple[Assignment, Policy] | None = None
+        self._policy: tuple[Assignment, BatchPolicy] | None = None
         self._inexact: set[str] = set()
         self._refusals = 0  # of batches, in a row
         self._done = -1  # the session's last assignment
@@ -56,7 +56,7 @@ class Actor:
         try:
             self._greet(streams, session)
             while True:
-                self._seat.tick()
+                self._context.tick()
                 answer = streams.next_answer(session, entry, _POLL_SECONDS)
                 if not on_answer(answer is not None):
                     return
@@ -64,7 +64,7 @@ class Actor:
                     entry, fields = answer
                     self._carry_out(streams, session, fields)
         finally:
-            with contextlib.suppress(Away):
+            with contextlib.suppress(RedisUnavailable):
                 streams.end(session)
 
     def _greet(self, streams: Streams, session: str) -> None:
@@ -80,7 +80,7 @@ class Actor:
 
     def _carry_out(self, streams: Streams, session: str, fields: dict[bytes, bytes]) -> None:
         def pause() -> bool:
-            self._seat.tick()
+            self._context.tick()
             if time.monotonic() > self._shown + 1:
                 self._shown = time.monotonic()
                 streams.show_work()
@@ -116,7 +116,7 @@ class Actor:
             transfer_seconds=fetched - start,
         )
         self._send(streams, session, assignment, body)
-        if self._seat.config.train.actors.logs:  # or they would only fill Prefect's database
+        if self._context.config.train.actors.logs:  # or they would only fill Prefect's database
             logger.info("Sent batch %d, from policy %d.", self._sent, assignment.version)
 
     def _send(self, streams: Streams, session: str, assignment: Assignment, body: bytes) -> None:
@@ -130,11 +130,11 @@ class Actor:
             version=assignment.version,
         )
         self._holds = head.tag
-        if self._seat.config.max_lag:
-            write_tally(self._run, self._sender, self._sent)
+        if self._context.config.max_lag:
+            write_sent_count(self._run, self._sender, self._sent)
         try:
             streams.send(session, head.fields(body))
-        except Away as error:
+        except RedisUnavailable as error:
             self._refusals += 1
             if self._refusals == _MOST_REFUSALS:
                 raise RollyardError(
@@ -144,23 +144,25 @@ class Actor:
             raise
         self._refusals = 0
 
-    def _policy_for(self, assignment: Assignment) -> Policy:
+    def _policy_for(self, assignment: Assignment) -> BatchPolicy:
         held = self._policy and (self._policy[0].policy, self._policy[0].step)
         if not self._policy or held != (assignment.policy, assignment.step):
             weights = array_trees.unpack_arrays(read_file(self._run, assignment.policy))
-            explorer = self._seat.config.agent.explorer(self._seat.spaces, weights, assignment.step)
+            explorer = self._context.config.agent.explorer(
+                self._context.spaces, weights, assignment.step
+            )
             self._policy = (assignment, explorer)
         return self._policy[1]
 
     def _new_collector(self) -> Collector:
-        seat, env = self._seat, self._seat.config.env
+        context, env = self._context, self._context.config.env
         self._environments.close()
         count = len(self._place.share(env.count))
-        factory = Factory.of(env, seat.spaces.version).for_learning()
-        lanes = self._environments.enter_context(open_lanes(factory, count, seat.beat))
+        factory = Factory.of(env, context.spaces.version).for_learning()
+        lanes = self._environments.enter_context(open_lanes(factory, count, context.beat))
         for spaces in ask_each(lanes, "spaces"):
-            spaces.require_same(seat.spaces, "the run")
-        return Collector(lanes, env, seat.spaces, seat.config.seed, 0, self._place)
+            spaces.require_same(context.spaces, "the run")
+        return Collector(lanes, env, context.spaces, context.config.seed, 0, self._place)
 
 
 @contextlib.contextmanager
@@ -169,4 +171,4 @@ def _readable() -> Iterator[None]:
         yield
     except (DamagedError, ValueError, LookupError, SafetensorError) as error:
         logger.warning("An assignment cannot be read, so it asks anew: %s", str(error)[:300])
-        raise Forgotten("Its assignments cannot be read.") from None
+        raise RedisDataLost("Its assignments cannot be read.") from None

@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.core.communicator import Team
+from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Segment, State
 from rollyard.envs.rank_collector import share_of
-from rollyard.envs.restoring import blank_tape, extended
+from rollyard.envs.restoring import blank_trace, extended
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.distributed.actors.batches import Batch
 from rollyard.tasks.distributed.actors.messages import Assignment, Sent
 
 
-class Arrival(NamedTuple):
+class ReceivedBatch(NamedTuple):
     head: Sent
     batch: Batch
     segment: Segment
 
 
 @dataclass
-class Post:
+class ActorState:
     """One share of the environments, whichever process steps it."""
 
     state: State
@@ -35,13 +35,13 @@ class Post:
     """The tag of the batch after which the process of that session stands."""
     assignment: Assignment | None = None
     assignments: int = 0
-    arrival: Arrival | None = None
+    arrival: ReceivedBatch | None = None
     """A batch that waits for the other actors'."""
     malformed: int = 0
     stale: int = 0
     """Both count batches in a row."""
 
-    def move_past(self, arrival: Arrival, replay_limit: int) -> None:
+    def move_past(self, arrival: ReceivedBatch, replay_limit: int) -> None:
         head, batch, segment = arrival
         tapes = enumerate(self.state["tapes"])
         self.after, self.arrival = head.tag, None
@@ -71,19 +71,19 @@ def between_episodes(parts: Sequence[State]) -> State:
         "started": started,
         "due": list(range(len(started))),
         "lanes": [lane for part in parts for lane in part["lanes"]],
-        "tapes": [blank_tape() for _ in started],
+        "tapes": [blank_trace() for _ in started],
         "segments": max(part["segments"] for part in parts),
         **dict.fromkeys(["memory", "rng", "rows"]),
     }
 
 
-def posts_from(state: State, count: int) -> list[Post]:
+def actor_states_from(state: State, count: int) -> list[ActorState]:
     if len(saved := state.get("actors", [])) == count:
-        return [Post(**post) for post in saved]
+        return [ActorState(**post) for post in saved]
     whole = between_episodes([state]) | {"step": 0, "episodes": 0, "outcomes": []}
-    return [Post(share_of(whole, Team(index, count))) for index in range(count)]
+    return [ActorState(share_of(whole, Communicator(index, count))) for index in range(count)]
 
 
-def saved_posts(posts: Sequence[Post]) -> State:
+def saved_actor_states(posts: Sequence[ActorState]) -> State:
     kept = [{"state": post.state, "after": post.after, "machine": post.machine} for post in posts]
     return between_episodes([post.state for post in posts]) | {"actors": kept}

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from typing_extensions import TypedDict
 
 from rollyard.core.errors import EnvError, NonFiniteError
-from rollyard.core.protocols import Array, Arrays, Policy, Segment
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, Segment
 from rollyard.envs.actions import Choices
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.records import array_trees
@@ -81,7 +81,7 @@ def pack(segment: Segment, **rest: Any) -> bytes:
 
 
 def unpack(
-    body: bytes, spaces: Spaces, policy: Policy, shape: tuple[int, int]
+    body: bytes, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]
 ) -> tuple[Batch, Segment]:
     """Raises ValueError unless this policy could have made it in `[time, env]` steps."""
     try:
@@ -118,7 +118,7 @@ def _fresh(first: Array) -> Array:
     return fresh
 
 
-def _check(batch: Batch, spaces: Spaces, policy: Policy, shape: tuple[int, int]) -> None:
+def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]) -> None:
     actions, lanes, memory = spaces.actions, shape[1], policy.initial_state(1)
     steps: _Layout = {"reward": ((), np.floating), "first": ((), bool), "terminated": ((), bool)}
     if isinstance(actions, Choices):

@@ -10,26 +10,26 @@ from statistics import fmean
 
 import numpy as np
 
-from rollyard.core.communicator import ALONE, Team
+from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.errors import RollyardError
-from rollyard.core.protocols import Arrays, Outcome, Pause, Policy, Segment, State
+from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.envs.rank_collector import joined
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import Fields, Streams
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.distributed.actors import batches, messages
 from rollyard.tasks.distributed.actors.actor_state import (
-    Arrival,
-    Post,
+    ActorState,
+    ReceivedBatch,
+    actor_states_from,
     blank_state,
-    posts_from,
-    saved_posts,
+    saved_actor_states,
 )
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.distributed.actors.policy_versions import Policies
-from rollyard.tasks.distributed.actors.timeouts import Patience
+from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
+from rollyard.tasks.distributed.actors.timeouts import Timeouts
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import Cause, Ledger
+from rollyard.tasks.records.batch_counts import BatchCounts, Cause
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -39,7 +39,7 @@ _MOST_IN_A_ROW = 3
 class ActorExperience:
     """With a `max_lag` of 0, a segment joins a batch of every actor. Otherwise it is one batch."""
 
-    team: Team = ALONE
+    communicator: Communicator = ALONE
     goal = (math.inf, math.inf)  # a batch cannot stop for it
     weights: Callable[[], Arrays]
     """The trainer's, once there is one."""
@@ -49,15 +49,15 @@ class ActorExperience:
         config: RunConfig,
         spaces: Spaces,
         streams: Streams,
-        policies: Policies,
+        policies: PolicyVersions,
         step: int,
-        ledger: Ledger,
+        ledger: BatchCounts,
         look_after: Callable[[], None] = lambda: None,
     ) -> None:
         self.count, self.step, self.episodes = config.env.count, step, 0
         self._config, self._spaces, self._streams = config, spaces, streams
         self._policies, self._look_after = policies, look_after
-        self._posts = posts_from(blank_state(spaces, self.count), config.train.actors.count)
+        self._posts = actor_states_from(blank_state(spaces, self.count), config.train.actors.count)
         self._lanes = self.count // len(self._posts)
         at_once = self._lanes if config.max_lag else self.count
         self.frames_per_step = at_once * config.env.action_repeat
@@ -69,9 +69,9 @@ class ActorExperience:
         self._outcomes: list[Outcome] = []
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._lags: list[int] = []
-        self._patience = Patience(config, streams)
+        self._patience = Timeouts(config, streams)
 
-    def collect(self, policy: Policy, length: int, pause: Pause) -> Segment | None:
+    def collect(self, policy: BatchPolicy, length: int, pause: Pause) -> Segment | None:
         with self._timing("inside"):
             while not (ready := self._ready()):
                 if pause():
@@ -120,13 +120,13 @@ class ActorExperience:
 
     def state(self) -> State:
         counts = {"step": self.step, "episodes": self.episodes, "taken": self._taken}
-        return saved_posts(self._posts) | counts | {"outcomes": self._outcomes}
+        return saved_actor_states(self._posts) | counts | {"outcomes": self._outcomes}
 
     def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
         """Each actor brings its episodes back when it is first assigned a batch."""
         self.step, self.episodes = state["step"], state["episodes"]
         self._taken, self._outcomes = state.get("taken", 0), state["outcomes"]
-        self._posts = posts_from(state, len(self._posts))
+        self._posts = actor_states_from(state, len(self._posts))
         return set()
 
     def _publish(self, length: int) -> None:
@@ -152,7 +152,7 @@ class ActorExperience:
                     self._streams.answer(post.session, own.fields(state))
                 post.assignment, post.assignments = own, post.assignments + 1
 
-    def _receive(self, fields: Fields, policy: Policy) -> None:
+    def _receive(self, fields: Fields, policy: BatchPolicy) -> None:
         try:
             head = messages.from_an_actor(fields)
         except ValueError:
@@ -177,7 +177,9 @@ class ActorExperience:
         try:
             with self._timing("transfer"):
                 shape, body = (assignment.length, self._lanes), fields.get(b"body", b"")
-                post.arrival = Arrival(head, *batches.unpack(body, self._spaces, policy, shape))
+                post.arrival = ReceivedBatch(
+                    head, *batches.unpack(body, self._spaces, policy, shape)
+                )
             post.malformed = post.stale = 0
         except ValueError as error:
             problem = f"A batch of actor {head.actor} is malformed: {str(error)[:300]}."
@@ -187,7 +189,7 @@ class ActorExperience:
             logger.warning("%s It is made again.", problem)
             self._discard(head, "malformed")
 
-    def _welcome(self, post: Post, hello: Hello) -> None:
+    def _welcome(self, post: ActorState, hello: Hello) -> None:
         """If the process before is alive after all, it finds its session gone."""
         before, post.session, post.holds = post.session, hello.session, hello.holds
         post.assignment = None
@@ -198,11 +200,11 @@ class ActorExperience:
         if before and before != hello.session:
             self._streams.end(before)
 
-    def _ready(self) -> list[Post]:
+    def _ready(self) -> list[ActorState]:
         ready = [post for post in self._posts if post.arrival]
         return ready if self._config.max_lag or len(ready) == len(self._posts) else []
 
-    def _take(self, ready: list[Post]) -> Segment:
+    def _take(self, ready: list[ActorState]) -> Segment:
         arrivals = [post.arrival for post in ready if post.arrival]
         for post, (head, batch, _) in zip(ready, arrivals, strict=True):
             assert post.arrival

@@ -15,14 +15,14 @@ from rollyard.core.background import repeating
 from rollyard.core.errors import RollyardError
 from rollyard.envs.portable.process_group import follow_parent
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.redis.streams import Away
+from rollyard.infra.redis.streams import RedisUnavailable
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.distributed.actors.actor import Actor
 from rollyard.tasks.distributed.actors.messages import AFTER_A_BATCH
 from rollyard.tasks.distributed.mpi import messages
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.runs.run import run_of
+from rollyard.tasks.runs.run import open_run_handle
 
 _OUTPUT = 1
 
@@ -38,16 +38,16 @@ def work(task: dict[str, Any], resources: contextlib.ExitStack) -> None:
     resources.enter_context(
         repeating(lambda: messages.say(_OUTPUT, delivered=assignments >= AFTER_A_BATCH), 1, 0)
     )
-    run = run_of(task["ticket"])
-    config, spaces = run.config, Spaces.from_description(run.birth.manifest.spaces)
+    run = open_run_handle(task["handle"])
+    config, spaces = run.config, Spaces.from_description(run.manifest.spaces)
     messages.log_to(_OUTPUT, logging.INFO if config.train.actors.logs else logging.WARNING)
     watchdog = resources.enter_context(Watchdog(config.stall_seconds, "It"))
     folder = replace(run.folder, patience=config.outage_seconds, on_wait=watchdog.beat)
-    actor = Actor(Seat(config, spaces, watchdog, resources), folder, task["index"])
+    actor = Actor(StepContext(config, spaces, watchdog, resources), folder, task["index"])
     url = os.environ.pop(redis_connection.PROVIDED)
-    streams = redis_connection.open_streams(url, run.name, task["ticket"]["attempt"])
+    streams = redis_connection.open_streams(url, run.name, task["handle"]["attempt"])
     while True:
-        with contextlib.suppress(Away):  # the trainer keeps the deadline for that
+        with contextlib.suppress(RedisUnavailable):  # the trainer keeps the deadline for that
             actor.serve(streams, count)
         watchdog.beat()
         time.sleep(0.25)

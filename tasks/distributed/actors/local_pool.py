@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_LEAVE = 5
 
 
-class Processes:
+class LocalActors:
     def __init__(self, job: Job, url: str) -> None:
         self._job, self._url = job, url
         self._actors = [_Process(job, url, i) for i in range(job.config.train.actors.count)]
@@ -62,8 +62,8 @@ class _Process:
         self.has_delivered = False
         self._silence = 0.0
         self._error: RollyardError | None = None
-        ticket = {"run": job.run.name, "uri": job.run.folder.uri, "attempt": job.attempt}
-        task = {"ticket": ticket, "index": index, "paths": sys.path}
+        handle = {"run": job.run.name, "uri": job.run.folder.uri, "attempt": job.attempt}
+        task = {"handle": handle, "index": index, "paths": sys.path}
         self.process = subprocess.Popen(
             [
                 sys.executable,

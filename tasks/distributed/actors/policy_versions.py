@@ -8,7 +8,7 @@ from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.record import File, sha256
 
 
-class Policies:
+class PolicyVersions:
     def __init__(self, run: Store, attempt: str) -> None:
         self._run = run
         self._folder = f"actors/{attempt}"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from rollyard.core.errors import RollyardError
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.tasks.distributed.actors import redis_connection
-from rollyard.tasks.distributed.actors.local_pool import Processes
-from rollyard.tasks.distributed.actors.policy_versions import Policies
+from rollyard.tasks.distributed.actors.local_pool import LocalActors
+from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.batch_counts import Ledger
+from rollyard.tasks.records.batch_counts import BatchCounts
 
 if TYPE_CHECKING:
     from rollyard.tasks.distributed.actors.experience import ActorExperience
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _LOCAL_START_SECONDS = 20
 
 
-def open_actors(job: Job, step: int, ledger: Ledger | None) -> "ActorExperience":
+def open_actors(job: Job, step: int, ledger: BatchCounts | None) -> "ActorExperience":
     """No actor starts before Redis has answered."""
     config, folder, resources = job.config, job.run.folder, job.resources
     is_pooled = any(order.actor is not None for order in job.run.state.jobs)
@@ -27,7 +27,7 @@ def open_actors(job: Job, step: int, ledger: Ledger | None) -> "ActorExperience"
     folder.delete("actors")  # what killed trainers have left
     resources.callback(_if_possible, replace(folder, patience=0).delete, f"actors/{job.attempt}")
 
-    keepers: list[LocalRedis | Processes] = []
+    keepers: list[LocalRedis | LocalActors] = []
     url = redis_connection.named_url(config)
     patience = config.jobs.start_seconds  # for a pool's Redis, whose pod starts beside this one
     if not url:
@@ -55,13 +55,13 @@ def open_actors(job: Job, step: int, ledger: Ledger | None) -> "ActorExperience"
     if is_pooled:
         job.record(lambda state: state.but(trainer=job.attempt))
     else:
-        keepers.append(resources.enter_context(contextlib.closing(Processes(job, url))))
+        keepers.append(resources.enter_context(contextlib.closing(LocalActors(job, url))))
 
     from rollyard.tasks.distributed.actors.experience import ActorExperience
 
-    policies = Policies(folder, job.attempt)
+    policies = PolicyVersions(folder, job.attempt)
     return ActorExperience(
-        config, job.spaces, streams, policies, step, ledger or Ledger(), look_after
+        config, job.spaces, streams, policies, step, ledger or BatchCounts(), look_after
     )
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from rollyard.core.errors import LostError, StallError
-from rollyard.infra.redis.streams import Away, Streams
+from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.tasks.config.model import RunConfig
 
 logger = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ _RETRY_SECONDS = 0.25
 _ASK_SECONDS = 2
 
 
-class Patience:
+class Timeouts:
     """Only time that is spent waiting counts, and not the learning and saving in between."""
 
     def __init__(self, config: RunConfig, streams: Streams) -> None:
@@ -35,7 +35,7 @@ class Patience:
             self._idle += time.monotonic() - start
             self._require_work()
             self._away = 0
-        except Away as error:
+        except RedisUnavailable as error:
             seconds = self._config.outage_seconds
             if not self._away:
                 logger.warning("%s Trying again for %.0f s.", error, seconds)

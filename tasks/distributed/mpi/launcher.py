@@ -31,7 +31,7 @@ def perform(job: Job, step: Callable[..., Ref], *inputs: Ref) -> Ref:
     ranks = job.config.ranks(step.__name__, pooled=not job.is_parent)
     if not ranks:
         return step(job, *inputs)
-    result = job.warm(_Hiring(ranks)).perform(step.__name__, inputs)
+    result = job.warm(_RanksKey(ranks)).perform(step.__name__, inputs)
     job.run.log.refresh()
     if step.__name__ == "train":
         job.follow_checkpoints()
@@ -39,16 +39,16 @@ def perform(job: Job, step: Callable[..., Ref], *inputs: Ref) -> Ref:
 
 
 @dataclass(frozen=True)
-class _Hiring:
+class _RanksKey:
     """Steps with as many ranks share them."""
 
     ranks: int
 
-    def __call__(self, job: Job) -> "Crew":
-        return job.resources.enter_context(contextlib.closing(Crew(job, self.ranks)))
+    def __call__(self, job: Job) -> "Ranks":
+        return job.resources.enter_context(contextlib.closing(Ranks(job, self.ranks)))
 
 
-class Crew:
+class Ranks:
     def __init__(self, job: Job, ranks: int) -> None:
         self._job = job
         self._size = ranks
@@ -67,7 +67,7 @@ class Crew:
         self._listener = messages.Listener(self._launcher.stdout, self._launcher.stderr)
         run = job.run
         self._say(
-            ticket={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
+            handle={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
             folder=str(Path.cwd()),
             paths=sys.path,
             release=provenance.release(),

@@ -84,10 +84,10 @@ def log_to(descriptor: int, level: int) -> None:
     ours = logging.getLogger("rollyard")
     ours.setLevel(level)
     ours.propagate = False
-    ours.addHandler(_Relay(descriptor))
+    ours.addHandler(_LogForwarder(descriptor))
 
 
-class _Relay(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor

@@ -17,8 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rollyard.core.clusters import is_on_cluster, join_cluster
 from rollyard.envs import hosts
 from rollyard.tasks.dependencies import provenance
-from rollyard.tasks.distributed.ray.worker import Hand, Recipe, Terms, fingerprint
-from rollyard.tasks.jobs.context import Everywhere, Item, Result, Seat, T
+from rollyard.tasks.distributed.ray.worker import BuildCall, PlayWorker, WorkerSpec, fingerprint
+from rollyard.tasks.jobs.context import Item, Replicated, Result, StepContext, T
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -26,7 +26,7 @@ _SECONDS_TO_LEAVE = 10
 _LEAD = 2  # items for each CPU that may be begun beyond the one that is awaited
 
 
-class _Place(NamedTuple):
+class _CpuSlot(NamedTuple):
     """One CPU of a node. In sorted order, the nodes take turns."""
 
     number: int
@@ -35,7 +35,7 @@ class _Place(NamedTuple):
 
 
 @dataclass
-class _Hired:
+class _StartedWorker:
     actor: Any
     started: Any
     deadline: float
@@ -45,26 +45,26 @@ class _Hired:
         return time.monotonic() > self.deadline and not ray.wait([self.started], timeout=0)[0]
 
 
-class Hands:
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        config = seat.config
-        self._terms = Terms(
+class WorkerPool:
+    def __init__(self, context: StepContext) -> None:
+        self._context = context
+        config = context.config
+        self._terms = WorkerSpec(
             provenance.release(),
             config.stall_seconds,
             pickle.dumps(config),
-            seat.spaces.describe(),
+            context.spaces.describe(),
             fingerprint(config),
-            hosts.absolute_files(seat.input_files()),
+            hosts.absolute_files(context.input_files()),
         )
-        self._hired: dict[_Place, _Hired] = {}
-        self._busy: dict[Any, tuple[_Place, int]] = {}  # by the reference of the result
-        self._places: list[_Place] = []
-        seat.resources.callback(self._close)
+        self._hired: dict[_CpuSlot, _StartedWorker] = {}
+        self._busy: dict[Any, tuple[_CpuSlot, int]] = {}  # by the reference of the result
+        self._places: list[_CpuSlot] = []
+        context.resources.callback(self._close)
 
     def spread(
         self,
-        recipe: Recipe,
+        recipe: BuildCall,
         own: Any,
         method: Callable[[Any, Any], Any],
         items: Iterable[Any],
@@ -88,7 +88,7 @@ class Hands:
             if not begun:
                 return
             while turn not in done:
-                self._seat.tick()
+                self._context.tick()
                 taken = {place for place, _ in self._busy.values()}
                 for place in [p for p in self._places if p not in taken][: len(waiting)]:
                     index = waiting.popleft()
@@ -119,7 +119,7 @@ class Hands:
                 except RayError as error:
                     cause = str(error).strip().rpartition("\n")[2]
             elif self._hired[place].is_overdue():
-                cause = f"It did not start within {self._seat.config.stall_seconds:g} s."
+                cause = f"It did not start within {self._context.config.stall_seconds:g} s."
             else:
                 continue
             del self._busy[result]
@@ -128,7 +128,7 @@ class Hands:
                 self._give_up(place, cause)
         return lost
 
-    def _give_up(self, place: _Place, cause: str) -> None:
+    def _give_up(self, place: _CpuSlot, cause: str) -> None:
         ray.kill(self._hired.pop(place).actor)
         if place in self._places:
             self._places = [other for other in self._places if other.node != place.node]
@@ -137,14 +137,14 @@ class Hands:
                 *(place.host, cause),
             )
 
-    def _actor(self, place: _Place) -> Any:
+    def _actor(self, place: _CpuSlot) -> Any:
         if place not in self._hired:
             # It reserves no CPU: a trainer's actors may hold them all while it waits for a score.
             there = NodeAffinitySchedulingStrategy(place.node, soft=False)
-            kind = ray.remote(Hand).options(num_cpus=0, scheduling_strategy=there)
+            kind = ray.remote(PlayWorker).options(num_cpus=0, scheduling_strategy=there)
             actor = kind.remote(self._terms, place.host)
-            deadline = time.monotonic() + self._seat.config.stall_seconds
-            self._hired[place] = _Hired(actor, actor.__ray_ready__.remote(), deadline)
+            deadline = time.monotonic() + self._context.config.stall_seconds
+            self._hired[place] = _StartedWorker(actor, actor.__ray_ready__.remote(), deadline)
         return self._hired[place].actor
 
     def _drop_leftovers(self) -> None:
@@ -162,22 +162,22 @@ class Hands:
                 ray.kill(hired.actor)
 
 
-def _places() -> list[_Place]:
+def _places() -> list[_CpuSlot]:
     return sorted(
-        _Place(number, node["NodeID"], node["NodeName"])
+        _CpuSlot(number, node["NodeID"], node["NodeName"])
         for node in ray.nodes()
         if node["Alive"]
         for number in range(int(node["Resources"].get("CPU", 0)))
     )
 
 
-class Scattered(Everywhere[T]):
+class RayReplicated(Replicated[T]):
     """A step that has ranks, or no cluster, spreads as it always does."""
 
-    def __init__(self, seat: Seat, build: Callable[..., T], *arguments: Any) -> None:
-        super().__init__(seat, build, *arguments)
+    def __init__(self, context: StepContext, build: Callable[..., T], *arguments: Any) -> None:
+        super().__init__(context, build, *arguments)
         self._arguments = None
-        if is_on_cluster() and seat.team.size == 1:
+        if is_on_cluster() and context.communicator.size == 1:
             join_cluster()
             import ray
 
@@ -188,7 +188,7 @@ class Scattered(Everywhere[T]):
     ) -> Iterator[Result]:
         if self._arguments is None:
             return super().spread(method, items)
-        from rollyard.tasks.distributed.ray.worker import Recipe
+        from rollyard.tasks.distributed.ray.worker import BuildCall
 
-        recipe = Recipe(self._build, self._arguments)
-        return self._seat.warm(Hands).spread(recipe, self.own, method, items)
+        recipe = BuildCall(self._build, self._arguments)
+        return self._context.warm(WorkerPool).spread(recipe, self.own, method, items)

@@ -16,11 +16,11 @@ from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies import shipping
 from rollyard.tasks.dependencies.shipping import differing
-from rollyard.tasks.jobs.context import Seat
+from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 
 
-class Terms(NamedTuple):
+class WorkerSpec(NamedTuple):
     """What a job works with, and every node must too."""
 
     release: str
@@ -32,29 +32,29 @@ class Terms(NamedTuple):
     files: dict[str, str]
 
 
-class Recipe(NamedTuple):
+class BuildCall(NamedTuple):
     build: Callable[..., Any]
     arguments: Any
     """An object reference, so that weights travel once to each node."""
 
 
-class Hand:
-    def __init__(self, terms: Terms, host: str) -> None:
+class PlayWorker:
+    def __init__(self, terms: WorkerSpec, host: str) -> None:
         self._terms, self._host = terms, host
         self._resources = contextlib.ExitStack()
-        self._seat: Seat | None = None
-        self._recipe: Recipe | None = None
+        self._context: StepContext | None = None
+        self._recipe: BuildCall | None = None
         self._part: Any = None
 
-    def work(self, recipe: Recipe, method: Callable[[Any, Any], Any], item: Any) -> Any:
+    def work(self, recipe: BuildCall, method: Callable[[Any, Any], Any], item: Any) -> Any:
         """The result, or the error that has a message for the user."""
         try:
             with Watchdog(self._terms.stall_seconds, "It") as watchdog:
-                seat = self._seat = self._seat or self._sit(watchdog)
-                seat.watchdog = watchdog
+                context = self._context = self._context or self._sit(watchdog)
+                context.watchdog = watchdog
                 if recipe != self._recipe:
                     # Arrays in Ray's shared memory cannot be written to.
-                    self._part = recipe.build(seat, *copy.deepcopy(ray.get(recipe.arguments)))
+                    self._part = recipe.build(context, *copy.deepcopy(ray.get(recipe.arguments)))
                     self._recipe = recipe
                 return method(self._part, item)
         except RollyardError as error:
@@ -63,14 +63,14 @@ class Hand:
     def close(self) -> None:
         self._resources.close()
 
-    def _sit(self, watchdog: Watchdog) -> Seat:
+    def _sit(self, watchdog: Watchdog) -> StepContext:
         terms = self._terms
         shipping.require_release(terms.release)
         config: RunConfig = pickle.loads(terms.config)
         if names := differing(terms.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")
         hosts.require_same(terms.files, hosts.absolute_files(terms.files))
-        return Seat(config, Spaces.from_description(terms.spaces), watchdog, self._resources)
+        return StepContext(config, Spaces.from_description(terms.spaces), watchdog, self._resources)
 
 
 def fingerprint(config: RunConfig) -> dict[str, str]:
