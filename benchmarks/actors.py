@@ -33,7 +33,7 @@ from rollyard.tasks.distributed.actors.experience import ActorExperience
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
 from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
 from rollyard.tasks.records.batch_counts import BatchCounts
-from rollyard.tasks.records.run_state import new_id
+from rollyard.tasks.runs.lease import new_id
 
 BRIEF = ["evaluate={every: 1e9, episodes: 1}", "rollout={episodes: 1, videos: 0}"]
 ACTORS, TURNS, WARM_UP, UPDATES, SECONDS = 8, 3, 2, 8, 5

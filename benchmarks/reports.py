@@ -19,10 +19,10 @@ import boto3
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.reports import cache
 from rollyard.tasks.reports.publishing import conclude
 from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.state import RunState
 from tests.support import servers
 
 RECIPES = SEEDS = 10

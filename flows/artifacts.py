@@ -95,7 +95,7 @@ class _Dashboard:
         if progress := self._progress:
             text = f"{progress.done:,} of {progress.total:,} steps"
             self._artifacts.show("progress", min(100.0, 100 * progress.done / progress.total), text)
-        run.log.refresh()
+        run.refresh()
         if run.state.latest != self._drawn and (evaluations := run.evaluations().values()):
             steps, returns = run.config.steps, list(self._returns.items())
             curves: dict[str, list[tuple[float, float]]] = {

@@ -14,7 +14,6 @@ from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.flow_runs import is_cancelled
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.runs.lease import ended_by, update_as
 from rollyard.tasks.runs.run import Run
 
 _ASK_SECONDS = 5
@@ -50,4 +49,4 @@ def heeding_the_button(job: Job) -> Iterator[None]:
 
 def _cancel_as(run: Run, attempt: str) -> None:
     """A job that was replaced has its flow run cancelled too, which must not end the run."""
-    update_as(run, attempt, lambda state: ended_by(state, Cancelled()))
+    run.update_as(attempt, lambda state: state.end(Cancelled()))

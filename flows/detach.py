@@ -13,14 +13,14 @@ from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.infra.flow_runs import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.shipping import bundle_for
-from rollyard.tasks.groups import lease
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.records.run_state import Attempt, RunState, new_id
-from rollyard.tasks.runs.lease import record_ending
+from rollyard.tasks.runs.lease import Attempt, new_id
 from rollyard.tasks.runs.run import open_run_handle
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 60
@@ -34,13 +34,13 @@ def detach(plan: RunPlan) -> None:
     run, attempt = open_run_handle(handle), handle["attempt"]
 
     def note(flow_run: str | None) -> None:
-        run.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
+        run.update(lambda state: state.queue_as(flow_run, attempt))
 
     def read() -> RunState:
-        run.log.refresh()
+        run.refresh()
         return run.state
 
-    _hand_over(run.name, plan.store, owner, note, read, lambda e: record_ending(run, attempt, e))
+    _hand_over(run.name, plan.store, owner, note, read, lambda e: run.release(attempt, e))
 
 
 def detach_group(plan: GroupPlan) -> None:
@@ -49,10 +49,10 @@ def detach_group(plan: GroupPlan) -> None:
     with signals.deferred():
         attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.
-        lease.requeue(group, owner, Attempt(id="", host="", pid=0))
+        lifecycle.requeue(group, owner, Attempt(id="", host="", pid=0))
 
     def note(flow_run: str | None) -> None:
-        group.update(lambda s: s.but(queued_as=flow_run) if s.attempt.id == attempt else s)
+        group.update(lambda state: state.queue_as(flow_run, attempt))
 
     def read() -> GroupState:
         group.refresh()
@@ -64,7 +64,7 @@ def detach_group(plan: GroupPlan) -> None:
         owner,
         note,
         read,
-        lambda e: lease.record_ending(group, attempt, e),
+        lambda e: lifecycle.record_ending(group, attempt, e),
     )
 
 

@@ -12,10 +12,10 @@ from rollyard.flows import temporary_server
 from rollyard.flows.groups.forkserver import open_forkserver
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.groups.group_plan import GroupPlan
-from rollyard.tasks.groups.lease import holding
+from rollyard.tasks.groups.lifecycle import holding
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning.run_plan import RunPlan, trains_in_its_parent
-from rollyard.tasks.records.run_state import new_id
+from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.run import RunHandle
 
 

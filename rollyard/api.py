@@ -166,7 +166,7 @@ def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
 
 
 def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
-    from rollyard.tasks.groups.closing import settle
+    from rollyard.tasks.groups.lifecycle import settle
     from rollyard.tasks.groups.summary import summarize_group
     from rollyard.tasks.reports.publishing import publish
 

@@ -19,7 +19,9 @@ from rollyard.infra.stores.directory import Directory
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.config.sources import combine
 from rollyard.tasks.records import replay_chunks
-from rollyard.tasks.records.run_state import Attempt, Log, RunState
+from rollyard.tasks.records.log import AppendLog
+from rollyard.tasks.runs.lease import Attempt
+from rollyard.tasks.runs.state import RunState
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -87,7 +89,7 @@ class Writers(RuleBasedStateMachine):
         super().__init__()
         self.folder, self.backend = tempfile.TemporaryDirectory(), Flaky()
         self.store = replace(open_store(self.folder.name), backend=self.backend)
-        self.logs = [Log(self.store) for _ in range(3)]
+        self.logs = [AppendLog(self.store, RunState) for _ in range(3)]
         self.acknowledged, self.tries = [], 0
 
     @rule(writer=st.integers(0, 2))
@@ -108,13 +110,13 @@ class Writers(RuleBasedStateMachine):
             if log.append(RunState(status="running", inexact=history, **shared)):
                 self.acknowledged.append(history[-1])
             else:
-                assert history[-1] not in Log(self.store).head.inexact
+                assert history[-1] not in AppendLog(self.store, RunState).head.inexact
         except Outage:
-            self.logs[writer] = Log(self.store)
+            self.logs[writer] = AppendLog(self.store, RunState)
 
     @invariant()
     def one_history_holds_all_that_was_acknowledged(self):
-        log = Log(self.store)
+        log = AppendLog(self.store, RunState)
         history = log.head.inexact if log.head else []
         assert [log.read(slot).inexact for slot in log.slots()] == [
             history[: slot + 1] for slot in range(len(history))

@@ -28,10 +28,10 @@ from rollyard.flows.placement.supervisor import dismiss
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies.bundles import naming_once
-from rollyard.tasks.groups import lease
-from rollyard.tasks.groups.closing import close
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.lifecycle import close
 from rollyard.tasks.groups.requests import label, sweep_of
 from rollyard.tasks.groups.summary import MemberProgress
 from rollyard.tasks.jobs import signals
@@ -62,8 +62,8 @@ def enqueue(
     From here on every member is a run, whose config, code and files are on record.
     """
     before = None if plan.is_new else plan.group.state
-    attempt = lease.claim(plan, owner, queued)
-    with lease.holding(plan.group, attempt):
+    attempt = lifecycle.claim(plan, owner, queued)
+    with lifecycle.holding(plan.group, attempt):
         if before and before.queued_as and before.owner != owner:
             dismiss([before.queued_as])
         for one, its_plan in plan.pending:
@@ -74,7 +74,7 @@ def enqueue(
 
 def run_members(group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions) -> None:
     """Be a group's parent. Raises GroupFailed if a member has not completed at the end."""
-    with signals.deferred(), logging_to_prefect(), lease.holding(group, attempt):
+    with signals.deferred(), logging_to_prefect(), lifecycle.holding(group, attempt):
         heartbeat = _GroupWatcher(group, attempt)
         heartbeat.look()
         try:
@@ -99,11 +99,12 @@ class _GroupWatcher:
         self._ending: RollyardError | None = None
 
     def look(self) -> None:
+        self._group.refresh()
         try:
-            lease.require_going_on(self._group, self._attempt)
+            self._group.require_going_on(self._attempt)
             if self._button_was_pressed():
-                lease.cancel(self._group)
-                lease.require_going_on(self._group, self._attempt)
+                lifecycle.cancel(self._group)
+                self._group.require_going_on(self._attempt)
         except (Interrupted, SupersededError) as error:
             self._ending = error
 
@@ -197,7 +198,7 @@ class _MemberQueue:
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:
                 client.set_flow_run_state(turn.flow_run, states.Crashed(message=str(error)))
         try:
-            lease.abandon(turn.run, self._owner, error)
+            lifecycle.abandon(turn.run, self._owner, error)
             summary = summarize(turn.run)
         except StoreError as trouble:  # the others may still come through
             logger.warning("[%s] %s", turn.label, turn.error or trouble)

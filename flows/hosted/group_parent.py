@@ -14,7 +14,7 @@ from rollyard.flows.placement.claims import require_pools
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.sources import Source, combine
 from rollyard.tasks.dependencies import bundles, shipping
-from rollyard.tasks.groups import lease
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group, find_group, groups_of
 from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.requests import Request, requested, sweep_of
@@ -29,10 +29,10 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
     owner = current_flow_run.owner()
     with current_flow_run.rescheduled_by_a_signal():
         if existing and _has_held(existing, owner):
-            group, attempt = existing, lease.take_up(existing, owner)
+            group, attempt = existing, lifecycle.take_up(existing, owner)
         else:
             group, attempt = _admit(sources, name, store, _bundle(existing, store, code), owner)
-        with lease.holding(group, attempt):
+        with lifecycle.holding(group, attempt):
             current_flow_run.rename(group.name)
             _conduct(group, attempt)
     return summarize_group(group).model_dump(mode="json")
@@ -59,7 +59,7 @@ def _admit(
             if _has_held(earlier, owner):  # --fresh has come between
                 raise Revoked
         if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
-            return plan.group, lease.take_up(plan.group, owner)
+            return plan.group, lifecycle.take_up(plan.group, owner)
         plan.require_startable()
         for sample in plan.samples.values():
             require_pools(sample)

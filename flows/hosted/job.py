@@ -7,7 +7,6 @@ from rollyard.flows.pipeline import run_rounds
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.jobs.job import open_job
-from rollyard.tasks.runs.lease import claim_job
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 
@@ -19,7 +18,7 @@ def perform(handle: RunHandle) -> None:
     with (
         bundles.working_in(shipping.bundle_of(run)),
         logging_prints(run.config),
-        open_job(run, claim_job(run, handle["attempt"])) as job,
+        open_job(run, run.claim_job(handle["attempt"])) as job,
         heeding_the_button(job),
     ):
         require_launcher(job.config.rank_keys(job.steps, pooled=True))
@@ -27,5 +26,5 @@ def perform(handle: RunHandle) -> None:
             doubts = shipping.require_same_environment(job.run, "prefill" in job.steps)
             if "train" in job.steps and not job.config.ranks("train", pooled=True):
                 job.config.agent.preload()
-        job.record(lambda state: state.but(inexact=job.inexact_with(*doubts)))
+        job.record(lambda state: state.mark_inexact(*doubts))
         run_rounds(job)

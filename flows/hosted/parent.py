@@ -19,10 +19,9 @@ from rollyard.tasks.dependencies import bundles, shipping
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.requests import requested_config
-from rollyard.tasks.records.run_state import RunState
-from rollyard.tasks.runs.lease import ended_by
 from rollyard.tasks.runs.names import Names, check_name
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import RunState
 from rollyard.tasks.runs.summary import summarize
 
 logger = logging.getLogger(__name__)
@@ -79,4 +78,4 @@ def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None
 
 
 def _unqueued(owner: str, error: Exception, state: RunState) -> RunState:
-    return ended_by(state, error) if (state.owner, state.status) == (owner, "queued") else state
+    return state.end(error) if (state.owner, state.status) == (owner, "queued") else state

@@ -24,10 +24,9 @@ from rollyard.tasks.records.heartbeats import (
     SilenceTimer,
     read_heartbeat,
 )
-from rollyard.tasks.records.run_state import JobSpec, RunState, is_due, new_id
-from rollyard.tasks.runs.cancellation import STOP_SECONDS
-from rollyard.tasks.runs.lease import ended_by, require_holder, update_as
+from rollyard.tasks.runs.lease import STOP_SECONDS
 from rollyard.tasks.runs.run import Run, RunHandle
+from rollyard.tasks.runs.state import JobSpec, RunState
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.5
@@ -66,10 +65,10 @@ class Supervisor:
         """Whatever it decides goes into the run's log, where the main thread reads it too."""
         run = self._run
         try:
-            run.log.refresh()
-            require_holder(run, self._attempt)
+            run.refresh()
+            run.require_lease(self._attempt)
             for order in run.state.jobs:
-                if run.state.is_live and is_due(order, run.state):
+                if run.state.is_live and run.state.is_due(order):
                     self._look_after(order)
                 elif order.id in self._watches:
                     self._listen(order)
@@ -77,17 +76,17 @@ class Supervisor:
             raise
         except Exception as error:
             message = str(error) if isinstance(error, RollyardError) else repr(error)
-            self._record(functools.partial(ended_by, error=error, message=message))
+            self._record(functools.partial(RunState.end, error=error, message=message))
 
     def see_off(self) -> None:
         """Once the run has ended, wait for every job to leave, and remove those that do not."""
         run, deadline = self._run, time.monotonic() + STOP_SECONDS
-        run.log.refresh()
+        run.refresh()
         if run.state.is_live or run.state.attempt.id != self._attempt:
             return  # the jobs go on, for another parent
         while any(map(self._is_leaving, run.state.jobs)) and time.monotonic() < deadline:
             time.sleep(0.25)
-            run.log.refresh()
+            run.refresh()
         for order in run.state.jobs:
             if not order.attempt or order.attempt.ending is None:
                 self._watch(order).child.dismiss()
@@ -108,7 +107,7 @@ class Supervisor:
             if is_cancelled(state) and not watch.is_inherited:  # a started job sees that itself
                 raise Cancelled
             if state and state.is_failed():
-                self._run.log.refresh()
+                self._run.refresh()
                 if order in self._run.state.jobs:  # or it had started, and has said why itself
                     raise error_for(state, order.title)
             elif state and (state.is_final() or state.is_cancelling()):
@@ -149,7 +148,7 @@ class Supervisor:
             if child.id:
                 logger.info("%s is submitted.", order.title)
         if child.id != order.flow_run:
-            self._record(lambda state: state.with_job(order, flow_run=child.id))
+            self._record(lambda state: state.submit_job(order, child.id))
 
     def _submit(self, order: JobSpec, child: PoolFlowRun) -> None:
         run = self._run
@@ -173,17 +172,7 @@ class Supervisor:
             )
 
     def _replace(self, order: JobSpec, cause: str) -> None:
-        def replaced(state: RunState) -> RunState:
-            if order not in state.jobs or not state.is_live or not is_due(order, state):
-                return state  # it has moved on since it was judged
-            if order.failures >= self._rules.retries:
-                times = f" {order.failures + 1} times in a row" if order.failures else ""
-                error = RollyardError(f"{order.title} was lost{times} (jobs.retries). {cause}")
-                return ended_by(state, error)
-            fresh = {"id": new_id(), "flow_run": None, "attempt": None}
-            return state.with_job(order, failures=order.failures + 1, **fresh)
-
-        self._record(replaced)
+        self._record(lambda state: state.replace_job(order, self._rules.retries, cause))
         if all(other.id != order.id for other in self._run.state.jobs):
             logger.warning("%s was lost, and is replaced. %s", order.title, cause)
             child = self._watches.pop(order.id).child
@@ -199,7 +188,7 @@ class Supervisor:
         return self._watches[order.id]
 
     def _record(self, change: Callable[[RunState], RunState]) -> None:
-        update_as(self._run, self._attempt, change)
+        self._run.update_as(self._attempt, change)
 
 
 @contextlib.contextmanager

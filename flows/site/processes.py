@@ -12,7 +12,7 @@ import httpx
 import psutil
 
 from rollyard.core.errors import RollyardError
-from rollyard.tasks.runs.cancellation import STOP_SECONDS
+from rollyard.tasks.runs.lease import STOP_SECONDS
 
 _START_SECONDS = 300
 

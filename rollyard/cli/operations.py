@@ -14,7 +14,7 @@ from rollyard.core.errors import Interrupted
 
 if TYPE_CHECKING:
     from rollyard.flows.site.desired_state import DesiredState
-    from rollyard.tasks.records.run_state import Attempt
+    from rollyard.tasks.runs.lease import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -24,26 +24,25 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     with Terminal(json) as terminal:
         from rollyard.cli import group_views, views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.groups import lease
+        from rollyard.tasks.groups import lifecycle
         from rollyard.tasks.groups.group import find_group
         from rollyard.tasks.groups.summary import summarize_group
-        from rollyard.tasks.runs import cancellation
         from rollyard.tasks.runs.names import Names
         from rollyard.tasks.runs.summary import summarize
 
         opened = open_store(store)
         if group := find_group(opened, name):
-            runs = lease.cancel(group)
+            runs = lifecycle.cancel(group)
             unstarted = [flow_run for run in runs for flow_run in run.state.unstarted]
             unstarted += filter(None, [group.state.queued_as])
             _dismiss(name, group.state.status == "cancelled" or bool(runs), unstarted)
-            _warn_of(lease.await_stop(group, runs))
+            _warn_of(lifecycle.await_stop(group, runs))
             terminal.result(*group_views.summary(summarize_group(group)))
             return
         run = Names(opened).get(name)
-        cancellation.cancel(run)
+        run.cancel()
         _dismiss(name, run.state.status == "cancelled", run.state.unstarted)
-        _warn_of(cancellation.await_stop(run))
+        _warn_of(run.await_stop())
         terminal.result(*views.summary(summarize(run)))
 
 

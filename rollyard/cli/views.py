@@ -21,10 +21,10 @@ from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.manifests import Rollout, Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.run_state import JobSpec
 from rollyard.tasks.records.scores import Score, mean_texts
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import JobSpec
 from rollyard.tasks.runs.summary import RunSummary, summarize
 from rollyard.tasks.runs.verification import Findings
 

@@ -17,8 +17,8 @@ from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import Lane
 from rollyard.tasks.dependencies import discovery, env_dependencies, input_files, provenance
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.dependencies import CHANGED, TRAINING, Dependencies
-from rollyard.tasks.records.run_state import RunState
+from rollyard.tasks.records.dependencies import CHANGED, TRAINING
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 1.0
@@ -124,10 +124,10 @@ class Monitor:
             own = env_dependencies.without(own, outputs)
             fresh = {p: c for p, c in data.items() if own.files.get(p, c) != c}
             own = own.but(files=own.files | fresh, libraries=libraries | own.libraries)
-            state = _with(state, key, own, reasons).but(changes=state.changes + bool(fresh))
-            if state.checkpoints:
-                return state
-            return state.but(inputs={p: c for p, c in state.inputs.items() if p not in own.outputs})
+            state = state.update_dependencies(key, own).mark_inexact(*reasons)
+            if fresh:
+                state = state.outdate_scores()
+            return state if state.checkpoints else state.drop_inputs(own.outputs)
 
         return looked
 
@@ -152,11 +152,12 @@ class Monitor:
     def _note_randomness(self) -> None:
         key = self._scoring
         discovery.warn_of_randomness(self._envs[key])
-        self._job.record(
-            lambda s: _with(
-                s, key, s.dependencies[key].but(recording=None), [discovery.UNREPEATABLE]
-            )
-        )
+
+        def noted(state: RunState) -> RunState:
+            own = state.dependencies[key].but(recording=None)
+            return state.update_dependencies(key, own).mark_inexact(discovery.UNREPEATABLE)
+
+        self._job.record(noted)
 
     def _note_deviation(self, difference: Difference) -> None:
         key, state = self._scoring, self._job.run.state
@@ -170,7 +171,7 @@ class Monitor:
 
         def noted(state: RunState) -> RunState:
             own = state.dependencies[key].but(deviation=difference.found)
-            return _with(state, key, own, reasons).but(changes=state.changes + 1)
+            return state.update_dependencies(key, own).mark_inexact(*reasons).outdate_scores()
 
         self._job.record(noted)
 
@@ -179,8 +180,3 @@ class Monitor:
         taken = self._libraries[key]
         taken |= library_checksums(Factory.of(self._envs[key]), set(names) - taken.keys())
         return dict(taken)
-
-
-def _with(state: RunState, key: str, own: Dependencies, reasons: list[str]) -> RunState:
-    inexact = list(dict.fromkeys([*state.inexact, *reasons]))
-    return state.but(dependencies=state.dependencies | {key: own}, inexact=inexact)

@@ -4,23 +4,16 @@ How far each has come is in that run's own log, and nowhere else.
 """
 
 import functools
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Self
 
-from pydantic import model_validator
-
-from rollyard.core.errors import DamagedError, InputError, StoreError
+from rollyard.core.errors import DamagedError, InputError, Revoked
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.log import slot_key, taken_slots
-from rollyard.tasks.records.record import FORMAT, Part, Record, now
-from rollyard.tasks.records.run_state import Attempt, with_errors_masked
+from rollyard.tasks.records.log import AppendLog, slot_key
+from rollyard.tasks.records.record import Part
+from rollyard.tasks.runs.lease import Attempt, Leased, LeasedState
 from rollyard.tasks.runs.names import GROUPS, Generations, Names
 from rollyard.tasks.runs.run import Run
-
-logger = logging.getLogger(__name__)
-_MOST_CONFLICTS = 100
 
 
 class Member(Part):
@@ -31,61 +24,45 @@ class Member(Part):
     """Its recipe: the values that the sweep gives it, by dotted key."""
 
 
-class GroupState(Record):
-    """A group's whole state. As in a run's log, the newest counts."""
+class GroupState(LeasedState):
+    """One entry of a group's log. `config` is as it was given, with `sweep` and all seeds."""
 
-    status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
-    attempt: Attempt
-    """The parent, which starts the members."""
-    config: dict[str, Any]
-    """As it was given, with the `sweep` section and all seeds so far."""
     members: list[Member]
     owner: str
-    """The members are queued under this name, so that one which is cancelled does not start."""
-    queued_as: str | None = None
-    """The flow run that is to be the parent, until it starts."""
-    revoked: list[str] = []
-    """Owners that were cancelled or replaced, and may not come back."""
-    error: str | None = None
-    bad_input: bool = False
-    """Whether that error is for the user to correct."""
+    """The members are queued under this name, so that a cancelled member does not start."""
 
-    _masked = model_validator(mode="before")(with_errors_masked)
+    def redefine(self, config: dict[str, Any], members: list[Member]) -> Self:
+        return self.but(config=config, members=members, error=None, bad_input=False)
 
-    @property
-    def is_live(self) -> bool:
-        return self.status in ("queued", "running")
+    def take_up(self, parent: Attempt, owner: str) -> Self:
+        """Start the parent of a group that was handed over, or whose parent has to start again."""
+        if self.owner != owner:
+            raise Revoked
+        return self.claim(parent, owner).but(error=None)
+
+    def leave(self, attempt: str, error: BaseException | None) -> Self:
+        """A parent that leaves without an error has completed the group."""
+        state = super().leave(attempt, error)
+        return state.but(status="completed") if state.is_live else state
 
 
 @dataclass
-class Group:
+class Group(Leased[GroupState]):
     store: Store
     name: str
     folder: Store
 
     @functools.cached_property
+    def log(self) -> AppendLog[GroupState]:
+        return AppendLog(self.folder / "log", GroupState)
+
+    @property
     def state(self) -> GroupState:
-        """As it was when first asked for, or at the last `refresh` or `update`."""
-        if head := self._head()[1]:
-            return head
-        raise DamagedError(f"{self.folder.uri}/log is damaged: it has no valid entry.")
-
-    def refresh(self) -> None:
-        self.state = self._head()[1] or self.state
-
-    def update(
-        self, change: Callable[[GroupState], GroupState], first: GroupState | None = None
-    ) -> None:
-        """Append `change(state)`, or `first` to an empty log. A conflict starts that over."""
-        for _ in range(_MOST_CONFLICTS):
-            slot, head = self._head()
-            entry = change(head) if head else first or self.state
-            if entry != head:
-                entry = entry.but(time=now(), format=FORMAT)
-            if entry == head or (self.folder / "log").create(slot_key(slot), entry.encode()):
-                self.state = entry
-                return
-        raise StoreError(f"Cannot commit to {self.name}: other processes keep coming first.")
+        if self.log.head is None:
+            self.log.refresh()
+        if self.log.head is None:
+            raise DamagedError(f"{self.folder.uri}/log is damaged: it has no valid entry.")
+        return self.log.head
 
     def members(self) -> list[tuple[Member, Run | str]]:
         """Each with its run as that is now, or with the reason that it has none."""
@@ -99,18 +76,6 @@ class Group:
     def missing(self) -> dict[str, str]:
         """The other members, each with the reason."""
         return {member.folder: run for member, run in self.members() if isinstance(run, str)}
-
-    def _head(self) -> tuple[int, GroupState | None]:
-        """The first free slot, and the newest entry that can be read."""
-        slots = taken_slots(log := self.folder / "log")
-        free = max(slots, default=-1) + 1
-        for key in map(slot_key, reversed(slots)):
-            try:
-                data = log.read(key) or b""
-                return free, GroupState.decode(data, f"{log.uri}/{key}")
-            except DamagedError as error:
-                logger.warning("%s Falling back to the entry before.", error)
-        return free, None
 
 
 def groups_of(store: Store) -> Generations[Group]:

@@ -3,7 +3,6 @@
 from rollyard.core.errors import RollyardError
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.heartbeats import Progress, write_heartbeat
-from rollyard.tasks.runs.lease import require_going_on
 from rollyard.tasks.runs.run import Run
 
 _SECONDS_TO_LEAVE = 12
@@ -26,10 +25,9 @@ class HeartbeatSender:
 
     def look(self) -> None:
         run = self._run
-        run.log.refresh()
-        state = run.state
+        state = run.refresh()
         try:
-            require_going_on(run, self._attempt)
+            run.require_going_on(self._attempt)
         except RollyardError as error:
             if self._is_on_a_pool:  # nobody could stop a stuck pod
                 self._watchdog.hurry(_SECONDS_TO_LEAVE)

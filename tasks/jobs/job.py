@@ -19,9 +19,8 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS
 from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
-from rollyard.tasks.records.run_state import RunState
-from rollyard.tasks.runs.lease import record_ending, require_going_on, update_as
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -63,22 +62,22 @@ class Job(StepContext):
 
     def refresh(self) -> None:
         """Catch up with the other jobs. It is safe to stop here."""
-        self.run.log.refresh()
-        require_going_on(self.run, self.attempt)
+        self.run.refresh()
+        self.run.require_going_on(self.attempt)
 
     def record(self, change: Callable[[RunState], RunState]) -> None:
         """Commit to the log. That still works after a cancel, but not after being replaced."""
 
-        def forgiving_failures(state: RunState) -> RunState:
-            changed, order = change(state), state.job_of(self.attempt)
-            return changed.with_job(order, failures=0) if order and changed != state else changed
+        def with_retries_back(state: RunState) -> RunState:
+            changed = change(state)
+            return changed if changed == state else changed.reset_failures(self.attempt)
 
-        update_as(self.run, self.attempt, forgiving_failures)
+        self.run.update_as(self.attempt, with_retries_back)
 
     def note_progress(self) -> None:
         """For work that is committed outside the log: it earns the job its retries back."""
         if (order := self.run.state.job_of(self.attempt)) and order.failures:
-            self.record(lambda state: state.with_job(order, failures=0))
+            self.record(lambda state: state.reset_failures(self.attempt))
 
     def follow_checkpoints(self) -> None:
         """A job and the leader of its ranks each catch up with the other."""
@@ -121,9 +120,9 @@ def open_job(run: Run, attempt: str) -> Iterator[Job]:
             yield job
         except Exception as error:
             ending = signals.explaining(error)
-            record_ending(run.reopened(patience=0), attempt, ending)
+            run.reopened(patience=0).release(attempt, ending)
             if ending is error:
                 raise
             raise ending from None
         if not job.is_parent:
-            record_ending(job.run, attempt, None)
+            job.run.release(attempt, None)

@@ -6,8 +6,9 @@ from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, 
 from rollyard.tasks.planning import observation_scaling, resume
 from rollyard.tasks.planning.new_run import create
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.records.run_state import Attempt, JobSpec, Round, RunState, new_id
+from rollyard.tasks.runs.lease import Attempt, new_id
 from rollyard.tasks.runs.run import Run, RunHandle
+from rollyard.tasks.runs.state import JobSpec, RunState
 
 
 def claim(
@@ -20,34 +21,23 @@ def claim(
     run = plan.reopened()
     if plan.trial:
         create(run, plan.config, plan.trial, plan.code, plan.source)
-    attempt = Attempt.new().but(ending="It has handed the run over." if queued else None)
+    attempt = Attempt.new()
     for survey in plan.surveys.values():
         survey.save(run.folder)
     contents = _keep_inputs(run, plan)
     if plan.placements or queued:
         bundle = input_files.sent_with(bundle, plan.config, contents)
     sent = bundles.save(bundle, run.folder, "code") if bundle else None
-    orders = [
+    jobs = [
         JobSpec(id=new_id(), pool=p.pool, steps=p.steps, actor=p.actor) for p in plan.placements
     ]
 
-    def take_over(before: RunState) -> RunState:
-        if owner in before.revoked:
+    def take_over(state: RunState) -> RunState:
+        if owner in state.revoked:  # before any other complaint
             raise Revoked
-        state = observation_scaling.noting_normalizers(
-            plan.resumed_state(run), plan.spaces.kept_normalizers
-        )
-        state = state.but(release=provenance.release())
-        if not (before.is_live and orders and before.jobs and state == before):
-            state = _restarted(state).but(jobs=orders, bundle=sent)
-        replaced = {before.owner} - {owner, None, *before.revoked}
-        return state.but(
-            status="queued" if queued else "running",
-            attempt=attempt,
-            owner=owner,
-            queued_as=None,
-            revoked=[*before.revoked, *replaced],
-        )
+        kept = plan.spaces.kept_normalizers
+        resumed = observation_scaling.noting_normalizers(plan.resumed_state(run), kept)
+        return state.start(resumed, provenance.release(), jobs, sent).claim(attempt, owner, queued)
 
     extensions = run.state.extensions
     run.update(take_over)
@@ -65,12 +55,3 @@ def _keep_inputs(run: Run, plan: RunPlan) -> dict[str, bytes]:
     )  # so that the message names them
     contents = input_files.keep(input_files.storable(state.files | secret, envs), run.folder)
     return {path: data for path, data in contents.items() if path in state.inputs | secret}
-
-
-def _restarted(state: RunState) -> RunState:
-    """Results hold absolute URIs, and may be lost. Steps that are done hand theirs on anew."""
-    return state.but(
-        rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],
-        bad_input=False,
-        **dict.fromkeys(["latest", "rollout", "stopped_by", "error", "trainer"]),
-    )

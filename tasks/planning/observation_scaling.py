@@ -13,7 +13,7 @@ from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
 from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.records.run_state import RunState
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _BY_THE_AGENT = "left to the agent"
@@ -66,7 +66,8 @@ def noting_normalizers(state: RunState, kept: Sequence[str]) -> RunState:
     reason = "the statistics of its normalising wrappers are in no checkpoint"
     if not kept or reason in state.inexact:
         return state
-    return state.but(inexact=[*state.inexact, reason], changes=state.changes + (REWARD in kept))
+    state = state.mark_inexact(reason)
+    return state.outdate_scores() if REWARD in kept else state
 
 
 def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None) -> Reading:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from typing import Any
 
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
@@ -12,8 +11,8 @@ from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_pa
 from rollyard.tasks.dependencies.changes import Review, listed
 from rollyard.tasks.dependencies.shipping import current_inputs, differing
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
-from rollyard.tasks.records.run_state import Extension, RunState
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import Extension, RunState
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,6 @@ def resumed_state(
     if state.status == "completed" and config.steps < stored.steps and config.steps <= step:
         config = config.model_copy(update={"steps": stored.steps})
     inputs = current_inputs(run, review.outputs)
-    changes: dict[str, Any] = {"config": config.plain(), "code": code, "inputs": inputs}
 
     sources = differing(state.code | state.inputs, code | inputs)
     edited = review.named(sources)
@@ -41,18 +39,21 @@ def resumed_state(
             "Add --fresh to start anew (the old run is kept), "
             f"or --accept-changes to go on with the changed {subject}."
         )
+    state = state.resume(config.plain(), code, inputs)
     if names := edited or review.upgrades:
-        changes["inexact"] = [*state.inexact, f"{listed(names)} changed at step {step:,}"]
-        changes["changes"] = state.changes + (names != sources)
+        state = state.mark_inexact(f"{listed(names)} changed at step {step:,}")
+        if names != sources:  # other checksums of code and inputs already set the scores apart
+            state = state.outdate_scores()
     if config.steps != stored.steps:
-        extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
-        changes["extensions"] = [*state.extensions, extension]
-    return state.but(**changes)
+        state = state.extend(
+            Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
+        )
+    return state
 
 
 def has_nothing_to_do(run: Run, resumed: RunState) -> bool:
     state = run.state
-    if resumed.but(config=state.config) != state or not state.rollout:
+    if not resumed.differs_only_in_config(state) or not state.rollout:
         return False
     if RunConfig.model_validate(resumed.config).unplaced() != run.config.unplaced():
         return False

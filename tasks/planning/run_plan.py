@@ -30,9 +30,9 @@ from rollyard.tasks.planning.new_run import (
 )
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.names import Names, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -83,12 +83,10 @@ class RunPlan:
         found = state.dependencies | {key: own.dependencies for key, own in self.surveys.items()}
         keys = env_dependencies.environments(self.config).keys() & found.keys()
         repeats = all(own.repeatable for own in self.surveys.values())
-        reasons = [*state.inexact, *self.review.doubts, *([] if repeats else [UNREPEATABLE])]
-        return state.but(
-            dependencies={key: found[key] for key in sorted(keys)},
-            agent_code=agent_code(self.config.agent),
-            inexact=list(dict.fromkeys(reasons)),
+        state = state.track(
+            {key: found[key] for key in sorted(keys)}, agent_code(self.config.agent)
         )
+        return state.mark_inexact(*self.review.doubts, *([] if repeats else [UNREPEATABLE]))
 
     def reopened(self) -> Run:
         """The run as it is now, in a store that waits out an outage."""

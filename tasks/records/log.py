@@ -1,13 +1,81 @@
-"""A folder of numbered records, such as a log. A slot is written once, by whoever is first."""
+"""The append-only log that holds the state of a run, a group or a model.
 
+A log is a folder of numbered records. Each slot is written once, by the first writer to create
+it, and that is the only locking. Every record holds the whole state, so the newest is enough.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store
+from rollyard.tasks.records.record import FORMAT, Record, now
+
+logger = logging.getLogger(__name__)
+R = TypeVar("R", bound=Record)
+_MOST_CONFLICTS = 1000  # several times as many as a run can have jobs
 
 
 def slot_key(slot: int) -> str:
     return f"{slot:08d}.json"
 
 
-def taken_slots(folder: Store) -> list[int]:
-    """In ascending order."""
-    stems = (name.removesuffix(".json") for name in folder.names() if name.endswith(".json"))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+class AppendLog(Generic[R]):
+    """If the newest record is damaged, `head` is the one before, unless the log is `strict`."""
+
+    def __init__(self, folder: Store, kind: type[R], strict: bool = False) -> None:
+        self.folder, self._kind, self._strict = folder, kind, strict
+        slots = self.slots()
+        self.length = slots[-1] + 1 if slots else 0
+        """The number of the first free slot, as of the last refresh."""
+        self.head: R | None = None
+        for slot in reversed(slots):
+            if self._adopt(slot, self.folder.read(slot_key(slot)) or b""):
+                break
+
+    def slots(self) -> list[int]:
+        """The numbers of the slots that are taken, in ascending order."""
+        names = self.folder.names()
+        stems = (name.removesuffix(".json") for name in names if name.endswith(".json"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def read(self, slot: int) -> R:
+        return self._decode(slot, self.folder.read(slot_key(slot)) or b"")
+
+    def refresh(self) -> None:
+        """Read what other writers have appended."""
+        while (data := self.folder.read(slot_key(self.length))) is not None:
+            self._adopt(self.length, data)
+            self.length += 1
+
+    def append(self, record: R) -> bool:
+        """Returns False if another writer took the slot first."""
+        record = record.but(time=now(), format=FORMAT)
+        if not self.folder.create(slot_key(self.length), record.encode()):
+            return False
+        self.length += 1
+        self.head = record
+        return True
+
+    def update(self, next_record: Callable[[], R | None]) -> None:
+        """Append what `next_record` makes of the refreshed log, again after each conflict."""
+        for _ in range(_MOST_CONFLICTS):
+            self.refresh()
+            record = next_record()
+            if record is None or self.append(record):
+                return
+        raise StoreError(f"Cannot commit to {self.folder.uri}: other processes keep coming first.")
+
+    def _adopt(self, slot: int, data: bytes) -> bool:
+        try:
+            self.head = self._decode(slot, data)
+        except DamagedError as error:
+            if self._strict:
+                raise
+            logger.warning("%s Falling back to the entry before.", error)
+            return False
+        return True
+
+    def _decode(self, slot: int, data: bytes) -> R:
+        return self._kind.decode(data, f"{self.folder.uri}/{slot_key(slot)}")

@@ -6,8 +6,7 @@ from rollyard.envs.metric_config import Metrics
 from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.records.dependencies import Dependencies
 from rollyard.tasks.records.extremes import TrainingExtremes
-from rollyard.tasks.records.record import File, Manifest, Part
-from rollyard.tasks.records.run_state import Link
+from rollyard.tasks.records.record import File, Link, Manifest, Part
 from rollyard.tasks.records.scores import Score
 
 WEIGHTS = "weights.safetensors"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_snake
 from typing_extensions import TypedDict
 
 from rollyard.core import strict_json
@@ -69,9 +70,8 @@ class Record(Part):
                 )
             return cls.model_validate(content)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise DamagedError(
-                f"{uri} is damaged: it is not a valid {cls.__name__.lower()}."
-            ) from None
+            kind = to_snake(cls.__name__).replace("_", " ")
+            raise DamagedError(f"{uri} is damaged: it is not a valid {kind}.") from None
 
 
 class File(Part):
@@ -213,3 +213,10 @@ def commit(folder: Store, manifest: M) -> Stored[M]:
     if folder.create(manifest.filename, data):
         return Stored(folder, manifest, sha256(data))
     return load(folder, type(manifest))
+
+
+class Link(Part):
+    """A committed folder of the run, and its manifest's checksum."""
+
+    path: str
+    sha256: str

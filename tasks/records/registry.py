@@ -4,8 +4,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes
 from rollyard.tasks.records.manifests import Origin
-from rollyard.tasks.records.record import File, Manifest, Part, Record
-from rollyard.tasks.records.run_state import Link
+from rollyard.tasks.records.record import File, Link, Manifest, Part, Record
 from rollyard.tasks.records.scores import Score
 
 Verdict: TypeAlias = Literal["promote", "reject", "inconclusive"]

@@ -29,12 +29,12 @@ from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import Stored, commit, now
 from rollyard.tasks.records.registry import COMPARISONS, Comparison, Decision, Side
-from rollyard.tasks.records.run_state import new_id
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry import evidence
 from rollyard.tasks.registry.controllers import Controller
 from rollyard.tasks.registry.decision import decide, is_final, outside_range, require_showable
 from rollyard.tasks.registry.sequential_test import looks
+from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.models import Model
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from rollyard.tasks.exports.onnx import export_onnx, require_onnx
 from rollyard.tasks.records.extremes import Extremes
 from rollyard.tasks.records.record import commit, find, write_files
 from rollyard.tasks.records.registry import ONNX, Exported, Version
-from rollyard.tasks.records.run_state import new_id
 from rollyard.tasks.registry import evidence
 from rollyard.tasks.registry.candidates import find_candidate
 from rollyard.tasks.registry.controllers import find_controller
 from rollyard.tasks.registry.gate_episodes import GateEnv, require_decidable
 from rollyard.tasks.registry.promotion import PromotionResult, promote
+from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.run import Run
@@ -46,7 +46,7 @@ def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
 
 
 def judge(run: Run, model: Model, gate: GateConfig) -> PromotionResult:
-    model.refresh()
+    model.log.refresh()
     ruling = promote(find_candidate(run.name, model.store, False), model, gate, unattended=True)
     logger.info("The verdict is %s. %s", ruling.decision.verdict, ruling.decision.reason)
     return ruling

@@ -35,13 +35,13 @@ def of_ruling(ruling: PromotionResult, model: Model) -> dict[str, Any]:
 
 
 def of_model(model: Model) -> dict[str, Any]:
-    assert model.head
+    assert model.log.head
     return {
         "model": model.name,
         "uri": model.folder.uri,
         "production": model.aliases().get("production"),
         "aliases": model.aliases(),
-        "updated": model.head.time.isoformat(),
+        "updated": model.log.head.time.isoformat(),
     }
 
 

@@ -91,7 +91,7 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Colle
                 sweep.skipped[run.name] = "It has ended, but a job may still be saving."
                 continue
             for file in list(_unreferenced(run)):
-                run.log.refresh()
+                run.refresh()
                 if run.state is not state and run.log.head:
                     sweep.skipped[run.name] = "It has just been resumed."
                     break

@@ -1,7 +1,7 @@
 """A model's folder in a store, and reading and extending its history.
 
-As in a run's log, an event is created only if its slot is free, and that is all the locking.
-Unlike there, a damaged head is an error: the event before it might name a withdrawn version.
+The history is an append-only log. A damaged newest event is an error, since the event before it
+might name a version that has been withdrawn.
 """
 
 import logging
@@ -12,11 +12,10 @@ from typing import Self
 from rollyard.core.errors import DamagedError, InputError, suggest
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import MODEL_NAME, REF_PREFIX, check_model_name
-from rollyard.tasks.records.log import slot_key, taken_slots
+from rollyard.tasks.records.log import AppendLog
 from rollyard.tasks.records.manifests import Snapshot
-from rollyard.tasks.records.record import M, Stored, load, read_file
+from rollyard.tasks.records.record import Link, M, Stored, load, read_file
 from rollyard.tasks.records.registry import Card, Comparison, Event, Version
-from rollyard.tasks.records.run_state import Link
 
 logger = logging.getLogger(__name__)
 MODELS = "_models"
@@ -28,35 +27,35 @@ class Model:
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.name = store, check_model_name(name)
         self.folder = store / MODELS / name
-        self._history = self.folder / "history"
-        self._events: dict[int, Event] = {}
-        self.refresh()
+        self.log = AppendLog(self.folder / "history", Event, strict=True)
 
     @classmethod
     def existing(cls, store: Store, name: str) -> Self:
-        if not (model := cls(store, name)).head:
+        if not (model := cls(store, name)).log.head:
             hint = suggest(name, model_names(store)) or "`rollyard promote` makes one."
             raise InputError(f"There is no model {name} in {store.uri}. {hint}")
         return model
 
-    def refresh(self) -> None:
-        slots = taken_slots(self._history)
-        self._next = max(slots, default=-1) + 1
-        self.head = self._event(self._next - 1) if slots else None
-        self.versions = self.head.versions if self.head else []
-        self.line = self.head.line if self.head else []
+    @property
+    def versions(self) -> list[Version]:
+        return self.log.head.versions if self.log.head else []
+
+    @property
+    def line(self) -> list[int]:
+        """The numbers of the versions that are not withdrawn, in the order of their promotion."""
+        return self.log.head.line if self.log.head else []
 
     def append(self, event: Event) -> bool:
         """False if another writer was first. Either way, the model is refreshed."""
-        is_ours = self._history.create(slot_key(self._next), event.encode())
-        self.refresh()
+        is_ours = self.log.append(event)
+        self.log.refresh()
         return is_ours
 
     def history(self) -> Iterator[Event]:
         """Newest first."""
-        for slot in reversed(range(self._next)):
+        for slot in reversed(range(self.log.length)):
             try:
-                yield self._event(slot)
+                yield self.log.read(slot)
             except DamagedError as error:
                 logger.warning("%s It is left out.", error)
 
@@ -104,12 +103,6 @@ class Model:
 
     def follow(self, link: Link, kind: type[M]) -> Stored[M]:
         return load(self.folder / link.path, kind, link.sha256)
-
-    def _event(self, slot: int) -> Event:
-        if slot not in self._events:
-            data = self._history.read(slot_key(slot)) or b""
-            self._events[slot] = Event.decode(data, f"{self._history.uri}/{slot_key(slot)}")
-        return self._events[slot]
 
 
 def model_names(store: Store) -> list[str]:

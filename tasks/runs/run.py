@@ -2,27 +2,27 @@
 
 import functools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from typing_extensions import TypedDict
 
-from rollyard.core.errors import DamagedError, StoreError
+from rollyard.core.errors import DamagedError, SupersededError
 from rollyard.infra.stores import Store, at_once, open_store
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.sources import validate
+from rollyard.tasks.records.log import AppendLog
 from rollyard.tasks.records.manifests import Checkpoint, Evaluation, RunManifest
-from rollyard.tasks.records.record import M, Stored, digest, find, load
-from rollyard.tasks.records.run_state import Attempt, Link, Log, RunState
+from rollyard.tasks.records.record import Link, M, Stored, digest, find, load
 from rollyard.tasks.records.scores import Score, count_text, total_reported
+from rollyard.tasks.runs.lease import Attempt, Leased
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
-_MOST_CONFLICTS = 1000  # several times as many as a run can have jobs
 
 
 @dataclass
-class Run:
+class Run(Leased[RunState]):
     name: str
     folder: Store
     _evaluations: dict[str, Evaluation] = field(default_factory=dict)
@@ -37,8 +37,8 @@ class Run:
         return self.stored_manifest.manifest
 
     @functools.cached_property
-    def log(self) -> Log:
-        return Log(self.folder / "log")
+    def log(self) -> AppendLog[RunState]:
+        return AppendLog(self.folder / "log", RunState)
 
     @property
     def state(self) -> RunState:
@@ -61,15 +61,19 @@ class Run:
         """The run as it is now, for another thread or with another patience during outages."""
         return Run(self.name, replace(self.folder, patience=patience))
 
-    def update(self, change: Callable[[RunState], RunState]) -> None:
-        """Append `change(state)`. If another writer is first, `change` is applied to theirs."""
-        for _ in range(_MOST_CONFLICTS):
-            self.log.refresh()
-            state = self.state
-            changed = change(state)
-            if changed == state or self.log.append(changed):
-                return
-        raise StoreError(f"Cannot commit to {self.name}: other processes keep coming first.")
+    def claim_job(self, job_id: str) -> str:
+        """Become the one process that does a job, and return this attempt's id."""
+        attempt = Attempt.new()
+
+        def claim(state: RunState) -> RunState:
+            state.raise_if_ended()
+            for job in state.jobs:
+                if job.id == job_id and job.attempt is None and state.is_live:
+                    return state.claim_job(job, attempt)
+            raise SupersededError(f"{self.name} no longer needs this job.")
+
+        self.update(claim)
+        return attempt.id
 
     def link(self, stored: Stored[Any]) -> Link:
         return Link(path=str(self.folder.key_of(stored.folder.uri)), sha256=stored.sha256)

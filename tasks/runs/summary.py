@@ -11,8 +11,8 @@ from rollyard.infra.stores import at_once
 from rollyard.tasks.records.batch_counts import batch_totals
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.records.record import find
-from rollyard.tasks.records.run_state import RunState
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 

@@ -95,7 +95,7 @@ def _check_lasting(run: Run) -> Findings:
 def _check_retained(run: Run, whole: set[tuple[str, File]]) -> Findings:
     """The checkpoints, replay chunks and snapshots that the run keeps now."""
     findings = Findings(whole=whole)
-    run.log.refresh()
+    run.refresh()
     if head := run.log.head:
         # All manifests before any file, as those are quick to read and lead to the replay.
         checkpoints = {}

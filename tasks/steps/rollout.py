@@ -35,8 +35,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     )
     job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
     link = job.run.link(stored)
-    # If it was cancelled meanwhile, it stays so.
-    job.record(lambda s: s.but(status="completed", rollout=link) if s.is_live else s)
+    job.record(lambda state: state.complete(link))
     return stored.ref
 
 

@@ -8,7 +8,6 @@ from rollyard.core.errors import StallError
 from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.heartbeats import SilenceTimer, read_heartbeat
-from rollyard.tasks.records.run_state import Round, RunState, awaits_evaluation, remains
 from rollyard.tasks.training.checkpoints import recover
 from rollyard.tasks.training.stopping import stop_rule
 
@@ -33,30 +32,30 @@ class Scheduler:
         """If no step was performed since the last call, this first waits a moment for others."""
         job = self._job
         steps = STEPS if job.is_parent else job.steps
-        if self._idle and remains(steps, job.run.state):
+        if self._idle and job.run.state.has_work(steps):
             self._wait()
         self._idle = True
         job.refresh()
-        return remains(steps, job.run.state)
+        return job.run.state.has_work(steps)
 
     def turn(self, name: str) -> ReadyStep | None:
         """If the step is this job's, and its input is there."""
         state = self._job.run.state
         step = next((step for step in self._job.steps if step == name), None)
-        if step is None or not remains([step], state):
+        if step is None or not state.has_work([step]):
             return None
         if step == "prefill":
             return ReadyStep(step)
         if step == "train":
             return ReadyStep(step, state.latest) if state.latest and self._may_train() else None
         if step == "rollout":
-            return None if remains(["snapshot"], state) else ReadyStep(step, state.latest)
+            return None if state.has_work(["snapshot"]) else ReadyStep(step, state.latest)
         return next((ReadyStep(step, r.result) for r in state.rounds if r.awaits == step), None)
 
     def hand_on(self, turn: ReadyStep, result: str) -> None:
         """Commit that the turn is taken, and where the next step finds its input."""
         self._idle = False
-        self._job.record(lambda state: _handed_on(state, turn, result))
+        self._job.record(lambda state: state.finish_step(turn.step, turn.input, result))
 
     def _may_train(self) -> bool:
         job = self._job
@@ -64,10 +63,10 @@ class Scheduler:
         state = job.run.state
         if any(round_.awaits == "train" for round_ in state.rounds):
             return True
-        if job.config.stop.target_return is not None and awaits_evaluation(state):
+        if job.config.stop.target_return is not None and state.awaits_evaluation:
             return False  # training on would make the result depend on who is faster
         if rule := stop_rule(job):
-            job.record(lambda state: state.but(stopped_by=rule))
+            job.record(lambda state: state.stop_training(rule))
             self._idle = False
             return False
         return len(state.rounds) <= _LEAD
@@ -93,21 +92,5 @@ class Scheduler:
             return False
         # Only now are the others listened to, so that they get that long again.
         doers = {step: (order.attempt or order).id for order in state.jobs for step in order.steps}
-        awaited = {doers.get(s, state.attempt.id) for s in STEPS[:-1] if remains([s], state)}
+        awaited = {doers.get(s, state.attempt.id) for s in STEPS[:-1] if state.has_work([s])}
         return any([is_silent(attempt) for attempt in awaited - {job.attempt}])  # noqa: C419
-
-
-def _handed_on(state: RunState, turn: ReadyStep, result: str) -> RunState:
-    if turn.step in ("prefill", "rollout"):
-        return state.but(latest=result) if turn.step == "prefill" else state
-
-    def is_meant(round_: Round) -> bool:
-        return round_.awaits == turn.step and round_.result in (None, turn.input)
-
-    meant = next(filter(is_meant, state.rounds), None)
-    if meant is None:  # a new trainer has found its checkpoint damaged
-        return state
-    if turn.step == "snapshot":
-        return state.but(rounds=[r for r in state.rounds if r is not meant], latest=result)
-    moved = meant.but(awaits=STEPS[STEPS.index(turn.step) + 1], result=result)
-    return state.but(rounds=[moved if r is meant else r for r in state.rounds])

@@ -10,8 +10,7 @@ from rollyard.tasks.dependencies.monitor import Monitor
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics, replay_chunks
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
-from rollyard.tasks.records.record import Stored, commit
-from rollyard.tasks.records.run_state import Link, Round, RunState
+from rollyard.tasks.records.record import Link, Stored, commit
 from rollyard.tasks.training.stopping import stop_rule
 
 logger = logging.getLogger(__name__)
@@ -25,17 +24,13 @@ def commit_checkpoint(
     stored = commit(folder, checkpoint)
     link = run.link(stored)
     monitored = job.warm(Monitor).at_checkpoint(accesses)
-    ended = [Round(checkpoint=link)] if checkpoint.ends_round else []
-
-    def with_checkpoint(state: RunState) -> RunState:
-        state = monitored(state)
-        return state.but(
-            checkpoints=[*state.checkpoints, link][-job.config.train.keep :],
-            rounds=[*state.rounds, *ended],
-            inexact=list(dict.fromkeys([*state.inexact, *inexact])),
+    job.record(
+        lambda state: (
+            monitored(state)
+            .add_checkpoint(link, checkpoint.ends_round, job.config.train.keep)
+            .mark_inexact(*inexact)
         )
-
-    job.record(with_checkpoint)
+    )
     job.checkpoint = stored
 
     # Names start with the step. No attempt can still commit one from before the oldest that is
@@ -61,17 +56,10 @@ def recover(job: Job) -> None:
     earlier = [r.checkpoint for r in run.state.rounds if r.checkpoint.path < link.path]
     whole = [link, *(other for other in earlier if _is_whole(job, other))]
     snapshot = run.folder / "snapshots" / job.round_name(newest.manifest)
-    needs_round = stop_rule(job) or (
+    needs_round = bool(stop_rule(job)) or (
         newest.manifest.ends_round and not job.done(snapshot, Snapshot)
     )
-
-    def recovered(state: RunState) -> RunState:
-        rounds = [round_ for round_ in state.rounds if round_.checkpoint in whole]
-        if needs_round and all(round_.checkpoint != link for round_ in rounds):
-            rounds.append(Round(checkpoint=link))
-        return state.but(checkpoints=links[: links.index(link) + 1], rounds=rounds)
-
-    job.record(recovered)
+    job.record(lambda state: state.recover(links[: links.index(link) + 1], whole, needs_round))
     metrics.withdraw_after(run.folder, newest.manifest.step)
     # The last attempt may have been killed between its commit and this.
     metrics.publish(run.folder, newest.manifest.step, metrics.decode_rows(newest.read(METRICS)))

@@ -8,12 +8,12 @@ import pytest
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import GroupState, Member, groups_of
-from rollyard.tasks.records.run_state import Attempt
 from rollyard.tasks.reports import publishing, timing
 from rollyard.tasks.reports.page import render
 from rollyard.tasks.reports.selection import select
 from rollyard.tasks.reports.study import study
 from rollyard.tasks.runs.garbage_collection import collect
+from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
 from tests.support.studies import seeds, written
@@ -25,7 +25,7 @@ def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
     folders = [*(run.name for run in runs), "slow-3"]
     members = [Member(folder=name, seed=seed, overrides={}) for seed, name in enumerate(folders)]
     entry = GroupState(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
-    groups_of(open_store(bucket)).first_generation("slow").update(lambda old: old, entry)
+    groups_of(open_store(bucket)).first_generation("slow").log.append(entry)
 
     arguments = ("report", "slow", "fast-*", "slow-0", "--store", bucket)
     result, _ = command(*arguments, "--json", cwd=tmp_path)

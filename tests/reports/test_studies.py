@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 
 from rollyard.core.errors import InputError
-from rollyard.tasks.records.run_state import Attempt, JobSpec, Link, Round, RunState
+from rollyard.tasks.records.record import Link
 from rollyard.tasks.reports import clips, tables, timing
 from rollyard.tasks.reports.comparisons import overall, pair_comparisons, winner
 from rollyard.tasks.reports.config_differences import settings
 from rollyard.tasks.reports.curves import evaluation_curve, training_curve
 from rollyard.tasks.reports.page import render
 from rollyard.tasks.reports.study import study
+from rollyard.tasks.runs.lease import Attempt
+from rollyard.tasks.runs.state import JobSpec, Round, RunState
 from tests.support.pipelines import flip_a_bit
 from tests.support.studies import seeds, written
 

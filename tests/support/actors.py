@@ -15,7 +15,7 @@ from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.batch_counts import BatchCounts
-from rollyard.tasks.records.run_state import new_id
+from rollyard.tasks.runs.lease import new_id
 from tests.support.pipelines import TOY, config_of
 from tests.support.sites import ranks_of
 

@@ -7,7 +7,6 @@ from rollyard.flows import pipeline
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.lease import claim_job
 from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import TOY
 
@@ -32,5 +31,5 @@ def claimed(store, *overrides, **options):
 def work(handle, order=None):
     """As the parent, or as the job that takes this order up."""
     run = open_run_handle(handle)
-    with open_job(run, claim_job(run, order.id) if order else handle["attempt"]) as job:
+    with open_job(run, run.claim_job(order.id) if order else handle["attempt"]) as job:
         pipeline.run_rounds(job)

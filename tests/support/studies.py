@@ -3,8 +3,8 @@
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import manifests, metrics
 from rollyard.tasks.records.record import commit, write_files
-from rollyard.tasks.records.run_state import Attempt
 from rollyard.tasks.records.scores import Score
+from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.run import Run
 from tests.support.pipelines import config_of
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.cancellation import cancel
 from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.models import MODELS
 from rollyard.tasks.runs.names import Names
@@ -88,7 +87,7 @@ def test_a_running_run_is_left_alone(store, unbroken):
     opened = littered(store, unbroken)
     claimed(store, "steps=2000")
     assert sweep(opened).removed == [] and "running" in sweep(opened).skipped[unbroken.run]
-    cancel(stored_run(store, unbroken.run))
+    stored_run(store, unbroken.run).cancel()
     assert sweep(opened).removed == [] and "saving" in sweep(opened).skipped[unbroken.run]
 
 

@@ -9,10 +9,8 @@ import pytest
 import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
 from rollyard.tasks.records.metrics import read_rows
-from rollyard.tasks.records.run_state import JobSpec, is_due
-from rollyard.tasks.runs.cancellation import await_stop, cancel
-from rollyard.tasks.runs.lease import claim_job
 from rollyard.tasks.runs.run import open_run_handle
+from rollyard.tasks.runs.state import JobSpec
 from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import PlainTasks, claimed, work
@@ -37,7 +35,7 @@ def working(handle, *orders):
         try:
             yield [threads.submit(work, handle, order) for order in orders]
         except BaseException:
-            cancel(open_run_handle(handle))
+            open_run_handle(handle).cancel()
             raise
 
 
@@ -99,7 +97,7 @@ def test_pending_rounds_are_finished_in_process_except_a_damaged_one(store, run,
     handle = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
     with working(handle, orders(handle)[0]):
         until(lambda: len(open_run_handle(handle).state.rounds) == 3, "three rounds")
-        cancel(open_run_handle(handle))
+        open_run_handle(handle).cancel()
     flip_a_bit(next(store.glob("*/checkpoints/000000000400-*/weights.safetensors")))
     assert run("evaluate.every=200").weights_sha256 == unbroken.weights_sha256
     steps = [evaluation.step for evaluation in open_run_handle(handle).evaluations().values()]
@@ -109,15 +107,15 @@ def test_pending_rounds_are_finished_in_process_except_a_damaged_one(store, run,
 def test_a_job_that_only_rolls_out_is_not_started_during_training(store):
     state = open_run_handle(claimed(store, "rollout.pool=a")).state
     alone, shared = (JobSpec(id="", pool="", steps=[*s, "rollout"]) for s in ([], ["evaluate"]))
-    assert not is_due(alone, state) and is_due(shared, state)
-    assert is_due(alone, state.but(stopped_by="steps"))
+    assert not state.is_due(alone) and state.is_due(shared)
+    assert state.but(stopped_by="steps").is_due(alone)
 
 
 def test_only_the_first_process_gets_an_order(store):
     handle = claimed(store, *APART)
-    claim_job(open_run_handle(handle), orders(handle)[0].id)
+    open_run_handle(handle).claim_job(orders(handle)[0].id)
     with pytest.raises(SupersededError):
-        claim_job(open_run_handle(handle), orders(handle)[0].id)
+        open_run_handle(handle).claim_job(orders(handle)[0].id)
 
 
 def test_a_new_parent_keeps_the_jobs_only_if_nothing_has_changed(store):
@@ -135,7 +133,7 @@ def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter
     seen = threading.Event()
 
     def cancel_in_mid_round():
-        cancel(open_run_handle(handle))
+        open_run_handle(handle).cancel()
         heartbeat = next(store.glob(f"*/pulses/{orders(handle)[0].attempt.id}.json"))
         for _ in range(2):  # the second pulse from now was written after a look at the log
             before = heartbeat.read_bytes()
@@ -144,7 +142,7 @@ def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter
 
     meter.hooks[260] = cancel_in_mid_round
     with working(handle, None, trainer) as futures:
-        assert seen.wait(240) and await_stop(open_run_handle(handle), 240) == []
+        assert seen.wait(240) and open_run_handle(handle).await_stop(240) == []
     assert [type(future.exception()) for future in futures] == [Cancelled, Cancelled]
     saved = summarize(open_run_handle(handle))
     assert saved.status == "cancelled" and 250 <= saved.steps < 270
@@ -159,7 +157,7 @@ def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter
 
 def test_an_owner_that_was_replaced_cannot_come_back(store):
     claimed(store, owner="first", queued=True)
-    cancel(open_run_handle(handle := claimed(store, owner="second", queued=True)))
+    open_run_handle(handle := claimed(store, owner="second", queued=True)).cancel()
     for owner in ("first", "second"):
         with pytest.raises(Cancelled):
             claimed(store, owner=owner)
@@ -169,7 +167,7 @@ def test_an_owner_that_was_replaced_cannot_come_back(store):
 def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
     monkeypatch.setattr("rollyard.tasks.jobs.heartbeat._SECONDS_TO_LEAVE", 1)
     handle = claimed(store, *APART)
-    meter.hooks[260] = lambda: cancel(open_run_handle(handle)) or threading.Event().wait()
+    meter.hooks[260] = lambda: open_run_handle(handle).cancel() or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):
         work(handle, orders(handle)[0])
     assert open_run_handle(handle).state.status == "cancelled"
@@ -177,9 +175,9 @@ def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
 
 def test_a_run_in_one_process_can_be_cancelled_too(store, run, meter, unbroken, monkeypatch):
     monkeypatch.undo()
-    meter.hooks[600] = lambda: cancel(
-        open_run_handle({"run": "", "uri": str(store / unbroken.run)})
-    )
+    meter.hooks[600] = lambda: open_run_handle(
+        {"run": "", "uri": str(store / unbroken.run)}
+    ).cancel()
     with pytest.raises(rollyard.Interrupted, match="cancelled"):
         run()
     assert_same(run(), unbroken)

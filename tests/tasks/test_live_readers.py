@@ -12,7 +12,7 @@ from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
 from rollyard.tasks.evaluation.policies import Policy
 from rollyard.tasks.evaluation.standalone import open_evaluator
-from rollyard.tasks.groups import lease
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.verification import verify_group
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.manifests import WEIGHTS
@@ -117,7 +117,7 @@ def test_a_damaged_snapshot_is_still_refused(overtaken, store):
 def test_a_starting_groups_members_are_not_missed_before_they_are_created(store):
     request = api.requested([*TOY, "sweep.seeds=0-1"], "pair", open_store(store))
     plan = api.plan_group(request, "pair", open_store(store), False, False, False)
-    lease.claim(plan, "owner", False)
+    lifecycle.claim(plan, "owner", False)
     assert verify_group(plan.group).problems == []
     plan.group.update(lambda state: state.but(status="failed"))
     assert len(verify_group(plan.group).problems) == 2

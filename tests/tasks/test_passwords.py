@@ -18,11 +18,10 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sources import combine, validate_as
-from rollyard.tasks.groups import lease
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.requests import requested
 from rollyard.tasks.groups.summary import summarize_group
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.lease import record_ending
 from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.summary import summarize
 from tests.support.jobs import PlainTasks, work
@@ -166,7 +165,7 @@ def test_an_older_runs_error_that_quotes_its_password_is_masked(store):
     with as_an_older_release():
         handle = claim(planned(store, *OLD))
         error = rollyard.RollyardError(f"{OTHER} was refused")
-        record_ending(open_run_handle(handle), handle["attempt"], error)
+        open_run_handle(handle).release(handle["attempt"], error)
         assert OTHER in stored_run(store, "old").state.error
     assert "*** was refused" in summarize(stored_run(store, "old")).error
 
@@ -186,7 +185,7 @@ def test_an_older_runs_passwords_are_in_nothing_that_is_shown_or_exported(store,
         work(claim(planned(store, *PPO, LOGIN, {"env.wrappers": [wrapper]}, "steps=300")))
         request = requested([*TOY, "steps=300", sweep], "both", opened := open_store(store))
         plan = api.plan_group(request, "both", opened, False, False, True)
-        lease.claim(plan, "owner", False)
+        lifecycle.claim(plan, "owner", False)
         for _, member in plan.pending:
             work(claim(member))
     views = ["show old", "show both", "list", "check --name old", "check --name both"]

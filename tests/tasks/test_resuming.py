@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rollyard
 from rollyard.core.errors import DamagedError, StoreError, SupersededError
-from rollyard.tasks.records.run_state import Log
+from rollyard.tasks.records.log import AppendLog
 from rollyard.tasks.runs.verification import verify
 from tests.support.faults import before_writes
 from tests.support.jobs import PlainTasks, claimed, work
@@ -64,14 +64,14 @@ def test_a_crash_before_any_write_loses_nothing(store, unbroken, monkeypatch):
             died_at.add(shape)
             raise Crash
 
-    def append(log, entry, append=Log.append):
+    def append(log, entry, append=AppendLog.append):
         steps = [link.path[:24] for link in entry.checkpoints]
         awaited = [round_.awaits for round_ in entry.rounds]
         crash(f"{entry.status} {entry.stopped_by} {str(entry.latest)[:7]} {steps} {awaited}")
         return append(log, entry)
 
     before_writes(crash, monkeypatch.setattr)
-    monkeypatch.setattr(Log, "append", append)
+    monkeypatch.setattr(AppendLog, "append", append)
     monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     for _ in range(500):
         attempt.clear()

@@ -23,7 +23,7 @@ from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.batch_counts import write_sent_count
 from rollyard.tasks.records.record import read_file
-from rollyard.tasks.records.run_state import new_id
+from rollyard.tasks.runs.lease import new_id
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5

@@ -11,7 +11,6 @@ from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.distributed.actors.messages import AFTER_A_BATCH
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS, SilenceTimer, read_heartbeat
-from rollyard.tasks.records.run_state import remains
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
@@ -68,7 +67,7 @@ class _TrainerFinder:
             )
         if silences.get(self.trainer, 0) > 2 * HEARTBEAT_SECONDS:  # its Redis may have gone with it
             self._reached = time.monotonic()
-        return remains(["train"], state)
+        return state.has_work(["train"])
 
     def on_answer(self, has_come: bool) -> bool:
         """Whether to go on with this trainer."""

@@ -53,7 +53,7 @@ def open_actors(job: Job, step: int, ledger: BatchCounts | None) -> "ActorExperi
     resources.callback(_if_possible, streams.clear)
     streams.listen()
     if is_pooled:
-        job.record(lambda state: state.but(trainer=job.attempt))
+        job.record(lambda state: state.announce_trainer(job.attempt))
     else:
         keepers.append(resources.enter_context(contextlib.closing(LocalActors(job, url))))
 

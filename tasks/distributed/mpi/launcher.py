@@ -32,7 +32,7 @@ def perform(job: Job, step: Callable[..., Ref], *inputs: Ref) -> Ref:
     if not ranks:
         return step(job, *inputs)
     result = job.warm(_RanksKey(ranks)).perform(step.__name__, inputs)
-    job.run.log.refresh()
+    job.run.refresh()
     if step.__name__ == "train":
         job.follow_checkpoints()
     return result

@@ -1,0 +1,103 @@
+"""Starting, cancelling and ending a group, together with the members that it has queued."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from rollyard.core.errors import RollyardError, SupersededError
+from rollyard.infra.stores import Store
+from rollyard.tasks.groups.group import Group, GroupState
+from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.summary import GroupFailed, causes, summarize_group
+from rollyard.tasks.runs.lease import STOP_SECONDS, Attempt, new_id
+from rollyard.tasks.runs.run import Run
+
+Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
+
+
+def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
+    """Record the group's members, and take the lease from whichever parent had it."""
+    log, parent, members = plan.group.log, Attempt.new(), [member for member, _ in plan.members]
+    new = GroupState(status="queued", attempt=parent, config=plan.config, members=[], owner=owner)
+    log.update(
+        lambda: (log.head or new).redefine(plan.config, members).claim(parent, owner, queued)
+    )
+    return parent.id
+
+
+def take_up(group: Group, owner: str) -> str:
+    """Become the parent of a group that was handed over, or whose parent has to start again."""
+    parent = Attempt.new()
+    group.update(lambda state: state.take_up(parent, owner))
+    requeue(group, owner, parent)
+    return parent.id
+
+
+def requeue(group: Group, owner: str, parent: Attempt) -> None:
+    """Make the owner's unfinished members wait for this parent."""
+    for run in group.runs():
+        run.update(lambda state: state.requeue(owner, parent))
+
+
+@contextlib.contextmanager
+def holding(group: Group, attempt: str) -> Iterator[None]:
+    """An error inside ends the group, and the members that were still waiting or at work."""
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(RollyardError):  # the store may be what has failed
+            record_ending(group, attempt, error)
+        raise
+
+
+def record_ending(group: Group, attempt: str, error: Exception | None) -> None:
+    """End the group and its unfinished members, unless the attempt has lost the lease."""
+    if error and group.refresh().attempt.id == attempt:
+        for run in group.runs():
+            abandon(run, group.state.owner, error)
+    with contextlib.suppress(SupersededError):
+        group.update_as(attempt, lambda state: state.leave(attempt, error))
+
+
+def abandon(run: Run, owner: str, error: Exception) -> None:
+    """Record why a member has stopped, unless it has done so itself or has a new owner."""
+    run.update(lambda state: state.end(error) if state.owner == owner else state)
+
+
+def cancel(group: Group) -> list[Run]:
+    """Returns the cancelled runs. A run that another command has taken over goes on."""
+    group.cancel()
+    runs = [run for run in group.runs() if run.state.owner == group.state.owner]
+    for run in runs:
+        run.cancel()
+    return [run for run in runs if run.state.status == "cancelled"]
+
+
+def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
+    """Returns the processes that have not confirmed the cancel in time."""
+    deadline = time.monotonic() + STOP_SECONDS
+    present = [attempt for run in runs for attempt in run.await_stop(deadline - time.monotonic())]
+    return present + group.await_stop(deadline - time.monotonic())
+
+
+def close(group: Group, attempt: str, report: Reporter) -> None:
+    """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
+    report(group.folder, group.name, group.runs(), group.missing())
+    summary = summarize_group(group)
+    failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
+    record_ending(group, attempt, failure)
+    if failure:  # with the verdict in its summary
+        raise GroupFailed(summarize_group(group))
+
+
+def settle(plan: GroupPlan, report: Reporter) -> None:
+    """For a group whose members have all completed, perhaps alone or in another group."""
+    group, members = plan.group, [member for member, _ in plan.members]
+    state = None if plan.is_new else group.state
+    newest = max(its.run.state.time for _, its in plan.members)
+    if state and (state.status, state.members) == ("completed", members) and newest <= state.time:
+        return
+    attempt = claim(plan, new_id())
+    with holding(group, attempt):
+        close(group, attempt, report)
