@@ -197,7 +197,17 @@ def library_of(path: str) -> str | None:
 
 @functools.cache
 def _install() -> None:
+    """Not every Python raises an event for a new thread, so `Thread.start` is wrapped."""
     sys.addaudithook(_hook)
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_in_log(thread: threading.Thread) -> None:
+        if log := _origin(sys._getframe())[0]:
+            _thread_logs[thread] = log
+        start(thread)
+
+    threading.Thread.start = start_in_log  # type: ignore[method-assign,assignment]
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -277,12 +287,6 @@ def _on_exec(frame: FrameType | None, code: Any) -> None:
             loads[importing].read[path] = found
 
 
-def _on_thread(frame: FrameType | None, function: Any, *_: Any) -> None:
-    thread = getattr(function, "__self__", None)
-    if isinstance(thread, threading.Thread) and (log := _origin(frame)[0]):
-        _thread_logs[thread] = log
-
-
 def _is_importer(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename.startswith("<frozen importlib")
 
@@ -316,6 +320,4 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "ctypes.dlopen": _note,
     "import": lambda frame, _name, extension, *_: _note(frame, extension),
     "exec": _on_exec,
-    "_thread.start_new_thread": _on_thread,
-    "_thread.start_joinable_thread": _on_thread,
 }

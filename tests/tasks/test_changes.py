@@ -33,6 +33,15 @@ CASES = {
         "b.csv",
         [],
     ),
+    "a file read in a thread": (
+        {
+            "top": "from concurrent.futures import ThreadPoolExecutor",
+            "build": "self.b = ThreadPoolExecutor().submit(Path('b.csv').read_text).result()",
+            "bonus": RARELY.format("self.b"),
+        },
+        "b.csv",
+        [],
+    ),
     "a CSV in a named folder": (
         {"bonus": RARELY.format("Path(self.given['data'], 'a.csv').read_text()")},
         "data/a.csv",
