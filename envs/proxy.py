@@ -52,8 +52,8 @@ class Proxy:
     def changed_attributes(self) -> dict[str, int]:
         return dict(self._there.ask("on_instance", "changed_attributes"))
 
-    def draws_globally(self) -> bool:
-        return bool(self._there.ask("on_instance", "draws_globally"))
+    def draws_unseeded(self) -> bool:
+        return bool(self._there.ask("on_instance", "draws_unseeded"))
 
     def accesses(self) -> Accesses:
         report: Accesses = self._there.ask("on_instance", "accesses")

@@ -145,7 +145,7 @@ class Simulator:
             "env": self._guarded(self._layers.get_state) if self._by_state else None,
             "ended": bool(self._ended),
             "attributes": self.changed_attributes(),
-            "draws_globally": self._instance.draws_globally(),
+            "draws_unseeded": self._instance.draws_unseeded(),
         }
 
     def restore(self, saved: State) -> bool:

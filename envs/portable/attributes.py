@@ -17,8 +17,9 @@ import numpy as np
 
 _DEPTH = 3
 _MOST_ITEMS = 4096
-# These differ between any two processes.
-_OF_THE_PROCESS = re.compile(r"time|clock|started|^_?t0$|(^|_)(pid|port|fd|uuid)$", re.IGNORECASE)
+_OF_THE_PROCESS = re.compile(r"(^|_)(pid|port|fd|uuid)$", re.IGNORECASE)
+_OF_THE_CLOCK = re.compile(r"time|clock|started|^_?t0$", re.IGNORECASE)
+_A_COUNT = re.compile(r"step|(^|_)times(_|$)", re.IGNORECASE)
 _LOGGING = re.compile(r"print|debug|info|warn|log|write|add_scalar")
 
 
@@ -38,11 +39,17 @@ def _checksums(owner: Any, path: str, read: frozenset[str], depth: int) -> Itera
     attributes = {key: value for kind in reversed(classes) for key, value in vars(kind).items()}
     attributes.update(getattr(owner, "__dict__", {}))
     for key, value in attributes.items():
-        if key in read and key != "env" and not _OF_THE_PROCESS.search(key):
+        if key in read and key != "env" and not _differs_between_processes(key, value):
             if (data := _as_bytes(value, _DEPTH)) is not None:
                 yield f"{path}.{key}", zlib.crc32(data)
             else:
                 yield from _checksums(value, f"{path}.{key}", read, depth - 1)
+
+
+def _differs_between_processes(key: str, value: Any) -> bool:
+    """`start_time` does, and the whole number `total_timesteps` does not."""
+    is_count = isinstance(value, (int, np.integer)) and _A_COUNT.search(key)
+    return bool(_OF_THE_PROCESS.search(key) or (_OF_THE_CLOCK.search(key) and not is_count))
 
 
 def _as_bytes(value: Any, depth: int) -> bytes | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -28,6 +29,7 @@ MOST_FILES = 1000
 _MOST_VERSIONS = 3
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 _SITE_FOLDERS = ("site-packages", "dist-packages")
+_CACHE_FILE = re.compile(r"\.(cache|lock|pid)$|[/_.-]cache\.(?!py$|so$)\w+$", re.IGNORECASE)
 _SYSTEM = (
     *("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/var/cache/", "/lib/", "/lib64/"),
     *("/usr/lib", "/usr/share/", "/usr/local/lib/", "/usr/local/share/fonts/", "/System/"),
@@ -301,7 +303,7 @@ def _is_the_users_in(path: str, root: str) -> bool:
     own = Path(path).relative_to(os.path.commonpath([path, root])).parts
     if any(part.strip("._").lower() in ("cache", "caches", "pycache") for part in own):
         return False
-    if path.endswith((".cache", ".lock", ".pid")) or any(part in _SITE_FOLDERS for part in own):
+    if _CACHE_FILE.search(path) or any(part in _SITE_FOLDERS for part in own):
         return False
     if path.startswith(sysconfig.get_path("stdlib")) or os.path.realpath(path).startswith(_OWN):
         return False

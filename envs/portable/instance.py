@@ -8,10 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from . import audit
 from .attributes import attribute_checksums
+from .generators import GlobalDraws, has_unseeded_generator
 from .layers import Layers
 from .recipes import Env, Recipe
 from .sources import Sources, find_sources
@@ -23,10 +22,8 @@ _ALWAYS = ("gymnasium", "numpy")
 class Instance:
     """Under `env.python`, a `Proxy` stands for it."""
 
-    _resets: int
     _first_reset: tuple[dict[str, Any], dict[str, int]] | None
     """Its keywords and, if the environment is slow to build, the attributes after it."""
-    _generator: tuple[int, int] | None
 
     def __init__(
         self,
@@ -39,23 +36,20 @@ class Instance:
         self._recipe, self._arguments, self._options = recipe, arguments, (limit, render)
         self._kept_normalizers = kept
         self._log = audit.log_of(recipe.name, arguments)
-        self._draws_globally = False
+        self._draws = GlobalDraws()
         self._build()
 
     def reset(self, keywords: dict[str, Any]) -> Any:
-        self._resets += 1
-        before = _global_generator() if self._resets < 4 or self._resets % 16 == 0 else None
-        observation, _info = self._log.call(lambda given: self.env.reset(**given), keywords)
-        if before:
-            after = _global_generator()
-            # Resets that seed it, or draw from it, are left to the comparison of two episodes.
-            self._draws_globally |= self._generator not in (None, before) and before == after
-            self._generator = after
+        observation, _info = self._draws.reset(
+            lambda: self._log.call(lambda given: self.env.reset(**given), keywords)
+        )
         if self._first_reset is None:
             self._first_reset = (keywords, self._attributes() if self._is_slow else {})
         return observation
 
     def step(self, action: Any) -> Any:
+        if self._draws.steps_to_watch:
+            return self._draws.step(functools.partial(self._log.call, self.env.step, action))
         return self._log.call(self.env.step, action)
 
     def renew(self) -> str | None:
@@ -81,9 +75,9 @@ class Instance:
         """The checksums of those that are no longer as they were built."""
         return dict(self._attributes().items() - self._as_built.items())
 
-    def draws_globally(self) -> bool:
-        """Whether its steps have drawn from NumPy's global generator, which no reset seeds."""
-        return self._draws_globally
+    def draws_unseeded(self) -> bool:
+        """Whether it has drawn from a generator that no reset seeds."""
+        return self._draws.seen or has_unseeded_generator(self.layers.all)
 
     def accesses(self) -> audit.Accesses:
         sources = self._sources
@@ -110,12 +104,8 @@ class Instance:
         self.env: Env = self.layers.env
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
-        self._first_reset, self._generator, self._resets = None, None, 0
+        self._first_reset = None
+        self._draws.rebuilt()
 
     def _attributes(self) -> dict[str, int]:
         return attribute_checksums(self.layers.all)
-
-
-def _global_generator() -> tuple[int, int]:
-    _, key, position, *_ = np.random.get_state()
-    return int(key[0]), position  # type: ignore[return-value]

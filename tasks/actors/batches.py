@@ -39,7 +39,7 @@ class _Lane(TypedDict):
     env: Any
     ended: bool
     attributes: dict[str, int]
-    draws_globally: bool
+    draws_unseeded: bool
     accesses: NotRequired[_Accesses]
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from rollyard.core.credentials import looks_random
+from rollyard.core.credentials import Syntax, looks_random, secrets_in, words_of
 from rollyard.envs import files
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.checksums import checksum
@@ -30,6 +30,8 @@ _MOST_MESSAGES = 20
 _NOT_DATA = re.compile(
     r"^(\.|readme|licen[cs]e|events\.out\.)|(\.(md|rst|log|pyc|bak|tmp)|~)$", re.I
 )
+_TOKEN_FILE = re.compile(r"_token$")
+_SIGN_IN_FILE = re.compile(r"(^|_)(o?auth|tokens?|session|login)(_|$)")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".xml", ".ini", ".cfg")
 
 
@@ -54,7 +56,7 @@ def named_with_data(env: EnvConfig) -> list[str]:
 
 
 def is_credential(text: str) -> bool:
-    """By its name, or as a file that holds nothing but a key. Replacing one changes no result."""
+    """By its name, or as a file that is there for a key. Replacing one changes no result."""
     path = _path(text)
     if not path.is_file():
         return False
@@ -62,7 +64,14 @@ def is_credential(text: str) -> bool:
         return True
     is_small = path.stat().st_size < 8192 and os.access(path, os.R_OK)
     content = path.read_text("utf-8", "replace").strip() if is_small else ""
-    return content.startswith("-----BEGIN") or (looks_random(content) and not _is_number(content))
+    if not content or _is_number(content):
+        return False
+    words = words_of(path.stem)
+    if _TOKEN_FILE.search(words) and not re.search(r"[\s,]", content):
+        return True
+    if _SIGN_IN_FILE.search(words) and secrets_in(content, Syntax.SETTINGS):
+        return True
+    return content.startswith("-----BEGIN") or looks_random(content)
 
 
 def current(paths: Iterable[str]) -> dict[str, str]:

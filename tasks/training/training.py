@@ -106,7 +106,7 @@ class Training:
             )
         state = self._shares.call(Share.state)[0]
         accesses = take_accesses(state["experience"])
-        if any(lane.get("draws_globally") for lane in state["experience"].get("lanes", ())):
+        if any(lane.get("draws_unseeded") for lane in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
         self._note_outcomes(state["experience"].get("outcomes", []))  # ended since the last update
         contents: dict[str, bytes | Arrays] = {

@@ -262,6 +262,22 @@ def test_what_alters_nothing_is_no_change(project, install, monkeypatch, caplog)
     assert "hanged" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("sim_token.txt", "tok-{}"),
+        ("auth.json", '{{"access_token": "a8Kd93jfLq0zX7b2m{0}", "expires": {0}}}'),
+        ("prices_cache.json", "[{}]"),
+    ],
+)
+def test_a_token_or_a_cache_is_no_change_by_any_usual_name(project, path, text):
+    project.shop(build=f"Path('{path}').read_text()")
+    project.write({path: text.format(1)})
+    project.interrupt()
+    project.write({path: text.format(2)})
+    assert project.run().exact
+
+
 def test_a_run_that_waits_to_begin_does_not_take_other_data_in_silence(project):
     """As a member of a group does."""
     project.shop(READ)
@@ -361,6 +377,40 @@ def test_randomness_late_in_an_episode_is_not_exact(project, bonus):
     assert project.run() == summary
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"bonus": "random.random() < 1e-9"},
+        {"reset": "self.b = random.random() < 1e-9", "bonus": "self.b"},
+        {"reset": "self.b = np.random.random() < 1e-9", "bonus": "self.b"},
+        {"build": "self.rng = np.random.default_rng()", "bonus": "self.rng.random() < 1e-9"},
+        {"build": "self.rng = np.random.RandomState()", "bonus": "self.rng.rand() < 1e-9"},
+    ],
+)
+def test_an_unseeded_chance_that_no_replay_meets_is_not_exact(project, parts):
+    project.shop(**parts)
+    assert "random generator" in project.run().inexact_reasons[0]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"build": "self.name = random.random(), np.random.random(), np.random.default_rng()"},
+        {"build": "self.spare = np.random.default_rng()"},
+        {"reset": "random.seed(keywords['seed']); self.b = random.random()", "bonus": "self.b"},
+        {"reset": "np.random.seed(keywords['seed']); self.b = np.random.rand()", "bonus": "self.b"},
+        {
+            "build": "self.rng = np.random.default_rng(); self.rng.random()",
+            "reset": "self.rng = np.random.default_rng(keywords['seed'])",
+            "bonus": "self.rng.random()",
+        },
+    ],
+)
+def test_a_generator_that_is_seeded_or_left_alone_is_exact(project, parts):
+    project.shop(**parts)
+    assert project.run().exact
+
+
 def test_every_scored_episode_is_the_first_of_its_environment(project, caplog):
     level = {"build": "self.level = 0", "reset": "self.level += 1"}
     project.shop("self.level", step="rest[-1]['level'] = self.level", **level)
@@ -371,10 +421,11 @@ def test_every_scored_episode_is_the_first_of_its_environment(project, caplog):
     assert "keeps state from one episode to the next" in caplog.text
 
 
-def test_state_that_outlives_an_episode_is_missed_by_no_resume(project):
-    project.shop("self.level // 50", build="self.level = 0", reset="self.level += 1")
+@pytest.mark.parametrize("name", ["level", "total_timesteps"])
+def test_state_that_outlives_an_episode_is_missed_by_no_resume(project, name):
+    project.shop(f"self.{name} // 50", build=f"self.{name} = 0", reset=f"self.{name} += 1")
     project.interrupt()
-    assert "Shop.level outlived an episode" in project.run().inexact_reasons[0]
+    assert f"Shop.{name} outlived an episode" in project.run().inexact_reasons[0]
 
 
 def test_evaluate_names_what_has_changed(project, monkeypatch, caplog):
