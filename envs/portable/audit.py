@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -28,6 +29,7 @@ MOST_FILES = 1000
 _MOST_VERSIONS = 3
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 _SITE_FOLDERS = ("site-packages", "dist-packages")
+_CACHE_FILE = re.compile(r"\.(cache|lock|pid)$|[/_.-]cache\.(?!py$|so$)\w+$", re.IGNORECASE)
 _SYSTEM = (
     *("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/var/cache/", "/lib/", "/lib64/"),
     *("/usr/lib", "/usr/share/", "/usr/local/lib/", "/usr/local/share/fonts/", "/System/"),
@@ -197,7 +199,17 @@ def library_of(path: str) -> str | None:
 
 @functools.cache
 def _install() -> None:
+    """Not every Python raises an event for a new thread, so `Thread.start` is wrapped."""
     sys.addaudithook(_hook)
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_in_log(thread: threading.Thread) -> None:
+        if log := _origin(sys._getframe())[0]:
+            _thread_logs[thread] = log
+        start(thread)
+
+    threading.Thread.start = start_in_log  # type: ignore[method-assign,assignment]
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -277,12 +289,6 @@ def _on_exec(frame: FrameType | None, code: Any) -> None:
             loads[importing].read[path] = found
 
 
-def _on_thread(frame: FrameType | None, function: Any, *_: Any) -> None:
-    thread = getattr(function, "__self__", None)
-    if isinstance(thread, threading.Thread) and (log := _origin(frame)[0]):
-        _thread_logs[thread] = log
-
-
 def _is_importer(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename.startswith("<frozen importlib")
 
@@ -297,7 +303,7 @@ def _is_the_users_in(path: str, root: str) -> bool:
     own = Path(path).relative_to(os.path.commonpath([path, root])).parts
     if any(part.strip("._").lower() in ("cache", "caches", "pycache") for part in own):
         return False
-    if path.endswith((".cache", ".lock", ".pid")) or any(part in _SITE_FOLDERS for part in own):
+    if _CACHE_FILE.search(path) or any(part in _SITE_FOLDERS for part in own):
         return False
     if path.startswith(sysconfig.get_path("stdlib")) or os.path.realpath(path).startswith(_OWN):
         return False
@@ -316,6 +322,4 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "ctypes.dlopen": _note,
     "import": lambda frame, _name, extension, *_: _note(frame, extension),
     "exec": _on_exec,
-    "_thread.start_new_thread": _on_thread,
-    "_thread.start_joinable_thread": _on_thread,
 }
