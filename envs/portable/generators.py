@@ -75,7 +75,7 @@ def has_unseeded_generator(layers: Iterable[Any]) -> bool:
     """Whether an attribute is a NumPy generator that was made without a seed, and has been used."""
     for value in (value for layer in layers for value in vars(layer).values()):
         if isinstance(value, (np.random.Generator, np.random.RandomState)):
-            bits = value._bit_generator  # type: ignore[union-attr]
+            bits: Any = value._bit_generator  # type: ignore[union-attr]
             entropy = getattr(bits._seed_seq, "entropy", None)
             is_unseeded = type(entropy) is int and entropy in _SYSTEM_ENTROPY
             if is_unseeded and repr(bits.state) != repr(type(bits)(bits._seed_seq).state):
