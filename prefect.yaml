@@ -1,5 +1,5 @@
 # Rollyard's deployments. `prefect deploy --all` makes them on pools that exist already;
-# `rollyard deploy` reads this file too, and makes the pools and all else. See docs/deployments.md.
+# `rollyard deploy` reads this file too, and makes the pools and all else. See docs/guides/deployments.md.
 name: rollyard
 pull: []  # Rollyard is installed on every pool, and your own code travels through the store
 

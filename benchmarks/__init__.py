@@ -1,1 +1,1 @@
-"""Speed, memory and learning measurements. docs/benchmarks.md holds their results."""
+"""Speed, memory and learning measurements. docs/reference/benchmarks.md holds their results."""

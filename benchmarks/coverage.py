@@ -2,7 +2,7 @@
 
 .venv/bin/python -m benchmarks.coverage [TRIALS]
 
-It prints the tables of docs/reports.md. The scores are simulated, so the true values are known.
+It prints tables of docs/reference/benchmarks.md. Scores are simulated, so true values are known.
 """
 
 import itertools

@@ -2,7 +2,7 @@
 
 python -m benchmarks.gate [--trials N] [--seed N]
 
-It runs the gate's own test, and prints the tables of docs/promotion.md.
+It runs the gate's own test, and prints tables of docs/reference/benchmarks.md.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from rollyard.flows.charts import line_chart
 from rollyard.tasks.playing.judging import judge
 
 SEEDS, FLOOR, MOST_SECONDS = range(5), 35, 120
-PLOT = Path(__file__).parents[1] / "docs/adaptation.svg"
+PLOT = Path(__file__).parents[1] / "docs/images/adaptation.svg"
 ITERATIONS = 20
 FLAT = [
     "env={id: MovementBandits-v0, count: 8}",

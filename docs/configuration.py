@@ -1,4 +1,4 @@
-"""Writes configuration.md from the config model."""
+"""Writes reference/configuration.md from the config model."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from rollyard.tasks.config.site import NightlyConfig, PoolConfig, RetrainConfig,
 from rollyard.tasks.config.sweep import SweepConfig
 from rollyard.tasks.models.config import GateConfig
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference/configuration.md"
 INTRODUCTION = """# Configuration
 
 <!-- Written by configuration.py; edit the model's docstrings instead. -->
@@ -27,14 +27,15 @@ belongs to the run's identity; any other may change between attempts.
 - Mappings merge key by key, and a list is replaced whole. An empty value, `null` or `None` means
   the default. An empty section changes nothing.
 - `1e-4`, `1e6` and `100_000` are numbers everywhere. `010` is ten, and dates stay text.
-- [`sweep`](sweeps.md#the-sweep-section) makes a group of runs from the rest.
+- [`sweep`](../guides/sweeps.md#the-sweep-section) makes a group of runs from the rest.
 - A top-level key may be dotted, as in `agent.gamma: 0.9`. A repeated or unknown key is an error.
 - A file is UTF-8, or UTF-16 with a byte-order mark. Its size is [limited](limits.md#sizes).
 """
 SITE = """
 # Keys of `deploy` and `up`
 
-These are read from files and overrides in the same way. [Deployments](deployments.md) has examples.
+These are read from files and overrides in the same way.
+[Deployments](../guides/deployments.md) has examples.
 """
 
 

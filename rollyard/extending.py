@@ -1,4 +1,4 @@
-"""What an agent in another package may import. docs/extending.md lists the public members."""
+"""What an agent in another package may import. docs/guides/extending.md lists what is public."""
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.features import Features

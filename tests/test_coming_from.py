@@ -1,4 +1,4 @@
-"""What docs/coming-from.md says that Rollyard has, it has."""
+"""What docs/getting-started/coming-from.md says that Rollyard has, it has."""
 
 import re
 import shlex
@@ -13,7 +13,7 @@ from rollyard.tasks.config.presets import presets
 from rollyard.tasks.config.site import PoolConfig
 from tests.support.pipelines import ROOT, config_of
 
-PAGE = (ROOT / "docs/coming-from.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/getting-started/coming-from.md").read_text(encoding="utf-8")
 EXAMPLES = [block.replace("\\\n", "") for block in re.findall(r"```sh\n(.*?)\n```", PAGE, re.S)]
 FLAGS = {
     name: {flag for parameter in command.params for flag in parameter.opts}

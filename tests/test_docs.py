@@ -21,7 +21,7 @@ def test_the_configuration_page_is_current():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
@@ -47,7 +47,7 @@ def test_the_readme_runs_as_it_is_written(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_first_run_goes_as_it_is_written(tmp_path):
-    text = (ROOT / "docs/first-run.md").read_text()
+    text = (ROOT / "docs/getting-started/first-run.md").read_text()
     (tmp_path / "gentle.yaml").write_text(re.search(r"```yaml(.*?)```", text, re.DOTALL)[1])
     follow(text, tmp_path)
 

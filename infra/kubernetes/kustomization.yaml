@@ -1,5 +1,5 @@
 # A worker for the pool `kubernetes`. Make this the base of an overlay that sets your image and
-# your server's URL: docs/kubernetes.md shows one.
+# your server's URL: docs/guides/kubernetes.md shows one.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: rollyard

@@ -1,4 +1,4 @@
-"""What the gate and the registry commit. docs/promotion.md shows where."""
+"""What the gate and the registry commit. docs/reference/store.md shows where."""
 
 from typing import Any, ClassVar, Literal, TypeAlias
 

@@ -1,4 +1,4 @@
-"""What a run and each of its steps commit. docs/store.md shows where."""
+"""What a run and each of its steps commit. docs/reference/store.md shows where."""
 
 from typing import Any, ClassVar
 

@@ -1,7 +1,7 @@
 """What every agent must do, through the whole pipeline.
 
 To hold an installed agent of your own to it, and no other, set TEST_AGENT to a YAML file or an
-override with its kind and small sizes. docs/extending.md has an example.
+override with its kind and small sizes. docs/guides/extending.md has an example.
 """
 
 import contextlib

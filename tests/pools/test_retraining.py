@@ -20,7 +20,7 @@ from tests.support.sites import until
 
 slow = pytest.mark.slow
 FIRST, SECOND = "2026-01-01T03:00:00Z", "2026-01-02T03:00:00Z"
-GUIDE = ROOT / "docs/deployments.md"
+GUIDE = ROOT / "docs/guides/deployments.md"
 
 
 def recipe(mark, *overrides):

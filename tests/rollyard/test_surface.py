@@ -23,7 +23,7 @@ from rollyard.tasks.config.sweep import SweepConfig
 from rollyard.tasks.models.config import GateSettings
 
 PINNED = Path(__file__).with_name("surface.txt")
-EXTENDING = Path(__file__).parents[2] / "docs/extending.md"
+EXTENDING = Path(__file__).parents[2] / "docs/guides/extending.md"
 
 
 def models_in(annotation):
