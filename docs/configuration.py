@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
+from rollyard.agents.config import AgentConfig
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
@@ -21,71 +24,83 @@ INTRODUCTION = """# Configuration
 
 <!-- Written by configuration.py; edit the model's docstrings instead. -->
 
-`env.id`, `agent.kind` and `steps` make a complete config. A key marked ● affects learning, and so
-belongs to the run's identity; any other may change between attempts.
+`env.id`, `agent.kind` and `steps` make a complete config. Defaults are in brackets, and a key
+without one is unset. A *learning key* belongs to the run's identity: these are the keys marked ●,
+and all keys under `agent`. Any other key may change between attempts.
 
 - Mappings merge key by key, and a list is replaced whole. An empty value, `null` or `None` means
   the default. An empty section changes nothing.
 - `1e-4`, `1e6` and `100_000` are numbers everywhere. `010` is ten, and dates stay text.
-- [`sweep`](../guides/sweeps.md#the-sweep-section) makes a group of runs from the rest.
 - A top-level key may be dotted, as in `agent.gamma: 0.9`. A repeated or unknown key is an error.
 - A file is UTF-8, or UTF-16 with a byte-order mark. Its size is [limited](limits.md#sizes).
 """
-SITE = """
+GATE_AND_SITE = """
+Only `compare`, `promote` and `retrain.gate` take the gate's keys.
+
 # Keys of `deploy` and `up`
 
-These are read from files and overrides in the same way.
-[Deployments](../guides/deployments.md) has examples.
+[Both commands](../guides/deployments.md) read files and overrides as `run` does.
 """
 
 
-def table(
-    title: str, section: type[Section], learning: bool, less: type[Section] = Placeable
+def listing(
+    title: str, section: type[Section], marked: bool = False, less: type[Section] = Placeable
 ) -> Iterator[str]:
-    yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
+    """Lists the keys that `section` adds to `less`. With `marked`, learning keys get a mark."""
+    yield f"\n## {title}\n"
     for name, field in section.model_fields.items():
         if field.description and (section is less or name not in less.model_fields):
-            mark = " ●" if learning and HOUSEKEEPING not in field.metadata else ""
-            default = (
-                "required"
-                if field.is_required()
-                else f"`{json.dumps(field.default, default=lambda _: {})}`"
-            )
-            meaning = " ".join(field.description.split()).replace("|", r"\|")
-            yield f"| `{name}`{mark} | {default} | {meaning} |"
+            mark = " ●" if marked and HOUSEKEEPING not in field.metadata else ""
+            yield f"- `{name}`{mark}{default_of(field)}: {' '.join(field.description.split())}"
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return " (required)"
+    if field.default is None:
+        return ""
+    return f" (`{json.dumps(field.default, default=lambda _: {})}`)"
+
+
+def agents() -> Iterator[str]:
+    yield from listing("agent", AgentConfig)
+    for title, section, less in [
+        ("ppo", PPOConfig, AgentConfig),
+        ("dreamer, tia and inverse", DreamerConfig, AgentConfig),
+        ("tia also has", TIAConfig, DreamerConfig),
+        ("inverse also has", InverseConfig, DreamerConfig),
+        ("mlsh", MLSHConfig, AgentConfig),
+        ("rllib", RLlibConfig, AgentConfig),
+    ]:
+        # The introduction says that these are all learning keys.
+        assert not any(HOUSEKEEPING in field.metadata for field in section.model_fields.values())
+        yield from listing(f"agent: {title}", section, less=less)
 
 
 def page() -> str:
-    lines = [INTRODUCTION.rstrip(), *table("Top level", RunConfig, learning=True)]
+    lines = [INTRODUCTION.rstrip(), *listing("Top level", RunConfig, marked=True)]
     for name, field in RunConfig.model_fields.items():
-        title, section = ("agent: ppo", PPOConfig) if name == "agent" else (name, field.annotation)
-        if isinstance(section, type) and issubclass(section, Section):
-            lines += table(title, section, learning=HOUSEKEEPING not in field.metadata)
         if name == "agent":
-            lines += table("agent: dreamer, tia and inverse", DreamerConfig, learning=True)
-            lines += table("agent: tia also has", TIAConfig, learning=True, less=DreamerConfig)
-            lines += table(
-                "agent: inverse also has", InverseConfig, learning=True, less=DreamerConfig
-            )
-            lines += table("agent: mlsh", MLSHConfig, learning=True)
-            lines += table("agent: rllib", RLlibConfig, learning=True)
+            lines += agents()
+        elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            lines += listing(name, field.annotation, marked=HOUSEKEEPING not in field.metadata)
         if name == "train":
-            lines += table("train.actors", ActorsConfig, learning=False, less=Section)
+            lines += listing("train.actors", ActorsConfig, less=Section)
         if name == "evaluate":
-            lines += table("evaluate.adaptation, for mlsh", AdaptationConfig, learning=False)
+            lines += listing("evaluate.adaptation, for mlsh", AdaptationConfig)
         if name == "rollout":
-            lines += table("Each of those five steps", Placeable, learning=False)
-            lines += table("resources", Resources, learning=False)
-    lines += table("sweep", SweepConfig, learning=False)
-    lines.append(SITE.rstrip())
+            lines += listing("Each of the five steps", Placeable)
+            lines += listing("resources", Resources)
+    lines += listing("sweep", SweepConfig)
+    lines += listing("gate", GateConfig)
+    lines.append(GATE_AND_SITE.rstrip())
     for title, section in [
         ("Site", SiteConfig),
         ("pools.NAME", PoolConfig),
         ("nightly", NightlyConfig),
         ("retrain", RetrainConfig),
-        ("retrain.gate, and `gate` for `compare` and `promote`", GateConfig),
     ]:
-        lines += table(title, section, learning=False)
+        lines += listing(title, section)
     return "\n".join(lines) + "\n"
 
 

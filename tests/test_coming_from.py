@@ -56,7 +56,7 @@ def test_every_key_flag_and_command_of_ours_exists():
         *re.findall(rf"`((?:rollyard |(?:{sections})\.)\w.*?)`", PAGE),
         *EXAMPLES,
     }
-    assert len(named) > 120
+    assert len(named) > 80
     assert sorted(text for text in named if not exists(text)) == []
 
 

@@ -8,11 +8,23 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
+from rollyard.cli.app import app
+from rollyard.infra.stores import open_store
+from rollyard.tasks.config.site import SiteConfig
+from rollyard.tasks.config.sources import combine, validate_as
+from rollyard.tasks.groups.requests import requested
+from rollyard.tasks.models.config import GateSettings
 from tests.support.pipelines import ROOT, TOY, command, finish, stored_run
 from tests.support.sites import until
 
 pytestmark = pytest.mark.xdist_group("docs")  # groups start first, so these are not the long tail
+
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
+# The example in extending.md needs its own package, which test_example_agent.py installs and runs.
+GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "extending"]
+COMMANDS = typer.main.get_command(app).commands
 
 
 def test_the_configuration_page_is_current():
@@ -20,14 +32,71 @@ def test_the_configuration_page_is_current():
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def links_of(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]:
+        for target, anchor in links_of(page):
+            assert target.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
-            assert not anchor or anchor in slugs, f"{page.name}: {path}#{anchor}"
+            assert not anchor or anchor in slugs, f"{page.name}: {target}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {target for target, _ in links_of(index)} >= set(PAGES) - {index}
+
+
+def check_commands(text):
+    """Parses each `rollyard` command of the shell examples, and validates its config.
+
+    Nothing is trained. A YAML example that starts with `# NAME.yaml` is written to the working
+    directory first. Returns the number of commands.
+    """
+    for content, name in re.findall(r"```yaml\n(# (\S+\.yaml)\n.*?)```", text, re.DOTALL):
+        Path(name).write_text(content, encoding="utf-8")
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    lines = re.findall(r"^(?:\w+=\S+ )*rollyard (.*)", shell, re.MULTILINE)
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        given = COMMANDS[name].make_context(name, words).params
+        if name in ("run", "check"):
+            requested(given["config"] or [], None, open_store("runs"), given["seeds"] or None)
+        elif name in ("deploy", "up"):
+            validate_as(SiteConfig, combine(given["site"] or []))
+        elif name in ("compare", "promote"):
+            validate_as(GateSettings, combine(given["settings"] or []))
+    return len(lines)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+def test_a_guide_opens_with_an_example_and_its_commands_are_valid(guide, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = guide.read_text(encoding="utf-8")
+    assert check_commands(text.partition("\n## ")[0]) > 0
+    check_commands(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("run cartpole --seedz 1", "--seedz"),
+        ("run cartpole agent.gama=1", "gama"),
+        ("deploy nightly.crom=x", "crom"),
+        ("promote pole --model m gate.margins=1", "margins"),
+    ],
+)
+def test_a_wrong_example_would_be_noticed(line, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Exception, match=complaint):
+        check_commands(f"```sh\nrollyard {line}\n```")
 
 
 def follow(text, folder):
