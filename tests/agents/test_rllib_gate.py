@@ -7,7 +7,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.registry.comparing import compare
 from tests.agents.test_rllib import ray, sources  # noqa: F401
 from tests.agents.test_rllib_checkpoints import MODULE, trial  # noqa: F401
-from tests.support.contests import ask, gate_of
+from tests.support.gate_policies import ask, gate_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("rllib")]
 

@@ -19,7 +19,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx
 from rollyard.tasks.planning import observation_scaling, run_plan
-from tests.support import contests
+from tests.support import gate_policies
 from tests.support.pipelines import ROOT, curve, stored_run
 from tests.support.scales import HERE
 
@@ -109,7 +109,7 @@ def test_an_earlier_releases_run_goes_on_inexactly_and_competes_as_it_acted(stor
     assert stored_run(store, "old").conditions() != before  # its earlier scores were normalised
 
     rollyard.run(*RUN, "steps=1380", name="new", store=store)
-    contests.ask(store, "old", "episodes=20")
-    comparison = contests.ask(store, "new", "episodes=20").comparison.manifest
+    gate_policies.ask(store, "old", "episodes=20")
+    comparison = gate_policies.ask(store, "new", "episodes=20").comparison.manifest
     assert comparison.candidate.score.mean("return") == 1000
     assert comparison.incumbent.score.mean("return") > 800

@@ -31,11 +31,11 @@ class Begun(NamedTuple):
 
 
 class Station:
-    """The other end of `stations.Reporting`."""
+    """The other end of `ray_node_log.Reporting`."""
 
     def __init__(self, folder):
         self.folder = folder
-        wrapper = {"id": "tests.support.stations:Reporting", "kwargs": {"station": str(folder)}}
+        wrapper = {"id": "tests.support.ray_node_log:Reporting", "kwargs": {"station": str(folder)}}
         self.setting = f"env.wrappers={json.dumps([wrapper])}"
 
     def order(self, *names):
@@ -253,7 +253,7 @@ def test_a_job_that_no_node_fits_says_so_and_is_withdrawn(ray, site):
 def test_adaptation_trials_and_code_in_src_reach_the_nodes(ray, site, station, tmp_path_factory):
     folder = tmp_path_factory.mktemp("laid-out")
     (folder / "src").mkdir()
-    shutil.copy(ROOT / "tests/support/stations.py", folder / "src")
+    shutil.copy(ROOT / "tests/support/ray_node_log.py", folder / "src")
     paths = os.pathsep.join(map(str, [folder / "src", ROOT, ROOT / "tests/support/site"]))
     own = station.setting.replace("tests.support.", "")
     arguments = ("run", *MLSH, own, "--name", "meta", "--json")

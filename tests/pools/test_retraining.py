@@ -14,7 +14,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.registry import summaries
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.names import Names
-from tests.support.contests import HERE, ask
+from tests.support.gate_policies import HERE, ask
 from tests.support.pipelines import ROOT, combine, stored_run
 from tests.support.sites import until
 

@@ -13,7 +13,7 @@ from rollyard.core.seeds import Purpose, episode_seed, purpose_of
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.decision import decide, is_final, require_showable
 from rollyard.tasks.registry.sequential_test import looks
-from tests.support.contests import gate_of
+from tests.support.gate_policies import gate_of
 
 TRIALS = 300
 

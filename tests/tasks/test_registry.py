@@ -24,8 +24,8 @@ from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.models import Model, all_models
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.refs import find_snapshot
-from tests.support import contests, pipelines
-from tests.support.contests import FAIR, GOOD, GOOD_TWIN, HERE, LADDER, POOR, ask, gate_of
+from tests.support import gate_policies, pipelines
+from tests.support.gate_policies import FAIR, GOOD, GOOD_TWIN, HERE, LADDER, POOR, ask, gate_of
 from tests.support.pipelines import ENVS, MLSH, command, flip_a_bit, stored_run
 
 WATCHED = f"env.id={HERE}:WatchedWalk"
@@ -33,7 +33,7 @@ WATCHED = f"env.id={HERE}:WatchedWalk"
 
 @pytest.fixture
 def shelf(store, unbroken):
-    return lambda *what: contests.shelve(store, unbroken.snapshot, *what)
+    return lambda *what: gate_policies.shelve(store, unbroken.snapshot, *what)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def copied(store, unbroken):
 
 @pytest.fixture
 def watch(monkeypatch):
-    return lambda watcher: monkeypatch.setattr(contests.WatchedWalk, "watcher", watcher)
+    return lambda watcher: monkeypatch.setattr(gate_policies.WatchedWalk, "watcher", watcher)
 
 
 def walker(store):
@@ -206,7 +206,7 @@ def test_a_promotion_whose_incumbent_changed_is_judged_again(store, shelf, watch
 
 def test_eight_racing_promotions_leave_one_consistent_history(bucket, unbroken, tmp_path):
     refs = [
-        contests.shelve(bucket, unbroken.snapshot, skill, f"env.id={HERE}:StartingLine")
+        gate_policies.shelve(bucket, unbroken.snapshot, skill, f"env.id={HERE}:StartingLine")
         for skill in LADDER
     ]
     options = ("--model", "walker", "--store", bucket, "--json")
@@ -343,7 +343,9 @@ def test_a_controller_sees_and_gives_the_environments_own_values(monkeypatch):
     inner = spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(0, 1, (2, 2))])
     own = Spaces(spaces.Dict({"a.b": inner, "c": spaces.MultiBinary(2)}), spaces.Box(-1, 1e6, (2,)))
     observation, action, seen = own.observation.sample(), np.float32([0.001, 12345.678]), []
-    monkeypatch.setattr(contests, "leftwards", lambda given: seen.append(given) or list(action))
+    monkeypatch.setattr(
+        gate_policies, "leftwards", lambda given: seen.append(given) or list(action)
+    )
     controller = Controller(f"{HERE}:leftwards", own)
     chosen, _ = controller.act(own.read([observation]), controller.initial_state(1), None, True)
     np.testing.assert_equal(seen, [observation])

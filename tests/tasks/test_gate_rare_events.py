@@ -16,10 +16,10 @@ from rollyard.tasks.registry.comparing import compare
 from rollyard.tasks.registry.retraining import require_fit
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.refs import find_snapshot
-from tests.support import hazards
-from tests.support.contests import ask, gate_of
-from tests.support.hazards import HERE
+from tests.support import rare_events
+from tests.support.gate_policies import ask, gate_of
 from tests.support.pipelines import ROOT, command, config_of
+from tests.support.rare_events import HERE
 
 # It samples its actions, so it takes action 1 now and then whatever its weights.
 BRIEF = [
@@ -38,7 +38,7 @@ FEW = "max_episodes=100"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """Trains each run once for the module."""
-    home = tmp_path_factory.mktemp("hazards")
+    home = tmp_path_factory.mktemp("rare_events")
     sources = {
         "rare": [f"env.id={HERE}:RareDisaster", "agent.n_steps=500", "env.count=8", "steps=16010"],
         "calm": [STAGED],
@@ -146,7 +146,7 @@ def test_an_older_runs_disaster_is_found_in_its_curves(store, have):
 def test_a_disaster_in_an_earlier_verdict_is_evidence(store, have, monkeypatch, asked):
     run = have("calm")
     with monkeypatch.context() as patch:
-        patch.setattr(hazards.StagedDisaster, "during_gate", True)
+        patch.setattr(rare_events.StagedDisaster, "during_gate", True)
         if asked == "compare":
             compared(store, run, IDLE, "max_episodes=10")
         else:
@@ -159,7 +159,7 @@ def test_a_return_outside_the_declared_range_is_refused_and_remembered(store, ha
     with pytest.raises(InputError, match=refusal):
         ask(store, have("train"), "range=[0, 1]")
     with monkeypatch.context() as patch:
-        patch.setattr(hazards.StagedDisaster, "during_gate", True)
+        patch.setattr(rare_events.StagedDisaster, "during_gate", True)
         with pytest.raises(InputError, match=refusal):
             ask(store, have("calm"), "range=[0, 1]")
     with pytest.raises(InputError, match=refusal):
@@ -186,7 +186,7 @@ def test_the_gate_plays_on_until_a_limit_is_shown(store, have):
 def test_a_limit_that_cannot_be_shown_is_refused_before_any_episode(store, have, monkeypatch):
     run, settings = have("safe"), ["limits.crashes.max=0.01", FEW]
     config = config_of(find_snapshot(run, open_store(store)).manifest.config)
-    monkeypatch.setattr(hazards.Crashes, "reset", pytest.fail)
+    monkeypatch.setattr(rare_events.Crashes, "reset", pytest.fail)
     refusal = r"gate\.limits\.crashes\.max: .* takes 3\d\d episodes .*gate\.max_episodes is 100"
     for attempt in [
         lambda: ask(store, run, *settings),

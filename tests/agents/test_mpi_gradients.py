@@ -17,7 +17,7 @@ GROUPS = [*MLSH, "env.count=6", "agent={n_minibatches: 1, stagger: true, random_
 
 
 def on_three_ranks(*configs, **variables):
-    program = [sys.executable, "-m", "mpi4py", "-m", "tests.support.teamwork"]
+    program = [sys.executable, "-m", "mpi4py", "-m", "tests.support.mpi_gradients"]
     done = subprocess.run(
         [*launch_command(3), *program, *map(json.dumps, configs)],
         env=rank_variables() | variables,

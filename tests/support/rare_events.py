@@ -5,7 +5,7 @@ import numpy as np
 
 from rollyard.core.seeds import Purpose, episode_seed, purpose_of
 
-HERE = "tests.support.hazards"
+HERE = "tests.support.rare_events"
 
 
 def idle(observation):

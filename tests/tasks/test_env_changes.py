@@ -15,7 +15,7 @@ from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.record import read_file, sha256
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.verification import verify
-from tests.support.contests import ask
+from tests.support.gate_policies import ask
 from tests.support.pipelines import stored_run
 from tests.support.projects import SHOP
 from tests.support.toy_agent import ToyConfig

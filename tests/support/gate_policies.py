@@ -19,7 +19,7 @@ from rollyard.tasks.registry.promotion import promote
 from rollyard.tasks.runs.models import Model
 from tests.support.environments import Walk
 
-HERE = "tests.support.contests"
+HERE = "tests.support.gate_policies"
 # The toy agent's weights, by their mean return on Walk: -32, -24, -17, 1, 9, 17, 23 and 29.
 LADDER = [15, 32, 14, 16, 35, 3, 0, 12]
 POOR, FAIR, GOOD = LADDER[0], LADDER[3], LADDER[7]
