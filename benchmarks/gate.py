@@ -15,7 +15,7 @@ import numpy as np
 
 from rollyard.core.protocols import Array
 from rollyard.tasks.config.gate import GateConfig, Limit
-from rollyard.tasks.registry.sequential_test import assess, looks
+from rollyard.tasks.registry.gate.sequential_test import assess, looks
 
 Knowledge: TypeAlias = Literal["declared", "seen", "nothing"]
 """Of the range, before the gate plays."""

@@ -19,8 +19,8 @@ import boto3
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.reports import cache
 from rollyard.tasks.reports.publishing import conclude
+from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.names import Names
 from rollyard.tasks.runs.state import RunState
 from tests.support import servers
@@ -65,7 +65,7 @@ def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
     seconds = timed(title, uri, page)
     runs = Names(store).all()
     for run in runs:
-        run.folder.delete(cache.FILENAME)
+        run.folder.delete(CACHE_FILE)
     timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)
     start = time.perf_counter()
     conclude(runs[0])

@@ -23,9 +23,9 @@ from rollyard.tasks.records import pictures
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult, mean_texts
 from rollyard.tasks.reports import publishing, tables
-from rollyard.tasks.reports.comparisons import winner_text
-from rollyard.tasks.reports.curves import evaluation_curve
-from rollyard.tasks.reports.study import Study, study
+from rollyard.tasks.reports.report import Study, study
+from rollyard.tasks.reports.sections.curves import evaluation_curve
+from rollyard.tasks.reports.sections.scores import winner_text
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import summarize
 

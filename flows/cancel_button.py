@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, Interrupted
 from rollyard.flows.server import has_own_server, impatient_client
-from rollyard.infra.flow_runs import is_cancelled
+from rollyard.infra.flow_run_states import is_cancelled
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.runs.run import Run
 

@@ -10,7 +10,7 @@ from rollyard.flows.groups.flow import enqueue, pack
 from rollyard.flows.placement import pools
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.flows.placement.flow_runs import PoolFlowRun
-from rollyard.infra.flow_runs import error_for
+from rollyard.infra.flow_run_states import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.shipping import bundle_for
 from rollyard.tasks.groups import lifecycle

@@ -10,7 +10,7 @@ from prefect import flow
 from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
 
 from rollyard.core.errors import Interrupted, RollyardError
-from rollyard.infra.flow_runs import state_for
+from rollyard.infra.flow_run_states import state_for
 from rollyard.tasks.runs.run import RunHandle
 
 logger = logging.getLogger(__name__)

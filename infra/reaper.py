@@ -19,8 +19,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.types import DateTime
 
-from rollyard.infra.flow_runs import is_cancelled
-from rollyard.infra.redis import cluster
+from rollyard.infra.flow_run_states import is_cancelled
+from rollyard.infra.redis import on_kubernetes
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
@@ -38,7 +38,7 @@ class Reaper:
         self._refusals: dict[str, str] = {}
 
     def provide_redis(self) -> None:
-        self._refusals = cluster.provide(self._namespace, _ROUND_SECONDS)
+        self._refusals = on_kubernetes.provide(self._namespace, _ROUND_SECONDS)
 
     def look(self) -> None:
         pods = self._core.list_namespaced_pod(
@@ -75,7 +75,7 @@ class Reaper:
             waiting = container.state.waiting
             if waiting and waiting.reason in ("CreateContainerConfigError", "InvalidImageName"):
                 causes.append(waiting.message)
-        if refusal := self._refusals.get(pod.metadata.labels.get(cluster.RUN)):
+        if refusal := self._refusals.get(pod.metadata.labels.get(on_kubernetes.RUN)):
             causes.append(f"its Redis is refused: {refusal}")
         if causes and causes[-1] != self._told[name]:
             log = LogCreate(

@@ -10,7 +10,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import Abort
 
 from rollyard.core.errors import Cancelled, Interrupted
-from rollyard.infra.flow_runs import is_cancelled
+from rollyard.infra.flow_run_states import is_cancelled
 from rollyard.tasks.jobs import signals
 
 

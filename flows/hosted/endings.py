@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import State
 
 from rollyard.core.errors import RollyardError
 from rollyard.flows.logs import logging_to_prefect
-from rollyard.infra.flow_runs import state_for
+from rollyard.infra.flow_run_states import state_for
 
 P = ParamSpec("P")
 

@@ -15,7 +15,7 @@ from rollyard.flows.hosted import parent, scheduled_runs
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.sources import Source
-from rollyard.tasks.registry import retraining, summaries
+from rollyard.tasks.registry import json_summaries, retraining
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.run import Run
 
@@ -35,7 +35,7 @@ def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -
 
 def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
-    result = summaries.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
+    result = json_summaries.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
         _announce(result, model.store)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer

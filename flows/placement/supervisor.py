@@ -16,7 +16,7 @@ from rollyard.core.errors import Cancelled, RollyardError, StoreError, Supersede
 from rollyard.flows.placement import pools
 from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
-from rollyard.infra.flow_runs import error_for, is_cancelled
+from rollyard.infra.flow_run_states import error_for, is_cancelled
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.heartbeats import (
     HEARTBEAT_SECONDS,

@@ -14,10 +14,9 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
 from rollyard.core.errors import RollyardError
-from rollyard.infra.azureml.jobs import DELETED, CommandJob
+from rollyard.infra.azureml.jobs import DELETED, CommandJob, Watch
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
-from rollyard.infra.azureml.watch import Watch
-from rollyard.infra.flow_runs import is_cancelled, state_for
+from rollyard.infra.flow_run_states import is_cancelled, state_for
 
 if TYPE_CHECKING:
     from anyio.abc import TaskStatus

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import os
+import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import anyio
@@ -18,10 +20,9 @@ from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter
 
 from rollyard.core.clusters import ON_CLUSTER
-from rollyard.core.errors import InputError, RollyardError
-from rollyard.core.libraries import TELEMETRY
-from rollyard.infra.flow_runs import is_cancelled, state_for
-from rollyard.infra.ray.jobs import asking, connect
+from rollyard.core.errors import InputError, LostError, RollyardError
+from rollyard.core.libraries import TELEMETRY, require_extra
+from rollyard.infra.flow_run_states import is_cancelled, state_for
 
 T = TypeVar("T")
 _POLL_SECONDS = 2
@@ -29,6 +30,9 @@ _SECONDS_UNEXPLAINED = 10  # that a job may be pending before Ray's reason is pa
 _SECONDS_OUT_OF_SIGHT = 60
 # Prefect copies the directory that it starts in, which would be wherever Ray was started.
 _IN_AN_EMPTY_FOLDER = 'cd "$(mktemp -d)" && trap \'rmdir "$PWD"\' EXIT && '
+_SECONDS_TO_CONNECT = 5
+_SECONDS_TO_ANSWER = 30
+_DASHBOARD = re.compile(r"https?://[^/@\s]+(/\S*)?")
 
 
 class _Submitting(BaseModel):
@@ -167,3 +171,49 @@ async def _print_output(jobs: Any, job: str) -> None:
     with contextlib.suppress(Exception):
         async for text in jobs.tail_job_logs(job):
             print(text, end="", flush=True)
+
+
+def connect(address: str) -> Any:
+    """Ray's `JobSubmissionClient`, which has had an answer with this machine's token."""
+    if not _DASHBOARD.fullmatch(address):  # it is not shown, since it may hold a password
+        raise InputError(
+            "The pool's address must be that of Ray's dashboard, with no password in it, such as "
+            "http://head:8265. Set pools.NAME.variables.address with `rollyard deploy`."
+        )
+    require_extra("ray", "The worker of a Ray pool", "ray")
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):  # type: ignore[misc]
+        def _do_request(self, *arguments: Any, **options: Any) -> Any:
+            limits = (_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER)  # Ray sets none
+            return super()._do_request(*arguments, timeout=limits, **options)
+
+    for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):  # Ray prefers these to its argument
+        os.environ.pop(name, None)
+    with asking(address):
+        return Client(address)
+
+
+@contextlib.contextmanager
+def asking(address: str) -> Iterator[None]:
+    """Raises InputError if asking again cannot help, and LostError if it may."""
+    from ray.exceptions import AuthenticationError
+
+    try:
+        yield
+    except AuthenticationError:
+        raise InputError(
+            f"The pool's worker lacks the token of the Ray cluster at {address}. Restart it with "
+            "that token in RAY_AUTH_TOKEN, or with RAY_AUTH_MODE=disabled if the cluster has none."
+        ) from None
+    except (OSError, KeyError) as error:  # also an answer that is not Ray's
+        raise LostError(
+            f"The pool's worker cannot reach the Ray cluster at {address}. Start the cluster, or "
+            f"set pools.NAME.variables.address to its dashboard. ({_last_line(error)})"
+        ) from None
+    except RuntimeError as error:
+        raise LostError(f"The Ray cluster at {address} answers: {_last_line(error)}") from None
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip(".\n").rpartition("\n")[2][:300]

@@ -11,8 +11,7 @@ from rollyard.core.errors import InputError
 if TYPE_CHECKING:
     from rollyard.cli.layout import View
     from rollyard.tasks.exports.minari_dataset import Dataset
-    from rollyard.tasks.exports.onnx import Export
-    from rollyard.tasks.exports.onnx_metadata import Port
+    from rollyard.tasks.exports.onnx import Export, Port
 
 
 def export(

@@ -14,7 +14,7 @@ from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.registry import Comparison, Version
 from rollyard.tasks.records.scores import mean_texts
-from rollyard.tasks.registry import summaries
+from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.promotion import PromotionResult
 from rollyard.tasks.runs.models import Model
 
@@ -22,12 +22,12 @@ _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
 
 
 def compared(stored: Stored[Comparison]) -> View:
-    data = summaries.of_comparison(stored.manifest.decision, stored)
+    data = json_summaries.of_comparison(stored.manifest.decision, stored)
     return data, _verdict(data)
 
 
 def ruled(ruling: PromotionResult, model: Model) -> View:
-    data = summaries.of_ruling(ruling, model)
+    data = json_summaries.of_ruling(ruling, model)
     production = model.ref(model.production) if model.production else "none yet"
     again = "Recorded earlier; asking again does not change it." if ruling.repeated else None
     return data, _verdict(data, ("note", again), ("production", production))
@@ -35,13 +35,13 @@ def ruled(ruling: PromotionResult, model: Model) -> View:
 
 def rolled_back(model: Model, withdrawn: Sequence[Version]) -> View:
     assert model.production
-    data = summaries.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
+    data = json_summaries.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
     names = ", ".join(map(model.ref, withdrawn)) or None
     return data, layout.facts([("production", model.ref(model.production)), ("withdrawn", names)])
 
 
 def listed(models: Sequence[Model], store: str) -> View:
-    data = [summaries.of_model(model) for model in models]
+    data = [json_summaries.of_model(model) for model in models]
     rows = [
         [model.name, str(row["production"] or ""), str(len(model.versions)), _time(row["updated"])]
         for model, row in zip(models, data, strict=True)
@@ -51,8 +51,8 @@ def listed(models: Sequence[Model], store: str) -> View:
 
 
 def story(model: Model) -> View:
-    versions = [summaries.of_version(model, version) for version in model.versions]
-    history = summaries.history(model)
+    versions = [json_summaries.of_version(model, version) for version in model.versions]
+    history = json_summaries.history(model)
     version_rows = [
         [str(v["version"]), v["name"], f"{v['mean_return']:.5g}", _standing(v)] for v in versions
     ]
@@ -68,12 +68,12 @@ def story(model: Model) -> View:
         ),
         layout.table(["time", "action", "policy", "production", "reason"], event_rows),
     ]
-    data = summaries.of_model(model) | {"versions": versions, "history": history}
+    data = json_summaries.of_model(model) | {"versions": versions, "history": history}
     return data, Text("\n\n").join(tables)
 
 
 def card(model: Model, version: Version) -> View:
-    data = summaries.card(model, version)
+    data = json_summaries.card(model, version)
     git, packages, promotion = data["git"], data["packages"], data["promotion"]
     main = [f"{name} {packages[name]}" for name in _MAIN_PACKAGES if name in packages]
     beaten = promotion["incumbent"]

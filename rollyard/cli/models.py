@@ -39,10 +39,10 @@ def compare(
 
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
-        from rollyard.tasks.registry import comparing
+        from rollyard.tasks.registry.gate import comparison
 
         with terminal.progress_bars():
-            stored = comparing.compare(
+            stored = comparison.compare(
                 (candidate, incumbent), open_store(store), gate, trust, imports or []
             )
         terminal.result(*model_views.compared(stored))
@@ -64,7 +64,7 @@ def promote(
         from rollyard.cli import model_views
         from rollyard.infra.stores import open_store
         from rollyard.tasks.registry import promotion
-        from rollyard.tasks.registry.candidates import find_candidate
+        from rollyard.tasks.registry.promotion import find_candidate
         from rollyard.tasks.runs.models import Model
 
         opened = Model(open_store(store), _bare(model))

@@ -9,7 +9,7 @@ from rollyard.cli.options import Json, StoreUri
 from rollyard.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from rollyard.tasks.reports.study import Study
+    from rollyard.tasks.reports.report import Study
 
 
 def report(
@@ -32,8 +32,8 @@ def report(
     with Terminal(json) as terminal:
         from rollyard.infra.stores import open_store
         from rollyard.tasks.reports import publishing
-        from rollyard.tasks.reports.selection import select
-        from rollyard.tasks.reports.study import study
+        from rollyard.tasks.reports.publishing import select
+        from rollyard.tasks.reports.report import study
 
         folder, name = publishing.destination(out)
         found = study(*select(open_store(store), names), metric, goal)
@@ -41,10 +41,11 @@ def report(
 
 
 def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
-    from rollyard.tasks.reports import comparisons, tables
+    from rollyard.tasks.reports import tables
+    from rollyard.tasks.reports.sections import scores
 
     rows, unscored = tables.recipe_rows(study), study.unscored()
-    winner, partial = comparisons.winner(study), tables.partial_rows(study)
+    winner, partial = scores.winner(study), tables.partial_rows(study)
     data = {
         "report": uri,
         **study.measure._asdict(),
@@ -65,7 +66,7 @@ def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
                 f"  {study.measure.metric} of the best snapshot {row['best']}, last {row['last']}"
             ),
         ]
-    notes = [*filter(None, [comparisons.winner_text(study)]), *study.notes]
+    notes = [*filter(None, [scores.winner_text(study)]), *study.notes]
     notes += [
         f"{row['recipe']} on {row['environment']} reported {row['metric']} "
         f"in {row['reported']:,} of {row['episodes']:,} episodes."

@@ -10,11 +10,10 @@ from rollyard.tasks.exports.onnx import export_onnx, require_onnx
 from rollyard.tasks.records.extremes import Extremes
 from rollyard.tasks.records.record import commit, find, write_files
 from rollyard.tasks.records.registry import ONNX, Exported, Version
-from rollyard.tasks.registry import evidence
-from rollyard.tasks.registry.candidates import find_candidate
-from rollyard.tasks.registry.controllers import find_controller
-from rollyard.tasks.registry.gate_episodes import GateEnv, require_decidable
-from rollyard.tasks.registry.promotion import PromotionResult, promote
+from rollyard.tasks.registry.gate import observed_ranges
+from rollyard.tasks.registry.gate.callable_policy import find_controller
+from rollyard.tasks.registry.gate.comparison import GateEnv, require_decidable
+from rollyard.tasks.registry.promotion import PromotionResult, find_candidate, promote
 from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.names import Names
@@ -39,7 +38,7 @@ def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
         venue.require_same_manner(config)
         config, gate = venue.config, gate.for_a_later_version()
         serving = playable(model.snapshot(model.production))
-        earlier = evidence.of_snapshot(serving.snapshot, serving.config, model.store)
+        earlier = observed_ranges.of_snapshot(serving.snapshot, serving.config, model.store)
     elif gate.incumbent:
         find_controller(gate.incumbent)
     require_decidable(gate, config, earlier)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from rollyard.tasks.reports.curves import CurvePoint, evaluation_curve, training_curve
-from rollyard.tasks.reports.results import MOST_POINTS, Points, Result, spread
-from rollyard.tasks.reports.study import Environment, Recipe
+from rollyard.tasks.reports.report import Environment, Recipe
+from rollyard.tasks.reports.run_results import MOST_POINTS, Points, Result, spread
+from rollyard.tasks.reports.sections.curves import CurvePoint, evaluation_curve, training_curve
 
 COLOURS = 8
 """Also the most recipes in a chart."""

@@ -1,15 +1,48 @@
-"""Writing the page. It is made from what is committed, and is not itself: it may be rewritten."""
+"""Finds the runs that a report is asked for, and writes the report's page."""
 
+import fnmatch
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.reports import cache
-from rollyard.tasks.reports.page import SIGNATURE, render
-from rollyard.tasks.reports.study import Study, study
-from rollyard.tasks.runs.names import REPORT_FILE
+from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.reports.html_page import SIGNATURE, render
+from rollyard.tasks.reports.report import Study, study
+from rollyard.tasks.reports.run_results import CACHE_FILE
+from rollyard.tasks.runs.names import REPORT_FILE, Names
 from rollyard.tasks.runs.run import Run
+
+_MOST_NAMES_IN_A_TITLE = 3
+
+
+class Selection(NamedTuple):
+    title: str
+    runs: list[Run]
+    missing: dict[str, str]
+
+
+def select(store: Store, words: Sequence[str]) -> Selection:
+    """Each word is a run, a group, or a shell's pattern for the names of runs."""
+    words, names = list(dict.fromkeys(words)), Names(store)
+    runs: list[Run] = []
+    missing: dict[str, str] = {}
+    for word in words:
+        if set(word) & set("*?["):
+            matches = fnmatch.filter(names.starting_with(""), word)
+            if not (matching := [*filter(None, map(names.newest, matches))]):
+                raise InputError(f"No run's name in {store.uri} matches {word}.")
+            runs += matching
+        elif run := names.find(word):
+            runs.append(run)
+        elif group := find_group(store, word):
+            runs += group.runs()
+            missing |= group.missing()
+        else:
+            runs.append(names.get(word))  # which says what is wrong with the name
+    shown, rest = words[:_MOST_NAMES_IN_A_TITLE], words[_MOST_NAMES_IN_A_TITLE:]
+    return Selection(", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing)
 
 
 def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:
@@ -22,7 +55,7 @@ def conclude(run: Run) -> str:
     found = study(run.name, [run], {})
     uri = write(found, run.folder)
     for extract in filter(None, (result.extract() for result in found.results)):
-        run.folder.write(cache.FILENAME, extract.encode())
+        run.folder.write(CACHE_FILE, extract.encode())
     return uri
 
 

@@ -3,10 +3,10 @@
 from typing import Any, TypeAlias
 
 from rollyard.tasks.evaluation.rollout_csv import csv_line
-from rollyard.tasks.reports.comparisons import overall, pair_comparisons
 from rollyard.tasks.reports.formatting import number, span
+from rollyard.tasks.reports.report import Study
+from rollyard.tasks.reports.sections.scores import overall, pair_comparisons
 from rollyard.tasks.reports.statistics import Estimate
-from rollyard.tasks.reports.study import Study
 
 Sheet: TypeAlias = list[dict[str, Any]]
 _RUN_COLUMNS = (

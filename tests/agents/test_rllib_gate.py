@@ -4,7 +4,7 @@ import pytest
 
 import rollyard
 from rollyard.infra.stores import open_store
-from rollyard.tasks.registry.comparing import compare
+from rollyard.tasks.registry.gate.comparison import compare
 from tests.agents.test_rllib import ray, sources  # noqa: F401
 from tests.agents.test_rllib_checkpoints import MODULE, trial  # noqa: F401
 from tests.support.gate_policies import ask, gate_of

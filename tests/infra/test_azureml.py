@@ -7,8 +7,8 @@ import pytest
 from prefect.settings import temporary_settings
 
 from rollyard.core.errors import InputError, LostError
+from rollyard.infra.azureml.node import read_secrets
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration
-from rollyard.infra.azureml.vault import read_secrets
 from tests.support.azureml import IDENTITY, Azure
 
 

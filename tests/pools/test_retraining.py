@@ -11,7 +11,7 @@ import pytest
 
 import rollyard
 from rollyard.infra.stores import open_store
-from rollyard.tasks.registry import summaries
+from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.names import Names
 from tests.support.gate_policies import HERE, ask
@@ -76,7 +76,7 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
     better = site.result_of(site.ending_of(fire(site, FIRST, model="archer", overrides=recipe(1))))
     assert (better["verdict"], better["version"], better["production"]) == ("promote", 2, 2)
     model = Model(open_store(site.store), "archer")
-    card = summaries.card(model, model.production)
+    card = json_summaries.card(model, model.production)
     assert (card["parent"], card["onnx"]) == ("model:archer@1", better["onnx"])
     assert card["config"]["stop"]["seconds"] == 3600
     session = onnxruntime.InferenceSession(model.store.read(model.store.key_of(better["onnx"])))

@@ -8,10 +8,11 @@ import pytest
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import GroupState, Member, groups_of
-from rollyard.tasks.reports import publishing, timing
-from rollyard.tasks.reports.page import render
-from rollyard.tasks.reports.selection import select
-from rollyard.tasks.reports.study import study
+from rollyard.tasks.reports import publishing
+from rollyard.tasks.reports.html_page import render
+from rollyard.tasks.reports.publishing import select
+from rollyard.tasks.reports.report import study
+from rollyard.tasks.reports.sections import time_spent
 from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.verification import verify
@@ -78,7 +79,7 @@ def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tm
     scores = {result.name: result.score("return") for result in found.results}
     assert scores["format-2"] is None and scores["format-1"] < 0 <= scores["format-3"]
     assert [len(result.curve("return")) for result in found.results] == [1, 0, 1]
-    assert all(own.seconds["train"] > 0 for own in timing.timings(found))
+    assert all(own.seconds["train"] > 0 for own in time_spent.timings(found))
 
 
 def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store):
@@ -86,8 +87,8 @@ def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store
     (store / unbroken.run / "report.json").write_text("damaged")
     page, run = store / unbroken.run / "report.html", stored_run(store, unbroken.run)
     assert f"<b>{unbroken.mean_return:.4g}</b>" in page.read_text()
-    [timed] = timing.timings(study("", [run], {}))
-    assert {timing.STARTING, "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
+    [timed] = time_spent.timings(study("", [run], {}))
+    assert {time_spent.STARTING, "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
     whole = (run.state.time - run.log.read(0).time).total_seconds()
     assert sum(timed.seconds.values()) == pytest.approx(whole)
     page.write_text("edited")

@@ -9,12 +9,13 @@ import pytest
 
 from rollyard.core.errors import InputError
 from rollyard.tasks.records.record import Link
-from rollyard.tasks.reports import clips, tables, timing
-from rollyard.tasks.reports.comparisons import overall, pair_comparisons, winner
-from rollyard.tasks.reports.config_differences import settings
-from rollyard.tasks.reports.curves import evaluation_curve, training_curve
-from rollyard.tasks.reports.page import render
-from rollyard.tasks.reports.study import study
+from rollyard.tasks.reports import tables
+from rollyard.tasks.reports.html_page import render
+from rollyard.tasks.reports.report import study
+from rollyard.tasks.reports.sections import time_spent, videos
+from rollyard.tasks.reports.sections.config import settings
+from rollyard.tasks.reports.sections.curves import evaluation_curve, training_curve
+from rollyard.tasks.reports.sections.scores import overall, pair_comparisons, winner
 from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.state import JobSpec, Round, RunState
 from tests.support.pipelines import flip_a_bit
@@ -254,7 +255,7 @@ def test_a_run_of_an_agent_that_is_not_installed_is_listed(store):
 
 def test_videos_say_truly_where_their_episodes_rank(store):
     def shown(*runs, **options):
-        [reel] = clips.reels(studied(*runs, **options))
+        [reel] = videos.reels(studied(*runs, **options))
         return [(clip.title, clip.data) for clip in reel.clips], reel.lacks_worst
 
     both = written(store, "both", final=[3, 9, 1], videos={1: b"nine", 2: b"one", 0: b"three"})
@@ -271,14 +272,14 @@ def test_videos_say_truly_where_their_episodes_rank(store):
 
 
 def test_a_page_stays_small_whatever_the_runs_hold(store):
-    film, text = bytes(clips.MOST_BYTES // 3), f"env.kwargs.map={'#' * 10**6!r}"
+    film, text = bytes(videos.MOST_BYTES // 3), f"env.kwargs.map={'#' * 10**6!r}"
     runs = [
-        written(store, f"run-{n}", f"agent.gamma=0.{n}", text, final=[1, 2], videos=videos)
-        for n, videos in enumerate([{0: film, 1: film}] * 2)
+        written(store, f"run-{n}", f"agent.gamma=0.{n}", text, final=[1, 2], videos=films)
+        for n, films in enumerate([{0: film, 1: film}] * 2)
     ]
     long = written(store, "long", text, curve=range(300), status="failed", error="!" * 10**6)
     page = render(studied(*runs, long))
-    assert len(page) < clips.MOST_BYTES * 4 / 3 + 200_000
+    assert len(page) < videos.MOST_BYTES * 4 / 3 + 200_000
     assert (page.count(b"<video"), page.count(b"The page has no room for")) == (3, 1)
 
 
@@ -307,8 +308,14 @@ def test_time_goes_to_the_step_that_was_due_and_a_pause_to_none():
         (9000, {"status": "running", "stopped_by": None}),
         (99000, {"status": "cancelled"}),
     )
-    expected = {timing.STARTING: 1, "train": 26, timing.SAVING: 4, "evaluate": 3, "snapshot": 2}
-    assert timing.spent(entries, trained=26) == expected | {"rollout": 7}
+    expected = {
+        time_spent.STARTING: 1,
+        "train": 26,
+        time_spent.SAVING: 4,
+        "evaluate": 3,
+        "snapshot": 2,
+    }
+    assert time_spent.spent(entries, trained=26) == expected | {"rollout": 7}
 
 
 def test_on_pools_steps_overlap_and_waiting_counts():
@@ -319,9 +326,13 @@ def test_on_pools_steps_overlap_and_waiting_counts():
         (18, awaiting("evaluate")),
         (24, awaiting()),
     )
-    assert timing.spent(entries, trained=16) == {"train": 16, "evaluate": 6, timing.WAITING: 8}
+    assert time_spent.spent(entries, trained=16) == {
+        "train": 16,
+        "evaluate": 6,
+        time_spent.WAITING: 8,
+    }
 
 
 def test_any_time_column_of_the_curves_is_added_up(store):
-    [found] = timing.timings(studied(written(store, "run")))
+    [found] = time_spent.timings(studied(written(store, "run")))
     assert found.training == {"collect": 8, "learn": 4}

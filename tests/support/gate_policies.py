@@ -14,8 +14,7 @@ from rollyard.tasks.config.sources import combine, validate_as
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import commit, load, write_files
-from rollyard.tasks.registry.candidates import find_candidate
-from rollyard.tasks.registry.promotion import promote
+from rollyard.tasks.registry.promotion import find_candidate, promote
 from rollyard.tasks.runs.models import Model
 from tests.support.environments import Walk
 

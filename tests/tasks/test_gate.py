@@ -11,8 +11,8 @@ from benchmarks.gate import BETTER, EQUAL, SHAPES, contest, limited
 from rollyard import InputError
 from rollyard.core.seeds import Purpose, episode_seed, purpose_of
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.registry.decision import decide, is_final, require_showable
-from rollyard.tasks.registry.sequential_test import looks
+from rollyard.tasks.registry.gate.sequential_test import looks
+from rollyard.tasks.registry.gate.verdict import decide, is_final, require_showable
 from tests.support.gate_policies import gate_of
 
 TRIALS = 300

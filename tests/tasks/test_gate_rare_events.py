@@ -11,8 +11,8 @@ import rollyard
 from rollyard import InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.record import digest, sha256
-from rollyard.tasks.registry import summaries
-from rollyard.tasks.registry.comparing import compare
+from rollyard.tasks.registry import json_summaries
+from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.retraining import require_fit
 from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.refs import find_snapshot
@@ -222,7 +222,7 @@ def test_a_verdict_shows_an_infinite_mean_and_how_many_episodes_reported_a_metri
 def test_a_verdict_of_format_4_opens_and_stands(store, caplog):
     shutil.copytree(ROOT / "tests/fixtures/format-4", store)
     model = Model(open_store(store), "swing")
-    promotion = summaries.card(model, model.production)["promotion"]
+    promotion = json_summaries.card(model, model.production)["promotion"]
     assert (promotion["verdict"], promotion["episodes"], promotion["limits"]) == ("promote", 10, [])
     assert ask(store, "ppo", "episodes=10", model="swing").repeated
     assert "another gate" not in caplog.text

@@ -16,9 +16,9 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records.registry import Comparison
-from rollyard.tasks.registry import summaries
-from rollyard.tasks.registry.comparing import compare
-from rollyard.tasks.registry.controllers import Controller
+from rollyard.tasks.registry import json_summaries
+from rollyard.tasks.registry.gate.callable_policy import Controller
+from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.promotion import roll_back
 from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.models import Model, all_models
@@ -53,7 +53,7 @@ def walker(store):
 
 
 def actions(store):
-    return [event["action"] for event in summaries.history(walker(store))]
+    return [event["action"] for event in json_summaries.history(walker(store))]
 
 
 def compared(store, candidate, incumbent, *settings):
@@ -103,14 +103,14 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken):
     with open_evaluator("model:walker@production", store, [], None, False) as playback:
         assert playback.evaluate(None).mean_return == unbroken.mean_return
     assert rollyard.load_policy("model:walker@1", store=any_store).act([0, 0])[0] in range(3)
-    card = summaries.card(walker(any_store), walker(any_store).production)
+    card = json_summaries.card(walker(any_store), walker(any_store).production)
     assert card["config"]["steps"] == 1300 and "numpy" in card["packages"]
     assert card["git"] == run.manifest.git
     assert card["scores"]["rollout"]["mean_return"] == unbroken.mean_return
     assert card["scores"].keys() == {"gate", "rollout", "evaluation", "random"}
     ask(any_store, "model:walker", model="copy")
     copy = Model(store, "copy")
-    assert summaries.card(copy, copy.production)["packages"] == card["packages"]
+    assert json_summaries.card(copy, copy.production)["packages"] == card["packages"]
 
 
 def test_a_warm_start_names_its_parent_and_a_schedule_cannot_bring_a_withdrawn_one_back(
@@ -122,7 +122,7 @@ def test_a_warm_start_names_its_parent_and_a_schedule_cannot_bring_a_withdrawn_o
     ask(store, "child", model="other")
     other = Model(open_store(store), "other")
     assert (
-        summaries.card(other, other.production)["parent"]
+        json_summaries.card(other, other.production)["parent"]
         == find_snapshot("model:walker", other.store).folder.uri
     )
 

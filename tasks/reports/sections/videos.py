@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.record import File, read_file
-from rollyard.tasks.reports.results import Result
-from rollyard.tasks.reports.study import Arm, Environment, Measure, Study
+from rollyard.tasks.reports.report import Arm, Environment, Measure, Study
+from rollyard.tasks.reports.run_results import Result
 
 MOST_BYTES = 12 * 2**20
 _MOST_ARMS = 6

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.tasks.reports.results import MOST_POINTS, Points, spread
+from rollyard.tasks.reports.report import OVERSHOOT, Arm
+from rollyard.tasks.reports.run_results import MOST_POINTS, Points, spread
 from rollyard.tasks.reports.statistics import interquartile_mean
-from rollyard.tasks.reports.study import OVERSHOOT, Arm
 
 
 class CurvePoint(NamedTuple):

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from rollyard.tasks.reports.report import Environment, Recipe, Study
 from rollyard.tasks.reports.statistics import Estimate, improvement, interquartile_mean, is_better
-from rollyard.tasks.reports.study import Environment, Recipe, Study
 
 MOST_COMPARED = 8
 Merits: TypeAlias = dict[Recipe, dict[Environment, list[float]]]

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollyard.tasks.reports.recipes import Keys, flattened, shown
-from rollyard.tasks.reports.results import Result
-from rollyard.tasks.reports.study import Environment, Recipe, Study
+from rollyard.tasks.reports.report import Environment, Recipe, Study
+from rollyard.tasks.reports.run_grouping import Keys, flattened, shown
+from rollyard.tasks.reports.run_results import Result
 
 _PACKAGES = ("rollyard", "python", "gymnasium", "keras", "tensorflow", "jax", "ray", "mujoco")
 

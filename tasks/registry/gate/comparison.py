@@ -1,8 +1,9 @@
-"""Playing two policies in one environment, on the same seeds."""
+"""Compares two policies by playing both in one environment, on the same seeds."""
 
 import itertools
 import json
 import logging
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,14 +15,15 @@ from rollyard.envs.metric_config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.player import Player
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import GateConfig
+from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model
 from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.dependencies.shipping import differing
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import EvaluationEnvs, open_evaluation_envs
 from rollyard.tasks.evaluation.episodes import episode_specs
 from rollyard.tasks.evaluation.policies import policy_from
-from rollyard.tasks.evaluation.standalone import Playable, playable
+from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
+from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, Ranges
@@ -30,12 +32,12 @@ from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.record import Stored, commit, now
 from rollyard.tasks.records.registry import COMPARISONS, Comparison, Decision, Side
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.registry import evidence
-from rollyard.tasks.registry.controllers import Controller
-from rollyard.tasks.registry.decision import decide, is_final, outside_range, require_showable
-from rollyard.tasks.registry.sequential_test import looks
+from rollyard.tasks.registry.gate import observed_ranges
+from rollyard.tasks.registry.gate.callable_policy import Controller
+from rollyard.tasks.registry.gate.sequential_test import looks
+from rollyard.tasks.registry.gate.verdict import decide, is_final, outside_range, require_showable
 from rollyard.tasks.runs.lease import new_id
-from rollyard.tasks.runs.models import Model
+from rollyard.tasks.runs.models import Model, find_version
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +111,7 @@ class GateEnv:
         self.spaces.require_same(source.spaces, name)
         policy = policy_from(config, source.spaces, snapshot.arrays(WEIGHTS))
         checksum = snapshot.manifest.files[WEIGHTS].sha256
-        extremes = evidence.of_snapshot(snapshot, config, store)
+        extremes = observed_ranges.of_snapshot(snapshot, config, store)
         return Contender(
             name, policy, config.evaluate.deterministic, checksum, extremes, snapshot, source.spaces
         )
@@ -125,7 +127,9 @@ def require_decidable(gate: GateConfig, config: RunConfig, earlier: Extremes) ->
         if name not in known:
             raise InputError(f"gate.limits.{name}: is not in env.metrics. {suggest(name, known)}")
     # Other environments, such as one with shaped rewards, say nothing against a declared range.
-    if problem := outside_range(gate, earlier.by_env.get(evidence.evaluation_key(config), {})):
+    if problem := outside_range(
+        gate, earlier.by_env.get(observed_ranges.evaluation_key(config), {})
+    ):
         raise InputError(problem)
     require_showable(gate, _seen(gate, config, earlier))
 
@@ -140,10 +144,10 @@ def play_match(
 ) -> Comparison:
     """Play until the gate can decide, on seeds that no training or evaluation uses."""
     config = _with_missing(venue.config, gate)
-    env = evidence.evaluation_key(config)
+    env = observed_ranges.evaluation_key(config)
     contenders = {"candidate": candidate} | ({"incumbent": incumbent} if incumbent else {})
     policies = [(contender.name, contender.weights_sha256) for contender in contenders.values()]
-    earlier = evidence.of_comparisons(store, config.env.id, policies)
+    earlier = observed_ranges.of_comparisons(store, config.env.id, policies)
     earlier = earlier.including(*(contender.extremes for contender in contenders.values()))
     require_decidable(gate, config, earlier)
 
@@ -241,3 +245,37 @@ def _player(eval_envs: EvaluationEnvs, contender: Contender) -> Player:
         False,
         eval_envs.tick,
     )
+
+
+def compare(
+    refs: tuple[str, str], store: Store, gate: GateConfig, trust: bool, imports: Sequence[str] = ()
+) -> Stored[Comparison]:
+    """`refs` are the candidate and the incumbent. Either may be a `module:callable`."""
+    if gate.incumbent:
+        raise InputError("gate.incumbent is for promote. Give compare the callable as its second.")
+    foreign = [ref for ref in refs if rllibs_folder(ref)]
+    if imports and not foreign:
+        raise InputError("--import is for a checkpoint that RLlib wrote, which neither of them is.")
+    snapshots: dict[str, tuple[str, Playable]] = {}
+    models: list[Model] = []
+    for ref in refs:
+        if names_a_model(ref):
+            model, version = find_version(ref, store)
+            snapshots[ref] = model.ref(version), playable(model.snapshot(version))
+            models.append(model)
+        elif not names_a_callable(ref):
+            found = find_playable(ref, store, [], trust, imports if ref in foreign else ())
+            snapshots[ref] = found.name, found
+    if not snapshots:
+        raise InputError("Callables name no environment, so one of the two must be a snapshot.")
+
+    (_, first), (owner, last) = (list(snapshots.values())[end] for end in (0, -1))
+    venue = GateEnv.of_model(models[-1]) if models else GateEnv.of(last, owner)
+    venue = venue.hosting(first.config, first.spaces)
+    candidate, incumbent = (
+        venue.trained(*snapshots[ref], store) if ref in snapshots else venue.controller(ref)
+        for ref in refs
+    )
+    store.probe()
+    comparison = play_match(venue, candidate, incumbent, gate, secrets.randbits(64), store)
+    return save_comparison(comparison, store)

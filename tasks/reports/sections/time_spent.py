@@ -10,9 +10,8 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.reports.cache import Spent
-from rollyard.tasks.reports.results import Result, numbers_in, rows_in, training_files
-from rollyard.tasks.reports.study import Arm, Study
+from rollyard.tasks.reports.report import Arm, Study
+from rollyard.tasks.reports.run_results import Result, Spent, numbers_in, rows_in, training_files
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
 

@@ -10,22 +10,19 @@ from rollyard.tasks.records.record import now
 from rollyard.tasks.records.scores import count_text
 from rollyard.tasks.reports import (
     charts,
-    clips,
-    comparisons,
-    config_differences,
     formatting,
     tables,
-    timing,
 )
-from rollyard.tasks.reports.recipes import shortened
+from rollyard.tasks.reports.report import Study
+from rollyard.tasks.reports.run_grouping import shortened
+from rollyard.tasks.reports.sections import config, scores, time_spent, videos
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
-from rollyard.tasks.reports.study import Study
 
 SIGNATURE = '<meta name="generator" content="Rollyard">'
 
 
 def render(study: Study) -> bytes:
-    contests = comparisons.pair_comparisons(study)
+    contests = scores.pair_comparisons(study)
     pairs = [*contests, *(contest.reversed() for contest in contests)]
     text = (
         _templates()
@@ -36,11 +33,11 @@ def render(study: Study) -> bytes:
             alone=study.results[0] if len(study.results) == 1 and not study.missing else None,
             unscored=study.unscored(),
             contests={(contest.ours, contest.theirs): contest for contest in pairs},
-            winner=comparisons.winner_text(study),
-            overall=comparisons.overall(study),
-            reels=clips.reels(study),
-            timings=timing.timings(study),
-            settings=config_differences.settings(study),
+            winner=scores.winner_text(study),
+            overall=scores.overall(study),
+            reels=videos.reels(study),
+            timings=time_spent.timings(study),
+            settings=config.settings(study),
             table=tables.run_table(study),
             written=now(),
         )
@@ -51,7 +48,7 @@ def render(study: Study) -> bytes:
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
@@ -59,7 +56,7 @@ def _templates() -> jinja2.Environment:
         "plots": charts,
         "count_text": count_text,
         "FEWEST_SEEDS": FEWEST_SEEDS,
-        "PARTS": timing.PARTS,
+        "PARTS": time_spent.PARTS,
         "SIGNATURE": SIGNATURE,
     }
     templates.filters |= {

@@ -1,9 +1,11 @@
-"""Reading what a report needs of each run, in a bounded number of requests."""
+"""Reads what a report needs of each run, in a bounded number of requests to the store."""
 
+import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TypeAlias, TypeVar
 
 from pydantic import ValidationError
@@ -12,18 +14,48 @@ from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
-from rollyard.tasks.records.record import Stored, find
+from rollyard.tasks.records.record import FORMAT, Part, Record, Stored, find
 from rollyard.tasks.records.scores import Score, mean_of
-from rollyard.tasks.reports.cache import Extract, Spent, current_extract
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.summary import RunSummary, summarize
 
+CACHE_FILE = "report.json"
 MOST_POINTS = 100
 _BINS = 50
 _MOST_FILES, _FEWEST_FILES_EACH = 1200, 12
 Points: TypeAlias = list[tuple[float, float]]
 """Steps, each with a value."""
 T = TypeVar("T")
+
+
+class Spent(Part):
+    seconds: dict[str, float]
+    """By step. On pools these overlap."""
+    training: dict[str, float]
+    """The sum of each `time/NAME` column of the curves."""
+
+
+class Extract(Record):
+    """Only a copy, so it is overwritten, and ignored whenever it is in doubt."""
+
+    as_of: datetime
+    """The time of the log entry that was the newest."""
+    summary: RunSummary
+    evaluations: dict[str, Evaluation]
+    baseline: Score | None
+    rollout: Rollout
+    training: dict[str, list[tuple[float, float]]]
+    training_reported: dict[str, int] = {}
+    spent: Spent
+
+
+def current_extract(run: Run) -> Extract | None:
+    if run.state.status == "completed" and (data := run.folder.read(CACHE_FILE)):
+        with contextlib.suppress(DamagedError, InputError):
+            extract = Extract.decode(data, CACHE_FILE)
+            if (extract.as_of, extract.format) == (run.state.time, FORMAT):
+                return extract
+    return None
 
 
 @dataclass(eq=False)

@@ -13,13 +13,14 @@ from rollyard.tasks.config.gate import GateConfig, Requirement
 from rollyard.tasks.records.extremes import Ranges
 from rollyard.tasks.records.registry import Decision, LimitResult
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.registry.confidence_sequence import episodes_needed, lower_bound
-from rollyard.tasks.registry.sequential_test import (
+from rollyard.tasks.registry.gate.sequential_test import (
     GAIN_ERROR,
     LIMIT_ERROR,
     Assessment,
     Finding,
     assess,
+    episodes_needed,
+    lower_bound,
     value_range,
 )
 

@@ -13,8 +13,8 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.records.record import digest
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
-from rollyard.tasks.reports import recipes
-from rollyard.tasks.reports.results import Result, read_results
+from rollyard.tasks.reports import run_grouping
+from rollyard.tasks.reports.run_results import Result, read_results
 from rollyard.tasks.reports.statistics import Estimate, interquartile_mean
 from rollyard.tasks.runs.run import Run
 
@@ -95,7 +95,7 @@ class Environment:
         means = {  # by seed, as the runs of one seed share their random episodes
             result.run.config.seed: mean
             for result in self.results
-            if training or recipes.is_scored_as_trained(result.run)
+            if training or run_grouping.is_scored_as_trained(result.run)
             if result.baseline and not result.baseline.is_partial(metric)
             if (mean := result.baseline.mean(metric)) is not None
         }
@@ -140,7 +140,9 @@ class Study:
             for result in arm.results
             if result not in arm.best.values
         }
-        return {name: recipes.shortened(why, 500) for name, why in (reasons | self.missing).items()}
+        return {
+            name: run_grouping.shortened(why, 500) for name, why in (reasons | self.missing).items()
+        }
 
     def in_turns(self) -> Iterator[tuple[Arm, Result]]:
         """A run of each arm, then another of each, for what has no room for them all."""
@@ -171,11 +173,11 @@ def study(
     """Of each run as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
     measure, notes = _measure(results, metric, goal)
-    keys = {result: recipes.recipe_of(result.run) for result in results}
+    keys = {result: run_grouping.recipe_of(result.run) for result in results}
     recipe_of: dict[Result, Recipe] = {}
     for label, own in _sorted_by(keys, "agent.kind"):
         recipe_of |= dict.fromkeys(own, Recipe(label))
-    places = dict(zip(results, recipes.environments_of([r.run for r in results]), strict=True))
+    places = dict(zip(results, run_grouping.environments_of([r.run for r in results]), strict=True))
     environments = [
         _environment(label, own, recipe_of, measure) for label, own in _sorted_by(places, "env.id")
     ]
@@ -233,12 +235,14 @@ def _chosen_by(result: Result) -> Measure:
     return Measure(rules.metric, rules.goal)
 
 
-def _sorted_by(keys: Mapping[Result, recipes.Keys], first: str) -> list[tuple[str, list[Result]]]:
+def _sorted_by(
+    keys: Mapping[Result, run_grouping.Keys], first: str
+) -> list[tuple[str, list[Result]]]:
     """The runs that have equal keys, under a label."""
     groups = defaultdict(list)
     for result, own in keys.items():
         groups[digest(own)].append(result)
-    labels = recipes.labels([keys[group[0]] for group in groups.values()], first)
+    labels = run_grouping.labels([keys[group[0]] for group in groups.values()], first)
     return list(zip(labels, groups.values(), strict=True))
 
 

@@ -1,0 +1,1 @@
+"""The gate, which decides on fresh episodes whether a candidate beats the incumbent."""
