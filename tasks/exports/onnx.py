@@ -108,7 +108,7 @@ def _port(declared: Any) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Export:
     model: bytes
-    guide: OnnxMetadata
+    metadata: OnnxMetadata
     """Also in the model's metadata."""
     steps: int
     """On how many real steps it was compared with the snapshot."""
@@ -141,12 +141,12 @@ def export_onnx(playback: StandaloneEvaluator) -> Export:
         )
 
     model = exported.graph(config.evaluate.deterministic)
-    guide = OnnxMetadata.of(model, playback, tasks)
+    metadata = OnnxMetadata.of(model, playback, tasks)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
-    onnx.helper.set_model_props(model, {KEY: guide.encode().decode()})
+    onnx.helper.set_model_props(model, {KEY: metadata.encode().decode()})
     steps = real_steps(playback, policy, tasks)
     check(model, steps, context)
-    return Export(model.SerializeToString(), guide, len(steps))
+    return Export(model.SerializeToString(), metadata, len(steps))
 
 
 def destination(file: str) -> tuple[Store, str]:

@@ -13,7 +13,7 @@ from rollyard.agents.nn.normalizer import clipped
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.agents.nn.statistics import RewardScale, Statistics
 from rollyard.api import plan_run
-from rollyard.cli import views
+from rollyard.cli import run_output
 from rollyard.core.communicator import ALONE
 from rollyard.core.errors import InputError
 from rollyard.envs.actions import Continuous
@@ -193,7 +193,7 @@ def test_env_images_must_name_what_can_be_an_image(key, error):
 def test_check_lists_how_each_entry_is_read_and_scaled(sources, line, store):
     given = [f"env.id={HERE}:{sources[0]}", "agent.kind=ppo", "steps=9000", *sources[1:]]
     plan = plan_run(given, None, open_store(store), False, False)
-    data, text = views.checked(plan, plan.trial)
+    data, text = run_output.check(plan, plan.trial)
     assert [entry["name"] for entry in data["entries"]] == ["observation", "action", "reward"]
     assert line in text.plain
 

@@ -1,14 +1,13 @@
-"""The registry's results in two forms: as data for `--json`, and for people."""
+"""What the commands print about verdicts, models and their versions."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-import yaml
 from rich.text import Text
 
-from rollyard.cli import layout
-from rollyard.cli.layout import View
+from rollyard.cli import printing
+from rollyard.cli.printing import Output
 from rollyard.core.credentials import masked
 from rollyard.tasks.config.sources import validate
 from rollyard.tasks.records.record import Stored
@@ -21,65 +20,63 @@ from rollyard.tasks.runs.models import Model
 _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
 
 
-def compared(stored: Stored[Comparison]) -> View:
+def comparison(stored: Stored[Comparison]) -> Output:
     data = json_summaries.of_comparison(stored.manifest.decision, stored)
-    return data, _verdict(data)
+    return Output(data, _verdict(data))
 
 
-def ruled(ruling: PromotionResult, model: Model) -> View:
-    data = json_summaries.of_ruling(ruling, model)
+def promotion(result: PromotionResult, model: Model) -> Output:
+    data = json_summaries.of_ruling(result, model)
     production = model.ref(model.production) if model.production else "none yet"
-    again = "Recorded earlier; asking again does not change it." if ruling.repeated else None
-    return data, _verdict(data, ("note", again), ("production", production))
+    again = "Recorded earlier; asking again does not change it." if result.repeated else None
+    return Output(data, _verdict(data, ("note", again), ("production", production)))
 
 
-def rolled_back(model: Model, withdrawn: Sequence[Version]) -> View:
+def rollback(model: Model, withdrawn: Sequence[Version]) -> Output:
     assert model.production
     data = json_summaries.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
     names = ", ".join(map(model.ref, withdrawn)) or None
-    return data, layout.facts([("production", model.ref(model.production)), ("withdrawn", names)])
+    return Output(
+        data, printing.facts([("production", model.ref(model.production)), ("withdrawn", names)])
+    )
 
 
-def listed(models: Sequence[Model], store: str) -> View:
+def listing(models: Sequence[Model], store: str) -> Output:
     data = [json_summaries.of_model(model) for model in models]
     rows = [
         [model.name, str(row["production"] or ""), str(len(model.versions)), _time(row["updated"])]
         for model, row in zip(models, data, strict=True)
     ]
-    table = layout.table(["model", "production", "versions", "updated"], rows)
-    return {"models": data}, table if rows else Text(f"There are no models in {store}.")
+    table = printing.table(["model", "production", "versions", "updated"], rows)
+    return Output({"models": data}, table or Text(f"There are no models in {store}."))
 
 
-def story(model: Model) -> View:
+def history(model: Model) -> Output:
     versions = [json_summaries.of_version(model, version) for version in model.versions]
-    history = json_summaries.history(model)
+    events = json_summaries.history(model)
     version_rows = [
-        [str(v["version"]), v["name"], f"{v['mean_return']:.5g}", _standing(v)] for v in versions
+        [str(v["version"]), v["name"], f"{v['mean_return']:.5g}", _aliases(v)] for v in versions
     ]
     event_rows = [
         [_time(e["time"]), e["action"], e["subject"], str(e["production"] or ""), e["reason"]]
-        for e in history
+        for e in events
     ]
-    tables = [
-        *(
-            [layout.table(["version", "from", "return", "aliases"], version_rows)]
-            if versions
-            else []
-        ),
-        layout.table(["time", "action", "policy", "production", "reason"], event_rows),
-    ]
-    data = json_summaries.of_model(model) | {"versions": versions, "history": history}
-    return data, Text("\n\n").join(tables)
+    text = printing.paragraphs(
+        printing.table(["version", "from", "return", "aliases"], version_rows),
+        printing.table(["time", "action", "policy", "production", "reason"], event_rows),
+    )
+    data = json_summaries.of_model(model) | {"versions": versions, "history": events}
+    return Output(data, text)
 
 
-def card(model: Model, version: Version) -> View:
+def card(model: Model, version: Version) -> Output:
     data = json_summaries.card(model, version)
-    git, packages, promotion = data["git"], data["packages"], data["promotion"]
+    git, packages, verdict = data["git"], data["packages"], data["promotion"]
     main = [f"{name} {packages[name]}" for name in _MAIN_PACKAGES if name in packages]
-    beaten = promotion["incumbent"]
+    beaten = verdict["incumbent"]
     lines = [
         ("version", model.ref(version)),
-        ("aliases", _standing(data) or None),
+        ("aliases", _aliases(data) or None),
         ("from", data["name"]),
         ("parent", data["parent"]),
         ("commit", git and git["commit"] + (", with changes" if git["dirty"] else "")),
@@ -87,12 +84,12 @@ def card(model: Model, version: Version) -> View:
         ("weights", data["weights_sha256"]),
         ("snapshot", data["snapshot"]),
         ("onnx", data["onnx"]),
-        ("beat", beaten and f"{beaten['name']} by {_gain(promotion)}"),
+        ("beat", beaten and f"{beaten['name']} by {_gain(verdict)}"),
     ]
     config = masked(validate(data["config"]).learning_keys(defaults=False))
-    keys = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).rstrip()
-    return data, Text("\n\n").join(
-        [layout.facts(lines), _scores("score", data["scores"]), Text(keys)]
+    scores = _scores("score", data["scores"])
+    return Output(
+        data, printing.paragraphs(printing.facts(lines), scores, printing.config_file(config))
     )
 
 
@@ -101,10 +98,10 @@ def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
     lines.append(("range", data["range"] and "{:.5g} to {:.5g}".format(*data["range"])))
     lines.append(("changed", ", ".join(data["changed"]) or None))
     limits = [("limit", _limit(limit)) for limit in data["limits"]]
-    text = layout.facts([*lines, *limits, *more, ("record", data["record"])])
+    text = printing.facts([*lines, *limits, *more, ("record", data["record"])])
     roles = [role for role in ("candidate", "incumbent") if data[role]]
     sides = {f"{role} {data[role]['name']}": data[role] for role in roles}
-    return Text("\n\n").join([_scores("policy", sides), text]) if sides else text
+    return printing.paragraphs(_scores("policy", sides), text)
 
 
 def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
@@ -112,12 +109,12 @@ def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
         [
             name,
             str(score["episodes"]),
-            layout.mean(score["mean_return"], score["interval"]),
+            printing.mean(score["mean_return"], score["interval"]),
             _means(score),
         ]
         for name, score in scores.items()
     ]
-    return layout.table([title, "episodes", "return", "means"], rows)
+    return printing.table([title, "episodes", "return", "means"], rows)
 
 
 def _means(score: dict[str, Any]) -> str:
@@ -130,14 +127,14 @@ def _limit(limit: dict[str, Any]) -> str:
     return f"{limit['name']} {limit['kind']} {limit['limit']:g}: {limit['status']}{bound}"
 
 
-def _gain(comparison: dict[str, Any]) -> str | None:
-    difference = comparison["difference"]
-    return None if difference is None else layout.mean(difference, comparison["interval"])
+def _gain(verdict: dict[str, Any]) -> str | None:
+    difference = verdict["difference"]
+    return None if difference is None else printing.mean(difference, verdict["interval"])
 
 
-def _standing(version: dict[str, Any]) -> str:
+def _aliases(version: dict[str, Any]) -> str:
     return "withdrawn" if version["withdrawn"] else ", ".join(version["aliases"])
 
 
 def _time(text: str) -> str:
-    return layout.time(datetime.fromisoformat(text))
+    return printing.time(datetime.fromisoformat(text))

@@ -1,12 +1,13 @@
-"""The command that writes a report. Like the others, it imports late."""
+"""The command that writes a report."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.text import Text
 
 from rollyard.cli.options import Json, StoreUri
-from rollyard.cli.terminal import Terminal
+from rollyard.cli.printing import Output, Printer
+from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
     from rollyard.tasks.reports.report import Study
@@ -29,18 +30,17 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one HTML page that shows a run, or compares recipes over their seeds."""
-    with Terminal(json) as terminal:
-        from rollyard.infra.stores import open_store
+    with Printer(json) as printer:
         from rollyard.tasks.reports import publishing
         from rollyard.tasks.reports.publishing import select
         from rollyard.tasks.reports.report import study
 
         folder, name = publishing.destination(out)
         found = study(*select(open_store(store), names), metric, goal)
-        terminal.result(*_view(found, publishing.write(found, folder, name)))
+        printer.result(_output(found, publishing.write(found, folder, name)))
 
 
-def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
+def _output(study: "Study", uri: str) -> Output:
     from rollyard.tasks.reports import tables
     from rollyard.tasks.reports.sections import scores
 
@@ -73,7 +73,4 @@ def _view(study: "Study", uri: str) -> tuple[dict[str, Any], Text]:
         for row in partial
     ]
     notes += [f"{name} is not scored. {why}" for name, why in unscored.items()]
-    return data, Text("\n").join([*lines, *map(Text, [*notes, f"The report is at {uri}"])])
-
-
-COMMANDS = (report,)
+    return Output(data, Text("\n").join([*lines, *map(Text, [*notes, f"The report is at {uri}"])]))

@@ -1,16 +1,17 @@
-"""The commands of the model registry and its gate. Like the others, they import late."""
+"""The commands of the model registry and its gate: compare, promote, rollback and models."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rollyard.cli.options import Imports, Json, Ref, StoreUri, Trust
-from rollyard.cli.terminal import Terminal
+from rollyard.cli.printing import Printer
+from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
     from rollyard.tasks.config.gate import GateConfig
 
-THE_GATE_SAID_NO = 3
+_NOT_PROMOTED = 3
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
@@ -34,18 +35,17 @@ def compare(
     json: Json = False,
 ) -> None:
     """Play two policies on the same new seeds, and say whether the first is better."""
-    with Terminal(json) as terminal:
+    with Printer(json) as printer:
         gate = _gate(settings, episodes)
 
-        from rollyard.cli import model_views
-        from rollyard.infra.stores import open_store
+        from rollyard.cli import model_output
         from rollyard.tasks.registry.gate import comparison
 
-        with terminal.progress_bars():
+        with printer.progress_bars():
             stored = comparison.compare(
                 (candidate, incumbent), open_store(store), gate, trust, imports or []
             )
-        terminal.result(*model_views.compared(stored))
+        printer.result(model_output.comparison(stored))
 
 
 def promote(
@@ -58,21 +58,20 @@ def promote(
     json: Json = False,
 ) -> None:
     """Make a snapshot a model's production, if it beats the present one. Exits 3 if not."""
-    with Terminal(json) as terminal:
+    with Printer(json) as printer:
         gate = _gate(settings, episodes)
 
-        from rollyard.cli import model_views
-        from rollyard.infra.stores import open_store
+        from rollyard.cli import model_output
         from rollyard.tasks.registry import promotion
         from rollyard.tasks.registry.promotion import find_candidate
         from rollyard.tasks.runs.models import Model
 
-        opened = Model(open_store(store), _bare(model))
-        with terminal.progress_bars():
-            ruling = promotion.promote(find_candidate(ref, opened.store, trust), opened, gate)
-        terminal.result(*model_views.ruled(ruling, opened))
-    if ruling.decision.verdict != "promote":
-        raise typer.Exit(THE_GATE_SAID_NO)
+        opened = Model(open_store(store), _without_prefix(model))
+        with printer.progress_bars():
+            result = promotion.promote(find_candidate(ref, opened.store, trust), opened, gate)
+        printer.result(model_output.promotion(result, opened))
+    if result.decision.verdict != "promote":
+        raise typer.Exit(_NOT_PROMOTED)
 
 
 def rollback(
@@ -85,14 +84,13 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Withdraw a model's production, and restore the version before it."""
-    with Terminal(json) as terminal:
-        from rollyard.cli import model_views
-        from rollyard.infra.stores import open_store
+    with Printer(json) as printer:
+        from rollyard.cli import model_output
         from rollyard.tasks.registry.promotion import roll_back
         from rollyard.tasks.runs.models import Model
 
-        opened = Model.existing(open_store(store), _bare(model))
-        terminal.result(*model_views.rolled_back(opened, roll_back(opened, to)))
+        opened = Model.existing(open_store(store), _without_prefix(model))
+        printer.result(model_output.rollback(opened, roll_back(opened, to)))
 
 
 def models(
@@ -103,22 +101,23 @@ def models(
     json: Json = False,
 ) -> None:
     """List a store's models, a model's versions and history, or a version's card."""
-    with Terminal(json) as terminal:
-        from rollyard.cli import model_views
-        from rollyard.infra.stores import open_store
+    with Printer(json) as printer:
+        from rollyard.cli import model_output
         from rollyard.tasks.runs.models import Model, all_models
 
         opened = open_store(store)
         if name is None:
-            terminal.result(*model_views.listed(list(all_models(opened)), opened.uri))
+            printer.result(model_output.listing(list(all_models(opened)), opened.uri))
             return
-        name, _, which = _bare(name).partition("@")
+        name, _, which = _without_prefix(name).partition("@")
         model = Model.existing(opened, name)
-        view = model_views.card(model, model.version(which)) if which else model_views.story(model)
-        terminal.result(*view)
+        if which:
+            printer.result(model_output.card(model, model.version(which)))
+        else:
+            printer.result(model_output.history(model))
 
 
-def _bare(name: str) -> str:
+def _without_prefix(name: str) -> str:
     return name.removeprefix("model:")
 
 
@@ -128,6 +127,3 @@ def _gate(settings: list[str] | None, episodes: int | None) -> "GateConfig":
 
     flags = [] if episodes is None else [f"gate.episodes={episodes}"]
     return validate_as(GateSettings, combine([*(settings or []), *flags])).gate
-
-
-COMMANDS = (compare, promote, rollback, models)

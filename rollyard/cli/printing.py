@@ -1,0 +1,143 @@
+"""How commands print: the result to standard output, as text or JSON, and the rest to stderr."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Iterable
+from datetime import datetime
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from rollyard.core import strict_json
+from rollyard.core.credentials import masked, masked_text
+from rollyard.core.errors import Interrupted, RollyardError
+
+
+class Output(NamedTuple):
+    """A command's result in its two forms: `data` for `--json`, and `text` for people."""
+
+    data: dict[str, Any]
+    text: Text
+
+
+class Printer:
+    """The context of a command. It prints the result, or turns an error into an exit code."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._partial = Output({}, Text())
+        self._advice = ""
+        self._stderr = Console(stderr=True, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        # Moving the descriptor also catches what native code and subprocesses print.
+        sys.stdout.flush()
+        self._stdout = os.fdopen(os.dup(1), "w", errors="replace")
+        os.dup2(2, 1)
+        logger = logging.getLogger("rollyard")
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        logger.handlers = [_LogHandler(self._stderr)]
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _traceback: TracebackType | None
+    ) -> None:
+        with self._stdout:
+            if isinstance(error, KeyboardInterrupt):
+                error = Interrupted(signal.SIGINT)
+            if not isinstance(error, RollyardError):
+                return
+            if self._partial.text and not self._as_json:
+                self.result(self._partial)
+            stopped = isinstance(error, Interrupted)
+            self._stderr.print(
+                Text.assemble(("" if stopped else "Error: ", "bold red"), str(error))
+            )
+            if self._advice:
+                self._stderr.print(Text(self._advice))
+            if self._as_json:
+                ending = {"status": error.status, "error": str(error)}
+                self.result(Output(self._partial.data | ending, Text()))
+            raise typer.Exit(error.exit_code)
+
+    def result(self, output: Output) -> None:
+        if self._as_json:
+            # Configs are nested. A text at the top is meant to be seen, as `up`'s password is.
+            shown = {k: v if isinstance(v, str) else masked(v) for k, v in output.data.items()}
+            print(strict_json.dumps(shown), file=self._stdout)
+        else:
+            # Never folded, so that paths can be copied.
+            Console(file=self._stdout, soft_wrap=True).print(output.text)
+        self._stdout.flush()
+
+    def add_to_error(self, partial: Output, advice: str) -> None:
+        """Sets the partial result and the advice that are printed with the coming error."""
+        self._partial, self._advice = partial, advice
+
+    def progress_bars(self) -> contextlib.AbstractContextManager[None]:
+        from rollyard.cli.progress_bars import progress_bars
+
+        return progress_bars(self._stderr)
+
+
+class _LogHandler(logging.Handler):
+    """Prints through the console, so that lines appear above the progress bars."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        self._console.print(Text.assemble((prefix, "yellow"), masked_text(record.getMessage())))
+
+
+def mean(value: float, interval: tuple[float, float] | None) -> str:
+    return f"{value:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def facts(labelled: Iterable[tuple[str, str | None]]) -> Text:
+    """A line for each label and its value. A value of None is left out."""
+    known = [(label, value) for label, value in labelled if value is not None]
+    width = max(len(label) for label, _ in known) + 2
+    return Text("\n").join(
+        Text.assemble((label.ljust(width), "bold"), value) for label, value in known
+    )
+
+
+def table(header: list[str], rows: list[list[str]]) -> Text:
+    """Aligned columns under a header. Without rows, the text is empty."""
+    if not rows:
+        return Text()
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows])
+    return Text.assemble((head, "bold"), *(f"\n{line}" for line in lines))
+
+
+def paragraphs(*parts: Text | None) -> Text:
+    """Joins the parts that are not empty, with blank lines between them."""
+    return Text("\n\n").join(filter(None, parts))
+
+
+def config_file(config: dict[str, Any], comments: Iterable[str] = ()) -> Text:
+    """The config as a YAML file that Rollyard accepts, below some lines of comment."""
+    import yaml
+
+    header = textwrap.indent("".join(f"{line}\n" for line in comments), "# ")
+    return Text((header + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).rstrip())

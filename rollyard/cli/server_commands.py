@@ -1,0 +1,99 @@
+"""The commands that set up a Prefect server: deploy and up."""
+
+import contextlib
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from rollyard.cli import printing
+from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.printing import Output, Printer
+from rollyard.core.errors import Interrupted
+from rollyard.infra.stores import open_store
+
+if TYPE_CHECKING:
+    from rollyard.flows.site.deploy import Change
+    from rollyard.flows.site.desired_state import DesiredState
+    from rollyard.flows.site.up import LocalServer
+
+logger = logging.getLogger(__name__)
+Site = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[FILE]... [KEY=VALUE]...",
+        help="Pools and the schedule: YAML files, then overrides.",
+    ),
+]
+
+
+def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> None:
+    """Make pools, deployments, result storage and an automation on Prefect's server."""
+    with Printer(json) as printer:
+        desired = _desired_state(site, store)
+
+        from rollyard.flows.site.deploy import deploy
+
+        is_named = bool(store or os.environ.get("ROLLYARD_STORE"))
+        printer.result(_changes_output(deploy(desired, store_is_named=is_named)))
+
+
+def up(
+    site: Site = None,
+    store: StoreUri = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 4200,
+    home: Annotated[
+        Path, typer.Option(help="Holds the server's database, its password and the logs.")
+    ] = Path("~/.rollyard"),
+    json: Json = False,
+) -> None:
+    """Run a local Prefect server, its UI and workers, with everything deployed."""
+    with Printer(json) as printer, contextlib.suppress(KeyboardInterrupt, Interrupted):
+        desired = _desired_state(site, store)
+
+        from rollyard.flows.site.up import up
+
+        logger.info("Starting Prefect's server and workers.")
+        with up(desired, home.expanduser().resolve(), port) as server:
+            printer.result(_server_output(server))
+            server.wait()
+
+
+def _desired_state(site: list[str] | None, store: str | None) -> "DesiredState":
+    from rollyard.tasks.config.site import SiteConfig
+    from rollyard.tasks.config.sources import combine, validate_as
+
+    config = validate_as(SiteConfig, combine(site or []))
+
+    from rollyard.flows.site.desired_state import desired_state
+
+    return desired_state(config, open_store(store))
+
+
+def _changes_output(changes: Sequence["Change"]) -> Output:
+    table = printing.table(["what", "name", "outcome"], [list(change) for change in changes])
+    return Output({"changes": [change._asdict() for change in changes]}, table)
+
+
+def _server_output(server: "LocalServer") -> Output:
+    data = {
+        "url": server.url,
+        "variables_file": str(server.variables_file),
+        "workers": server.workers,
+    }
+    facts = [
+        ("UI", server.url),
+        ("password", server.password),
+        ("workers", ", ".join(server.workers)),
+        ("in a shell", f"source {shlex.quote(str(server.variables_file))}"),
+    ]
+    changes, table = _changes_output(server.changes)
+    return Output(
+        data | changes,
+        printing.paragraphs(table, printing.facts(facts), Text("Ctrl-C stops it all.")),
+    )
