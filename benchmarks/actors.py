@@ -27,7 +27,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.infra.redis.streams import Streams
 from rollyard.infra.stores import open_store
-from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.distributed.actors import batches, redis_connection
 from rollyard.tasks.distributed.actors.experience import ActorExperience
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent

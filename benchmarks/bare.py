@@ -12,8 +12,8 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import Source, combine, validate
+from rollyard.tasks.config.loading import Source, combine, validate
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episode_specs
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import trim_mean
 
 from rollyard.core.protocols import Array
-from rollyard.tasks.records.intervals import mean_interval
+from rollyard.tasks.records.scores import mean_interval
 from rollyard.tasks.reports.statistics import improvement, interquartile_mean, is_better
 
 Draw: TypeAlias = Callable[[np.random.Generator, Any], Array]

@@ -28,7 +28,7 @@ import numpy as np
 from benchmarks.proxy import Fault, Proxy
 from rollyard.infra.stores import open_store
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support import servers
 from tests.support.pipelines import MLSH, PPO, WORLD, command, curve, start

@@ -21,7 +21,7 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.reports.publishing import conclude
 from rollyard.tasks.reports.run_results import CACHE_FILE
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.state import RunState
 from tests.support import servers
 
@@ -63,7 +63,7 @@ def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: copy(files, store, index), range(RECIPES * SEEDS)))
     seconds = timed(title, uri, page)
-    runs = Names(store).all()
+    runs = RunIndex(store).all()
     for run in runs:
         run.folder.delete(CACHE_FILE)
     timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.running import measure, rollyard, rollyard_run, training_rows
 from rollyard.infra.stores import open_store
-from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.records.metrics import read_rows
 
 FLOORS = {"rllib-cartpole": 450, "rllib-pendulum": -250}

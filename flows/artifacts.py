@@ -19,7 +19,7 @@ from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.jobs.progress import listening
-from rollyard.tasks.records import pictures
+from rollyard.tasks.records import metrics
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult, mean_texts
 from rollyard.tasks.reports import publishing, tables
@@ -27,7 +27,7 @@ from rollyard.tasks.reports.report import Study, study
 from rollyard.tasks.reports.sections.curves import evaluation_curve
 from rollyard.tasks.reports.sections.scores import winner_text
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 
 logger = logging.getLogger(__name__)
 _SEND_SECONDS = 2
@@ -105,7 +105,7 @@ class _Dashboard:
             self._artifacts.show_chart(curves, "Mean return by step")
             if (ranking := run.ranking()) and (tasks := run.evaluations()[ranking[0]].score.tasks):
                 self._show_adaptation(tasks)
-            for name, key in pictures.newest(run.folder).items():
+            for name, key in metrics.newest_pictures(run.folder).items():
                 png = base64.b64encode(run.folder.read(key) or b"").decode()
                 title = name.replace("_", " ").capitalize()
                 self._artifacts.show("image", f"data:image/png;base64,{png}", title, name)

@@ -16,10 +16,9 @@ from rollyard.flows.hosted.endings import reporting
 from rollyard.flows.placement import probes
 from rollyard.flows.placement.pools import STEP_FLOW
 from rollyard.tasks.config.gate import GateSettings
+from rollyard.tasks.config.loading import Source, combine, presets, validate, validate_as
 from rollyard.tasks.config.merging import expanded
-from rollyard.tasks.config.presets import presets
-from rollyard.tasks.config.sources import Source, combine, validate, validate_as
-from rollyard.tasks.runs.models import Model
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.runs.run import RunHandle
 
 if TYPE_CHECKING:

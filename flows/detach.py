@@ -12,7 +12,7 @@ from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.infra.flow_run_states import error_for
 from rollyard.infra.stores import Store
-from rollyard.tasks.dependencies.shipping import bundle_for
+from rollyard.tasks.dependencies.pool_checks import bundle_for
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
 from rollyard.flows.groups.forkserver import open_forkserver
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.lifecycle import holding
 from rollyard.tasks.jobs import signals

@@ -13,7 +13,7 @@ from prefect.runtime import flow_run
 from rollyard.core.credentials import masked_text
 from rollyard.envs import variables
 from rollyard.flows.server import has_own_server
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 
 logger = logging.getLogger(__name__)
 MOST_PRINTED_LINES = 1000

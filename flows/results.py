@@ -8,7 +8,7 @@ from prefect.filesystems import WritableFileSystem
 from pydantic import Field, PrivateAttr
 
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records.record import digest
+from rollyard.tasks.records.commits import digest
 
 
 def block_name(folder: Store) -> str:

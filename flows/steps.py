@@ -11,7 +11,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.flows.results import RollyardStore
 from rollyard.tasks.distributed.mpi import launcher
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.record import Ref
+from rollyard.tasks.records.commits import Ref
 
 
 class Tasks:

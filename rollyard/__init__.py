@@ -12,8 +12,8 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 if TYPE_CHECKING:
     from rollyard.api import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
-    from rollyard.tasks.groups.summary import GroupFailed, GroupSummary
-    from rollyard.tasks.runs.summary import RunSummary
+    from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
+    from rollyard.tasks.runs.run_summary import RunSummary
 
 __all__ = [
     "GroupFailed",
@@ -29,10 +29,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GroupFailed": "rollyard.tasks.groups.summary",
-    "GroupSummary": "rollyard.tasks.groups.summary",
+    "GroupFailed": "rollyard.tasks.groups.group_summary",
+    "GroupSummary": "rollyard.tasks.groups.group_summary",
     "Policy": "rollyard.tasks.evaluation.policies",
-    "RunSummary": "rollyard.tasks.runs.summary",
+    "RunSummary": "rollyard.tasks.runs.run_summary",
     "load_policy": "rollyard.api",
     "run": "rollyard.api",
     "run_group": "rollyard.api",

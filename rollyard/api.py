@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import Source
-from rollyard.tasks.groups.requests import Request, requested
+from rollyard.tasks.config.loading import Source
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.groups.request import GroupRequest, requested
 
 if TYPE_CHECKING:
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_plan import GroupPlan
-    from rollyard.tasks.groups.summary import GroupSummary
+    from rollyard.tasks.groups.group_summary import GroupSummary
     from rollyard.tasks.planning.run_plan import RunPlan
-    from rollyard.tasks.runs.summary import RunSummary
+    from rollyard.tasks.runs.run_summary import RunSummary
 
 logger = logging.getLogger(__name__)
 Location: TypeAlias = str | os.PathLike[str]
@@ -75,7 +75,7 @@ def run_group(
     """
     opened = open_store(store)
     request = requested(config, name, opened, seeds)
-    if not isinstance(request, Request):
+    if not isinstance(request, GroupRequest):
         raise InputError("A group needs `seeds`, or a sweep section with seeds, a grid or sets.")
     return execute_group(plan_group(request, name, opened, fresh, accept_changes, local), detach)
 
@@ -101,7 +101,7 @@ def load_policy(
         subpolicy: For MLSH: have this sub-policy act throughout.
     """
     from rollyard.tasks.evaluation.policies import Policy
-    from rollyard.tasks.runs.refs import find_snapshot
+    from rollyard.tasks.runs.lookup import find_snapshot
 
     snapshot = find_snapshot(os.fspath(ref), open_store(store))
     return Policy(snapshot, deterministic, seed, task, subpolicy)
@@ -116,7 +116,7 @@ def plan_run(
     local: bool = False,
 ) -> "RunPlan":
     request = requested(sources, name, store)
-    if isinstance(request, Request):
+    if isinstance(request, GroupRequest):
         raise InputError(
             "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
         )
@@ -137,7 +137,12 @@ def plan_config(
 
 
 def plan_group(
-    request: Request, name: str | None, store: Store, fresh: bool, accept_changes: bool, local: bool
+    request: GroupRequest,
+    name: str | None,
+    store: Store,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool,
 ) -> "GroupPlan":
     from rollyard.tasks.groups import group_plan
 
@@ -145,7 +150,7 @@ def plan_group(
 
 
 def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
-    from rollyard.tasks.runs.summary import summarize
+    from rollyard.tasks.runs.run_summary import summarize
 
     _require_one_place(plan.local, detached)
     if plan.finished:
@@ -166,8 +171,8 @@ def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
 
 
 def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
+    from rollyard.tasks.groups.group_summary import summarize_group
     from rollyard.tasks.groups.lifecycle import settle
-    from rollyard.tasks.groups.summary import summarize_group
     from rollyard.tasks.reports.publishing import publish
 
     _require_one_place(plan.local, detached)

@@ -8,8 +8,8 @@ import typer.main
 
 from rollyard.agents.config import agent_config_class, agent_kinds
 from rollyard.cli.app import app
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.loading import presets
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.site import PoolConfig
 from tests.support.pipelines import ROOT, config_of
 

@@ -12,9 +12,9 @@ import typer.main
 
 from rollyard.cli.app import app
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.config.sources import combine, validate_as
-from rollyard.tasks.groups.requests import requested
+from rollyard.tasks.groups.request import requested
 from rollyard.tasks.models.config import GateSettings
 from tests.support.pipelines import ROOT, TOY, command, finish, stored_run
 from tests.support.sites import until

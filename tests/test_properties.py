@@ -17,9 +17,9 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
 from rollyard.infra.stores.store import Outage
-from rollyard.tasks.config.sources import combine
+from rollyard.tasks.config.loading import combine
 from rollyard.tasks.records import replay_chunks
-from rollyard.tasks.records.log import AppendLog
+from rollyard.tasks.records.append_log import AppendLog
 from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.state import RunState
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import ray
 
-from rollyard.core.clusters import is_on_cluster, join_cluster, keeping_sigterm
 from rollyard.core.libraries import usable_cores
+from rollyard.core.ray_cluster import is_on_cluster, join_cluster, keeping_sigterm
 
 
 @contextlib.contextmanager

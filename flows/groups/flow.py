@@ -26,20 +26,20 @@ from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.placement.claims import claim_with_pools
 from rollyard.flows.placement.supervisor import dismiss
 from rollyard.flows.server import has_own_server, impatient_client
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.bundles import naming_once
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
+from rollyard.tasks.groups.group_summary import MemberProgress
 from rollyard.tasks.groups.lifecycle import close
-from rollyard.tasks.groups.requests import label, sweep_of
-from rollyard.tasks.groups.summary import MemberProgress
+from rollyard.tasks.groups.request import label, sweep_of
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.runs.run import Run, RunHandle
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 
 logger = logging.getLogger(__name__)
 _LOOK_SECONDS = 2

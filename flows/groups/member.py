@@ -28,7 +28,7 @@ from rollyard.flows.pipeline import run_pipeline
 from rollyard.flows.placement.claims import claim_with_pools
 from rollyard.flows.running import run_flow
 from rollyard.infra.stores import open_store
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.planning import run_plan
@@ -107,7 +107,7 @@ def work(
         with contextlib.ExitStack() as stack:
             gym.registry.update(pickle.loads(setting.registrations))
             if setting.hosted:
-                stack.enter_context(bundles.working_in(shipping.bundle_of(run)))
+                stack.enter_context(bundles.working_in(bundles.bundle_of(run)))
                 stack.enter_context(logging_prints(run.config))
             stack.enter_context(listening(relay.note))
             stack.enter_context(lineage.entered())
@@ -132,7 +132,7 @@ def _carry_out(run: Run, owner: str, setting: MemberOptions, relay: "_EventSende
         relay.send(UUID(flow_run.get_id()))
         run_pipeline(handle)
 
-    run_flow(claim_with_pools(plan, shipping.bundle_of(run), owner), conduct_as_child)
+    run_flow(claim_with_pools(plan, bundles.bundle_of(run), owner), conduct_as_child)
 
 
 class _EventSender(logging.Handler):

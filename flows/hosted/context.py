@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records.record import sha256
+from rollyard.tasks.records.commits import sha256
 
 DEPLOYED_CODE = "_code"
 

@@ -7,11 +7,11 @@ from rollyard.core.errors import InputError
 from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import names_a_model
-from rollyard.tasks.config.model import MOST_EPISODES
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.config.run_config import MOST_EPISODES
+from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator, open_evaluator
-from rollyard.tasks.runs.models import find_version
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.records.model_registry import find_version
+from rollyard.tasks.runs.lookup import RunIndex
 
 _LEAST = {"episodes": 1, "steps": 1, "videos": 0, "seed": 0}
 
@@ -31,7 +31,7 @@ def playback(
         model, version = find_version(ref, store)
         ref, own = model.ref(version), model.bundle(version)
     elif "/" not in ref:
-        own = shipping.bundle_of(Names(store).get(ref.partition("@")[0]))
+        own = bundles.bundle_of(RunIndex(store).get(ref.partition("@")[0]))
     with (
         bundles.working_in(own or deployed_bundle(store, code)),
         open_evaluator(ref, store, overrides, seed, trust, imports) as opened,

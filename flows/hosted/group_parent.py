@@ -12,13 +12,13 @@ from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.launch import member_imports
 from rollyard.flows.placement.claims import require_pools
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.sources import Source, combine
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.config.loading import Source, combine
+from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group, find_group, groups_of
 from rollyard.tasks.groups.group_plan import plan_group
-from rollyard.tasks.groups.requests import Request, requested, sweep_of
-from rollyard.tasks.groups.summary import summarize_group
+from rollyard.tasks.groups.group_summary import summarize_group
+from rollyard.tasks.groups.request import GroupRequest, requested, sweep_of
 
 
 def run(sources: Sequence[Source], name: str | None, store: Store, code: str) -> Any:
@@ -45,7 +45,7 @@ def _has_held(group: Group, owner: str) -> bool:
 def _bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
     if code or not existing:
         return deployed_bundle(store, code)
-    return next(filter(None, map(shipping.bundle_of, existing.runs())), None)
+    return next(filter(None, map(bundles.bundle_of, existing.runs())), None)
 
 
 def _admit(
@@ -53,7 +53,7 @@ def _admit(
 ) -> tuple[Group, str]:
     with bundles.working_in(bundle):
         request = requested(sources, name, store)
-        assert isinstance(request, Request)  # a group's name is refused for a single run
+        assert isinstance(request, GroupRequest)  # a group's name is refused for a single run
         plan = plan_group(request, store, name, fresh=False, accept_changes=False, local=False)
         for earlier in groups_of(store).generations(plan.group.name)[:-1]:
             if _has_held(earlier, owner):  # --fresh has come between
@@ -69,7 +69,7 @@ def _admit(
 def _conduct(group: Group, attempt: str) -> None:
     waiting = [run for run in group.runs() if run.state.status == "queued"]
     for run in waiting:
-        shipping.require_release(run.state.release)
+        pool_checks.require_release(run.state.release)
     with open_forkserver(
         member_imports([run.config for run in waiting], local=False)
     ) as forkserver:

@@ -5,7 +5,7 @@ from rollyard.flows.cancel_button import heeding_the_button
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import run_rounds
 from rollyard.infra.mpi.launcher import require_launcher
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
@@ -13,17 +13,17 @@ from rollyard.tasks.runs.run import RunHandle, open_run_handle
 def perform(handle: RunHandle) -> None:
     """The steps that are placed with it."""
     run = open_run_handle(handle)
-    shipping.require_in_sight(run.folder)
-    shipping.require_release(run.state.release)
+    pool_checks.require_in_sight(run.folder)
+    pool_checks.require_release(run.state.release)
     with (
-        bundles.working_in(shipping.bundle_of(run)),
+        bundles.working_in(bundles.bundle_of(run)),
         logging_prints(run.config),
         open_job(run, run.claim_job(handle["attempt"])) as job,
         heeding_the_button(job),
     ):
         require_launcher(job.config.rank_keys(job.steps, pooled=True))
         with importing():
-            doubts = shipping.require_same_environment(job.run, "prefill" in job.steps)
+            doubts = pool_checks.require_same_environment(job.run, "prefill" in job.steps)
             if "train" in job.steps and not job.config.ranks("train", pooled=True):
                 job.config.agent.preload()
         job.record(lambda state: state.mark_inexact(*doubts))

@@ -13,16 +13,16 @@ from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import run_pipeline
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import Source
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.config.loading import Source
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies import bundles, pool_checks
+from rollyard.tasks.groups.request import requested_config
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
-from rollyard.tasks.planning.requests import requested_config
-from rollyard.tasks.runs.names import Names, check_name
+from rollyard.tasks.runs.lookup import RunIndex, check_name
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.state import RunState
-from rollyard.tasks.runs.summary import summarize
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +37,15 @@ def run(
 ) -> Any:
     """`check` comes before the run and `finish` after it, both among the user's code."""
     owner = current_flow_run.owner()
-    existing = Names(store).newest(check_name(name)) if name else None
+    existing = RunIndex(store).newest(check_name(name)) if name else None
     if not existing and not any(sources):
         lack = f"This pool sees no run {name} in {store.uri}. " if name else ""
         raise InputError(f"{lack}Choose a preset, or give env.id, agent.kind and steps.")
     is_ours = existing is not None and existing.state.owner == owner
     try:
         if existing and is_ours and existing.state.status == "queued":
-            shipping.require_release(existing.state.release)
-        own = shipping.bundle_of(existing) if existing and (is_ours or not code) else None
+            pool_checks.require_release(existing.state.release)
+        own = bundles.bundle_of(existing) if existing and (is_ours or not code) else None
         bundle = own or deployed_bundle(store, code)
         with bundles.working_in(bundle):
             with current_flow_run.rescheduled_by_a_signal():
@@ -61,7 +61,7 @@ def run(
 
 
 def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
-    for earlier in Names(plan.store).generations(plan.run.name)[:-1]:
+    for earlier in RunIndex(plan.store).generations(plan.run.name)[:-1]:
         if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
             raise Revoked
     if plan.finished:

@@ -14,9 +14,9 @@ from rollyard.flows.artifacts import show_table
 from rollyard.flows.hosted import parent, scheduled_runs
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig
-from rollyard.tasks.config.sources import Source
+from rollyard.tasks.config.loading import Source
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.registry import json_summaries, retraining
-from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.run import Run
 
 

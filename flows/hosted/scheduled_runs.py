@@ -15,9 +15,9 @@ from prefect.client.schemas.objects import State
 
 from rollyard.flows.hosted import current_flow_run
 from rollyard.infra.stores import Store
+from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.heartbeats import read_heartbeat
-from rollyard.tasks.records.record import now
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 
 # A firing that is older than this counts as alive only while it has a pulse.
 _STARTING = timedelta(minutes=15)
@@ -54,7 +54,7 @@ def _starting_before_us() -> str | None:
 
 def _beating(store: Store, prefix: str, name: str) -> str | None:
     """Jobs outlive a parent that has died, and Prefect may not have noticed that death."""
-    names = Names(store)
+    names = RunIndex(store)
     others = [
         other
         for other in names.starting_with(f"{prefix}-")

@@ -2,7 +2,7 @@
 
 from rollyard.flows.placement import pools
 from rollyard.flows.placement.supervisor import dismiss
-from rollyard.tasks.dependencies.shipping import bundle_for
+from rollyard.tasks.dependencies.pool_checks import bundle_for
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
@@ -10,7 +10,7 @@ from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 def require_pools(plan: RunPlan) -> None:
     """Jobs that are under way can do without their workers."""
-    state = None if plan.trial else plan.run.state
+    state = None if plan.env_check else plan.run.state
     pools.require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
     if plan.placements:
         pools.require_redis_in_reach(plan.config)
@@ -27,7 +27,7 @@ def ready_bundle(plan: RunPlan) -> bytes | None:
 def claim_with_pools(
     plan: RunPlan, bundle: bytes | None, owner: str | None = None, queued: bool = False
 ) -> RunHandle:
-    before = None if plan.trial else plan.reopened().state
+    before = None if plan.env_check else plan.reopened().state
     handle = claim(plan, bundle, owner, queued)
     if before and before.unstarted:
         wanted = {order.flow_run for order in open_run_handle(handle).state.jobs}

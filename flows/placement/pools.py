@@ -11,8 +11,8 @@ from prefect.exceptions import ObjectNotFound
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.flows.server import has_own_server
-from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.placement import Placement, Resources
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
-from rollyard.tasks.dependencies import provenance, shipping
+from rollyard.tasks.dependencies import pool_checks, provenance
 from rollyard.tasks.planning.run_plan import RunPlan
 
 logger = logging.getLogger(__name__)
@@ -29,10 +29,10 @@ class Probe(TypedDict):
 
 
 def answer(probe: Probe) -> None:
-    shipping.require_release(probe["release"])
+    pool_checks.require_release(probe["release"])
     require_launcher(probe.get("rank_keys", []))
     store = open_store(probe["store"])
-    shipping.require_in_sight(store, probe["key"])
+    pool_checks.require_in_sight(store, probe["key"])
     store.probe()
 
 
@@ -43,7 +43,7 @@ def try_pools(plan: RunPlan) -> None:
         server.require_answer()
     pools.require_ready(placements)
     pools.require_redis_in_reach(plan.config)
-    shipping.bundle_for(plan.config, plan.code, store)
+    pool_checks.bundle_for(plan.config, plan.code, store)
     probe = Probe(store=store.uri, key=f"_probe-{uuid.uuid4().hex}", release=provenance.release())
     distinct = {(p.pool, p.resources.image): p for p in reversed(placements)}
     with server.impatient_client() as client, contextlib.ExitStack() as cleanup:

@@ -22,7 +22,7 @@ from rollyard.flows.site.automation import dead_runs
 from rollyard.flows.site.desired_state import DesiredState, Pool
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import bundles
-from rollyard.tasks.records.record import digest, sha256
+from rollyard.tasks.records.commits import digest, sha256
 
 logger = logging.getLogger(__name__)
 Outcome = Literal["created", "updated", "unchanged"]

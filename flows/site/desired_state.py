@@ -16,11 +16,11 @@ from rollyard.core.errors import InputError
 from rollyard.flows.results import block_name
 from rollyard.flows.site.templates import job_template
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import PoolConfig, RetrainConfig, ScheduleConfig, SiteConfig
-from rollyard.tasks.config.sources import combine, validate
 from rollyard.tasks.dependencies import bundles
-from rollyard.tasks.records.record import sha256
+from rollyard.tasks.records.commits import sha256
 
 _STANDARD_POOLS = {"rollyard": "process", "process": "process", "kubernetes": "kubernetes"}
 

@@ -18,9 +18,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Self
 
-from rollyard.core.clusters import ON_CLUSTER, keeping_sigterm
 from rollyard.core.errors import InputError, Interrupted, LostError, RollyardError
 from rollyard.core.libraries import require_extra
+from rollyard.core.ray_cluster import ON_CLUSTER, keeping_sigterm
 
 _SILENCE_SECONDS = 60
 FAILED = "Node failed: "

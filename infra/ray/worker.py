@@ -19,9 +19,9 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker, BaseWorkerResult
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter
 
-from rollyard.core.clusters import ON_CLUSTER
 from rollyard.core.errors import InputError, LostError, RollyardError
 from rollyard.core.libraries import TELEMETRY, require_extra
+from rollyard.core.ray_cluster import ON_CLUSTER
 from rollyard.infra.flow_run_states import is_cancelled, state_for
 
 T = TypeVar("T")

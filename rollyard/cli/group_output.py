@@ -10,8 +10,8 @@ from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
-from rollyard.tasks.groups.requests import label
-from rollyard.tasks.groups.summary import GroupFailed, GroupSummary, causes, summarize_group
+from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
+from rollyard.tasks.groups.request import label
 from rollyard.tasks.planning import observation_scaling
 
 

@@ -62,9 +62,9 @@ def promote(
         gate = _gate(settings, episodes)
 
         from rollyard.cli import model_output
+        from rollyard.tasks.records.model_registry import Model
         from rollyard.tasks.registry import promotion
         from rollyard.tasks.registry.promotion import find_candidate
-        from rollyard.tasks.runs.models import Model
 
         opened = Model(open_store(store), _without_prefix(model))
         with printer.progress_bars():
@@ -86,8 +86,8 @@ def rollback(
     """Withdraw a model's production, and restore the version before it."""
     with Printer(json) as printer:
         from rollyard.cli import model_output
+        from rollyard.tasks.records.model_registry import Model
         from rollyard.tasks.registry.promotion import roll_back
-        from rollyard.tasks.runs.models import Model
 
         opened = Model.existing(open_store(store), _without_prefix(model))
         printer.result(model_output.rollback(opened, roll_back(opened, to)))
@@ -103,7 +103,7 @@ def models(
     """List a store's models, a model's versions and history, or a version's card."""
     with Printer(json) as printer:
         from rollyard.cli import model_output
-        from rollyard.tasks.runs.models import Model, all_models
+        from rollyard.tasks.records.model_registry import Model, all_models
 
         opened = open_store(store)
         if name is None:
@@ -123,7 +123,7 @@ def _without_prefix(name: str) -> str:
 
 def _gate(settings: list[str] | None, episodes: int | None) -> "GateConfig":
     from rollyard.tasks.config.gate import GateSettings
-    from rollyard.tasks.config.sources import combine, validate_as
+    from rollyard.tasks.config.loading import combine, validate_as
 
     flags = [] if episodes is None else [f"gate.episodes={episodes}"]
     return validate_as(GateSettings, combine([*(settings or []), *flags])).gate

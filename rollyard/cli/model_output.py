@@ -9,13 +9,12 @@ from rich.text import Text
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
 from rollyard.core.credentials import masked
-from rollyard.tasks.config.sources import validate
-from rollyard.tasks.records.record import Stored
-from rollyard.tasks.records.registry import Comparison, Version
+from rollyard.tasks.config.loading import validate
+from rollyard.tasks.records.commits import Stored
+from rollyard.tasks.records.model_registry import Comparison, Model, Version
 from rollyard.tasks.records.scores import mean_texts
 from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.promotion import PromotionResult
-from rollyard.tasks.runs.models import Model
 
 _MAIN_PACKAGES = ("rollyard", "python", "gymnasium", "keras", "numpy")
 

@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from rollyard.tasks.groups.summary import MemberProgress
+from rollyard.tasks.groups.group_summary import MemberProgress
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records.heartbeats import Progress
 

@@ -99,7 +99,7 @@ def check(
             printer.result(group_output.check(plan))
         else:
             plan.require_launcher()
-            env_check = plan.trial or check_environments(plan.config, plan.spaces.version)
+            env_check = plan.env_check or check_environments(plan.config, plan.spaces.version)
             _try_pools([plan])
             printer.result(run_output.check(plan, env_check))
 
@@ -107,8 +107,8 @@ def check(
 def presets(json: Json = False) -> None:
     """List the configs that ship with Rollyard."""
     with Printer(json) as printer:
-        from rollyard.tasks.config.presets import preset_description
-        from rollyard.tasks.config.presets import presets as preset_files
+        from rollyard.tasks.config.loading import preset_description
+        from rollyard.tasks.config.loading import presets as preset_files
 
         described = {name: preset_description(path) for name, path in preset_files().items()}
         data = [{"name": name, "description": text} for name, text in described.items()]
@@ -120,12 +120,12 @@ def list_runs(store: StoreUri = None, json: Json = False) -> None:
     with Printer(json) as printer:
         from rollyard.cli import group_output, run_output
         from rollyard.tasks.groups.group import groups_of
-        from rollyard.tasks.groups.summary import summarize_groups
-        from rollyard.tasks.runs.names import Names
-        from rollyard.tasks.runs.summary import summarize_all
+        from rollyard.tasks.groups.group_summary import summarize_groups
+        from rollyard.tasks.runs.lookup import RunIndex
+        from rollyard.tasks.runs.run_summary import summarize_all
 
         opened = open_store(store)
-        runs = summarize_all(Names(opened).all())
+        runs = summarize_all(RunIndex(opened).all())
         groups = summarize_groups(groups_of(opened).all(), runs)
         printer.result(group_output.listing(run_output.listing(runs, opened.uri), groups))
 
@@ -135,12 +135,12 @@ def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     with Printer(json) as printer:
         from rollyard.cli import group_output, run_output
         from rollyard.tasks.groups.group import find_group
-        from rollyard.tasks.runs.names import Names
+        from rollyard.tasks.runs.lookup import RunIndex
 
         opened = open_store(store)
         group = find_group(opened, name)
         printer.result(
-            group_output.details(group) if group else run_output.details(Names(opened).get(name))
+            group_output.details(group) if group else run_output.details(RunIndex(opened).get(name))
         )
 
 
@@ -148,14 +148,13 @@ def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
     """Compare all that a run, or a group's runs, have committed with its checksums."""
     with Printer(json) as printer:
         from rollyard.cli import run_output
-        from rollyard.tasks.groups.group import find_group
-        from rollyard.tasks.groups.verification import verify_group
+        from rollyard.tasks.groups.group import find_group, verify_group
         from rollyard.tasks.runs import verification
-        from rollyard.tasks.runs.names import Names
+        from rollyard.tasks.runs.lookup import RunIndex
 
         opened = open_store(store)
         group = find_group(opened, name)
-        findings = verify_group(group) if group else verification.verify(Names(opened).get(name))
+        findings = verify_group(group) if group else verification.verify(RunIndex(opened).get(name))
         printer.result(run_output.verification(name, findings))
     if findings.problems:
         raise typer.Exit(1)
@@ -167,9 +166,9 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
         from rollyard.cli import group_output, run_output
         from rollyard.tasks.groups import lifecycle
         from rollyard.tasks.groups.group import find_group
-        from rollyard.tasks.groups.summary import summarize_group
-        from rollyard.tasks.runs.names import Names
-        from rollyard.tasks.runs.summary import summarize
+        from rollyard.tasks.groups.group_summary import summarize_group
+        from rollyard.tasks.runs.lookup import RunIndex
+        from rollyard.tasks.runs.run_summary import summarize
 
         opened = open_store(store)
         if group := find_group(opened, name):
@@ -180,7 +179,7 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
             _warn_of_unconfirmed(lifecycle.await_stop(group, runs))
             printer.result(group_output.summary(summarize_group(group)))
             return
-        run = Names(opened).get(name)
+        run = RunIndex(opened).get(name)
         run.cancel()
         _dismiss(name, run.state.status == "cancelled", run.state.unstarted)
         _warn_of_unconfirmed(run.await_stop())
@@ -208,10 +207,10 @@ def gc(
         from rollyard.cli import run_output
         from rollyard.tasks.groups.group import find_group
         from rollyard.tasks.runs import garbage_collection
-        from rollyard.tasks.runs.names import Names
+        from rollyard.tasks.runs.lookup import RunIndex
 
         opened = open_store(store)
-        known = Names(opened)
+        known = RunIndex(opened)
         runs = [] if names else known.all()
         for name in names or []:
             group = find_group(opened, name)
@@ -234,7 +233,7 @@ def _plan(
     local: bool,
 ) -> "RunPlan | GroupPlan":
     from rollyard import api
-    from rollyard.tasks.groups.requests import Request, requested
+    from rollyard.tasks.groups.request import Request, requested
 
     opened = open_store(store)
     request = requested(config or [], name, opened, seeds or None)

@@ -16,8 +16,8 @@ from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.scores import Score, mean_texts
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.run_summary import RunSummary, summarize
 from rollyard.tasks.runs.state import JobSpec
-from rollyard.tasks.runs.summary import RunSummary, summarize
 from rollyard.tasks.runs.verification import Findings
 
 

@@ -65,8 +65,8 @@ def up(
 
 
 def _desired_state(site: list[str] | None, store: str | None) -> "DesiredState":
+    from rollyard.tasks.config.loading import combine, validate_as
     from rollyard.tasks.config.site import SiteConfig
-    from rollyard.tasks.config.sources import combine, validate_as
 
     config = validate_as(SiteConfig, combine(site or []))
 

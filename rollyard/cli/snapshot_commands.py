@@ -13,8 +13,8 @@ from rollyard.infra.stores import open_store
 if TYPE_CHECKING:
     from rollyard.tasks.exports.minari_dataset import Dataset
     from rollyard.tasks.exports.onnx import Export, Port
+    from rollyard.tasks.records.commits import Stored
     from rollyard.tasks.records.manifests import Rollout, Snapshot
-    from rollyard.tasks.records.record import Stored
     from rollyard.tasks.records.scores import Score
 
 Overrides = Annotated[

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.tasks.config.merging import leaves
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 
 MOST_MEMBERS = 500
 _SEED_OR_RANGE = re.compile(r"([0-9]{1,20})(?:(?:-|\.\.)([0-9]{1,20}))?")

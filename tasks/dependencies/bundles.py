@@ -23,7 +23,8 @@ from rollyard.tasks.dependencies.secret_files import (
     Rule,
     why_content_is_credential,
 )
-from rollyard.tasks.records.record import File, sha256
+from rollyard.tasks.records.commits import File, read_file, sha256
+from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 MOST_FILES = 20_000
@@ -223,3 +224,7 @@ def _within_limits(root: Path, files: Iterator[str]) -> list[str]:
                 f"{IGNORE_FILE}. Among the largest: {largest}."
             )
     return sorted(listed)
+
+
+def bundle_of(run: Run) -> bytes | None:
+    return read_file(run.folder, run.state.bundle) if run.state.bundle else None

@@ -1,21 +1,37 @@
 """Finding the files and variables that an environment depends on, and telling which changed."""
 
+import contextlib
+import itertools
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.credentials import VARIABLE, words_of
 from rollyard.core.errors import InputError
-from rollyard.envs import files, variables
+from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.envs import files, replaying, variables
 from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import library_checksums
 from rollyard.envs.portable.audit import MOST_FILES, Accesses
 from rollyard.envs.portable.checksums import entry_checksum
-from rollyard.tasks.config.model import RunConfig
+from rollyard.envs.replaying import RecordedEpisode
+from rollyard.envs.requests import ask
+from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.infra.stores import Store
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
-from rollyard.tasks.records.dependencies import CHANGED, EVALUATION, TRAINING, Dependencies
-from rollyard.tasks.records.record import digest
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.commits import File, digest, read_file, sha256
+from rollyard.tasks.records.manifests import CHANGED, EVALUATION, TRAINING, Dependencies
 
 _MOST_OUTPUTS = 200
 _PLAIN_VALUE = re.compile(r"[A-Za-z_]{0,16}|[-+]?(\d{1,7}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -39,7 +55,7 @@ def settings_of(env: EnvConfig) -> str:
     return digest({key: value for key, value in keys.items() if key != "count"})[:16]
 
 
-def named_by(env: EnvConfig) -> Dependencies:
+def from_config(env: EnvConfig) -> Dependencies:
     """What the config tells, before the environment is built."""
     paths = [path for path in input_files.named_with_data(env) if _can_be_tracked(path)]
     found = {path: checksum for path in paths if (checksum := current(path))}
@@ -54,14 +70,14 @@ def named_by(env: EnvConfig) -> Dependencies:
 
 def renewed(known: Dependencies | None, env: EnvConfig, outputs: Iterable[str]) -> Dependencies:
     """After a change: the files that were found late are kept, as they are now."""
-    named = named_by(env)
+    named = from_config(env)
     if known and known.settings == named.settings:
         found = {path: checksum for path in known.files if (checksum := current(path))}
         named = named.but(files=named.files | found)
-    return without(named, outputs)
+    return without_outputs(named, outputs)
 
 
-def including(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Dependencies:
+def with_accesses(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Dependencies:
     """With the files that the environment has read since, and without those that it has written."""
     name = _Names(known, env)
     read = {name(path): versions[0] for path, versions in accesses["read"].items()}
@@ -69,7 +85,7 @@ def including(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Depend
     written |= set(map(name, accesses["recent"])) - known.files.keys()
     unopened = [path for path in known.unopened if path not in read]
     written.update(_earlier_outputs(unopened, written, env))
-    known = without(known.but(unopened=unopened), written)
+    known = without_outputs(known.but(unopened=unopened), written)
     outputs = written | set(known.outputs)
     outputs |= {f"{PurePath(path).parent}/" for path in outputs if not path.endswith("/")}
     new = [path for path in read if path not in known.files and path not in outputs]
@@ -79,7 +95,7 @@ def including(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Depend
     return known.but(files=kept | added)
 
 
-def without(known: Dependencies, outputs: Iterable[str]) -> Dependencies:
+def without_outputs(known: Dependencies, outputs: Iterable[str]) -> Dependencies:
     """`outputs` have turned out to be written by the environment."""
     new = {path for path in outputs if path.isprintable()} - set(known.outputs)
     tracked = sorted(new & known.files.keys())
@@ -129,10 +145,6 @@ def variable_checksums(env: EnvConfig) -> dict[str, str]:
 
 def variables_of(env: EnvConfig) -> list[str]:
     return sorted({f"${{env:{name}}}" for _, name in _variables(files.arguments(env), "")})
-
-
-def differing_in_common(then: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [name for name in sorted(now) if then.get(name, now[name]) != now[name]]
 
 
 class _Names:
@@ -192,3 +204,109 @@ def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
     elif isinstance(value, dict | list):
         for inner, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
             yield from _variables(item, inner)
+
+
+logger = logging.getLogger(__name__)
+UNREPEATABLE = "the environment ignores its seed, or shares a random generator"
+_ENOUGH_STEPS, _MOST_STEPS, _MOST_EPISODES, _SECONDS = 100, 2000, 10, 1.0
+
+
+@dataclass(frozen=True)
+class Discovery:
+    dependencies: Dependencies
+    recording: bytes | None
+    repeatable: bool
+
+    def save(self, run_folder: Store) -> None:
+        if self.recording and self.dependencies.recording:
+            run_folder.write(self.dependencies.recording.path, self.recording)
+
+
+def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> Discovery:
+    """`key` names one of the config's environments, and `known` is what is known of it so far."""
+    env, episodes, repeatable = environments(config)[key], [], True
+    with open_lane(config, env, spaces, "Trying the environment") as (lane, beat):
+        spaces.require_same(ask(lane, "spaces"), key)
+        if env.restore != "reset":
+            episodes = _random_episodes(
+                lane, spaces, 0 if config.agent.subpolicies() else None, beat
+            )
+            repeatable = not replaying.first_difference(lane, spaces, episodes, beat)
+            if repeatable and replaying.depends_on_earlier_episodes(lane, spaces, episodes, beat):
+                logger.warning(
+                    "%s keeps state from one episode to the next. Every scored episode is the "
+                    "first of a new environment: choose a level or a day by the seed, or fix it in "
+                    "evaluate.env.",
+                    env.id,
+                )
+        accesses = current_accesses(lane)
+    found = with_accesses(known, env, accesses)
+    found = without_outputs(found, changed_files(found))
+    recording = array_trees.pack(episodes) if episodes and repeatable else None
+    libraries = library_checksums(Factory.of(env), accesses["libraries"])
+    return Discovery(
+        found.but(libraries=libraries, recording=recording and _file(recording)),
+        recording,
+        repeatable,
+    )
+
+
+@contextlib.contextmanager
+def open_lane(
+    config: RunConfig, env: EnvConfig, spaces: Spaces, activity: str
+) -> Iterator[tuple[Lane, Callable[[], None]]]:
+    """One environment, and what to call at each of its steps."""
+    with (
+        Watchdog(config.stall_seconds, activity) as watchdog,
+        open_lanes(Factory.of(env, spaces.version), 1, watchdog.beat) as [lane],
+    ):
+        yield lane, watchdog.beat
+
+
+def current_accesses(lane: Lane) -> Accesses:
+    """Raises InputError if the environment works from a file's old content."""
+    if outdated := ask(lane, "outdated_files"):
+        raise InputError(
+            f"{', '.join(outdated)} changed after the environment read it in this process, and it "
+            "has not read it again. Restart Python, or clear the environment's cache."
+        )
+    accesses: Accesses = ask(lane, "accesses")
+    return accesses
+
+
+def recording_of(known: Dependencies, run_folder: Store) -> list[RecordedEpisode]:
+    return array_trees.unpack(read_file(run_folder, known.recording)) if known.recording else []
+
+
+def warn_of_randomness(env: EnvConfig) -> None:
+    logger.warning(
+        "%s played differently twice from one seed, so this run cannot be repeated exactly. "
+        "Call super().reset(seed=seed), and draw from self.np_random.",
+        env.id,
+    )
+
+
+def _random_episodes(
+    lane: Lane, spaces: Spaces, task: int | None, on_step: Callable[[], None]
+) -> list[RecordedEpisode]:
+    """Their seeds are the same for every run, and are none of training's."""
+    episodes: list[RecordedEpisode] = []
+    steps, deadline = 0, time.monotonic() + _SECONDS
+
+    def goes_on() -> bool:
+        nonlocal steps
+        on_step()
+        steps += 1
+        return steps < _MOST_STEPS and time.monotonic() < deadline
+
+    for index in itertools.count():
+        seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
+        episodes.append(replaying.record(lane, spaces, RandomPolicy(spaces), seed, task, goes_on))
+        if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
+            break
+    return episodes
+
+
+def _file(recording: bytes) -> File:
+    checksum = sha256(recording)
+    return File(path=f"recordings/{checksum}.safetensors", sha256=checksum, size=len(recording))

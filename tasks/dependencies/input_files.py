@@ -14,12 +14,13 @@ from rollyard.envs import files
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.checksums import checksum
 from rollyard.infra.stores import Store, at_once
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.dependencies.secret_files import Rule, why_content_is_credential
+from rollyard.tasks.records.commits import File, sha256
 from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.records.record import File, sha256
-from rollyard.tasks.runs.names import INPUTS_FOLDER
+from rollyard.tasks.runs.lookup import INPUTS_FOLDER
+from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 MOST_BYTES = 16 * 2**20
@@ -187,3 +188,9 @@ def _entries(folder: Path) -> Iterator[Path]:
             yield Path(entry)
             if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
                 yield from _entries(Path(entry))
+
+
+def current_inputs(run: Run, outputs: Collection[str] = ()) -> dict[str, str]:
+    """One that has turned out to be an output or a credential keeps its recorded checksum."""
+    recorded, outputs = run.state.inputs, {*outputs, *run.state.outputs}
+    return recorded | current(p for p in recorded if p not in outputs and not is_credential(p))

@@ -3,15 +3,24 @@
 import contextlib
 import functools
 import importlib
+import json
 import os
 import platform
 import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from rollyard.agents.config import AgentConfig
+from rollyard.core.errors import InputError
 from rollyard.core.libraries import usable_cores
-from rollyard.tasks.records.record import digest, sha256
+from rollyard.envs.factory import Factory
+from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.portable.checksums import checksum
+from rollyard.envs.portable.sources import sources_of
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.records.commits import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
@@ -79,3 +88,33 @@ def machine(ranks: int = 1, actors: int = 0) -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
     return facts | {name: os.environ[name] for name in KERNEL_VARIABLES if name in os.environ}
+
+
+_CLASS = re.compile(r'"(\w+(?:\.\w+)*):\w+"')
+_first_seen: dict[str, str] = {}
+
+
+def agent_code(agent: AgentConfig) -> dict[str, str]:
+    """By file. Raises InputError if this process may have loaded one before it was edited."""
+    named = [type(agent).__module__, *_CLASS.findall(json.dumps(agent.model_dump(mode="json")))]
+    found = {}
+    for name, path in sources_of(named).files.items():
+        found[name] = checksum(path)
+        if _first_seen.setdefault(str(path), found[name]) != found[name]:
+            raise InputError(f"The agent's {name} was edited after it was loaded. Restart Python.")
+    return dict(sorted(found.items()))
+
+
+def env_code(config: RunConfig) -> dict[str, str]:
+    code = code_fingerprint(Factory.of(config.env))
+    if config.evaluate.env:
+        code |= code_fingerprint(Factory.of(config.evaluation_env))
+    return code
+
+
+def differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+
+
+def differing_in_common(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name in sorted(now) if then.get(name, now[name]) != now[name]]

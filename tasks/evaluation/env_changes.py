@@ -8,14 +8,13 @@ from rollyard.envs.fingerprint import code_fingerprint, library_checksums
 from rollyard.envs.portable import audit
 from rollyard.envs.reloading import reload_edited
 from rollyard.envs.requests import ask_each
-from rollyard.tasks.dependencies import discovery, env_dependencies
-from rollyard.tasks.dependencies.changes import behaviour, listed
-from rollyard.tasks.dependencies.env_dependencies import differing_in_common
+from rollyard.tasks.dependencies import env_dependencies
+from rollyard.tasks.dependencies.changes_on_resume import behaviour, listed
+from rollyard.tasks.dependencies.provenance import differing_in_common
 from rollyard.tasks.evaluation.environments import EvaluationEnvs
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.dependencies import CHANGED, Dependencies
-from rollyard.tasks.records.manifests import RECORDING, Snapshot
-from rollyard.tasks.records.record import Stored
+from rollyard.tasks.records.commits import Stored
+from rollyard.tasks.records.manifests import CHANGED, RECORDING, Dependencies, Snapshot
 
 logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 2.0
@@ -30,7 +29,7 @@ class Changes:
         self._snapshots = snapshots
         self._recorded = list(filter(None, (s.manifest.dependencies for s in snapshots.values())))
         outputs = [path for known in self._recorded for path in known.outputs]
-        self._in_use = env_dependencies.without(env_dependencies.named_by(env), outputs)
+        self._in_use = env_dependencies.without_outputs(env_dependencies.from_config(env), outputs)
         self.names: list[str] = []
 
     @property
@@ -39,7 +38,7 @@ class Changes:
         return self._in_use.files
 
     def before_playing(self, eval_envs: EvaluationEnvs) -> None:
-        discovery.current_accesses(eval_envs.lanes[0])
+        env_dependencies.current_accesses(eval_envs.lanes[0])
         code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
         for since, snapshot in self._snapshots.items():
             names, known = (
@@ -58,7 +57,7 @@ class Changes:
             eval_envs.factory.config,
             audit.merged(ask_each(eval_envs.lanes, "accesses")),
         )
-        self._in_use = env_dependencies.including(self._in_use, env, accesses)
+        self._in_use = env_dependencies.with_accesses(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
             if known := snapshot.manifest.dependencies:  # perhaps of another config
                 self._warn(since, differing_in_common(known.checksums, self.files))
@@ -85,7 +84,9 @@ def _in_the_same_environment(
         difference = replaying.first_difference(
             eval_envs.lanes[0], eval_envs.spaces, episodes, eval_envs.tick, _REPLAY_SECONDS
         )
-    now = env_dependencies.including(known, env, discovery.current_accesses(eval_envs.lanes[0]))
+    now = env_dependencies.with_accesses(
+        known, env, env_dependencies.current_accesses(eval_envs.lanes[0])
+    )
     files = [path for path in env_dependencies.changed_files(now) if path in known.files]
     others = differing_in_common(
         known.variables | known.libraries,

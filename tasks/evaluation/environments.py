@@ -14,7 +14,7 @@ from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.scores import Score

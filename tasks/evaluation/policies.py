@@ -8,10 +8,10 @@ import numpy as np
 from rollyard.core import protocols
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import validate
+from rollyard.tasks.config.loading import validate
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-from rollyard.tasks.records.record import Stored
 
 
 def policy_from(

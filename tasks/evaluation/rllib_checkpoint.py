@@ -13,10 +13,10 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import Arrays
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.sources import validate
+from rollyard.tasks.config.loading import validate
 from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.commits import File, Stored, sha256
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-from rollyard.tasks.records.record import File, Stored, sha256
 from rollyard.tasks.records.scores import Score
 
 

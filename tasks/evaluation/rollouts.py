@@ -9,7 +9,7 @@ import numpy as np
 from rollyard.core.protocols import Arrays, Episode, MetaPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import EvaluateConfig
+from rollyard.tasks.config.run_config import EvaluateConfig
 from rollyard.tasks.evaluation.adaptation import adapted_to
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.episodes import Players, episode_specs, trained
@@ -17,9 +17,9 @@ from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
 from rollyard.tasks.evaluation.video import Camera, Scene
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records.commits import File, Stored, commit, read_file, write_files
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
-from rollyard.tasks.records.record import File, Stored, commit, read_file, write_files
 from rollyard.tasks.records.scores import Score
 
 

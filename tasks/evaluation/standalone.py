@@ -10,11 +10,11 @@ from rollyard.core.errors import InputError
 from rollyard.core.seeds import Purpose
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.loading import combine, is_override, validate
 from rollyard.tasks.config.merging import merged
-from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS
-from rollyard.tasks.config.sources import combine, is_override, validate
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import fitting_spaces, warm_evaluation_envs
 from rollyard.tasks.evaluation.rllib_checkpoint import RLlibCheckpoint, open_checkpoint
@@ -22,10 +22,10 @@ from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
-from rollyard.tasks.records.record import Stored
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.lookup import find_snapshot
 
 _CHANGEABLE = (
     "env",

@@ -15,8 +15,8 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
+from rollyard.tasks.records.commits import Part, Record
 from rollyard.tasks.records.manifests import WEIGHTS
-from rollyard.tasks.records.record import Part, Record
 
 if TYPE_CHECKING:
     from onnx import ModelProto

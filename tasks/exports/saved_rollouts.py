@@ -11,10 +11,9 @@ from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.records.commits import Stored, find
 from rollyard.tasks.records.manifests import WEIGHTS, Evaluation, Rollout
-from rollyard.tasks.records.record import Stored, find
-from rollyard.tasks.runs.names import Names
-from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.lookup import RunIndex, find_snapshot
 from rollyard.tasks.runs.run import Run
 
 
@@ -45,7 +44,7 @@ def rollout_at(ref: str) -> Stored[Rollout] | None:
 
 def find_recording(ref: str, store: Store) -> Recording:
     """A rollout's folder, or a snapshot that its run has rolled out."""
-    names = Names(store)
+    names = RunIndex(store)
     if rollout := rollout_at(ref):
         if run := _maker_of(rollout, names.all()):
             return Recording(rollout, run)

@@ -9,11 +9,13 @@ from typing import Any, Self
 
 from rollyard.core.errors import DamagedError, InputError, Revoked
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.log import AppendLog, slot_key
-from rollyard.tasks.records.record import Part
+from rollyard.tasks.records.append_log import AppendLog, slot_key
+from rollyard.tasks.records.commits import Part
+from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.runs.lease import Attempt, Leased, LeasedState
-from rollyard.tasks.runs.names import GROUPS, Generations, Names
+from rollyard.tasks.runs.lookup import GROUPS, Generations, RunIndex
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.verification import Findings, verify
 
 
 class Member(Part):
@@ -66,7 +68,7 @@ class Group(Leased[GroupState]):
 
     def members(self) -> list[tuple[Member, Run | str]]:
         """Each with its run as that is now, or with the reason that it has none."""
-        names = Names(self.store)
+        names = RunIndex(self.store)
         return [(member, _run_of(member, names)) for member in self.state.members]
 
     def runs(self) -> list[Run]:
@@ -86,7 +88,7 @@ def find_group(store: Store, name: str) -> Group | None:
     return groups_of(store).find(name)
 
 
-def _run_of(member: Member, names: Names) -> Run | str:
+def _run_of(member: Member, names: RunIndex) -> Run | str:
     if not (run := names.in_folder(member.folder)):
         return "Its run was never created, or has been deleted."
     try:
@@ -94,3 +96,28 @@ def _run_of(member: Member, names: Names) -> Run | str:
     except (DamagedError, InputError) as error:
         return str(error)
     return run
+
+
+def verify_group(group: Group) -> Findings:
+    members = group.members()
+    runs = [run for _, run in members if isinstance(run, Run)]
+    missing = {member.folder: run for member, run in members if isinstance(run, str)}
+    if _is_starting(group, runs):
+        missing = {name: why for name, why in missing.items() if _is_damaged(group, name)}
+    found = [verify(run) for run in runs]
+    problems = [problem for findings in found for problem in findings.problems]
+    problems += [f"{name}: {reason}" for name, reason in missing.items()]
+    return Findings(files=sum(findings.files for findings in found), problems=problems)
+
+
+def _is_starting(group: Group, runs: list[Run]) -> bool:
+    """A group lists its members first, then creates and queues each, and only then starts one."""
+    heads = filter(None, (run.log.head for run in runs))
+    has_started = any(head.status != "queued" and head.time > group.state.time for head in heads)
+    return group.state.is_live and not has_started
+
+
+def _is_damaged(group: Group, name: str) -> bool:
+    """Whether a member that had no readable run was created, and still has none."""
+    is_created = bool({RunManifest.filename, "log"} & set((group.store / name).names()))
+    return is_created and name in group.missing()

@@ -13,11 +13,17 @@ from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
-from rollyard.tasks.groups.requests import Request, SweepPoint, label, plain, require_within_limit
+from rollyard.tasks.groups.request import (
+    GroupRequest,
+    SweepPoint,
+    label,
+    plain,
+    require_within_limit,
+)
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.records.record import digest
-from rollyard.tasks.runs.names import Names, check_name, default_name
+from rollyard.tasks.records.commits import digest
+from rollyard.tasks.runs.lookup import RunIndex, check_name, default_name
 
 logger = logging.getLogger(__name__)
 _LONGEST_NAME = 90  # bytes, which leaves room for a member's tag and seed
@@ -64,9 +70,14 @@ class GroupPlan:
 
 
 def plan_group(
-    request: Request, store: Store, name: str | None, fresh: bool, accept_changes: bool, local: bool
+    request: GroupRequest,
+    store: Store,
+    name: str | None,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool,
 ) -> GroupPlan:
-    names, groups = Names(store), groups_of(store)
+    names, groups = RunIndex(store), groups_of(store)
     usual = [
         default_name(recipe.config.model_copy(update={"seed": 0}), {}) for recipe in request.recipes
     ]
@@ -102,7 +113,7 @@ def plan_group(
                 raise type(error)(
                     f"In the sweep, with {label(recipe.overrides)}: {error}"
                 ) from None
-            sibling = plan if plan.trial or not sibling or sibling.finished else sibling
+            sibling = plan if plan.env_check or not sibling or sibling.finished else sibling
             member = Member(folder=plan.run.folder.name, seed=seed, overrides=recipe.overrides)
             members.append((member, replace(plan, local=local)))
 
@@ -114,7 +125,7 @@ def plan_group(
     return GroupPlan(group, not existing, given, members, local)
 
 
-def _free_name(name: str, names: Names) -> str:
+def _free_name(name: str, names: RunIndex) -> str:
     if len(check_name(name).encode()) > _LONGEST_NAME:
         raise InputError(f"{name} is too long for a group. Use up to {_LONGEST_NAME} letters.")
     if names.newest(name):
@@ -122,7 +133,7 @@ def _free_name(name: str, names: Names) -> str:
     return name
 
 
-def _default_name(request: Request, usual: list[str]) -> str:
+def _default_name(request: GroupRequest, usual: list[str]) -> str:
     """Like a run's, but the same for any seeds."""
     kinds = {name.rpartition("-s0-")[0] for name in usual}
     hashed = sorted(usual)
@@ -137,7 +148,7 @@ def _member_name(group: str, recipe: SweepPoint, seed: int) -> str:
     return f"{group}{tag}-s{seed}"
 
 
-def _seeds(request: Request, existing: Group | None) -> list[int]:
+def _seeds(request: GroupRequest, existing: Group | None) -> list[int]:
     """A seed stays once it has joined, so that a bad one cannot be left out of the scores."""
     seeds = {member.seed for member in existing.state.members} if existing else set()
     if not request.sweep.seeds and (not seeds or "seed" in request.base):

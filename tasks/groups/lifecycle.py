@@ -9,7 +9,7 @@ from rollyard.core.errors import RollyardError, SupersededError
 from rollyard.infra.stores import Store
 from rollyard.tasks.groups.group import Group, GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
-from rollyard.tasks.groups.summary import GroupFailed, causes, summarize_group
+from rollyard.tasks.groups.group_summary import GroupFailed, causes, summarize_group
 from rollyard.tasks.runs.lease import STOP_SECONDS, Attempt, new_id
 from rollyard.tasks.runs.run import Run
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.watchdog import Watchdog
 
 T = TypeVar("T")

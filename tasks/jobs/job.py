@@ -16,9 +16,9 @@ from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.heartbeat import HeartbeatSender
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records.commits import M, Ref, Stored, digest, find, load
 from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS
 from rollyard.tasks.records.manifests import Checkpoint
-from rollyard.tasks.records.record import M, Ref, Stored, digest, find, load
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
 

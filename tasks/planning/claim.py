@@ -2,10 +2,14 @@
 
 from rollyard.core.errors import Revoked
 from rollyard.envs import files
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, provenance
+from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, warn_of_randomness
 from rollyard.tasks.planning import observation_scaling, resume
-from rollyard.tasks.planning.new_run import create
+from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.run_plan import RunPlan
+from rollyard.tasks.records.commits import Stored, commit, write_files
+from rollyard.tasks.records.manifests import WEIGHTS, Origin, RunManifest, Snapshot
 from rollyard.tasks.runs.lease import Attempt, new_id
 from rollyard.tasks.runs.run import Run, RunHandle
 from rollyard.tasks.runs.state import JobSpec, RunState
@@ -19,8 +23,8 @@ def claim(
     Jobs that are under way go on if nothing has changed for them. Otherwise they are replaced.
     """
     run = plan.reopened()
-    if plan.trial:
-        create(run, plan.config, plan.trial, plan.code, plan.source)
+    if plan.env_check:
+        create(run, plan.config, plan.env_check, plan.code, plan.source)
     attempt = Attempt.new()
     for survey in plan.surveys.values():
         survey.save(run.folder)
@@ -55,3 +59,39 @@ def _keep_inputs(run: Run, plan: RunPlan) -> dict[str, bytes]:
     )  # so that the message names them
     contents = input_files.keep(input_files.storable(state.files | secret, envs), run.folder)
     return {path: data for path, data in contents.items() if path in state.inputs | secret}
+
+
+def create(
+    run: Run,
+    config: RunConfig,
+    trial: EnvCheck,
+    code: dict[str, str],
+    source: Stored[Snapshot] | None,
+) -> None:
+    """If another process creates the run at the same moment, the first one's stands."""
+    files, origin, inexact = {}, None, []
+    if source:
+        checksum = source.manifest.files[WEIGHTS].sha256
+        origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
+        files = write_files(
+            run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
+        )
+    if not trial.repeatable:
+        inexact = [UNREPEATABLE]
+        warn_of_randomness(config.env)
+    for survey in trial.surveys.values():
+        survey.save(run.folder)
+    birth = RunManifest(
+        files=files,
+        config=config.plain(),
+        identity=config.learning_keys(defaults=False),
+        spaces=trial.spaces.describe(),
+        code=code,
+        inputs=trial.inputs,
+        inexact=inexact,
+        dependencies={key: survey.dependencies for key, survey in trial.surveys.items()},
+        origin=origin,
+        packages=provenance.packages(),
+        git=provenance.git_commit(),
+    )
+    commit(run.folder, birth)

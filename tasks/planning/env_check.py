@@ -15,15 +15,19 @@ from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import input_files
-from rollyard.tasks.dependencies.discovery import Discovery, discover
-from rollyard.tasks.dependencies.env_dependencies import environments, named_by
+from rollyard.tasks.dependencies.env_dependencies import (
+    Discovery,
+    discover,
+    environments,
+    from_config,
+)
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning.observation_scaling import report_removed_wrappers
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.episode_files import episode_files, read_episodes
+from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
 
 logger = logging.getLogger(__name__)
 _FRAMES = 4
@@ -44,7 +48,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     The two take turns, as in training, so that a generator which they share shows too.
     """
     before = input_files.named(config)
-    named = {key: named_by(env) for key, env in environments(config).items()}
+    named = {key: from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)
     report_removed_wrappers(config.agent, spaces)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in

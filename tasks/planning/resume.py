@@ -6,10 +6,11 @@ import logging
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.tasks.config.merging import expanded, merged
-from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_passwords
-from rollyard.tasks.dependencies.changes import Review, listed
-from rollyard.tasks.dependencies.shipping import current_inputs, differing
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.changes_on_resume import Review, listed
+from rollyard.tasks.dependencies.input_files import current_inputs
+from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import Extension, RunState

@@ -9,28 +9,28 @@ from rollyard.envs.reloading import reload_edited
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import RunConfig
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import env_dependencies
-from rollyard.tasks.dependencies.agent_code import agent_code
-from rollyard.tasks.dependencies.changes import Review, is_handed_over, listed, review
-from rollyard.tasks.dependencies.discovery import UNREPEATABLE, Discovery, discover
-from rollyard.tasks.dependencies.shipping import current_inputs, fingerprint
+from rollyard.tasks.dependencies.changes_on_resume import Review, is_handed_over, listed, review
+from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery, discover
+from rollyard.tasks.dependencies.input_files import current_inputs
+from rollyard.tasks.dependencies.provenance import agent_code, env_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import resume
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
-from rollyard.tasks.planning.new_run import (
+from rollyard.tasks.planning.warm_start import (
     require_fit,
     spaces_version,
     warm_source,
     warn_of_a_moved_source,
 )
+from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
-from rollyard.tasks.records.record import Stored
-from rollyard.tasks.runs.names import Names, check_run_name, default_name
+from rollyard.tasks.runs.lookup import RunIndex, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
 
@@ -47,7 +47,7 @@ class RunPlan:
     spaces: Spaces
     code: dict[str, str]
     accept_changes: bool = False
-    trial: EnvCheck | None = None
+    env_check: EnvCheck | None = None
     """Only a new run has a trial, and perhaps a source to start warm from."""
     source: Stored[Snapshot] | None = None
     finished: bool = False
@@ -58,7 +58,7 @@ class RunPlan:
 
     @property
     def action(self) -> str:
-        return "start" if self.trial else "report" if self.finished else "resume"
+        return "start" if self.env_check else "report" if self.finished else "resume"
 
     @property
     def placements(self) -> list[Placement]:
@@ -113,14 +113,14 @@ def plan(
     if name is not None:
         check_run_name(name, store)
     code = sibling.code if sibling else _fingerprint(config)
-    names = Names(store)
+    names = RunIndex(store)
     existing = names.newest(name) if name else _same_config(names, config, fresh)
     if existing and not fresh:
         return _resuming(existing, config, store, code, accept_changes, sibling)
 
     refuse_passwords(config.plain())
-    if sibling and sibling.trial:
-        trial, source = sibling.trial, sibling.source
+    if sibling and sibling.env_check:
+        trial, source = sibling.env_check, sibling.source
     else:
         source = warm_source(config, store)
         trial = check_environments(config, spaces_version(source))
@@ -128,7 +128,7 @@ def plan(
         store.probe()
     name = name or (existing.name if existing else default_name(config, trial.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
-    return RunPlan(store, run, config, trial.spaces, code, trial=trial, source=source)
+    return RunPlan(store, run, config, trial.spaces, code, env_check=trial, source=source)
 
 
 def replan(run: Run, store: Store) -> RunPlan:
@@ -195,10 +195,10 @@ def _fingerprint(config: RunConfig) -> dict[str, str]:
     with (
         watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()
     ):
-        return fingerprint(config)
+        return env_code(config)
 
 
-def _same_config(names: Names, config: RunConfig, fresh: bool) -> Run | None:
+def _same_config(names: RunIndex, config: RunConfig, fresh: bool) -> Run | None:
     """The run that this config started before, if the files that it read are as they were.
 
     Its name cannot simply be computed: a file that the arguments name may by now be one that

@@ -8,7 +8,7 @@ import collections
 from typing import Literal, TypeAlias
 
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.record import Part, Record
+from rollyard.tasks.records.commits import Part, Record
 
 Cause: TypeAlias = Literal["stale", "late", "lost", "malformed", "unused"]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.record import Record
+from rollyard.tasks.records.commits import Record
 
 HEARTBEAT_SECONDS = 2
 

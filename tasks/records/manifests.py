@@ -4,10 +4,39 @@ from typing import Any, ClassVar
 
 from rollyard.envs.metric_config import Metrics
 from rollyard.tasks.records.batch_counts import BatchCounts
-from rollyard.tasks.records.dependencies import Dependencies
-from rollyard.tasks.records.extremes import TrainingExtremes
-from rollyard.tasks.records.record import File, Link, Manifest, Part
+from rollyard.tasks.records.commits import File, Link, Manifest, Part
+from rollyard.tasks.records.score_ranges import TrainingRanges
 from rollyard.tasks.records.scores import Score
+
+TRAINING, EVALUATION = "env", "evaluate.env"
+"""A run's environments. It has the second only if its config sets `evaluate.env`."""
+CHANGED = "changed to "
+"""Stands before the checksum of a file that changed while the run was live."""
+
+
+class Dependencies(Part):
+    settings: str
+    """A checksum of the environment's config."""
+    files: dict[str, str] = {}
+    """Checksums by path. A path that ends in a slash stands for the names in that folder."""
+    unopened: list[str] = []
+    """Those that the config names, and that no Python code has been seen to read."""
+    outputs: list[str] = []
+    """Files that the environment writes, which are no inputs."""
+    libraries: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    """16-bit checksums of the `${env:NAME}` values that are plain settings."""
+    cpu: str = ""
+    recording: File | None = None
+    """Random episodes to replay, below the run's folder. None if they would not repeat."""
+    deviation: int | None = None
+    """If the live run found that they play differently: a checksum of the first such step."""
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of the files, as they were last seen."""
+        return {path: value.removeprefix(CHANGED) for path, value in self.files.items()}
+
 
 WEIGHTS = "weights.safetensors"
 STATE = "state.safetensors"
@@ -84,7 +113,7 @@ class Checkpoint(Manifest):
     """Checksums of the environment's libraries and variables, where it was trained."""
     replay: ReplayTail | None = None
     batches: BatchCounts | None = None
-    training: TrainingExtremes | None = None
+    training: TrainingRanges | None = None
 
     @property
     def weights_sha256(self) -> str:
@@ -126,7 +155,7 @@ class Snapshot(Manifest):
     dependencies: Dependencies | None = None
     """Of the environment that scored it, whose episodes are in `RECORDING` if they repeat."""
     score: Score
-    training: TrainingExtremes | None = None
+    training: TrainingRanges | None = None
 
 
 class Rollout(Manifest):

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rollyard.core import strict_json
+from rollyard.core.protocols import Arrays
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.scores import Score
 
@@ -76,3 +77,27 @@ def encode_events(summaries: Sequence[tuple[float, int, list[dict[str, Any]]]]) 
 def _summary(row: Row) -> tuple[float, int, list[dict[str, Any]]]:
     values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if "/" in tag]
     return row["time"], row["step"], values
+
+
+def publish_pictures(run: Store, step: int, pictures: Arrays) -> None:
+    from PIL import Image
+
+    values = []
+    for name, picture in pictures.items():
+        buffer = io.BytesIO()
+        Image.fromarray(picture).save(buffer, "png")
+        run.write(f"pictures/{step:012d}-{name}.png", buffer.getvalue())
+        height, width, colours = picture.shape
+        size = {"height": height, "width": width, "colorspace": colours}
+        values.append(
+            {"tag": f"model/{name}", "image": size | {"encoded_image_string": buffer.getvalue()}}
+        )
+    if values:
+        events = encode_events([(time.time(), step, values)])
+        run.write(f"tensorboard/events.out.tfevents.{step:012d}_pictures", events)
+
+
+def newest_pictures(run: Store) -> dict[str, str]:
+    """By the picture's name, the key of its latest file."""
+    files = (name for name in (run / "pictures").names() if name.endswith(".png"))
+    return {name.partition("-")[2].removesuffix(".png"): f"pictures/{name}" for name in files}

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from rollyard.core.protocols import Rows
 from rollyard.infra.stores import Store
+from rollyard.tasks.records.commits import Link, Stored, commit, load, write_files
 from rollyard.tasks.records.manifests import ROWS, ReplayChunk, ReplayTail
-from rollyard.tasks.records.record import Link, Stored, commit, load, write_files
 
 _CHUNK_BYTES = 16 * 2**20
 

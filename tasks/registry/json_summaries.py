@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from rollyard.tasks.records.record import Stored, check_file, find
-from rollyard.tasks.records.registry import ONNX, Comparison, Decision, Exported, Side, Version
+from rollyard.tasks.records.commits import Stored, check_file, find
+from rollyard.tasks.records.model_registry import (
+    ONNX,
+    Comparison,
+    Decision,
+    Exported,
+    Model,
+    Side,
+    Version,
+)
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.promotion import PromotionResult
-from rollyard.tasks.runs.models import Model
 
 
 def of_comparison(decision: Decision, stored: Stored[Comparison] | None) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from rollyard.core.errors import InputError, StoreError
 from rollyard.envs.config import EnvConfig
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_callable
-from rollyard.tasks.dependencies import bundles, input_files, shipping
+from rollyard.tasks.dependencies import bundles, input_files
+from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.dependencies.secret_files import why_content_is_credential
-from rollyard.tasks.dependencies.shipping import differing
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
-from rollyard.tasks.records.manifests import WEIGHTS, Prefill, Rollout, RunManifest, Snapshot
-from rollyard.tasks.records.record import (
+from rollyard.tasks.records.commits import (
     Stored,
     commit,
     digest,
@@ -23,10 +22,10 @@ from rollyard.tasks.records.record import (
     sha256,
     write_files,
 )
-from rollyard.tasks.records.registry import Card, Comparison, Decision, Event, Version
+from rollyard.tasks.records.manifests import WEIGHTS, Prefill, Rollout, RunManifest, Snapshot
+from rollyard.tasks.records.model_registry import Card, Comparison, Decision, Event, Model, Version
 from rollyard.tasks.registry.gate import observed_ranges
 from rollyard.tasks.registry.gate.comparison import GateEnv, play_match
-from rollyard.tasks.runs.models import Model
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
     rollout = run.follow(run.state.rollout, Rollout).manifest if run.state.rollout else None
     if rollout and rollout.snapshot == snapshot.folder.name:
         facts["rollout"] = rollout.score
-    return Card(source=uri, **facts), shipping.bundle_of(run)
+    return Card(source=uri, **facts), bundles.bundle_of(run)
 
 
 def _inputs_of(snapshot: Stored[Snapshot]) -> dict[str, bytes]:

@@ -3,20 +3,19 @@
 import logging
 
 from rollyard.tasks.config.gate import GateConfig
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.evaluation.standalone import open_evaluator, playable
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
-from rollyard.tasks.records.extremes import Extremes
-from rollyard.tasks.records.record import commit, find, write_files
-from rollyard.tasks.records.registry import ONNX, Exported, Version
+from rollyard.tasks.records.commits import commit, find, write_files
+from rollyard.tasks.records.model_registry import ONNX, Exported, Model, Version
+from rollyard.tasks.records.score_ranges import ScoreRanges
 from rollyard.tasks.registry.gate import observed_ranges
 from rollyard.tasks.registry.gate.callable_policy import find_controller
 from rollyard.tasks.registry.gate.comparison import GateEnv, require_decidable
 from rollyard.tasks.registry.promotion import PromotionResult, find_candidate, promote
 from rollyard.tasks.runs.lease import new_id
-from rollyard.tasks.runs.models import Model
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def warm_start(model: Model, name: str) -> dict[str, str | None]:
     """A run that has begun keeps its start, wherever production has moved since."""
-    if existing := Names(model.store).newest(name):
+    if existing := RunIndex(model.store).newest(name):
         return {"init_from": existing.config.init_from}
     return {"init_from": model.ref(model.production)} if model.production else {}
 
@@ -32,7 +31,7 @@ def warm_start(model: Model, name: str) -> dict[str, str | None]:
 def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     """Refuse before training what the gate or the export would refuse after it."""
     require_onnx()
-    earlier = Extremes()
+    earlier = ScoreRanges()
     if model.production:
         venue = GateEnv.of_model(model).hosting(config, fitting_spaces(config))
         venue.require_same_manner(config)

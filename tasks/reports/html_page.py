@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from rollyard.tasks.records.record import now
+from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.scores import count_text
 from rollyard.tasks.reports import (
     charts,

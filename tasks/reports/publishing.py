@@ -11,7 +11,7 @@ from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.reports.html_page import SIGNATURE, render
 from rollyard.tasks.reports.report import Study, study
 from rollyard.tasks.reports.run_results import CACHE_FILE
-from rollyard.tasks.runs.names import REPORT_FILE, Names
+from rollyard.tasks.runs.lookup import REPORT_FILE, RunIndex
 from rollyard.tasks.runs.run import Run
 
 _MOST_NAMES_IN_A_TITLE = 3
@@ -25,7 +25,7 @@ class Selection(NamedTuple):
 
 def select(store: Store, words: Sequence[str]) -> Selection:
     """Each word is a run, a group, or a shell's pattern for the names of runs."""
-    words, names = list(dict.fromkeys(words)), Names(store)
+    words, names = list(dict.fromkeys(words)), RunIndex(store)
     runs: list[Run] = []
     missing: dict[str, str] = {}
     for word in words:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.metric_config import BUILT_IN_METRICS
-from rollyard.tasks.records.record import digest
+from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import run_grouping
 from rollyard.tasks.reports.run_results import Result, read_results

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
+from rollyard.tasks.records.commits import FORMAT, Part, Record, Stored, find
 from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
-from rollyard.tasks.records.record import FORMAT, Part, Record, Stored, find
 from rollyard.tasks.records.scores import Score, mean_of
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.summary import RunSummary, summarize
+from rollyard.tasks.runs.run_summary import RunSummary, summarize
 
 CACHE_FILE = "report.json"
 MOST_POINTS = 100

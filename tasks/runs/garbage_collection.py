@@ -9,6 +9,7 @@ from datetime import timedelta
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
 from rollyard.tasks.records import replay_chunks
+from rollyard.tasks.records.commits import Manifest, find, now
 from rollyard.tasks.records.manifests import (
     Checkpoint,
     Chunk,
@@ -17,8 +18,7 @@ from rollyard.tasks.records.manifests import (
     Rollout,
     Snapshot,
 )
-from rollyard.tasks.records.record import Manifest, find, now
-from rollyard.tasks.runs.models import MODELS
+from rollyard.tasks.records.model_registry import MODELS
 from rollyard.tasks.runs.run import Run
 
 _PART = re.compile(r"(.*/)?\.[0-9a-f]{32}\.part")

@@ -25,8 +25,8 @@ from rollyard.core.errors import (
     RollyardError,
     SupersededError,
 )
-from rollyard.tasks.records.log import AppendLog
-from rollyard.tasks.records.record import Part, Record
+from rollyard.tasks.records.append_log import AppendLog
+from rollyard.tasks.records.commits import Part, Record
 
 logger = logging.getLogger(__name__)
 STOP_SECONDS = 30

@@ -9,11 +9,11 @@ from typing_extensions import TypedDict
 
 from rollyard.core.errors import DamagedError, SupersededError
 from rollyard.infra.stores import Store, at_once, open_store
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import validate
-from rollyard.tasks.records.log import AppendLog
+from rollyard.tasks.config.loading import validate
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.records.append_log import AppendLog
+from rollyard.tasks.records.commits import Link, M, Stored, digest, find, load
 from rollyard.tasks.records.manifests import Checkpoint, Evaluation, RunManifest
-from rollyard.tasks.records.record import Link, M, Stored, digest, find, load
 from rollyard.tasks.records.scores import Score, count_text, total_reported
 from rollyard.tasks.runs.lease import Attempt, Leased
 from rollyard.tasks.runs.state import RunState

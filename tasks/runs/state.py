@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from rollyard.core.errors import RollyardError, may_pass
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.records.dependencies import Dependencies
-from rollyard.tasks.records.record import File, Link, Part
+from rollyard.tasks.records.commits import File, Link, Part
+from rollyard.tasks.records.manifests import Dependencies
 from rollyard.tasks.runs.lease import Attempt, LeasedState, ending_text, new_id
 
 

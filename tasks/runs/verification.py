@@ -9,8 +9,8 @@ from typing import Any
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import manifests, replay_chunks
-from rollyard.tasks.records.record import File, Manifest, Stored, check_file, find, load
-from rollyard.tasks.runs.names import INPUTS_FOLDER
+from rollyard.tasks.records.commits import File, Manifest, Stored, check_file, find, load
+from rollyard.tasks.runs.lookup import INPUTS_FOLDER
 from rollyard.tasks.runs.run import Run
 
 _MOST_PASSES = 8

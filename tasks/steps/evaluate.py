@@ -5,15 +5,15 @@ import logging
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.infra.stores import Store
-from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics
+from rollyard.tasks.records.commits import Ref, Stored, commit, write_files
 from rollyard.tasks.records.manifests import PROBE, RECORDING, WEIGHTS, Checkpoint, Evaluation
-from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
 logger = logging.getLogger(__name__)
 

@@ -21,17 +21,17 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs import hosts
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.communicator import MPICommunicator
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import validate
-from rollyard.tasks.dependencies import bundles, shipping
-from rollyard.tasks.dependencies.shipping import differing
+from rollyard.tasks.config.loading import validate
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies import bundles, pool_checks, provenance
+from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.context import StepContext, follow
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.record import Ref
+from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
@@ -80,17 +80,17 @@ class Rank:
                 "needs --mpi."
             )
         self._resources.enter_context(repeating(lambda: self._say(alive=True), 0.25, farewell=0))
-        shipping.require_release(order["release"])
+        pool_checks.require_release(order["release"])
         sys.path[:] = order["paths"]
         run = open_run_handle(order["handle"])
-        shipping.require_in_sight(run.folder)
+        pool_checks.require_in_sight(run.folder)
         config = run.config
         watchdog = self._watchdog(config.stall_seconds + _LEADERS_GRACE)
         self._job = job = Job(
             run, order["handle"]["attempt"], watchdog, self._resources, communicator
         )
         communicator.broadcast((run.state.config, run.manifest.spaces, run.state.code, order))
-        self._settle(order, lambda: shipping.bundle_of(run), config, run.state.code)
+        self._settle(order, lambda: bundles.bundle_of(run), config, run.state.code)
 
         with listening(lambda progress: self._say(progress=dataclasses.asdict(progress))):
             for order in self._steps_ordered(job):
@@ -104,7 +104,7 @@ class Rank:
     def _follow(self) -> None:
         given: Any = self._communicator.broadcast(None)
         plain, spaces, code, order = given
-        shipping.require_release(order["release"])
+        pool_checks.require_release(order["release"])
         sys.path[:] = order["paths"]
         config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
@@ -137,7 +137,7 @@ class Rank:
             os.chdir(order["folder"])
         else:
             self._resources.enter_context(bundles.working_in(sent))
-        if names := differing(code, shipping.fingerprint(config)):
+        if names := differing(code, provenance.env_code(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
         paths = self._job.input_files() if self._job else ()
         files: Any = self._communicator.broadcast(hosts.absolute_files(paths))

@@ -11,10 +11,10 @@ from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episo
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.episode_files import episode_files, read_episodes
+from rollyard.tasks.records.commits import Ref, Stored, commit, write_files
 from rollyard.tasks.records.heartbeats import Progress
+from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
 from rollyard.tasks.records.manifests import EPISODES, Chunk, Prefill
-from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 from rollyard.tasks.records.scores import Score
 
 logger = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import logging
 
 from rollyard.core.errors import DamagedError
-from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.commits import Ref, Stored, digest, load
 from rollyard.tasks.records.manifests import Rollout, Snapshot
-from rollyard.tasks.records.record import Ref, Stored, digest, load
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from rollyard.tasks.dependencies.env_dependencies import scoring_key
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.evaluation.policies import policy_of
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.commits import Ref, Stored, commit, write_files
 from rollyard.tasks.records.manifests import (
     PROBE,
     RECORDING,
@@ -15,7 +16,6 @@ from rollyard.tasks.records.manifests import (
     Evaluation,
     Snapshot,
 )
-from rollyard.tasks.records.record import Ref, Stored, commit, write_files
 
 
 def snapshot(job: Job, evaluation: Ref) -> Ref:

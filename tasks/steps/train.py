@@ -3,11 +3,11 @@
 import math
 import time
 
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records.commits import Ref, Stored
 from rollyard.tasks.records.manifests import Checkpoint
-from rollyard.tasks.records.record import Ref, Stored
 from rollyard.tasks.training.stopping import limit_reached
 from rollyard.tasks.training.training import Training
 

@@ -6,11 +6,11 @@ import logging
 from rollyard.core.errors import DamagedError
 from rollyard.envs.portable.audit import Accesses
 from rollyard.infra.stores import Store
-from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics, replay_chunks
+from rollyard.tasks.records.commits import Link, Stored, commit
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
-from rollyard.tasks.records.record import Link, Stored, commit
 from rollyard.tasks.training.stopping import stop_rule
 
 logger = logging.getLogger(__name__)

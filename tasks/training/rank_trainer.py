@@ -10,7 +10,7 @@ from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.record import sha256
+from rollyard.tasks.records.commits import sha256
 
 
 class RankTrainer:

@@ -1,6 +1,6 @@
 """When training is over."""
 
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.job import Job
 
 

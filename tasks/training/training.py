@@ -10,15 +10,15 @@ from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, Pause
 from rollyard.envs.collector import take_accesses
 from rollyard.tasks.dependencies import provenance
-from rollyard.tasks.dependencies.discovery import UNREPEATABLE
-from rollyard.tasks.dependencies.env_dependencies import differing_in_common
-from rollyard.tasks.dependencies.monitor import Monitor
+from rollyard.tasks.dependencies.change_monitor import Monitor
+from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
+from rollyard.tasks.dependencies.provenance import differing_in_common
 from rollyard.tasks.distributed.actors.setup import open_actors
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.jobs.context import Replicated
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records import array_trees, metrics, pictures, replay_chunks
-from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, TrainingExtremes, env_key
+from rollyard.tasks.records import array_trees, metrics, replay_chunks
+from rollyard.tasks.records.commits import Stored, load, write_files
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import (
     EPISODES,
@@ -30,7 +30,7 @@ from rollyard.tasks.records.manifests import (
     Chunk,
     Prefill,
 )
-from rollyard.tasks.records.record import Stored, load, write_files
+from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges, TrainingRanges, env_key
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.training.checkpoints import commit_checkpoint
 from rollyard.tasks.training.rank_trainer import RankTrainer
@@ -46,7 +46,7 @@ class Training:
         self._versions = job.warm(Monitor).versions()
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
-        self._env_key, self._seen = env_key(job.config.env), TrainingExtremes()
+        self._env_key, self._seen = env_key(job.config.env), TrainingRanges()
         self.seconds = job.checkpoint.manifest.seconds if job.checkpoint else 0.0
 
         prefill = load(job.run.folder / "prefill", Prefill)
@@ -137,7 +137,7 @@ class Training:
             training=self._seen,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
-            pictures.publish(job.run.folder, checkpoint.step, trainer.pictures())
+            metrics.publish_pictures(job.run.folder, checkpoint.step, trainer.pictures())
         inexact = job.inexact_with(*self._inexact, *(self._actors.inexact if self._actors else []))
         stored = commit_checkpoint(job, folder, checkpoint, inexact, accesses)
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
@@ -148,7 +148,7 @@ class Training:
         birth = self._job.run.stored_manifest
         if birth.manifest.origin:
             self._shares.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
-        self._note(Extremes.of(self._env_key, prefill.manifest.baseline.columns()))
+        self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
             try:
                 episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
@@ -156,12 +156,14 @@ class Training:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._shares.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
             imported = [episode["steps"] for episode in episodes if "outcome" not in episode]
-            self._note(Extremes.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]}))
+            self._note(
+                ScoreRanges.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]})
+            )
 
     def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
-        self._seen = checkpoint.manifest.training or TrainingExtremes(since_step=step)
+        self._seen = checkpoint.manifest.training or TrainingRanges(since_step=step)
         state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
         self._shares.call(RankTrainer.load, weights, state["trainer"])
@@ -184,9 +186,9 @@ class Training:
 
     def _note_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes:
-            self._note(Extremes.of_outcomes(self._env_key, outcomes))
+            self._note(ScoreRanges.of_outcomes(self._env_key, outcomes))
 
-    def _note(self, extremes: Extremes) -> None:
+    def _note(self, extremes: ScoreRanges) -> None:
         self._seen = self._seen.but(extremes=self._seen.extremes.including(extremes))
 
     def _speed_since(self, mark: tuple[int, float]) -> float:

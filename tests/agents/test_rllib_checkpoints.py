@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.core.clusters import ON_CLUSTER
+from rollyard.core.ray_cluster import ON_CLUSTER
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from tests.support.pipelines import ROOT, command

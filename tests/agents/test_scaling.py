@@ -193,7 +193,7 @@ def test_env_images_must_name_what_can_be_an_image(key, error):
 def test_check_lists_how_each_entry_is_read_and_scaled(sources, line, store):
     given = [f"env.id={HERE}:{sources[0]}", "agent.kind=ppo", "steps=9000", *sources[1:]]
     plan = plan_run(given, None, open_store(store), False, False)
-    data, text = run_output.check(plan, plan.trial)
+    data, text = run_output.check(plan, plan.env_check)
     assert [entry["name"] for entry in data["entries"]] == ["observation", "action", "reward"]
     assert line in text.plain
 

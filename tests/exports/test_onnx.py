@@ -18,8 +18,8 @@ from rollyard.agents.nn.onnx import symbols
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import destination, export_onnx
+from rollyard.tasks.records.commits import load
 from rollyard.tasks.records.manifests import Snapshot
-from rollyard.tasks.records.record import load
 from tests.agents.test_rllib import sources as rllib
 from tests.support.exports import playback_of, python_with, spaced
 from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, WORLD, command

@@ -9,8 +9,8 @@ from rollyard.flows.hosted.context import lasting_store
 from rollyard.flows.placement.pools import job_variables
 from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.config.sources import combine, validate_as
 from tests.support.pipelines import config_of
 
 

@@ -33,12 +33,12 @@ from tests.support.studies import seeds
 COMPARE = """
 from rollyard.flows.artifacts import show_report
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 from prefect import flow
 
 @flow(flow_run_name="compared")
 def compare():
-    assert show_report(open_store(), "both", Names(open_store()).all(), {"lost": "[a](b)"})
+    assert show_report(open_store(), "both", RunIndex(open_store()).all(), {"lost": "[a](b)"})
 
 compare()
 """

@@ -14,8 +14,8 @@ from rollyard.flows import temporary_server
 from rollyard.flows.site.deploy import deploy
 from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.config.sources import combine, validate_as
 
 
 @pytest.fixture(scope="module")

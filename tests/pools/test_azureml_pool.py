@@ -154,7 +154,7 @@ def test_the_command_has_all_nodes_a_token_and_its_inputs_and_its_failure_is_tol
     azure.assets["maps:3"] = site.project / "maps"
     code = """
         import os, pathlib, subprocess, sys, ray
-        from rollyard.core.clusters import is_on_cluster, join_cluster
+        from rollyard.core.ray_cluster import is_on_cluster, join_cluster
         assert is_on_cluster() and not os.listdir() and "MASTER_ADDR" not in os.environ
         stranger = subprocess.run(
             [sys.executable, "-c", "import ray; ray.init()"],

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.names import Names
-from rollyard.tasks.runs.summary import summarize, summarize_all
+from rollyard.tasks.runs.lookup import RunIndex
+from rollyard.tasks.runs.run_summary import summarize, summarize_all
 from tests.support import pipelines
 from tests.support.pipelines import ROOT, stored_run
 from tests.support.sites import Gate, Site, is_alive, until
@@ -229,7 +229,7 @@ def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
         page.get_by_role("button", name="Submit").click()
 
         def results():
-            return [run for run in summarize_all(Names(open_store(store)).all()) if run.rollout]
+            return [run for run in summarize_all(RunIndex(open_store(store)).all()) if run.rollout]
 
         [summary] = until(results, "the run")
         assert summary.mean_return >= 475

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from rollyard.core.clusters import ON_CLUSTER
+from rollyard.core.ray_cluster import ON_CLUSTER
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import STEPS
 from tests.support import pipelines

@@ -11,9 +11,9 @@ import pytest
 
 import rollyard
 from rollyard.infra.stores import open_store
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.registry import json_summaries
-from rollyard.tasks.runs.models import Model
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 from tests.support.gate_policies import HERE, ask
 from tests.support.pipelines import ROOT, combine, stored_run
 from tests.support.sites import until
@@ -149,5 +149,5 @@ def test_changed_spaces_and_a_missing_model_are_refused_and_a_version_keeps_its_
 
     refused = site.ending_of(fire(site, FIRST, model="corridor", overrides=recipe(1)))
     assert "the model corridor: its observation is Box(-1.0, 1.0" in refused["message"]
-    assert not Names(open_store(site.store)).starting_with("retrain-corridor")
+    assert not RunIndex(open_store(site.store)).starting_with("retrain-corridor")
     assert "Give a model" in site.ending_of(fire(site, FIRST, model=""))["message"]

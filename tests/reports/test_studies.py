@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rollyard.core.errors import InputError
-from rollyard.tasks.records.record import Link
+from rollyard.tasks.records.commits import Link
 from rollyard.tasks.reports import tables
 from rollyard.tasks.reports.html_page import render
 from rollyard.tasks.reports.report import study

@@ -16,7 +16,7 @@ import rollyard
 from rollyard.core.errors import Cancelled
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import find_group
-from rollyard.tasks.groups.summary import summarize_group
+from rollyard.tasks.groups.group_summary import summarize_group
 from tests.support.pipelines import (
     ENVS,
     MLSH,

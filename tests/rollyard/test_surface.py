@@ -17,8 +17,8 @@ from rollyard.agents.config import agent_config_class, agent_kinds
 from rollyard.cli.app import app
 from rollyard.flows import deployed
 from rollyard.tasks.config.gate import GateSettings
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.loading import presets
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sweep import SweepConfig
 

@@ -14,8 +14,8 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.commits import commit, write_files
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-from rollyard.tasks.records.record import commit, write_files
 from rollyard.tasks.records.scores import Score
 from tests.support.environments import Spaced, _picture
 from tests.support.interpreters import bare_python

@@ -9,13 +9,13 @@ import numpy as np
 
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.gate import GateSettings
+from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.merging import merged
-from rollyard.tasks.config.sources import combine, validate_as
 from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.commits import commit, load, write_files
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-from rollyard.tasks.records.record import commit, load, write_files
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.registry.promotion import find_candidate, promote
-from rollyard.tasks.runs.models import Model
 from tests.support.environments import Walk
 
 HERE = "tests.support.gate_policies"

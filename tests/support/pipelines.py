@@ -12,9 +12,9 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.stores import open_store
-from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.records.metrics import read_rows
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 
 ROOT = Path(__file__).parents[2]
 ENVS = "tests.support.environments"
@@ -61,7 +61,7 @@ def trainer_for(*overrides, base=(*PPO, "agent.final_learning_rate=")):
 
 
 def stored_run(store, name):
-    return Names(open_store(store)).get(name)
+    return RunIndex(open_store(store)).get(name)
 
 
 def curve(uri):

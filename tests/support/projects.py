@@ -12,7 +12,7 @@ import rollyard
 from rollyard import api
 from rollyard.infra.stores import open_store
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 from tests.support.environments import Meter
 from tests.support.jobs import work
 

@@ -2,7 +2,7 @@
 
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import manifests, metrics
-from rollyard.tasks.records.record import commit, write_files
+from rollyard.tasks.records.commits import commit, write_files
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.run import Run

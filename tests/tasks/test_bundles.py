@@ -10,7 +10,7 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.infra.stores import open_store
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import ROOT
@@ -35,7 +35,7 @@ def write(files):
 def planned(*overrides):
     sources = ["corridor.yaml", "agent.kind=toy", *overrides]
     plan = api.plan_run(sources, None, open_store("my store"), False, False)
-    return plan, shipping.bundle_for(plan.config, plan.code, plan.store)
+    return plan, pool_checks.bundle_for(plan.config, plan.code, plan.store)
 
 
 @pytest.mark.parametrize("repository", [True, False])
@@ -80,7 +80,7 @@ def test_equal_files_give_equal_bytes_and_arrive_as_they_were(project):
 
 def test_nothing_travels_for_an_installed_environment():
     plan = api.plan_run(["cartpole"], None, open_store("runs"), False, False)
-    assert shipping.bundle_for(plan.config, plan.code, plan.store) is None
+    assert pool_checks.bundle_for(plan.config, plan.code, plan.store) is None
 
 
 @pytest.mark.parametrize("needed", ["physics.py", "maps/short.txt"])
@@ -108,20 +108,20 @@ def test_a_pool_refuses_code_or_inputs_that_differ_there(tmp_path):
     layout.write_text("3")
     plan, bundle = planned(f"env.kwargs.layout={layout}")
     run = open_run_handle(claim(plan, bundle))
-    assert shipping.bundle_of(run) == bundle
-    assert shipping.require_same_environment(run, prefills=True) == []
+    assert bundles.bundle_of(run) == bundle
+    assert pool_checks.require_same_environment(run, prefills=True) == []
     layout.write_text("4")
     with pytest.raises(InputError, match=r"outside\.txt"):
-        shipping.require_same_environment(run, prefills=True)
-    [doubt] = shipping.require_same_environment(run, prefills=False)
+        pool_checks.require_same_environment(run, prefills=True)
+    [doubt] = pool_checks.require_same_environment(run, prefills=False)
     assert "outside.txt" in doubt
     layout.unlink()
     write({"physics.py": "def slip(rng): return 0"})
     with pytest.raises(InputError, match=r"outside\.txt, physics\.py\. Update them there"):
-        shipping.require_same_environment(run, prefills=False)
+        pool_checks.require_same_environment(run, prefills=False)
 
 
 def test_a_pool_refuses_another_release():
-    shipping.require_release(open_run_handle(claim(*planned())).state.release)
+    pool_checks.require_release(open_run_handle(claim(*planned())).state.release)
     with pytest.raises(InputError, match=r"started with 0\.1\.0"):
-        shipping.require_release("0.1.0")
+        pool_checks.require_release("0.1.0")

@@ -9,10 +9,10 @@ import pytest
 import rollyard
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import record
+from rollyard.tasks.records import commits
 from rollyard.tasks.runs.garbage_collection import collect
-from rollyard.tasks.runs.names import Names
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.lookup import RunIndex
+from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ROOT, command, curve, stored_run
 
@@ -130,7 +130,7 @@ def test_format_4_has_a_group_and_a_model_that_needs_no_run(fourth, tmp_path):
 
 def test_gc_leaves_every_kind_of_run_whole(fourth):
     store = open_store(fourth)
-    swept = collect(store, Names(store).all(), hours=0, dry_run=False)
+    swept = collect(store, RunIndex(store).all(), hours=0, dry_run=False)
     assert swept.skipped == {} and list(fourth.glob("rllib/snapshots/*/policy.onnx"))
     assert [verify(stored_run(fourth, kind)).problems for kind in KINDS] == [[]] * len(KINDS)
 
@@ -140,7 +140,7 @@ def test_gc_leaves_every_kind_of_run_whole(fourth):
 )
 def test_a_run_that_a_newer_release_went_on_with_is_refused_and_left_as_it_is(fourth, ask):
     log = fourth / "ppo/log"
-    newer = record.Manifest(format=record.FORMAT + 1)
+    newer = commits.Manifest(format=commits.FORMAT + 1)
     (log / f"{len(list(log.iterdir())):08d}.json").write_bytes(newer.encode())
     before = set(fourth.rglob("*.*"))
     _, errors = command(*ask.split(), "--store", fourth, status=2)

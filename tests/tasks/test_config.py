@@ -4,7 +4,7 @@ import pytest
 
 import rollyard
 from rollyard.core.errors import DamagedError, InputError
-from rollyard.tasks.config.presets import preset_description, presets
+from rollyard.tasks.config.loading import preset_description, presets
 from tests.support.pipelines import config_of
 
 CLEAN = "env:\n  id: CartPole-v1\nagent:\n  kind: ppo\n  learning_rate: 0.0001\nsteps: 1000000\n"

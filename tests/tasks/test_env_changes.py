@@ -12,8 +12,8 @@ from rollyard import InputError, api
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.planning.claim import claim
-from rollyard.tasks.records.record import read_file, sha256
-from rollyard.tasks.runs.models import Model
+from rollyard.tasks.records.commits import read_file, sha256
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.runs.verification import verify
 from tests.support.gate_policies import ask
 from tests.support.pipelines import stored_run
@@ -345,7 +345,7 @@ def test_an_edit_to_an_agent_of_ones_own_is_a_change(project, monkeypatch):
     project.write({"learner.py": "RATE = 2"})
     with pytest.raises(InputError, match="Restart Python"):
         project.run(fresh=True)
-    monkeypatch.setattr("rollyard.tasks.dependencies.agent_code._first_seen", {})
+    monkeypatch.setattr("rollyard.tasks.dependencies.provenance._first_seen", {})
     with pytest.raises(InputError, match=r"The agent of mine has changed .*: learner\.py"):
         project.run()
     accepted = project.run(accept_changes=True)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.records.model_registry import MODELS
 from rollyard.tasks.runs.garbage_collection import collect
-from rollyard.tasks.runs.models import MODELS
-from rollyard.tasks.runs.names import Names
+from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import claimed
 from tests.support.pipelines import command, flip_a_bit, stored_run
@@ -44,7 +44,7 @@ def keys(store):
 
 
 def sweep(store, hours=0, dry_run=False):
-    return collect(store, Names(store).all(), hours, dry_run)
+    return collect(store, RunIndex(store).all(), hours, dry_run)
 
 
 def age(folder, seconds):

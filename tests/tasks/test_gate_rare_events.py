@@ -10,12 +10,12 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records.record import digest, sha256
+from rollyard.tasks.records.commits import digest, sha256
+from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.retraining import require_fit
-from rollyard.tasks.runs.models import Model
-from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.lookup import find_snapshot
 from tests.support import rare_events
 from tests.support.gate_policies import ask, gate_of
 from tests.support.pipelines import ROOT, command, config_of

@@ -10,7 +10,7 @@ import pytest
 from rollyard import InputError, api
 from rollyard.envs.factory import Factory
 from rollyard.infra.stores import open_store
-from rollyard.tasks.dependencies import bundles, shipping
+from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.verification import verify
@@ -39,7 +39,7 @@ def claimed(store, paths, *more, accept_changes=False):
     sources = [*TOY, {"env": {"kwargs": {"paths": [str(path) for path in paths]}}}, *more]
     sources += ["env.id=tests.support.readers:Reader"]
     plan = api.plan_run(sources, "mine", open_store(store), False, accept_changes)
-    bundle = shipping.bundle_for(plan.config, plan.code, plan.store) if plan.placements else None
+    bundle = pool_checks.bundle_for(plan.config, plan.code, plan.store) if plan.placements else None
     return open_run_handle(claim(plan, bundle))
 
 
@@ -71,10 +71,10 @@ def test_a_job_that_lacks_files_from_elsewhere_is_given_copies(store, tmp_path):
     def given():
         return Factory.of(run.config.env).build().env.paths
 
-    with bundles.working_in(shipping.bundle_of(run)):
+    with bundles.working_in(bundles.bundle_of(run)):
         assert [a == b for a, b in zip(given(), paths, strict=True)] == [1, 0, 1, 1, 1]
         shutil.rmtree(tmp_path / "far"), shutil.rmtree(tmp_path / "home")
-        assert shipping.require_same_environment(run, prefills=True) == []
+        assert pool_checks.require_same_environment(run, prefills=True) == []
         a, b, plan, own, slash = given()
         assert [Path(path).read_text() for path in (a, b, f"{plan}deep/c.yaml", own)] == [*"1234"]
         assert slash == "/"
@@ -94,7 +94,7 @@ def test_credentials_and_large_data_are_never_stored(store, tmp_path, caplog):
     named = [far / name for name in [*names, "big.bin", "id", "link.yaml"]]
     run = claimed(store, [*named, far, tmp_path / "data"], POOLED)
     assert stored(store) == [("keyboard.yaml", "fine")]
-    sent = [Path(name).name for name in bundles.names(shipping.bundle_of(run))]
+    sent = [Path(name).name for name in bundles.names(bundles.bundle_of(run))]
     assert sent == ["keyboard.yaml", ".rollyard-inputs.json"]
     assert all(f"{path} is not stored" in caplog.text for path in named)
 
@@ -110,4 +110,4 @@ def test_what_a_job_could_never_find_is_refused(store, path, more, message):
     write({"../.hidden": "x"})
     config = config_of(*TOY, f"env.kwargs.file={path}", more)
     with pytest.raises(InputError, match=message):
-        shipping.bundle_for(config, {}, open_store(store))
+        pool_checks.bundle_for(config, {}, open_store(store))

@@ -10,8 +10,8 @@ import rollyard
 from rollyard.core.errors import Cancelled, StallError, SupersededError
 from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.run import open_run_handle
+from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.state import JobSpec
-from rollyard.tasks.runs.summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import PlainTasks, claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit

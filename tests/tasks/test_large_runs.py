@@ -8,15 +8,15 @@ import pytest
 import rollyard
 from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.records import array_trees, temporary_files
-from rollyard.tasks.records.record import Manifest, commit, sha256, write_files
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.records import array_trees, commits
+from rollyard.tasks.records.commits import Manifest, commit, sha256, write_files
+from rollyard.tasks.runs.run_summary import summarize
 from tests.support.pipelines import stored_run
 
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(temporary_files, "LARGE", 1000)
+    monkeypatch.setattr(commits, "LARGE", 1000)
     return {"big": np.arange(3 * 10**6).reshape(1000, -1), "turned": np.eye(3, 2).T}
 
 

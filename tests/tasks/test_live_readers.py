@@ -13,12 +13,11 @@ from rollyard.infra.stores.directory import Directory
 from rollyard.tasks.evaluation.policies import Policy
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.groups import lifecycle
-from rollyard.tasks.groups.verification import verify_group
+from rollyard.tasks.groups.group import verify_group
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.manifests import WEIGHTS
-from rollyard.tasks.runs.names import Names
-from rollyard.tasks.runs.refs import find_snapshot
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.lookup import RunIndex, find_snapshot
+from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support.jobs import PlainTasks, work
 from tests.support.pipelines import TOY, flip_a_bit
@@ -67,7 +66,7 @@ MOMENTS = [
 
 @pytest.mark.parametrize("moment", MOMENTS, ids="".join)
 def test_verify_takes_nothing_that_retention_removes_for_damage(overtaken, moment):
-    assert verify(Names(overtaken(*moment)).get("live")).problems == []
+    assert verify(RunIndex(overtaken(*moment)).get("live")).problems == []
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "snapshots"])
@@ -84,12 +83,12 @@ def test_verify_still_finds_damage_in_a_run_that_moves_on(overtaken, store, fold
         return result
 
     opened.backend.scan = then_harm
-    [problem] = verify(Names(opened).get("live")).problems
+    [problem] = verify(RunIndex(opened).get("live")).problems
     assert problem.startswith(f"{harmed[0]} is damaged")
 
 
 def test_a_summary_shows_the_checkpoint_that_replaced_the_one_it_looked_for(overtaken, caplog):
-    assert summarize(Names(overtaken("checkpoints/", "manifest")).get("live")).steps >= 2400
+    assert summarize(RunIndex(overtaken("checkpoints/", "manifest")).get("live")).steps >= 2400
     assert "damaged" not in caplog.text
 
 

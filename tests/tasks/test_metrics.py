@@ -12,8 +12,8 @@ from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.flows import deployed
 from rollyard.infra.stores import open_store
+from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.metrics import read_rows
-from rollyard.tasks.records.record import digest
 from rollyard.tasks.runs.verification import verify
 from tests.support.environments import Walk
 from tests.support.pipelines import TOY, command, config_of, start, stored_run

@@ -15,15 +15,15 @@ from rollyard.core import credentials
 from rollyard.envs import variables
 from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.config.sources import combine, validate_as
 from rollyard.tasks.groups import lifecycle
-from rollyard.tasks.groups.requests import requested
-from rollyard.tasks.groups.summary import summarize_group
+from rollyard.tasks.groups.group_summary import summarize_group
+from rollyard.tasks.groups.request import requested
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 from tests.support.jobs import PlainTasks, work
 from tests.support.pipelines import PPO, ROOT, TOY, config_of, stored_run
 

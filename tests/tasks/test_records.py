@@ -7,7 +7,7 @@ import pytest
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.infra.stores import open_store
-from rollyard.tasks.records import array_trees, record
+from rollyard.tasks.records import array_trees, commits
 from rollyard.tasks.records.scores import Score
 
 
@@ -29,36 +29,36 @@ def test_nothing_that_could_be_code_is_saved(value):
 @pytest.mark.parametrize("damage", [b"", b"[]", b"null", b"{}", b"\xff\xfe\0"])
 def test_a_record_that_is_not_one_is_damaged(damage):
     with pytest.raises(DamagedError, match="somewhere"):
-        record.Manifest.decode(damage, "somewhere")
+        commits.Manifest.decode(damage, "somewhere")
 
 
 def test_an_edited_record_is_damaged():
-    edited = json.loads(record.Manifest().encode()) | {"time": "2001-01-01T00:00:00Z"}
+    edited = json.loads(commits.Manifest().encode()) | {"time": "2001-01-01T00:00:00Z"}
     with pytest.raises(DamagedError):
-        record.Manifest.decode(json.dumps(edited).encode(), "somewhere")
+        commits.Manifest.decode(json.dumps(edited).encode(), "somewhere")
 
 
 def test_a_newer_format_is_refused_by_name():
-    with pytest.raises(InputError, match=rf"format {record.FORMAT + 1}.*Upgrade"):
-        record.Manifest.decode(record.Manifest(format=record.FORMAT + 1).encode(), "somewhere")
+    with pytest.raises(InputError, match=rf"format {commits.FORMAT + 1}.*Upgrade"):
+        commits.Manifest.decode(commits.Manifest(format=commits.FORMAT + 1).encode(), "somewhere")
 
 
 def test_a_manifest_cannot_point_outside_its_folder(store):
     root = open_store(store)
     root.write("secret", b"x")
-    file = record.File(path="../secret", sha256=record.sha256(b"x"), size=1)
-    stored = record.commit(root / "folder", record.Manifest(files={"weights": file}))
+    file = commits.File(path="../secret", sha256=commits.sha256(b"x"), size=1)
+    stored = commits.commit(root / "folder", commits.Manifest(files={"weights": file}))
     with pytest.raises(InputError, match="does not stay inside"):
         stored.read("weights")
 
 
 def test_the_first_commit_of_a_folder_stands(store):
     folder = open_store(store)
-    first = record.commit(
-        folder, record.Manifest(files=record.write_files(folder, {"a": b"1"}, "x"))
+    first = commits.commit(
+        folder, commits.Manifest(files=commits.write_files(folder, {"a": b"1"}, "x"))
     )
-    later = record.commit(
-        folder, record.Manifest(files=record.write_files(folder, {"a": b"2"}, "y"))
+    later = commits.commit(
+        folder, commits.Manifest(files=commits.write_files(folder, {"a": b"2"}, "y"))
     )
     assert later == first and later.read("a") == b"1"
 

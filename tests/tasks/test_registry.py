@@ -15,15 +15,13 @@ from rollyard.core.seeds import Purpose, purpose_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
-from rollyard.tasks.records.registry import Comparison
+from rollyard.tasks.records.model_registry import Comparison, Model, all_models
 from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.gate.callable_policy import Controller
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.promotion import roll_back
 from rollyard.tasks.runs.garbage_collection import collect
-from rollyard.tasks.runs.models import Model, all_models
-from rollyard.tasks.runs.names import Names
-from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.runs.lookup import RunIndex, find_snapshot
 from tests.support import gate_policies, pipelines
 from tests.support.gate_policies import FAIR, GOOD, GOOD_TWIN, HERE, LADDER, POOR, ask, gate_of
 from tests.support.pipelines import ENVS, MLSH, command, flip_a_bit, stored_run
@@ -94,10 +92,10 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken):
 
     registered = (store / "_models").files()
     store.write(leftover := f"_models/walker/history/.{'0' * 32}.part", b"12345")
-    removed = collect(store, Names(store).all(), 0, False).removed
+    removed = collect(store, RunIndex(store).all(), 0, False).removed
     assert removed == [f"{store.uri}/{leftover}"]
     store.delete(unbroken.run)
-    assert collect(store, Names(store).all(), 0, False).removed == []
+    assert collect(store, RunIndex(store).all(), 0, False).removed == []
     assert (store / "_models").files() == registered
 
     with open_evaluator("model:walker@production", store, [], None, False) as playback:

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rollyard
 from rollyard.core.errors import DamagedError, StoreError, SupersededError
-from rollyard.tasks.records.log import AppendLog
+from rollyard.tasks.records.append_log import AppendLog
 from rollyard.tasks.runs.verification import verify
 from tests.support.faults import before_writes
 from tests.support.jobs import PlainTasks, claimed, work

@@ -11,8 +11,8 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
 from rollyard.tasks.evaluation.standalone import open_evaluator
+from rollyard.tasks.records.commits import digest, load
 from rollyard.tasks.records.manifests import Rollout
-from rollyard.tasks.records.record import digest, load
 from rollyard.tasks.records.scores import Score
 from tests.support.pipelines import TOY
 from tests.support.tables import assert_tables_agree, rows_of

@@ -16,8 +16,8 @@ from rollyard.flows.groups.flow import pack
 from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
-from rollyard.tasks.dependencies import bundles, shipping
-from rollyard.tasks.groups.requests import requested
+from rollyard.tasks.dependencies import bundles, pool_checks
+from rollyard.tasks.groups.request import requested
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
 from tests.support.pipelines import ROOT
@@ -82,11 +82,11 @@ def write(files, mode=0o644):
 def claimed(store, *overrides):
     sources = ["corridor.yaml", "agent.kind=toy", "train.pool=far", *overrides]
     plan = api.plan_run(sources, None, open_store(store), False, False)
-    return open_run_handle(claim(plan, shipping.bundle_for(plan.config, plan.code, plan.store)))
+    return open_run_handle(claim(plan, pool_checks.bundle_for(plan.config, plan.code, plan.store)))
 
 
 def sent_by_a_run(store):
-    return bundles.names(shipping.bundle_of(claimed(store)))
+    return bundles.names(bundles.bundle_of(claimed(store)))
 
 
 def sent_by_deploy(store):
@@ -138,7 +138,7 @@ def test_a_needed_file_is_refused_with_the_line_that_sends_it(name, store):
     write({".rollyardignore": f"!{name}\n"})
     run = claimed(store, f"env.kwargs.layout={name}")
     assert [path.name for path in store.glob("*/inputs/*/*")] == [Path(name).name]
-    with bundles.working_in(shipping.bundle_of(run)):
+    with bundles.working_in(bundles.bundle_of(run)):
         assert Path(name).read_text() == "3"
 
 
@@ -168,7 +168,7 @@ def test_a_sweep_names_what_it_leaves_out_once(store, caplog):
     sources = ["corridor.yaml", "agent.kind=toy", "sweep.grid={steps: [100, 200]}"]
     request = requested(sources, None, opened := open_store(store))
     plan = api.plan_group(request, None, opened, False, False, False)
-    assert len(pack(plan, lambda its: shipping.bundle_for(its.config, its.code, opened))) == 2
+    assert len(pack(plan, lambda its: pool_checks.bundle_for(its.config, its.code, opened))) == 2
     assert caplog.text.count("id_rsa: ") == 1
 
 

@@ -14,9 +14,9 @@ import rollyard
 from rollyard.core.errors import EnvError, NonFiniteError, StallError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.progress import listening
+from rollyard.tasks.records.commits import load
 from rollyard.tasks.records.manifests import Prefill, Rollout
-from rollyard.tasks.records.record import load
-from rollyard.tasks.runs.summary import summarize
+from rollyard.tasks.runs.run_summary import summarize
 from tests.support import toy_agent
 from tests.support.environments import Walk
 from tests.support.pipelines import ENVS, curve, flip_a_bit, stored_run

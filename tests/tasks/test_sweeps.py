@@ -8,10 +8,10 @@ import pytest
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import combine, validate
+from rollyard.tasks.config.loading import combine, validate
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.groups.group_plan import plan_group
-from rollyard.tasks.groups.requests import requested
+from rollyard.tasks.groups.request import requested
 from tests.support.pipelines import ENVS, TOY
 
 

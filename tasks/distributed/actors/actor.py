@@ -22,7 +22,7 @@ from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.batch_counts import write_sent_count
-from rollyard.tasks.records.record import read_file
+from rollyard.tasks.records.commits import read_file
 from rollyard.tasks.runs.lease import new_id
 
 logger = logging.getLogger(__name__)

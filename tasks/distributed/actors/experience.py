@@ -16,7 +16,7 @@ from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment
 from rollyard.envs.rank_collector import joined
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import Fields, Streams
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.distributed.actors import batches, messages
 from rollyard.tasks.distributed.actors.actor_state import (
     ActorState,

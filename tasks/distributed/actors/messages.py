@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from rollyard.tasks.records.record import File
+from rollyard.tasks.records.commits import File
 
 AFTER_A_BATCH = 3
 """An actor that gets so many assignments has delivered: one brought a state, and one asked."""

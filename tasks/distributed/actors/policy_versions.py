@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rollyard.core.protocols import Arrays
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.record import File, sha256
+from rollyard.tasks.records.commits import File, sha256
 
 
 class PolicyVersions:

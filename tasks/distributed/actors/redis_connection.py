@@ -16,7 +16,7 @@ from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis, require_server
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 
 if TYPE_CHECKING:
     from rollyard.infra.redis.streams import Streams

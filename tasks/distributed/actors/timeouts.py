@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rollyard.core.errors import LostError, StallError
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25

@@ -18,8 +18,8 @@ from rollyard.tasks.dependencies import bundles, provenance
 from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.records.record import Ref
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1

@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollyard.core.clusters import is_on_cluster, join_cluster
+from rollyard.core.ray_cluster import is_on_cluster, join_cluster
 from rollyard.envs import hosts
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.distributed.ray.worker import BuildCall, PlayWorker, WorkerSpec, fingerprint

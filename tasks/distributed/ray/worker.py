@@ -13,9 +13,9 @@ from rollyard.envs import hosts
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.dependencies import shipping
-from rollyard.tasks.dependencies.shipping import differing
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies import pool_checks
+from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 
@@ -65,7 +65,7 @@ class PlayWorker:
 
     def _sit(self, watchdog: Watchdog) -> StepContext:
         terms = self._terms
-        shipping.require_release(terms.release)
+        pool_checks.require_release(terms.release)
         config: RunConfig = pickle.loads(terms.config)
         if names := differing(terms.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")

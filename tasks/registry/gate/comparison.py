@@ -16,8 +16,8 @@ from rollyard.envs.player import Player
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.dependencies.shipping import differing
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import EvaluationEnvs, open_evaluation_envs
 from rollyard.tasks.evaluation.episodes import episode_specs
@@ -26,18 +26,24 @@ from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, Ranges
+from rollyard.tasks.records.commits import Stored, commit, now
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-from rollyard.tasks.records.record import Stored, commit, now
-from rollyard.tasks.records.registry import COMPARISONS, Comparison, Decision, Side
+from rollyard.tasks.records.model_registry import (
+    COMPARISONS,
+    Comparison,
+    Decision,
+    Model,
+    Side,
+    find_version,
+)
+from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, Ranges, ScoreRanges
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.gate import observed_ranges
 from rollyard.tasks.registry.gate.callable_policy import Controller
 from rollyard.tasks.registry.gate.sequential_test import looks
 from rollyard.tasks.registry.gate.verdict import decide, is_final, outside_range, require_showable
 from rollyard.tasks.runs.lease import new_id
-from rollyard.tasks.runs.models import Model, find_version
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +56,7 @@ class Contender:
     policy: BatchPolicy
     deterministic: bool = True
     weights_sha256: str | None = None
-    extremes: Extremes = field(default_factory=Extremes)
+    extremes: ScoreRanges = field(default_factory=ScoreRanges)
     """Of the episodes of its runs."""
     snapshot: Stored[Snapshot] | None = None
     spaces: Spaces | None = None
@@ -120,7 +126,7 @@ class GateEnv:
         return Contender(name, Controller(name, self.spaces))
 
 
-def require_decidable(gate: GateConfig, config: RunConfig, earlier: Extremes) -> None:
+def require_decidable(gate: GateConfig, config: RunConfig, earlier: ScoreRanges) -> None:
     """Refuse, before any episode is played, what no episodes could pass."""
     known = [*BUILT_IN_METRICS, *config.evaluation_env.metrics]
     for name in gate.limits:
@@ -172,8 +178,8 @@ def play_match(
                     if meanwhile := ", ".join(changes.after_playing(eval_envs)):
                         raise InputError(f"{meanwhile} changed while the gate played. Ask again.")
             scores = {role: Score.of(episodes) for role, episodes in played.items()}
-            extremes = [Extremes.of(env, score.columns()) for score in scores.values()]
-            refusal = outside_range(gate, Extremes().including(*extremes).overall())
+            extremes = [ScoreRanges.of(env, score.columns()) for score in scores.values()]
+            refusal = outside_range(gate, ScoreRanges().including(*extremes).overall())
             seen = _seen(gate, config, earlier.including(*extremes))
             if refusal or is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
                 break
@@ -223,10 +229,10 @@ def _with_missing(config: RunConfig, gate: GateConfig) -> RunConfig:
     return config.model_copy(update={"env": config.env.model_copy(update={"metrics": metrics})})
 
 
-def _seen(gate: GateConfig, config: RunConfig, extremes: Extremes) -> Ranges:
+def _seen(gate: GateConfig, config: RunConfig, extremes: ScoreRanges) -> Ranges:
     """A metric's `missing` value is a possible one, whether an episode has had it or not."""
     metrics = _with_missing(config, gate).evaluation_env.metrics
-    possible = Extremes.of(UNKNOWN_ENV, {name: [m.missing] for name, m in metrics.items()})
+    possible = ScoreRanges.of(UNKNOWN_ENV, {name: [m.missing] for name, m in metrics.items()})
     return extremes.including(possible).overall()
 
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store, at_once
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.records import metrics
-from rollyard.tasks.records.extremes import UNKNOWN_ENV, Extremes, env_key
+from rollyard.tasks.records.commits import M, Stored, find
 from rollyard.tasks.records.manifests import Prefill, Rollout, RunManifest, Snapshot
-from rollyard.tasks.records.record import M, Stored, find
-from rollyard.tasks.records.registry import COMPARISONS, Card, Comparison, Side
-from rollyard.tasks.runs.models import MODELS
+from rollyard.tasks.records.model_registry import COMPARISONS, MODELS, Card, Comparison, Side
+from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges, env_key
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -21,17 +20,17 @@ def evaluation_key(config: RunConfig) -> str:
     return env_key(config.evaluation_env, config.evaluate.max_frames)
 
 
-def of_snapshot(snapshot: Stored[Snapshot], config: RunConfig, store: Store) -> Extremes:
+def of_snapshot(snapshot: Stored[Snapshot], config: RunConfig, store: Store) -> ScoreRanges:
     """From the snapshot itself, its card, its run, and the runs that this was trained on from."""
     manifest = snapshot.manifest
-    own = Extremes.of(evaluation_key(config), manifest.score.columns())
-    trained = manifest.training.extremes if manifest.training else Extremes()
+    own = ScoreRanges.of(evaluation_key(config), manifest.score.columns())
+    trained = manifest.training.extremes if manifest.training else ScoreRanges()
     return own.including(trained, *_of_lineage(snapshot.folder, store))
 
 
 def of_comparisons(
     store: Store, env_id: str, policies: Sequence[tuple[str, str | None]]
-) -> Extremes:
+) -> ScoreRanges:
     """From earlier verdicts in this environment. `policies` are names and weights' checksums."""
     runs = {_run_of(name) for name, _ in policies}
     weights = {checksum for _, checksum in policies if checksum}
@@ -44,16 +43,16 @@ def of_comparisons(
     def is_ours(side: Side) -> bool:
         return side.weights_sha256 in weights or _run_of(side.name) in runs
 
-    def read(folder: Store) -> Extremes:
+    def read(folder: Store) -> ScoreRanges:
         played = _readable(folder, Comparison)
         if not played or played.env["id"] != env_id:
-            return Extremes()
+            return ScoreRanges()
         sides = [side for side in (played.candidate, played.incumbent) if side and is_ours(side)]
-        return Extremes().including(
-            *(Extremes.of(played.env_key, s.score.columns()) for s in sides)
+        return ScoreRanges().including(
+            *(ScoreRanges.of(played.env_key, s.score.columns()) for s in sides)
         )
 
-    return Extremes().including(*at_once(read, folders))
+    return ScoreRanges().including(*at_once(read, folders))
 
 
 def _run_of(name: str) -> str:
@@ -61,7 +60,7 @@ def _run_of(name: str) -> str:
     return name if ":" in name else name.partition("@")[0]
 
 
-def _of_lineage(folder: Store, store: Store) -> Iterator[Extremes]:
+def _of_lineage(folder: Store, store: Store) -> Iterator[ScoreRanges]:
     """Follows a version to its run, and a warm start to its source, while they are in the store."""
     visited: set[str] = set()
     while folder.uri not in visited:
@@ -70,7 +69,7 @@ def _of_lineage(folder: Store, store: Store) -> Iterator[Extremes]:
         if card := _readable(folder, Card):
             yield card.extremes
             for score in filter(None, [card.baseline, card.rollout]):
-                yield Extremes.of(UNKNOWN_ENV, score.columns())
+                yield ScoreRanges.of(UNKNOWN_ENV, score.columns())
             source = card.source
         elif run := _run_with(folder):
             yield from _of_run(run)
@@ -89,19 +88,19 @@ def _run_with(snapshot: Store) -> Run | None:
     return Run(home.name, home) if is_there else None
 
 
-def _of_run(run: Run) -> Iterator[Extremes]:
+def _of_run(run: Run) -> Iterator[ScoreRanges]:
     config, conditions = run.config, run.conditions()
     judged = evaluation_key(config)
     prefill = _readable(run.folder / "prefill", Prefill)
     if prefill:
-        yield Extremes.of(env_key(config.env), prefill.baseline.columns())
+        yield ScoreRanges.of(env_key(config.env), prefill.baseline.columns())
     for evaluation in run.evaluations().values():
         env = judged if evaluation.conditions == conditions else UNKNOWN_ENV
-        yield Extremes.of(env, evaluation.score.columns())
+        yield ScoreRanges.of(env, evaluation.score.columns())
     for name in (run.folder / "rollouts").names():
         if rollout := _readable(run.folder / "rollouts" / name, Rollout):
             is_current = run.state.rollout and run.state.rollout.path == f"rollouts/{name}"
-            yield Extremes.of(judged if is_current else UNKNOWN_ENV, rollout.score.columns())
+            yield ScoreRanges.of(judged if is_current else UNKNOWN_ENV, rollout.score.columns())
 
     checkpoint = run.newest_checkpoint()
     training = checkpoint.training if checkpoint else None
@@ -111,7 +110,7 @@ def _of_run(run: Run) -> Iterator[Extremes]:
         rows = metrics.read_rows(run.folder)
         older = [row for row in rows if not training or row["step"] <= training.since_step]
         returns = _returns_behind(older, prefill.baseline.mean_return if prefill else None)
-        yield Extremes.of(UNKNOWN_ENV, {"return": returns})
+        yield ScoreRanges.of(UNKNOWN_ENV, {"return": returns})
 
 
 def _returns_behind(rows: Sequence[metrics.Row], before: float | None) -> Iterator[float]:

@@ -20,7 +20,7 @@ from scipy.special import logsumexp
 
 from rollyard.core.protocols import Array
 from rollyard.tasks.config.gate import GateConfig, Requirement
-from rollyard.tasks.records.extremes import Ranges
+from rollyard.tasks.records.score_ranges import Ranges
 
 _STAKES = np.array([0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 0.99])
 # The highest stake is the best one whenever the range is wide beside the noise, as it usually is.

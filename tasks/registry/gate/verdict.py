@@ -10,8 +10,8 @@ from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array
 from rollyard.envs.metric_config import BUILT_IN_METRICS
 from rollyard.tasks.config.gate import GateConfig, Requirement
-from rollyard.tasks.records.extremes import Ranges
-from rollyard.tasks.records.registry import Decision, LimitResult
+from rollyard.tasks.records.model_registry import Decision, LimitResult
+from rollyard.tasks.records.score_ranges import Ranges
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.gate.sequential_test import (
     GAIN_ERROR,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.record import File, read_file
+from rollyard.tasks.records.commits import File, read_file
 from rollyard.tasks.reports.report import Arm, Environment, Measure, Study
 from rollyard.tasks.reports.run_results import Result
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from rollyard.core.errors import DamagedError, StoreError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records.record import FORMAT, Record, now
+from rollyard.tasks.records.commits import FORMAT, Record, now
 
 logger = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)

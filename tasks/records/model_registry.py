@@ -1,21 +1,128 @@
-"""A model's folder in a store, and reading and extending its history.
-
-The history is an append-only log. A damaged newest event is an error, since the event before it
-might name a version that has been withdrawn.
-"""
+"""What the gate and the registry commit. docs/reference/store.md shows where."""
 
 import logging
 import re
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from rollyard.core.errors import DamagedError, InputError, suggest
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import MODEL_NAME, REF_PREFIX, check_model_name
-from rollyard.tasks.records.log import AppendLog
-from rollyard.tasks.records.manifests import Snapshot
-from rollyard.tasks.records.record import Link, M, Stored, load, read_file
-from rollyard.tasks.records.registry import Card, Comparison, Event, Version
+from rollyard.tasks.records.append_log import AppendLog
+from rollyard.tasks.records.commits import (
+    File,
+    Link,
+    M,
+    Manifest,
+    Part,
+    Record,
+    Stored,
+    load,
+    read_file,
+)
+from rollyard.tasks.records.manifests import Origin, Snapshot
+from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges
+from rollyard.tasks.records.scores import Score
+
+Verdict: TypeAlias = Literal["promote", "reject", "inconclusive"]
+ONNX = "model.onnx"
+COMPARISONS = "_comparisons"
+
+
+class LimitResult(Part):
+    """How the candidate did on one side of a limit, or on the floor."""
+
+    name: str
+    kind: Literal["min", "max", "floor"]
+    limit: float
+    status: Literal["holds", "broken", "open"]
+    mean: float | None
+    """Over the episodes that reported the metric."""
+    bound: float | None
+    """The mean's one-sided 95% bound on the limit's side, if every episode reported the metric."""
+    reported: int
+
+
+class Decision(Part):
+    verdict: Verdict
+    reason: str
+    difference: float | None = None
+    """The candidate's mean return less the incumbent's."""
+    interval: tuple[float, float] | None = None
+    """Its two-sided 95% interval."""
+    range: tuple[float, float] | None = None
+    """The lowest and highest return that the interval allows for."""
+    limits: list[LimitResult] = []
+
+
+class Side(Part):
+    """One policy's part in a comparison."""
+
+    name: str
+    weights_sha256: str | None
+    """A callable has none."""
+    score: Score
+
+
+class Comparison(Manifest):
+    decision: Decision
+    candidate: Side
+    incumbent: Side | None
+    gate: dict[str, Any]
+    env: dict[str, Any]
+    env_key: str = UNKNOWN_ENV
+    """Under which its episodes count among `ScoreRanges`."""
+    max_frames: int
+    code: dict[str, str]
+    """Of the environment, as it was played."""
+    inputs: dict[str, str] = {}
+    """Checksums of the files that it was played on."""
+    changed: list[str] = []
+    """What was no longer as when the candidate, or the environment's snapshot, was scored."""
+
+
+class Card(Manifest):
+    """Where a version came from. It lies beside the copy of its snapshot, which has the config."""
+
+    filename: ClassVar[str] = "card.json"
+    source: str
+    git: dict[str, str | bool] | None = None
+    packages: dict[str, str] = {}
+    origin: Origin | None = None
+    baseline: Score | None = None
+    rollout: Score | None = None
+    extremes: ScoreRanges = ScoreRanges()
+    """Of all the episodes of its run, and of the runs that this was trained on from."""
+    bundle: File | None = None
+    """The code that its run sent to the pools, below the model's folder."""
+    inputs: dict[str, File] = {}
+    """The copies of its run's input files, by their paths. They lie there too."""
+
+
+class Exported(Manifest):
+    """A version as `ONNX`."""
+
+
+class Version(Part):
+    number: int
+    weights_sha256: str
+    snapshot: Link
+    comparison: Link
+    """The one that promoted it."""
+
+
+class Event(Record):
+    """An entry of a model's history, with the model's whole state after it."""
+
+    action: Verdict | Literal["rollback"]
+    subject: str
+    """The candidate, or the version that a rollback restored."""
+    reason: str
+    comparison: Link | None = None
+    versions: list[Version]
+    line: list[int]
+    """The versions that are not withdrawn, in the order in which they served."""
+
 
 logger = logging.getLogger(__name__)
 MODELS = "_models"

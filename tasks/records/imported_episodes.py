@@ -12,8 +12,8 @@ from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
+from rollyard.tasks.records.commits import find
 from rollyard.tasks.records.manifests import Rollout
-from rollyard.tasks.records.record import find
 
 _MOST_BYTES = 2 * 2**30  # of one episode, unpacked
 

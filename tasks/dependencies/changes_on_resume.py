@@ -15,14 +15,12 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums
 from rollyard.envs.replaying import Difference, RecordedEpisode
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.dependencies import bundles, discovery, env_dependencies, provenance
-from rollyard.tasks.dependencies.agent_code import agent_code
-from rollyard.tasks.dependencies.env_dependencies import differing_in_common
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies import bundles, env_dependencies, provenance
+from rollyard.tasks.dependencies.provenance import agent_code, differing_in_common
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.dependencies import CHANGED, Dependencies
-from rollyard.tasks.records.manifests import RECORDING, Rollout, Snapshot
-from rollyard.tasks.records.record import digest, load
+from rollyard.tasks.records.commits import digest, load
+from rollyard.tasks.records.manifests import CHANGED, RECORDING, Dependencies, Rollout, Snapshot
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -128,7 +126,7 @@ class _Comparison:
         review.outputs.update(self._now.outputs)
         review.edits += (files := self._changed_files())
         if difference and difference.is_random:
-            review.doubts.append(discovery.UNREPEATABLE)
+            review.doubts.append(env_dependencies.UNREPEATABLE)
             difference, self._replays = None, False
         if difference and difference.is_rounding and (libraries or not self._was_played_here()):
             difference = None
@@ -162,10 +160,13 @@ class _Comparison:
         if not self._replays:
             return None
         env, spaces = self._env, self._spaces
-        with discovery.open_lane(self._config, env, spaces, "Replaying episodes") as (lane, beat):
+        with env_dependencies.open_lane(self._config, env, spaces, "Replaying episodes") as (
+            lane,
+            beat,
+        ):
             difference = replaying.first_difference(lane, spaces, self._episodes(), beat, seconds)
-            self._now = env_dependencies.including(
-                self._known, env, discovery.current_accesses(lane)
+            self._now = env_dependencies.with_accesses(
+                self._known, env, env_dependencies.current_accesses(lane)
             )
         return difference
 
@@ -184,7 +185,7 @@ class _Comparison:
         """A trained policy reaches states that the random episodes do not."""
         run = self._run
         try:
-            yield from discovery.recording_of(self._known, run.folder)
+            yield from env_dependencies.recording_of(self._known, run.folder)
             if self._is_scoring and run.state.rollout:
                 yield from _rolled_out(run, self._spaces)
             elif self._is_scoring:

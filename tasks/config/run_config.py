@@ -22,9 +22,8 @@ from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.core.errors import suggest
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.metric_config import BUILT_IN_METRICS
-from rollyard.tasks.config.actors import ActorsConfig
 from rollyard.tasks.config.merging import merged
-from rollyard.tasks.config.placement import STEPS, JobsConfig, Placeable, Placement
+from rollyard.tasks.config.placement import STEPS, ActorsConfig, JobsConfig, Placeable, Placement
 
 MOST_EPISODES = 100_000
 

@@ -13,11 +13,10 @@ from rollyard.core.config import Section
 from rollyard.core.credentials import masked
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.loading import Source, combine, is_override, validate, validate_as
 from rollyard.tasks.config.merging import expanded, leaves, merged
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import Source, combine, is_override, validate, validate_as
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.sweep import MOST_MEMBERS, SweepConfig
-from rollyard.tasks.planning.requests import names_env, requested_config
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class SweepPoint:
 
 
 @dataclass(frozen=True)
-class Request:
+class GroupRequest:
     base: dict[str, Any]
     """The config as given, without its sweep."""
     sweep: SweepConfig
@@ -45,7 +44,7 @@ class _Swept(Section):
 
 def requested(
     sources: Sequence[Source], name: str | None, store: Store, seeds: object = None
-) -> RunConfig | Request:
+) -> RunConfig | GroupRequest:
     given = combine(sources)
     if name is not None and not names_env(given):  # the group's own config is meant, if any
         from rollyard.tasks.groups.group import find_group
@@ -67,7 +66,7 @@ def requested(
         if twin is not recipe:
             first, second = (label(one.overrides) or "{}" for one in (twin, recipe))
             raise InputError(f"sweep: {first} and {second} are the same config. Remove one.")
-    return Request(base, sweep, list(recipes.values()))
+    return GroupRequest(base, sweep, list(recipes.values()))
 
 
 def sweep_of(given: Mapping[str, Any], seeds: object = None) -> SweepConfig:
@@ -149,3 +148,17 @@ def _refuse_idle_overrides(
                 f"{key} would have no effect, as the sweep sets it for every member. Change the "
                 "sweep, or add sweep=off for a single run."
             )
+
+
+def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:
+    given = combine(sources)
+    if name is not None and not names_env(given):  # the run's own config is meant, if any
+        from rollyard.tasks.runs.lookup import RunIndex, check_run_name
+
+        if existing := RunIndex(store).newest(check_run_name(name, store)):
+            given = merged(existing.state.config, given)
+    return validate(given)
+
+
+def names_env(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("env"), dict) and "id" in given["env"]

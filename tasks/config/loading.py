@@ -13,10 +13,9 @@ from rollyard.core.config import Section
 from rollyard.core.credentials import masked_text
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.merging import expanded, merged
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.presets import presets
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.sweep import spelled_out
-from rollyard.tasks.config.yaml_text import SIZE_LIMIT, parse_yaml
+from rollyard.tasks.config.yaml_parser import SIZE_LIMIT, parse_yaml
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A preset's name, a YAML file, a `key.path=value` override, or a mapping."""
@@ -120,3 +119,13 @@ def _explain(details: ErrorDetails) -> str:
 def _shown(details: ErrorDetails) -> str:
     text = masked_text(repr(details["input"]))  # before it is cut
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def presets() -> dict[str, Path]:
+    folder = Path(__file__).parent.parent / "presets"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def preset_description(path: Path) -> str:
+    """A preset's first line is a comment that says what it is."""
+    return path.read_text().partition("\n")[0].removeprefix("# ")

@@ -15,9 +15,9 @@ from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.replaying import Difference, RecordedEpisode
 from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import Lane
-from rollyard.tasks.dependencies import discovery, env_dependencies, input_files, provenance
+from rollyard.tasks.dependencies import env_dependencies, input_files, provenance
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.dependencies import CHANGED, TRAINING
+from rollyard.tasks.records.manifests import CHANGED, TRAINING
 from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Monitor:
         state = job.run.state
         if not (known := state.dependencies.get(key)):
             return lambda state: state
-        now = env_dependencies.including(known, env, accesses)
+        now = env_dependencies.with_accesses(known, env, accesses)
         changed = {
             p: c for p, c in env_dependencies.changed_files(now).items() if p not in state.outputs
         }
@@ -120,8 +120,8 @@ class Monitor:
             )
 
         def looked(state: RunState) -> RunState:
-            own = env_dependencies.including(state.dependencies[key], env, accesses)
-            own = env_dependencies.without(own, outputs)
+            own = env_dependencies.with_accesses(state.dependencies[key], env, accesses)
+            own = env_dependencies.without_outputs(own, outputs)
             fresh = {p: c for p, c in data.items() if own.files.get(p, c) != c}
             own = own.but(files=own.files | fresh, libraries=libraries | own.libraries)
             state = state.update_dependencies(key, own).mark_inexact(*reasons)
@@ -144,18 +144,18 @@ class Monitor:
             self._recording = []
             try:
                 if known := run.state.dependencies.get(self._scoring):
-                    self._recording = discovery.recording_of(known, run.folder)
+                    self._recording = env_dependencies.recording_of(known, run.folder)
             except DamagedError as error:
                 logger.warning("%s Its episodes are not replayed.", error)
         return self._recording
 
     def _note_randomness(self) -> None:
         key = self._scoring
-        discovery.warn_of_randomness(self._envs[key])
+        env_dependencies.warn_of_randomness(self._envs[key])
 
         def noted(state: RunState) -> RunState:
             own = state.dependencies[key].but(recording=None)
-            return state.update_dependencies(key, own).mark_inexact(discovery.UNREPEATABLE)
+            return state.update_dependencies(key, own).mark_inexact(env_dependencies.UNREPEATABLE)
 
         self._job.record(noted)
 

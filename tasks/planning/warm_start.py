@@ -7,14 +7,11 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import RunConfig
-from rollyard.tasks.config.sources import validate
-from rollyard.tasks.dependencies import provenance
-from rollyard.tasks.dependencies.discovery import UNREPEATABLE, warn_of_randomness
-from rollyard.tasks.planning.env_check import EnvCheck
-from rollyard.tasks.records.manifests import WEIGHTS, Origin, RunManifest, Snapshot
-from rollyard.tasks.records.record import Stored, commit, write_files
-from rollyard.tasks.runs.refs import find_snapshot
+from rollyard.tasks.config.loading import validate
+from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.records.commits import Stored
+from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
+from rollyard.tasks.runs.lookup import find_snapshot
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -67,39 +64,3 @@ def warn_of_a_moved_source(run: Run, store: Store) -> None:
                     "%s started from what %s meant then. Add --fresh to start from today's.",
                     *(run.name, ref),
                 )
-
-
-def create(
-    run: Run,
-    config: RunConfig,
-    trial: EnvCheck,
-    code: dict[str, str],
-    source: Stored[Snapshot] | None,
-) -> None:
-    """If another process creates the run at the same moment, the first one's stands."""
-    files, origin, inexact = {}, None, []
-    if source:
-        checksum = source.manifest.files[WEIGHTS].sha256
-        origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
-        files = write_files(
-            run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
-        )
-    if not trial.repeatable:
-        inexact = [UNREPEATABLE]
-        warn_of_randomness(config.env)
-    for survey in trial.surveys.values():
-        survey.save(run.folder)
-    birth = RunManifest(
-        files=files,
-        config=config.plain(),
-        identity=config.learning_keys(defaults=False),
-        spaces=trial.spaces.describe(),
-        code=code,
-        inputs=trial.inputs,
-        inexact=inexact,
-        dependencies={key: survey.dependencies for key, survey in trial.surveys.items()},
-        origin=origin,
-        packages=provenance.packages(),
-        git=provenance.git_commit(),
-    )
-    commit(run.folder, birth)

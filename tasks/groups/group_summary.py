@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.tasks.groups.group import Group
+from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.records.record import digest
-from rollyard.tasks.runs.names import REPORT_FILE
-from rollyard.tasks.runs.summary import RunSummary, summarize
+from rollyard.tasks.runs.lookup import REPORT_FILE
+from rollyard.tasks.runs.run_summary import RunSummary, summarize
 
 logger = logging.getLogger(__name__)
 _MOST_NAMED = 10

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from rollyard.core.protocols import Outcome
 from rollyard.envs.config import EnvConfig
-from rollyard.tasks.records.record import Part, digest
+from rollyard.tasks.records.commits import Part, digest
 
 Ranges: TypeAlias = dict[str, tuple[float, float]]
 """The lowest and highest value of `return`, `length` and each metric."""
@@ -20,12 +20,12 @@ def env_key(env: EnvConfig, max_frames: int | None = None) -> str:
     return digest([keys, max_frames])[:16]
 
 
-class Extremes(Part):
+class ScoreRanges(Part):
     by_env: dict[str, Ranges] = {}
     """By `env_key`."""
 
     @classmethod
-    def of(cls, env: str, columns: Mapping[str, Iterable[float | None]]) -> "Extremes":
+    def of(cls, env: str, columns: Mapping[str, Iterable[float | None]]) -> "ScoreRanges":
         ranges: Ranges = {}
         for name, column in columns.items():
             if values := [value for value in column if value is not None and not math.isnan(value)]:
@@ -33,7 +33,7 @@ class Extremes(Part):
         return cls(by_env={env: ranges} if ranges else {})
 
     @classmethod
-    def of_outcomes(cls, env: str, outcomes: Sequence[Outcome]) -> "Extremes":
+    def of_outcomes(cls, env: str, outcomes: Sequence[Outcome]) -> "ScoreRanges":
         names = sorted({name for outcome in outcomes for name in outcome["metrics"]})
         columns: dict[str, list[float | None]] = {
             "return": [outcome["reward"] for outcome in outcomes],
@@ -42,22 +42,22 @@ class Extremes(Part):
         }
         return cls.of(env, columns)
 
-    def including(self, *others: "Extremes") -> "Extremes":
+    def including(self, *others: "ScoreRanges") -> "ScoreRanges":
         by_env = dict(self.by_env)
         for other in others:
             for env, ranges in other.by_env.items():
                 by_env[env] = _spanning([by_env.get(env, {}), ranges])
-        return Extremes(by_env=by_env)
+        return ScoreRanges(by_env=by_env)
 
     def overall(self) -> Ranges:
         """Over all environments."""
         return _spanning(self.by_env.values())
 
 
-class TrainingExtremes(Part):
+class TrainingRanges(Part):
     """Of a run's prefill, and of its training episodes up to a checkpoint."""
 
-    extremes: Extremes = Extremes()
+    extremes: ScoreRanges = ScoreRanges()
     since_step: int = 0
     """Training up to this step was stored before format 5, and has left only its curves."""
 

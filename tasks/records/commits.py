@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_snake
+from safetensors import SafetensorError
 from typing_extensions import TypedDict
 
 from rollyard.core import strict_json
-from rollyard.core.errors import DamagedError, InputError
+from rollyard.core.errors import DamagedError, InputError, StoreError
 from rollyard.infra.stores import Store
-from rollyard.tasks.records import temporary_files
+from rollyard.infra.stores.store import Readable
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays
@@ -103,9 +105,7 @@ def read_file(folder: Store, file: File) -> bytes:
 
 def check_file(folder: Store, file: File, copy: Path | None = None) -> None:
     """Piece by piece, and into `copy` if that is given."""
-    _require_whole(
-        folder, file, folder.scan(file.path, lambda source: temporary_files.drain(source, copy))
-    )
+    _require_whole(folder, file, folder.scan(file.path, lambda source: drain(source, copy)))
 
 
 def _require_whole(folder: Store, file: File, checksum: str | None) -> None:
@@ -134,9 +134,9 @@ class Stored(Generic[M]):
         from rollyard.tasks.records import array_trees
 
         file = self.manifest.files[name]
-        if file.size < temporary_files.LARGE:
+        if file.size < LARGE:
             return array_trees.unpack_arrays(self.read(name))
-        with temporary_files.scratch_file() as path:
+        with scratch_file() as path:
             check_file(self.folder, file, path)
             return array_trees.load_arrays(path)
 
@@ -201,7 +201,7 @@ def write_files(
     files = {}
     for name, content in contents.items():
         path = f"{below}/{name}" if below else name
-        with temporary_files.encoded(content) as (data, checksum, size):
+        with encoded(content) as (data, checksum, size):
             folder.write(path, data)
         files[name] = File(path=path, sha256=checksum, size=size)
     return files
@@ -220,3 +220,56 @@ class Link(Part):
 
     path: str
     sha256: str
+
+
+LARGE = 64 * 2**20
+_PIECE = 2**20
+
+
+@contextlib.contextmanager
+def scratch_file() -> Iterator[Path]:
+    with _in_scratch():
+        folder = tempfile.TemporaryDirectory(prefix="rollyard-file-")
+    with folder:
+        yield Path(folder.name, "file")
+
+
+@contextlib.contextmanager
+def encoded(content: "bytes | Arrays") -> Iterator[tuple[bytes | Path, str, int]]:
+    """What to write, its checksum and its size."""
+    from rollyard.tasks.records import array_trees
+
+    if isinstance(content, bytes) or sum(array.nbytes for array in content.values()) < LARGE:
+        data = content if isinstance(content, bytes) else array_trees.pack_arrays(content)
+        yield data, hashlib.sha256(data).hexdigest(), len(data)
+        return
+    with scratch_file() as path:
+        with _in_scratch():
+            array_trees.save_arrays(content, path)
+        with path.open("rb") as file:
+            checksum = drain(file)
+        yield path, checksum, path.stat().st_size
+
+
+def drain(source: Readable, copy: Path | None = None) -> str:
+    """The checksum of all that is read."""
+    checksum = hashlib.sha256()
+    with copy.open("wb") if copy else contextlib.nullcontext() as sink:
+        while piece := source.read(_PIECE):
+            checksum.update(piece)
+            if sink:
+                with _in_scratch():
+                    sink.write(piece)
+                    sink.flush()
+    return checksum.hexdigest()
+
+
+@contextlib.contextmanager
+def _in_scratch() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise StoreError(
+            f"A large file cannot pass through the temporary folder: {error}. Set TMPDIR to one "
+            "with more room."
+        ) from None

@@ -2,32 +2,20 @@
 
 import logging
 import os
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from rollyard.core.errors import InputError
-from rollyard.envs.factory import Factory
 from rollyard.envs.files import is_outside, named_paths
-from rollyard.envs.fingerprint import code_fingerprint, require_importable
+from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.model import RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
-from rollyard.tasks.dependencies.input_files import current, is_credential
 from rollyard.tasks.dependencies.secret_files import remedy, why_withheld
 from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.records.record import read_file
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
-
-
-def fingerprint(config: RunConfig) -> dict[str, str]:
-    code = code_fingerprint(Factory.of(config.env))
-    if config.evaluate.env:
-        code |= code_fingerprint(Factory.of(config.evaluation_env))
-    return code
 
 
 def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
@@ -74,10 +62,6 @@ def _unsent(path: str, otherwise: str) -> InputError:
     )
 
 
-def bundle_of(run: Run) -> bytes | None:
-    return read_file(run.folder, run.state.bundle) if run.state.bundle else None
-
-
 def require_in_sight(folder: Store, key: str = RunManifest.filename) -> None:
     if folder.read(key) is None:
         raise InputError(
@@ -100,8 +84,8 @@ def require_same_environment(run: Run, prefills: bool) -> list[str]:
     Between the first episode and the first checkpoint, a file may also differ because the
     environment writes it. Such files are returned, as reasons to doubt that the run is exact.
     """
-    state, found = run.state, current_inputs(run)
-    names = differing(state.code | state.inputs, fingerprint(run.config) | found)
+    state, found = run.state, input_files.current_inputs(run)
+    names = provenance.differing(state.code | state.inputs, provenance.env_code(run.config) | found)
     is_first = prefills and not (run.folder / "prefill").names()
     doubtful = [] if state.checkpoints or is_first else [name for name in names if found.get(name)]
     if refused := [name for name in names if name not in doubtful]:
@@ -110,13 +94,3 @@ def require_same_environment(run: Run, prefills: bool) -> list[str]:
             f"{', '.join(refused)}. Update them there, or move them into the working directory."
         )
     return [f"a pool found {name} other than it was where the run started" for name in doubtful]
-
-
-def current_inputs(run: Run, outputs: Collection[str] = ()) -> dict[str, str]:
-    """One that has turned out to be an output or a credential keeps its recorded checksum."""
-    recorded, outputs = run.state.inputs, {*outputs, *run.state.outputs}
-    return recorded | current(p for p in recorded if p not in outputs and not is_credential(p))
-
-
-def differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [key for key in sorted(old | new) if old.get(key) != new.get(key)]
