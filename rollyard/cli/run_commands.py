@@ -233,11 +233,11 @@ def _plan(
     local: bool,
 ) -> "RunPlan | GroupPlan":
     from rollyard import api
-    from rollyard.tasks.groups.request import Request, requested
+    from rollyard.tasks.groups.request import GroupRequest, requested
 
     opened = open_store(store)
     request = requested(config or [], name, opened, seeds or None)
-    if isinstance(request, Request):
+    if isinstance(request, GroupRequest):
         return api.plan_group(request, name, opened, fresh, accept_changes, local)
     return api.plan_config(request, name, opened, fresh, accept_changes, local)
 
