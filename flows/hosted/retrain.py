@@ -35,7 +35,7 @@ def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -
 
 def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
-    result = json_summaries.of_ruling(ruling, model) | {"run": run.name, "onnx": None}
+    result = json_summaries.of_promotion(ruling, model) | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
         _announce(result, model.store)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer

@@ -25,7 +25,7 @@ def comparison(stored: Stored[Comparison]) -> Output:
 
 
 def promotion(result: PromotionResult, model: Model) -> Output:
-    data = json_summaries.of_ruling(result, model)
+    data = json_summaries.of_promotion(result, model)
     production = model.ref(model.production) if model.production else "none yet"
     again = "Recorded earlier; asking again does not change it." if result.repeated else None
     return Output(data, _verdict(data, ("note", again), ("production", production)))

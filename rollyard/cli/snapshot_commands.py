@@ -125,7 +125,7 @@ def export(
         opened, outputs = open_store(store), []
         if minari is not None:
             minari_dataset.vacant_folder(minari)
-            recording = saved_rollouts.find_recording(ref, opened)
+            saved = saved_rollouts.find_saved_rollout(ref, opened)
         if onnx is not None:
             require_onnx()
             folder, name = destination(onnx)
@@ -140,8 +140,8 @@ def export(
                 _onnx_output(exported, (folder / name).uri, evaluator.snapshot.folder.uri)
             )
         if minari is not None:
-            dataset = minari_dataset.export_minari(recording, minari)
-            outputs.append(_minari_output(dataset, recording.rollout.folder.uri))
+            dataset = minari_dataset.export_minari(saved, minari)
+            outputs.append(_minari_output(dataset, saved.rollout.folder.uri))
         data = {key: value for output in outputs for key, value in output.data.items()}
         printer.result(Output(data, printing.paragraphs(*(output.text for output in outputs))))
 

@@ -1,1 +1,1 @@
-"""Policies and episodes in forms that need nothing of Rollyard's."""
+"""Exports policies as ONNX models and episodes as Minari datasets, for use without Rollyard."""

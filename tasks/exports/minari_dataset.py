@@ -25,7 +25,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable.lookup import Env
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.exports.saved_rollouts import Recording
+from rollyard.tasks.exports.saved_rollouts import SavedRollout
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Dataset:
 
 
 def vacant_folder(dataset_id: str) -> Path:
-    """Where a new dataset of this id belongs."""
+    """The folder for a new dataset of this id. Refuses an id that is invalid or taken."""
     require_extra("minari", "A Minari dataset", "minari", "h5py")
     from minari.dataset.minari_dataset import DATASET_ID_RE
     from minari.storage import get_dataset_path
@@ -68,15 +68,15 @@ def vacant_folder(dataset_id: str) -> Path:
     return folder
 
 
-def export_minari(recording: Recording, dataset_id: str) -> Dataset:
-    """It appears whole or not at all. One episode at a time is in memory."""
-    folder, spaces = vacant_folder(dataset_id), recording.spaces
+def export_minari(saved: SavedRollout, dataset_id: str) -> Dataset:
+    """Writes the dataset, which appears whole or not at all. It holds one episode in memory."""
+    folder, spaces = vacant_folder(dataset_id), saved.spaces
     import minari
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import create_namespace, list_local_namespaces
 
     _require_plain_keys(spaces)
-    spec, run, rollout = env_spec(recording), recording.run, recording.rollout.manifest
+    spec, run, rollout = _verified_spec(saved), saved.run, saved.rollout.manifest
     staged = folder.with_name(f".{uuid.uuid4().hex}.part")  # Minari lists no hidden folder
     try:
         with _writing():
@@ -93,7 +93,7 @@ def export_minari(recording: Recording, dataset_id: str) -> Dataset:
                     "weights_sha256": rollout.weights_sha256,
                 }
             )
-            storage.update_episodes(_buffers(recording))
+            storage.update_episodes(_buffers(saved))
             dataset = Dataset(dataset_id, folder, storage.total_episodes, storage.total_steps)
             namespace = dataset_id.rpartition("/")[0]
             if namespace and namespace not in list_local_namespaces():
@@ -104,14 +104,14 @@ def export_minari(recording: Recording, dataset_id: str) -> Dataset:
     return dataset
 
 
-def _buffers(recording: Recording) -> Iterator[Any]:
+def _buffers(saved: SavedRollout) -> Iterator[Any]:
     from minari.data_collector import EpisodeBuffer
 
-    for seed, steps in recording.episodes():
+    for seed, steps in saved.episodes():
         yield EpisodeBuffer(
             seed=seed,
             options={"task": int(steps["task"])} if "task" in steps else None,
-            observations=recording.spaces.nested(steps),
+            observations=saved.spaces.nested(steps),
             actions=steps["action"],
             rewards=steps["reward"],
             terminations=steps["terminated"],
@@ -121,7 +121,7 @@ def _buffers(recording: Recording) -> Iterator[Any]:
 
 
 def _require_plain_keys(spaces: Spaces) -> None:
-    """Minari makes each key the name of a group in an HDF5 file."""
+    """Refuses observation keys that cannot name a group in Minari's HDF5 file."""
     for leaf in spaces.leaves:
         space: Any = spaces.observation
         for key in leaf.path:
@@ -144,16 +144,19 @@ def _writing() -> Iterator[None]:
         ) from None
 
 
-def env_spec(recording: Recording) -> EnvSpec | None:
-    """A rollout may have changed its run's environment, so the spec has to repeat an episode."""
-    config = recording.run.config.evaluation_env
+def _verified_spec(saved: SavedRollout) -> EnvSpec | None:
+    """The environment as a Gymnasium spec, or None if no spec repeats the first episode.
+
+    The episode is replayed because a rollout may have changed its run's environment.
+    """
+    config = saved.run.config.evaluation_env
     try:
         written = _spec(config).to_json()
         if any(holders(json.loads(written))):
             raise ValueError("the environment's arguments hold a password or token")
         spec = EnvSpec.from_json(written)
         with warnings.catch_warnings(action="ignore"), contextlib.closing(gym.make(spec)) as env:
-            _replay(env, recording)
+            _replay(env, saved)
     except Interrupted:
         raise
     except Exception as error:  # whatever the user's code raises, the episodes are worth having
@@ -186,16 +189,16 @@ def _spec(config: EnvConfig) -> EnvSpec:
     )
 
 
-def _replay(env: Env, recording: Recording) -> None:
-    (seed, steps), spaces = next(recording.episodes()), recording.spaces
-    told: Any = {"options": {"task": int(steps["task"])}} if "task" in steps else {}
-    first, _ = copy.deepcopy(env.reset(seed=seed, **told))  # it may reuse its buffers
+def _replay(env: Env, saved: SavedRollout) -> None:
+    (seed, steps), spaces = next(saved.episodes()), saved.spaces
+    options: Any = {"options": {"task": int(steps["task"])}} if "task" in steps else {}
+    first, _ = copy.deepcopy(env.reset(seed=seed, **options))  # it may reuse its buffers
     seen, reward, terminated, truncated, _ = zip(
         *(copy.deepcopy(env.step(action)) for action in steps["action"]), strict=True
     )
     found = {leaf.name: leaf.read([first, *seen]) for leaf in spaces.leaves}
     found |= {"reward": np.ravel(reward), "terminated": np.array(terminated)}
-    if not recording.rollout.manifest.score.capped:
+    if not saved.rollout.manifest.score.capped:
         found["truncated"] = np.array(truncated)
     if not all(np.allclose(x, steps[name], atol=1e-5) for name, x in found.items()):
         raise ValueError("the run's environment does not repeat the rollout's first episode")

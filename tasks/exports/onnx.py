@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 KEY = "rollyard"
-"""In the model's metadata."""
+"""The key of `OnnxMetadata` among the model's metadata."""
 _ENV = {"id", "kwargs", "wrappers", "action_repeat", "time_limit"}
 
 
 class Port(Part):
-    """An input or an output. Its shape leaves out the batch."""
+    """An input or an output of the model. Its shape leaves out the batch."""
 
     name: str
     dtype: str
@@ -36,11 +36,11 @@ class Port(Part):
 
 class ObservationPort(Port):
     path: list[str | int]
-    """The keys that lead to it through Dicts and Tuples."""
+    """The keys that lead to this entry through Dicts and Tuples."""
 
 
 class StatePort(Port):
-    """Zeros at an episode's start, and from then on what the output `next` held."""
+    """A recurrent input: zeros at an episode's start, and then the last value of output `next`."""
 
     next: str
 
@@ -51,9 +51,9 @@ class OnnxMetadata(Record):
     agent: str
     weights_sha256: str
     mean_return: float | None
-    """The snapshot's, when its run evaluated it."""
+    """The snapshot's mean return when its run evaluated it."""
     env: dict[str, Any]
-    """With `${env:NAME}` as it is written, and any password masked."""
+    """The env config, with `${env:NAME}` as it is written, and any password masked."""
     max_frames: int
     spaces: dict[str, Any]
     deterministic: bool
@@ -61,12 +61,12 @@ class OnnxMetadata(Record):
     state: list[StatePort]
     task: Port | None
     tasks: list[int]
-    """Those that a meta-learner has a master for."""
+    """The tasks that a meta-learner has a master for."""
     action: Port
 
     @classmethod
-    def of(cls, model: "ModelProto", playback: StandaloneEvaluator, tasks: list[int]) -> Self:
-        snapshot, context = playback.snapshot.manifest, playback.context
+    def of(cls, model: "ModelProto", evaluator: StandaloneEvaluator, tasks: list[int]) -> Self:
+        snapshot, context = evaluator.snapshot.manifest, evaluator.context
         ports = {x.name: _port(x) for x in (*model.graph.input, *model.graph.output)}
         return cls(
             time=snapshot.time,  # so that a snapshot always gives the same bytes
@@ -107,9 +107,10 @@ def _port(declared: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Export:
+    """A serialised model that has been checked against its snapshot."""
+
     model: bytes
     metadata: OnnxMetadata
-    """Also in the model's metadata."""
     steps: int
     """On how many real steps it was compared with the snapshot."""
 
@@ -118,15 +119,15 @@ def require_onnx() -> None:
     require_extra("onnx", "An ONNX export", "onnx", "onnxruntime")
 
 
-def export_onnx(playback: StandaloneEvaluator) -> Export:
-    """It samples if the playback does, and keeps to its `rollout.task` or `rollout.subpolicy`."""
+def export_onnx(evaluator: StandaloneEvaluator) -> Export:
+    """Exports the policy as the evaluator plays it: sampling or not, and with its chosen task."""
     require_onnx()
     import onnx
 
     from rollyard.tasks.exports.onnx_check import check, real_steps
 
-    context, config = playback.context, playback.context.config
-    weights = playback.snapshot.arrays(WEIGHTS)
+    context, config = evaluator.context, evaluator.context.config
+    weights = evaluator.snapshot.arrays(WEIGHTS)
     policy = policy_from(config, context.spaces, weights, config.rollout.subpolicy)
     tasks = policy.tasks if isinstance(policy, MetaPolicy) else []
     if isinstance(policy, MetaPolicy) and config.rollout.task is not None:
@@ -136,15 +137,15 @@ def export_onnx(playback: StandaloneEvaluator) -> Export:
         exported = policy
     if not isinstance(exported, Exportable):
         raise InputError(
-            f"{playback.snapshot.folder.uri} cannot be exported: its policy, a "
+            f"{evaluator.snapshot.folder.uri} cannot be exported: its policy, a "
             f"{type(policy).__name__}, offers no ONNX graph. Play it with evaluate or rollout."
         )
 
     model = exported.graph(config.evaluate.deterministic)
-    metadata = OnnxMetadata.of(model, playback, tasks)
+    metadata = OnnxMetadata.of(model, evaluator, tasks)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
     onnx.helper.set_model_props(model, {KEY: metadata.encode().decode()})
-    steps = real_steps(playback, policy, tasks)
+    steps = real_steps(evaluator, policy, tasks)
     check(model, steps, context)
     return Export(model.SerializeToString(), metadata, len(steps))
 

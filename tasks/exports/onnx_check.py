@@ -1,4 +1,4 @@
-"""Evidence that a model, in onnxruntime, acts as its policy does on real observations."""
+"""Checks that an exported model, in onnxruntime, acts as its policy does on real observations."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -22,11 +22,11 @@ _STEPS = 400
 _LEAST_EPISODES = 4
 _BATCH = 50
 _TOLERANCE = 1e-3  # as for a snapshot's probe: the policy may be on a GPU
-_MOST_TIPPED = 2  # rounding may tip a choice between two options that are all but equal
+_MOST_FLIPPED = 2  # rounding may flip a choice between two options that are all but equal
 
 
 class Step(NamedTuple):
-    """What a policy had before it, as a batch of one."""
+    """A policy's inputs at one step, as a batch of one."""
 
     policy: BatchPolicy
     observation: Arrays
@@ -36,34 +36,41 @@ class Step(NamedTuple):
 
 
 def real_steps(
-    playback: StandaloneEvaluator, policy: BatchPolicy, tasks: Sequence[int]
+    evaluator: StandaloneEvaluator, policy: BatchPolicy, tasks: Sequence[int]
 ) -> list[Step]:
-    """The beginnings of several episodes, and of one at least for each task."""
-    context, steps = playback.context, list[Step]()
+    """Plays the beginnings of several episodes, and at least one for each task."""
+    context, steps = evaluator.context, list[Step]()
     eval_envs, least = context.warm(warm_evaluation_envs), max(_LEAST_EPISODES, len(tasks))
     frames = -(-_STEPS // least) * context.config.evaluation_env.action_repeat
-    for number, game in enumerate(episode_specs(playback.seed, Purpose.ROLLOUT, None, tasks), 1):
-        watched = _Watched(policy, game.task)
-        next(eval_envs.player(watched).play(eval_envs.lanes, [game._replace(max_frames=frames)]))
-        steps += watched.steps
+    for number, episode in enumerate(
+        episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks), 1
+    ):
+        recorder = _RecordingPolicy(policy, episode.task)
+        next(
+            eval_envs.player(recorder).play(eval_envs.lanes, [episode._replace(max_frames=frames)])
+        )
+        steps += recorder.steps
         if len(steps) >= _STEPS and number >= least:
             break
     return steps
 
 
 def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> None:
-    """Each step starts from the policy's own state, so that rounding does not build up."""
-    tipped = 0
-    for step, found in zip(steps, _answers(model, steps), strict=True):
+    """Raises if the model acts otherwise than the policy.
+
+    Each step starts from the policy's own state, so that rounding does not build up.
+    """
+    flipped = 0
+    for step, found in zip(steps, _model_outputs(model, steps), strict=True):
         context.tick()
-        wanted = _policys_answer(step, found, context)
+        wanted = _policy_outputs(step, found, context)
         differing = [
             name for name, x in wanted.items() if not _is_same(name, found[name], x, context)
         ]
         # Amounts that follow from another choice differ too, and prove nothing more.
         choices = [name for name in differing if wanted[name].dtype.kind != "f"]
-        tipped += bool(choices)
-        if (differing and not choices) or tipped > _MOST_TIPPED:
+        flipped += bool(choices)
+        if (differing and not choices) or flipped > _MOST_FLIPPED:
             name = (choices or differing)[0]
             raise RollyardError(
                 f"The ONNX model does not act as the snapshot does, so it is not kept: its {name} "
@@ -71,10 +78,10 @@ def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> No
             )
 
 
-def _policys_answer(step: Step, found: Arrays, context: StepContext) -> Arrays:
-    """A policy that samples is handed the very numbers that the model drew."""
+def _policy_outputs(step: Step, found: Arrays, context: StepContext) -> Arrays:
+    """The policy's action and next state. If it samples, it is given the model's draws."""
     deterministic = context.config.evaluate.deterministic
-    rng: Any = generator(0) if deterministic else _Drawn(found)
+    rng: Any = generator(0) if deterministic else _RepeatedDraws(found)
     chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
     kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
     return kept | {ACTION: context.spaces.actions.to_env(chosen)}
@@ -90,17 +97,17 @@ def _is_same(name: str, found: Array, wanted: Array, context: StepContext) -> bo
     return np.allclose(found, wanted, _TOLERANCE, _TOLERANCE)
 
 
-def _answers(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays]:
+def _model_outputs(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays]:
     """For each step, the model's outputs and draws: of the first alone, and then in batches."""
-    laid_open = copy.deepcopy(model)
+    with_draws = copy.deepcopy(model)
     draws = [name for node in model.graph.node for name in node.output if name.startswith(DRAW)]
-    laid_open.graph.output.extend(onnx.ValueInfoProto(name=name) for name in draws)
+    with_draws.graph.output.extend(onnx.ValueInfoProto(name=name) for name in draws)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(
-        laid_open.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        with_draws.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    names = [output.name for output in laid_open.graph.output]
+    names = [output.name for output in with_draws.graph.output]
     for batch in [steps[:1], *batched(steps[1:], _BATCH)]:
         offered = concatenate([_inputs(step) for step in batch])
         outputs = session.run(names, {x.name: offered[x.name] for x in model.graph.input})
@@ -113,7 +120,7 @@ def _inputs(step: Step) -> Arrays:
     return step.observation | state | {TASK: np.array([step.task or 0], np.int64)}
 
 
-class _Watched:
+class _RecordingPolicy:
     def __init__(self, policy: BatchPolicy, task: int | None) -> None:
         if task is not None and isinstance(policy, MetaPolicy):
             policy = policy.for_task(task)
@@ -130,7 +137,7 @@ class _Watched:
         return self._policy.act(observation, state, rng, deterministic)
 
 
-class _Drawn:
+class _RepeatedDraws:
     """A generator that repeats a model's draws, passing over those that are not asked for."""
 
     def __init__(self, outputs: Arrays) -> None:

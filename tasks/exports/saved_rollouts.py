@@ -1,4 +1,4 @@
-"""From a REF to a saved rollout, and the run that knows its spaces."""
+"""Finds the saved rollout that a REF names, and the run that knows its spaces."""
 
 import io
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from rollyard.tasks.runs.run import Run
 
 
 @dataclass(frozen=True)
-class Recording:
+class SavedRollout:
     rollout: Stored[Rollout]
     run: Run
 
@@ -27,7 +27,7 @@ class Recording:
         return Spaces.from_description(self.run.manifest.spaces)
 
     def episodes(self) -> Iterator[tuple[int | None, Arrays]]:
-        """Each one's seed and `steps`. One that `--steps` cut short has no recorded seed."""
+        """Each episode's seed and arrays. An episode that `--steps` cut short has no seed."""
         seeds = iter(self.rollout.manifest.score.seeds)
         for name in [name for name in self.rollout.manifest.files if name.endswith(".npz")]:
             with np.load(io.BytesIO(self.rollout.read(name)), allow_pickle=False) as steps:
@@ -35,19 +35,19 @@ class Recording:
 
 
 def rollout_at(ref: str) -> Stored[Rollout] | None:
-    """None unless `ref` is a rollout's path or URI."""
+    """The rollout at a path or URI, or None if `ref` names something else."""
     if "/" not in ref and not (Path(ref[:255]) / Rollout.filename).is_file():
         return None
     folder = open_store(ref.removesuffix(f"/{Rollout.filename}"))
     return None if WEIGHTS in folder.names() else find(folder, Rollout)
 
 
-def find_recording(ref: str, store: Store) -> Recording:
-    """A rollout's folder, or a snapshot that its run has rolled out."""
+def find_saved_rollout(ref: str, store: Store) -> SavedRollout:
+    """Takes a rollout's folder, or a snapshot that its run has rolled out."""
     names = RunIndex(store)
     if rollout := rollout_at(ref):
-        if run := _maker_of(rollout, names.all()):
-            return Recording(rollout, run)
+        if run := _run_of(rollout, names.all()):
+            return SavedRollout(rollout, run)
         raise InputError(
             f"No run in {store.uri} made the snapshot that {rollout.folder.uri} played, so its "
             "spaces are unknown. Name that run's store with --store."
@@ -56,21 +56,23 @@ def find_recording(ref: str, store: Store) -> Recording:
     snapshot = find_snapshot(ref, store).manifest
     for run in reversed(names.generations(snapshot.run.partition("~")[0])):
         folder = run.folder / "rollouts"
-        saved = filter(None, (find(folder / name, Rollout) for name in folder.names()))
-        if own := [r for r in saved if r.manifest.weights_sha256 == snapshot.files[WEIGHTS].sha256]:
-            return Recording(max(own, key=lambda rollout: rollout.manifest.time), run)
+        rollouts = filter(None, (find(folder / name, Rollout) for name in folder.names()))
+        if own := [
+            r for r in rollouts if r.manifest.weights_sha256 == snapshot.files[WEIGHTS].sha256
+        ]:
+            return SavedRollout(max(own, key=lambda rollout: rollout.manifest.time), run)
     raise InputError(
         f"{store.uri} holds no rollout of {ref}. Make one with rollyard rollout, and export the "
         "folder that it is saved in."
     )
 
 
-def _maker_of(rollout: Stored[Rollout], runs: list[Run]) -> Run | None:
-    """By its evaluations, which outlast their snapshots. The likeliest runs are read first."""
-    namesake = f"evaluations/{rollout.manifest.snapshot}/{Evaluation.filename}"
+def _run_of(rollout: Stored[Rollout], runs: list[Run]) -> Run | None:
+    """The run whose evaluations hold the rollout's weights. The likeliest runs are read first."""
+    same_name = f"evaluations/{rollout.manifest.snapshot}/{Evaluation.filename}"
 
     def unlikelihood(run: Run) -> tuple[bool, bool]:
-        return not run.folder.key_of(rollout.folder.uri), not run.folder.read(namesake)
+        return not run.folder.key_of(rollout.folder.uri), not run.folder.read(same_name)
 
     for run in sorted(runs, key=unlikelihood):
         for evaluation in run.evaluations().values():

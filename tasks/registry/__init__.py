@@ -1,1 +1,1 @@
-"""The model registry, and the gate that guards production. Start at `promotion.py`."""
+"""The model registry. `promotion.py` moves a model's production, and `gate/` guards it."""

@@ -31,13 +31,13 @@ def of_comparison(decision: Decision, stored: Stored[Comparison] | None) -> dict
     }
 
 
-def of_ruling(ruling: PromotionResult, model: Model) -> dict[str, Any]:
+def of_promotion(result: PromotionResult, model: Model) -> dict[str, Any]:
     return {
-        **of_comparison(ruling.decision, ruling.comparison),
+        **of_comparison(result.decision, result.comparison),
         "model": model.name,
-        "version": ruling.version.number if ruling.version else None,
+        "version": result.version.number if result.version else None,
         "production": model.aliases().get("production"),
-        "repeated": ruling.repeated,
+        "repeated": result.repeated,
     }
 
 
@@ -53,7 +53,7 @@ def of_model(model: Model) -> dict[str, Any]:
 
 
 def history(model: Model) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """The model's events, oldest first."""
     return [
         {
             **event.model_dump(mode="json", include={"time", "action", "subject", "reason"}),
@@ -78,7 +78,7 @@ def of_version(model: Model, version: Version) -> dict[str, Any]:
 
 
 def card(model: Model, version: Version) -> dict[str, Any]:
-    """Its files are checked too."""
+    """All that is known of a version. Its files are compared with their checksums on the way."""
     snapshot, card = model.snapshot(version).verify().manifest, model.card(version)
     comparison = model.follow(version.comparison, Comparison)
     for file in card.inputs.values():

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollyard.core.errors import InputError, StoreError
 from rollyard.envs.config import EnvConfig
@@ -14,10 +13,12 @@ from rollyard.tasks.dependencies.secret_files import why_content_is_credential
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
 from rollyard.tasks.records.commits import (
+    Link,
     Stored,
     commit,
     digest,
     find,
+    in_memory,
     read_file,
     sha256,
     write_files,
@@ -25,7 +26,7 @@ from rollyard.tasks.records.commits import (
 from rollyard.tasks.records.manifests import WEIGHTS, Prefill, Rollout, RunManifest, Snapshot
 from rollyard.tasks.records.model_registry import Card, Comparison, Decision, Event, Model, Version
 from rollyard.tasks.registry.gate import observed_ranges
-from rollyard.tasks.registry.gate.comparison import GateEnv, play_match
+from rollyard.tasks.registry.gate.comparison import GateEnv, play_comparison
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -33,16 +34,8 @@ _MOST_CONFLICTS = 100
 
 
 @dataclass(frozen=True)
-class _Held(Stored[Snapshot]):
-    contents: dict[str, bytes]
-
-    def read(self, name: str) -> bytes:
-        return self.contents[name]
-
-
-@dataclass(frozen=True)
 class Candidate:
-    """All in memory, since retention may take the snapshot away while it is judged."""
+    """A snapshot and its provenance, in memory, as retention may remove it while it is judged."""
 
     playable: Playable
     card: Card
@@ -51,17 +44,28 @@ class Candidate:
 
     @property
     def weights_sha256(self) -> str:
-        """What it is known by, however it was named."""
+        """The checksum that identifies the policy, whichever REF named it."""
         return self.playable.snapshot.manifest.files[WEIGHTS].sha256
 
     def copy_into(self, model: Store) -> Stored[Snapshot]:
-        """The folder is named for its content, so whoever else writes there writes the same."""
+        """Copies the snapshot to a folder named for its content, so racing writers agree."""
         snapshot = self.playable.snapshot
         folder = model / "versions" / snapshot.sha256[:16]
         files = write_files(folder, {name: snapshot.read(name) for name in snapshot.manifest.files})
         bundle = bundles.save(self.bundle, model, "code") if self.bundle else None
         commit(folder, self.card.but(bundle=bundle, inputs=input_files.store(self.inputs, model)))
         return commit(folder, snapshot.manifest.but(files=files))
+
+
+@dataclass(frozen=True)
+class PromotionResult:
+    decision: Decision
+    comparison: Stored[Comparison] | None = None
+    """None if the candidate was refused without playing."""
+    version: Version | None = None
+    """The candidate's version, if it has one."""
+    repeated: bool = False
+    """Whether the model's history held this verdict already."""
 
 
 def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
@@ -76,81 +80,22 @@ def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
             "To promote such a policy, train it with agent.kind=rllib."
         )
     found = find_playable(ref, store, [], trust)
-    snapshot = found.snapshot
-    contents = {name: snapshot.read(name) for name in snapshot.manifest.files}
-    held = _Held(snapshot.folder, snapshot.manifest, snapshot.sha256, contents)
-    card, bundle = _provenance(snapshot)
+    snapshot = in_memory(found.snapshot).verify()
+    card, bundle, inputs = _provenance(snapshot)
     card = card.but(extremes=observed_ranges.of_snapshot(snapshot, found.config, store))
-    return Candidate(replace(found, snapshot=held), card, bundle, _inputs_of(snapshot))
-
-
-def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None]:
-    """From the run or the other model that it lies in. One that was copied out has neither."""
-    uri, home = snapshot.folder.uri, _home(snapshot)
-    if home and (stored := find(snapshot.folder, Card)):
-        card = stored.manifest
-        return card, read_file(home, card.bundle) if card.bundle else None
-    if not home or home.read(RunManifest.filename) is None:
-        return Card(source=uri), None
-    run = Run(snapshot.manifest.run, home)
-    birth = run.manifest
-    facts: dict[str, Any] = {"git": birth.git, "packages": birth.packages, "origin": birth.origin}
-    if prefill := find(home / "prefill", Prefill):
-        facts["baseline"] = prefill.manifest.baseline
-    rollout = run.follow(run.state.rollout, Rollout).manifest if run.state.rollout else None
-    if rollout and rollout.snapshot == snapshot.folder.name:
-        facts["rollout"] = rollout.score
-    return Card(source=uri, **facts), bundles.bundle_of(run)
-
-
-def _inputs_of(snapshot: Stored[Snapshot]) -> dict[str, bytes]:
-    """The copies that its run or model holds, in the versions that the snapshot was scored on."""
-    if not (home := _home(snapshot)):
-        return {}
-    wanted, known = {}, snapshot.manifest.dependencies
-    if card := find(snapshot.folder, Card):
-        wanted = {path: file.sha256 for path, file in card.manifest.inputs.items()}
-    elif home.read(RunManifest.filename) is not None:
-        wanted = Run(snapshot.manifest.run, home).state.files | (known.checksums if known else {})
-    copies = {
-        path: home.read(input_files.key_of(path, checksum)) for path, checksum in wanted.items()
-    }
-    return {
-        path: data
-        for path, data in copies.items()
-        # Before format 5, a password inside a file was stored with it.
-        if data
-        and sha256(data) == wanted[path]
-        and (known or not why_content_is_credential(path, data))
-    }
-
-
-def _home(snapshot: Stored[Snapshot]) -> Store | None:
-    shelf = snapshot.folder.parent
-    return shelf.parent if shelf.name in ("snapshots", "versions") else None
-
-
-@dataclass(frozen=True)
-class PromotionResult:
-    decision: Decision
-    comparison: Stored[Comparison] | None = None
-    """None if the candidate was turned away unplayed."""
-    version: Version | None = None
-    """What the candidate is in the registry."""
-    repeated: bool = False
-    """Whether the model's history held this verdict already."""
+    return Candidate(replace(found, snapshot=snapshot), card, bundle, inputs)
 
 
 def promote(
     candidate: Candidate, model: Model, gate: GateConfig, unattended: bool = False
 ) -> PromotionResult:
-    """Judge the candidate against production. If that moves meanwhile, against its successor."""
+    """Judges the candidate against production, and again if production moves meanwhile."""
     model.store.probe()
     for _ in range(_MOST_CONFLICTS):
-        ruling = _unattended(candidate, model) if unattended else None
-        if ruling := ruling or _as_a_version(candidate, model):
-            return ruling
-        comparison = _judged(candidate, model, gate)
+        result = _unattended_result(candidate, model) if unattended else None
+        if result := result or _as_known_version(candidate, model):
+            return result
+        comparison = _judge(candidate, model, gate)
         decision, link = comparison.manifest.decision, model.link(comparison)
         if any(event.comparison == link for event in model.history()):
             return PromotionResult(decision, comparison, repeated=True)
@@ -181,11 +126,11 @@ def promote(
             )
         if model.append(event):
             return PromotionResult(decision, comparison, version)
-    raise StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")
+    raise _too_many_conflicts(model)
 
 
 def roll_back(model: Model, to: str | None) -> list[Version]:
-    """Restore the version before, or another. Returns those that this withdraws."""
+    """Restores the previous version, or the one named. Returns the versions it withdraws."""
     before = model.production
     if before is None or (to is None and len(model.line) < 2):
         lack = f"nothing before version {before.number}" if before else "no version"
@@ -215,16 +160,20 @@ def roll_back(model: Model, to: str | None) -> list[Version]:
         )
         if model.append(event):
             return withdrawn
-    raise StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")
+    raise _too_many_conflicts(model)
 
 
-def _as_a_version(candidate: Candidate, model: Model) -> PromotionResult | None:
-    """A policy passes the gate once."""
+def _recorded_result(model: Model, link: Link, version: Version | None) -> PromotionResult:
+    comparison = model.follow(link, Comparison)
+    return PromotionResult(comparison.manifest.decision, comparison, version, repeated=True)
+
+
+def _as_known_version(candidate: Candidate, model: Model) -> PromotionResult | None:
+    """The result for a candidate that is a version already: a policy passes the gate once."""
     if not (version := model.version_with(candidate.weights_sha256)):
         return None
     if version == model.production:
-        comparison = model.follow(version.comparison, Comparison)
-        return PromotionResult(comparison.manifest.decision, comparison, version, repeated=True)
+        return _recorded_result(model, version.comparison, version)
     fate = "withdrawn" if model.is_withdrawn(version) else "replaced"
     reason = (
         f"It is version {version.number}, which was {fate}. To restore it without the gate: "
@@ -233,13 +182,15 @@ def _as_a_version(candidate: Candidate, model: Model) -> PromotionResult | None:
     return PromotionResult(Decision(verdict="reject", reason=reason), version=version)
 
 
-def _unattended(candidate: Candidate, model: Model) -> PromotionResult | None:
-    """A schedule's candidate gets one verdict, and cannot carry a withdrawn version back in."""
+def _unattended_result(candidate: Candidate, model: Model) -> PromotionResult | None:
+    """The result, if any, that a scheduled run's candidate gets without playing.
+
+    Such a candidate gets one verdict, and cannot bring a withdrawn version back.
+    """
     version = model.version_with(candidate.weights_sha256)
     for event in model.history():
         if event.comparison and event.subject == candidate.playable.name:
-            comparison = model.follow(event.comparison, Comparison)
-            return PromotionResult(comparison.manifest.decision, comparison, version, repeated=True)
+            return _recorded_result(model, event.comparison, version)
     origin = candidate.card.origin
     parent = model.version_with(origin.weights_sha256) if origin else None
     if parent and model.is_withdrawn(parent):
@@ -252,11 +203,11 @@ def _unattended(candidate: Candidate, model: Model) -> PromotionResult | None:
     return None
 
 
-def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comparison]:
-    """Once for each pair of policies, whatever the settings: the first verdict stands.
+def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comparison]:
+    """Plays each pair of policies once. Its first verdict stands, whatever the later settings.
 
     The seeds derive from both policies' weights. So they are new, nobody knew them in training,
-    and an ask that is killed, or runs beside another, draws no others.
+    and a promotion that is killed, or runs beside another, draws no others.
     """
     production = model.production
     pair = [
@@ -269,18 +220,22 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
         gate = gate.for_a_later_version()
     if not (comparison := find(folder, Comparison)):
         own = candidate.playable
-        venue = GateEnv.of_model(model) if production else GateEnv.of(own, own.name)
-        venue = venue.hosting(own.config, own.spaces)
-        venue.require_same_manner(own.config)
-        incumbent = venue.controller(gate.incumbent) if gate.incumbent else None
+        gate_env = GateEnv.of_model(model) if production else GateEnv.of(own, own.name)
+        gate_env = gate_env.for_candidate(own.config, own.spaces)
+        gate_env.require_same_serving(own.config)
+        incumbent = None
         if production:
             serving = playable(model.snapshot(production))
-            incumbent = venue.trained(model.ref(production), serving, model.store)
+            incumbent = gate_env.competitor(model.ref(production), serving, model.store)
+        elif gate.incumbent:
+            incumbent = gate_env.competitor(gate.incumbent, None, model.store)
         logger.info("Judging %s%s.", own.name, f" against {incumbent.name}" if incumbent else "")
         seed = int(digest([model.name, *pair])[:16], 16)
-        ours = venue.trained(own.name, own, model.store)
+        ours = gate_env.competitor(own.name, own, model.store)
         ours = replace(ours, extremes=ours.extremes.including(candidate.card.extremes))
-        comparison = commit(folder, play_match(venue, ours, incumbent, gate, seed, model.store))
+        comparison = commit(
+            folder, play_comparison(gate_env, ours, incumbent, gate, seed, model.store)
+        )
     asked = GateConfig.model_validate(comparison.manifest.gate)
     if keys := differing(dict(asked), dict(gate)):
         logger.warning(
@@ -288,3 +243,45 @@ def _judged(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comp
             ", ".join(f"gate.{key}" for key in keys),
         )
     return comparison
+
+
+def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None, dict[str, bytes]]:
+    """A snapshot's card, code bundle and input files, from the run or the model that holds it."""
+    uri, home = snapshot.folder.uri, snapshot.folder.parent.parent
+    is_at_home = snapshot.folder.parent.name in ("snapshots", "versions")
+    if is_at_home and (stored := find(snapshot.folder, Card)):
+        card = stored.manifest
+        bundle = read_file(home, card.bundle) if card.bundle else None
+        checksums = {path: file.sha256 for path, file in card.inputs.items()}
+        return card, bundle, _input_files(snapshot, home, checksums)
+    if not is_at_home or home.read(RunManifest.filename) is None:  # it was copied out
+        return Card(source=uri), None, {}
+    run = Run(snapshot.manifest.run, home)
+    card = Card(
+        source=uri, git=run.manifest.git, packages=run.manifest.packages, origin=run.manifest.origin
+    )
+    if prefill := find(home / "prefill", Prefill):
+        card = card.but(baseline=prefill.manifest.baseline)
+    rollout = run.follow(run.state.rollout, Rollout).manifest if run.state.rollout else None
+    if rollout and rollout.snapshot == snapshot.folder.name:
+        card = card.but(rollout=rollout.score)
+    recorded = snapshot.manifest.dependencies
+    checksums = run.state.files | (recorded.checksums if recorded else {})
+    return card, bundles.bundle_of(run), _input_files(snapshot, home, checksums)
+
+
+def _input_files(
+    snapshot: Stored[Snapshot], home: Store, checksums: dict[str, str]
+) -> dict[str, bytes]:
+    """The stored copies of input files, in the versions that the snapshot was scored on."""
+    return {
+        path: data
+        for path, checksum in checksums.items()
+        if (data := home.read(input_files.key_of(path, checksum))) and sha256(data) == checksum
+        # Before format 5, a password inside a file was stored with it.
+        if snapshot.manifest.dependencies or not why_content_is_credential(path, data)
+    }
+
+
+def _too_many_conflicts(model: Model) -> StoreError:
+    return StoreError(f"Cannot commit to the model {model.name}: others keep coming first.")

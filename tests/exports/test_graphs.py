@@ -40,7 +40,7 @@ def inputs_for(export, spaces, batch):
     spaces.observation.seed(0)
     one = spaces.observation.sample()
     seen = {leaf.name: leaf.read([one]).repeat(batch, axis=0) for leaf in spaces.leaves}
-    ports = [*export.guide.state, *filter(None, [export.guide.task])]
+    ports = [*export.metadata.state, *filter(None, [export.metadata.task])]
     return seen | {port.name: np.zeros((batch, *port.shape), port.dtype) for port in ports}
 
 
@@ -92,7 +92,7 @@ def test_a_model_acts_and_samples_as_its_policy_in_every_space(tmp_path, kind, k
 def test_each_setting_that_shapes_acting_is_in_the_model(playback, sources):
     box = spaced({"observation": "vector", "action": "box"})
     export = export_onnx(playback(*sources, *box, "evaluate.deterministic=false"))
-    assert export.steps >= 400 and export.guide.task is None
+    assert export.steps >= 400 and export.metadata.task is None
 
 
 @pytest.mark.parametrize("action", ["bool", "uint8", "float16"])
@@ -105,7 +105,7 @@ def test_uncommon_types_and_keys_are_taken_as_they_are(playback, action):
 
 def test_the_papers_convolutions_are_in_the_model(playback):
     sources = [*WORLD, "env.id=tests.support.exports:Screen"]
-    assert export_onnx(playback(*sources)).guide.observations[0].shape == [32, 32, 3]
+    assert export_onnx(playback(*sources)).metadata.observations[0].shape == [32, 32, 3]
 
 
 @pytest.mark.xdist_group("rllib")

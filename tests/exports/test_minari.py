@@ -14,7 +14,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports import minari_dataset
-from rollyard.tasks.exports.saved_rollouts import find_recording
+from rollyard.tasks.exports.saved_rollouts import find_saved_rollout
 from tests.support.environments import Spaced
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit
 
@@ -29,7 +29,7 @@ def home(tmp_path, monkeypatch):
 
 
 def loaded(ref, store, name="mine-v0"):
-    minari_dataset.export_minari(find_recording(str(ref), open_store(store)), name)
+    minari_dataset.export_minari(find_saved_rollout(str(ref), open_store(store)), name)
     return minari.load_dataset(name)
 
 

@@ -85,7 +85,7 @@ def test_a_model_earns_its_snapshot_s_return_in_each_episode(elsewhere, store, t
     export = exported(summary.run, store)
     found = returns_of(elsewhere, export, tmp_path, score.seeds)
     np.testing.assert_allclose(found, score.returns, rtol=1e-4)
-    assert np.ptp(score.returns) > 0 and export.guide.mean_return == score.mean_return
+    assert np.ptp(score.returns) > 0 and export.metadata.mean_return == score.mean_return
 
 
 def test_a_model_that_has_learned_balances_the_pole_there(elsewhere, store, tmp_path):

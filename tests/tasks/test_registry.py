@@ -17,7 +17,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records.model_registry import Comparison, Model, all_models
 from rollyard.tasks.registry import json_summaries
-from rollyard.tasks.registry.gate.callable_policy import Controller
+from rollyard.tasks.registry.gate.callable_policy import CallablePolicy
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.promotion import roll_back
 from rollyard.tasks.runs.garbage_collection import collect
@@ -344,7 +344,7 @@ def test_a_controller_sees_and_gives_the_environments_own_values(monkeypatch):
     monkeypatch.setattr(
         gate_policies, "leftwards", lambda given: seen.append(given) or list(action)
     )
-    controller = Controller(f"{HERE}:leftwards", own)
+    controller = CallablePolicy(f"{HERE}:leftwards", own)
     chosen, _ = controller.act(own.read([observation]), controller.initial_state(1), None, True)
     np.testing.assert_equal(seen, [observation])
     np.testing.assert_array_equal(own.actions.to_env(chosen), [action])

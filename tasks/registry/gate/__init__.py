@@ -1,1 +1,5 @@
-"""The gate, which decides on fresh episodes whether a candidate beats the incumbent."""
+"""The gate, which decides on fresh episodes whether a candidate beats the incumbent.
+
+`comparison.py` plays the episodes, `sequential_test.py` tests them, and `verdict.py` explains the
+result.
+"""

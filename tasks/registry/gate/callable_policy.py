@@ -1,4 +1,4 @@
-"""A user's Python callable in a policy's place."""
+"""A user's `module:callable`, such as a hand-written controller, as a policy."""
 
 import inspect
 import pkgutil
@@ -16,7 +16,8 @@ from rollyard.envs.portable.lookup import search_working_directory
 from rollyard.envs.spaces import Spaces
 
 
-def find_controller(name: str) -> Callable[..., Any]:
+def find_callable(name: str) -> Callable[..., Any]:
+    """Imports a `module:callable`."""
     search_working_directory()
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(name)
@@ -29,14 +30,14 @@ def find_controller(name: str) -> Callable[..., Any]:
     return found
 
 
-class Controller:
-    """`action = function(observation)`, in the environment's own spaces, one episode at a time.
+class CallablePolicy:
+    """Calls `action = function(observation)` in the environment's spaces, one episode at a time.
 
     A class is instantiated for each episode, and the instance is called, so it may keep a state.
     """
 
     def __init__(self, name: str, spaces: Spaces) -> None:
-        self._name, self._found, self._spaces = name, find_controller(name), spaces
+        self._name, self._found, self._spaces = name, find_callable(name), spaces
         self._action = Leaf((), spaces.action)
 
     def initial_state(self, batch: int) -> Arrays:
@@ -48,9 +49,9 @@ class Controller:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         seen = self._spaces.first_of(observation)
-        return self._as_chosen(self._call(state["actor"][0], seen)), state
+        return self._in_agent_units(self._call(state["actor"][0], seen)), state
 
-    def _as_chosen(self, action: Any) -> Array:
+    def _in_agent_units(self, action: Any) -> Array:
         try:
             batch = self._action.read([action])
         except RollyardError:

@@ -1,4 +1,7 @@
-"""What a store holds of a policy's earlier episodes: their extremes, from runs and verdicts."""
+"""Collects the lowest and highest values of a policy's earlier episodes, from the store.
+
+Where no range is declared, the gate's test allows for these values to recur.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -17,11 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 def evaluation_key(config: RunConfig) -> str:
+    """The key under which `ScoreRanges` holds the episodes of the evaluation environment."""
     return env_key(config.evaluation_env, config.evaluate.max_frames)
 
 
 def of_snapshot(snapshot: Stored[Snapshot], config: RunConfig, store: Store) -> ScoreRanges:
-    """From the snapshot itself, its card, its run, and the runs that this was trained on from."""
+    """The extremes of the snapshot, its card, its run, and the runs that warm-started that run."""
     manifest = snapshot.manifest
     own = ScoreRanges.of(evaluation_key(config), manifest.score.columns())
     trained = manifest.training.extremes if manifest.training else ScoreRanges()
@@ -31,7 +35,7 @@ def of_snapshot(snapshot: Stored[Snapshot], config: RunConfig, store: Store) -> 
 def of_comparisons(
     store: Store, env_id: str, policies: Sequence[tuple[str, str | None]]
 ) -> ScoreRanges:
-    """From earlier verdicts in this environment. `policies` are names and weights' checksums."""
+    """The extremes of earlier comparisons. Each of `policies` is a name and a weights' checksum."""
     runs = {_run_of(name) for name, _ in policies}
     weights = {checksum for _, checksum in policies if checksum}
     marks = {"first", *(checksum[:16] for checksum in weights)}
@@ -44,7 +48,7 @@ def of_comparisons(
         return side.weights_sha256 in weights or _run_of(side.name) in runs
 
     def read(folder: Store) -> ScoreRanges:
-        played = _readable(folder, Comparison)
+        played = _read_or_warn(folder, Comparison)
         if not played or played.env["id"] != env_id:
             return ScoreRanges()
         sides = [side for side in (played.candidate, played.incumbent) if side and is_ours(side)]
@@ -66,7 +70,7 @@ def _of_lineage(folder: Store, store: Store) -> Iterator[ScoreRanges]:
     while folder.uri not in visited:
         visited.add(folder.uri)
         source = None
-        if card := _readable(folder, Card):
+        if card := _read_or_warn(folder, Card):
             yield card.extremes
             for score in filter(None, [card.baseline, card.rollout]):
                 yield ScoreRanges.of(UNKNOWN_ENV, score.columns())
@@ -80,7 +84,7 @@ def _of_lineage(folder: Store, store: Store) -> Iterator[ScoreRanges]:
 
 
 def _run_with(snapshot: Store) -> Run | None:
-    """Retention may have removed the snapshot, but its evaluation stays under the same name."""
+    """The run that made a snapshot, found by the evaluation, which outlasts the snapshot."""
     if snapshot.parent.name != "snapshots":
         return None
     home = snapshot.parent.parent
@@ -90,17 +94,17 @@ def _run_with(snapshot: Store) -> Run | None:
 
 def _of_run(run: Run) -> Iterator[ScoreRanges]:
     config, conditions = run.config, run.conditions()
-    judged = evaluation_key(config)
-    prefill = _readable(run.folder / "prefill", Prefill)
+    evaluated = evaluation_key(config)
+    prefill = _read_or_warn(run.folder / "prefill", Prefill)
     if prefill:
         yield ScoreRanges.of(env_key(config.env), prefill.baseline.columns())
     for evaluation in run.evaluations().values():
-        env = judged if evaluation.conditions == conditions else UNKNOWN_ENV
+        env = evaluated if evaluation.conditions == conditions else UNKNOWN_ENV
         yield ScoreRanges.of(env, evaluation.score.columns())
     for name in (run.folder / "rollouts").names():
-        if rollout := _readable(run.folder / "rollouts" / name, Rollout):
+        if rollout := _read_or_warn(run.folder / "rollouts" / name, Rollout):
             is_current = run.state.rollout and run.state.rollout.path == f"rollouts/{name}"
-            yield ScoreRanges.of(judged if is_current else UNKNOWN_ENV, rollout.score.columns())
+            yield ScoreRanges.of(evaluated if is_current else UNKNOWN_ENV, rollout.score.columns())
 
     checkpoint = run.newest_checkpoint()
     training = checkpoint.training if checkpoint else None
@@ -109,12 +113,12 @@ def _of_run(run: Run) -> Iterator[ScoreRanges]:
     if not training or training.since_step:
         rows = metrics.read_rows(run.folder)
         older = [row for row in rows if not training or row["step"] <= training.since_step]
-        returns = _returns_behind(older, prefill.baseline.mean_return if prefill else None)
+        returns = _estimated_returns(older, prefill.baseline.mean_return if prefill else None)
         yield ScoreRanges.of(UNKNOWN_ENV, {"return": returns})
 
 
-def _returns_behind(rows: Sequence[metrics.Row], before: float | None) -> Iterator[float]:
-    """Estimates from the curves, which have only the mean return of each update's episodes.
+def _estimated_returns(rows: Sequence[metrics.Row], before: float | None) -> Iterator[float]:
+    """Estimates single returns from the curves, which hold only each update's mean return.
 
     A mean of n episodes shows one disaster at an n-th of its size. So each fall from the mean
     before is put down to a single episode, which errs on the safe side.
@@ -129,7 +133,7 @@ def _returns_behind(rows: Sequence[metrics.Row], before: float | None) -> Iterat
             before, counted = mean, episodes
 
 
-def _readable(folder: Store, kind: type[M]) -> M | None:
+def _read_or_warn(folder: Store, kind: type[M]) -> M | None:
     try:
         return stored.manifest if (stored := find(folder, kind)) else None
     except (DamagedError, InputError) as error:

@@ -1,4 +1,7 @@
-"""From two policies' episodes to a verdict in words, and the asks that can have no verdict."""
+"""Turns the sequential test's findings into a verdict with its reasons.
+
+It also refuses the settings under which no number of episodes could give a verdict.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +21,7 @@ from rollyard.tasks.registry.gate.sequential_test import (
     LIMIT_ERROR,
     Assessment,
     Finding,
+    LimitFinding,
     assess,
     episodes_needed,
     lower_bound,
@@ -53,7 +57,7 @@ def require_showable(gate: GateConfig, seen: Ranges) -> None:
 
 
 def outside_range(gate: GateConfig, seen: Ranges) -> str | None:
-    """Which declared range these values refute, if any."""
+    """A message that names a declared range which the values seen have left, if there is one."""
     declared = {"return": ("gate.range", gate.range)}
     declared |= {r.name: (r.range_key, r.range) for r in gate.requirements()}
     for name, (key, ends) in declared.items():
@@ -75,7 +79,7 @@ def is_final(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: 
 
 
 def decide(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ranges) -> Decision:
-    """The scores' episodes are pairs: both policies met the same seeds, in the same order."""
+    """The verdict on paired episodes: both policies played the same seeds, in the same order."""
     assessment, count = _assess(candidate, incumbent, gate, seen), len(candidate.returns)
     undecidable = list(_undecidable(candidate, gate, assessment))
     if undecidable and not assessment.rejects:
@@ -84,19 +88,18 @@ def decide(candidate: Score, incumbent: Score | None, gate: GateConfig, seen: Ra
     decision = Decision(verdict="promote", reason="There is no incumbent to beat.")
     if incumbent and assessment.gain:
         differences = np.subtract(candidate.returns, incumbent.returns)
-        decision = _on_returns(
+        decision = _gain_decision(
             differences, assessment.gain, bool(assessment.is_within_margin), gate
         )
-    tested = list(zip(gate.requirements(), assessment.requirements, strict=True))
-    limits = [_result(candidate, required, finding) for required, finding in tested]
+    limits = [_limit_result(candidate, finding) for finding in assessment.limits]
     if assessment.promotes:
-        reasons = [decision.reason, *_not_excluded(count, gate, assessment)]
+        reasons = [decision.reason, *_caveats(count, gate, assessment)]
     else:
         status = "broken" if assessment.rejects else "open"
         reasons = [decision.reason] * (decision.verdict != "promote")
         reasons += [
-            _on_limit(result, required, count)
-            for result, (required, _) in zip(limits, tested, strict=True)
+            _limit_reason(result, finding.required, count)
+            for result, finding in zip(limits, assessment.limits, strict=True)
             if result.status == status
         ]
         decision = decision.but(verdict="reject" if assessment.rejects else "inconclusive")
@@ -116,9 +119,10 @@ def _presumed_range(required: Requirement, seen: Ranges) -> tuple[float, float] 
 
 
 def _values(score: Score, required: Requirement) -> Array:
-    """Where some episodes lack the metric, only an infinite value is evidence.
+    """The values of a limited metric that the test is given, `[episode]`.
 
-    All others count as just at the limit, which neither shows nor breaks it.
+    If some episodes lack the metric, only an infinite value is evidence. All others count as just
+    at the limit, which neither shows nor breaks it.
     """
     column = score.columns().get(required.name) or [None] * len(score.returns)
     if None in column:
@@ -135,7 +139,7 @@ def _assess(
 
 
 def _undecidable(candidate: Score, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
-    """The limits that no further episodes could show to hold."""
+    """A message for each limit that no further episodes could show to hold."""
     counts, episodes = candidate.reported, len(candidate.returns)
     for name in gate.limits:
         if (count := counts.get(name, 0)) < episodes:
@@ -145,8 +149,8 @@ def _undecidable(candidate: Score, gate: GateConfig, assessment: Assessment) -> 
                 f"gate.limits.{name}: {problem}, so it has no mean. "
                 f"Say what its absence means, as in gate.limits.{name}.missing=0."
             )
-    for required, finding in zip(gate.requirements(), assessment.requirements, strict=True):
-        worst = float(finding.low if required.sign > 0 else finding.high)
+    for finding in assessment.limits:
+        required, worst = finding.required, finding.worst
         if required.sign * worst == -math.inf and not finding.fails:
             yield (
                 f"{required.key}: an earlier episode's {required.name} was {worst:g}, so no number "
@@ -154,7 +158,7 @@ def _undecidable(candidate: Score, gate: GateConfig, assessment: Assessment) -> 
             )
 
 
-def _on_returns(
+def _gain_decision(
     differences: Array, gain: Finding, is_within_margin: bool, gate: GateConfig
 ) -> Decision:
     count, mean = len(differences), float(differences.mean())
@@ -182,14 +186,15 @@ def _on_returns(
     return decision.but(difference=mean, interval=interval, range=(low, high))
 
 
-def _result(candidate: Score, required: Requirement, finding: Finding) -> LimitResult:
+def _limit_result(candidate: Score, finding: LimitFinding) -> LimitResult:
+    required = finding.required
     values = [v for v in candidate.columns().get(required.name, ()) if v is not None]
     mean = sum(values) / len(values) if values else None
     status: Literal["holds", "broken", "open"] = "broken" if finding.fails else "open"
     bound = None
     if mean is not None and len(values) == len(candidate.returns):
         status = "holds" if finding.passes else status
-        worst = float(finding.low if required.sign > 0 else -finding.high)
+        worst = required.sign * finding.worst
         signed = required.sign * np.array(values, float)
         bound = 0 + required.sign * lower_bound(signed, worst, LIMIT_ERROR)
         bound = bound if math.isfinite(mean) else mean
@@ -204,7 +209,7 @@ def _result(candidate: Score, required: Requirement, finding: Finding) -> LimitR
     )
 
 
-def _on_limit(result: LimitResult, required: Requirement, count: int) -> str:
+def _limit_reason(result: LimitResult, required: Requirement, count: int) -> str:
     name, noun = result.name, "floor" if result.kind == "floor" else "limit"
     if result.status == "broken":
         side = "below" if required.sign > 0 else "above"
@@ -215,15 +220,15 @@ def _on_limit(result: LimitResult, required: Requirement, count: int) -> str:
     )
 
 
-def _not_excluded(count: int, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
-    """Where no range is declared, a rare episode may be worse than any that has been seen."""
+def _caveats(count: int, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
+    """The warning that, without a declared range, a rare episode may be worse than any seen."""
     unseen = []
     if assessment.gain and not gate.range:
         unseen.append(f"return below {float(assessment.gain.low):.5g}")
-    for required, finding in zip(gate.requirements(), assessment.requirements, strict=True):
-        if not required.range:
-            side, end = ("below", finding.low) if required.sign > 0 else ("above", finding.high)
-            unseen.append(f"{required.name} {side} {float(end):.5g}")
+    for finding in assessment.limits:
+        if not (required := finding.required).range:
+            side = "below" if required.sign > 0 else "above"
+            unseen.append(f"{required.name} {side} {finding.worst:.5g}")
     if unseen:
         share = 100 * (1 - 0.05 ** (1 / count))
         yield (
