@@ -20,9 +20,8 @@ import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from benchmarks.running import rollyard, rollyard_run, training_rows
-from rollyard.agents.dreamer.inputs import row_layout
 from rollyard.agents.nn.sampling import RandomPolicy
-from rollyard.agents.replay.buffer import Replay
+from rollyard.agents.replay.buffer import Replay, row_layout
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.infra.redis.streams import Streams

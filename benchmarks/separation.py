@@ -88,7 +88,7 @@ def best_constant_overlap(cover: Array) -> float:
 def separation(run: Bare) -> dict[str, float]:
     from keras import ops
 
-    from rollyard.agents.dreamer.sequences import SEEDS, Noise, observe
+    from rollyard.agents.dreamer.unrolling import SEEDS, Noise, observe
 
     trainer, (rows, cover) = run.trainer, held_out(run)
     model, layers = trainer._learner.model, trainer._learner.layers(trainer._learned.groups)

@@ -9,9 +9,9 @@ from keras import ops
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
-from rollyard.agents.dreamer.inputs import Shapes
+from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.rssm import Latent, feature, sampled, task_stream
-from rollyard.agents.dreamer.sequences import Noise, as_rows, by_time
+from rollyard.agents.dreamer.unrolling import Noise, as_rows, by_time
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import Layers

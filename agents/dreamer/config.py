@@ -160,8 +160,7 @@ class DreamerConfig(AgentConfig):
             )
 
     def check_machine(self, spaces: "Spaces") -> None:
-        from rollyard.agents.dreamer.inputs import row_layout
-        from rollyard.agents.replay.buffer import row_bytes
+        from rollyard.agents.replay.buffer import row_bytes, row_layout
         from rollyard.core.libraries import usable_memory
 
         size, memory = row_bytes(row_layout(spaces)), usable_memory()
@@ -190,8 +189,8 @@ class DreamerConfig(AgentConfig):
         return float(max(self.expl_min, self.expl_amount * decay))
 
     def _policy(self, spaces: "Spaces", weights: "Arrays", exploration: float) -> "BatchPolicy":
-        from rollyard.agents.dreamer.inputs import DreamerInputs
         from rollyard.agents.dreamer.policy import DreamerPolicy
+        from rollyard.agents.dreamer.preprocessing import DreamerInputs
 
         return DreamerPolicy(
             self, DreamerInputs.trained(self, spaces, weights), weights, exploration

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.dreamer.inputs import Shapes
+from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.rssm import Normal
 from rollyard.agents.nn.layers import Layers, Start, Tensor
 

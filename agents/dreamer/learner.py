@@ -10,10 +10,10 @@ from keras import ops
 
 from rollyard.agents.dreamer.behaviour import Behaviour, Dream
 from rollyard.agents.dreamer.config import DreamerConfig, TIAConfig
-from rollyard.agents.dreamer.inputs import Shapes
 from rollyard.agents.dreamer.losses import model_for
+from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.rssm import Latent
-from rollyard.agents.dreamer.sequences import SEEDS, Batch, Noise
+from rollyard.agents.dreamer.unrolling import SEEDS, Batch, Noise
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import Layers, NewLayers

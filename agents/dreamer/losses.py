@@ -10,9 +10,9 @@ from keras import ops
 from rollyard.agents.dreamer.behaviour import log_probabilities
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
 from rollyard.agents.dreamer.heads import Heads
-from rollyard.agents.dreamer.inputs import Shapes
+from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.rssm import Normal, Stream, distractor_stream, task_stream
-from rollyard.agents.dreamer.sequences import Batch, Noise, Observed, observe
+from rollyard.agents.dreamer.unrolling import Batch, Noise, Observed, observe
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import Layers
 

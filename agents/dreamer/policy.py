@@ -9,7 +9,7 @@ import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
-from rollyard.agents.dreamer.inputs import DreamerInputs, Shapes
+from rollyard.agents.dreamer.preprocessing import DreamerInputs, Shapes
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature, sampled, task_stream
 from rollyard.agents.nn.layers import NUMPY, Layers, Tensor
 from rollyard.agents.nn.sampling import allowed_options, choose

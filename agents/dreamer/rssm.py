@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollyard.agents.dreamer.config import DreamerConfig, TIAConfig
 from rollyard.agents.dreamer.encoders import Encoders
-from rollyard.agents.dreamer.inputs import Shapes
+from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.nn.layers import Layers, Tensor
 
 _LEAST_STD = 0.1

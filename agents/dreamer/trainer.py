@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from rollyard.agents.dreamer import pictures
+from rollyard.agents.dreamer import visualization
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.dreamer.inputs import DreamerInputs, row_layout
 from rollyard.agents.dreamer.learner import Learned, learner_for
 from rollyard.agents.dreamer.policy import DreamerPolicy
-from rollyard.agents.dreamer.sequences import SEEDS, Batch
+from rollyard.agents.dreamer.preprocessing import DreamerInputs
+from rollyard.agents.dreamer.unrolling import SEEDS, Batch
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.replay.buffer import Replay
+from rollyard.agents.replay.buffer import Replay, row_layout
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -115,11 +115,11 @@ class DreamerTrainer:
         if not (self._config.log_images and self._inputs.shapes.images and self.replay.span):
             return {}
         rng = generator(self._seed, "pictures")
-        drawn = self.replay.sample(rng, 20 * pictures.SEQUENCES, pictures.LENGTH)
+        drawn = self.replay.sample(rng, 20 * visualization.SEQUENCES, visualization.LENGTH)
         # Nobody could predict a new episode, so those with the fewest are shown.
-        shown = drawn["first"][1:].sum(axis=0).argsort(kind="stable")[: pictures.SEQUENCES]
+        shown = drawn["first"][1:].sum(axis=0).argsort(kind="stable")[: visualization.SEQUENCES]
         rows = {name: column[:, shown] for name, column in drawn.items()}
-        return pictures.draw(self._learner, self._learned.groups, self._inputs.batch(rows))
+        return visualization.draw(self._learner, self._learned.groups, self._inputs.batch(rows))
 
     @property
     def _collected_to(self) -> int:

@@ -73,16 +73,16 @@ class MLSHConfig(AgentConfig):
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
     ) -> "Trainer":
-        from rollyard.agents.mlsh.design import Design
+        from rollyard.agents.mlsh.networks import MLSHNetworks
         from rollyard.agents.mlsh.trainer import MLSHTrainer
 
-        return MLSHTrainer(Design(self, spaces), experience, seed)
+        return MLSHTrainer(MLSHNetworks(self, spaces), experience, seed)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
-        from rollyard.agents.mlsh.design import Design
+        from rollyard.agents.mlsh.networks import MLSHNetworks
         from rollyard.agents.mlsh.policy import MLSHPolicy
 
-        return MLSHPolicy(Design(self, spaces), weights)
+        return MLSHPolicy(MLSHNetworks(self, spaces), weights)
 
     def steps_per_update(self) -> int:
         return (self.warmup_time + 1) * self.num_rollouts

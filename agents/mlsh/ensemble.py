@@ -11,9 +11,9 @@ from rollyard.agents.mlsh.losses import TERMS, ensemble_loss
 from rollyard.agents.mlsh.networks import Network
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.adam import Moments, adam
-from rollyard.agents.nn.advantages import standardized
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import NUMPY
+from rollyard.agents.nn.policy_gradient import standardized
 from rollyard.agents.nn.sgd import Batch
 from rollyard.core.communicator import Communicator
 from rollyard.core.errors import NonFiniteError

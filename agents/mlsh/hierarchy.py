@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design, MLSHInputs
-from rollyard.agents.mlsh.networks import Members
+from rollyard.agents.mlsh.networks import Members, MLSHInputs, MLSHNetworks
 from rollyard.agents.nn.sampling import drawn
 from rollyard.core.protocols import Array, Arrays
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Hierarchy:
-    design: Design
+    design: MLSHNetworks
     inputs: MLSHInputs
     subpolicies: Members
     masters: Members

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design, MLSHInputs
 from rollyard.agents.mlsh.hierarchy import Hierarchy
-from rollyard.agents.mlsh.networks import Members
+from rollyard.agents.mlsh.networks import Members, MLSHInputs, MLSHNetworks
+from rollyard.agents.nn.normalization import Statistics
 from rollyard.agents.nn.normalizer import Normalizer
-from rollyard.agents.nn.statistics import Statistics
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause
 from rollyard.core.seeds import generator
@@ -27,7 +26,7 @@ class MLSHPolicy:
 
     noted = ("subpolicy",)
 
-    def __init__(self, design: Design, weights: Arrays, forced: int | None = None) -> None:
+    def __init__(self, design: MLSHNetworks, weights: Arrays, forced: int | None = None) -> None:
         self._design, self._weights = design, weights
         self.tasks = sorted({int(key.split(".")[1]) for key in weights if key.startswith("task.")})
         masters = [design.master.flatten(weights, f"task.{task}.") for task in self.tasks]
@@ -71,7 +70,7 @@ class MLSHPolicy:
 
     def adapt(self, experience: Experience, task: int, seed: int, pause: Pause) -> Iterator[Arrays]:
         self._design.config.preload()
-        from rollyard.agents.mlsh.levels import Masters
+        from rollyard.agents.mlsh.learners import Masters
 
         design, groups = self._design, np.zeros(experience.count, int)
         master = Masters(design, 1, groups, experience.communicator)

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design
-from rollyard.agents.mlsh.levels import Masters, Subpolicies
+from rollyard.agents.mlsh.learners import Masters, Subpolicies
+from rollyard.agents.mlsh.networks import MLSHNetworks
 from rollyard.agents.mlsh.policy import SUBPOLICIES, MLSHPolicy
 from rollyard.agents.nn.adam import Moments
+from rollyard.agents.nn.normalization import RewardScale, RunningStatistics
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.nn.statistics import RewardScale, RunningStatistics
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import derive, generator
 
 
 class MLSHTrainer:
-    def __init__(self, design: Design, experience: Experience, seed: int) -> None:
+    def __init__(self, design: MLSHNetworks, experience: Experience, seed: int) -> None:
         self._design, self._config = design, design.config
         self._experience, self._communicator = experience, experience.communicator
         self._seed = seed

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.normalization import Statistics
 from rollyard.agents.nn.normalizer import clipped
 from rollyard.agents.nn.sampling import drawn, head_shape
-from rollyard.agents.nn.statistics import Statistics
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays

@@ -7,13 +7,13 @@ import numpy as np
 
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.adam import Moments
-from rollyard.agents.nn.advantages import advantages, standardized
 from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.normalization import RewardScale, RunningStatistics
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.agents.nn.parallel_sgd import parallel_sgd
+from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import as_judged
 from rollyard.agents.nn.sgd import SGD, Batch, Minibatches
-from rollyard.agents.nn.statistics import RewardScale, RunningStatistics
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import CriticNetwork, actor_for, initial_parameters

@@ -11,9 +11,20 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rollyard.core.protocols import Array, Arrays, Segment, State
+from rollyard.envs.actions import Continuous
+from rollyard.envs.spaces import Spaces
 
 Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
 """By name, the shape and type of one row's entry."""
+
+
+def row_layout(spaces: Spaces) -> Layout:
+    actions = spaces.actions
+    if isinstance(actions, Continuous):
+        action: Layout = {"action": ((actions.size,), np.dtype(np.float32))}
+    else:
+        action = {"action": (actions.options.shape[:1], np.dtype(np.int32))}
+    return {**{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}, **action}
 
 
 def with_bookkeeping(layout: Layout) -> Layout:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rollyard.agents.rllib.view import View
+from rollyard.agents.rllib.spaces import RLlibSpaces
 from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Outcome
 from rollyard.core.seeds import Purpose, episode_seed
@@ -24,7 +24,7 @@ class RLlibEnv(gym.Env[Array, Any]):
 
     def __init__(self, env_config: dict[str, Any]) -> None:
         factory: Factory = env_config["factory"]
-        view = View(env_config["spaces"])
+        view = RLlibSpaces(env_config["spaces"])
         self._lane, self._view = DirectLane(factory), view
         self.observation_space, self.action_space = view.observation, view.action
         self._stream, self._episodes = 0, itertools.count()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import JsonValue, field_validator
 
 from rollyard.agents.config import AgentConfig, Normalization, Workers
-from rollyard.agents.rllib.importing import import_rllib
+from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.errors import suggest
 from rollyard.core.libraries import require_extra
 
@@ -60,9 +60,9 @@ class RLlibConfig(AgentConfig):
         return Normalization(observations, spaces.wants_normalized_rewards)
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
-        from rollyard.agents.rllib.view import View
+        from rollyard.agents.rllib.spaces import RLlibSpaces
 
-        View(spaces)
+        RLlibSpaces(spaces)
 
     def check_machine(self, spaces: "Spaces") -> None:
         self.preload()

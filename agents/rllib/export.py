@@ -12,12 +12,12 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 
 from rollyard.agents.nn.onnx.tracing import OPSET
-from rollyard.agents.rllib import filters
+from rollyard.agents.rllib import observation_filter
+from rollyard.agents.rllib.algorithm_config import algorithm_config, refusing
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.graph import Graph
 from rollyard.agents.rllib.policy import GRAPH, NOISE, GraphPolicy
-from rollyard.agents.rllib.settings import algorithm_config, refusing
-from rollyard.agents.rllib.view import View
+from rollyard.agents.rllib.spaces import RLlibSpaces
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import generator
@@ -37,7 +37,7 @@ class Exporter:
     """Making one tries the settings and an export, and raises InputError if either fails."""
 
     def __init__(self, agent: RLlibConfig, spaces: Spaces) -> None:
-        self._view = view = View(spaces)
+        self._view = view = RLlibSpaces(spaces)
         config = algorithm_config(agent)
         with refusing("agent.settings"):
             config.environment(observation_space=view.observation, action_space=view.action)
@@ -83,7 +83,10 @@ class Exporter:
         return graph
 
     def _check(self, graph: Array, statistics: Any, observation: Arrays) -> None:
-        spaces, inputs = self._view.spaces, filters.applied(statistics, self._view(observation))
+        spaces, inputs = (
+            self._view.spaces,
+            observation_filter.applied(statistics, self._view(observation)),
+        )
         with torch.no_grad():
             out = self._module.forward_inference({Columns.OBS: torch.tensor(inputs)})
         if (own := out.get(Columns.ACTIONS)) is None:

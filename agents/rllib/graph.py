@@ -9,7 +9,7 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGa
 from ray.rllib.utils.numpy import MAX_LOG_NN_OUTPUT, MIN_LOG_NN_OUTPUT, SMALL_NUMBER
 
 from rollyard.agents.nn.layers import Tensor
-from rollyard.agents.rllib.view import View
+from rollyard.agents.rllib.spaces import RLlibSpaces
 from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.observations import Leaf
 
@@ -17,7 +17,7 @@ _CLIP = 10  # MeanStdFilter's
 
 
 class Graph(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, view: View, module: Any, statistics: Any) -> None:
+    def __init__(self, view: RLlibSpaces, module: Any, statistics: Any) -> None:
         """`statistics`: the observation filter's, if there is one."""
         super().__init__()
         self._view, self._statistics = view, statistics

@@ -11,13 +11,13 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
 
-from rollyard.agents.rllib import filters, runtime, states
+from rollyard.agents.rllib import observation_filter, runtime, states
 from rollyard.agents.rllib.adapter import ENDINGS, RLlibEnv, report_ending, stop_training_mode
+from rollyard.agents.rllib.algorithm_config import algorithm_config, refusing
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.export import Exporter
 from rollyard.agents.rllib.policy import GRAPH, GraphPolicy
 from rollyard.agents.rllib.runners import Runners
-from rollyard.agents.rllib.settings import algorithm_config, refusing
 from rollyard.core.errors import NonFiniteError, RollyardError
 from rollyard.core.protocols import Arrays, Pause, State
 from rollyard.core.seeds import derive
@@ -59,7 +59,10 @@ class RLlibTrainer:
 
     def weights(self) -> Arrays:
         if self._weights is None:
-            module, seen = states.module_of(self.algorithm), filters.statistics_of(self.algorithm)
+            module, seen = (
+                states.module_of(self.algorithm),
+                observation_filter.statistics_of(self.algorithm),
+            )
             if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
                 raise NonFiniteError(
                     f"RLlib's {bad[0]} became non-finite before step {self._runners.step:,}. Try "
@@ -68,7 +71,7 @@ class RLlibTrainer:
             self._weights = {
                 GRAPH: self._exporter.export(module, seen, self._runners.observation),
                 **{_MODULE + name: np.array(array) for name, array in module.items()},
-                **filters.as_weights(seen),
+                **observation_filter.as_weights(seen),
             }
         return self._weights
 
@@ -82,7 +85,7 @@ class RLlibTrainer:
         else:
             self._iterations = state["iterations"]
             states.load(self.algorithm, state["pickle"])
-        filters.restore(self.algorithm, weights)
+        observation_filter.restore(self.algorithm, weights)
 
     def prefill(self, episode: Arrays) -> None:
         """RLlib collects all of its own experience."""

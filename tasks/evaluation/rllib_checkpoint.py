@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rollyard.agents.config import AgentConfig
-from rollyard.agents.rllib import layouts
-from rollyard.agents.rllib.importing import import_rllib
+from rollyard.agents.rllib import checkpoint_files
+from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import Arrays
@@ -38,8 +38,8 @@ def rllibs_folder(ref: str) -> Store | None:
     """None unless `ref` is the path or URI of RLlib's checkpoint, or of Tune's trial."""
     if "/" not in ref and not Path(ref[:255]).is_dir():
         return None
-    folder = open_store(ref.removesuffix(f"/{layouts.MARK}"))
-    return folder if layouts.is_rllibs(folder.names()) else None
+    folder = open_store(ref.removesuffix(f"/{checkpoint_files.MARK}"))
+    return folder if checkpoint_files.is_rllibs(folder.names()) else None
 
 
 def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheckpoint | None:
@@ -52,13 +52,16 @@ def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheck
         )
     require_extra("rllib", "RLlib's checkpoint", "ray", "torch")
     import_rllib()
-    from rollyard.agents.rllib.foreign import Foreign
+    from rollyard.agents.rllib.checkpoint_agent import CheckpointAgent
 
     names = folder.names()
-    if layouts.MARK not in names and (newest := layouts.newest_in_trial(names)):
+    if checkpoint_files.MARK not in names and (newest := checkpoint_files.newest_in_trial(names)):
         folder = folder / newest
     files = {key: np.frombuffer(content, np.uint8) for key, content in _files(folder).items()}
-    agent, weights = Foreign(kind="rllib", imports=tuple(imports)), array_trees.pack_arrays(files)
+    agent, weights = (
+        CheckpointAgent(kind="rllib", imports=tuple(imports)),
+        array_trees.pack_arrays(files),
+    )
     config = validate({"agent": {"kind": "rllib"}, "steps": 10**9, **agent.sections(files)})
     manifest = Snapshot(
         files={WEIGHTS: File(path=WEIGHTS, sha256=sha256(weights), size=len(weights))},
@@ -73,7 +76,9 @@ def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheck
 
 
 def _files(folder: Store) -> dict[str, bytes]:
-    keys = layouts.needed([file.key for file in folder.files()], folder.read, folder.uri)
+    keys = checkpoint_files.needed([file.key for file in folder.files()], folder.read, folder.uri)
     contents = {key: folder.read(key) for key in keys}
-    contents[layouts.PARAMS] = folder.read(layouts.PARAMS) or folder.parent.read(layouts.PARAMS)
+    contents[checkpoint_files.PARAMS] = folder.read(checkpoint_files.PARAMS) or folder.parent.read(
+        checkpoint_files.PARAMS
+    )
     return {key: content for key, content in contents.items() if content is not None}

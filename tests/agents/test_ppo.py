@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.agents.nn.advantages import advantages, running_returns
 from rollyard.agents.nn.normalizer import Normalizer
+from rollyard.agents.nn.policy_gradient import advantages, running_returns
 from rollyard.agents.ppo import losses, policy
 from rollyard.agents.ppo.networks import actor_for
 from rollyard.core.errors import NonFiniteError

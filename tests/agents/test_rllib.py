@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import rollyard
 from rollyard.agents.config import Workers
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.rllib.importing import import_rllib
+from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
@@ -94,7 +94,7 @@ def own_action(trainer, observation):
     ],
 )
 def test_the_graph_acts_as_the_algorithm_does(ray, algorithm, observation, action):
-    from rollyard.agents.rllib.view import View
+    from rollyard.agents.rllib.spaces import RLlibSpaces
 
     config, spaces = spaced(algorithm, observation, action)
     spaces.observation.seed(0)
@@ -102,7 +102,7 @@ def test_the_graph_acts_as_the_algorithm_does(ray, algorithm, observation, actio
     with trainer_of(config, spaces) as trainer:
         assert all(trainer.advance(lambda: False) for _ in range(2))
         weights = trainer.weights()
-        own = np.concatenate([own_action(trainer, row) for row in View(spaces)(seen)])
+        own = np.concatenate([own_action(trainer, row) for row in RLlibSpaces(spaces)(seen)])
     [found] = onnxruntime.InferenceSession(weights["policy.onnx"].tobytes()).run(None, seen)
     np.testing.assert_allclose(found, spaces.actions.to_env(own), atol=1e-4)
     assert weights["observation.num_pushes"] > 200 and found.dtype == spaces.action.dtype
@@ -173,7 +173,7 @@ def test_the_filter_ends_each_step_as_rllibs_own_does():
     import_rllib()
     from ray.rllib.connectors import env_to_module
 
-    from rollyard.agents.rllib.filters import MeanStdFilter
+    from rollyard.agents.rllib.observation_filter import MeanStdFilter
 
     ours, theirs = MeanStdFilter(), env_to_module.MeanStdFilter()
     ours.input_observation_space = theirs.input_observation_space = Spaced().observation_space
@@ -188,10 +188,13 @@ def test_the_filter_ends_each_step_as_rllibs_own_does():
 @pytest.mark.parametrize("step", [0, 30])
 def test_an_outlier_leaves_the_filter_usable_and_is_reported(step, caplog, monkeypatch):
     import_rllib()
-    from rollyard.agents.rllib import filters
+    from rollyard.agents.rllib import observation_filter
 
-    monkeypatch.setattr(filters, "_outliers", Outliers())
-    ours, data = filters.MeanStdFilter(), generator(0).normal(size=(60, 4, 3)).astype("f")
+    monkeypatch.setattr(observation_filter, "_outliers", Outliers())
+    ours, data = (
+        observation_filter.MeanStdFilter(),
+        generator(0).normal(size=(60, 4, 3)).astype("f"),
+    )
     ours.input_observation_space = gs.Box(-np.inf, np.inf, (3,))
     data[step, 0, 1] = 1e9
     for rows in data:
@@ -211,7 +214,7 @@ def test_by_default_the_filter_is_on_for_floats_and_off_for_bytes():
 
 def test_the_filters_of_several_runners_merge_to_the_statistics_of_all_they_saw():
     import_rllib()
-    from rollyard.agents.rllib.filters import MeanStdFilter
+    from rollyard.agents.rllib.observation_filter import MeanStdFilter
 
     central, *runners = filters = [MeanStdFilter() for _ in range(3)]
     for one in filters:

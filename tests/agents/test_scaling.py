@@ -6,12 +6,12 @@ import pytest
 from gymnasium import spaces as gs
 
 import rollyard
-from rollyard.agents.dreamer.inputs import DreamerInputs as WorldInputs
-from rollyard.agents.mlsh.design import Design, MLSHInputs
+from rollyard.agents.dreamer.preprocessing import DreamerInputs as WorldInputs
+from rollyard.agents.mlsh.networks import MLSHInputs, MLSHNetworks
 from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.normalization import RewardScale, Statistics
 from rollyard.agents.nn.normalizer import clipped
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.nn.statistics import RewardScale, Statistics
 from rollyard.api import plan_run
 from rollyard.cli import run_output
 from rollyard.core.communicator import ALONE
@@ -119,7 +119,7 @@ def test_entries_are_standardised_by_what_is_seen(space, offset, size):
 def test_both_levels_of_mlsh_read_a_tiny_or_a_huge_entry_near_unit_size():
     space = gs.Box(-np.inf, np.inf, (2,))
     rows = (rng.normal(size=(500, 2)) * [1e-6, 1e6]).astype("f")
-    design = Design(config_of(*MLSH).agent, spaces_of(space, tasks=2))
+    design = MLSHNetworks(config_of(*MLSH).agent, spaces_of(space, tasks=2))
     for inputs in MLSHInputs(design, fitted(space, rows))({"observation": rows}):
         np.testing.assert_allclose(inputs.std(axis=0), 1, atol=0.05)
 

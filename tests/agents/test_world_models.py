@@ -11,11 +11,11 @@ from keras import ops
 
 from rollyard.agents.dreamer.behaviour import lambda_returns
 from rollyard.agents.dreamer.encoders import Encoders
-from rollyard.agents.dreamer.inputs import DreamerInputs
 from rollyard.agents.dreamer.learner import learner_for
 from rollyard.agents.dreamer.policy import _compiled
+from rollyard.agents.dreamer.preprocessing import DreamerInputs
 from rollyard.agents.dreamer.rssm import Latent
-from rollyard.agents.dreamer.sequences import SEEDS, Noise
+from rollyard.agents.dreamer.unrolling import SEEDS, Noise
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.layers import Layers, NewLayers
 from rollyard.agents.nn.optimizers import Optimizers

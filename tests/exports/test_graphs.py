@@ -12,7 +12,7 @@ from scipy import stats
 import rollyard
 from rollyard.agents.nn.onnx.tracing import Trace
 from rollyard.agents.nn.sampling import allowed_options
-from rollyard.agents.rllib.importing import import_rllib
+from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.evaluation.environments import fitting_spaces

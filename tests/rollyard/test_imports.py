@@ -31,7 +31,7 @@ def run_python(code, variables=None):
         ),
         ("import rollyard.tasks.steps.train, rollyard.agents.mlsh.policy", KERAS | PREFECT),
         (
-            "from rollyard.agents.rllib.importing import import_rllib; import_rllib()",
+            "from rollyard.agents.rllib.startup import import_rllib; import_rllib()",
             KERAS | PREFECT | {"dm_control"},
         ),
         ("import rollyard.tasks.distributed.actors.local_actor", KERAS | PREFECT),

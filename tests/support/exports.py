@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces as gs
 from packaging.requirements import Requirement
 
-from rollyard.agents.mlsh.design import Design
+from rollyard.agents.mlsh.networks import MLSHNetworks
 from rollyard.core.seeds import generator
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.environments import fitting_spaces
@@ -54,7 +54,7 @@ def new_weights(*sources):
     with trainer_for(base=sources) as (trainer, _):
         weights = trainer.weights()
     if config.agent.subpolicies():
-        master = Design(config.agent, fitting_spaces(config)).master
+        master = MLSHNetworks(config.agent, fitting_spaces(config)).master
         for task in range(2):
             weights |= master.unflatten(master.initial(rng), f"task.{task}.")
 

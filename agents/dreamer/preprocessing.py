@@ -9,10 +9,9 @@ import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.normalization import Statistics
 from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.nn.statistics import Statistics
-from rollyard.agents.replay.buffer import Layout
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.images import Image
@@ -35,15 +34,6 @@ class Shapes:
     """How many options each part of a discrete action has. Empty for a continuous one."""
     action: int
     """The length of an action's vector: its parts one-hot, each padded to the longest."""
-
-
-def row_layout(spaces: Spaces) -> Layout:
-    actions = spaces.actions
-    if isinstance(actions, Continuous):
-        action: Layout = {"action": ((actions.size,), np.dtype(np.float32))}
-    else:
-        action = {"action": (actions.options.shape[:1], np.dtype(np.int32))}
-    return {**{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}, **action}
 
 
 @dataclass(frozen=True)

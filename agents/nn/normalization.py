@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from rollyard.agents.nn.advantages import running_returns
 from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.policy_gradient import running_returns
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Array, Arrays, Segment
 

@@ -22,9 +22,9 @@ from ray.rllib.env.env_context import EnvContext
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rollyard.agents.config import AgentConfig
-from rollyard.agents.rllib import layouts
-from rollyard.agents.rllib.foreign_policies import NewStackPolicy, OldStackPolicy
-from rollyard.agents.rllib.settings import refusing
+from rollyard.agents.rllib import checkpoint_files
+from rollyard.agents.rllib.algorithm_config import refusing
+from rollyard.agents.rllib.checkpoint_policies import NewStackPolicy, OldStackPolicy
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.envs.portable.lookup import search_working_directory
@@ -33,7 +33,7 @@ from rollyard.envs.spaces import Spaces
 _KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import
 
 
-class Foreign(AgentConfig):
+class CheckpointAgent(AgentConfig):
     """Its weights are the checkpoint's files, by path."""
 
     imports: tuple[str, ...]
@@ -43,7 +43,7 @@ class Foreign(AgentConfig):
             for name, content in weights.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content.tobytes())
-            kind = OldStackPolicy if layouts.OLD_STATE in weights else NewStackPolicy
+            kind = OldStackPolicy if checkpoint_files.OLD_STATE in weights else NewStackPolicy
             return kind(spaces, _config(weights), Path(folder))
 
     def sections(self, weights: Arrays) -> dict[str, Any]:
@@ -87,15 +87,15 @@ def _import(names: Sequence[str]) -> None:
 
 def _config(files: Arrays) -> Any:
     """With `evaluation_config` merged in."""
-    if layouts.OLD_STATE in files:
-        state = pickle.loads(files[layouts.OLD_STATE].tobytes())
+    if checkpoint_files.OLD_STATE in files:
+        state = pickle.loads(files[checkpoint_files.OLD_STATE].tobytes())
         config = AlgorithmConfig.from_state(state["config"])
     else:
-        held = pickle.loads(files[layouts.NEW_CONFIG].tobytes())
+        held = pickle.loads(files[checkpoint_files.NEW_CONFIG].tobytes())
         given = held["ctor_args_and_kwargs"][0][0]
         config = given if isinstance(given, AlgorithmConfig) else AlgorithmConfig.from_state(given)
-    if layouts.PARAMS in files:
-        params = pickle.loads(files[layouts.PARAMS].tobytes())
+    if checkpoint_files.PARAMS in files:
+        params = pickle.loads(files[checkpoint_files.PARAMS].tobytes())
         for key in ("env", "env_config", "evaluation_config"):
             setattr(config, key, params.get(key, getattr(config, key)))
     return config.get_evaluation_config_object()

@@ -11,7 +11,7 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rollyard.agents.rllib.config import RLlibConfig
-from rollyard.agents.rllib.filters import MeanStdFilter
+from rollyard.agents.rllib.observation_filter import MeanStdFilter
 from rollyard.core.errors import InputError, RollyardError, suggest
 
 _METHODS = (

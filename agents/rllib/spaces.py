@@ -10,7 +10,7 @@ from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Space, Spaces
 
 
-class View:
+class RLlibSpaces:
     """One vector or one image of float32, and actions as `envs.actions` defines them."""
 
     def __init__(self, spaces: Spaces) -> None:

@@ -15,7 +15,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.policy import Policy
 from ray.rllib.utils.policy import local_policy_inference
 
-from rollyard.agents.rllib import layouts
+from rollyard.agents.rllib import checkpoint_files
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Space, Spaces
@@ -26,12 +26,12 @@ _LONG_AFTER_ANY_SCHEDULE = 10**12
 class NewStackPolicy:
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
         self._spaces = spaces
-        self._module = RLModule.from_checkpoint(folder / layouts.NEW_MODULE)
+        self._module = RLModule.from_checkpoint(folder / checkpoint_files.NEW_MODULE)
         both = {INPUT_ENV_SINGLE_SPACES: (spaces.observation, spaces.action)}
         self._to_module = config.build_env_to_module_connector(spaces=both)
         self._to_env = config.build_module_to_env_connector(spaces=both)
         pipelines = (self._to_module, self._to_env)
-        for name, pipeline in zip(layouts.NEW_CONNECTORS, pipelines, strict=True):
+        for name, pipeline in zip(checkpoint_files.NEW_CONNECTORS, pipelines, strict=True):
             if not (saved := next(folder.glob(f"**/{name}"), None)):
                 raise InputError(f"The checkpoint is not whole: it lacks its {name}.")
             pipeline.restore_from_path(saved)
@@ -71,7 +71,7 @@ class NewStackPolicy:
 class OldStackPolicy:
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
         self._spaces = spaces
-        self._policy = Policy.from_checkpoint(str(folder / layouts.OLD_POLICY))
+        self._policy = Policy.from_checkpoint(str(folder / checkpoint_files.OLD_POLICY))
         if any(
             config.model.get(key)
             for key in ("lstm_use_prev_reward", "attention_use_n_prev_rewards")

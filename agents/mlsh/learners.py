@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollyard.agents.mlsh.design import Design
 from rollyard.agents.mlsh.ensemble import NOBODY, Ensemble, Rules
 from rollyard.agents.mlsh.hierarchy import Hierarchy
-from rollyard.agents.mlsh.networks import Members
-from rollyard.agents.nn.advantages import advantages
+from rollyard.agents.mlsh.networks import Members, MLSHNetworks
+from rollyard.agents.nn.policy_gradient import advantages
 from rollyard.agents.nn.sampling import as_judged
 from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Array, Arrays, Segment
@@ -18,7 +17,7 @@ class Masters:
     """A master's step is a choice, and its reward the plain sum of those until the next."""
 
     def __init__(
-        self, design: Design, count: int, groups: Array, communicator: Communicator
+        self, design: MLSHNetworks, count: int, groups: Array, communicator: Communicator
     ) -> None:
         """`groups`: of this rank's environments, in ascending order."""
         self._design, self._groups, config = design, groups, design.config
@@ -74,7 +73,7 @@ class Masters:
 class Subpolicies:
     """Each learns from the steps at which it acted. Values carry on across a switch."""
 
-    def __init__(self, design: Design, communicator: Communicator) -> None:
+    def __init__(self, design: MLSHNetworks, communicator: Communicator) -> None:
         self._design, config = design, design.config
         rules = Rules(
             config.learning_rate,

@@ -10,7 +10,7 @@ from keras import ops
 from rollyard.agents.dreamer.learner import Learner
 from rollyard.agents.dreamer.losses import TIA, Inverse
 from rollyard.agents.dreamer.rssm import Latent, Stream, feature
-from rollyard.agents.dreamer.sequences import SEEDS, Batch, Noise, as_rows, by_time, observe
+from rollyard.agents.dreamer.unrolling import SEEDS, Batch, Noise, as_rows, by_time, observe
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.backend import Tensor
 from rollyard.agents.nn.layers import Layers
