@@ -172,7 +172,9 @@ def _new_surveys(
 ) -> dict[str, Discovery]:
     """For each environment that has changed, or of which the run has no record."""
     state, surveys = run.state, {}
-    has_changed = changes.doubts or resumed.inexact != state.inexact
+    # Not by `inexact`, which names a second change of the same files at one step only once.
+    was, now = ((own.code, own.inputs, own.changes) for own in (state, resumed))
+    has_changed = changes.doubts or was != now
     is_new = is_handed_over(run)
     for key, env in env_dependencies.environments(config).items():
         known = state.dependencies.get(key)

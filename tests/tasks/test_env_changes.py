@@ -94,6 +94,15 @@ def test_a_finished_run_does_not_hand_back_its_score_for_other_data(project, cas
     assert verify(stored_run(project.store, "mine")).problems == []
 
 
+def test_a_second_change_at_the_same_step_is_accepted_for_good(project):
+    project.shop(READ)
+    for bonus in "123":
+        project.write({"bonus.txt": bonus})
+        accepted = project.run(accept_changes=True)
+    assert accepted.inexact_reasons == ["bonus.txt changed at step 300"]
+    assert project.run() == accepted
+
+
 def test_a_resume_on_other_data_is_refused_or_inexact(project, case):
     path, overrides = case
     project.interrupt(*overrides)
