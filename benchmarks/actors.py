@@ -27,10 +27,9 @@ from rollyard.infra.redis.local import LocalRedis
 from rollyard.infra.redis.streams import Streams
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
-from rollyard.tasks.distributed.actors import batches, redis_connection
-from rollyard.tasks.distributed.actors.experience import ActorExperience
+from rollyard.tasks.distributed.actors import messages, redis_connection
+from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
 from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.runs.lease import new_id
 
@@ -85,7 +84,7 @@ def ready_made(space: gym.spaces.Box, length: int, lanes: int) -> bytes:
     outcomes = [{"seed": 0, "reward": 0.0, "frames": 200, "metrics": {}}] * segment["first"].sum()
     state = {"started": [1] * lanes, "due": [], "memory": {}, "lanes": [lane] * lanes}
     rest = {"inexact": [], "collect_seconds": 0.0, "transfer_seconds": 0.0}
-    return batches.pack(segment, frames=length * lanes, outcomes=outcomes, **state, **rest)
+    return messages.pack_batch(segment, frames=length * lanes, outcomes=outcomes, **state, **rest)
 
 
 def answer_at_once(url: str, name: str, body: bytes) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces as gs
 
 from rollyard.core.protocols import Array
+from rollyard.envs.config import VERSION
 from rollyard.envs.observations import categories_of
-from rollyard.envs.portable.descriptions import VERSION
 
 _LARGE = 1e9  # no smaller bound stands for infinity
 _HUGE = 1e30  # as the largest float32 is

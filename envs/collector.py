@@ -9,7 +9,7 @@ from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable import audit
+from rollyard.envs.portable import file_accesses
 from rollyard.envs.requests import ask_each, observe, side_by_side
 from rollyard.envs.restoring import EpisodeTrace, Restorer, blank_trace, extended
 from rollyard.envs.spaces import Spaces
@@ -78,7 +78,7 @@ class Collector:
         # Environments in one process share a log of what they open.
         apart = self._config.python or self._config.parallel == "process"
         reports = ask_each(self._lanes if apart else self._lanes[:1], "accesses")
-        lanes[0]["accesses"] = audit.merged(reports)
+        lanes[0]["accesses"] = file_accesses.merged(reports)
         return {
             "step": self.step,
             "episodes": self.episodes,
@@ -174,9 +174,9 @@ def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:
     return changed
 
 
-def take_accesses(state: State) -> audit.Accesses:
+def take_accesses(state: State) -> file_accesses.Accesses:
     """Remove them from a state before that is stored, since a path may hold a variable's value."""
-    return audit.merged(
+    return file_accesses.merged(
         lane.pop("accesses") for lane in state.get("lanes", ()) if "accesses" in lane
     )
 

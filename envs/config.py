@@ -1,11 +1,75 @@
 """The `env` section of a config."""
 
-from typing import Annotated, Any, Literal
+import math
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PositiveInt,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from rollyard.core.config import HOUSEKEEPING, Section
-from rollyard.envs.metric_config import Metrics
+
+Reduction: TypeAlias = Literal["last", "sum", "mean", "max", "min"]
+BUILT_IN_METRICS = ("return", "length")
+VERSION = 2
+"""Of the rules by which spaces are read and scaled. A run and its snapshots keep theirs for good.
+
+Under version 1 (stored formats 1 to 4) no action bound of 1e9 or more counts, every image is scaled
+by its bounds, observations are standardised in float32 with their outliers, and normalising
+wrappers stay in.
+"""
+
+
+class MetricConfig(Section):
+    reduce: Reduction = "last"
+    """How the values of an episode's frames become one."""
+    missing: float | None = None
+    """The value of an episode that never reports the key."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_write_it(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("missing"), bool):
+            return given | {"missing": float(given["missing"])}
+        return {"reduce": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _numbers_are_finite(self) -> Self:
+        """In place of `Section`'s rule: the time to a goal that is never reached is `inf`."""
+        if self.missing is not None and math.isnan(self.missing):
+            raise self.refusal("missing", "must be a number; got nan.")
+        return self
+
+    @model_serializer
+    def _in_short(self) -> Any:
+        """A rollout's folder is named for a hash of this form."""
+        return self.reduce if self.missing is None else dict(self)
+
+
+def _by_name(given: Any) -> Any:
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
+        return dict.fromkeys(given, "last")
+    return given
+
+
+def _require_new_names(metrics: dict[str, MetricConfig]) -> dict[str, MetricConfig]:
+    if taken := sorted(metrics.keys() & BUILT_IN_METRICS):
+        raise ValueError(f"{taken[0]} is always reported; give yours another info key")
+    return metrics
+
+
+Metrics: TypeAlias = Annotated[
+    dict[str, MetricConfig], BeforeValidator(_by_name), AfterValidator(_require_new_names)
+]
 
 
 class WrapperConfig(Section):

@@ -8,11 +8,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard.core.errors import InputError
-from rollyard.envs import files, variables
-from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs import input_paths
+from rollyard.envs.config import VERSION, EnvConfig
+from rollyard.envs.portable import variables
+from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.instance import Instance
-from rollyard.envs.portable.lookup import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.proxy import Proxy
 from rollyard.envs.suite import families
@@ -45,7 +45,7 @@ class Factory:
 
     def build(self, *, render: bool = False) -> Instance | Proxy:
         config, kept = self.config, self._kept_normalizers()
-        arguments = variables.resolve(files.relocated(files.arguments(config)))
+        arguments = variables.resolve(input_paths.relocated(input_paths.arguments(config)))
         if not self.recipe:
             return Proxy(config, arguments, render, kept)
         try:

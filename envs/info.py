@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollyard.core.protocols import State
-from rollyard.envs.metric_config import MetricConfig
+from rollyard.envs.config import MetricConfig
 from rollyard.envs.portable.measures import measured
 
 

@@ -13,9 +13,8 @@ from typing import Any
 
 from rollyard.core import errors
 from rollyard.core.errors import EnvError, InputError, StallError
-from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable import messages, start
+from rollyard.envs.portable import interpreter_main, serialization, variables
 from rollyard.envs.portable.sources import import_paths
 
 _CLOSE_SECONDS = 5
@@ -44,7 +43,7 @@ class Interpreter:
         try:
             with theirs:
                 self._process = subprocess.Popen(
-                    [program, "-u", start.__file__, str(theirs.fileno()), *folders],
+                    [program, "-u", interpreter_main.__file__, str(theirs.fileno()), *folders],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
                     env={name: value for name, value in os.environ.items() if name not in _OURS},
@@ -61,8 +60,8 @@ class Interpreter:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Guest` there."""
-        kind, answer = messages.loads(
-            self._exchange(messages.dumps((method, arguments), messages.as_data))
+        kind, answer = serialization.loads(
+            self._exchange(serialization.dumps((method, arguments), serialization.as_data))
         )
         if kind == "done":
             return answer

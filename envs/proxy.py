@@ -6,7 +6,7 @@ from typing import Any
 from rollyard.core.protocols import State
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.interpreter import Interpreter
-from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.envs.spaces import rebuild
 
 

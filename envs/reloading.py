@@ -12,9 +12,9 @@ import psutil
 from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable import audit
+from rollyard.envs.portable import file_accesses
+from rollyard.envs.portable.builder import EnvBuilder
 from rollyard.envs.portable.checksums import checksum, entry_checksum
-from rollyard.envs.portable.lookup import EnvBuilder
 from rollyard.envs.portable.sources import definitions, find_sources, is_installed
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def reload_edited(config: EnvConfig) -> None:
     """Call before a run or an evaluation starts, so that it uses the code that is on disk."""
     if not (recipe := Factory.of(config).recipe):
         return  # env.python starts a new process
-    audit.restart_logs()
+    file_accesses.restart_logs()
     if not (outdated := _outdated(recipe)):
         return
     names = [
@@ -37,7 +37,7 @@ def reload_edited(config: EnvConfig) -> None:
         # Python trusts compiled code whose source has the same size and the same second.
         with contextlib.suppress(OSError):
             Path(importlib.util.cache_from_source(path)).unlink()
-        audit.forget_module(path)
+        file_accesses.forget_module(path)
     for name in names:
         module, (package, _, own) = sys.modules.pop(name), name.rpartition(".")
         if getattr(sys.modules.get(package), own, None) is module:
@@ -51,7 +51,9 @@ def reload_edited(config: EnvConfig) -> None:
 def _require_new(old: list[object], config: EnvConfig) -> None:
     """A class that the script registered by hand stays the one that it was given."""
     for name in (definition.__module__ for definition in old):
-        audit.log_of(name).call(importlib.import_module, name)  # which may register its ids again
+        file_accesses.log_of(name).call(
+            importlib.import_module, name
+        )  # which may register its ids again
     recipe = Factory.of(config).recipe
     if recipe and (kept := [one for one in definitions(recipe) if one in old]):
         raise InputError(
@@ -67,7 +69,7 @@ def _outdated(recipe: EnvBuilder) -> set[str]:
         for path, imported in find_sources(recipe).imports.items()
         if path.suffix == ".py"
     }
-    for path in audit.log_of(recipe.name).modules:
+    for path in file_accesses.log_of(recipe.name).modules:
         imports.setdefault(path, set())
     outdated = {path for path in imports if _has_changed(path, imports[path])}
     while more := {path for path in imports if imports[path] & outdated} - outdated:
@@ -76,9 +78,9 @@ def _outdated(recipe: EnvBuilder) -> set[str]:
 
 
 def _has_changed(path: str, imported: set[str]) -> bool:
-    if not (load := audit.loads.get(path)):
+    if not (load := file_accesses.loads.get(path)):
         return _may_predate_its_source(Path(path))
-    reloaded = (audit.loads[other] for other in imported if other in audit.loads)
+    reloaded = (file_accesses.loads[other] for other in imported if other in file_accesses.loads)
     return (
         load.checksum != checksum(Path(path))
         or any(entry_checksum(file) != then for file, then in load.read.items())

@@ -11,11 +11,11 @@ import numpy as np
 
 from rollyard.core.errors import EnvError, NonFiniteError, RollyardError
 from rollyard.core.protocols import Array, Outcome, State
-from rollyard.envs import variables
 from rollyard.envs.factory import Factory
 from rollyard.envs.info import InfoTally
 from rollyard.envs.interpreter import RaisedThere
-from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable import variables
+from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
 

@@ -11,10 +11,10 @@ from gymnasium import spaces as gs
 from rollyard.core.errors import EnvError, InputError, suggest
 from rollyard.core.protocols import Arrays
 from rollyard.envs.actions import Choices, Continuous, actions_of
-from rollyard.envs.images import Image, images_of
-from rollyard.envs.observations import Leaf
-from rollyard.envs.portable.descriptions import LEAVES, VERSION, describe
+from rollyard.envs.config import VERSION
+from rollyard.envs.observations import Image, Leaf, images_of
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
+from rollyard.envs.portable.serialization import LEAVES, describe
 
 Space: TypeAlias = gs.Space[Any]
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"

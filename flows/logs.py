@@ -11,7 +11,7 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from rollyard.core.credentials import masked_text
-from rollyard.envs import variables
+from rollyard.envs.portable import variables
 from rollyard.flows.server import has_own_server
 from rollyard.tasks.config.run_config import RunConfig
 

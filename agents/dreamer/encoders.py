@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.nn.layers import Layers, Tensor
-from rollyard.envs.images import Image
+from rollyard.envs.observations import Image
 
 # For square images of the papers' sizes: the encoder's kernel, the decoder's, and the last side.
 _PAPERS = {32: (3, (3, 3, 3, 4), 1), 64: (4, (5, 5, 6, 6), 2), 84: (4, (7, 6, 6, 6), 3)}

@@ -14,7 +14,7 @@ from rollyard.agents.nn.normalizer import Normalizer
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
-from rollyard.envs.images import Image
+from rollyard.envs.observations import Image
 from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 1e-10

@@ -5,7 +5,7 @@ from keras import layers
 
 from rollyard.agents.nn.backend import Tensor
 from rollyard.core.protocols import Arrays
-from rollyard.envs.images import Image
+from rollyard.envs.observations import Image
 
 
 def encode_image(pixels: Tensor, image: Image, name: str) -> Tensor:

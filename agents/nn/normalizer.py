@@ -8,7 +8,7 @@ import numpy as np
 
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.config import VERSION
 
 _LOW, _HIGH = np.array(-10, np.float32), np.array(10, np.float32)
 _EPSILON = 1e-8

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rollyard.core.protocols import Array, State
-from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.config import VERSION
 
 logger = logging.getLogger(__name__)
 

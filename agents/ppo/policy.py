@@ -14,7 +14,7 @@ from rollyard.agents.nn.sampling import drawn, head_shape
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.images import Image
+from rollyard.envs.observations import Image
 from rollyard.envs.spaces import Spaces
 
 if TYPE_CHECKING:

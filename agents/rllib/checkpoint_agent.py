@@ -27,7 +27,7 @@ from rollyard.agents.rllib.algorithm_config import refusing
 from rollyard.agents.rllib.checkpoint_policies import NewStackPolicy, OldStackPolicy
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, BatchPolicy
-from rollyard.envs.portable.lookup import search_working_directory
+from rollyard.envs.portable.builder import search_working_directory
 from rollyard.envs.spaces import Spaces
 
 _KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import

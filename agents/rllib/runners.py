@@ -9,7 +9,7 @@ from typing import Any
 from rollyard.agents.config import Workers
 from rollyard.core.protocols import Arrays, Outcome, State
 from rollyard.core.seeds import Purpose, episode_seed
-from rollyard.envs import hosts
+from rollyard.envs import input_paths
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
@@ -33,7 +33,7 @@ class Runners:
             firsts = [observe(lanes, spaces, [ask(lanes[0], "reset", seed)]) for seed in seeds]
             accesses = ask(lanes[0], "accesses")
         self.observation: Arrays = concatenate(firsts)
-        self._files = hosts.absolute_files(accesses["read"].keys() - accesses["recent"])
+        self._files = input_paths.absolute_checksums(accesses["read"].keys() - accesses["recent"])
 
     def require_same_environment(self, group: Any) -> None:
         """In RLlib's group of env runners, which may be on other machines."""
@@ -44,10 +44,10 @@ class Runners:
 
         def checksums(_runner: Any) -> tuple[str, dict[str, str]]:
             own = {} if is_pickled else code_fingerprint(factory)
-            return socket.gethostname(), own | hosts.absolute_files(files)
+            return socket.gethostname(), own | input_paths.absolute_checksums(files)
 
         for host, found in group.foreach_env_runner(checksums, local_env_runner=False):
-            hosts.require_same(code | files, found, f"On the Ray node {host}: ")
+            input_paths.require_same_files(code | files, found, f"On the Ray node {host}: ")
 
     def add(self, steps: int, outcomes: list[Outcome]) -> None:
         self.step += steps * self.factory.config.action_repeat

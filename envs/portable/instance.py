@@ -8,12 +8,92 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import audit
-from .attributes import attribute_checksums
-from .generators import GlobalDraws, has_unseeded_generator
-from .lookup import Env, EnvBuilder
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from . import file_accesses
+from .builder import Env, EnvBuilder
+from .hidden_state import GlobalDraws, attribute_checksums, has_unseeded_generator
+from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
 from .sources import Sources, find_sources
-from .wrapper_stack import WrapperStack
+
+_STATELESS = tuple(
+    getattr(gym.wrappers, name)
+    for name in (
+        "OrderEnforcing",
+        "PassiveEnvChecker",
+        "TransformAction",
+        "TransformObservation",
+        "TransformReward",
+    )
+    if hasattr(gym.wrappers, name)
+)
+
+
+class WrapperStack:
+    """The wrappers, outermost first, and then the environment itself."""
+
+    def __init__(self, env: gym.Env[Any, Any], kept: Sequence[str] = ()) -> None:
+        """`self.env` is `env` without its normalising wrappers, but for the `kept` ones."""
+        try:
+            self.env, self.removed, self._meter = without_normalizers(env, kept)
+        except BaseException:
+            env.close()
+            raise
+        layers: list[Any] = [self.env]
+        while isinstance(layers[-1], gym.Wrapper):
+            layers.append(layers[-1].env)
+        self.all = [layer for layer in layers if not isinstance(layer, (Meter, PassThroughCheck))]
+        self.kept = normalized_values(self.all)
+
+    def metered_reward(self) -> float:
+        """The rewards below a `NormalizeReward` that was kept, since the last call."""
+        assert self._meter
+        return self._meter.take_reward()
+
+    def tasks(self) -> int | None:
+        counts = (getattr(layer, "task_count", None) for layer in self.all)
+        return next((int(n) for n in counts if isinstance(n, (int, np.integer)) and n > 0), None)
+
+    def time_limit(self) -> int | None:
+        timers = [layer for layer in self.all if isinstance(layer, TimeLimit)]
+        return min((timer._max_episode_steps for timer in timers), default=None)
+
+    def can_save_state(self) -> bool:
+        """An unknown wrapper may remember things, as a stack does."""
+        return all(
+            _offers_state(layer) or isinstance(layer, (TimeLimit, *_STATELESS))
+            for layer in self.all
+        )
+
+    def get_state(self) -> dict[str, Any]:
+        # Few authors would think of the generator that `reset(seed=...)` made, so it is saved here.
+        return {
+            "layers": [_get(layer) for layer in self.all],
+            "random": self.env.unwrapped.np_random.bit_generator.state,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if len(state["layers"]) != len(self.all):
+            raise ValueError("the state was saved with other wrappers")
+        for layer, saved in reversed(list(zip(self.all, state["layers"]))):
+            if _offers_state(layer):
+                layer.set_state(saved)
+            elif isinstance(layer, TimeLimit):
+                layer._elapsed_steps = saved
+        self.env.unwrapped.np_random.bit_generator.state = state["random"]
+
+
+def _get(layer: Any) -> Any:
+    if _offers_state(layer):
+        return layer.get_state()
+    return layer._elapsed_steps if isinstance(layer, TimeLimit) else None
+
+
+def _offers_state(layer: object) -> bool:
+    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
+
 
 _SLOW_BUILD_SECONDS = 0.5
 _ALWAYS = ("gymnasium", "numpy")
@@ -35,7 +115,7 @@ class Instance:
     ) -> None:
         self._recipe, self._arguments, self._options = recipe, arguments, (limit, render)
         self._kept_normalizers = kept
-        self._log = audit.log_of(recipe.name, arguments)
+        self._log = file_accesses.log_of(recipe.name, arguments)
         self._draws = GlobalDraws()
         self._build()
 
@@ -79,10 +159,10 @@ class Instance:
         """Whether it has drawn from a generator that no reset seeds."""
         return self._draws.seen or has_unseeded_generator(self.layers.all)
 
-    def accesses(self) -> audit.Accesses:
+    def accesses(self) -> file_accesses.Accesses:
         sources = self._sources
-        logs = [self._log, *map(audit.log_of, sources.named)]
-        report = audit.merged(log.report(map(str, sources.files.values())) for log in logs)
+        logs = [self._log, *map(file_accesses.log_of, sources.named)]
+        report = file_accesses.merged(log.report(map(str, sources.files.values())) for log in logs)
         report["libraries"] = sorted({*report["libraries"], *sources.libraries, *_ALWAYS})
         return report
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import EnvError, InputError
-from . import forks, messages
+from . import forks, serialization
+from .builder import EnvBuilder, find_maker, find_wrappers
 from .checksums import library_checksum
-from .descriptions import describe
 from .instance import Instance
-from .lookup import EnvBuilder, find_maker, find_wrappers
 from .measures import measured
+from .serialization import describe
 from .sources import find_sources, source_checksums
 
 
@@ -86,16 +86,16 @@ class EnvServer:
 def serve(connection: Connection) -> None:
     server, method, pid = EnvServer(), None, os.getpid()
     while method != "close":
-        method, arguments = messages.loads(connection.recv_bytes())
-        convert = _refuse_state if method == "get_state" else messages.as_data
+        method, arguments = serialization.loads(connection.recv_bytes())
+        convert = _refuse_state if method == "get_state" else serialization.as_data
         try:
-            answer = messages.dumps(("done", getattr(server, method)(*arguments)), convert)
+            answer = serialization.dumps(("done", getattr(server, method)(*arguments)), convert)
         except (EnvError, InputError) as error:
             forks.exit_if_forked(pid, error)
-            answer = messages.dumps((type(error).__name__, str(error)), str)
+            answer = serialization.dumps((type(error).__name__, str(error)), str)
         except (Exception, SystemExit) as error:
             forks.exit_if_forked(pid, error)
-            answer = messages.dumps(("raised", traceback.format_exc()), str)
+            answer = serialization.dumps(("raised", traceback.format_exc()), str)
         connection.send_bytes(answer)
 
 

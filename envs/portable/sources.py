@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 from gymnasium.envs.registration import EnvSpec
 
-from .audit import library_of
+from .builder import EnvBuilder
 from .checksums import checksum
-from .lookup import EnvBuilder
+from .file_accesses import library_of
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
 _ENTRY_POINT = re.compile(r"\w+(\.\w+)*:[\w./-]+")

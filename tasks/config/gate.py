@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
-from rollyard.envs.metric_config import BUILT_IN_METRICS
+from rollyard.envs.config import BUILT_IN_METRICS
 from rollyard.tasks.config.run_config import MOST_EPISODES
 
 MODEL_NAME = r"[^\W_][\w.-]{0,49}"

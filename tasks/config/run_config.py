@@ -20,8 +20,7 @@ from pydantic import (
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.core.errors import suggest
-from rollyard.envs.config import EnvConfig
-from rollyard.envs.metric_config import BUILT_IN_METRICS
+from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.placement import STEPS, ActorsConfig, JobsConfig, Placeable, Placement
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rollyard.core.errors import InputError
-from rollyard.envs.files import INDEX, SENT
+from rollyard.envs.input_paths import INDEX, SENT
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.secret_files import (

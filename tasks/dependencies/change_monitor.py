@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rollyard.core.errors import DamagedError
 from rollyard.core.protocols import Episode
-from rollyard.envs import replaying
+from rollyard.envs import recorded_episodes
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums, source_paths
-from rollyard.envs.portable import audit
-from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.checksums import checksum
-from rollyard.envs.replaying import Difference, RecordedEpisode
+from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
 from rollyard.envs.requests import ask_each
 from rollyard.envs.vec_env import Lane
 from rollyard.tasks.dependencies import env_dependencies, input_files, provenance
@@ -64,7 +64,7 @@ class Monitor:
         job = self._job
         changes = job.run.state.changes
         own = (
-            [replaying.recorded(played["outcome"]["seed"], played["steps"], job.spaces)]
+            [recorded_episodes.recorded(played["outcome"]["seed"], played["steps"], job.spaces)]
             if played
             else []
         )
@@ -85,7 +85,7 @@ class Monitor:
         return known.cpu != provenance.cpu() or bool(known.libraries.items() - libraries.items())
 
     def _check_files(self, lanes: list[Lane]) -> None:
-        accesses = audit.merged(ask_each(lanes, "accesses"))
+        accesses = file_accesses.merged(ask_each(lanes, "accesses"))
         self._job.record(self._look(self._scoring, accesses))
 
     def _look(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
@@ -136,7 +136,9 @@ class Monitor:
         known = job.run.state.dependencies.get(self._scoring)
         if not known or not known.recording or self._envs[self._scoring].restore == "reset":
             return None
-        return replaying.first_difference(lanes[0], job.spaces, episodes, job.tick, _REPLAY_SECONDS)
+        return recorded_episodes.first_difference(
+            lanes[0], job.spaces, episodes, job.tick, _REPLAY_SECONDS
+        )
 
     def _random_episodes(self) -> list[RecordedEpisode]:
         run = self._job.run

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rollyard.core.errors import DamagedError, EnvError, InputError, NonFiniteError
-from rollyard.envs import replaying
+from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums
-from rollyard.envs.replaying import Difference, RecordedEpisode
+from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, env_dependencies, provenance
@@ -164,7 +164,9 @@ class _Comparison:
             lane,
             beat,
         ):
-            difference = replaying.first_difference(lane, spaces, self._episodes(), beat, seconds)
+            difference = recorded_episodes.first_difference(
+                lane, spaces, self._episodes(), beat, seconds
+            )
             self._now = env_dependencies.with_accesses(
                 self._known, env, env_dependencies.current_accesses(lane)
             )
@@ -199,7 +201,7 @@ def _rolled_out(run: Run, spaces: Spaces) -> Iterator[RecordedEpisode]:
     stored = run.follow(run.state.rollout, Rollout)
     names = sorted(name for name in stored.manifest.files if name.endswith(".npz"))
     for seed, name in zip(stored.manifest.score.seeds, names, strict=False):
-        yield replaying.recorded(seed, dict(np.load(io.BytesIO(stored.read(name)))), spaces)
+        yield recorded_episodes.recorded(seed, dict(np.load(io.BytesIO(stored.read(name)))), spaces)
 
 
 def _last_evaluated(run: Run) -> Iterator[RecordedEpisode]:

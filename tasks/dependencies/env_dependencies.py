@@ -15,13 +15,14 @@ from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.credentials import VARIABLE, words_of
 from rollyard.core.errors import InputError
 from rollyard.core.seeds import Purpose, episode_seed
-from rollyard.envs import files, replaying, variables
+from rollyard.envs import input_paths, recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums
-from rollyard.envs.portable.audit import MOST_FILES, Accesses
+from rollyard.envs.portable import variables
 from rollyard.envs.portable.checksums import entry_checksum
-from rollyard.envs.replaying import RecordedEpisode
+from rollyard.envs.portable.file_accesses import MOST_FILES, Accesses
+from rollyard.envs.recorded_episodes import RecordedEpisode
 from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes
@@ -136,7 +137,7 @@ def variable_checksums(env: EnvConfig) -> dict[str, str]:
     """Of numbers and single words. Nothing is kept of what may be a secret or an address."""
     return {
         f"${{env:{name}}}": digest([name, os.environ[name]])[:4]
-        for key, name in _variables(files.arguments(env), "")
+        for key, name in _variables(input_paths.arguments(env), "")
         if name in os.environ
         and _PLAIN_VALUE.fullmatch(os.environ[name])
         and not _NOT_A_SETTING.search(f"{words_of(key)}_{words_of(name)}")
@@ -144,7 +145,7 @@ def variable_checksums(env: EnvConfig) -> dict[str, str]:
 
 
 def variables_of(env: EnvConfig) -> list[str]:
-    return sorted({f"${{env:{name}}}" for _, name in _variables(files.arguments(env), "")})
+    return sorted({f"${{env:{name}}}" for _, name in _variables(input_paths.arguments(env), "")})
 
 
 class _Names:
@@ -165,7 +166,7 @@ def _absolute(path: str) -> str:
 
 def _located(path: str) -> str:
     try:
-        return files.located(variables.resolve(path))
+        return input_paths.located(variables.resolve(path))
     except InputError:  # its variable is not set, which building the environment reports
         return path
 
@@ -173,7 +174,7 @@ def _located(path: str) -> str:
 def _can_be_tracked(path: str) -> bool:
     if (
         not path.isprintable()
-        or path.startswith(files.SENT)
+        or path.startswith(input_paths.SENT)
         or input_files.is_credential(_located(path))
     ):
         return False
@@ -185,12 +186,12 @@ def _is_in_sight(path: str) -> bool:
     place = Path(_absolute(_located(path)))
     if bundles.is_in_a_copy():
         return place.is_file()
-    return not files.is_outside(_located(path)) or place.parent.exists()
+    return not input_paths.is_outside(_located(path)) or place.parent.exists()
 
 
 def _earlier_outputs(unopened: list[str], written: set[str], env: EnvConfig) -> Iterator[str]:
     """In a named folder, files of the kind that the environment writes there, such as old logs."""
-    for folder in map(PurePath, files.named_paths(env) if written and unopened else ()):
+    for folder in map(PurePath, input_paths.named_paths(env) if written and unopened else ()):
         kinds = {path.suffix for path in map(PurePath, written) if folder in path.parents}
         for member in unopened:
             if PurePath(member).suffix in kinds and folder in PurePath(member).parents:
@@ -231,8 +232,10 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
             episodes = _random_episodes(
                 lane, spaces, 0 if config.agent.subpolicies() else None, beat
             )
-            repeatable = not replaying.first_difference(lane, spaces, episodes, beat)
-            if repeatable and replaying.depends_on_earlier_episodes(lane, spaces, episodes, beat):
+            repeatable = not recorded_episodes.first_difference(lane, spaces, episodes, beat)
+            if repeatable and recorded_episodes.depends_on_earlier_episodes(
+                lane, spaces, episodes, beat
+            ):
                 logger.warning(
                     "%s keeps state from one episode to the next. Every scored episode is the "
                     "first of a new environment: choose a level or a day by the seed, or fix it in "
@@ -301,7 +304,9 @@ def _random_episodes(
 
     for index in itertools.count():
         seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
-        episodes.append(replaying.record(lane, spaces, RandomPolicy(spaces), seed, task, goes_on))
+        episodes.append(
+            recorded_episodes.record(lane, spaces, RandomPolicy(spaces), seed, task, goes_on)
+        )
         if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
             break
     return episodes

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from rollyard.core.credentials import Syntax, looks_random, secrets_in, words_of
-from rollyard.envs import files
+from rollyard.envs import input_paths
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.checksums import checksum
 from rollyard.infra.stores import Store, at_once
@@ -47,7 +47,7 @@ def named(config: RunConfig) -> dict[str, str]:
 
 def named_with_data(env: EnvConfig) -> list[str]:
     """The files that arguments name, and all data in the folders that they name."""
-    paths = files.named_paths(env)
+    paths = input_paths.named_paths(env)
     found = list(paths)
     for text in paths:
         members = [path for path in _files_in(text) if not _NOT_DATA.search(Path(path).name)]
@@ -76,7 +76,7 @@ def is_credential(text: str) -> bool:
 
 
 def current(paths: Iterable[str]) -> dict[str, str]:
-    return {path: checksum(Path(files.located(path))) for path in paths}
+    return {path: checksum(Path(input_paths.located(path))) for path in paths}
 
 
 def readable(inputs: dict[str, str]) -> tuple[dict[str, bytes], dict[str, str]]:
@@ -101,11 +101,11 @@ def key_of(path: str, checksum: str) -> str:
 
 def storable(inputs: dict[str, str], envs: Iterable[EnvConfig]) -> dict[str, str]:
     """Of what an environment finds by itself, nothing outside the working directory is copied."""
-    named = [Path(text) for env in envs for text in files.named_paths(env)]
+    named = [Path(text) for env in envs for text in input_paths.named_paths(env)]
     return {
         text: wanted
         for text, wanted in inputs.items()
-        if not files.is_outside(text) or any(map(Path(text).is_relative_to, named))
+        if not input_paths.is_outside(text) or any(map(Path(text).is_relative_to, named))
     }
 
 
@@ -135,11 +135,11 @@ def store(contents: dict[str, bytes], folder: Store) -> dict[str, File]:
 
 def sent_with(bundle: bytes | None, config: RunConfig, contents: dict[str, bytes]) -> bytes | None:
     """The bundle, with the inputs that lie outside the working directory."""
-    outside = {text: data for text, data in contents.items() if files.is_outside(text)}
-    if bundle and files.INDEX in bundles.names(bundle):
+    outside = {text: data for text, data in contents.items() if input_paths.is_outside(text)}
+    if bundle and input_paths.INDEX in bundles.names(bundle):
         return bundle
     index = {text: [text] for text in outside}
-    for text in filter(files.is_outside, _named_paths(config)):
+    for text in filter(input_paths.is_outside, _named_paths(config)):
         if members := [member for member in _members(text) if member in outside]:
             index[text] = members
             if sum(path.is_file() for path in _entries(_path(text))) > len(members):
@@ -148,8 +148,8 @@ def sent_with(bundle: bytes | None, config: RunConfig, contents: dict[str, bytes
             logger.warning("The folder %s has no config files, and will not reach the pools.", text)
     if not outside:
         return bundle
-    added = {str(files.sent_as(text)): data for text, data in outside.items()}
-    return bundles.extended(bundle, added | {files.INDEX: json.dumps(index).encode()})
+    added = {str(input_paths.sent_as(text)): data for text, data in outside.items()}
+    return bundles.extended(bundle, added | {input_paths.INDEX: json.dumps(index).encode()})
 
 
 def _path(text: str) -> Path:
@@ -157,7 +157,9 @@ def _path(text: str) -> Path:
 
 
 def _named_paths(config: RunConfig) -> list[str]:
-    return sorted({*files.named_paths(config.env), *files.named_paths(config.evaluation_env)})
+    return sorted(
+        {*input_paths.named_paths(config.env), *input_paths.named_paths(config.evaluation_env)}
+    )
 
 
 def _members(text: str) -> list[str]:

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from rollyard.core.errors import InputError
-from rollyard.envs.files import is_outside, named_paths
 from rollyard.envs.fingerprint import require_importable
+from rollyard.envs.input_paths import is_outside, named_paths
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig

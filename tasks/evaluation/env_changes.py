@@ -2,10 +2,10 @@
 
 import logging
 
-from rollyard.envs import replaying
+from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.fingerprint import code_fingerprint, library_checksums
-from rollyard.envs.portable import audit
+from rollyard.envs.portable import file_accesses
 from rollyard.envs.reloading import reload_edited
 from rollyard.envs.requests import ask_each
 from rollyard.tasks.dependencies import env_dependencies
@@ -55,7 +55,7 @@ class Changes:
         """Returns the inputs that have changed meanwhile, but for those that always do."""
         env, accesses = (
             eval_envs.factory.config,
-            audit.merged(ask_each(eval_envs.lanes, "accesses")),
+            file_accesses.merged(ask_each(eval_envs.lanes, "accesses")),
         )
         self._in_use = env_dependencies.with_accesses(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
@@ -81,7 +81,7 @@ def _in_the_same_environment(
     replays = RECORDING in snapshot.manifest.files and env.restore != "reset"
     if replays:
         episodes = array_trees.unpack(snapshot.read(RECORDING))
-        difference = replaying.first_difference(
+        difference = recorded_episodes.first_difference(
             eval_envs.lanes[0], eval_envs.spaces, episodes, eval_envs.tick, _REPLAY_SECONDS
         )
     now = env_dependencies.with_accesses(

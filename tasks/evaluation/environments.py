@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rollyard.core.protocols import BatchPolicy, Episode
+from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import Player
-from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces

@@ -15,8 +15,8 @@ import numpy as np
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Arrays, Outcome
 from rollyard.envs.factory import Factory
-from rollyard.envs.graphics import headless_renderer
 from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.rendering import headless_renderer
 from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import Lane, ProcessLane
 

@@ -20,10 +20,10 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from rollyard.core.credentials import holders
 from rollyard.core.errors import InputError, Interrupted
 from rollyard.core.libraries import require_extra
-from rollyard.envs import variables
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable.lookup import Env
+from rollyard.envs.portable import variables
+from rollyard.envs.portable.builder import Env
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.exports.saved_rollouts import SavedRollout
 

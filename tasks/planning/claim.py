@@ -1,7 +1,7 @@
 """Becoming a run's parent."""
 
 from rollyard.core.errors import Revoked
-from rollyard.envs import files
+from rollyard.envs import input_paths
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, provenance
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, warn_of_randomness
@@ -53,7 +53,7 @@ def claim(
 def _keep_inputs(run: Run, plan: RunPlan) -> dict[str, bytes]:
     """Returns those that travel with the run: the named files, and folders' config files."""
     state, envs = plan.resumed_state(run), env_dependencies.environments(plan.config).values()
-    named = [path for env in envs for path in files.named_paths(env)]
+    named = [path for env in envs for path in input_paths.named_paths(env)]
     secret = input_files.current(
         filter(input_files.is_credential, named)
     )  # so that the message names them

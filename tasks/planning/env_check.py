@@ -9,9 +9,9 @@ from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.portable.descriptions import VERSION
 from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import Lane, open_lanes

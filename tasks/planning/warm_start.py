@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from rollyard.core.errors import InputError, RollyardError
-from rollyard.envs.portable.descriptions import VERSION
+from rollyard.envs.config import VERSION
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import validate

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from rollyard.envs.metric_config import Metrics
+from rollyard.envs.config import Metrics
 from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.records.commits import File, Link, Manifest, Part
 from rollyard.tasks.records.score_ranges import TrainingRanges

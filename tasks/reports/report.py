@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.envs.metric_config import BUILT_IN_METRICS
+from rollyard.envs.config import BUILT_IN_METRICS
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import run_grouping

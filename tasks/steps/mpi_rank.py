@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from rollyard.core import errors
 from rollyard.core.background import repeating
 from rollyard.core.errors import InputError, Interrupted, RollyardError
-from rollyard.envs import hosts
+from rollyard.envs import input_paths
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.communicator import MPICommunicator
 from rollyard.tasks.config.loading import validate
@@ -140,8 +140,8 @@ class Rank:
         if names := differing(code, provenance.env_code(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
         paths = self._job.input_files() if self._job else ()
-        files: Any = self._communicator.broadcast(hosts.absolute_files(paths))
-        hosts.require_same(files, hosts.absolute_files(files))
+        files: Any = self._communicator.broadcast(input_paths.absolute_checksums(paths))
+        input_paths.require_same_files(files, input_paths.absolute_checksums(files))
 
     def _watchdog(self, seconds: float) -> Watchdog:
         watchdog = self._resources.enter_context(Watchdog(seconds, "It"))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from rollyard.core.errors import DamagedError
-from rollyard.envs.portable.audit import Accesses
+from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.jobs.job import Job

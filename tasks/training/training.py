@@ -13,7 +13,7 @@ from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
 from rollyard.tasks.dependencies.provenance import differing_in_common
-from rollyard.tasks.distributed.actors.setup import open_actors
+from rollyard.tasks.distributed.actors.trainer_setup import open_actors
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.jobs.context import Replicated
 from rollyard.tasks.jobs.job import Job

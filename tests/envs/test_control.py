@@ -9,7 +9,7 @@ import pytest
 from rollyard import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.graphics import require_renderer
+from rollyard.envs.rendering import require_renderer
 
 TRAINING, TESTING = 8, 9  # seeds, by their lowest bits
 

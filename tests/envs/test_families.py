@@ -6,7 +6,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from rollyard.envs.suite import families
-from rollyard.envs.suite.families import fourrooms
 
 families.register()
 
@@ -39,17 +38,17 @@ def test_only_the_tasks_goal_pays(task, goal, expected):
 def test_the_best_returns_in_the_four_rooms():
     moves = np.zeros((104, 4, 104))
     for cell, action in np.ndindex(104, 4):
-        if (moved := fourrooms.NEIGHBOURS[cell][action]) is None:
+        if (moved := families.NEIGHBOURS[cell][action]) is None:
             moves[cell, action, cell] = 1
             continue
-        free = [other for other in fourrooms.NEIGHBOURS[moved] if other is not None]
+        free = [other for other in families.NEIGHBOURS[moved] if other is not None]
         moves[cell, action, [moved, *free]] = [2 / 3, *[1 / 3 / len(free)] * len(free)]
     for task, expected in enumerate([97.24, 37.28, 37.88, 94.53]):
         value = np.zeros(104)
         for _ in range(100):
-            worth = moves @ (value + (np.arange(104) == fourrooms.GOALS[task]))
+            worth = moves @ (value + (np.arange(104) == families.GOALS[task]))
             value = worth.max(axis=1)
-        assert value[fourrooms.START] == pytest.approx(expected, abs=0.01)
+        assert value[families.START] == pytest.approx(expected, abs=0.01)
         played = mean_return("Fourrooms-v0", task, worth.argmax(axis=1).__getitem__, 200)
         assert played == pytest.approx(expected, abs=1)
 

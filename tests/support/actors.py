@@ -10,8 +10,7 @@ from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.infra.stores import open_store
 from rollyard.tasks.distributed.actors.actor import Actor
-from rollyard.tasks.distributed.actors.experience import ActorExperience
-from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
+from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.batch_counts import BatchCounts

@@ -12,7 +12,7 @@ import yaml
 import rollyard
 from rollyard import InputError, api
 from rollyard.core import credentials
-from rollyard.envs import variables
+from rollyard.envs.portable import variables
 from rollyard.flows.site.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate_as

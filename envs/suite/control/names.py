@@ -7,7 +7,7 @@ from typing import Any
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.libraries import require_extra
-from rollyard.envs.graphics import headless_renderer, require_renderer
+from rollyard.envs.rendering import headless_renderer, require_renderer
 
 PREFIX = "dmc_"
 _BACKGROUNDS = {"none": "none", "noise": "noise", "video": "video", "driving": "video"}

@@ -12,7 +12,7 @@ from dm_control import suite
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import Purpose, generator, purpose_of
-from rollyard.envs.graphics import require_renderer
+from rollyard.envs.rendering import require_renderer
 from rollyard.envs.suite.control import backgrounds
 
 _WALKING = (

@@ -17,7 +17,7 @@ from rollyard.envs.vec_env import open_lanes
 from rollyard.infra.redis.streams import RedisDataLost, RedisUnavailable, Streams
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import provenance
-from rollyard.tasks.distributed.actors import batches, redis_connection
+from rollyard.tasks.distributed.actors import messages, redis_connection
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
@@ -106,7 +106,7 @@ class Actor:
         segment = collector.collect(policy, assignment.length, pause)
         assert segment
         after = collector.state()
-        body = batches.pack(
+        body = messages.pack_batch(
             segment,
             frames=collector.step - before,
             outcomes=collector.take_outcomes(),

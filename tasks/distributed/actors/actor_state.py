@@ -11,8 +11,7 @@ from rollyard.core.protocols import Segment, State
 from rollyard.envs.rank_collector import share_of
 from rollyard.envs.restoring import blank_trace, extended
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.distributed.actors.batches import Batch
-from rollyard.tasks.distributed.actors.messages import Assignment, Sent
+from rollyard.tasks.distributed.actors.messages import Assignment, Batch, Sent
 
 
 class ReceivedBatch(NamedTuple):

@@ -5,19 +5,20 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from rollyard.core.communicator import ALONE, Communicator
-from rollyard.core.errors import RollyardError
+from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.envs.rank_collector import joined
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.redis.streams import Fields, Streams
+from rollyard.infra.redis.streams import Fields, RedisUnavailable, Streams
+from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.distributed.actors import batches, messages
+from rollyard.tasks.distributed.actors import messages
 from rollyard.tasks.distributed.actors.actor_state import (
     ActorState,
     ReceivedBatch,
@@ -26,14 +27,15 @@ from rollyard.tasks.distributed.actors.actor_state import (
     saved_actor_states,
 )
 from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
-from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
-from rollyard.tasks.distributed.actors.timeouts import Timeouts
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.batch_counts import BatchCounts, Cause
+from rollyard.tasks.records.commits import File, sha256
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _MOST_IN_A_ROW = 3
+_RETRY_SECONDS = 0.25
+_ASK_SECONDS = 2
 
 
 class ActorExperience:
@@ -49,7 +51,7 @@ class ActorExperience:
         config: RunConfig,
         spaces: Spaces,
         streams: Streams,
-        policies: PolicyVersions,
+        policies: "PolicyVersions",
         step: int,
         ledger: BatchCounts,
         look_after: Callable[[], None] = lambda: None,
@@ -178,7 +180,7 @@ class ActorExperience:
             with self._timing("transfer"):
                 shape, body = (assignment.length, self._lanes), fields.get(b"body", b"")
                 post.arrival = ReceivedBatch(
-                    head, *batches.unpack(body, self._spaces, policy, shape)
+                    head, *messages.unpack_batch(body, self._spaces, policy, shape)
                 )
             post.malformed = post.stale = 0
         except ValueError as error:
@@ -248,3 +250,68 @@ class ActorExperience:
             yield
         finally:
             self._seconds[name] += time.monotonic() - start
+
+
+class PolicyVersions:
+    def __init__(self, run: Store, attempt: str) -> None:
+        self._run = run
+        self._folder = f"actors/{attempt}"
+        self._kept: set[str] = set()
+
+    def publish(self, weights: Arrays, in_use: Iterable[File]) -> File:
+        data = array_trees.pack_arrays(weights)
+        checksum = sha256(data)
+        file = File(path=f"{self._folder}/{checksum}.safetensors", sha256=checksum, size=len(data))
+        if file.path not in self._kept:
+            self._run.write(file.path, data)
+        needed = {file.path, *(other.path for other in in_use)}
+        for path in self._kept - needed:
+            self._run.delete(path)
+        self._kept = needed
+        return file
+
+
+class Timeouts:
+    """Only time that is spent waiting counts, and not the learning and saving in between."""
+
+    def __init__(self, config: RunConfig, streams: Streams) -> None:
+        self._config = config
+        self._streams = streams
+        self._away = self._idle = self._asked = 0.0
+        self._shown: bytes | None = None
+
+    def note_work(self) -> None:
+        self._idle = self._asked = 0
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        """Around a turn of speaking to Redis. If that is away, the rest of the turn is skipped."""
+        start = time.monotonic()
+        try:
+            yield
+            self._idle += time.monotonic() - start
+            self._require_work()
+            self._away = 0
+        except RedisUnavailable as error:
+            seconds = self._config.outage_seconds
+            if not self._away:
+                logger.warning("%s Trying again for %.0f s.", error, seconds)
+            time.sleep(_RETRY_SECONDS)
+            self._away += time.monotonic() - start
+            if self._away > seconds + 2 * _RETRY_SECONDS:  # an emptied Redis costs one turn
+                raise LostError(f"{error} It has been so for outage_seconds.") from None
+
+    def _require_work(self) -> None:
+        if self._idle < self._asked + _ASK_SECONDS:
+            return
+        self._asked = self._idle
+        if (shown := self._streams.work_shown()) != self._shown:
+            self._shown = shown
+            self.note_work()
+        # Whoever looks after a stalled actor has replaced it by then.
+        limit = self._config.stall_seconds + self._config.jobs.start_seconds
+        if self._idle > limit:
+            raise StallError(
+                f"The trainer has waited {limit:g} s (stall_seconds and jobs.start_seconds) for "
+                "an actor that does no work. Run the same command again."
+            )

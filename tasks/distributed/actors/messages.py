@@ -1,10 +1,18 @@
 """What a trainer and its actors say: a head of JSON, and a body of arrays. Neither can be code."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, TypeAdapter
+from safetensors import SafetensorError
+from typing_extensions import TypedDict
 
+from rollyard.core.errors import EnvError, NonFiniteError
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, Segment
+from rollyard.envs.actions import Choices
+from rollyard.envs.spaces import Spaces
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import File
 
 AFTER_A_BATCH = 3
@@ -73,3 +81,144 @@ _FROM_AN_ACTOR: TypeAdapter[Hello | Sent] = TypeAdapter(
 def from_an_actor(fields: Mapping[bytes, bytes]) -> Hello | Sent:
     """Raises ValueError for anything else."""
     return _FROM_AN_ACTOR.validate_json(fields.get(b"head", b""))
+
+
+_Layout: TypeAlias = dict[str, tuple[tuple[int, ...], Any]]
+"""By name, a shape and a type."""
+
+
+class _Outcome(TypedDict):
+    seed: int
+    reward: float
+    frames: int
+    metrics: dict[str, float]
+
+
+class _Accesses(TypedDict):
+    read: dict[str, list[str]]
+    recent: list[str]
+    written: list[str]
+    libraries: list[str]
+
+
+class _Lane(TypedDict):
+    seed: int
+    frames: int
+    reward: float
+    info: dict[str, Any]
+    env: Any
+    ended: bool
+    attributes: dict[str, int]
+    draws_unseeded: bool
+    accesses: NotRequired[_Accesses]
+
+
+class Batch(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    following: dict[str, np.ndarray]
+    """The segment's next observations `[time, env, ...]`."""
+    starts: dict[str, np.ndarray]
+    """Those of its observations that do not follow from the step before, `[row, ...]`."""
+    steps: dict[str, np.ndarray]
+    """Its `action`, `reward`, `first` and `terminated`."""
+    notes: dict[str, np.ndarray]
+    frames: NonNegativeInt
+    outcomes: list[_Outcome]
+    # The collector's state afterwards, as far as the segment does not tell it:
+    started: list[NonNegativeInt]
+    due: list[NonNegativeInt]
+    memory: dict[str, np.ndarray]
+    lanes: list[_Lane]
+    inexact: list[str]
+    """Why episodes had to start anew before it."""
+    collect_seconds: NonNegativeFloat
+    transfer_seconds: NonNegativeFloat
+
+
+def pack_batch(segment: Segment, **rest: Any) -> bytes:
+    """Each observation travels once."""
+    fresh = _fresh(segment["first"])
+    return array_trees.pack(
+        {
+            "following": segment["next_observation"],
+            "starts": {name: leaf[fresh] for name, leaf in segment["observation"].items()},
+            "steps": {key: segment[key] for key in ("action", "reward", "first", "terminated")},
+            "notes": segment.get("notes", {}),
+            **rest,
+        }
+    )
+
+
+def unpack_batch(
+    body: bytes, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]
+) -> tuple[Batch, Segment]:
+    """Raises ValueError unless this policy could have made it in `[time, env]` steps."""
+    try:
+        batch = Batch.model_validate(array_trees.unpack(body))
+        _check(batch, spaces, policy, shape)
+        return batch, _segment(batch)
+    except (SafetensorError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it cannot be read ({type(error).__name__})") from None
+    except (EnvError, NonFiniteError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _segment(batch: Batch) -> Segment:
+    steps, observation = batch.steps, {}
+    for name, following in batch.following.items():
+        observation[name] = leaf = np.roll(following, 1, axis=0)
+        leaf[_fresh(steps["first"])] = batch.starts[name]
+    segment = Segment(
+        observation=observation,
+        next_observation=batch.following,
+        action=steps["action"],
+        reward=steps["reward"],
+        first=steps["first"],
+        terminated=steps["terminated"],
+    )
+    if batch.notes:
+        segment["notes"] = batch.notes
+    return segment
+
+
+def _fresh(first: Array) -> Array:
+    fresh = first.copy()
+    fresh[0] = True
+    return fresh
+
+
+def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]) -> None:
+    actions, lanes, memory = spaces.actions, shape[1], policy.initial_state(1)
+    steps: _Layout = {"reward": ((), np.floating), "first": ((), bool), "terminated": ((), bool)}
+    if isinstance(actions, Choices):
+        steps["action"] = ((len(actions.options),), np.integer)
+    else:
+        steps["action"] = ((actions.size,), np.floating)
+    _require_layout(batch.steps, shape, steps)
+    leaves: _Layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}
+    _require_layout(batch.following, shape, leaves)
+    _require_layout(batch.starts, (int(_fresh(batch.steps["first"]).sum()),), leaves)
+    remembered: _Layout = {name: (array.shape[1:], np.generic) for name, array in memory.items()}
+    _require_layout(batch.memory, (lanes,), remembered)
+    noted = {name: remembered[name] for name in getattr(policy, "noted", ())}
+    _require_layout(batch.notes, shape, noted)
+    for leaf in spaces.leaves:
+        leaf.checked(batch.following[leaf.name].reshape(shape[0] * lanes, *leaf.shape))
+        leaf.checked(batch.starts[leaf.name])
+    action = batch.steps["action"]
+    if not (np.isfinite(batch.steps["reward"]).all() and np.isfinite(action).all()):
+        raise ValueError("a reward or an action is not finite")
+    if isinstance(actions, Choices) and ((action < 0) | (action >= actions.options.sum(1))).any():
+        raise ValueError("an action is outside its space")
+    if {len(batch.started), len(batch.lanes)} != {lanes} or max(batch.due, default=0) >= lanes:
+        raise ValueError(f"its state is not that of {lanes} environments")
+
+
+def _require_layout(arrays: Arrays, leading: tuple[int, ...], layout: _Layout) -> None:
+    if arrays.keys() != layout.keys():
+        raise ValueError(f"it does not hold exactly {', '.join(layout) or 'nothing more'}")
+    for name, (shape, kind) in layout.items():
+        array = arrays[name]
+        if array.shape != leading + shape or not np.issubdtype(array.dtype, kind):
+            raise ValueError(f"its {name} is {array.dtype}{list(array.shape)}")

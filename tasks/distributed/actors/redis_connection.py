@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from rollyard.core.errors import InputError, LostError
 from rollyard.core.libraries import require_extra
-from rollyard.envs import variables
 from rollyard.envs.fingerprint import require_importable
+from rollyard.envs.portable import variables
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis, require_server
 from rollyard.infra.stores import Store

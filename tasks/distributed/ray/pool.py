@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard.core.ray_cluster import is_on_cluster, join_cluster
-from rollyard.envs import hosts
+from rollyard.envs import input_paths
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.distributed.ray.worker import BuildCall, PlayWorker, WorkerSpec, fingerprint
 from rollyard.tasks.jobs.context import Item, Replicated, Result, StepContext, T
@@ -55,7 +55,7 @@ class WorkerPool:
             pickle.dumps(config),
             context.spaces.describe(),
             fingerprint(config),
-            hosts.absolute_files(context.input_files()),
+            input_paths.absolute_checksums(context.input_files()),
         )
         self._hired: dict[_CpuSlot, _StartedWorker] = {}
         self._busy: dict[Any, tuple[_CpuSlot, int]] = {}  # by the reference of the result

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from rollyard.core.errors import InputError, RollyardError
-from rollyard.envs import hosts
+from rollyard.envs import input_paths
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.spaces import Spaces
@@ -69,7 +69,7 @@ class PlayWorker:
         config: RunConfig = pickle.loads(terms.config)
         if names := differing(terms.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")
-        hosts.require_same(terms.files, hosts.absolute_files(terms.files))
+        input_paths.require_same_files(terms.files, input_paths.absolute_checksums(terms.files))
         return StepContext(config, Spaces.from_description(terms.spaces), watchdog, self._resources)
 
 

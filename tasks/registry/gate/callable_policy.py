@@ -12,7 +12,7 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
-from rollyard.envs.portable.lookup import search_working_directory
+from rollyard.envs.portable.builder import search_working_directory
 from rollyard.envs.spaces import Spaces
 
 

@@ -11,8 +11,8 @@ from typing import Self
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import BatchPolicy, Episode, MetaPolicy
 from rollyard.core.seeds import Purpose
+from rollyard.envs.config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.metric_config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model

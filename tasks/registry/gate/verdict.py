@@ -11,7 +11,7 @@ import numpy as np
 
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array
-from rollyard.envs.metric_config import BUILT_IN_METRICS
+from rollyard.envs.config import BUILT_IN_METRICS
 from rollyard.tasks.config.gate import GateConfig, Requirement
 from rollyard.tasks.records.model_registry import Decision, LimitResult
 from rollyard.tasks.records.score_ranges import Ranges

@@ -1,13 +1,17 @@
 """`${env:NAME}` in an environment's arguments: replaced late, and kept out of messages."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rollyard.core.config import Section
-from rollyard.core.credentials import SHORTEST, VARIABLE, masked_text, secret_values
-from rollyard.core.errors import InputError
+from ...core.credentials import SHORTEST, VARIABLE, masked_text, secret_values
+from ...core.errors import InputError
+
+if TYPE_CHECKING:
+    from ...core.config import Section
 
 
 def resolve(value: Any) -> Any:

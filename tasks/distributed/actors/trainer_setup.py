@@ -9,7 +9,6 @@ from rollyard.core.errors import RollyardError
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.distributed.actors.local_pool import LocalActors
-from rollyard.tasks.distributed.actors.policy_versions import PolicyVersions
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.batch_counts import BatchCounts
 
@@ -57,7 +56,7 @@ def open_actors(job: Job, step: int, ledger: BatchCounts | None) -> "ActorExperi
     else:
         keepers.append(resources.enter_context(contextlib.closing(LocalActors(job, url))))
 
-    from rollyard.tasks.distributed.actors.experience import ActorExperience
+    from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
 
     policies = PolicyVersions(folder, job.attempt)
     return ActorExperience(

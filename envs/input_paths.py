@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
+from rollyard.envs.portable.checksums import checksum
 
 SENT = ".rollyard-inputs"
 """In a job's working directory: the inputs from outside the user's, laid out as they were."""
@@ -64,3 +66,15 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
+
+
+def absolute_checksums(paths: Iterable[str]) -> dict[str, str]:
+    """This machine's checksums of those that it has."""
+    absolute = (path for path in paths if path.startswith(("/", "~")))
+    return {path: found for path in absolute if (found := checksum(Path(path)))}
+
+
+def require_same_files(expected: dict[str, str], found: dict[str, str], where: str = "") -> None:
+    """A file that is missing is left for the environment to miss: it may have been sent a copy."""
+    if names := [name for name in sorted(found) if found[name] != expected.get(name, found[name])]:
+        raise InputError(f"{where}These are not as where the job runs: {', '.join(names)}.")

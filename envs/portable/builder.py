@@ -17,7 +17,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from ...core.errors import InputError, RollyardError, suggest
-from . import audit
+from . import file_accesses
 
 Env = gym.Env[Any, Any]
 
@@ -114,7 +114,7 @@ def _import(name: str, key: str) -> ModuleType:
         raise InputError(f"{key}: {name[:57]}... has too many dots to be a module's name.")
     search_working_directory()
     try:
-        return audit.log_of(name).call(importlib.import_module, name)
+        return file_accesses.log_of(name).call(importlib.import_module, name)
     except RollyardError:  # a signal, during a slow import
         raise
     except (Exception, SystemExit) as error:
