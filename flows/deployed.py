@@ -10,9 +10,9 @@ from prefect.serializers import JSONSerializer
 from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.flows.artifacts import show_table
+from rollyard.flows.flow_run_states import errors_as_states
 from rollyard.flows.hosted import evaluation, group_parent, job, parent, scheduled_runs
 from rollyard.flows.hosted.context import lasting_store
-from rollyard.flows.hosted.endings import reporting
 from rollyard.flows.placement import probes
 from rollyard.flows.placement.pools import STEP_FLOW
 from rollyard.tasks.config.gate import GateSettings
@@ -38,7 +38,7 @@ def _source(preset: Preset) -> Source:
 
 
 @deployable
-@reporting
+@errors_as_states
 def pipeline(
     preset: Preset = NO_PRESET,
     overrides: dict[str, Any] = {},  # noqa: B006 (the form shows a default, and nothing changes it)
@@ -61,7 +61,7 @@ def pipeline(
 
 
 @deployable
-@reporting
+@errors_as_states
 def nightly(
     preset: Preset = NO_PRESET,
     overrides: dict[str, Any] = {},  # noqa: B006
@@ -87,7 +87,7 @@ def nightly(
 
 
 @deployable
-@reporting
+@errors_as_states
 def retrain(
     model: str = "",
     preset: Preset = NO_PRESET,
@@ -123,7 +123,7 @@ def retrain(
 
 
 @deployable
-@reporting
+@errors_as_states
 def evaluate(
     ref: str,
     episodes: int | None = None,
@@ -159,7 +159,7 @@ def evaluate(
 
 
 @deployable
-@reporting
+@errors_as_states
 def rollout(
     ref: str,
     episodes: int | None = None,
@@ -198,7 +198,7 @@ def rollout(
 
 
 @flow(name=STEP_FLOW, persist_result=False)
-@reporting
+@errors_as_states
 def step(ticket: RunHandle | None = None, probe: probes.Probe | None = None) -> None:
     """The steps of a run that are placed on this pool. Only Rollyard itself starts this.
 

@@ -16,7 +16,6 @@ from rollyard.tasks.groups.lifecycle import holding
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning.run_plan import RunPlan, trains_in_its_parent
 from rollyard.tasks.runs.lease import new_id
-from rollyard.tasks.runs.run import RunHandle
 
 
 def launch(plan: RunPlan) -> None:
@@ -25,9 +24,9 @@ def launch(plan: RunPlan) -> None:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.pipeline import run_pipeline
+            from rollyard.flows.flow_run_states import reraising_errors
+            from rollyard.flows.pipeline import pipeline
             from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
-            from rollyard.flows.running import run_flow
 
             _require_own_server_if_named()
             bundle = ready_bundle(plan)
@@ -36,7 +35,9 @@ def launch(plan: RunPlan) -> None:
                 plan.config.agent.preload()
         stack.enter_context(server.connection())
         signals.raise_if_pending()
-        run_flow(claim_with_pools(plan, bundle), run_pipeline)
+        handle = claim_with_pools(plan, bundle)
+        with reraising_errors(plan.run.name) as outcome:
+            outcome.final_state = pipeline(handle, return_state=True)
 
 
 def launch_group(plan: GroupPlan) -> None:
@@ -48,10 +49,9 @@ def launch_group(plan: GroupPlan) -> None:
         forkserver = stack.enter_context(open_forkserver(imports))
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.groups.flow import enqueue, pack, run_members
+            from rollyard.flows.groups.flow import enqueue, pack, run_group_flow
             from rollyard.flows.groups.member import MemberOptions
             from rollyard.flows.placement.claims import ready_bundle
-            from rollyard.flows.running import run_flow
 
             _require_own_server_if_named()
             bundles = pack(plan, ready_bundle)
@@ -61,10 +61,7 @@ def launch_group(plan: GroupPlan) -> None:
         attempt = enqueue(plan, bundles, new_id())
         setting = MemberOptions(group.store.uri, plan.local, registrations=registrations)
         with holding(group, attempt):
-            run_flow(
-                RunHandle(run=group.name, uri=group.folder.uri, attempt=attempt),
-                lambda _: run_members(group, attempt, forkserver, setting),
-            )
+            run_group_flow(group, attempt, forkserver, setting)
 
 
 def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[], object]]:

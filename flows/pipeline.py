@@ -1,14 +1,20 @@
-"""The pipeline: prefill, rounds of train → evaluate → snapshot, then rollout.
+"""The pipeline: prefill, then rounds of train → evaluate → snapshot, then rollout.
 
-Every process of a run walks this same loop, and performs the steps that are placed with it.
+Every process of a run goes through the same loop, and executes the steps that are placed with it.
+`tasks/steps/scheduler.py` says what each step takes, waits for and leaves.
 """
 
+import contextlib
+from collections.abc import Iterator
+
+from prefect import flow, task
+
 from rollyard.flows.artifacts import showing
-from rollyard.flows.cancel_button import heeding_the_button
+from rollyard.flows.executor import Executor, PrefectExecutor
+from rollyard.flows.flow_run_states import catching_errors, watching_cancel_button
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.placement.supervisor import supervising
-from rollyard.flows.steps import Tasks
-from rollyard.tasks.distributed.actors.pool_job import run_actor
+from rollyard.tasks.distributed.mpi.launcher import on_ranks
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job, open_job
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
@@ -19,20 +25,33 @@ from rollyard.tasks.steps.scheduler import Scheduler
 from rollyard.tasks.steps.snapshot import snapshot
 from rollyard.tasks.steps.train import train
 
+TASKS = (task(prefill), task(train), task(evaluate), task(snapshot), task(rollout))
 
-def run_rounds(job: Job) -> None:
-    if job.actor is not None:
-        run_actor(job, job.actor)
-        return
-    scheduler, tasks = Scheduler(job), Tasks(job)
+
+@flow(name="rollyard", flow_run_name="{handle[run]}", persist_result=False)
+def pipeline(handle: RunHandle) -> object:
+    """Train a policy, keep its best snapshot, and score that on fresh episodes."""
+    with catching_errors() as outcome, open_parent_job(handle) as job:
+        run_rounds(job, PrefectExecutor(job))
+    return outcome.error_state
+
+
+def run_rounds(job: Job, executor: Executor) -> None:
+    """Executes each of the job's steps whenever it is ready, until none has work left."""
+    scheduler = Scheduler(job)
+    tasks = [task(on_ranks(one.fn)) if job.ranks(one.name) else one for one in TASKS]
     while scheduler.has_more():
-        for step in (prefill, train, evaluate, snapshot, rollout):
-            if turn := scheduler.turn(step.__name__):
-                scheduler.hand_on(turn, tasks.perform(step, turn.input))
+        for step_task in tasks:
+            if step := scheduler.start(step_task.name):
+                execute = executor.prepare(step_task, step.result_key)
+                result = execute(job, *map(executor.read, step.input_keys))
+                executor.keep(step.result_key, result)
+                scheduler.finish(step)
 
 
-def run_pipeline(handle: RunHandle) -> None:
-    """Be a run's parent: start and watch its jobs, and perform the steps that have no pool."""
+@contextlib.contextmanager
+def open_parent_job(handle: RunHandle) -> Iterator[Job]:
+    """Opens the job for the steps that have no pool. Meanwhile, jobs on pools are supervised."""
     run, attempt = open_run_handle(handle), handle["attempt"]
     with (
         signals.deferred(),
@@ -40,6 +59,6 @@ def run_pipeline(handle: RunHandle) -> None:
         showing(run),
         supervising(run, attempt),
         open_job(run, attempt) as job,
-        heeding_the_button(job),
+        watching_cancel_button(job),
     ):
-        run_rounds(job)
+        yield job

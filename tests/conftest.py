@@ -5,14 +5,19 @@ import uuid
 import pytest
 
 import rollyard
-from rollyard.flows import temporary_server
-from tests.support import servers
+from rollyard.flows import launch
+from tests.support import direct, servers
 from tests.support.environments import Meter
 from tests.support.pipelines import TOY
 
+LAUNCH_IN_PREFECT = launch.launch
+
 
 def pytest_configure(config):
-    """Keep the developer's own servers, stores and credentials out of reach."""
+    """Keep the developer's own servers, stores and credentials out of reach.
+
+    Single runs use the direct executor, except in tests that ask for `with_prefect`.
+    """
     for name in list(os.environ):
         if name.startswith(("PREFECT_API_", "PREFECT_PROFILE", "AWS_", "ROLLYARD_")):
             del os.environ[name]
@@ -24,6 +29,7 @@ def pytest_configure(config):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
+    launch.launch = direct.launch
 
 
 @pytest.hookimpl(wrapper=True)
@@ -66,15 +72,9 @@ def any_store(request, tmp_path):
 
 
 @pytest.fixture
-def lent_server():
-    """Variables that spare a command the seconds of starting a Prefect server for itself."""
-    server = temporary_server.start()
-    return {
-        "PREFECT_API_URL": server.url,
-        "PREFECT_API_AUTH_STRING": server.password,
-        "PREFECT_LOGGING_TO_API_ENABLED": "false",
-        "no_proxy": "127.0.0.1",
-    }
+def with_prefect(monkeypatch):
+    """Makes runs in this process Prefect flows, as they are for users."""
+    monkeypatch.setattr(launch, "launch", LAUNCH_IN_PREFECT)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from uuid import UUID
 
 import httpx
-from prefect import states
+from prefect import flow, states
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 
@@ -18,7 +18,7 @@ from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreErr
 from rollyard.core.libraries import usable_cores
 from rollyard.envs.interpreter import ending
 from rollyard.flows.artifacts import show_report
-from rollyard.flows.cancel_button import was_pressed
+from rollyard.flows.flow_run_states import cancel_was_pressed, catching_errors, reraising_errors
 from rollyard.flows.groups import member
 from rollyard.flows.groups.forkserver import Exited, Forkserver
 from rollyard.flows.groups.member import Logged, MemberOptions, ParentFlowRun
@@ -72,6 +72,23 @@ def enqueue(
     return attempt
 
 
+def run_group_flow(
+    group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions
+) -> None:
+    """Calls `run_members` in a flow of its own. A deployment's flow calls it directly."""
+
+    @flow(name="rollyard", flow_run_name=group.name, persist_result=False)
+    def pipeline(handle: RunHandle) -> object:
+        """Run the pipeline for each member of a group, and compare the results."""
+        with catching_errors() as outcome:
+            run_members(group, handle["attempt"], forkserver, setting)
+        return outcome.error_state
+
+    handle = RunHandle(run=group.name, uri=group.folder.uri, attempt=attempt)
+    with reraising_errors(group.name) as outcome:
+        outcome.final_state = pipeline(handle, return_state=True)
+
+
 def run_members(group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions) -> None:
     """Be a group's parent. Raises GroupFailed if a member has not completed at the end."""
     with signals.deferred(), logging_to_prefect(), lifecycle.holding(group, attempt):
@@ -117,7 +134,7 @@ class _GroupWatcher:
         if not has_own_server():
             return False
         with impatient_client() as client:
-            return was_pressed(client, self._flow_run)
+            return cancel_was_pressed(client, self._flow_run)
 
 
 @dataclasses.dataclass

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
-from uuid import UUID
 
 import gymnasium as gym
 import numpy as np
@@ -18,15 +17,14 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, hydrated_context, serialize_context
 from prefect.results import ResultStore
-from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from rollyard.core.errors import Revoked, RollyardError
 from rollyard.flows import server
+from rollyard.flows.flow_run_states import reraising_errors
 from rollyard.flows.logs import logging_prints
-from rollyard.flows.pipeline import run_pipeline
+from rollyard.flows.pipeline import pipeline
 from rollyard.flows.placement.claims import claim_with_pools
-from rollyard.flows.running import run_flow
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.jobs import signals
@@ -127,12 +125,9 @@ def _carry_out(run: Run, owner: str, setting: MemberOptions, relay: "_EventSende
     if plan.finished:
         return
     signals.raise_if_pending()
-
-    def conduct_as_child(handle: RunHandle) -> None:
-        relay.send(UUID(flow_run.get_id()))
-        run_pipeline(handle)
-
-    run_flow(claim_with_pools(plan, bundles.bundle_of(run), owner), conduct_as_child)
+    handle = claim_with_pools(plan, bundles.bundle_of(run), owner)
+    with reraising_errors(run.name, on_start=relay.send) as outcome:
+        outcome.final_state = pipeline(handle, return_state=True)
 
 
 class _EventSender(logging.Handler):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollyard.core.errors import Revoked
+from rollyard.flows.flow_run_states import rescheduled_by_a_signal
 from rollyard.flows.groups.flow import enqueue, run_members
 from rollyard.flows.groups.forkserver import open_forkserver
 from rollyard.flows.groups.member import MemberOptions
@@ -27,7 +28,7 @@ def run(sources: Sequence[Source], name: str | None, store: Store, code: str) ->
     if not existing and not sweep_of(combine(sources)).makes_a_group:
         return parent.run(sources, name, store, code)
     owner = current_flow_run.owner()
-    with current_flow_run.rescheduled_by_a_signal():
+    with rescheduled_by_a_signal():
         if existing and _has_held(existing, owner):
             group, attempt = existing, lifecycle.take_up(existing, owner)
         else:

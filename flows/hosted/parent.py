@@ -7,10 +7,12 @@ from typing import Any
 
 from rollyard.core.errors import InputError, Revoked
 from rollyard.core.libraries import importing
+from rollyard.flows.executor import PrefectExecutor
+from rollyard.flows.flow_run_states import rescheduled_by_a_signal
 from rollyard.flows.hosted import current_flow_run
 from rollyard.flows.hosted.context import deployed_bundle
 from rollyard.flows.logs import logging_prints
-from rollyard.flows.pipeline import run_pipeline
+from rollyard.flows.pipeline import open_parent_job, run_rounds
 from rollyard.flows.placement.claims import claim_with_pools, require_pools
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import Source
@@ -48,7 +50,7 @@ def run(
         own = bundles.bundle_of(existing) if existing and (is_ours or not code) else None
         bundle = own or deployed_bundle(store, code)
         with bundles.working_in(bundle):
-            with current_flow_run.rescheduled_by_a_signal():
+            with rescheduled_by_a_signal():
                 check(config := requested_config(sources, name, store))
                 plan = run_plan.plan(config, store, name, False, False)
                 current_flow_run.rename(plan.run.name)
@@ -73,8 +75,8 @@ def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None
         with importing():
             plan.config.agent.preload()
     signals.raise_if_pending()
-    with logging_prints(plan.config):
-        run_pipeline(claim_with_pools(plan, bundle, owner))
+    with logging_prints(plan.config), open_parent_job(claim_with_pools(plan, bundle, owner)) as job:
+        run_rounds(job, PrefectExecutor(job))
 
 
 def _unqueued(owner: str, error: Exception, state: RunState) -> RunState:

@@ -67,6 +67,13 @@ class Replicated(Generic[T]):
         """Each rank's result."""
         return self._order(_call, method, arguments)
 
+    def start_followers(self, method: Callable[[T], object]) -> None:
+        """Has the other ranks call `method`, while the leader does its own part itself."""
+        self._context.communicator.broadcast((_call, self._build, method, ()))
+
+    def await_followers(self) -> None:
+        self._context.communicator.report(None)
+
     def spread(
         self, method: Callable[[T, Item], Result], items: Iterable[Item]
     ) -> Iterator[Result]:

@@ -51,6 +51,10 @@ class Job(StepContext):
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest good one, in the job that trains."""
 
+    def ranks(self, step: str) -> int:
+        """Returns how many MPI ranks this job starts for a step: 0 if the step runs in the job."""
+        return self.config.ranks(step, pooled=not self.is_parent) or 0
+
     def must_stop(self) -> bool:
         return signals.pending() or self.heartbeat.ending is not None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from rollyard.core.errors import RollyardError, may_pass
-from rollyard.tasks.config.placement import STEPS, Step
+from rollyard.tasks.config.placement import Step
 from rollyard.tasks.records.commits import File, Link, Part
 from rollyard.tasks.records.manifests import Dependencies
 from rollyard.tasks.runs.lease import Attempt, LeasedState, ending_text, new_id
@@ -114,6 +114,10 @@ class RunState(LeasedState):
     @property
     def awaits_evaluation(self) -> bool:
         return any(round_.awaits != "snapshot" for round_ in self.rounds)
+
+    def round_awaiting(self, step: Step) -> Round | None:
+        """The oldest round that waits for this step."""
+        return next((round_ for round_ in self.rounds if round_.awaits == step), None)
 
     def job_of(self, attempt: str) -> JobSpec | None:
         """The job that an attempt has claimed. The parent has none."""
@@ -228,17 +232,21 @@ class RunState(LeasedState):
             rounds.append(Round(checkpoint=checkpoints[-1]))
         return self.but(checkpoints=checkpoints, rounds=rounds)
 
-    def finish_step(self, step: Step, input_key: str | None, result_key: str) -> Self:
-        """Record where the next step finds its input."""
-        if step in ("prefill", "rollout"):
-            return self.but(latest=result_key) if step == "prefill" else self
-        waiting = (r for r in self.rounds if r.awaits == step and r.result in (None, input_key))
-        if (done := next(waiting, None)) is None:  # a new trainer has found its checkpoint damaged
+    def finish_prefill(self, result_key: str) -> Self:
+        return self.but(latest=result_key)
+
+    def advance_round(self, input_key: str | None, next_step: Step, result_key: str) -> Self:
+        """Hand the oldest round that holds `input_key` on to the next step."""
+        done = next((r for r in self.rounds if r.result == input_key), None)
+        if done is None:  # a new trainer has found its checkpoint damaged
             return self
-        if step == "snapshot":
-            return self.but(rounds=[r for r in self.rounds if r is not done], latest=result_key)
-        moved = done.but(awaits=STEPS[STEPS.index(step) + 1], result=result_key)
+        moved = done.but(awaits=next_step, result=result_key)
         return self.but(rounds=[moved if r is done else r for r in self.rounds])
+
+    def finish_round(self, input_key: str, result_key: str) -> Self:
+        """Drop the round that holds `input_key`, now that it has a snapshot."""
+        rounds = [round_ for round_ in self.rounds if round_.result != input_key]
+        return self if rounds == self.rounds else self.but(rounds=rounds, latest=result_key)
 
     def stop_training(self, rule: str) -> Self:
         return self.but(stopped_by=rule)

@@ -6,7 +6,7 @@ import time
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
-from rollyard.tasks.records.commits import Ref, Stored
+from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.training.stopping import limit_reached
 from rollyard.tasks.training.training import Training
@@ -16,13 +16,10 @@ _REPORT_SECONDS = 0.25
 
 def train(job: Job, after: Ref) -> Ref:
     """Returns the checkpoint that ends the round. `after` only orders the steps."""
-    for round_ in job.run.state.rounds:
-        if round_.awaits == "train":  # an earlier attempt trained it, and did not hand it on
-            return job.run.follow(round_.checkpoint, Checkpoint).ref
-    return _train_round(job, job.warm(Training)).ref
+    if trained := job.run.state.round_awaiting("train"):  # an earlier attempt did not hand it on
+        return job.run.follow(trained.checkpoint, Checkpoint).ref
 
-
-def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
+    training = job.warm(Training)
     config, collector = job.config, training.collector
     end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
     episodes_due = _episodes_due(config, collector.episodes)
@@ -41,12 +38,14 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
         collector.goal = (end, episodes_due)
         due = saved_seconds + config.train.checkpoint_seconds
         until = time.monotonic() + min(_REPORT_SECONDS, due - training.seconds)
-        training.advance(pause)
+        training.before_advance()
+        update_metrics = training.trainer.advance(pause)
+        training.after_advance(update_metrics)
         report(training.progress())
         limit = limit_reached(config, collector.step, collector.episodes, training.seconds)
         if collector.step > saved_step:
             if collector.step >= end or limit:
-                return training.save(ends_round=True)
+                return training.save(ends_round=True).ref
             if training.seconds >= due or collector.episodes >= episodes_due or job.must_stop():
                 training.save(ends_round=False)
                 saved_step, saved_seconds = collector.step, training.seconds
@@ -56,7 +55,7 @@ def _train_round(job: Job, training: Training) -> Stored[Checkpoint]:
 
 
 def _episodes_due(config: RunConfig, saved: int) -> float:
-    """The count of episodes that calls for the next checkpoint."""
+    """Returns the count of episodes that calls for the next checkpoint."""
     every = config.train.checkpoint_episodes
     return min(
         (saved // every + 1) * every if every else math.inf, config.stop.episodes or math.inf

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollyard.agents.config import Workers
-from rollyard.core.protocols import Arrays, ExperienceSource, Outcome, Pause, State
+from rollyard.core.protocols import Arrays, ExperienceSource, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.rank_collector import RankCollector
 from rollyard.envs.requests import ask_each
@@ -28,8 +28,6 @@ class RankTrainer:
         self.trainer = config.agent.trainer(context.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
             context.resources.callback(self.trainer.close)
-        self.pause: Pause = self._never_pause
-        """The leader sets its own."""
 
     def prefill(self, episodes: list[Arrays]) -> None:
         for episode in episodes:
@@ -42,9 +40,10 @@ class RankTrainer:
     def restore_episodes(self, state: State) -> set[str]:
         return self.collector.load(state, self._context.tick)
 
-    def advance(self) -> tuple[dict[str, float], list[Outcome]] | None:
-        learned = self.trainer.advance(self.pause)
-        return None if learned is None else (learned, self.collector.take_outcomes())
+    def follow_advance(self) -> None:
+        """Does on a follower what the train step does on the leader."""
+        if self.trainer.advance(self._never_pause) is not None:
+            self.collector.take_outcomes()
 
     def state(self) -> State:
         return {"trainer": self.trainer.state(), "experience": self.collector.state()}

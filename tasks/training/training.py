@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, Pause
+from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome
 from rollyard.envs.collector import take_accesses
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.change_monitor import Monitor
@@ -54,9 +54,9 @@ class Training:
         self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
         self._actors = open_actors(job, frames, self._ledger) if actors else None
         self._shares = Replicated(job, RankTrainer, job.run.name, frames, self._actors)
-        self.collector, self._trainer = self._shares.own.collector, self._shares.own.trainer
+        self.collector, self.trainer = self._shares.own.collector, self._shares.own.trainer
         if self._actors:
-            self._actors.weights = self._trainer.weights
+            self._actors.weights = self.trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
         if job.checkpoint:
             self._resume(job.checkpoint)
@@ -64,29 +64,35 @@ class Training:
             self._start(prefill)
         self._began = self._last_update = (self.collector.step, self.seconds)
         self._has_updated = False
+        self._advance_began = 0.0
 
-    def advance(self, pause: Pause) -> None:
-        start = time.monotonic()
-        self._shares.own.pause = pause
-        update = self._shares.call(RankTrainer.advance)[0]
-        self.seconds += time.monotonic() - start
-        if update:
-            learned, outcomes = update
-            self._returns.extend(outcome["reward"] for outcome in outcomes)
-            self._note_outcomes(outcomes)
-            totals = {
-                "episodes": self.collector.episodes,
-                "seconds": self.seconds,
-                "steps_per_second": self._speed_since(self._last_update),
-            }
-            score = Score.of_outcomes(outcomes, self._job.config.env.metrics)
-            groups = metrics.score_groups("episode", score) | {"train": learned, "run": totals}
-            if self._actors:
-                groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
-            self._rows.append(metrics.row(self.collector.step, **groups))
-            self._last_update = (self.collector.step, self.seconds)
-            if not self._has_updated:  # that one compiled, so it says little of the time left
-                self._began, self._has_updated = self._last_update, True
+    def before_advance(self) -> None:
+        """Call this before each `trainer.advance`, and `after_advance` after it."""
+        self._advance_began = time.monotonic()
+        self._shares.start_followers(RankTrainer.follow_advance)
+
+    def after_advance(self, update_metrics: dict[str, float] | None) -> None:
+        """Takes what `trainer.advance` has returned: None if it paused before an update."""
+        outcomes = [] if update_metrics is None else self.collector.take_outcomes()
+        self._shares.await_followers()
+        self.seconds += time.monotonic() - self._advance_began
+        if update_metrics is None:
+            return
+        self._returns.extend(outcome["reward"] for outcome in outcomes)
+        self._note_outcomes(outcomes)
+        totals = {
+            "episodes": self.collector.episodes,
+            "seconds": self.seconds,
+            "steps_per_second": self._speed_since(self._last_update),
+        }
+        score = Score.of_outcomes(outcomes, self._job.config.env.metrics)
+        groups = metrics.score_groups("episode", score) | {"train": update_metrics, "run": totals}
+        if self._actors:
+            groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
+        self._rows.append(metrics.row(self.collector.step, **groups))
+        self._last_update = (self.collector.step, self.seconds)
+        if not self._has_updated:  # the first update compiles, so it says little of the time left
+            self._began, self._has_updated = self._last_update, True
 
     def progress(self) -> Progress:
         recent = fmean(self._returns) if self._returns else None
@@ -98,7 +104,7 @@ class Training:
             return self._save(ends_round)
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
-        job, collector, trainer = self._job, self.collector, self._trainer
+        job, collector, trainer = self._job, self.collector, self.trainer
         if (
             job.communicator.size > 1
             and len(set(self._shares.call(RankTrainer.weights_sha256))) > 1
@@ -167,10 +173,10 @@ class Training:
         state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
         self._shares.call(RankTrainer.load, weights, state["trainer"])
-        if isinstance(self._trainer, KeepsReplay):
+        if isinstance(self.trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
             try:
-                replay_chunks.restore(job.run.folder, self._trainer.replay, tail, job.tick)
+                replay_chunks.restore(job.run.folder, self.trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         reasons = sorted(

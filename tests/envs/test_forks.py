@@ -15,7 +15,7 @@ from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import Watchdog
 from tests.support import forking
-from tests.support.jobs import PlainTasks, claimed, work
+from tests.support.jobs import claimed, work
 from tests.support.pipelines import ROOT, TOY, command, config_of, stored_run
 
 PLACES = ["env.parallel=none", "env.parallel=thread", "env.parallel=process"]
@@ -97,7 +97,6 @@ def test_a_programs_other_children_are_left_to_finish(tmp_path):
 
 
 def test_an_environment_that_fails_of_ctrl_c_leaves_the_run_interrupted(store, monkeypatch):
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     handle = claimed(store, "env.id=tests.support.forking:Stopped")
     monkeypatch.setattr(forking.Stopped, "armed", True)
     with pytest.raises(Interrupted):

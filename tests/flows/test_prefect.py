@@ -21,9 +21,10 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rollyard import RollyardError
 from rollyard.core.errors import Cancelled
+from rollyard.flows.flow_run_states import reraising_errors, rescheduled_by_a_signal
 from rollyard.flows.hosted import current_flow_run
+from rollyard.flows.pipeline import pipeline
 from rollyard.flows.results import RollyardStore, block_name
-from rollyard.flows.running import run_flow
 from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
 from tests.support import servers
@@ -147,8 +148,9 @@ def test_a_server_that_goes_away_after_the_checks_is_named():
         temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port_of(deaf)}/api"}),
         pytest.raises(RollyardError, match="server stopped answering"),
         connection(),
+        reraising_errors("late"),
     ):
-        run_flow({"run": "late", "uri": "", "attempt": ""}, print)
+        pipeline({"run": "late", "uri": "", "attempt": ""}, return_state=True)
 
 
 def port_of(unbound):
@@ -156,12 +158,14 @@ def port_of(unbound):
     return unbound.getsockname()[1]
 
 
-def test_results_are_json_in_the_store_without_a_server_too(unbroken):
-    folder = Path(unbroken.uri, "results")
+def test_results_are_json_in_the_store_without_a_server_too(with_prefect, run, unbroken):
+    summary = run()
+    assert summary.weights_sha256 == unbroken.weights_sha256
+    folder = Path(summary.uri, "results")
     of_tasks = set(folder.glob("*-*.json"))
     refs = [json.loads(json.loads(path.read_text())["result"]) for path in of_tasks]
     assert [ref.keys() for ref in refs] == [{"uri", "sha256"}] * 14
-    assert unbroken.rollout in [ref["uri"] for ref in refs]
+    assert summary.rollout in [ref["uri"] for ref in refs]
 
 
 def test_a_run_that_loses_the_race_to_register_its_result_storage_goes_on(store, monkeypatch):
@@ -191,7 +195,7 @@ def test_a_parent_heeds_a_signal_that_its_work_never_looked_for(server, pressed,
                 client.set_flow_run_state(
                     current_flow_run.current().id, states.Cancelling(), force=True
                 )
-            with pytest.raises(ending), current_flow_run.rescheduled_by_a_signal():
+            with pytest.raises(ending), rescheduled_by_a_signal():
                 signal.raise_signal(signal.SIGTERM)
             seen.append(client.read_flow_run(current_flow_run.current().id).state_name)
 

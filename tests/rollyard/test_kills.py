@@ -24,9 +24,7 @@ def unbroken_ppo(tmp_path_factory):
 @pytest.mark.parametrize(
     "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
 )
-def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(
-    any_store, tmp_path, unbroken_ppo, lent_server
-):
+def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
     rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
     arguments = ("run", *PPO, "--store", any_store, "--json")
     faults = [
@@ -42,7 +40,7 @@ def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(
         )
         meter.write_bytes(b"")
         killing = {"fault": f"SIGKILL@{fault}", "status": -9} if fault else {}
-        result, _ = command(*arguments, METER_FILE=meter, **killing, **lent_server)
+        result, _ = command(*arguments, METER_FILE=meter, **killing)
         now = stored_run(any_store, unbroken_ppo.run).newest_checkpoint().step
         assert 0 < meter.stat().st_size - (now - saved) <= (ROUND if fault else 0) + REPLAY
     assert saved >= 800
@@ -73,10 +71,10 @@ def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroke
     assert rollyard.run(*PPO, "seed=1", store=store).weights_sha256 != other.weights_sha256
 
 
-def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbroken, lent_server):
+def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbroken):
     often = ("train.checkpoint_seconds=1e-9", "evaluate.every=1300")
     arguments = ("run", *TOY, *often, "--store", store)
-    command(*arguments, fault="SIGKILL@step@708", status=-9, **lent_server)
+    command(*arguments, fault="SIGKILL@step@708", status=-9)
     assert command("show", unbroken.run, "--store", store, "--json")[0]["status"] == "interrupted"
     assert run("evaluate.every=1300").weights_sha256 == unbroken.weights_sha256
     assert meter.steps <= 1300 - 700 + 4 + REPLAY
@@ -88,7 +86,8 @@ def test_timed_checkpoints_bound_the_loss_within_a_round(run, store, meter, unbr
 )
 def test_a_signal_saves_and_says_how_to_go_on(run, store, unbroken, number, parallel, moment):
     arguments = ("run", *TOY, f"env.parallel={parallel}", "--store", store, "--json")
-    result, errors = command(*arguments, fault=f"{number.name}@{moment}", status=128 + number)
+    fault = f"{number.name}@{moment}"
+    result, errors = command(*arguments, fault=fault, status=128 + number, prefect=True)
     step = 600 if parallel == "none" else 400
     assert (result["status"], result["steps"]) == ("interrupted", step)
     assert f"saved at step {step}. Run the same command again to resume." in errors
@@ -127,7 +126,9 @@ def test_a_signal_before_or_after_the_work_is_no_traceback(moment, status, said)
 
 def test_a_killed_run_leaves_no_process_behind(store):
     process = start(
-        "run", *TOY, "env.parallel=process", "--store", store, fault="SIGSTOP@checkpoints@1"
+        *("run", *TOY, "env.parallel=process", "--store", store),
+        fault="SIGSTOP@checkpoints@1",
+        prefect=True,
     )
     os.waitpid(process.pid, os.WUNTRACED)
     children = psutil.Process(process.pid).children()
@@ -142,7 +143,8 @@ def test_a_killed_run_leaves_no_process_behind(store):
 def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, unbroken):
     monkeypatch.delenv("PREFECT_HOME")
     started = [
-        start("run", *TOY, f"seed={n}", "--json", cwd=tmp_path, HOME=tmp_path) for n in range(5)
+        start("run", *TOY, f"seed={n}", "--json", cwd=tmp_path, HOME=tmp_path, prefect=True)
+        for n in range(5)
     ]
     results = [finish(process)[0] for process in started]
     assert [result["status"] for result in results] == ["completed"] * 5

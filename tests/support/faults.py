@@ -1,5 +1,6 @@
-"""The `rollyard` command, with a signal at a chosen moment: python -m ... FAULT ARGUMENT...
+"""The `rollyard` command, with a signal at a chosen moment.
 
+Its arguments are `direct` or `prefect`, the fault, and those of the command.
 SIGNAL@step@N signals the process group at the Nth training step of this process.
 SIGNAL@TEXT@N does so just before the Nth write to a key that holds TEXT.
 """
@@ -8,8 +9,9 @@ import os
 import signal
 import sys
 
-from rollyard.cli.app import main
+from rollyard.cli import app
 from rollyard.infra.stores.store import Store
+from tests.support import direct
 from tests.support.environments import Meter
 
 
@@ -27,6 +29,7 @@ def _calling_first(hook, original):
 
 
 if __name__ == "__main__":
+    skips_prefect = sys.argv.pop(1) == "direct"
     name, where, number = sys.argv.pop(1).split("@")
     seen = []
 
@@ -43,4 +46,4 @@ if __name__ == "__main__":
         Meter.hooks[int(number)] = fire
     else:
         before_writes(count)
-    main()
+    direct.main() if skips_prefect else app.main()

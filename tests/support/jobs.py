@@ -1,6 +1,4 @@
-"""A run's jobs without Prefect: the real loop, with results handed on through a dict."""
-
-import uuid
+"""A run's jobs without Prefect: the real loop, with the direct executor."""
 
 from rollyard import api
 from rollyard.flows import pipeline
@@ -8,20 +6,8 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
+from tests.support.direct import DirectExecutor
 from tests.support.pipelines import TOY
-
-
-class PlainTasks:
-    results = {}
-
-    def __init__(self, job):
-        self.job = job
-
-    def perform(self, step, input_key):
-        key = f"{step.__name__}-{uuid.uuid4()}"
-        self.job.tick()
-        self.results[key] = step(self.job, *([self.results[input_key]] if input_key else []))
-        return key
 
 
 def claimed(store, *overrides, **options):
@@ -32,4 +18,4 @@ def work(handle, order=None):
     """As the parent, or as the job that takes this order up."""
     run = open_run_handle(handle)
     with open_job(run, run.claim_job(order.id) if order else handle["attempt"]) as job:
-        pipeline.run_rounds(job)
+        pipeline.run_rounds(job, DirectExecutor(job))

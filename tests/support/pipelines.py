@@ -77,9 +77,15 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def start(*arguments, cwd=None, fault=None, umask=-1, under=(), **variables):
-    """The `rollyard` command; with a fault from `faults.py`, if one is named."""
-    program = ["-m", "tests.support.faults", fault] if fault else ["-P", "-m", "rollyard"]
+def start(*arguments, cwd=None, fault=None, umask=-1, under=(), prefect=False, **variables):
+    """Starts the `rollyard` command; with a fault from `faults.py`, if one is named.
+
+    A single run uses the direct executor, unless `prefect` is set or a server is named.
+    """
+    prefect = prefect or "PREFECT_API_URL" in variables
+    program = ["-P", "-m", "rollyard" if prefect else "tests.support.direct"]
+    if fault:
+        program = ["-m", "tests.support.faults", "prefect" if prefect else "direct", fault]
     paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
     return subprocess.Popen(
         [*under, sys.executable, *program, *map(str, arguments)],

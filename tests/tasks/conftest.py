@@ -2,7 +2,6 @@ import sys
 
 import pytest
 
-from tests.support.jobs import PlainTasks
 from tests.support.projects import Project
 
 
@@ -12,6 +11,5 @@ def project(tmp_path, store, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     yield (made := Project(store))
     made.restart_python()

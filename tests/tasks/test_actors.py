@@ -59,9 +59,7 @@ def redis(monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(
-    redis, bucket, store, tmp_path, lent_server
-):
+def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, store, tmp_path):
     calm = rollyard.run(*HELD, "train.actors.max_lag=0", store=store)
     hold = tmp_path / "hold"
     hold.touch()
@@ -74,7 +72,6 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(
                 *("run", *HELD, NAMED, f"train.actors.max_lag={lag}", "--name", "twin", "--json"),
                 *("--store", uri),
                 HOLD_FILE=hold,
-                **lent_server,
             )
             for uri, lag in lags.items()
         ]

@@ -13,7 +13,7 @@ from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.state import JobSpec
 from rollyard.tasks.runs.verification import verify
-from tests.support.jobs import PlainTasks, claimed, work
+from tests.support.jobs import claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit
 from tests.support.sites import until
 
@@ -23,9 +23,8 @@ APART = ("prefill.pool=a", "train.pool=a", "evaluate.pool=b")
 
 @pytest.fixture(autouse=True)
 def plain(monkeypatch):
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     monkeypatch.setattr("rollyard.tasks.steps.scheduler._POLL_SECONDS", 0.02)
-    monkeypatch.setattr("rollyard.tasks.jobs.job.PULSE_SECONDS", 0.05)
+    monkeypatch.setattr("rollyard.tasks.jobs.job.HEARTBEAT_SECONDS", 0.05)
 
 
 @contextlib.contextmanager

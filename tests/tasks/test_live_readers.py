@@ -19,7 +19,7 @@ from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.lookup import RunIndex, find_snapshot
 from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.verification import verify
-from tests.support.jobs import PlainTasks, work
+from tests.support.jobs import work
 from tests.support.pipelines import TOY, flip_a_bit
 
 KEEP_LITTLE = ["train.keep=1", "snapshot.keep=1"]
@@ -47,7 +47,6 @@ class Overtaken(Directory):
 
 @pytest.fixture
 def overtaken(store, monkeypatch):
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     train(store, 400)
     opened = []
 

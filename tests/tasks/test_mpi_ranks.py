@@ -77,10 +77,10 @@ def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
-def test_the_ranks_end_with_their_parent(store, tmp_path, run, name, lent_server):
+def test_the_ranks_end_with_their_parent(store, tmp_path, run, name):
     meter, endless = tmp_path / "meter", ["steps=1e9", "evaluate.every=1e9", "--name", "long"]
     arguments = ("run", *TOY, *TWO, *endless, "--store", store)
-    with start(*arguments, METER_FILE=meter, **lent_server) as parent:
+    with start(*arguments, METER_FILE=meter) as parent:
         until(lambda: meter.exists() and meter.stat().st_size > 1000, "training")
         ranks = ranks_of(parent.pid)
         regions = {region.path for rank in ranks for region in rank.memory_maps()}

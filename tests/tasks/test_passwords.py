@@ -24,16 +24,11 @@ from rollyard.tasks.groups.request import requested
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.run_summary import summarize
-from tests.support.jobs import PlainTasks, work
+from tests.support.jobs import work
 from tests.support.pipelines import PPO, ROOT, TOY, config_of, stored_run
 
 SECRET, OTHER = "m4de-up-9fQ2", "als0-made-up"
 SIGNED = "tests.support.readers:Signed"
-
-
-@pytest.fixture(autouse=True)
-def without_prefect(monkeypatch):
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
 
 
 @pytest.mark.parametrize(

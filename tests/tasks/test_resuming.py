@@ -14,7 +14,7 @@ from rollyard.core.errors import DamagedError, StoreError, SupersededError
 from rollyard.tasks.records.append_log import AppendLog
 from rollyard.tasks.runs.verification import verify
 from tests.support.faults import before_writes
-from tests.support.jobs import PlainTasks, claimed, work
+from tests.support.jobs import claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit, stored_run
 
 TRIAL = 8  # steps that a new run plays to try its environment
@@ -72,7 +72,6 @@ def test_a_crash_before_any_write_loses_nothing(store, unbroken, monkeypatch):
 
     before_writes(crash, monkeypatch.setattr)
     monkeypatch.setattr(AppendLog, "append", append)
-    monkeypatch.setattr("rollyard.flows.pipeline.Tasks", PlainTasks)
     for _ in range(500):
         attempt.clear()
         handle = claimed(store)

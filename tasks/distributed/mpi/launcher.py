@@ -1,6 +1,7 @@
 """Ranks as their job sees them. They start with their first step, and stay warm for the next."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -26,16 +27,18 @@ _POLL_SECONDS = 0.1
 _SECONDS_TO_LEAVE = 30
 
 
-def perform(job: Job, step: Callable[..., Ref], *inputs: Ref) -> Ref:
-    """Here, or on the ranks that the step asks for."""
-    ranks = job.config.ranks(step.__name__, pooled=not job.is_parent)
-    if not ranks:
-        return step(job, *inputs)
-    result = job.warm(_RanksKey(ranks)).perform(step.__name__, inputs)
-    job.run.refresh()
-    if step.__name__ == "train":
-        job.follow_checkpoints()
-    return result
+def on_ranks(step: Callable[..., Ref]) -> Callable[..., Ref]:
+    """Wraps a step so that it runs on the ranks that its config asks for."""
+
+    @functools.wraps(step)
+    def run_on_ranks(job: Job, *inputs: Ref) -> Ref:
+        result = job.warm(_RanksKey(job.ranks(step.__name__))).perform(step.__name__, inputs)
+        job.run.refresh()
+        if step.__name__ == "train":
+            job.follow_checkpoints()
+        return result
+
+    return run_on_ranks
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""The path from the command to a loss is short enough to follow by reading."""
+
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from rollyard.cli.app import app
+from tests.support.pipelines import PPO, ROOT
+
+MOST_CALLS = 15
+SOURCE = [ROOT / name for name in ("rollyard", "flows", "tasks", "agents", "envs", "infra")]
+
+
+def own_calls(frame):
+    """Returns the project's functions on a stack, outermost first, as `folder/file.py:name`."""
+    stack = [(Path(call.filename).resolve(), call.name) for call in traceback.extract_stack(frame)]
+    return [
+        f"{path.relative_to(ROOT)}:{name}"
+        for path, name in stack
+        if any(map(path.is_relative_to, SOURCE))
+    ]
+
+
+def test_few_calls_lie_between_the_command_and_a_loss(with_prefect, store, monkeypatch):
+    from rollyard.agents.ppo import losses
+
+    actor_loss, stacks = losses.actor_loss, []
+
+    def traced_loss(*arguments):
+        # The loss may be traced on a thread for which the main thread waits.
+        threads = dict.fromkeys([threading.main_thread().ident, threading.get_ident()])
+        stacks.append([call for id_ in threads for call in own_calls(sys._current_frames()[id_])])
+        return actor_loss(*arguments)
+
+    monkeypatch.setattr(losses, "actor_loss", traced_loss)
+    result = CliRunner().invoke(app, ["run", *PPO, "steps=200", "--store", str(store)])
+    assert result.exit_code == 0, result.output
+    command, *between = max(stacks, key=len)
+    assert command == "rollyard/cli/app.py:run"
+    assert len(between) <= MOST_CALLS, "\n".join(between)
+    assert [call for call in between if call.startswith("tasks/distributed/")] == []

@@ -1,0 +1,51 @@
+"""The pipeline without Prefect's server and engine, for tests that are not about Prefect.
+
+As a program, this module is the `rollyard` command with that change.
+"""
+
+import json
+import sys
+
+from rollyard.cli import app
+
+
+class DirectExecutor:
+    """Calls each step's function, and keeps its result in the store."""
+
+    def __init__(self, job):
+        self.folder = job.run.folder / "results"
+
+    def prepare(self, task, result_key):
+        return task.fn
+
+    def keep(self, key, result):
+        self.folder.write(key, json.dumps(result).encode())
+
+    def read(self, key):
+        return json.loads(self.folder.read(key))
+
+
+def launch(plan):
+    """Stands in for `rollyard.flows.launch.launch`."""
+    from rollyard.flows.pipeline import open_parent_job, run_rounds
+    from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
+    from rollyard.tasks.jobs import signals
+
+    with signals.deferred():
+        bundle = ready_bundle(plan)
+        if plan.trains_here:
+            plan.config.agent.preload()
+        with open_parent_job(claim_with_pools(plan, bundle)) as job:
+            run_rounds(job, DirectExecutor(job))
+
+
+def main():
+    if sys.argv[1] == "run":
+        import rollyard.flows.launch
+
+        rollyard.flows.launch.launch = launch
+    app.main()
+
+
+if __name__ == "__main__":
+    main()
