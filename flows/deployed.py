@@ -9,17 +9,26 @@ from prefect.serializers import JSONSerializer
 
 from rollyard.core import strict_json
 from rollyard.core.errors import InputError
+from rollyard.core.libraries import importing
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.flow_run_states import errors_as_states
-from rollyard.flows.hosted import evaluation, group_parent, job, parent, scheduled_runs
-from rollyard.flows.hosted.context import lasting_store
-from rollyard.flows.placement import probes
-from rollyard.flows.placement.pools import STEP_FLOW
+from rollyard.flows.deployments import scheduled_runs
+from rollyard.flows.deployments.parameters import lasting_store, open_ref, require_ranges
+from rollyard.flows.deployments.parent import run_as_parent, run_or_group_as_parent
+from rollyard.flows.errors_and_cancellation import errors_as_states, watching_cancel_button
+from rollyard.flows.executor import PrefectExecutor
+from rollyard.flows.logs import logging_prints
+from rollyard.flows.pipeline import run_rounds
+from rollyard.flows.work_pools.check import Probe, answer_probe
+from rollyard.flows.work_pools.requirements import STEP_FLOW
+from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import Source, combine, presets, validate, validate_as
 from rollyard.tasks.config.merging import expanded
+from rollyard.tasks.dependencies import bundles, pool_checks
+from rollyard.tasks.distributed.actors.pool_job import run_actor
+from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.records.model_registry import Model
-from rollyard.tasks.runs.run import RunHandle
+from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 if TYPE_CHECKING:
     Preset = enum.StrEnum
@@ -57,7 +66,7 @@ def pipeline(
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
     opened = lasting_store(store)
-    return group_parent.run([_source(preset), overrides], name or None, opened, code)
+    return run_or_group_as_parent([_source(preset), overrides], name or None, opened, code)
 
 
 @deployable
@@ -81,7 +90,7 @@ def nightly(
     opened = lasting_store(store)
     name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
     sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
-    return scheduled_runs.skip_if_busy(opened, prefix, name) or parent.run(
+    return scheduled_runs.skip_if_busy(opened, prefix, name) or run_as_parent(
         sources, name, opened, code
     )
 
@@ -113,7 +122,9 @@ def retrain(
             "Give a model, with a preset or overrides. For the schedule: "
             "rollyard deploy retrain.model=NAME retrain.config=FILE"
         )
-    from rollyard.flows.hosted.retrain import fire  # which jobs, in this same module, need not load
+    from rollyard.flows.deployments.retrain import (
+        fire,  # which jobs, in this same module, need not load
+    )
 
     rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
     config = combine([_source(preset), overrides])
@@ -146,12 +157,10 @@ def evaluate(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    evaluation.require_ranges(episodes=episodes, seed=seed)
-    with evaluation.playback(
-        ref, lasting_store(store), overrides, seed, code, trust, imports
-    ) as playback:
-        score = playback.evaluate(episodes)
-    result = {"snapshot": playback.snapshot.folder.uri, **score.model_dump(mode="json")}
+    require_ranges(episodes=episodes, seed=seed)
+    with open_ref(ref, lasting_store(store), overrides, seed, code, trust, imports) as evaluator:
+        score = evaluator.evaluate(episodes)
+    result = {"snapshot": evaluator.snapshot.folder.uri, **score.model_dump(mode="json")}
     tasks = {f"task {task.task}": task.means() for task in score.tasks}
     facts = {"snapshot": result["snapshot"], **score.mean_texts(), "interval": score.interval}
     show_table(facts | tasks)
@@ -186,20 +195,20 @@ def rollout(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    evaluation.require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
     opened = lasting_store(store)
-    with evaluation.playback(ref, opened, overrides, seed, code, trust, imports) as playback:
-        out = opened / "_rollouts" / playback.rollout_name()
-        stored = playback.rollout(episodes, steps, videos, out.uri)
+    with open_ref(ref, opened, overrides, seed, code, trust, imports) as evaluator:
+        out = opened / "_rollouts" / evaluator.rollout_name()
+        stored = evaluator.rollout(episodes, steps, videos, out.uri)
     score = stored.manifest.score
-    places = {"snapshot": playback.snapshot.folder.uri, "rollout": stored.folder.uri}
+    places = {"snapshot": evaluator.snapshot.folder.uri, "rollout": stored.folder.uri}
     show_table({**places, **score.mean_texts(), "interval": score.interval})
     return {**places, **score.model_dump(mode="json")}
 
 
 @flow(name=STEP_FLOW, persist_result=False)
 @errors_as_states
-def step(ticket: RunHandle | None = None, probe: probes.Probe | None = None) -> None:
+def step(ticket: RunHandle | None = None, probe: Probe | None = None) -> None:
     """The steps of a run that are placed on this pool. Only Rollyard itself starts this.
 
     Args:
@@ -207,6 +216,29 @@ def step(ticket: RunHandle | None = None, probe: probes.Probe | None = None) -> 
         probe: From `rollyard check`, in place of a ticket.
     """
     if probe:
-        probes.answer(probe)
+        answer_probe(probe)
     if ticket:
-        job.perform(ticket)
+        _run_job(ticket)
+
+
+def _run_job(handle: RunHandle) -> None:
+    """The steps that are placed with it."""
+    run = open_run_handle(handle)
+    pool_checks.require_in_sight(run.folder)
+    pool_checks.require_release(run.state.release)
+    with (
+        bundles.working_in(bundles.bundle_of(run)),
+        logging_prints(run.config),
+        open_job(run, run.claim_job(handle["attempt"])) as job,
+        watching_cancel_button(job),
+    ):
+        require_launcher(job.config.rank_keys(job.steps, pooled=True))
+        with importing():
+            doubts = pool_checks.require_same_environment(job.run, "prefill" in job.steps)
+            if "train" in job.steps and not job.ranks("train"):
+                job.config.agent.preload()
+        job.record(lambda state: state.mark_inexact(*doubts))
+        if job.actor is None:
+            run_rounds(job, PrefectExecutor(job))
+        else:
+            run_actor(job, job.actor)

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
 from rollyard.flows.groups.flow import enqueue, pack
-from rollyard.flows.placement import pools
-from rollyard.flows.placement.claims import claim_with_pools, require_pools
-from rollyard.flows.placement.flow_runs import PoolFlowRun
+from rollyard.flows.work_pools import requirements
+from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
+from rollyard.flows.work_pools.requirements import require_pools
+from rollyard.flows.work_pools.supervisor import claim_with_pools
 from rollyard.infra.flow_run_states import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.pool_checks import bundle_for
@@ -69,9 +70,9 @@ def detach_group(plan: GroupPlan) -> None:
 
 
 def _require_pipeline() -> None:
-    pools.require_server("--detach")
+    requirements.require_server("--detach")
     server.require_answer()
-    pools.require_pipeline_worker()
+    requirements.require_pipeline_worker()
 
 
 def _bundle(plan: RunPlan) -> bytes | None:
@@ -93,7 +94,7 @@ def _hand_over(
         child = PoolFlowRun(client, "parent")
         parameters: dict[str, object] = {"name": name, "store": store.uri}
         parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
-        child.submit(pools.PIPELINE, owner, flow_run_name=name, parameters=parameters)
+        child.submit(requirements.PIPELINE, owner, flow_run_name=name, parameters=parameters)
         note(child.id)
         while (entry := read()).status == "queued" and time.monotonic() < deadline:
             if child.has_ended:

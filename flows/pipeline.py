@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from prefect import flow, task
 
 from rollyard.flows.artifacts import showing
+from rollyard.flows.errors_and_cancellation import catching_errors, watching_cancel_button
 from rollyard.flows.executor import Executor, PrefectExecutor
-from rollyard.flows.flow_run_states import catching_errors, watching_cancel_button
 from rollyard.flows.logs import logging_to_prefect
-from rollyard.flows.placement.supervisor import supervising
+from rollyard.flows.work_pools.supervisor import supervising
 from rollyard.tasks.distributed.mpi.launcher import on_ranks
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job, open_job

@@ -164,9 +164,9 @@ def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
 
         detach(plan)
     else:
-        from rollyard.flows.launch import launch
+        from rollyard.flows.foreground import run_in_foreground
 
-        launch(plan)
+        run_in_foreground(plan)
     return summarize(plan.reopened())
 
 
@@ -189,9 +189,9 @@ def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
 
         detach_group(plan)
     else:
-        from rollyard.flows.launch import launch_group
+        from rollyard.flows.foreground import run_group_in_foreground
 
-        launch_group(plan)
+        run_group_in_foreground(plan)
     return summarize_group(group)
 
 

@@ -5,12 +5,12 @@ import uuid
 import pytest
 
 import rollyard
-from rollyard.flows import launch
+from rollyard.flows import foreground
 from tests.support import direct, servers
 from tests.support.environments import Meter
 from tests.support.pipelines import TOY
 
-LAUNCH_IN_PREFECT = launch.launch
+RUN_IN_PREFECT = foreground.run_in_foreground
 
 
 def pytest_configure(config):
@@ -29,7 +29,7 @@ def pytest_configure(config):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
-    launch.launch = direct.launch
+    foreground.run_in_foreground = direct.run_in_foreground
 
 
 @pytest.hookimpl(wrapper=True)
@@ -74,7 +74,7 @@ def any_store(request, tmp_path):
 @pytest.fixture
 def with_prefect(monkeypatch):
     """Makes runs in this process Prefect flows, as they are for users."""
-    monkeypatch.setattr(launch, "launch", LAUNCH_IN_PREFECT)
+    monkeypatch.setattr(foreground, "run_in_foreground", RUN_IN_PREFECT)
 
 
 @pytest.fixture

@@ -18,14 +18,17 @@ from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreErr
 from rollyard.core.libraries import usable_cores
 from rollyard.envs.interpreter import ending
 from rollyard.flows.artifacts import show_report
-from rollyard.flows.flow_run_states import cancel_was_pressed, catching_errors, reraising_errors
+from rollyard.flows.errors_and_cancellation import (
+    cancel_was_pressed,
+    catching_errors,
+    reraising_errors,
+)
 from rollyard.flows.groups import member
 from rollyard.flows.groups.forkserver import Exited, Forkserver
 from rollyard.flows.groups.member import Logged, MemberOptions, ParentFlowRun
 from rollyard.flows.logs import logging_to_prefect
-from rollyard.flows.placement.claims import claim_with_pools
-from rollyard.flows.placement.supervisor import dismiss
 from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.flows.work_pools.supervisor import claim_with_pools, dismiss
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.bundles import naming_once
 from rollyard.tasks.groups import lifecycle

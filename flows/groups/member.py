@@ -21,10 +21,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from rollyard.core.errors import Revoked, RollyardError
 from rollyard.flows import server
-from rollyard.flows.flow_run_states import reraising_errors
+from rollyard.flows.errors_and_cancellation import reraising_errors
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import pipeline
-from rollyard.flows.placement.claims import claim_with_pools
+from rollyard.flows.work_pools.supervisor import claim_with_pools
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.jobs import signals

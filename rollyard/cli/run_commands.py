@@ -245,7 +245,7 @@ def _plan(
 def _try_pools(plans: list["RunPlan"]) -> None:
     """Tries each distinct placement once. Plans without pools do not load Prefect."""
     for plan in {repr(plan.placements): plan for plan in plans if plan.placements}.values():
-        from rollyard.flows.placement.probes import try_pools
+        from rollyard.flows.work_pools.check import try_pools
 
         try_pools(plan)
 
@@ -255,7 +255,7 @@ def _dismiss(name: str, is_cancelled: bool, unstarted: list[str]) -> None:
     if not is_cancelled:
         logger.info("%s is not running, so there is nothing to cancel.", name)
     elif unstarted:
-        from rollyard.flows.placement.supervisor import dismiss
+        from rollyard.flows.work_pools.supervisor import dismiss
 
         dismiss(unstarted)
 

@@ -18,9 +18,9 @@ from rollyard.core.errors import Interrupted
 from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
-    from rollyard.flows.site.deploy import Change
-    from rollyard.flows.site.desired_state import DesiredState
-    from rollyard.flows.site.up import LocalServer
+    from rollyard.flows.server_setup.deploy import Change
+    from rollyard.flows.server_setup.desired_state import DesiredState
+    from rollyard.flows.server_setup.up import LocalServer
 
 logger = logging.getLogger(__name__)
 Site = Annotated[
@@ -37,7 +37,7 @@ def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> Non
     with Printer(json) as printer:
         desired = _desired_state(site, store)
 
-        from rollyard.flows.site.deploy import deploy
+        from rollyard.flows.server_setup.deploy import deploy
 
         is_named = bool(store or os.environ.get("ROLLYARD_STORE"))
         printer.result(_changes_output(deploy(desired, store_is_named=is_named)))
@@ -56,7 +56,7 @@ def up(
     with Printer(json) as printer, contextlib.suppress(KeyboardInterrupt, Interrupted):
         desired = _desired_state(site, store)
 
-        from rollyard.flows.site.up import up
+        from rollyard.flows.server_setup.up import up
 
         logger.info("Starting Prefect's server and workers.")
         with up(desired, home.expanduser().resolve(), port) as server:
@@ -70,7 +70,7 @@ def _desired_state(site: list[str] | None, store: str | None) -> "DesiredState":
 
     config = validate_as(SiteConfig, combine(site or []))
 
-    from rollyard.flows.site.desired_state import desired_state
+    from rollyard.flows.server_setup.desired_state import desired_state
 
     return desired_state(config, open_store(store))
 

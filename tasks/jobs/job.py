@@ -7,22 +7,50 @@ from dataclasses import replace
 
 from rollyard.core.background import repeating
 from rollyard.core.communicator import ALONE, Communicator
-from rollyard.core.errors import DamagedError
+from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.context import StepContext
-from rollyard.tasks.jobs.heartbeat import HeartbeatSender
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.commits import M, Ref, Stored, digest, find, load
-from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS
+from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS, Progress, write_heartbeat
 from rollyard.tasks.records.manifests import Checkpoint
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
+_SECONDS_TO_LEAVE = 12
+
+
+class HeartbeatSender:
+    """`look` is called from a thread of its own, and so has a `Run` of its own."""
+
+    def __init__(self, run: Run, attempt: str, watchdog: Watchdog, is_on_a_pool: bool) -> None:
+        self._watchdog = watchdog
+        self._run = run
+        self._is_on_a_pool = is_on_a_pool
+        self._attempt = attempt
+        self._progress: dict[str, Progress] = {}
+        self.ending: RollyardError | None = None
+        """Why the job has to stop, once the log says so."""
+
+    def note(self, progress: Progress) -> None:
+        self._progress[progress.activity] = progress
+
+    def look(self) -> None:
+        run = self._run
+        state = run.refresh()
+        try:
+            run.require_going_on(self._attempt)
+        except RollyardError as error:
+            if self._is_on_a_pool:  # nobody could stop a stuck pod
+                self._watchdog.hurry(_SECONDS_TO_LEAVE)
+            self.ending = error
+        if state.jobs or state.owner:  # otherwise nobody listens
+            write_heartbeat(run.folder, self._attempt, list(self._progress.values()))
 
 
 class Job(StepContext):

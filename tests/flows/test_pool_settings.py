@@ -5,9 +5,9 @@ import re
 import pytest
 
 from rollyard import InputError
-from rollyard.flows.hosted.context import lasting_store
-from rollyard.flows.placement.pools import job_variables
-from rollyard.flows.site.desired_state import desired_state
+from rollyard.flows.deployments.parameters import lasting_store
+from rollyard.flows.server_setup.desired_state import desired_state
+from rollyard.flows.work_pools.requirements import job_variables
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig

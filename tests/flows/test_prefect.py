@@ -21,8 +21,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rollyard import RollyardError
 from rollyard.core.errors import Cancelled
-from rollyard.flows.flow_run_states import reraising_errors, rescheduled_by_a_signal
-from rollyard.flows.hosted import current_flow_run
+from rollyard.flows.deployments.parent import current_flow_run
+from rollyard.flows.errors_and_cancellation import reraising_errors, rescheduled_by_a_signal
 from rollyard.flows.pipeline import pipeline
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.server import connection
@@ -192,12 +192,10 @@ def test_a_parent_heeds_a_signal_that_its_work_never_looked_for(server, pressed,
     def parent():
         with get_client(sync_client=True) as client:
             if pressed:
-                client.set_flow_run_state(
-                    current_flow_run.current().id, states.Cancelling(), force=True
-                )
+                client.set_flow_run_state(current_flow_run().id, states.Cancelling(), force=True)
             with pytest.raises(ending), rescheduled_by_a_signal():
                 signal.raise_signal(signal.SIGTERM)
-            seen.append(client.read_flow_run(current_flow_run.current().id).state_name)
+            seen.append(client.read_flow_run(current_flow_run().id).state_name)
 
     seen = []
     with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}), contextlib.suppress(Abort):

@@ -11,8 +11,8 @@ from prefect import settings
 from sqlalchemy import text
 
 from rollyard.flows import temporary_server
-from rollyard.flows.site.deploy import deploy
-from rollyard.flows.site.desired_state import desired_state
+from rollyard.flows.server_setup.deploy import deploy
+from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig

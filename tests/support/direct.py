@@ -25,10 +25,11 @@ class DirectExecutor:
         return json.loads(self.folder.read(key))
 
 
-def launch(plan):
-    """Stands in for `rollyard.flows.launch.launch`."""
+def run_in_foreground(plan):
+    """Stands in for `rollyard.flows.foreground.run_in_foreground`."""
     from rollyard.flows.pipeline import open_parent_job, run_rounds
-    from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
+    from rollyard.flows.work_pools.requirements import ready_bundle
+    from rollyard.flows.work_pools.supervisor import claim_with_pools
     from rollyard.tasks.jobs import signals
 
     with signals.deferred():
@@ -41,9 +42,9 @@ def launch(plan):
 
 def main():
     if sys.argv[1] == "run":
-        import rollyard.flows.launch
+        import rollyard.flows.foreground
 
-        rollyard.flows.launch.launch = launch
+        rollyard.flows.foreground.run_in_foreground = run_in_foreground
     app.main()
 
 

@@ -164,7 +164,7 @@ def test_an_owner_that_was_replaced_cannot_come_back(store):
 
 
 def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
-    monkeypatch.setattr("rollyard.tasks.jobs.heartbeat._SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr("rollyard.tasks.jobs.job._SECONDS_TO_LEAVE", 1)
     handle = claimed(store, *APART)
     meter.hooks[260] = lambda: open_run_handle(handle).cancel() or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):

@@ -13,7 +13,7 @@ import rollyard
 from rollyard import InputError, api
 from rollyard.core import credentials
 from rollyard.envs.portable import variables
-from rollyard.flows.site.desired_state import desired_state
+from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.passwords import refuse_passwords

@@ -13,7 +13,7 @@ import pytest
 
 from rollyard import InputError, api
 from rollyard.flows.groups.flow import pack
-from rollyard.flows.site.desired_state import desired_state
+from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.dependencies import bundles, pool_checks

@@ -13,7 +13,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import State
 
-from rollyard.flows.hosted import current_flow_run
+from rollyard.flows.deployments.parent import current_flow_run
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.heartbeats import read_heartbeat
@@ -37,7 +37,7 @@ def skip_if_busy(store: Store, prefix: str, name: str) -> State[Any] | None:
 
 def _starting_before_us() -> str | None:
     """Each firing is Running before it asks, so of two that start together one sees the other."""
-    ours = current_flow_run.current()
+    ours = current_flow_run()
     only = FlowRunFilter.model_validate(
         {"deployment_id": {"any_": [ours.deployment_id]}, "state": {"type": {"any_": ["RUNNING"]}}}
     )

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 
 from rollyard.core.errors import InputError
 from rollyard.flows import server
-from rollyard.flows.placement import pools
-from rollyard.flows.placement.flow_runs import PoolFlowRun
+from rollyard.flows.work_pools import requirements
+from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
@@ -28,7 +28,7 @@ class Probe(TypedDict):
     rank_keys: NotRequired[list[str]]
 
 
-def answer(probe: Probe) -> None:
+def answer_probe(probe: Probe) -> None:
     pool_checks.require_release(probe["release"])
     require_launcher(probe.get("rank_keys", []))
     store = open_store(probe["store"])
@@ -41,8 +41,8 @@ def try_pools(plan: RunPlan) -> None:
     placements, store, seconds = plan.placements, plan.store, plan.config.jobs.start_seconds
     if server.has_own_server():
         server.require_answer()
-    pools.require_ready(placements)
-    pools.require_redis_in_reach(plan.config)
+    requirements.require_ready(placements)
+    requirements.require_redis_in_reach(plan.config)
     pool_checks.bundle_for(plan.config, plan.code, store)
     probe = Probe(store=store.uri, key=f"_probe-{uuid.uuid4().hex}", release=provenance.release())
     distinct = {(p.pool, p.resources.image): p for p in reversed(placements)}
@@ -57,7 +57,7 @@ def try_pools(plan: RunPlan) -> None:
             child = PoolFlowRun(client, pool)
             cleanup.callback(child.dismiss)
             child.submit(
-                pools.step_deployment(pool),
+                requirements.step_deployment(pool),
                 key=uuid.uuid4().hex,
                 flow_run_name="check",
                 parameters={"probe": {**probe, "rank_keys": keys}},

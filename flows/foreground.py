@@ -18,15 +18,16 @@ from rollyard.tasks.planning.run_plan import RunPlan, trains_in_its_parent
 from rollyard.tasks.runs.lease import new_id
 
 
-def launch(plan: RunPlan) -> None:
+def run_in_foreground(plan: RunPlan) -> None:
     _start_server_early([plan])
     with signals.deferred(), contextlib.ExitStack() as stack:
         stack.callback(gc.unfreeze)
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.flow_run_states import reraising_errors
+            from rollyard.flows.errors_and_cancellation import reraising_errors
             from rollyard.flows.pipeline import pipeline
-            from rollyard.flows.placement.claims import claim_with_pools, ready_bundle
+            from rollyard.flows.work_pools.requirements import ready_bundle
+            from rollyard.flows.work_pools.supervisor import claim_with_pools
 
             _require_own_server_if_named()
             bundle = ready_bundle(plan)
@@ -40,7 +41,7 @@ def launch(plan: RunPlan) -> None:
             outcome.final_state = pipeline(handle, return_state=True)
 
 
-def launch_group(plan: GroupPlan) -> None:
+def run_group_in_foreground(plan: GroupPlan) -> None:
     group, samples, registrations = plan.group, list(plan.samples.values()), plan.registrations()
     _start_server_early(samples)
     with signals.deferred(), contextlib.ExitStack() as stack:
@@ -51,7 +52,7 @@ def launch_group(plan: GroupPlan) -> None:
             from rollyard.flows import server
             from rollyard.flows.groups.flow import enqueue, pack, run_group_flow
             from rollyard.flows.groups.member import MemberOptions
-            from rollyard.flows.placement.claims import ready_bundle
+            from rollyard.flows.work_pools.requirements import ready_bundle
 
             _require_own_server_if_named()
             bundles = pack(plan, ready_bundle)

@@ -15,7 +15,7 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling
 
-from rollyard.flows.placement.pools import lack_of_worker
+from rollyard.flows.work_pools.requirements import lack_of_worker
 
 logger = logging.getLogger(__name__)
 _PAGE = 200  # the most that a server gives by default

@@ -1,20 +1,28 @@
 """All that a server should hold: prefect.yaml, filled in from a site's config."""
 
 import copy
+import json
 from dataclasses import dataclass
+from datetime import timedelta
 from importlib import resources
 from typing import Any
 
 import yaml
 from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.events.schemas.events import ResourceSpecification
 from prefect.flows import Flow, load_flow_from_entrypoint
 from prefect.utilities.callables import parameter_schema
+from prefect.workers.base import BaseWorker
 from pydantic import ValidationError
 
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, suggest
 from rollyard.flows.results import block_name
-from rollyard.flows.site.templates import job_template
+from rollyard.flows.server import HEARTBEAT
+from rollyard.flows.work_pools.requirements import STEP_FLOW
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.config.passwords import refuse_passwords
@@ -83,7 +91,7 @@ def _unsaid(schedule: ScheduleConfig) -> set[str]:
 
 def _pool(name: str, given: PoolConfig | None, store: Store) -> Pool:
     pool = given if given and given.type else PoolConfig(type=_STANDARD_POOLS.get(name))
-    template = job_template(name, pool, store) if pool.type else {}
+    template = _job_template(name, pool, store) if pool.type else {}
     return Pool(name, pool.type, template, is_asked_for=pool is given)
 
 
@@ -139,3 +147,65 @@ def _schedule(standard: dict[str, Any], given: ScheduleConfig) -> DeploymentSche
         ) from None
     active = bool(given.config) if given.active is None else given.active
     return DeploymentScheduleCreate(schedule=schedule, slug=slug, active=active)
+
+
+def _job_template(name: str, pool: PoolConfig, store: Store) -> dict[str, Any]:
+    template = _bare_template(name, str(pool.type))
+    known = template["variables"]["properties"]
+    defaults: dict[str, Any] = {**pool.variables, **({"env": pool.env} if pool.env else {})}
+    if pool.claim or pool.nfs:
+        if "volumes" not in known or store.uri.startswith("s3://"):
+            raise InputError(
+                f"pools.{name}: claim and nfs are for a directory store on a Kubernetes pool."
+            )
+        server, _, path = (pool.nfs or "").partition(":/")
+        nfs = {"nfs": {"server": server, "path": f"/{path}"}}
+        source = nfs if pool.nfs else {"persistentVolumeClaim": {"claimName": pool.claim}}
+        for key, entry in {"volumes": source, "volume_mounts": {"mountPath": store.uri}}.items():
+            defaults[key] = [*defaults.get(key, []), {"name": "store", **entry}]
+    for key, value in defaults.items():
+        if key not in known:
+            raise InputError(f"pools.{name}.variables.{key}: unknown key. {suggest(key, known)}")
+        known[key]["default"] = value
+    return template
+
+
+def _bare_template(name: str, kind: str) -> dict[str, Any]:
+    if kind == "kubernetes":  # Prefect's own would put the worker's credentials into every Job
+        file = resources.files("rollyard.infra") / "kubernetes" / "pool.json"
+        template: dict[str, Any] = json.loads(file.read_bytes())
+        return template
+    worker = BaseWorker.get_worker_class_from_type(kind)
+    if worker is None:
+        kinds = {"kubernetes", *BaseWorker.get_all_available_worker_types()}
+        raise InputError(f"pools.{name}.type: unknown type {kind}. {suggest(kind, sorted(kinds))}")
+    return worker.get_default_base_job_template()
+
+
+def dead_runs() -> AutomationCore:
+    """Only Rollyard's flows: others on the server may beat too slowly for its window."""
+    seconds = 4 * HEARTBEAT
+    ours = {"prefect.resource.role": "flow", "prefect.resource.name": ["rollyard", STEP_FLOW]}
+    return AutomationCore(
+        name="Rollyard: mark dead runs as crashed",
+        trigger=EventTrigger(
+            match=ResourceSpecification.model_validate(
+                {"prefect.resource.id": "prefect.flow-run.*"}
+            ),
+            match_related=ResourceSpecification.model_validate(ours),
+            after={"prefect.flow-run.heartbeat"},
+            expect={"prefect.flow-run.*"},
+            for_each={"prefect.resource.id"},
+            posture=Posture.Proactive,
+            threshold=1,
+            within=timedelta(seconds=seconds),
+        ),
+        actions=[
+            ChangeFlowRunState(
+                state=StateType.CRASHED,
+                message=f"No heartbeat for {seconds} s. A retry, or its command, resumes it.",
+                name="Crashed",
+                force=False,
+            )
+        ],
+    )

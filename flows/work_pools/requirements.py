@@ -13,6 +13,8 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.flows.server import has_own_server
 from rollyard.tasks.config.placement import Placement, Resources
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.pool_checks import bundle_for
+from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -46,6 +48,22 @@ def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, 
         name = f"rollyard-redis-{run.stored_manifest.sha256[:12]}"
         variables |= {"redis": name, "redis_variables": {"secretRef": {"name": name}}}
     return dict.fromkeys(clusters, variables)
+
+
+def require_pools(plan: RunPlan) -> None:
+    """Jobs that are under way can do without their workers."""
+    state = None if plan.env_check else plan.run.state
+    require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
+    if plan.placements:
+        require_redis_in_reach(plan.config)
+
+
+def ready_bundle(plan: RunPlan) -> bytes | None:
+    """What the plan's jobs need of the working directory, if their pools are ready."""
+    if not plan.placements:
+        return None
+    require_pools(plan)
+    return bundle_for(plan.config, plan.code, plan.store)
 
 
 def require_redis_in_reach(config: RunConfig) -> None:

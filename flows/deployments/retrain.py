@@ -11,7 +11,8 @@ from prefect.events import emit_event
 from prefect.runtime import flow_run
 
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.hosted import parent, scheduled_runs
+from rollyard.flows.deployments import scheduled_runs
+from rollyard.flows.deployments.parent import run_as_parent
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.loading import Source
@@ -23,7 +24,7 @@ from rollyard.tasks.runs.run import Run
 def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -> Any:
     store, prefix = model.store, f"retrain-{model.name}"
     name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
-    return scheduled_runs.skip_if_busy(store, prefix, name) or parent.run(
+    return scheduled_runs.skip_if_busy(store, prefix, name) or run_as_parent(
         [*sources, {"seed": seed}, retraining.warm_start(model, name)],
         name,
         store,

@@ -13,11 +13,13 @@ from prefect.settings import temporary_settings
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
-from rollyard.flows.placement import pools
-from rollyard.flows.placement.flow_runs import PoolFlowRun
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
+from rollyard.flows.work_pools import requirements
+from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
 from rollyard.infra.flow_run_states import error_for, is_cancelled
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.planning.claim import claim
+from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.heartbeats import (
     HEARTBEAT_SECONDS,
     Progress,
@@ -25,7 +27,7 @@ from rollyard.tasks.records.heartbeats import (
     read_heartbeat,
 )
 from rollyard.tasks.runs.lease import STOP_SECONDS
-from rollyard.tasks.runs.run import Run, RunHandle
+from rollyard.tasks.runs.run import Run, RunHandle, open_run_handle
 from rollyard.tasks.runs.state import JobSpec, RunState
 
 logger = logging.getLogger(__name__)
@@ -153,16 +155,16 @@ class Supervisor:
     def _submit(self, order: JobSpec, child: PoolFlowRun) -> None:
         run = self._run
         section = getattr(run.config, order.steps[0]) if order.steps else run.config.train.actors
-        variables = pools.job_variables(section.resources)
+        variables = requirements.job_variables(section.resources)
         has_actors = any(other.actor is not None for other in run.state.jobs)
         if has_actors and (order.actor is not None or "train" in order.steps):
             with child.asking():
-                variables |= pools.actor_variables(self._client, run).get(order.pool, {})
+                variables |= requirements.actor_variables(self._client, run).get(order.pool, {})
             if not child.is_known:
                 return
         with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
             child.submit(
-                pools.step_deployment(order.pool),
+                requirements.step_deployment(order.pool),
                 key=order.id,
                 flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', order.role)}",
                 parameters={
@@ -204,6 +206,18 @@ def supervising(run: Run, attempt: str) -> Iterator[None]:
         finally:
             with contextlib.suppress(StoreError):
                 supervisor.see_off()
+
+
+def claim_with_pools(
+    plan: RunPlan, bundle: bytes | None, owner: str | None = None, queued: bool = False
+) -> RunHandle:
+    before = None if plan.env_check else plan.reopened().state
+    handle = claim(plan, bundle, owner, queued)
+    if before and before.unstarted:
+        wanted = {order.flow_run for order in open_run_handle(handle).state.jobs}
+        wanted |= {before.queued_as} if before.owner == owner else set()
+        dismiss([flow_run for flow_run in before.unstarted if flow_run not in wanted])
+    return handle
 
 
 def dismiss(flow_runs: list[str]) -> None:

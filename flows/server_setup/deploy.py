@@ -1,11 +1,13 @@
 """Bringing a server in line with a blueprint. What is as it should be is not written again."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
@@ -14,18 +16,17 @@ from pydantic_core import to_jsonable_python
 from rollyard.core import credentials
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
-from rollyard.flows.hosted.context import DEPLOYED_CODE
-from rollyard.flows.placement import pools
+from rollyard.flows.deployments.parameters import DEPLOYED_CODE
 from rollyard.flows.results import RollyardStore, block_name
-from rollyard.flows.site import schedules
-from rollyard.flows.site.automation import dead_runs
-from rollyard.flows.site.desired_state import DesiredState, Pool
+from rollyard.flows.server_setup.desired_state import DesiredState, Pool, dead_runs
+from rollyard.flows.work_pools import requirements
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.records.commits import digest, sha256
 
 logger = logging.getLogger(__name__)
 Outcome = Literal["created", "updated", "unchanged"]
+_EXAMPLE = "cartpole"
 
 
 class Change(NamedTuple):
@@ -35,7 +36,7 @@ class Change(NamedTuple):
 
 
 def deploy(blueprint: DesiredState, store_is_named: bool = True) -> list[Change]:
-    pools.require_server("Deploying")
+    requirements.require_server("Deploying")
     server.require_answer()
     try:
         with get_client(sync_client=True) as client:
@@ -119,7 +120,7 @@ def _deployment(
             return "unchanged"
     client.create_deployment(client.create_flow_from_name(flow), version=version, **spec)
     if found:
-        schedules.delete_unasked_firings(client, found)
+        _delete_unasked_firings(client, found)
     return "updated" if found else "created"
 
 
@@ -140,7 +141,7 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
             "Deploy it again with ${env:NAME} in that place.",
             spec["name"],
         )
-    if not schedules.keeps_its_switch(found, parameters):
+    if not _keeps_active_setting(found, parameters):
         unsaid = unsaid - {"active"}
     deployed = {schedule.slug: schedule for schedule in found.schedules}
     kept = []
@@ -155,8 +156,36 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
     return spec | {"parameters": parameters, "schedules": kept}
 
 
+def _keeps_active_setting(found: DeploymentResponse, parameters: Mapping[str, Any]) -> bool:
+    """Whether a deploy of `parameters` that does not give `active` leaves it as it is."""
+    if _was_on_by_default(found):
+        return False
+    return _is_configured(found.parameters) or not _is_configured(parameters)
+
+
+def _delete_unasked_firings(client: SyncPrefectClient, found: DeploymentResponse) -> None:
+    """Prefect deletes a changed schedule's future firings, but would still run the late ones."""
+    if _was_on_by_default(found):
+        only = {"deployment_id": {"any_": [found.id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+        for run in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(only)):
+            if run.auto_scheduled:
+                client.delete_flow_run(run.id)
+
+
+def _is_configured(parameters: Mapping[str, Any]) -> bool:
+    if "model" in parameters:
+        return bool(parameters["model"])
+    return bool(parameters.get("overrides")) or parameters.get("preset", _EXAMPLE) != _EXAMPLE
+
+
+def _was_on_by_default(found: DeploymentResponse) -> bool:
+    """Releases that switched the nightly example on unasked deployed it without `overrides`."""
+    given = found.parameters
+    return found.name == "nightly" and given.get("preset") == _EXAMPLE and "overrides" not in given
+
+
 def _require_same_store(client: SyncPrefectClient, store: Store) -> None:
-    found = _deployed(client, pools.PIPELINE)
+    found = _deployed(client, requirements.PIPELINE)
     if found and found.parameters.get("store", store.uri) != store.uri:
         raise InputError(
             f"The deployments use the store {found.parameters['store']}, and no store is named "
