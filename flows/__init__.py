@@ -1,1 +1,1 @@
-"""The Prefect side: the flow, its server, its results and its artifacts."""
+"""Everything that uses Prefect: flows, deployments, pools and servers. Start at `pipeline.py`."""

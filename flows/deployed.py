@@ -123,14 +123,14 @@ def retrain(
             "rollyard deploy retrain.model=NAME retrain.config=FILE"
         )
     from rollyard.flows.deployments.retrain import (
-        fire,  # which jobs, in this same module, need not load
+        retrain_and_promote,  # slow, and jobs do without
     )
 
     rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
     config = combine([_source(preset), overrides])
     budget = validate(config).stop.seconds or _RETRAIN_SECONDS if seconds is None else seconds
     opened = Model(lasting_store(store), model)
-    return fire(opened, [config, {"stop.seconds": budget}], rules, code)
+    return retrain_and_promote(opened, [config, {"stop.seconds": budget}], rules, code)
 
 
 @deployable
@@ -222,7 +222,7 @@ def step(ticket: RunHandle | None = None, probe: Probe | None = None) -> None:
 
 
 def _run_job(handle: RunHandle) -> None:
-    """The steps that are placed with it."""
+    """Claims one of a run's jobs, and executes its steps or runs its actor."""
     run = open_run_handle(handle)
     pool_checks.require_in_sight(run.folder)
     pool_checks.require_release(run.state.release)

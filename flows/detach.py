@@ -1,4 +1,4 @@
-"""Handing a whole run, or a group, over to the pipeline deployment."""
+"""`--detach`: hands a whole run, or a group, over to the pipeline deployment."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
-from rollyard.flows.groups.flow import enqueue, pack
+from rollyard.flows.groups.flow import enqueue, pack_bundles
 from rollyard.flows.work_pools import requirements
 from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
 from rollyard.flows.work_pools.requirements import require_pools
@@ -46,7 +46,7 @@ def detach(plan: RunPlan) -> None:
 
 def detach_group(plan: GroupPlan) -> None:
     _require_pipeline()
-    group, owner, bundles = plan.group, new_id(), pack(plan, _bundle)
+    group, owner, bundles = plan.group, new_id(), pack_bundles(plan, _bundle)
     with signals.deferred():
         attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.

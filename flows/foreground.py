@@ -1,4 +1,8 @@
-"""Running a pipeline's or a group's flow in this process, with as little waiting as possible."""
+"""Runs the flow of a run or a group in this process.
+
+Prefect is imported late, so that the temporary server can start on one core while the imports
+take another.
+"""
 
 import contextlib
 import functools
@@ -50,30 +54,29 @@ def run_group_in_foreground(plan: GroupPlan) -> None:
         forkserver = stack.enter_context(open_forkserver(imports))
         with importing():
             from rollyard.flows import server
-            from rollyard.flows.groups.flow import enqueue, pack, run_group_flow
+            from rollyard.flows.groups.flow import enqueue, pack_bundles, run_group_flow
             from rollyard.flows.groups.member import MemberOptions
             from rollyard.flows.work_pools.requirements import ready_bundle
 
             _require_own_server_if_named()
-            bundles = pack(plan, ready_bundle)
+            bundles = pack_bundles(plan, ready_bundle)
         forkserver.await_imports()
         stack.enter_context(server.connection())
         signals.raise_if_pending()
         attempt = enqueue(plan, bundles, new_id())
-        setting = MemberOptions(group.store.uri, plan.local, registrations=registrations)
+        options = MemberOptions(group.store.uri, plan.local, registrations=registrations)
         with holding(group, attempt):
-            run_group_flow(group, attempt, forkserver, setting)
+            run_group_flow(group, attempt, forkserver, options)
 
 
 def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[], object]]:
-    """What every member would otherwise import for itself."""
+    """Returns the imports that every member would otherwise make for itself."""
     agents = {c.agent.kind: c.agent for c in configs if trains_in_its_parent(c, local)}
     flows = functools.partial(importlib.import_module, "rollyard.flows.groups.member")
     return [flows, *(agent.preload for agent in agents.values())]
 
 
 def _start_server_early(plans: Sequence[RunPlan]) -> None:
-    """On one core, while the imports take the other."""
     if not os.environ.get("PREFECT_API_URL") and not any(plan.placements for plan in plans):
         temporary_server.start()
 

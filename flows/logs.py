@@ -1,4 +1,4 @@
-"""Sending what Rollyard logs, and what an environment prints, to the flow run's log."""
+"""Sends what Rollyard logs, and what an environment prints, to the flow run's log."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ MOST_PRINTED_LINES = 1000
 
 @contextlib.contextmanager
 def logging_to_prefect() -> Iterator[None]:
-    """A temporary server has no UI, so it is sent nothing."""
+    """Sends Rollyard's log to the user's server. A temporary one has no UI, and gets nothing."""
     ours, handler = logging.getLogger("rollyard"), APILogHandler(logging.INFO)
     if not has_own_server() or any(isinstance(h, APILogHandler) for h in ours.handlers):
         yield

@@ -25,7 +25,7 @@ class RollyardStore(WritableFileSystem):
 
     @classmethod
     def saved(cls, folder: Store) -> Self:
-        """Prefect takes only a block that its server knows. This one waits as `folder` does."""
+        """Returns a block for the folder, saved on the server as Prefect requires."""
         block = cls(uri=folder.uri)
         # Prefect looks for the block's type and then its schema, and creates what it misses.
         # Runs that start together on a new server race for each, and a loser need only look again.

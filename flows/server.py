@@ -25,7 +25,7 @@ _is_temporary = ContextVar("is_temporary", default=False)
 
 
 class _ImpatientClient(SyncPrefectClient):
-    """How often to retry is not an argument, but a setting that each request looks up."""
+    """A client that retries once. Prefect looks that number up in its settings at each request."""
 
     @functools.cached_property
     def _impatience(self) -> SettingsContext:
@@ -44,7 +44,7 @@ def has_own_server() -> bool:
 
 
 def require_answer() -> None:
-    """Of the user's own server."""
+    """Raises InputError unless the user's own server answers."""
     try:
         with get_client(sync_client=True) as client:
             client.read_flows(limit=1)  # unlike the health check, this needs the credentials
@@ -58,7 +58,7 @@ def require_answer() -> None:
 
 @contextlib.contextmanager
 def impatient_client() -> Iterator[SyncPrefectClient]:
-    """For those who ask again anyway. The flow's shared client would retry for a minute."""
+    """Opens a client for polling, which fails fast. The flow's own retries for a minute."""
     api = settings.get_current_settings().api
     client = _ImpatientClient(
         str(api.url),
@@ -72,6 +72,7 @@ def impatient_client() -> Iterator[SyncPrefectClient]:
 
 @contextlib.contextmanager
 def connection() -> Iterator[None]:
+    """Inside, Prefect's settings name the user's server, or else a temporary one."""
     if has_own_server():
         try:
             with settings.temporary_settings(
@@ -107,7 +108,7 @@ def connection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def sharing(is_temporary: bool) -> Iterator[None]:
-    """Say which kind of server the settings name. A group's members are lent their parent's."""
+    """Says which kind of server the settings name. A group's members use their parent's."""
     token = _is_temporary.set(is_temporary)
     try:
         yield
@@ -116,7 +117,7 @@ def sharing(is_temporary: bool) -> Iterator[None]:
 
 
 def bypass_proxies() -> None:
-    """A proxy that is set for the outside world could not reach this machine's loopback."""
+    """Adds loopback to `no_proxy`, since a proxy could not reach a server on this machine."""
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = bypassed.split(",") if bypassed else []
     if not {"127.0.0.1", "*"} & set(hosts):

@@ -1,1 +1,1 @@
-"""What a deployment's flow does on a pool, far from the user's folder and terminal."""
+"""What the flows in `deployed.py` do on a worker, away from the user's folder and terminal."""

@@ -1,4 +1,4 @@
-"""The store and the user's code, as a flow on a pool finds them."""
+"""Resolves the `store`, `code` and `ref` parameters of a deployed flow on its pool."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _LEAST = {"episodes": 1, "steps": 1, "videos": 0, "seed": 0}
 
 
 def lasting_store(uri: str) -> Store:
-    """A job's working directory is thrown away, and a volume may not have been mounted."""
+    """Opens the store, unless it is in the job's throwaway directory or on an unmounted volume."""
     uri = uri or os.environ.get("ROLLYARD_STORE", "")
     if not uri:
         raise InputError("No store is named. Give `store`, or set ROLLYARD_STORE for the worker.")
@@ -36,6 +36,7 @@ def lasting_store(uri: str) -> Store:
 
 
 def deployed_bundle(store: Store, code: str) -> bytes | None:
+    """Returns the user's code as `rollyard deploy` has sent it, or None if none is named."""
     if not code:
         return None
     bundle = (store / DEPLOYED_CODE).read(f"{code}.zip")
@@ -57,6 +58,7 @@ def open_ref(
     trust: bool,
     imports: Sequence[str],
 ) -> Iterator[StandaloneEvaluator]:
+    """Opens a snapshot for evaluation, with its run's code or else with the deployed code."""
     own = None
     if names_a_model(ref):
         model, version = find_version(ref, store)

@@ -1,4 +1,4 @@
-"""Being a run's parent."""
+"""A deployed flow as the parent of a run or a group: it plans, claims and runs the pipeline."""
 
 import functools
 import logging
@@ -49,7 +49,7 @@ def run_as_parent(
     check: Callable[[RunConfig], None] = lambda _: None,
     finish: Callable[[Run], Any] = lambda done: summarize(done).model_dump(mode="json"),
 ) -> Any:
-    """`check` comes before the run and `finish` after it, both among the user's code."""
+    """Runs the pipeline. `check` is called before and `finish` after, both in the user's code."""
     owner = _owner()
     existing = RunIndex(store).newest(check_name(name)) if name else None
     if not existing and not any(sources):
@@ -66,15 +66,15 @@ def run_as_parent(
                 check(config := requested_config(sources, name, store))
                 plan = run_plan.plan(config, store, name, False, False)
                 _rename_flow_run(plan.run.name)
-                _carry_out(plan, bundle, owner)
+                _execute(plan, bundle, owner)
             return finish(plan.reopened())
     except Exception as error:
         if existing and is_ours:  # or a detached run would stay queued
-            existing.update(functools.partial(_unqueued, owner, error))
+            existing.update(functools.partial(_end_if_queued, owner, error))
         raise
 
 
-def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
+def _execute(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
     for earlier in RunIndex(plan.store).generations(plan.run.name)[:-1]:
         if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
             raise Revoked
@@ -91,14 +91,14 @@ def _carry_out(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None
         run_rounds(job, PrefectExecutor(job))
 
 
-def _unqueued(owner: str, error: Exception, state: RunState) -> RunState:
+def _end_if_queued(owner: str, error: Exception, state: RunState) -> RunState:
     return state.end(error) if (state.owner, state.status) == (owner, "queued") else state
 
 
 def run_or_group_as_parent(
     sources: Sequence[Source], name: str | None, store: Store, code: str
 ) -> Any:
-    """As `run_as_parent`, for one run or for a group."""
+    """Runs a group if the name or the config stands for one, and otherwise a single run."""
     existing = find_group(store, name) if name else None
     if not existing and not sweep_of(combine(sources)).makes_a_group:
         return run_as_parent(sources, name, store, code)
@@ -107,10 +107,12 @@ def run_or_group_as_parent(
         if existing and _has_held(existing, owner):
             group, attempt = existing, lifecycle.take_up(existing, owner)
         else:
-            group, attempt = _admit(sources, name, store, _bundle(existing, store, code), owner)
+            group, attempt = _plan_and_enqueue(
+                sources, name, store, _group_bundle(existing, store, code), owner
+            )
         with lifecycle.holding(group, attempt):
             _rename_flow_run(group.name)
-            _conduct(group, attempt)
+            _run_group(group, attempt)
     return summarize_group(group).model_dump(mode="json")
 
 
@@ -118,13 +120,13 @@ def _has_held(group: Group, owner: str) -> bool:
     return owner in (group.state.owner, *group.state.revoked)
 
 
-def _bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
+def _group_bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
     if code or not existing:
         return deployed_bundle(store, code)
     return next(filter(None, map(bundles.bundle_of, existing.runs())), None)
 
 
-def _admit(
+def _plan_and_enqueue(
     sources: Sequence[Source], name: str | None, store: Store, bundle: bytes | None, owner: str
 ) -> tuple[Group, str]:
     with bundles.working_in(bundle):
@@ -142,7 +144,7 @@ def _admit(
         return plan.group, enqueue(plan, dict.fromkeys(plan.samples, bundle), owner)
 
 
-def _conduct(group: Group, attempt: str) -> None:
+def _run_group(group: Group, attempt: str) -> None:
     waiting = [run for run in group.runs() if run.state.status == "queued"]
     for run in waiting:
         pool_checks.require_release(run.state.release)
@@ -150,7 +152,7 @@ def _conduct(group: Group, attempt: str) -> None:
         member_imports([run.config for run in waiting], local=False)
     ) as forkserver:
         forkserver.await_imports()
-        run_members(group, attempt, forkserver, MemberOptions(group.store.uri, hosted=True))
+        run_members(group, attempt, forkserver, MemberOptions(group.store.uri, on_pool=True))
 
 
 def current_flow_run() -> FlowRun:
@@ -160,7 +162,7 @@ def current_flow_run() -> FlowRun:
 
 
 def _owner() -> str:
-    """What it is known by in a log. A detached command has chosen that before it existed."""
+    """Returns this flow run's name in a run's log. `--detach` chooses it before submitting."""
     return current_flow_run().idempotency_key or str(current_flow_run().id)
 
 

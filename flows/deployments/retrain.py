@@ -1,4 +1,4 @@
-"""One firing of `retrain`: train on from production, gate, promote, export, and tell.
+"""One firing of `retrain`: train on from production, gate, promote, export, emit an event.
 
 Each stage finds its own record in the store, so a retry goes on where the firing was killed.
 """
@@ -21,7 +21,9 @@ from rollyard.tasks.registry import json_summaries, retraining
 from rollyard.tasks.runs.run import Run
 
 
-def fire(model: Model, sources: Sequence[Source], gate: GateConfig, code: str) -> Any:
+def retrain_and_promote(
+    model: Model, sources: Sequence[Source], gate: GateConfig, code: str
+) -> Any:
     store, prefix = model.store, f"retrain-{model.name}"
     name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
     return scheduled_runs.skip_if_busy(store, prefix, name) or run_as_parent(
@@ -38,18 +40,18 @@ def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
     result = json_summaries.of_promotion(ruling, model) | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
-        _announce(result, model.store)
+        _emit_verdict(result, model.store)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer
         try:
             result["onnx"] = retraining.export(model, ruling.version)
         finally:  # production has moved, with or without an export
-            _announce(result, model.store)
+            _emit_verdict(result, model.store)
     show_table(_brief(result))
     return result
 
 
-def _announce(result: dict[str, Any], store: Store) -> None:
-    """The same news has the same id, so the server stores a retry's event only once."""
+def _emit_verdict(result: dict[str, Any], store: Store) -> None:
+    """Emits the verdict. A retry's event has the same id, so the server stores it only once."""
     outcome = {"promote": "promoted", "reject": "rejected"}.get(result["verdict"], "inconclusive")
     emit_event(
         f"rollyard.model.{outcome}",
@@ -65,6 +67,6 @@ def _announce(result: dict[str, Any], store: Store) -> None:
 
 
 def _brief(result: dict[str, Any]) -> dict[str, Any]:
-    """Without each episode's figures."""
+    """Returns the result without each episode's figures."""
     keys = "model verdict reason version production difference interval episodes run onnx record"
     return {key: result[key] for key in keys.split()}

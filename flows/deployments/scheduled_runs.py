@@ -1,4 +1,4 @@
-"""A schedule's firings: their names, and keeping them from overlapping.
+"""The runs that a schedule starts: their names, and keeping them from overlapping.
 
 A deployment's concurrency limit would do the latter, but its lease lives in the server's memory,
 and Prefect kills a flow whose lease a restart has lost.
@@ -19,7 +19,7 @@ from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.heartbeats import read_heartbeat
 from rollyard.tasks.runs.lookup import RunIndex
 
-# A firing that is older than this counts as alive only while it has a pulse.
+# A firing that is older than this counts as alive only while it has a heartbeat.
 _STARTING = timedelta(minutes=15)
 _RECENT_RUNS = 20
 
@@ -30,13 +30,13 @@ def name_and_seed(prefix: str, scheduled: datetime) -> tuple[str, int]:
 
 
 def skip_if_busy(store: Store, prefix: str, name: str) -> State[Any] | None:
-    if busy := _starting_before_us() or _beating(store, prefix, name):
+    if busy := _starting_before_us() or _run_with_heartbeat(store, prefix, name):
         return states.Cancelled(name="Skipped", message=f"{busy} is still running.")
     return None
 
 
 def _starting_before_us() -> str | None:
-    """Each firing is Running before it asks, so of two that start together one sees the other."""
+    """Names an earlier firing. Each is Running before it asks, so one of two sees the other."""
     ours = current_flow_run()
     only = FlowRunFilter.model_validate(
         {"deployment_id": {"any_": [ours.deployment_id]}, "state": {"type": {"any_": ["RUNNING"]}}}
@@ -52,8 +52,8 @@ def _starting_before_us() -> str | None:
     return next((run.name for run in earlier), None)
 
 
-def _beating(store: Store, prefix: str, name: str) -> str | None:
-    """Jobs outlive a parent that has died, and Prefect may not have noticed that death."""
+def _run_with_heartbeat(store: Store, prefix: str, name: str) -> str | None:
+    """Names an earlier run that has a heartbeat. Its jobs may have outlived its flow run."""
     names = RunIndex(store)
     others = [
         other

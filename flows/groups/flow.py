@@ -1,4 +1,4 @@
-"""A group's flow: start members up to its cap, pass their news on, and account for each."""
+"""A group's flow: it starts members up to its concurrency, and relays their logs and results."""
 
 import contextlib
 import dataclasses
@@ -45,12 +45,14 @@ from rollyard.tasks.runs.run import Run, RunHandle
 from rollyard.tasks.runs.run_summary import summarize
 
 logger = logging.getLogger(__name__)
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 _AT_ONCE_ON_POOLS = 8
 
 
-def pack(plan: GroupPlan, bundle_for: Callable[[RunPlan], bytes | None]) -> dict[str, bytes | None]:
-    """Each recipe's bundle. Equal ones, which is the rule, are kept in memory once."""
+def pack_bundles(
+    plan: GroupPlan, bundle_for: Callable[[RunPlan], bytes | None]
+) -> dict[str, bytes | None]:
+    """Returns each recipe's bundle. They are usually equal, and then kept in memory once."""
     distinct: dict[bytes | None, bytes | None] = {}
     packed = ((recipe, bundle_for(sample)) for recipe, sample in plan.samples.items())
     with naming_once():
@@ -76,7 +78,7 @@ def enqueue(
 
 
 def run_group_flow(
-    group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions
+    group: Group, attempt: str, forkserver: Forkserver, options: MemberOptions
 ) -> None:
     """Calls `run_members` in a flow of its own. A deployment's flow calls it directly."""
 
@@ -84,7 +86,7 @@ def run_group_flow(
     def pipeline(handle: RunHandle) -> object:
         """Run the pipeline for each member of a group, and compare the results."""
         with catching_errors() as outcome:
-            run_members(group, handle["attempt"], forkserver, setting)
+            run_members(group, handle["attempt"], forkserver, options)
         return outcome.error_state
 
     handle = RunHandle(run=group.name, uri=group.folder.uri, attempt=attempt)
@@ -92,25 +94,25 @@ def run_group_flow(
         outcome.final_state = pipeline(handle, return_state=True)
 
 
-def run_members(group: Group, attempt: str, forkserver: Forkserver, setting: MemberOptions) -> None:
-    """Be a group's parent. Raises GroupFailed if a member has not completed at the end."""
+def run_members(group: Group, attempt: str, forkserver: Forkserver, options: MemberOptions) -> None:
+    """Runs the queued members. Raises GroupFailed if one has not completed at the end."""
     with signals.deferred(), logging_to_prefect(), lifecycle.holding(group, attempt):
-        heartbeat = _GroupWatcher(group, attempt)
-        heartbeat.look()
+        watcher = _GroupWatcher(group, attempt)
+        watcher.poll()
         try:
-            with repeating(heartbeat.look, _LOOK_SECONDS, farewell=1):
-                _MemberQueue(group, forkserver, setting).work_through(heartbeat.raise_ending)
+            with repeating(watcher.poll, _POLL_SECONDS, farewell=1):
+                _MemberQueue(group, forkserver, options).run_all(watcher.raise_ending)
         except Interrupted:
-            heartbeat.look()  # a process worker passes the Cancel button on as a plain SIGTERM
-            heartbeat.raise_ending()
+            watcher.poll()  # a process worker passes the Cancel button on as a plain SIGTERM
+            watcher.raise_ending()
             raise
-        heartbeat.look()  # the members may have seen a cancel, and left, since the last look
-        heartbeat.raise_ending()
+        watcher.poll()  # the members may have seen a cancel, and left, since the last poll
+        watcher.raise_ending()
         close(group, attempt, show_report)
 
 
 class _GroupWatcher:
-    """`look` is called from a thread of its own, and so has a `Group` of its own."""
+    """Notices a cancel or a takeover. `poll` runs in a thread, with a `Group` of its own."""
 
     def __init__(self, group: Group, attempt: str) -> None:
         self._group = dataclasses.replace(group)
@@ -118,7 +120,7 @@ class _GroupWatcher:
         self._flow_run = UUID(flow_run.get_id())
         self._ending: RollyardError | None = None
 
-    def look(self) -> None:
+    def poll(self) -> None:
         self._group.refresh()
         try:
             self._group.require_going_on(self._attempt)
@@ -149,12 +151,12 @@ class _MemberRun:
 
 
 class _MemberQueue:
-    def __init__(self, group: Group, forkserver: Forkserver, setting: MemberOptions) -> None:
-        self._forkserver, self._setting, self._lineage = (
-            forkserver,
-            setting,
-            ParentFlowRun.current(),
-        )
+    """Starts waiting members as others exit, and handles the messages that they send."""
+
+    def __init__(self, group: Group, forkserver: Forkserver, options: MemberOptions) -> None:
+        self._forkserver = forkserver
+        self._options = options
+        self._parent = ParentFlowRun.current()
         self._owner = group.state.owner
         self._waiting = deque(
             _MemberRun(run, label(one.overrides, one.seed))
@@ -164,77 +166,84 @@ class _MemberQueue:
         )
         self._working: dict[str, _MemberRun] = {}
         self._total = len(group.state.members)
-        configs = [turn.run.config for turn in self._waiting]
-        self._cap = sweep_of(group.state.config).concurrency or _room_for(configs, setting.local)
+        configs = [member_run.run.config for member_run in self._waiting]
+        self._concurrency = sweep_of(group.state.config).concurrency or _default_concurrency(
+            configs, options.local
+        )
 
-    def work_through(self, raise_ending: Callable[[], None]) -> None:
+    def run_all(self, raise_ending: Callable[[], None]) -> None:
         count = len(self._waiting)
         logger.info(
-            "%d of %d runs are to do, %d at a time.", count, self._total, min(count, self._cap)
+            "%d of %d runs are to do, %d at a time.",
+            count,
+            self._total,
+            min(count, self._concurrency),
         )
         try:
             while self._waiting or self._working:
                 raise_ending()
-                if self._waiting and len(self._working) < self._cap:
+                if self._waiting and len(self._working) < self._concurrency:
                     self._start(self._waiting.popleft())
-                self._listen()
+                self._receive()
         except (Interrupted, SupersededError) as error:
             if type(error) is Interrupted:  # any other ending, they read in their own logs
                 self._forkserver.signal_all(error.signal)
             while self._working:
-                self._listen()
+                self._receive()
             raise
 
-    def _start(self, turn: _MemberRun) -> None:
-        run = turn.run
+    def _start(self, member_run: _MemberRun) -> None:
+        run = member_run.run
         handle = RunHandle(run=run.name, uri=run.folder.uri, attempt=self._owner)
-        self._working[run.name] = turn
+        self._working[run.name] = member_run
         self._forkserver.start(
-            run.name, functools.partial(member.work, handle, self._setting, self._lineage)
+            run.name, functools.partial(member.work, handle, self._options, self._parent)
         )
         self._report()
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
         for name, message in self._forkserver.messages():
-            turn = self._working[name]
+            member_run = self._working[name]
             match message:
                 case Logged(level, text):
-                    logger.log(level, "[%s] %s", turn.label, text)
+                    logger.log(level, "[%s] %s", member_run.label, text)
                 case Progress():
-                    report(MemberProgress(**vars(message), member=turn.label))
+                    report(MemberProgress(**vars(message), member=member_run.label))
                 case UUID():
-                    turn.flow_run = message
+                    member_run.flow_run = message
                 case RollyardError():
-                    turn.error = message
+                    member_run.error = message
                 case Exited(status):
                     del self._working[name]
-                    report(MemberProgress("", 0, 0, member=turn.label, has_left=True))
-                    self._account_for(turn, status)
+                    report(MemberProgress("", 0, 0, member=member_run.label, has_left=True))
+                    self._record_exit(member_run, status)
                     self._report()
 
-    def _account_for(self, turn: _MemberRun, status: int) -> None:
-        error = turn.error or LostError(f"Its process ended: {ending(status)}.")
-        if status and turn.flow_run and has_own_server():  # or it would stay Running
+    def _record_exit(self, member_run: _MemberRun, status: int) -> None:
+        error = member_run.error or LostError(f"Its process ended: {ending(status)}.")
+        if status and member_run.flow_run and has_own_server():  # or it would stay Running
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:
-                client.set_flow_run_state(turn.flow_run, states.Crashed(message=str(error)))
+                client.set_flow_run_state(member_run.flow_run, states.Crashed(message=str(error)))
         try:
-            lifecycle.abandon(turn.run, self._owner, error)
-            summary = summarize(turn.run)
+            lifecycle.abandon(member_run.run, self._owner, error)
+            summary = summarize(member_run.run)
         except StoreError as trouble:  # the others may still come through
-            logger.warning("[%s] %s", turn.label, turn.error or trouble)
+            logger.warning("[%s] %s", member_run.label, member_run.error or trouble)
             return
         if summary.status == "completed" and summary.mean_return is not None:
-            logger.info("[%s] Completed, with a return of %.5g.", turn.label, summary.mean_return)
+            logger.info(
+                "[%s] Completed, with a return of %.5g.", member_run.label, summary.mean_return
+            )
         else:
             level = logging.INFO if isinstance(error, Interrupted) else logging.WARNING
-            logger.log(level, "[%s] %s", turn.label, summary.error or error)
+            logger.log(level, "[%s] %s", member_run.label, summary.error or error)
 
     def _report(self) -> None:
         left = len(self._waiting) + len(self._working)
         report(Progress("runs", self._total - left, self._total))
 
 
-def _room_for(configs: list[RunConfig], local: bool) -> int:
+def _default_concurrency(configs: list[RunConfig], local: bool) -> int:
     here = [config for config in configs if local or not config.train.pool]
     if not here:
         return _AT_ONCE_ON_POOLS

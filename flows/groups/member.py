@@ -1,4 +1,4 @@
-"""What the process of a group's member does: the pipeline flow, as a child of the group's."""
+"""The process of a group's member, which runs the pipeline as a subflow of the group's flow."""
 
 import contextlib
 import dataclasses
@@ -47,9 +47,9 @@ class MemberOptions:
 
     store: str
     local: bool = False
-    """Ignoring their pools."""
-    hosted: bool = False
-    """On a pool themselves, where the user's folder is in the store."""
+    """Whether the steps' pools are ignored."""
+    on_pool: bool = False
+    """Whether the group itself runs on a pool, and so takes the user's code from the store."""
     registrations: bytes = pickle.dumps({})
 
 
@@ -90,47 +90,49 @@ class ParentFlowRun:
 
 def work(
     handle: RunHandle,
-    setting: MemberOptions,
-    lineage: ParentFlowRun,
+    options: MemberOptions,
+    parent: ParentFlowRun,
     send: Callable[[object], None],
 ) -> None:
-    """The ticket's attempt is the group's owner. What ends the work early is sent to the parent."""
+    """Runs one member, and sends any error to the parent. `handle` names the group's owner."""
     np.random.seed()  # or every fork would draw the same numbers
-    relay = _EventSender(send)
+    sender = _EventSender(send)
     ours = logging.getLogger("rollyard")
     ours.setLevel(logging.INFO)
-    ours.handlers, ours.propagate = [relay], False
+    ours.handlers, ours.propagate = [sender], False
     try:
         run = open_run_handle(handle)
         with contextlib.ExitStack() as stack:
-            gym.registry.update(pickle.loads(setting.registrations))
-            if setting.hosted:
+            gym.registry.update(pickle.loads(options.registrations))
+            if options.on_pool:
                 stack.enter_context(bundles.working_in(bundles.bundle_of(run)))
                 stack.enter_context(logging_prints(run.config))
-            stack.enter_context(listening(relay.note))
-            stack.enter_context(lineage.entered())
-            _carry_out(run, handle["attempt"], setting, relay)
+            stack.enter_context(listening(sender.note))
+            stack.enter_context(parent.entered())
+            _execute(run, handle["attempt"], options, sender)
     except RollyardError as error:
-        relay.send(error)
+        sender.send(error)
     except Exception as error:
         traceback.print_exc()
-        relay.send(RollyardError(repr(error)))
+        sender.send(RollyardError(repr(error)))
 
 
-def _carry_out(run: Run, owner: str, setting: MemberOptions, relay: "_EventSender") -> None:
-    """It is checked again, as the environment's files may have been edited while it waited."""
+def _execute(run: Run, owner: str, options: MemberOptions, sender: "_EventSender") -> None:
+    """Plans the run again, since its files may have been edited while it waited, and runs it."""
     if owner in run.state.revoked:
         raise Revoked
-    plan = dataclasses.replace(run_plan.replan(run, open_store(setting.store)), local=setting.local)
+    plan = dataclasses.replace(run_plan.replan(run, open_store(options.store)), local=options.local)
     if plan.finished:
         return
     signals.raise_if_pending()
     handle = claim_with_pools(plan, bundles.bundle_of(run), owner)
-    with reraising_errors(run.name, on_start=relay.send) as outcome:
+    with reraising_errors(run.name, on_start=sender.send) as outcome:
         outcome.final_state = pipeline(handle, return_state=True)
 
 
 class _EventSender(logging.Handler):
+    """Sends log records and progress to the group's parent, from any thread."""
+
     def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
         self._send = send

@@ -1,1 +1,1 @@
-"""Setting a Prefect server up: `rollyard deploy` and `rollyard up`."""
+"""Sets a Prefect server up: `rollyard deploy` and `rollyard up`."""

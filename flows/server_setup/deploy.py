@@ -1,4 +1,4 @@
-"""Bringing a server in line with a blueprint. What is as it should be is not written again."""
+"""`rollyard deploy`: brings a server to the desired state, and writes only what differs."""
 
 import logging
 from collections.abc import Mapping
@@ -35,27 +35,25 @@ class Change(NamedTuple):
     outcome: Outcome
 
 
-def deploy(blueprint: DesiredState, store_is_named: bool = True) -> list[Change]:
+def deploy(desired: DesiredState, store_is_named: bool = True) -> list[Change]:
     requirements.require_server("Deploying")
     server.require_answer()
     try:
         with get_client(sync_client=True) as client:
             if not store_is_named:
-                _require_same_store(client, blueprint.store)
-            blueprint.store.probe()
+                _require_same_store(client, desired.store)
+            desired.store.probe()
             return [
-                *(Change("pool", pool.name, _pool(client, pool)) for pool in blueprint.pools),
-                Change(
-                    "result storage", blueprint.results.uri, _results(client, blueprint.results)
-                ),
-                *([_code(blueprint.store, blueprint.bundle)] if blueprint.bundle else []),
+                *(Change("pool", pool.name, _pool(client, pool)) for pool in desired.pools),
+                Change("result storage", desired.results.uri, _results(client, desired.results)),
+                *([_code(desired.store, desired.bundle)] if desired.bundle else []),
                 *(
                     Change(
                         "deployment",
                         f"{flow}/{spec['name']}",
-                        _deployment(client, flow, spec, blueprint.unsaid[spec["entrypoint"]]),
+                        _deployment(client, flow, spec, desired.unset[spec["entrypoint"]]),
                     )
-                    for flow, spec in blueprint.deployments
+                    for flow, spec in desired.deployments
                 ),
                 _automation(client),
             ]
@@ -105,12 +103,12 @@ def _code(store: Store, bundle: bytes) -> Change:
 
 
 def _deployment(
-    client: SyncPrefectClient, flow: str, spec: dict[str, Any], unsaid: set[str]
+    client: SyncPrefectClient, flow: str, spec: dict[str, Any], unset: set[str]
 ) -> Outcome:
-    """Its version is a checksum of all that is asked for, so edits in the UI last until then."""
+    """Deploys `spec`. Its checksum is the version, so edits in the UI last until it changes."""
     found = _deployed(client, f"{flow}/{spec['name']}")
     if found:
-        spec = _keeping(unsaid, found, spec)
+        spec = _keeping_deployed(unset, found, spec)
     # The UI's switch for a schedule leaves the version as it is, and so is compared apart.
     timing = [schedule.schedule for schedule in spec["schedules"]]
     version = digest(to_jsonable_python(spec | {"schedules": timing}))[:12]
@@ -131,10 +129,12 @@ def _deployed(client: SyncPrefectClient, name: str) -> DeploymentResponse | None
         return None
 
 
-def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) -> dict[str, Any]:
+def _keeping_deployed(
+    unset: set[str], found: DeploymentResponse, spec: dict[str, Any]
+) -> dict[str, Any]:
     if found.parameters.get("store") != spec["parameters"].get("store"):
-        unsaid = unsaid - {"code"}  # which lies in that store
-    parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unsaid}
+        unset = unset - {"code"}  # which lies in that store
+    parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unset}
     if any(credentials.holders(parameters)):
         logger.warning(
             "The deployed %s.config holds a password or token, so its runs will be refused. "
@@ -142,22 +142,25 @@ def _keeping(unsaid: set[str], found: DeploymentResponse, spec: dict[str, Any]) 
             spec["name"],
         )
     if not _keeps_active_setting(found, parameters):
-        unsaid = unsaid - {"active"}
+        unset = unset - {"active"}
     deployed = {schedule.slug: schedule for schedule in found.schedules}
     kept = []
     for wanted in spec["schedules"]:
         old = deployed.get(wanted.slug)
-        if old and "active" in unsaid:
+        if old and "active" in unset:
             wanted = wanted.model_copy(update={"active": old.active})
         if old and isinstance(old.schedule, CronSchedule):
-            timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unsaid))
+            timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unset))
             wanted = wanted.model_copy(update={"schedule": timing})
         kept.append(wanted)
     return spec | {"parameters": parameters, "schedules": kept}
 
 
 def _keeps_active_setting(found: DeploymentResponse, parameters: Mapping[str, Any]) -> bool:
-    """Whether a deploy of `parameters` that does not give `active` leaves it as it is."""
+    """Whether a deploy that does not give `active` leaves the schedule on or off as it is.
+
+    A schedule is off until it is told what to train, or is switched on.
+    """
     if _was_on_by_default(found):
         return False
     return _is_configured(found.parameters) or not _is_configured(parameters)

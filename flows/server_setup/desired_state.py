@@ -1,4 +1,7 @@
-"""All that a server should hold: prefect.yaml, filled in from a site's config."""
+"""All that a server should hold: pools, deployments, and the automation for dead runs.
+
+It is prefect.yaml, filled in from a site's config.
+"""
 
 import copy
 import json
@@ -39,7 +42,7 @@ class Pool:
     type: str | None
     template: dict[str, Any]
     is_asked_for: bool
-    """If not, a pool of this name that exists already is left as it is."""
+    """Whether the config defines the pool. If not, an existing one is left as it is."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,13 @@ class DesiredState:
     pools: list[Pool]
     deployments: list[tuple[str, dict[str, Any]]]
     """Each with its flow's name, as arguments for Prefect's `create_deployment`."""
-    unsaid: dict[str, set[str]]
+    unset: dict[str, set[str]]
     """By entry point: the parameters and schedule fields that only have their defaults, so that
     deployed ones stay."""
 
 
 def desired_state(site: SiteConfig, store: Store) -> DesiredState:
-    """Needs no server, and raises InputError for whatever is wrong with the config."""
+    """Builds the state without a server, and raises InputError for any fault in the config."""
     try:
         bundle = bundles.pack(store) if site.code else None
     except InputError as error:
@@ -74,17 +77,17 @@ def desired_state(site: SiteConfig, store: Store) -> DesiredState:
         pool = {**steps[0]["work_pool"], "name": name}
         entries.append({**steps[0], "name": name, "work_pool": pool})
     schedules: dict[str, ScheduleConfig] = {"nightly": site.nightly, "retrain": site.retrain}
-    deployments, unsaid = [], {}
+    deployments, unset = [], {}
     for entry in entries:
         schedule = schedules[entry["name"]] if "schedules" in entry else None
         deployments.append(_deployment(entry, shared, results, schedule))
-        keys = _unsaid(schedule) if schedule else set()
-        unsaid[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
+        keys = _unset_keys(schedule) if schedule else set()
+        unset[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
     pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
-    return DesiredState(store, results, bundle, pools, deployments, unsaid)
+    return DesiredState(store, results, bundle, pools, deployments, unset)
 
 
-def _unsaid(schedule: ScheduleConfig) -> set[str]:
+def _unset_keys(schedule: ScheduleConfig) -> set[str]:
     keys = {key for key, value in schedule if value in (None, "")}
     return keys if schedule.config else keys | {"preset", "overrides"}
 
@@ -183,7 +186,10 @@ def _bare_template(name: str, kind: str) -> dict[str, Any]:
 
 
 def dead_runs() -> AutomationCore:
-    """Only Rollyard's flows: others on the server may beat too slowly for its window."""
+    """Returns the automation that marks dead runs, which Prefect would show as Running for ever.
+
+    It covers only Rollyard's flows: other flows' heartbeats may be too slow for its window.
+    """
     seconds = 4 * HEARTBEAT
     ours = {"prefect.resource.role": "flow", "prefect.resource.name": ["rollyard", STEP_FLOW]}
     return AutomationCore(

@@ -1,4 +1,4 @@
-"""A local server, its UI and workers, which last as long as this process."""
+"""`rollyard up`: a local server, its UI and workers, which last as long as this process."""
 
 import contextlib
 import fcntl
@@ -32,7 +32,7 @@ _START_SECONDS = 300
 
 
 class Program:
-    """`arguments` are a module, and its command line."""
+    """Prefect's server or a worker, as a subprocess. `arguments` are those of `python -m`."""
 
     def __init__(self, name: str, arguments: list[str], home: Path, env: dict[str, str]) -> None:
         self._name, self._log = name, home / f"{name}.log"
@@ -59,7 +59,7 @@ class Program:
         self._draining.append(self._own)
 
     def drain(self) -> None:
-        """A worker that is told to stop kills its flow runs. So it is held while they save."""
+        """Suspends a worker while its flow runs save. If told to stop, it would kill them."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self._process.send_signal(signal.SIGSTOP)
             for process in self._own.children(recursive=True):
@@ -105,7 +105,7 @@ class LocalServer:
     programs: list[Program]
 
     def wait(self) -> None:
-        """Until a signal comes, or a program ends."""
+        """Blocks until a signal comes, or the server or a worker ends."""
         while True:
             for program in self.programs:
                 program.require_alive()
@@ -113,16 +113,16 @@ class LocalServer:
 
 
 @contextlib.contextmanager
-def up(blueprint: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
-    blueprint.store.probe()
+def up(desired: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
+    desired.store.probe()
     with contextlib.ExitStack() as stack:
-        password = stack.enter_context(_occupying(home))
+        password = stack.enter_context(_locking(home))
         _require_free(port)
         url = f"http://127.0.0.1:{port}"
         shared = {
             "PREFECT_API_URL": f"{url}/api",
             "PREFECT_API_AUTH_STRING": password,
-            "ROLLYARD_STORE": blueprint.store.uri,
+            "ROLLYARD_STORE": desired.store.uri,
         }
         lines = (f"export {name}={shlex.quote(value)}\n" for name, value in shared.items())
         _write_private(home / "env", "".join(lines))
@@ -158,11 +158,11 @@ def up(blueprint: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
             settings.PREFECT_API_AUTH_STRING: password,
         }
         stack.enter_context(settings.temporary_settings(updates))
-        changes = deploy(blueprint)
+        changes = deploy(desired)
 
         with get_client(sync_client=True) as client:
             # Pods could not reach a server on this machine's loopback.
-            deployed = (client.read_work_pool(pool.name) for pool in blueprint.pools)
+            deployed = (client.read_work_pool(pool.name) for pool in desired.pools)
             local = [pool for pool in deployed if pool.type != "kubernetes"]
             command = ["prefect", "worker", "start", "--pool"]
             workers = start(
@@ -179,8 +179,8 @@ def up(blueprint: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
 
 
 @contextlib.contextmanager
-def _occupying(home: Path) -> Iterator[str]:
-    """Two servers must not share a database. Gives the password, which lasts between starts."""
+def _locking(home: Path) -> Iterator[str]:
+    """Locks the home against a second server, and yields the password that is kept there."""
     with contextlib.ExitStack() as stack:
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)

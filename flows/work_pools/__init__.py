@@ -1,1 +1,1 @@
-"""A parent's dealings with work pools. Start at `supervisor.py`."""
+"""Steps on Prefect work pools, as a run's parent sees them. Start at `supervisor.py`."""

@@ -1,4 +1,4 @@
-"""Trying pools for real: a small job on each reads a file in the store, and answers there."""
+"""`rollyard check` on pools: a small job on each reads a file in the store, and writes there."""
 
 import contextlib
 import logging
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class Probe(TypedDict):
+    # The parameter of a job that only checks its pool. A docstring would show in Prefect's form.
     store: str
     key: str
     release: str
@@ -37,7 +38,7 @@ def answer_probe(probe: Probe) -> None:
 
 
 def try_pools(plan: RunPlan) -> None:
-    """A probe has its step's image but no other resources, so that no GPU is paid for."""
+    """Runs a probe on each pool, with its step's image but no GPU or other resources."""
     placements, store, seconds = plan.placements, plan.store, plan.config.jobs.start_seconds
     if server.has_own_server():
         server.require_answer()

@@ -19,13 +19,13 @@ from rollyard.flows.work_pools.requirements import lack_of_worker
 
 logger = logging.getLogger(__name__)
 _PAGE = 200  # the most that a server gives by default
-_DISMISSALS = 3  # tries, since nobody will ask again
+_CANCEL_TRIES = 3  # tries, since nobody will ask again
 _LATENESS = timedelta(seconds=30)  # logs come in batches, from processes with different clocks
 _ENGINE_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 
 
 class PoolFlowRun:
-    """No method fails because the server is away: what is known then just stays as it was."""
+    """Submits, polls and cancels a flow run. While the server is away, the last state stands."""
 
     def __init__(
         self,
@@ -40,9 +40,9 @@ class PoolFlowRun:
         self._run: FlowRun | None = None
         self._since: datetime | None = None
         self._relayed: dict[UUID, datetime] = {}
-        self._complaint = ""
-        self._complained: datetime | None = None
-        self._trouble = ""
+        self._worker_warning = ""
+        self._warned_at: datetime | None = None
+        self._server_error = ""
         self.id = flow_run
 
     @property
@@ -56,11 +56,11 @@ class PoolFlowRun:
     @property
     def is_known(self) -> bool:
         """Whether the server answered when it was last asked."""
-        return not self._trouble
+        return not self._server_error
 
     def submit(self, deployment: str, key: str, **options: Any) -> None:
-        """With the same key, this finds the same flow run again."""
-        with self.asking():
+        """Creates the flow run, or finds the one that was created with the same key."""
+        with self.tolerating_server_errors():
             submitted: Any = run_deployment(deployment, timeout=0, idempotency_key=key, **options)
             self.id = str(submitted.id)
 
@@ -68,9 +68,9 @@ class PoolFlowRun:
         self._since = time
 
     def poll(self) -> None:
-        """Read its state, and pass its new log lines on."""
+        """Reads the flow run's state, and relays its new log lines."""
         if self.id:
-            with self.asking():
+            with self.tolerating_server_errors():
                 try:
                     self._run = self._client.read_flow_run(UUID(self.id))
                 except ObjectNotFound:  # deleted, perhaps with the whole database
@@ -79,29 +79,29 @@ class PoolFlowRun:
                 self._relay_logs()
 
     def dismiss(self) -> None:
-        """Have its pool remove it. On Kubernetes, that is prompt only until it has started."""
-        for _ in range(_DISMISSALS):
+        """Cancels the flow run. On Kubernetes, that is prompt only until its pod has started."""
+        for _ in range(_CANCEL_TRIES):
             if self.id and not self.has_ended:
-                with self.asking():
+                with self.tolerating_server_errors():
                     self._client.set_flow_run_state(UUID(self.id), Cancelling())
             if self.is_known or self.has_ended:
                 return
 
     def cause(self) -> str:
-        """The best account there is of why it has not started, or has gone."""
+        """Explains why the flow run has not started, or why it was lost."""
         run, state = self._run, self.state
-        if run and state and state.is_scheduled() and not self._trouble:
-            with self.asking():
+        if run and state and state.is_scheduled() and not self._server_error:
+            with self.tolerating_server_errors():
                 pool = self._client.read_work_pool(str(run.work_pool_name))
                 return lack_of_worker(self._client, pool) or (
                     f"No worker of {pool.name} has taken it: they have just stopped, or the "
                     "pool is at its concurrency limit."
                 )
-        if run and run.start_time and self._complained and self._complained < run.start_time:
-            self._complaint = ""  # about a slow start, which has come since
+        if run and run.start_time and self._warned_at and self._warned_at < run.start_time:
+            self._worker_warning = ""  # about a slow start, which has come since
         where = f" (as {run.infrastructure_pid})" if run and run.infrastructure_pid else ""
         said = f"Prefect shows it as {state.name}{where}. {state.message or ''}" if state else ""
-        return self._complaint or self._trouble or said.strip()
+        return self._worker_warning or self._server_error or said.strip()
 
     def _relay_logs(self) -> None:
         only: dict[str, Any] = {"flow_run_id": {"any_": [self.id]}}
@@ -124,27 +124,27 @@ class PoolFlowRun:
             self._relayed = {id_: time for id_, time in self._relayed.items() if time >= since}
 
     def _relay(self, log: Log) -> None:
-        """Of Prefect's own lines, only its workers' warnings are news to a user."""
+        """Logs Rollyard's lines here, and of Prefect's own lines only its workers' warnings."""
         if log.name.startswith("rollyard"):
             logger.log(log.level, "[%s] %s", self._label, log.message)
         elif log.level >= logging.WARNING and log.name not in _ENGINE_LOGGERS:
-            self._complaint = log.message.strip().rpartition("\n")[2]
-            self._complained = log.timestamp
-            logger.warning("[%s] %s", self._label, self._complaint)
+            self._worker_warning = log.message.strip().rpartition("\n")[2]
+            self._warned_at = log.timestamp
+            logger.warning("[%s] %s", self._label, self._worker_warning)
 
     @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
+    def tolerating_server_errors(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, ObjectNotFound, ValueError) as error:  # also a proxy's page
             if isinstance(error, ObjectNotFound):
-                trouble = "Its deployment is missing. Run `rollyard deploy`."
+                message = "Its deployment is missing. Run `rollyard deploy`."
             elif isinstance(error, httpx.HTTPStatusError):
-                trouble = f"Prefect's server answers: {error.response.text[:300]}"
+                message = f"Prefect's server answers: {error.response.text[:300]}"
             else:
-                trouble = "Prefect's server does not answer."
-            if trouble != self._trouble:
-                logger.warning("[%s] %s", self._label, trouble)
-            self._trouble = trouble
+                message = "Prefect's server does not answer."
+            if message != self._server_error:
+                logger.warning("[%s] %s", self._label, message)
+            self._server_error = message
         else:
-            self._trouble = ""
+            self._server_error = ""

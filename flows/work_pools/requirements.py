@@ -1,4 +1,4 @@
-"""What Rollyard needs of a work pool, whatever its type."""
+"""What a run requires of its work pools, and the job variables that ask for it."""
 
 import logging
 import re
@@ -28,15 +28,15 @@ def step_deployment(pool: str) -> str:
 
 
 def job_variables(resources: Resources) -> dict[str, Any]:
-    """A pool's job template takes resources under their own names."""
+    """Returns resources as job variables. A pool's template takes them under their own names."""
     started_by_the_job = {"ranks", "env_runners", "learners"}
     return resources.model_dump(mode="json", exclude_defaults=True, exclude=started_by_the_job)
 
 
 def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, Any]]:
-    """By pool, for the Jobs of a trainer and its actors on Kubernetes.
+    """Returns, by pool, the variables for the Kubernetes Jobs of a trainer and its actors.
 
-    They are labelled with the run and removed soon, and ask for a Redis if they need one.
+    The Jobs are labelled with the run and removed soon, and ask for a Redis if they need one.
     """
     config, actors = run.config, run.config.train.actors
     assert actors.pool
@@ -51,7 +51,7 @@ def actor_variables(client: SyncPrefectClient, run: Run) -> dict[str, dict[str, 
 
 
 def require_pools(plan: RunPlan) -> None:
-    """Jobs that are under way can do without their workers."""
+    """Raises InputError unless the plan's pools can take jobs. Running jobs need no workers."""
     state = None if plan.env_check else plan.run.state
     require_ready(plan.placements, needs_workers=not (state and state.is_live and state.jobs))
     if plan.placements:
@@ -59,7 +59,7 @@ def require_pools(plan: RunPlan) -> None:
 
 
 def ready_bundle(plan: RunPlan) -> bytes | None:
-    """What the plan's jobs need of the working directory, if their pools are ready."""
+    """Checks the plan's pools, and packs what its jobs need of the working directory."""
     if not plan.placements:
         return None
     require_pools(plan)
@@ -67,7 +67,7 @@ def ready_bundle(plan: RunPlan) -> bytes | None:
 
 
 def require_redis_in_reach(config: RunConfig) -> None:
-    """Pods cannot count on finding a trainer by its host's name."""
+    """Raises InputError if actors might not reach the trainer's Redis by its host's name."""
     actors = config.train.actors
     if actors.redis or not (actors.count and actors.pool):
         return

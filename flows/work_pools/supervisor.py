@@ -1,4 +1,7 @@
-"""The parent's watch over its jobs. It alone replaces one, so no two retries ever meet."""
+"""The parent's supervision of its jobs on pools: it submits, watches and replaces them.
+
+Only the parent replaces a job, so two retries of one job never run at once.
+"""
 
 import contextlib
 import functools
@@ -31,9 +34,9 @@ from rollyard.tasks.runs.run import Run, RunHandle, open_run_handle
 from rollyard.tasks.runs.state import JobSpec, RunState
 
 logger = logging.getLogger(__name__)
-_ROUND_SECONDS = 1.5
-# Prefect also calls a job dead whose heartbeats it has missed, so the pulse has the last word.
-_SILENCE_OF_THE_DEAD = 3 * HEARTBEAT_SECONDS
+_POLL_SECONDS = 1.5
+# Prefect also calls a job dead whose heartbeats it has missed, so those in the store decide.
+_DEAD_AFTER_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
 @dataclass
@@ -48,7 +51,7 @@ class _WatchedJob:
     @property
     def is_dead(self) -> bool:
         state = self.child.state
-        return bool(state and state.is_final()) and self.silence.seconds >= _SILENCE_OF_THE_DEAD
+        return bool(state and state.is_final()) and self.silence.seconds >= _DEAD_AFTER_SECONDS
 
 
 class Supervisor:
@@ -58,29 +61,29 @@ class Supervisor:
         self._client = client
         self._rules = run.config.jobs
         self._watches: dict[str, _WatchedJob] = {}
-        for order in run.state.jobs:
-            if order.attempt and order.attempt.ending is None:
-                logger.info("%s is under way: attaching to it.", order.title)
-                self._watch(order).child.skip_logs_before(run.state.time)
+        for spec in run.state.jobs:
+            if spec.attempt and spec.attempt.ending is None:
+                logger.info("%s is under way: attaching to it.", spec.title)
+                self._watch(spec).child.skip_logs_before(run.state.time)
 
-    def look(self) -> None:
-        """Whatever it decides goes into the run's log, where the main thread reads it too."""
+    def poll(self) -> None:
+        """Checks each job once. Decisions go into the run's log, which the main thread reads."""
         run = self._run
         try:
             run.refresh()
             run.require_lease(self._attempt)
-            for order in run.state.jobs:
-                if run.state.is_live and run.state.is_due(order):
-                    self._look_after(order)
-                elif order.id in self._watches:
-                    self._listen(order)
+            for spec in run.state.jobs:
+                if run.state.is_live and run.state.is_due(spec):
+                    self._supervise(spec)
+                elif spec.id in self._watches:
+                    self._poll_job(spec)
         except (StoreError, SupersededError):
             raise
         except Exception as error:
             message = str(error) if isinstance(error, RollyardError) else repr(error)
             self._record(functools.partial(RunState.end, error=error, message=message))
 
-    def see_off(self) -> None:
+    def await_exits(self) -> None:
         """Once the run has ended, wait for every job to leave, and remove those that do not."""
         run, deadline = self._run, time.monotonic() + STOP_SECONDS
         run.refresh()
@@ -89,47 +92,47 @@ class Supervisor:
         while any(map(self._is_leaving, run.state.jobs)) and time.monotonic() < deadline:
             time.sleep(0.25)
             run.refresh()
-        for order in run.state.jobs:
-            if not order.attempt or order.attempt.ending is None:
-                self._watch(order).child.dismiss()
+        for spec in run.state.jobs:
+            if not spec.attempt or spec.attempt.ending is None:
+                self._watch(spec).child.dismiss()
 
-    def _is_leaving(self, order: JobSpec) -> bool:
-        if order.attempt is None:
+    def _is_leaving(self, spec: JobSpec) -> bool:
+        if spec.attempt is None:
             return False
-        watch = self._listen(order)
-        if order.attempt.ending is None:
+        watch = self._poll_job(spec)
+        if spec.attempt.ending is None:
             return not watch.is_dead and watch.silence.seconds < self._rules.silence_seconds
         # With the server away, there are no last log lines to wait for either.
         return not watch.child.has_ended and watch.child.is_known
 
-    def _look_after(self, order: JobSpec) -> None:
-        watch = self._listen(order)
+    def _supervise(self, spec: JobSpec) -> None:
+        watch = self._poll_job(spec)
         child, state = watch.child, watch.child.state
-        if order.attempt is None:
+        if spec.attempt is None:
             if is_cancelled(state) and not watch.is_inherited:  # a started job sees that itself
                 raise Cancelled
             if state and state.is_failed():
                 self._run.refresh()
-                if order in self._run.state.jobs:  # or it had started, and has said why itself
-                    raise error_for(state, order.title)
+                if spec in self._run.state.jobs:  # or it had started, and has said why itself
+                    raise error_for(state, spec.title)
             elif state and (state.is_final() or state.is_cancelling()):
-                self._replace(order, child.cause())
+                self._replace(spec, child.cause())
             else:
-                self._start(order, watch)
-        elif order.attempt.ending is not None:
-            self._replace(order, order.attempt.ending)
+                self._start(spec, watch)
+        elif spec.attempt.ending is not None:
+            self._replace(spec, spec.attempt.ending)
         elif watch.is_dead:
-            self._replace(order, child.cause())
+            self._replace(spec, child.cause())
         elif watch.silence.seconds >= self._rules.silence_seconds:
-            self._replace(order, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
+            self._replace(spec, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
 
-    def _listen(self, order: JobSpec) -> _WatchedJob:
-        watch = self._watch(order)
+    def _poll_job(self, spec: JobSpec) -> _WatchedJob:
+        watch = self._watch(spec)
         if watch.is_dead:
             return watch
         watch.child.poll()
-        if order.attempt:
-            heartbeat = read_heartbeat(self._run.folder, order.attempt.id)
+        if spec.attempt:
+            heartbeat = read_heartbeat(self._run.folder, spec.attempt.id)
             watch.silence.hear(heartbeat)
             for progress in heartbeat.progress if heartbeat else []:
                 if progress not in watch.shown:
@@ -137,57 +140,55 @@ class Supervisor:
             watch.shown = heartbeat.progress if heartbeat else []
         return watch
 
-    def _start(self, order: JobSpec, watch: _WatchedJob) -> None:
+    def _start(self, spec: JobSpec, watch: _WatchedJob) -> None:
         child = watch.child
         watch.submitted = watch.submitted or time.monotonic()
         if time.monotonic() - watch.submitted > self._rules.start_seconds:
             raise RollyardError(
-                f"{order.title} did not start within {self._rules.start_seconds:g} s "
+                f"{spec.title} did not start within {self._rules.start_seconds:g} s "
                 f"(jobs.start_seconds). {child.cause()}"
             )
         if child.id is None:
-            self._submit(order, child)
+            self._submit(spec, child)
             if child.id:
-                logger.info("%s is submitted.", order.title)
-        if child.id != order.flow_run:
-            self._record(lambda state: state.submit_job(order, child.id))
+                logger.info("%s is submitted.", spec.title)
+        if child.id != spec.flow_run:
+            self._record(lambda state: state.submit_job(spec, child.id))
 
-    def _submit(self, order: JobSpec, child: PoolFlowRun) -> None:
+    def _submit(self, spec: JobSpec, child: PoolFlowRun) -> None:
         run = self._run
-        section = getattr(run.config, order.steps[0]) if order.steps else run.config.train.actors
+        section = getattr(run.config, spec.steps[0]) if spec.steps else run.config.train.actors
         variables = requirements.job_variables(section.resources)
         has_actors = any(other.actor is not None for other in run.state.jobs)
-        if has_actors and (order.actor is not None or "train" in order.steps):
-            with child.asking():
-                variables |= requirements.actor_variables(self._client, run).get(order.pool, {})
+        if has_actors and (spec.actor is not None or "train" in spec.steps):
+            with child.tolerating_server_errors():
+                variables |= requirements.actor_variables(self._client, run).get(spec.pool, {})
             if not child.is_known:
                 return
         with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
             child.submit(
-                requirements.step_deployment(order.pool),
-                key=order.id,
-                flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', order.role)}",
-                parameters={
-                    "ticket": RunHandle(run=run.name, uri=run.folder.uri, attempt=order.id)
-                },
+                requirements.step_deployment(spec.pool),
+                key=spec.id,
+                flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', spec.role)}",
+                parameters={"ticket": RunHandle(run=run.name, uri=run.folder.uri, attempt=spec.id)},
                 job_variables=variables,
             )
 
-    def _replace(self, order: JobSpec, cause: str) -> None:
-        self._record(lambda state: state.replace_job(order, self._rules.retries, cause))
-        if all(other.id != order.id for other in self._run.state.jobs):
-            logger.warning("%s was lost, and is replaced. %s", order.title, cause)
-            child = self._watches.pop(order.id).child
-            if order.attempt and order.attempt.ending is None:
+    def _replace(self, spec: JobSpec, cause: str) -> None:
+        self._record(lambda state: state.replace_job(spec, self._rules.retries, cause))
+        if all(other.id != spec.id for other in self._run.state.jobs):
+            logger.warning("%s was lost, and is replaced. %s", spec.title, cause)
+            child = self._watches.pop(spec.id).child
+            if spec.attempt and spec.attempt.ending is None:
                 child.dismiss()
 
-    def _watch(self, order: JobSpec) -> _WatchedJob:
-        if order.id not in self._watches:
-            label = order.pool if order.actor is None else order.role
-            is_quiet = order.actor is not None and not self._run.config.train.actors.logs
-            child = PoolFlowRun(self._client, label, order.flow_run, is_quiet)
-            self._watches[order.id] = _WatchedJob(child, is_inherited=order.flow_run is not None)
-        return self._watches[order.id]
+    def _watch(self, spec: JobSpec) -> _WatchedJob:
+        if spec.id not in self._watches:
+            label = spec.pool if spec.actor is None else spec.role
+            is_quiet = spec.actor is not None and not self._run.config.train.actors.logs
+            child = PoolFlowRun(self._client, label, spec.flow_run, is_quiet)
+            self._watches[spec.id] = _WatchedJob(child, is_inherited=spec.flow_run is not None)
+        return self._watches[spec.id]
 
     def _record(self, change: Callable[[RunState], RunState]) -> None:
         self._run.update_as(self._attempt, change)
@@ -201,27 +202,28 @@ def supervising(run: Run, attempt: str) -> Iterator[None]:
     with impatient_client() as client:
         supervisor = Supervisor(run.reopened(patience=0), attempt, client)
         try:
-            with repeating(supervisor.look, _ROUND_SECONDS, farewell=STOP_SECONDS):
+            with repeating(supervisor.poll, _POLL_SECONDS, farewell=STOP_SECONDS):
                 yield
         finally:
             with contextlib.suppress(StoreError):
-                supervisor.see_off()
+                supervisor.await_exits()
 
 
 def claim_with_pools(
     plan: RunPlan, bundle: bytes | None, owner: str | None = None, queued: bool = False
 ) -> RunHandle:
+    """Claims the run, and cancels the earlier parent's flow runs that are no longer wanted."""
     before = None if plan.env_check else plan.reopened().state
     handle = claim(plan, bundle, owner, queued)
     if before and before.unstarted:
-        wanted = {order.flow_run for order in open_run_handle(handle).state.jobs}
+        wanted = {spec.flow_run for spec in open_run_handle(handle).state.jobs}
         wanted |= {before.queued_as} if before.owner == owner else set()
         dismiss([flow_run for flow_run in before.unstarted if flow_run not in wanted])
     return handle
 
 
 def dismiss(flow_runs: list[str]) -> None:
-    """For those that have not started: a pending pod cannot read its dismissal in the store."""
+    """Cancels flow runs that have not started: a pending pod cannot read a cancel in the store."""
     if flow_runs and has_own_server():
         with impatient_client() as client:
             for flow_run in flow_runs:

@@ -1,1 +1,1 @@
-"""One process's work on a run: whose turn it is, and staying stoppable. Start at `job.py`."""
+"""One process's part in a run: its context, heartbeat, watchdog, signals and progress."""

@@ -1,4 +1,4 @@
-"""What a process needs to take part in a step, and how a leader directs the others."""
+"""What a process needs to take part in a step, and how rank 0 directs the other ranks."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class StepContext:
-    """It has no store: only a job, which is a seat too, reads and commits."""
+    """The config and resources of one process. Only a `Job` also has the store."""
 
     def __init__(
         self,
@@ -39,16 +39,16 @@ class StepContext:
         self._warm: dict[object, Any] = {}
 
     def beat(self) -> None:
-        """Call while working."""
+        """Tells the watchdog, and rank 0, that the work goes on."""
         self.watchdog.beat()
         self.communicator.show_life()
 
     def tick(self) -> None:
-        """Call instead of `beat` wherever it is safe to stop."""
+        """Does what `beat` does, at a place where it is safe to stop."""
         self.beat()
 
     def warm(self, build: Callable[[Self], T]) -> T:
-        """`build(self)`, made once: a compiled trainer and open environments outlast a round."""
+        """Returns `build(self)`, made once, so that trainers and environments outlast a round."""
         if build not in self._warm:
             self._warm[build] = build(self)
         kept: T = self._warm[build]
@@ -56,16 +56,19 @@ class StepContext:
 
 
 class Replicated(Generic[T]):
-    """`build(seat, ...)` on every rank, in place of the last that `build` made. For the leader."""
+    """Rank 0's handle on an object that every rank makes, as `build(context, *arguments)`.
+
+    The object replaces the last one that the same `build` made.
+    """
 
     def __init__(self, context: StepContext, build: Callable[..., T], *arguments: Any) -> None:
         self._context, self._build = context, build
-        self._order(_make, arguments)
+        self._on_every_rank(_make, arguments)
         self.own: T = context.parts[build]
 
     def call(self, method: Callable[..., Result], *arguments: Any) -> list[Result]:
-        """Each rank's result."""
-        return self._order(_call, method, arguments)
+        """Calls the method on every rank, and returns their results."""
+        return self._on_every_rank(_call, method, arguments)
 
     def start_followers(self, method: Callable[[T], object]) -> None:
         """Has the other ranks call `method`, while the leader does its own part itself."""
@@ -77,21 +80,21 @@ class Replicated(Generic[T]):
     def spread(
         self, method: Callable[[T, Item], Result], items: Iterable[Item]
     ) -> Iterator[Result]:
-        """The results in order. Items are taken in waves, of one for each rank."""
+        """Yields the method's result for each item, in order. Each rank takes one at a time."""
         for wave in batched(items, self._context.communicator.size):
-            yield from self._order(_call_on_one, method, wave)[: len(wave)]
+            yield from self._on_every_rank(_call_on_one, method, wave)[: len(wave)]
 
-    def _order(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def _on_every_rank(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
         communicator = self._context.communicator
         communicator.broadcast((work, self._build, *arguments))
         return communicator.report(work(self._context, self._build, *arguments))
 
 
 def follow(context: StepContext) -> None:
-    """Do as the leader's `Replicated`s say, until it broadcasts None."""
-    order: Any
-    while order := context.communicator.broadcast(None):
-        work, *arguments = order
+    """Makes the calls that rank 0's `Replicated`s broadcast, until it broadcasts None."""
+    call: Any
+    while call := context.communicator.broadcast(None):
+        work, *arguments = call
         context.communicator.report(work(context, *arguments))
 
 

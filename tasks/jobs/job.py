@@ -1,4 +1,4 @@
-"""One process's work on a run: what its steps share and keep warm."""
+"""A job: one process's work on a run, with its lease and its heartbeat."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _SECONDS_TO_LEAVE = 12
 
 
 class HeartbeatSender:
-    """`look` is called from a thread of its own, and so has a `Run` of its own."""
+    """Writes a job's heartbeat and notices a cancel. `send` runs in a thread, with its own run."""
 
     def __init__(self, run: Run, attempt: str, watchdog: Watchdog, is_on_a_pool: bool) -> None:
         self._watchdog = watchdog
@@ -40,7 +40,7 @@ class HeartbeatSender:
     def note(self, progress: Progress) -> None:
         self._progress[progress.activity] = progress
 
-    def look(self) -> None:
+    def send(self) -> None:
         run = self._run
         state = run.refresh()
         try:
@@ -54,6 +54,8 @@ class HeartbeatSender:
 
 
 class Job(StepContext):
+    """The context of a process that holds a run's lease, and so may commit to the store."""
+
     def __init__(
         self,
         run: Run,
@@ -68,16 +70,16 @@ class Job(StepContext):
         super().__init__(run.config, spaces, watchdog, resources, communicator)
         self.input_files = lambda: run.state.files
         self.attempt = attempt
-        order = run.state.job_of(attempt)
-        placed = {step for order in run.state.jobs for step in order.steps}
-        self.is_parent = order is None
-        self.actor = order.actor if order else None
-        self.steps = order.steps if order else [step for step in STEPS if step not in placed]
+        spec = run.state.job_of(attempt)
+        placed = {step for spec in run.state.jobs for step in spec.steps}
+        self.is_parent = spec is None
+        self.actor = spec.actor if spec else None
+        self.steps = spec.steps if spec else [step for step in STEPS if step not in placed]
         self.heartbeat = HeartbeatSender(
-            run.reopened(patience=0), attempt, watchdog, order is not None
+            run.reopened(patience=0), attempt, watchdog, spec is not None
         )
         self.checkpoint: Stored[Checkpoint] | None = None
-        """The newest good one, in the job that trains."""
+        """The newest undamaged checkpoint. Only the job that trains has it."""
 
     def ranks(self, step: str) -> int:
         """Returns how many MPI ranks this job starts for a step: 0 if the step runs in the job."""
@@ -107,12 +109,12 @@ class Job(StepContext):
         self.run.update_as(self.attempt, with_retries_back)
 
     def note_progress(self) -> None:
-        """For work that is committed outside the log: it earns the job its retries back."""
-        if (order := self.run.state.job_of(self.attempt)) and order.failures:
+        """Gives the job its retries back, for work that was committed outside the log."""
+        if (spec := self.run.state.job_of(self.attempt)) and spec.failures:
             self.record(lambda state: state.reset_failures(self.attempt))
 
     def follow_checkpoints(self) -> None:
-        """A job and the leader of its ranks each catch up with the other."""
+        """Takes the newest checkpoint from the log, which the job shares with its rank 0."""
         links = self.run.state.checkpoints
         self.checkpoint = self.run.follow(links[-1], Checkpoint) if links else None
 
@@ -120,7 +122,7 @@ class Job(StepContext):
         return load(self.run.folder / str(self.run.folder.key_of(ref["uri"])), kind, ref["sha256"])
 
     def done(self, folder: Store, kind: type[M]) -> Stored[M] | None:
-        """A step's result, if it is committed. A damaged one is cleared away, to be made again."""
+        """Returns a step's committed result. A damaged one is removed, to be made again."""
         try:
             stored = find(folder, kind)
             return stored and stored.verify()
@@ -140,13 +142,13 @@ class Job(StepContext):
 
 @contextlib.contextmanager
 def open_job(run: Run, attempt: str) -> Iterator[Job]:
-    """However the work inside ends, the run's log is told."""
+    """Opens a job with its watchdog and heartbeat, and records in the log how it ends."""
     watchdog = Watchdog(run.config.stall_seconds, "The run")
     with signals.deferred(), watchdog, contextlib.ExitStack() as resources:
         try:
             job = Job(run, attempt, watchdog, resources)
             job.refresh()
-            resources.enter_context(repeating(job.heartbeat.look, HEARTBEAT_SECONDS))
+            resources.enter_context(repeating(job.heartbeat.send, HEARTBEAT_SECONDS))
             if not job.is_parent:
                 resources.enter_context(listening(job.heartbeat.note))
             yield job

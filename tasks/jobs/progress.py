@@ -1,4 +1,4 @@
-"""How far a step has come, for whoever is watching: a terminal, or Prefect's UI."""
+"""Reports a step's progress to its listeners, such as a terminal or Prefect's UI."""
 
 import contextlib
 from collections.abc import Callable, Iterator

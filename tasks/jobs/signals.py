@@ -42,7 +42,7 @@ def raise_if_pending() -> None:
 
 
 def explaining(error: Exception) -> Exception:
-    """Ctrl-C reaches an environment's child processes too, and it may fail for their loss."""
+    """Turns an environment's error into Interrupted after a signal, which hit its children too."""
     return Interrupted(_received[0][0]) if _received and isinstance(error, EnvError) else error
 
 

@@ -1,4 +1,4 @@
-"""Ending work that has stopped making progress."""
+"""The watchdog, which ends work that has stopped making progress."""
 
 import atexit
 import contextlib
@@ -88,7 +88,7 @@ class Watchdog:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
 
     def _arm_last_resort(self) -> None:
-        """This timer runs in C, so it fires even if a hung library holds the interpreter's lock."""
+        """Sets a timer in C, which fires even if a hung library holds the interpreter's lock."""
         self._armed_for = self._limit
         faulthandler.dump_traceback_later(self._limit + _GRACE_SECONDS, exit=True, file=_STDERR)
 
@@ -101,7 +101,7 @@ class Watchdog:
 
 
 def exit_despite_threads(status: int) -> None:
-    """For a program whose work is over. Python would wait for ever for an environment's thread."""
+    """Makes sure that the program exits. Python would wait for ever for an environment's thread."""
     is_exiting = threading.Event()
 
     def watch() -> None:

@@ -1,1 +1,1 @@
-"""Each step takes a job and a reference, and returns a reference. Each is safe to repeat."""
+"""The five steps. Each takes a job and a reference, returns a reference, and is safe to repeat."""

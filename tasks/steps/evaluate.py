@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(job: Job, checkpoint: Ref) -> Ref:
+    """Scores a checkpoint's policy on the evaluation episodes."""
     trained = job.open(checkpoint, Checkpoint)
     job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)

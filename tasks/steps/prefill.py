@@ -23,6 +23,7 @@ _CHUNK_EPISODES = 2000
 
 
 def prefill(job: Job) -> Ref:
+    """Imports episodes, and plays at random until `prefill.steps` frames are stored."""
     folder = job.run.folder / "prefill"
     if done := job.done(folder, Prefill):
         return done.ref
@@ -92,7 +93,7 @@ def _play_chunk(
         if not episodes:
             raise
         _commit_chunk(job, folder, episodes, played)
-        raise  # at once: ranks may be half way through an order
+        raise  # at once: ranks may be half way through a call
     return _commit_chunk(job, folder, episodes, played)
 
 

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def rollout(job: Job, last_snapshot: Ref) -> Ref:
-    """Completes the run."""
+    """Plays the best snapshot on fresh episodes, and completes the run."""
     config, best = job.config, _best(job)
     step = job.open(last_snapshot, Snapshot).manifest.step
     # Keys that are not in use are left out, so that a new release's keys rename no rollout.

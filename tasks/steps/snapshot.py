@@ -19,6 +19,7 @@ from rollyard.tasks.records.manifests import (
 
 
 def snapshot(job: Job, evaluation: Ref) -> Ref:
+    """Saves the evaluated policy, and deletes the snapshots that are no longer kept."""
     evaluated = job.open(evaluation, Evaluation)
     stored = job.done(job.run.folder / "snapshots" / evaluated.folder.name, Snapshot)
     stored = stored or _write(job, evaluated)

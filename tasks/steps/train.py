@@ -15,7 +15,7 @@ _REPORT_SECONDS = 0.25
 
 
 def train(job: Job, after: Ref) -> Ref:
-    """Returns the checkpoint that ends the round. `after` only orders the steps."""
+    """Trains one round, and returns the checkpoint that ends it. `after` only orders the steps."""
     if trained := job.run.state.round_awaiting("train"):  # an earlier attempt did not hand it on
         return job.run.follow(trained.checkpoint, Checkpoint).ref
 

@@ -1,1 +1,1 @@
-"""What the train step keeps warm, and its checkpoints. Start at `training.py`."""
+"""The trainer that stays warm between rounds, and its checkpoints. Start at `training.py`."""

@@ -1,4 +1,4 @@
-"""Which checkpoints count: committing one, and finding the newest that is whole."""
+"""Commits checkpoints to a run's log, and finds the newest that is undamaged."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def commit_checkpoint(
     job: Job, folder: Store, checkpoint: Checkpoint, inexact: list[str], accesses: Accesses
 ) -> Stored[Checkpoint]:
-    """A checkpoint counts once the log names it; that fails if the run has been taken over."""
+    """Names the checkpoint in the log, which fails after a takeover, and deletes old ones."""
     run = job.run
     stored = commit(folder, checkpoint)
     link = run.link(stored)

@@ -1,4 +1,4 @@
-"""When training is over."""
+"""The rules that end training."""
 
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.job import Job

@@ -51,10 +51,10 @@ class Training:
 
         prefill = load(job.run.folder / "prefill", Prefill)
         frames = prefill.manifest.frames
-        self._ledger = job.checkpoint.manifest.batches if job.checkpoint else None
-        self._actors = open_actors(job, frames, self._ledger) if actors else None
-        self._shares = Replicated(job, RankTrainer, job.run.name, frames, self._actors)
-        self.collector, self.trainer = self._shares.own.collector, self._shares.own.trainer
+        self._batch_counts = job.checkpoint.manifest.batches if job.checkpoint else None
+        self._actors = open_actors(job, frames, self._batch_counts) if actors else None
+        self._ranks = Replicated(job, RankTrainer, job.run.name, frames, self._actors)
+        self.collector, self.trainer = self._ranks.own.collector, self._ranks.own.trainer
         if self._actors:
             self._actors.weights = self.trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
@@ -69,12 +69,12 @@ class Training:
     def before_advance(self) -> None:
         """Call this before each `trainer.advance`, and `after_advance` after it."""
         self._advance_began = time.monotonic()
-        self._shares.start_followers(RankTrainer.follow_advance)
+        self._ranks.start_followers(RankTrainer.follow_advance)
 
     def after_advance(self, update_metrics: dict[str, float] | None) -> None:
         """Takes what `trainer.advance` has returned: None if it paused before an update."""
         outcomes = [] if update_metrics is None else self.collector.take_outcomes()
-        self._shares.await_followers()
+        self._ranks.await_followers()
         self.seconds += time.monotonic() - self._advance_began
         if update_metrics is None:
             return
@@ -105,15 +105,12 @@ class Training:
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
         job, collector, trainer = self._job, self.collector, self.trainer
-        if (
-            job.communicator.size > 1
-            and len(set(self._shares.call(RankTrainer.weights_sha256))) > 1
-        ):
+        if job.communicator.size > 1 and len(set(self._ranks.call(RankTrainer.weights_sha256))) > 1:
             raise RollyardError(
                 f"The ranks' weights differ at step {collector.step:,}. Give every host the same "
                 "libraries, and the same kind of CPU."
             )
-        state = self._shares.call(RankTrainer.state)[0]
+        state = self._ranks.call(RankTrainer.state)[0]
         accesses = take_accesses(state["experience"])
         if any(lane.get("draws_unseeded") for lane in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
@@ -139,7 +136,7 @@ class Training:
             machine=self._machine,
             versions=job.warm(Monitor).versions(accesses),
             replay=tail,
-            batches=self._actors.ledger if self._actors else self._ledger,
+            batches=self._actors.ledger if self._actors else self._batch_counts,
             training=self._seen,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
@@ -153,14 +150,14 @@ class Training:
     def _start(self, prefill: Stored[Prefill]) -> None:
         birth = self._job.run.stored_manifest
         if birth.manifest.origin:
-            self._shares.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
+            self._ranks.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
             try:
                 episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
-            self._shares.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
+            self._ranks.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
             imported = [episode["steps"] for episode in episodes if "outcome" not in episode]
             self._note(
                 ScoreRanges.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]})
@@ -172,7 +169,7 @@ class Training:
         self._seen = checkpoint.manifest.training or TrainingRanges(since_step=step)
         state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
-        self._shares.call(RankTrainer.load, weights, state["trainer"])
+        self._ranks.call(RankTrainer.load, weights, state["trainer"])
         if isinstance(self.trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
             try:
@@ -180,7 +177,7 @@ class Training:
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         reasons = sorted(
-            set().union(*self._shares.call(RankTrainer.restore_episodes, state["experience"]))
+            set().union(*self._ranks.call(RankTrainer.restore_episodes, state["experience"]))
         )
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)

@@ -234,7 +234,7 @@ def test_cancel_stops_the_members_at_work_and_those_that_wait(
     store, gate, monkeypatch, look_seconds
 ):
     """Either the parent sees it first, or the members do."""
-    monkeypatch.setattr("rollyard.flows.groups.flow._LOOK_SECONDS", look_seconds)
+    monkeypatch.setattr("rollyard.flows.groups.flow._POLL_SECONDS", look_seconds)
     with (
         once_held(store, gate, lambda: command("cancel", "g", "--store", store, "--json")) as told,
         pytest.raises(Cancelled),

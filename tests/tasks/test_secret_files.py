@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rollyard import InputError, api
-from rollyard.flows.groups.flow import pack
+from rollyard.flows.groups.flow import pack_bundles
 from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
@@ -168,7 +168,10 @@ def test_a_sweep_names_what_it_leaves_out_once(store, caplog):
     sources = ["corridor.yaml", "agent.kind=toy", "sweep.grid={steps: [100, 200]}"]
     request = requested(sources, None, opened := open_store(store))
     plan = api.plan_group(request, None, opened, False, False, False)
-    assert len(pack(plan, lambda its: pool_checks.bundle_for(its.config, its.code, opened))) == 2
+    assert (
+        len(pack_bundles(plan, lambda its: pool_checks.bundle_for(its.config, its.code, opened)))
+        == 2
+    )
     assert caplog.text.count("id_rsa: ") == 1
 
 
