@@ -39,6 +39,6 @@ def test_few_calls_lie_between_the_command_and_a_loss(with_prefect, store, monke
     result = CliRunner().invoke(app, ["run", *PPO, "steps=200", "--store", str(store)])
     assert result.exit_code == 0, result.output
     command, *between = max(stacks, key=len)
-    assert command == "rollyard/cli/app.py:run"
+    assert command == "rollyard/cli/run_commands.py:run"
     assert len(between) <= MOST_CALLS, "\n".join(between)
     assert [call for call in between if call.startswith("tasks/distributed/")] == []
