@@ -14,7 +14,7 @@ from rollyard.envs.requests import ask
 from rollyard.envs.vec_env import open_lanes
 from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episode_specs
+from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -61,7 +61,7 @@ def bare(*sources: Source) -> Iterator[Bare]:
         lanes = resources.enter_context(open_lanes(Factory.of(config.env), config.env.count))
         spaces = ask(lanes[0], "spaces")
         context = StepContext(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
-        with contextlib.closing(Players(context, at_random)) as players:
+        with contextlib.closing(Players(context, random_player)) as players:
             episodes = list(
                 players.play_for(prefill_episode_specs(config.seed), config.prefill.steps)
             )

@@ -8,13 +8,14 @@ from pydantic.fields import FieldInfo
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
+from rollyard.agents.evaluator import AdaptationConfig
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.placement import ActorsConfig, Placeable, Resources
-from rollyard.tasks.config.run_config import AdaptationConfig, RunConfig
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.site import NightlyConfig, PoolConfig, RetrainConfig, SiteConfig
 from rollyard.tasks.config.sweep import SweepConfig
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.core.protocols import BatchPolicy, Episode, MetaPolicy
-from rollyard.core.seeds import generator
+from rollyard.core.protocols import BatchPolicy, Episode, MultiTaskPolicy
+from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.observations import concatenate
 from rollyard.envs.requests import Routine, call, observe, side_by_side
 from rollyard.envs.spaces import Spaces
@@ -55,7 +55,7 @@ class Player:
         yield from call(lane, "renew")
         if self.spaces.tasks:
             yield from call(lane, "set_task", task)
-        if task is not None and isinstance(policy, MetaPolicy):
+        if task is not None and isinstance(policy, MultiTaskPolicy):
             policy = policy.for_task(task)
         rng, memory = generator(seed, "act"), policy.initial_state(1)
         noted = getattr(policy, "noted", ())
@@ -83,3 +83,12 @@ class Player:
             episode["steps"] = concatenate(observations) | dict(zip(names, columns, strict=True))
             episode["steps"] |= {} if task is None else {"task": np.array(task)}
         return episode
+
+
+def episode_specs(
+    seed: int, purpose: Purpose, count: int | None, tasks: Sequence[int] = ()
+) -> Iterator[EpisodeSpec]:
+    """Every snapshot of a run gets the same episodes, so that luck does not rank them."""
+    indices = itertools.count() if count is None else range(count)
+    for index, task in zip(indices, itertools.cycle(tasks or [None]), strict=False):
+        yield EpisodeSpec(episode_seed(seed, purpose, index), task)

@@ -7,6 +7,7 @@ from prefect import flow
 from prefect.runtime import flow_run
 from prefect.serializers import JSONSerializer
 
+from rollyard.agents.capabilities import preload
 from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import importing
@@ -236,7 +237,7 @@ def _run_job(handle: RunHandle) -> None:
         with importing():
             doubts = pool_checks.require_same_environment(job.run, "prefill" in job.steps)
             if "train" in job.steps and not job.ranks("train"):
-                job.config.agent.preload()
+                preload(job.config.agent)
         job.record(lambda state: state.mark_inexact(*doubts))
         if job.actor is None:
             run_rounds(job, PrefectExecutor(job))

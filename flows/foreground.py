@@ -11,6 +11,7 @@ import importlib
 import os
 from collections.abc import Callable, Sequence
 
+from rollyard.agents.capabilities import preload
 from rollyard.core.libraries import importing
 from rollyard.flows import temporary_server
 from rollyard.flows.groups.forkserver import open_forkserver
@@ -37,7 +38,7 @@ def run_in_foreground(plan: RunPlan) -> None:
             bundle = ready_bundle(plan)
             signals.raise_if_pending()
             if plan.trains_here:
-                plan.config.agent.preload()
+                preload(plan.config.agent)
         stack.enter_context(server.connection())
         signals.raise_if_pending()
         handle = claim_with_pools(plan, bundle)
@@ -73,7 +74,7 @@ def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[
     """Returns the imports that every member would otherwise make for itself."""
     agents = {c.agent.kind: c.agent for c in configs if trains_in_its_parent(c, local)}
     flows = functools.partial(importlib.import_module, "rollyard.flows.groups.member")
-    return [flows, *(agent.preload for agent in agents.values())]
+    return [flows, *(functools.partial(preload, agent) for agent in agents.values())]
 
 
 def _start_server_early(plans: Sequence[RunPlan]) -> None:

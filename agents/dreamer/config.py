@@ -11,7 +11,14 @@ from pydantic import (
     field_validator,
 )
 
-from rollyard.agents.config import AgentConfig, Normalization
+from rollyard.agents.capabilities import (
+    ChecksMachine,
+    LearnsFromActors,
+    Normalization,
+    Normalizes,
+    Preloads,
+)
+from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
@@ -23,7 +30,7 @@ Activation: TypeAlias = Literal["elu", "relu", "swish", "leaky_relu"]
 _SHAPING = ("_size", "_depth", "_units", "_layers", "_act", "pcont", "normalize", "_std", "_mask")
 
 
-class DreamerConfig(AgentConfig):
+class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Preloads):
     deter_size: PositiveInt = 32
     """The size of the recurrent state."""
     stoch_size: PositiveInt = 8

@@ -11,16 +11,19 @@ from pydantic import (
     model_validator,
 )
 
-from rollyard.agents.config import AgentConfig, Normalization
+from rollyard.agents.capabilities import Adapts, Normalization, Normalizes, Preloads, TrainsOnRanks
+from rollyard.agents.config import AgentConfig
+from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
+    from rollyard.agents.mlsh.policy import MLSHPolicy
+    from rollyard.core.protocols import Arrays, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
 
-class MLSHConfig(AgentConfig):
+class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
     num_subs: int = Field(2, ge=1, le=256)
     """How many sub-policies all tasks share."""
     macro_duration: PositiveInt = 10
@@ -78,7 +81,7 @@ class MLSHConfig(AgentConfig):
 
         return MLSHTrainer(MLSHNetworks(self, spaces), experience, seed)
 
-    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "MLSHPolicy":
         from rollyard.agents.mlsh.networks import MLSHNetworks
         from rollyard.agents.mlsh.policy import MLSHPolicy
 
@@ -115,8 +118,15 @@ class MLSHConfig(AgentConfig):
     def why_not_on(self, ranks: int) -> None:
         return None
 
-    def subpolicies(self) -> int:
-        return self.num_subs
+    def evaluator(self, budget: AdaptationConfig) -> Evaluator:
+        from rollyard.agents.mlsh.evaluator import MLSHEvaluator
+
+        return MLSHEvaluator(self, budget)
+
+    def forcing(self, subpolicy: int) -> Self:
+        if subpolicy not in range(count := self.num_subs):
+            raise InputError(f"subpolicy: the sub-policies are 0 to {count - 1}; got {subpolicy}.")
+        return self.model_copy(update={"force_subpolicy": subpolicy})
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.mlsh.trainer")

@@ -26,7 +26,7 @@ class MLSHPolicy:
 
     noted = ("subpolicy",)
 
-    def __init__(self, design: MLSHNetworks, weights: Arrays, forced: int | None = None) -> None:
+    def __init__(self, design: MLSHNetworks, weights: Arrays) -> None:
         self._design, self._weights = design, weights
         self.tasks = sorted({int(key.split(".")[1]) for key in weights if key.startswith("task.")})
         masters = [design.master.flatten(weights, f"task.{task}.") for task in self.tasks]
@@ -36,7 +36,7 @@ class MLSHPolicy:
             MLSHInputs(design, Statistics.from_weights(design.features, weights)),
             Members(design.subpolicy, design.subpolicy.flatten(weights, SUBPOLICIES)),
             Members(design.master, np.array(masters)),
-            design.config.force_subpolicy if forced is None else forced,
+            design.config.force_subpolicy,
             noted=self.noted,
         )
 
@@ -60,15 +60,8 @@ class MLSHPolicy:
             raise InputError(f"task: there is a master for the tasks {held}, and none for {task}.")
         return replace(self.hierarchy, groups=self.tasks.index(task))
 
-    def forcing(self, subpolicy: int) -> "MLSHPolicy":
-        if subpolicy not in range(count := self._design.config.num_subs):
-            raise InputError(f"subpolicy: the sub-policies are 0 to {count - 1}; got {subpolicy}.")
-        return MLSHPolicy(self._design, self._weights, subpolicy)
-
-    def environments(self, env_count: int) -> int:
-        return env_count // self._design.config.groups(env_count)
-
     def adapt(self, experience: Experience, task: int, seed: int, pause: Pause) -> Iterator[Arrays]:
+        """Trains a fresh master, and yields its weights after each iteration."""
         self._design.config.preload()
         from rollyard.agents.mlsh.learners import Masters
 

@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rollyard.agents.config import AgentConfig, Normalization
+from rollyard.agents.capabilities import (
+    HasSchedules,
+    LearnsFromActors,
+    Normalization,
+    Normalizes,
+    Preloads,
+    TrainsOnRanks,
+)
+from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import import_quietly
 
@@ -13,7 +21,7 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 
-class PPOConfig(AgentConfig):
+class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSchedules, Preloads):
     n_steps: PositiveInt = 256
     """Steps that each environment takes between updates."""
     batch_size: int = Field(64, ge=2)
@@ -74,6 +82,9 @@ class PPOConfig(AgentConfig):
 
     def actor_mode(self) -> Literal["synchronous"]:
         return "synchronous"
+
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
+        return self.policy(spaces, weights)
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         return Normalization(

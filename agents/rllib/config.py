@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import JsonValue, field_validator
 
-from rollyard.agents.config import AgentConfig, Normalization, Workers
+from rollyard.agents.capabilities import (
+    ChecksMachine,
+    Normalization,
+    Normalizes,
+    Preloads,
+    StepsOwnEnvs,
+    Workers,
+)
+from rollyard.agents.config import AgentConfig
 from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.errors import suggest
 from rollyard.core.libraries import require_extra
@@ -15,7 +23,7 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 
-class RLlibConfig(AgentConfig):
+class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads):
     algorithm: str = "PPO"
     """`PPO`, `APPO`, `IMPALA`, `DQN` or `SAC`."""
     settings: dict[str, JsonValue] = {}
@@ -69,12 +77,6 @@ class RLlibConfig(AgentConfig):
         from rollyard.agents.rllib.export import Exporter
 
         Exporter(self, spaces)
-
-    def uses_ray(self) -> bool:
-        return True
-
-    def why_not_on(self, ranks: int) -> str:
-        return "RLlib runs on Ray, and not on ranks. Use train.resources.env_runners."
 
     def preload(self) -> None:
         require_extra("rllib", "agent.kind: rllib", "ray", "torch", "onnx", "onnxruntime")

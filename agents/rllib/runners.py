@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rollyard.agents.config import Workers
+from rollyard.agents.capabilities import Workers
 from rollyard.core.protocols import Arrays, Outcome, State
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs import input_paths

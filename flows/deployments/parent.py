@@ -9,6 +9,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
+from rollyard.agents.capabilities import preload
 from rollyard.core.errors import InputError, Revoked
 from rollyard.core.libraries import importing
 from rollyard.flows.deployments.parameters import deployed_bundle
@@ -85,7 +86,7 @@ def _execute(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
     plan.require_launcher()
     if plan.trains_here:
         with importing():
-            plan.config.agent.preload()
+            preload(plan.config.agent)
     signals.raise_if_pending()
     with logging_prints(plan.config), open_parent_job(claim_with_pools(plan, bundle, owner)) as job:
         run_rounds(job, PrefectExecutor(job))

@@ -85,24 +85,14 @@ class TakesNotes(Protocol):
 
 
 @runtime_checkable
-class MetaPolicy(BatchPolicy, Protocol):
-    """Sub-policies that all tasks share, and for some tasks a master that chooses among them."""
+class MultiTaskPolicy(BatchPolicy, Protocol):
+    """A policy that acts differently in each task of a family."""
 
     @property
     def tasks(self) -> list[int]:
-        """Those that it has a master for."""
+        """The tasks that it has been adapted to."""
 
     def for_task(self, task: int) -> BatchPolicy: ...
-
-    def forcing(self, subpolicy: int) -> BatchPolicy: ...
-
-    def environments(self, env_count: int) -> int:
-        """How many environments a master adapts in."""
-
-    def adapt(
-        self, experience: "Experience", task: int, seed: int, pause: Pause
-    ) -> Iterator[Arrays]:
-        """Train a fresh master. After each iteration, the weights that add it to this policy's."""
 
 
 class Experience(Protocol):

@@ -17,9 +17,17 @@ from pydantic import (
     model_validator,
 )
 
+from rollyard.agents.capabilities import (
+    Adapts,
+    LearnsFromActors,
+    StepsOwnEnvs,
+    TrainsOnRanks,
+    forcing,
+)
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
+from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.config import HOUSEKEEPING, Section
-from rollyard.core.errors import suggest
+from rollyard.core.errors import InputError, suggest
 from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.placement import STEPS, ActorsConfig, JobsConfig, Placeable, Placement
@@ -42,15 +50,6 @@ class TrainConfig(Placeable):
     keep: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
     actors: ActorsConfig = ActorsConfig()
-
-
-class AdaptationConfig(Section):
-    iterations: int = Field(default=10, ge=1, le=10_000)
-    """The budget: a fresh master is trained for this many iterations, and then scored."""
-    masters: int = Field(default=4, ge=1, le=1000)
-    """How many fresh masters adapt to each task."""
-    tasks: int = Field(default=16, ge=1, le=1000)
-    """Of a larger family, only this many tasks are evaluated: the first."""
 
 
 class EvaluateConfig(Placeable):
@@ -131,10 +130,21 @@ class RunConfig(Section):
         return EnvConfig.model_validate(env["env"])
 
     @property
+    def evaluator(self) -> Evaluator | None:
+        """The agent's own way of being scored, if it has one."""
+        agent = self.agent
+        return agent.evaluator(self.evaluate.adaptation) if isinstance(agent, Adapts) else None
+
+    @property
+    def actor_mode(self) -> Literal["synchronous", "asynchronous"] | None:
+        """None if the agent cannot learn from actors."""
+        return self.agent.actor_mode() if isinstance(self.agent, LearnsFromActors) else None
+
+    @property
     def max_lag(self) -> int:
         """Of the actors' policies, in batches."""
         actors = self.train.actors
-        usual = 4 * actors.count if self.agent.actor_mode() == "asynchronous" else 0
+        usual = 4 * actors.count if self.actor_mode == "asynchronous" else 0
         return usual if actors.max_lag is None else actors.max_lag
 
     def placements(self) -> list[Placement]:
@@ -215,7 +225,7 @@ class RunConfig(Section):
             hint = suggest(self.evaluate.metric, metrics)
             raise self.refusal("evaluate.metric", f"is not listed in env.metrics. {hint}")
         if (ranks := self.train.resources.ranks or 1) > 1:
-            reason = self.agent.why_not_on(ranks)
+            reason = _why_not_on(self.agent, ranks)
             if not reason and self.env.count % ranks:
                 reason = f"{ranks} ranks cannot share env.count ({self.env.count}) evenly."
             if reason:
@@ -223,21 +233,23 @@ class RunConfig(Section):
         for step, key in itertools.product(STEPS, ("env_runners", "learners")):
             is_set = getattr(getattr(self, step).resources, key) is not None
             is_shared = getattr(self, step).resources == self.train.resources  # as one job's are
-            if is_set and not (self.agent.uses_ray() and is_shared):
+            if is_set and not (isinstance(self.agent, StepsOwnEnvs) and is_shared):
                 raise self.refusal(f"{step}.resources.{key}", "is for training RLlib's agents.")
         if self.env.count % (runners := self.train.resources.env_runners or 1):
             reason = f"{runners} env runners cannot share env.count ({self.env.count}) evenly."
             raise self.refusal("train.resources.env_runners", reason)
         for key in ("task", "subpolicy"):
-            if getattr(self.rollout, key) is not None and not self.agent.subpolicies():
+            if getattr(self.rollout, key) is not None and not isinstance(self.agent, Adapts):
                 raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")
-        if (self.rollout.subpolicy or 0) >= (count := self.agent.subpolicies()) > 0:
-            raise self.refusal("rollout.subpolicy", f"the sub-policies are 0 to {count - 1}.")
+        try:
+            forcing(self.agent, self.rollout.subpolicy)
+        except InputError as error:
+            raise self.refusal("rollout.subpolicy", str(error).partition(": ")[2]) from None
         return self
 
     @model_validator(mode="after")
     def _actors_fit(self) -> Self:
-        count, kind, mode = self.train.actors.count, self.agent.kind, self.agent.actor_mode()
+        count, kind, mode = self.train.actors.count, self.agent.kind, self.actor_mode
         if not count:
             return self
         if mode is None:
@@ -251,3 +263,11 @@ class RunConfig(Section):
             reason = f"must be 0, as {kind} learns only from its current policy."
             raise self.refusal("train.actors.max_lag", reason)
         return self
+
+
+def _why_not_on(agent: AgentConfig, ranks: int) -> str | None:
+    if isinstance(agent, TrainsOnRanks):
+        return agent.why_not_on(ranks)
+    if isinstance(agent, StepsOwnEnvs):
+        return "RLlib runs on Ray, and not on ranks. Use train.resources.env_runners."
+    return f"{agent.kind} trains in one process, and cannot use {ranks} ranks. Remove the key."

@@ -229,9 +229,7 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
     with open_lane(config, env, spaces, "Trying the environment") as (lane, beat):
         spaces.require_same(ask(lane, "spaces"), key)
         if env.restore != "reset":
-            episodes = _random_episodes(
-                lane, spaces, 0 if config.agent.subpolicies() else None, beat
-            )
+            episodes = _random_episodes(lane, spaces, 0 if config.evaluator else None, beat)
             repeatable = not recorded_episodes.first_difference(lane, spaces, episodes, beat)
             if repeatable and recorded_episodes.depends_on_earlier_episodes(
                 lane, spaces, episodes, beat

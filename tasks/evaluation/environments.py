@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from rollyard.agents.capabilities import ChecksMachine
 from rollyard.core.protocols import BatchPolicy, Episode
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
@@ -60,7 +61,7 @@ def open_evaluation_envs(
         found.require_same(spaces, "the policy")
         if OBSERVATION in found.kept_normalizers:
             warn_of_a_kept_normalizer()
-        if config.agent.subpolicies():
+        if config.evaluator:
             found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
         cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
         yield EvaluationEnvs(factory, lanes, spaces, rules.deterministic, cap, tick)
@@ -91,6 +92,6 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
                 spaces.require_same(ask(lane, "spaces"), "evaluate.env")
     config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
-    if not config.train.pool:
+    if isinstance(config.agent, ChecksMachine) and not config.train.pool:
         config.agent.check_machine(spaces)
     return spaces

@@ -1,39 +1,30 @@
-"""Policies from snapshots."""
+"""Loads the policy of a snapshot."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rollyard.agents.capabilities import forcing
 from rollyard.core import protocols
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.loading import validate
-from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
-
-
-def policy_from(
-    config: RunConfig, spaces: Spaces, weights: protocols.Arrays, subpolicy: int | None = None
-) -> protocols.BatchPolicy:
-    policy = config.agent.policy(spaces, weights)
-    if subpolicy is not None and isinstance(policy, protocols.MetaPolicy):
-        return policy.forcing(subpolicy)
-    return policy
 
 
 def policy_of(
     snapshot: Stored[Snapshot], task: int | None = None, subpolicy: int | None = None
 ) -> protocols.BatchPolicy:
-    """Needs only the installed agent: nothing that the snapshot names is imported."""
+    """The snapshot's policy. It needs the agent installed, and imports nothing that is named."""
     config = validate(snapshot.manifest.config)
     spaces = Spaces.from_description(snapshot.manifest.spaces)
     for key, value in {"task": task, "subpolicy": subpolicy}.items():
-        if value is not None and not config.agent.subpolicies():
+        if value is not None and not config.evaluator:
             raise InputError(f"{key}: {config.agent.kind} has no master to choose.")
-    policy = policy_from(config, spaces, snapshot.arrays(WEIGHTS), subpolicy)
-    if task is not None and isinstance(policy, protocols.MetaPolicy):
+    policy = forcing(config.agent, subpolicy).policy(spaces, snapshot.arrays(WEIGHTS))
+    if task is not None and isinstance(policy, protocols.MultiTaskPolicy):
         return policy.for_task(task)
     return policy
 

@@ -6,14 +6,16 @@ from statistics import fmean
 
 import numpy as np
 
-from rollyard.core.protocols import Arrays, Episode, MetaPolicy
+from rollyard.agents.capabilities import forcing
+from rollyard.core.protocols import Arrays, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
+from rollyard.envs.player import episode_specs
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import EvaluateConfig
-from rollyard.tasks.evaluation.adaptation import adapted_to
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
-from rollyard.tasks.evaluation.episodes import Players, episode_specs, trained
+from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
+from rollyard.tasks.evaluation.scoring import StepEvaluationContext
 from rollyard.tasks.evaluation.video import Camera, Scene
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
@@ -41,11 +43,14 @@ def roll_out(
     """
     eval_envs, choice = context.warm(warm_evaluation_envs), context.config.rollout
     weights = snapshot.arrays(WEIGHTS)
-    if choice.task is not None and choice.subpolicy is None:
-        weights = adapted_to(context, weights, choice.task, seed)
-    players = Players(context, trained, weights, True, choice.subpolicy)
+    evaluator = context.config.evaluator
+    if evaluator and choice.task is not None and choice.subpolicy is None:
+        here = StepEvaluationContext(context, is_leader=False)
+        weights = weights | evaluator.adapt(here, weights, choice.task, seed)
+    agent = forcing(context.config.agent, choice.subpolicy)
+    players = Players(context, trained_player, agent, weights, True)
     player = players.own.player
-    held = player.policy.tasks if isinstance(player.policy, MetaPolicy) else []
+    held = player.policy.tasks if isinstance(player.policy, MultiTaskPolicy) else []
     tasks = held if choice.task is None else [choice.task]
     planned = episode_specs(seed, Purpose.ROLLOUT, episodes, tasks)
     files: dict[str, File] = {}

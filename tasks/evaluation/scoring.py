@@ -1,24 +1,32 @@
-"""Scoring a policy's weights."""
+"""Scores a policy's weights: by playing episodes, or with the agent's own `Evaluator`."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from rollyard.agents.config import AgentConfig
+from rollyard.agents.evaluator import EvaluationContext, Item, Result
 from rollyard.core.protocols import Arrays, Episode
 from rollyard.core.seeds import Purpose
-from rollyard.tasks.evaluation import adaptation
+from rollyard.envs.collector import Collector
+from rollyard.envs.player import EpisodeSpec, episode_specs
+from rollyard.envs.requests import ask_each
+from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.tasks.distributed.ray.pool import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
-from rollyard.tasks.evaluation.episodes import Players, episode_specs, trained
+from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.records.scores import Score
+from rollyard.tasks.records.scores import Score, TaskResult
 
 
 class Scored(NamedTuple):
     score: Score
-    masters: Arrays
-    """Of a meta-learner: the weights that add the best fresh master for each task."""
+    adapted_weights: Arrays
+    """The weights that the agent's evaluator has added, if it has one."""
     first: Episode | None = None
-    """With its steps, if they were asked for."""
+    """The first episode with its steps, if they were asked for."""
 
 
 def score_weights(
@@ -30,13 +38,72 @@ def score_weights(
     record: bool = False,
 ) -> Scored:
     eval_envs = context.warm(warm_evaluation_envs)
-    if context.config.agent.subpolicies():
-        played, tasks, masters = adaptation.score_adapted(context, weights, seed, purpose, count)
-        return Scored(eval_envs.scored(played).but(tasks=tasks), masters)
+    if evaluator := context.config.evaluator:
+        found = evaluator.evaluate(StepEvaluationContext(context), weights, seed, purpose, count)
+        tasks = [TaskResult(**task) for task in found.tasks]
+        return Scored(eval_envs.scored(found.episodes).but(tasks=tasks), found.weights)
     episodes: list[Episode] = []
-    planned = list(episode_specs(seed, purpose, count))
-    planned[0] = planned[0]._replace(record=record)
-    for episode in Players(context, trained, weights, False).play(planned):
+    specs = list(episode_specs(seed, purpose, count))
+    specs[0] = specs[0]._replace(record=record)
+    for episode in Players(context, trained_player, context.config.agent, weights).play(specs):
         episodes.append(episode)
         report(Progress("evaluate", len(episodes), count))
     return Scored(eval_envs.scored(episodes), {}, episodes[0] if record else None)
+
+
+class StepEvaluationContext:
+    """Gives an agent's `Evaluator` the environments, and the ranks or Ray nodes, of a step."""
+
+    def __init__(self, context: StepContext, is_leader: bool = True) -> None:
+        """Only the leader shares work among the other processes."""
+        self._context, self._is_leader = context, is_leader
+        self.spaces, self.env_count = context.spaces, context.config.env.count
+
+    def play(
+        self, agent: AgentConfig, weights: Arrays, specs: Iterable[EpisodeSpec]
+    ) -> list[Episode]:
+        if self._is_leader:
+            return list(Players(self._context, trained_player, agent, weights).play(specs))
+        return trained_player(self._context, agent, weights).play(list(specs))
+
+    def collector(self, count: int, seed: int) -> Collector:
+        lanes = self._context.warm(_AdaptationEnvs(count))
+        ask_each(lanes, "renew")
+        return Collector(lanes, self._context.config.evaluation_env, self.spaces, seed, 0)
+
+    def never_pause(self) -> bool:
+        self._context.tick()
+        return False
+
+    def map(
+        self,
+        work: Callable[[EvaluationContext, Arrays, Item], Result],
+        weights: Arrays,
+        items: Sequence[Item],
+    ) -> Iterator[Result]:
+        workers = RayReplicated(self._context, _EvaluatorWorker, work, weights)
+        for done, result in enumerate(workers.spread(_EvaluatorWorker.run, items), 1):
+            report(Progress("adapt", done, len(items)))
+            yield result
+
+
+class _EvaluatorWorker:
+    """Runs the items of `StepEvaluationContext.map` that fall to one rank or node."""
+
+    def __init__(self, context: StepContext, work: Callable[..., Any], weights: Arrays) -> None:
+        self._context = StepEvaluationContext(context, is_leader=False)
+        self._work, self._weights = work, weights
+
+    def run(self, item: object) -> Any:
+        return self._work(self._context, self._weights, item)
+
+
+@dataclass(frozen=True)
+class _AdaptationEnvs:
+    """Opens the environments that an agent adapts in. Equal counts share them between rounds."""
+
+    count: int
+
+    def __call__(self, context: StepContext) -> list[Lane]:
+        factory = context.warm(warm_evaluation_envs).factory.for_learning()
+        return context.resources.enter_context(open_lanes(factory, self.count, context.tick))

@@ -127,7 +127,7 @@ def open_evaluator(
 ) -> Iterator[StandaloneEvaluator]:
     found = find_playable(ref, store, overrides, trust, imports)
     snapshot, config, spaces = found.snapshot, found.config, found.spaces
-    if config.agent.subpolicies():
+    if config.evaluator:
         config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     changes = Changes({"this snapshot was made": snapshot}, config.env)

@@ -27,7 +27,7 @@ _LONGEST_VIDEO = 3000  # pictures
 class Scene(NamedTuple):
     """An episode to play again, with a caption for each of its steps or for none."""
 
-    game: EpisodeSpec
+    spec: EpisodeSpec
     captions: list[str]
 
     @classmethod
@@ -93,7 +93,7 @@ def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
                 _captioned(picture, caption) if (caption := next(captions, "")) else picture
             )
 
-        list(replace(player, on_step=shoot, record=False).play([lane], [scene.game]))
+        list(replace(player, on_step=shoot, record=False).play([lane], [scene.spec]))
         shoot()
         stack.close()
         return path.read_bytes()

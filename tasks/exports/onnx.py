@@ -6,14 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from rollyard.agents.capabilities import forcing
 from rollyard.agents.nn.onnx.contract import ACTION, NEXT_STATE, STATE, TASK, Exportable
 from rollyard.core.credentials import masked
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
-from rollyard.core.protocols import MetaPolicy
+from rollyard.core.protocols import MultiTaskPolicy
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
-from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
 from rollyard.tasks.records.commits import Part, Record
 from rollyard.tasks.records.manifests import WEIGHTS
@@ -128,9 +128,9 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
 
     context, config = evaluator.context, evaluator.context.config
     weights = evaluator.snapshot.arrays(WEIGHTS)
-    policy = policy_from(config, context.spaces, weights, config.rollout.subpolicy)
-    tasks = policy.tasks if isinstance(policy, MetaPolicy) else []
-    if isinstance(policy, MetaPolicy) and config.rollout.task is not None:
+    policy = forcing(config.agent, config.rollout.subpolicy).policy(context.spaces, weights)
+    tasks = policy.tasks if isinstance(policy, MultiTaskPolicy) else []
+    if isinstance(policy, MultiTaskPolicy) and config.rollout.task is not None:
         tasks = [config.rollout.task]
         exported = policy.for_task(config.rollout.task)
     else:

@@ -10,11 +10,11 @@ import onnxruntime
 
 from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE, TASK
 from rollyard.core.errors import RollyardError
-from rollyard.core.protocols import Array, Arrays, BatchPolicy, MetaPolicy
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, MultiTaskPolicy
 from rollyard.core.seeds import Purpose, generator
 from rollyard.envs.observations import concatenate
+from rollyard.envs.player import episode_specs
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
-from rollyard.tasks.evaluation.episodes import episode_specs
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
 from rollyard.tasks.jobs.context import StepContext, batched
 
@@ -122,7 +122,7 @@ def _inputs(step: Step) -> Arrays:
 
 class _RecordingPolicy:
     def __init__(self, policy: BatchPolicy, task: int | None) -> None:
-        if task is not None and isinstance(policy, MetaPolicy):
+        if task is not None and isinstance(policy, MultiTaskPolicy):
             policy = policy.for_task(task)
         self._policy, self._task = policy, task
         self.steps: list[Step] = []

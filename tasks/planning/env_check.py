@@ -53,7 +53,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     report_removed_wrappers(config.agent, spaces)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
-    task = 0 if config.agent.subpolicies() else None
+    task = 0 if config.evaluator else None
     game = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,

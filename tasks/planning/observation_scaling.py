@@ -8,7 +8,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from rollyard.agents.config import AgentConfig, Normalization
+from rollyard.agents.capabilities import Normalization, normalization_of
+from rollyard.agents.config import AgentConfig
 from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
 from rollyard.envs.portable.normalizers import REWARD
@@ -27,7 +28,7 @@ class Reading(TypedDict):
 
 def entries(agent: AgentConfig, spaces: Spaces) -> list[Reading]:
     """Each leaf of the observation, the actions, and the reward."""
-    normalization = agent.normalization(spaces)
+    normalization = normalization_of(agent, spaces)
     reward = _BY_THE_AGENT
     if normalization:
         reward = "divided by the spread that is seen" if normalization.rewards else "none"
@@ -46,7 +47,7 @@ def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
     if not (names := [name for found in spaces.removed_wrappers.values() for name in found]):
         return
     instead = "Training normalises in their place."
-    if agent.normalization(spaces) is None:
+    if normalization_of(agent, spaces) is None:
         instead = f"The agent {agent.kind} is given those, and has to normalise them itself."
     logger.warning(
         "Taken out of the environment: %s. Scores, snapshots and exports use its raw %s. %s",

@@ -3,6 +3,7 @@
 import json
 import logging
 
+from rollyard.agents.capabilities import HasSchedules
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.tasks.config.merging import expanded, merged
@@ -67,6 +68,8 @@ def has_nothing_to_do(run: Run, resumed: RunState) -> bool:
 
 
 def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
+    if not isinstance(config.agent, HasSchedules):
+        return
     before = config.agent.schedules(extension.at_step / extension.old_steps)
     after = config.agent.schedules(extension.at_step / extension.new_steps)
     for name in differing(before, after):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 
+from rollyard.agents.capabilities import normalization_of
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.envs.config import VERSION
 from rollyard.envs.spaces import Spaces
@@ -47,7 +48,7 @@ def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | No
     if misfits:
         needed = ", ".join(f"agent.{key}={agent.model_dump(mode='json')[key]}" for key in misfits)
         raise InputError(f"The agent does not fit {whose}. Set {needed}.")
-    now, was = config.agent.normalization(spaces), agent.normalization(theirs)
+    now, was = normalization_of(config.agent, spaces), normalization_of(agent, theirs)
     if now != was:
         raise InputError(
             f"The run does not fit {whose}, which was trained with {was} and would go on with "

@@ -97,7 +97,7 @@ class Run(Leased[RunState]):
         """A checksum of all that makes two evaluations of this run incomparable."""
         config, state = self.config, self.state
         rules: list[object] = [config.evaluate.deterministic, config.evaluate.max_frames]
-        if config.agent.subpolicies():
+        if config.evaluator:
             rules.append(config.evaluate.adaptation.model_dump())
         env = config.evaluation_env.learning_keys(defaults=False)
         return digest([env, rules, state.code, state.inputs, *filter(None, [state.changes])])

@@ -8,7 +8,6 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
-from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics
@@ -40,15 +39,15 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
 def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
     config, weights = job.config, trained.arrays(WEIGHTS)
     conditions, count = job.run.conditions(), config.evaluate.episodes
-    score, masters, first = score_weights(
+    score, added, first = score_weights(
         job, weights, config.seed, Purpose.EVALUATE, count, record=True
     )
     contents: dict[str, bytes | Arrays] = {}
-    if masters:  # the snapshot will act as these do, so the trained part is checked here
-        bare, adapted = (policy_from(config, job.spaces, weights | m) for m in ({}, masters))
+    if added:  # the snapshot acts as the adapted policy does, so the trained one is checked here
+        bare, adapted = (config.agent.policy(job.spaces, weights | more) for more in ({}, added))
         action_check.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
         probe = action_check.record(adapted, action_check.observations(trained.read(PROBE)))
-        contents = {WEIGHTS: weights | masters, PROBE: probe}
+        contents = {WEIGHTS: weights | added, PROBE: probe}
     if episodes := job.warm(Monitor).after_scoring(job.warm(warm_evaluation_envs).lanes, first):
         contents[RECORDING] = array_trees.pack(episodes)
     return Evaluation(

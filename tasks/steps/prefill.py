@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rollyard.core.errors import Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.infra.stores import Store
-from rollyard.tasks.evaluation.episodes import Players, at_random, prefill_episode_specs
+from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records import array_trees
@@ -33,7 +33,7 @@ def prefill(job: Job) -> Ref:
     episodes: list[Episode] = []
     # However many frames are imported, they use up no more of `steps` than random play would.
     frames = min(sum(chunk.manifest.frames for chunk in imported), job.config.prefill.steps)
-    players = Players(job, at_random)
+    players = Players(job, random_player)
     while frames < job.config.prefill.steps:
         place = folder / f"{len(episodes):09d}"
         chunk = job.done(place, Chunk) or _play_chunk(job, players, place, len(episodes), frames)

@@ -33,8 +33,8 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     scored = (evaluated.manifest.step, evaluated.manifest.weights_sha256)
     trained = next(c for c in pending if (c.manifest.step, c.manifest.weights_sha256) == scored)
     folder = run.folder / "snapshots" / evaluated.folder.name
-    has_masters = WEIGHTS in evaluated.manifest.files
-    contents = _contents(evaluated if has_masters else trained)
+    is_adapted = WEIGHTS in evaluated.manifest.files
+    contents = _contents(evaluated if is_adapted else trained)
     if RECORDING in evaluated.manifest.files:
         contents[RECORDING] = evaluated.read(RECORDING)
     known = run.state.dependencies.get(scoring_key(job.config))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rollyard.agents.config import Workers
-from rollyard.core.protocols import Arrays, ExperienceSource, State
+from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
+from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.rank_collector import RankCollector
 from rollyard.envs.requests import ask_each
@@ -18,12 +18,9 @@ class RankTrainer:
         self, context: StepContext, run: str, step: int, actors: ExperienceSource | None = None
     ) -> None:
         config = context.config
-        config.agent.preload()
+        preload(config.agent)
         self._context = context
-        given = config.train.resources
-        workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
-        own: Any = actors or config.agent.own_experience(config.env, context.spaces, step, workers)
-        experience = own or _collector(context, run, step)
+        experience: Any = actors or _experience(context, run, step)
         self.collector: ExperienceSource = experience
         self.trainer = config.agent.trainer(context.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
@@ -56,8 +53,12 @@ class RankTrainer:
         return False
 
 
-def _collector(context: StepContext, run: str, step: int) -> RankCollector:
+def _experience(context: StepContext, run: str, step: int) -> Experience:
     env, communicator = context.config.env, context.communicator
+    if isinstance(agent := context.config.agent, StepsOwnEnvs):
+        given = context.config.train.resources
+        workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
+        return agent.own_experience(env, context.spaces, step, workers)
     count = len(communicator.share(env.count))
     factory = Factory.of(env, context.spaces.version).for_learning()
     lanes = context.resources.enter_context(open_lanes(factory, count, context.beat))

@@ -11,7 +11,7 @@ from gymnasium import spaces as gs
 from safetensors.numpy import load_file
 
 import rollyard
-from rollyard.agents.config import Workers
+from rollyard.agents.capabilities import Workers
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.agents.rllib.startup import import_rllib
 from rollyard.core.seeds import generator

@@ -6,6 +6,7 @@ As a program, this module is the `rollyard` command with that change.
 import json
 import sys
 
+from rollyard.agents.capabilities import preload
 from rollyard.cli import app
 
 
@@ -35,7 +36,7 @@ def run_in_foreground(plan):
     with signals.deferred():
         bundle = ready_bundle(plan)
         if plan.trains_here:
-            plan.config.agent.preload()
+            preload(plan.config.agent)
         with open_parent_job(claim_with_pools(plan, bundle)) as job:
             run_rounds(job, DirectExecutor(job))
 

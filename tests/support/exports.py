@@ -53,7 +53,7 @@ def new_weights(*sources):
     config, rng = config_of(*sources), generator(0)
     with trainer_for(base=sources) as (trainer, _):
         weights = trainer.weights()
-    if config.agent.subpolicies():
+    if config.evaluator:
         master = MLSHNetworks(config.agent, fitting_spaces(config)).master
         for task in range(2):
             weights |= master.unflatten(master.initial(rng), f"task.{task}.")

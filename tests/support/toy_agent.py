@@ -9,11 +9,12 @@ import zlib
 
 import numpy as np
 
+from rollyard.agents.capabilities import LearnsFromActors, TrainsOnRanks
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.nn.sampling import allowed_options, choose
 
 
-class ToyConfig(AgentConfig):
+class ToyConfig(AgentConfig, TrainsOnRanks, LearnsFromActors):
     n_steps: int = 16
     keeps_segments: bool = False
     ballast: int = 0
@@ -30,6 +31,9 @@ class ToyConfig(AgentConfig):
 
     def actor_mode(self):
         return "asynchronous"
+
+    def explorer(self, spaces, weights, step):
+        return self.policy(spaces, weights)
 
     def why_not_on(self, ranks):
         return None

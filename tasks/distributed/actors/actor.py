@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from safetensors import SafetensorError
 
+from rollyard.agents.capabilities import LearnsFromActors
 from rollyard.core.communicator import Communicator
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import BatchPolicy
@@ -148,9 +149,9 @@ class Actor:
         held = self._policy and (self._policy[0].policy, self._policy[0].step)
         if not self._policy or held != (assignment.policy, assignment.step):
             weights = array_trees.unpack_arrays(read_file(self._run, assignment.policy))
-            explorer = self._context.config.agent.explorer(
-                self._context.spaces, weights, assignment.step
-            )
+            agent = self._context.config.agent
+            assert isinstance(agent, LearnsFromActors)
+            explorer = agent.explorer(self._context.spaces, weights, assignment.step)
             self._policy = (assignment, explorer)
         return self._policy[1]
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.core.protocols import BatchPolicy, Episode, MetaPolicy
+from rollyard.core.protocols import BatchPolicy, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.player import episode_specs
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model
@@ -20,8 +21,6 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import open_evaluation_envs
-from rollyard.tasks.evaluation.episodes import episode_specs
-from rollyard.tasks.evaluation.policies import policy_from
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
 from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
 from rollyard.tasks.jobs.progress import report
@@ -122,7 +121,7 @@ class GateEnv:
         if source is None:
             return Competitor(name, CallablePolicy(name, self.spaces))
         self.spaces.require_same(source.spaces, name)
-        policy = policy_from(source.config, source.spaces, source.snapshot.arrays(WEIGHTS))
+        policy = source.config.agent.policy(source.spaces, source.snapshot.arrays(WEIGHTS))
         extremes = observed_ranges.of_snapshot(source.snapshot, source.config, store)
         return Competitor(name, policy, source, extremes)
 
@@ -273,5 +272,5 @@ def _seen(gate: GateConfig, config: RunConfig, extremes: ScoreRanges) -> Ranges:
 
 def _tasks(competitors: Sequence[Competitor]) -> list[int]:
     """The tasks that a meta-learner plays. The incumbent's come first, so none is left out."""
-    held = [c.policy.tasks for c in competitors if isinstance(c.policy, MetaPolicy)]
+    held = [c.policy.tasks for c in competitors if isinstance(c.policy, MultiTaskPolicy)]
     return held[-1] if held else []

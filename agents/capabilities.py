@@ -1,0 +1,116 @@
+"""What only some agents can do. An agent's config inherits from each capability that it has."""
+
+import abc
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+
+from rollyard.agents.config import AgentConfig
+from rollyard.agents.evaluator import AdaptationConfig, Evaluator
+
+if TYPE_CHECKING:
+    from rollyard.core.protocols import Arrays, BatchPolicy, Experience
+    from rollyard.envs.config import EnvConfig
+    from rollyard.envs.spaces import Spaces
+
+
+class TrainsOnRanks(abc.ABC):
+    """Each MPI rank has a trainer, and `experience.communicator` keeps their weights equal."""
+
+    @abc.abstractmethod
+    def why_not_on(self, ranks: int) -> str | None:
+        """The reason why these settings do not suit this many ranks, or None if they do."""
+
+
+class LearnsFromActors(abc.ABC):
+    """Other processes may step the environments, with weights that the trainer publishes."""
+
+    @abc.abstractmethod
+    def actor_mode(self) -> Literal["synchronous", "asynchronous"]:
+        """An asynchronous agent can also learn from the steps of an older policy."""
+
+    @abc.abstractmethod
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
+        """The policy that a trainer with these weights collects with, at that step of the run."""
+
+
+class Workers(NamedTuple):
+    """The processes and GPUs that the train step's `resources` ask for."""
+
+    env_runners: int
+    learners: int
+    gpus: int
+
+
+class StepsOwnEnvs(abc.ABC):
+    """The agent builds and steps the training environments itself, on Ray."""
+
+    @abc.abstractmethod
+    def own_experience(
+        self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
+    ) -> "Experience":
+        """The trainer's `experience`, in which it counts the steps and episodes that it takes."""
+
+
+class Adapts(abc.ABC):
+    """The agent learns sub-policies for a family of tasks, and adapts to a task to be scored."""
+
+    @abc.abstractmethod
+    def evaluator(self, budget: AdaptationConfig) -> Evaluator: ...
+
+    @abc.abstractmethod
+    def forcing(self, subpolicy: int) -> Self:
+        """The config whose policy acts with one sub-policy. InputError if it has no such."""
+
+
+class Normalization(NamedTuple):
+    """What an agent scales by the statistics of what it has seen."""
+
+    observations: bool
+    rewards: bool
+
+
+class Normalizes(abc.ABC):
+    """The agent says what it standardises, which `check` lists and a warm start must keep."""
+
+    @abc.abstractmethod
+    def normalization(self, spaces: "Spaces") -> Normalization: ...
+
+
+class HasSchedules(abc.ABC):
+    """Some settings change over the run, so a user who extends it is warned that they jump."""
+
+    @abc.abstractmethod
+    def schedules(self, fraction: float) -> dict[str, float]:
+        """The values of those settings, by key, once `fraction` of the run is done."""
+
+
+class ChecksMachine(abc.ABC):
+    """The agent needs something of the machine that trains it, such as memory."""
+
+    @abc.abstractmethod
+    def check_machine(self, spaces: "Spaces") -> None:
+        """Raises InputError if this machine could not train with these settings."""
+
+
+class Preloads(abc.ABC):
+    """The agent's framework is slow to import, so that is done while other things start."""
+
+    @abc.abstractmethod
+    def preload(self) -> None:
+        """Imports what training needs."""
+
+
+def preload(agent: AgentConfig) -> None:
+    if isinstance(agent, Preloads):
+        agent.preload()
+
+
+def normalization_of(agent: AgentConfig, spaces: "Spaces") -> Normalization | None:
+    """None if the agent does not say."""
+    return agent.normalization(spaces) if isinstance(agent, Normalizes) else None
+
+
+def forcing(agent: AgentConfig, subpolicy: int | None) -> AgentConfig:
+    """The agent, held to a sub-policy if one is chosen."""
+    if subpolicy is not None and isinstance(agent, Adapts):
+        return agent.forcing(subpolicy)
+    return agent
