@@ -18,8 +18,7 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.dependencies.secret_files import Rule, why_content_is_credential
 from rollyard.tasks.records.commits import File, sha256
-from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.runs.lookup import INPUTS_FOLDER
+from rollyard.tasks.records.manifests import INPUTS_FOLDER, RunManifest
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Groups: the runs of several seeds and recipes, under one name."""
+"""Groups: the runs of several seeds and recipes, under one name. Start at `group.py`."""

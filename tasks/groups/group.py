@@ -1,6 +1,6 @@
-"""A group's folder in a store: which runs belong to it, and who looks after them.
+"""A group in a store: its members, its lease, and verifying its runs.
 
-How far each has come is in that run's own log, and nowhere else.
+A member's progress is in that run's own log, and nowhere else.
 """
 
 import functools
@@ -19,11 +19,13 @@ from rollyard.tasks.runs.verification import Findings, verify
 
 
 class Member(Part):
+    """One run of a group."""
+
     folder: str
-    """Its run's, in the store."""
+    """The name of the run's folder in the store."""
     seed: int
     overrides: dict[str, Any]
-    """Its recipe: the values that the sweep gives it, by dotted key."""
+    """The member's recipe: the values that the sweep gives it, by dotted key."""
 
 
 class GroupState(LeasedState):
@@ -43,13 +45,15 @@ class GroupState(LeasedState):
         return self.claim(parent, owner).but(error=None)
 
     def leave(self, attempt: str, error: BaseException | None) -> Self:
-        """A parent that leaves without an error has completed the group."""
+        """Record that the parent has left. Without an error, that completes the group."""
         state = super().leave(attempt, error)
         return state.but(status="completed") if state.is_live else state
 
 
 @dataclass
 class Group(Leased[GroupState]):
+    """A group's folder in a store."""
+
     store: Store
     name: str
     folder: Store
@@ -67,16 +71,16 @@ class Group(Leased[GroupState]):
         return self.log.head
 
     def members(self) -> list[tuple[Member, Run | str]]:
-        """Each with its run as that is now, or with the reason that it has none."""
+        """Return each member with its run, newly opened, or with the reason that it has none."""
         names = RunIndex(self.store)
         return [(member, _run_of(member, names)) for member in self.state.members]
 
     def runs(self) -> list[Run]:
-        """Also those that have failed, or not trained yet."""
+        """Return the members' runs, also those that have failed or have not trained yet."""
         return [run for _, run in self.members() if isinstance(run, Run)]
 
     def missing(self) -> dict[str, str]:
-        """The other members, each with the reason."""
+        """Return the folders of the members that have no readable run, each with the reason."""
         return {member.folder: run for member, run in self.members() if isinstance(run, str)}
 
 
@@ -99,6 +103,7 @@ def _run_of(member: Member, names: RunIndex) -> Run | str:
 
 
 def verify_group(group: Group) -> Findings:
+    """Check every member's run. A missing run is a problem, unless the group is still starting."""
     members = group.members()
     runs = [run for _, run in members if isinstance(run, Run)]
     missing = {member.folder: run for member, run in members if isinstance(run, str)}
@@ -111,7 +116,7 @@ def verify_group(group: Group) -> Findings:
 
 
 def _is_starting(group: Group, runs: list[Run]) -> bool:
-    """A group lists its members first, then creates and queues each, and only then starts one."""
+    """Whether no member has started. A group lists, creates and queues them all before that."""
     heads = filter(None, (run.log.head for run in runs))
     has_started = any(head.status != "queued" and head.time > group.state.time for head in heads)
     return group.state.is_live and not has_started

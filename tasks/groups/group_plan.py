@@ -1,4 +1,4 @@
-"""From a request for a group to a plan for each member. None starts unless all are sound."""
+"""Planning a group: a checked plan for each member. None starts unless all pass."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ _LONGEST_NAME = 90  # bytes, which leaves room for a member's tag and seed
 
 @dataclass(frozen=True)
 class GroupPlan:
-    """What a command would do. Making one writes nothing but probes."""
+    """What a command would do with a group. Planning writes nothing but probes of the store."""
 
     group: Group
     is_new: bool
@@ -45,17 +45,17 @@ class GroupPlan:
 
     @property
     def samples(self) -> dict[str, RunPlan]:
-        """A pending member of each recipe, by its label. What holds for one seed holds for all."""
+        """One pending member of each recipe, by label. A check of one seed holds for all."""
         return {label(member.overrides): plan for member, plan in reversed(self.pending)}
 
     def require_startable(self) -> None:
-        """In new processes on this machine."""
+        """Raise InputError if the members cannot start as new processes on this machine."""
         for plan in self.samples.values():
             plan.require_launcher()
             require_importable(plan.code, "env.id", "a group's members")
 
     def registrations(self) -> bytes:
-        """The ids that the members use, since this process may be the only one to know them."""
+        """Pickle the members' Gymnasium registrations, which only this process may know."""
         configs = [plan.config for plan in self.samples.values()]
         envs = [env for config in configs for env in (config.env, config.evaluation_env)]
         recipes = [Factory.of(env).recipe for env in envs if ":" not in env.id]
@@ -78,12 +78,12 @@ def plan_group(
     local: bool,
 ) -> GroupPlan:
     names, groups = RunIndex(store), groups_of(store)
-    usual = [
+    default_names = [
         default_name(recipe.config.model_copy(update={"seed": 0}), {}) for recipe in request.recipes
     ]
     # Recipes that differ only in housekeeping, such as `steps`, would have one default name.
-    has_own_names = name is not None or len(set(usual)) < len(usual)
-    name = _free_name(name, names) if name is not None else _default_name(request, usual)
+    has_own_names = name is not None or len(set(default_names)) < len(default_names)
+    name = _free_name(name, names) if name is not None else _default_name(request, default_names)
     earlier = groups.generations(name)
     existing = earlier.pop() if earlier and not fresh else None
     seeds = _seeds(request, existing)
@@ -133,13 +133,13 @@ def _free_name(name: str, names: RunIndex) -> str:
     return name
 
 
-def _default_name(request: GroupRequest, usual: list[str]) -> str:
-    """Like a run's, but the same for any seeds."""
-    kinds = {name.rpartition("-s0-")[0] for name in usual}
-    hashed = sorted(usual)
-    if len(set(usual)) < len(usual):
+def _default_name(request: GroupRequest, default_names: list[str]) -> str:
+    """Derive a name as for a run, but the same for any seeds."""
+    kinds = {name.rpartition("-s0-")[0] for name in default_names}
+    hashed = sorted(default_names)
+    if len(set(default_names)) < len(default_names):
         hashed += sorted(digest(recipe.overrides) for recipe in request.recipes)
-    word = "sweep" if len(usual) > 1 else "seeds"
+    word = "sweep" if len(default_names) > 1 else "seeds"
     return f"{kinds.pop() if len(kinds) == 1 else 'mixed'}-{word}-{digest(hashed)[:8]}"
 
 
@@ -149,7 +149,7 @@ def _member_name(group: str, recipe: SweepPoint, seed: int) -> str:
 
 
 def _seeds(request: GroupRequest, existing: Group | None) -> list[int]:
-    """A seed stays once it has joined, so that a bad one cannot be left out of the scores."""
+    """Return the old seeds and the new. None is dropped, so that a bad seed cannot be hidden."""
     seeds = {member.seed for member in existing.state.members} if existing else set()
     if not request.sweep.seeds and (not seeds or "seed" in request.base):
         seeds.add(request.recipes[0].config.seed)

@@ -1,4 +1,4 @@
-"""A group at a glance."""
+"""`GroupSummary`: the status and results of a group and of its members."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress
-from rollyard.tasks.runs.lookup import REPORT_FILE
+from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.runs.run_summary import RunSummary, summarize
 
 logger = logging.getLogger(__name__)
@@ -80,15 +80,15 @@ class GroupFailed(RollyardError):
 
 
 def causes(runs: Sequence[RunSummary], missing: dict[str, str]) -> list[str]:
-    """A line for each member that has not completed."""
+    """Return a line for each member that has not completed."""
     errors = {
         run.run: run.error or f"It is {run.status}." for run in runs if run.status != "completed"
     }
-    return [f"{name}: {_gist(error)}" for name, error in (errors | missing).items()]
+    return [f"{name}: {_without_traceback(error)}" for name, error in (errors | missing).items()]
 
 
 def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSummary:
-    """The runs in `known` are not read again."""
+    """Summarise a group. The runs in `known` are not read again."""
     group.refresh()
     state, by_uri = group.state, {summary.uri: summary for summary in known}
     runs, missing = [], {}
@@ -127,7 +127,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
 
 
 def summarize_groups(groups: list[Group], known: Sequence[RunSummary]) -> list[GroupSummary]:
-    """Newest last. A group that cannot be read does not hide the others."""
+    """Summarise groups, newest last. One that cannot be read is left out, with a warning."""
     summaries = []
     for group in groups:
         try:
@@ -145,13 +145,15 @@ def _recipe(overrides: dict[str, Any], scores: list[float | None]) -> RecipeSumm
     )
 
 
-def _gist(error: str) -> str:
-    """Without the traceback that may stand between its first line and its last."""
+def _without_traceback(error: str) -> str:
+    """Keep an error's first line and its last."""
     first, *others = error.strip().splitlines() or [""]
     return " ".join([first, *others[-1:]])
 
 
 @dataclass(frozen=True)
 class MemberProgress(Progress):
+    """A member's progress, for the group's progress bars."""
+
     member: str = ""
     has_left: bool = False

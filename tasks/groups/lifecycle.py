@@ -14,6 +14,7 @@ from rollyard.tasks.runs.lease import STOP_SECONDS, Attempt, new_id
 from rollyard.tasks.runs.run import Run
 
 Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
+"""A function that writes a group's report, given its folder, name, runs and missing members."""
 
 
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
@@ -42,7 +43,7 @@ def requeue(group: Group, owner: str, parent: Attempt) -> None:
 
 @contextlib.contextmanager
 def holding(group: Group, attempt: str) -> Iterator[None]:
-    """An error inside ends the group, and the members that were still waiting or at work."""
+    """On an error inside, end the group and its unfinished members."""
     try:
         yield
     except Exception as error:
@@ -62,11 +63,11 @@ def record_ending(group: Group, attempt: str, error: Exception | None) -> None:
 
 def abandon(run: Run, owner: str, error: Exception) -> None:
     """Record why a member has stopped, unless it has done so itself or has a new owner."""
-    run.update(lambda state: state.end(error) if state.owner == owner else state)
+    run.update(lambda state: state.abandon(owner, error))
 
 
 def cancel(group: Group) -> list[Run]:
-    """Returns the cancelled runs. A run that another command has taken over goes on."""
+    """Cancel the group, and return its cancelled runs. One that has a new owner goes on."""
     group.cancel()
     runs = [run for run in group.runs() if run.state.owner == group.state.owner]
     for run in runs:
@@ -75,14 +76,14 @@ def cancel(group: Group) -> list[Run]:
 
 
 def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
-    """Returns the processes that have not confirmed the cancel in time."""
+    """Wait after a cancel, and return the processes that have not left in time."""
     deadline = time.monotonic() + STOP_SECONDS
     present = [attempt for run in runs for attempt in run.await_stop(deadline - time.monotonic())]
     return present + group.await_stop(deadline - time.monotonic())
 
 
 def close(group: Group, attempt: str, report: Reporter) -> None:
-    """Write its report and its verdict. Raises GroupFailed unless every member has completed."""
+    """Write the report and end the group. Raises GroupFailed unless every member has completed."""
     report(group.folder, group.name, group.runs(), group.missing())
     summary = summarize_group(group)
     failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
@@ -92,10 +93,10 @@ def close(group: Group, attempt: str, report: Reporter) -> None:
 
 
 def settle(plan: GroupPlan, report: Reporter) -> None:
-    """For a group whose members have all completed, perhaps alone or in another group."""
+    """Close a group whose members are all complete, unless its record says so already."""
     group, members = plan.group, [member for member, _ in plan.members]
     state = None if plan.is_new else group.state
-    newest = max(its.run.state.time for _, its in plan.members)
+    newest = max(run_plan.run.state.time for _, run_plan in plan.members)
     if state and (state.status, state.members) == ("completed", members) and newest <= state.time:
         return
     attempt = claim(plan, new_id())

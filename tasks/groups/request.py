@@ -1,4 +1,7 @@
-"""Whether a command asks for one run or for a group, and for which recipes. It loads quickly."""
+"""What a command asks for: one run's config, or a group's seeds and recipes.
+
+This module imports NumPy only when it has to look in the store, so that commands start quickly.
+"""
 
 import itertools
 import json
@@ -21,23 +24,26 @@ from rollyard.tasks.config.sweep import MOST_MEMBERS, SweepConfig
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """What members share who differ only in their seed."""
+    """A recipe: the config of the members that differ only in their seed."""
 
     overrides: dict[str, Any]
-    """By dotted key, and as validated, so that `1e5` and `100_000` are one recipe."""
+    """The sweep's values by dotted key, as validated, so that `1e5` and `100_000` are one
+    recipe."""
     config: RunConfig
 
 
 @dataclass(frozen=True)
 class GroupRequest:
+    """The seeds and recipes that a command asks for."""
+
     base: dict[str, Any]
     """The config as given, without its sweep."""
     sweep: SweepConfig
     recipes: list[SweepPoint]
 
 
-class _Swept(Section):
-    """So that an error names its key in full."""
+class _SweepSection(Section):
+    """Validates `sweep` below its key, so that an error names the full path."""
 
     sweep: SweepConfig = SweepConfig()
 
@@ -45,8 +51,9 @@ class _Swept(Section):
 def requested(
     sources: Sequence[Source], name: str | None, store: Store, seeds: object = None
 ) -> RunConfig | GroupRequest:
+    """Return the config of a single run or, with seeds or a sweep, the request for a group."""
     given = combine(sources)
-    if name is not None and not names_env(given):  # the group's own config is meant, if any
+    if name is not None and not _names_env(given):  # the group's own config is meant, if any
         from rollyard.tasks.groups.group import find_group
 
         if group := find_group(store, name):
@@ -59,7 +66,7 @@ def requested(
         max(1, len(sweep.sets)) * math.prod(map(len, sweep.grid.values())), len(sweep.seeds) or 1
     )
     changes = list(_changes(sweep))
-    _refuse_idle_overrides(sources, changes, bool(sweep.seeds))
+    _refuse_swept_overrides(sources, changes, bool(sweep.seeds))
     recipes: dict[str, SweepPoint] = {}
     for recipe in (_recipe(base, change) for change in changes):
         twin = recipes.setdefault(json.dumps(recipe.config.plain(), sort_keys=True), recipe)
@@ -69,11 +76,22 @@ def requested(
     return GroupRequest(base, sweep, list(recipes.values()))
 
 
+def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:
+    """Return a single run's config. A name without `env.id` starts from that run's config."""
+    given = combine(sources)
+    if name is not None and not _names_env(given):  # the run's own config is meant, if any
+        from rollyard.tasks.runs.lookup import RunIndex, check_run_name
+
+        if existing := RunIndex(store).newest(check_run_name(name, store)):
+            given = merged(existing.state.config, given)
+    return validate(given)
+
+
 def sweep_of(given: Mapping[str, Any], seeds: object = None) -> SweepConfig:
     section = None if given.get("sweep") is False else given.get("sweep")
     if seeds is not None and isinstance(section, dict | None):
         section = {**(section or {}), "seeds": seeds}
-    return validate_as(_Swept, {"sweep": section}).sweep
+    return validate_as(_SweepSection, {"sweep": section}).sweep
 
 
 def require_within_limit(recipes: int, seeds: int) -> None:
@@ -86,7 +104,7 @@ def require_within_limit(recipes: int, seeds: int) -> None:
 
 
 def plain(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON holds it. From Python, a config may have tuples and NumPy's numbers."""
+    """Convert a config to JSON values. From Python, it may have tuples and NumPy's numbers."""
     found: dict[str, Any] = to_jsonable_python(
         given, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value)
     )
@@ -94,7 +112,7 @@ def plain(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
-    """The overrides as one would type them, with passwords masked."""
+    """Format overrides as one would type them, with passwords masked."""
     every = {**masked(overrides), **({} if seed is None else {"seed": seed})}
     return " ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
@@ -103,7 +121,7 @@ def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
 
 
 def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
-    """Each recipe's overrides, as nested sections."""
+    """Yield each recipe's overrides, as nested sections."""
     for one, values in itertools.product(
         sweep.sets or [{}], itertools.product(*sweep.grid.values())
     ):
@@ -129,16 +147,16 @@ def _recipe(base: dict[str, Any], change: dict[str, Any]) -> SweepPoint:
 
 
 def _picked(config: Any, change: Any) -> Any:
-    """Of a validated config, the keys that `change` sets."""
+    """Return the keys of a validated config that `change` sets."""
     if isinstance(change, dict) and isinstance(config, dict):
         return {key: _picked(config.get(key), value) for key, value in change.items()}
     return config
 
 
-def _refuse_idle_overrides(
+def _refuse_swept_overrides(
     sources: Sequence[Source], changes: list[dict[str, Any]], has_seeds: bool
 ) -> None:
-    """The sweep lies over all else, so it would silently undo what was typed last."""
+    """Refuse an override of a key that the sweep sets, which would silently undo it."""
     swept = set.intersection(*({key for key, _ in leaves(change)} for change in changes))
     for key, _ in leaves(combine(filter(is_override, sources))):
         if key == "seed" and has_seeds:
@@ -150,15 +168,5 @@ def _refuse_idle_overrides(
             )
 
 
-def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:
-    given = combine(sources)
-    if name is not None and not names_env(given):  # the run's own config is meant, if any
-        from rollyard.tasks.runs.lookup import RunIndex, check_run_name
-
-        if existing := RunIndex(store).newest(check_run_name(name, store)):
-            given = merged(existing.state.config, given)
-    return validate(given)
-
-
-def names_env(given: Mapping[str, Any]) -> bool:
+def _names_env(given: Mapping[str, Any]) -> bool:
     return isinstance(given.get("env"), dict) and "id" in given["env"]

@@ -1,1 +1,1 @@
-"""The stored formats."""
+"""The stored formats. Start at `commits.py`, and then `manifests.py`."""

@@ -22,7 +22,10 @@ def slot_key(slot: int) -> str:
 
 
 class AppendLog(Generic[R]):
-    """If the newest record is damaged, `head` is the one before, unless the log is `strict`."""
+    """A log of records, whose newest is `head`.
+
+    If the newest record is damaged, `head` is the one before it. A `strict` log raises instead.
+    """
 
     def __init__(self, folder: Store, kind: type[R], strict: bool = False) -> None:
         self.folder, self._kind, self._strict = folder, kind, strict
@@ -35,7 +38,7 @@ class AppendLog(Generic[R]):
                 break
 
     def slots(self) -> list[int]:
-        """The numbers of the slots that are taken, in ascending order."""
+        """Return the numbers of the slots that are taken, in ascending order."""
         names = self.folder.names()
         stems = (name.removesuffix(".json") for name in names if name.endswith(".json"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
@@ -50,7 +53,7 @@ class AppendLog(Generic[R]):
             self.length += 1
 
     def append(self, record: R) -> bool:
-        """Returns False if another writer took the slot first."""
+        """Write the record to the next slot. Returns False if another writer took it first."""
         record = record.but(time=now(), format=FORMAT)
         if not self.folder.create(slot_key(self.length), record.encode()):
             return False
@@ -59,7 +62,7 @@ class AppendLog(Generic[R]):
         return True
 
     def update(self, next_record: Callable[[], R | None]) -> None:
-        """Append what `next_record` makes of the refreshed log, again after each conflict."""
+        """Refresh the log and append `next_record()` unless that is None. Retry on a conflict."""
         for _ in range(_MOST_CONFLICTS):
             self.refresh()
             record = next_record()

@@ -1,4 +1,4 @@
-"""Nested arrays and plain values as one safetensors file. Nothing in it can be code."""
+"""Storing nested arrays and plain values as one safetensors file, which can hold no code."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _STRUCTURE = "structure"
 
 
 def pack_arrays(arrays: Arrays) -> bytes:
-    return safetensors.numpy.save(_laid_out(arrays))
+    return safetensors.numpy.save(_contiguous(arrays))
 
 
 def unpack_arrays(data: bytes) -> Arrays:
@@ -22,8 +22,8 @@ def unpack_arrays(data: bytes) -> Arrays:
 
 
 def save_arrays(arrays: Arrays, path: Path) -> None:
-    """The bytes of `pack_arrays`, with no copy of them in memory."""
-    safetensors.numpy.save_file(_laid_out(arrays), path)
+    """Write the bytes of `pack_arrays` to a file, with no copy of them in memory."""
+    safetensors.numpy.save_file(_contiguous(arrays), path)
 
 
 def load_arrays(path: Path) -> Arrays:
@@ -39,6 +39,7 @@ def unpack(data: bytes) -> Any:
 
 
 def flattened(tree: Any) -> Arrays:
+    """Return a tree's arrays by number, and its structure as one more array of JSON bytes."""
     arrays: Arrays = {}
 
     def encode(value: Any) -> Any:
@@ -65,6 +66,8 @@ def flattened(tree: Any) -> Arrays:
 
 
 def nested(arrays: Arrays) -> Any:
+    """Rebuild the tree that `flattened` was given."""
+
     def decode(node: Any) -> Any:
         match node:
             case {"array": name}:
@@ -84,6 +87,6 @@ def nested(arrays: Arrays) -> Any:
     return decode(json.loads(arrays[_STRUCTURE].tobytes()))
 
 
-def _laid_out(arrays: Arrays) -> Arrays:
+def _contiguous(arrays: Arrays) -> Arrays:
     """safetensors writes an array's memory as it lies, which for a transposed one is wrong."""
     return {name: np.asarray(array, order="C") for name, array in arrays.items()}

@@ -1,7 +1,7 @@
-"""What became of every batch that actors have sent.
+"""Counts of the batches that actors have sent, and that the trainer has used or discarded.
 
-Each process numbers its batches, and the trainer passes each number once. Its ledger is part of
-a checkpoint, so a batch is committed exactly when what was learned from it is.
+Each actor numbers its batches, and the trainer counts each number once. The trainer's counts are
+part of a checkpoint, so a batch is committed exactly when what was learned from it is.
 """
 
 import collections
@@ -14,15 +14,17 @@ Cause: TypeAlias = Literal["stale", "late", "lost", "malformed", "unused"]
 
 
 class BatchCounts(Part):
+    """The trainer's counts up to a checkpoint."""
+
     seen: dict[str, int] = {}
-    """By sender, the highest number that is accounted for."""
+    """For each sender, the highest batch number that has been counted."""
     committed: int = 0
     discarded: dict[Cause, int] = {}
     strays: int = 0
-    """Messages that were no actor's batch, or one that had come before."""
+    """Messages that were not an actor's batch, or that repeated an earlier batch."""
 
     def passing(self, sender: str, number: int, cause: Cause | None) -> "BatchCounts":
-        """With the sender's batch of this number committed or discarded, and those before lost."""
+        """Count a batch as committed, or as discarded for `cause`. Skipped numbers are lost."""
         discarded = collections.Counter(self.discarded)
         discarded["lost"] += number - self.seen.get(sender, 0) - 1
         discarded.update([cause] if cause else [])
@@ -34,12 +36,14 @@ class BatchCounts(Part):
 
 
 class SentCount(Record):
-    """Overwritten by an asynchronous actor before each batch that it sends."""
+    """The count that an asynchronous actor overwrites before each batch that it sends."""
 
     sent: int
 
 
 class BatchTotals(Part):
+    """The counts that a run's summary shows."""
+
     sent: int
     committed: int
     discarded: int
@@ -51,19 +55,19 @@ def write_sent_count(run: Store, sender: str, sent: int) -> None:
     run.write(f"tallies/{sender}.json", SentCount(sent=sent).encode())
 
 
-def batch_totals(run: Store, ledger: BatchCounts) -> BatchTotals:
-    """What was sent after the ledger's checkpoint is `unused`, unless a later one takes it in."""
-    folder, sent = run / "tallies", dict(ledger.seen)
+def batch_totals(run: Store, counts: BatchCounts) -> BatchTotals:
+    """Add up a checkpoint's counts. Batches that were sent after it count as `unused`."""
+    folder, sent = run / "tallies", dict(counts.seen)
     for name in folder.names():
-        tally = SentCount.decode(folder.read(name) or b"", f"{folder.uri}/{name}")
-        sent[name.removesuffix(".json")] = tally.sent
-    unused = sum(max(0, count - ledger.seen.get(sender, 0)) for sender, count in sent.items())
-    causes = collections.Counter(ledger.discarded)
+        count = SentCount.decode(folder.read(name) or b"", f"{folder.uri}/{name}")
+        sent[name.removesuffix(".json")] = count.sent
+    unused = sum(max(0, count - counts.seen.get(sender, 0)) for sender, count in sent.items())
+    causes = collections.Counter(counts.discarded)
     causes["unused"] += unused
     return BatchTotals(
         sent=sum(sent.values()),
-        committed=ledger.committed,
+        committed=counts.committed,
         discarded=sum(causes.values()),
         causes=+causes,
-        strays=ledger.strays,
+        strays=counts.strays,
     )

@@ -1,4 +1,8 @@
-"""JSON records with a format version and a checksum, and the files that they vouch for."""
+"""Checksummed records and files, and committing a folder of them to a store.
+
+A writer uploads a folder's files with `write_files`, and then creates its manifest with `commit`. A
+reader opens the folder with `find` or `load`, and checks each file against the manifest.
+"""
 
 import contextlib
 import hashlib
@@ -24,6 +28,10 @@ if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays
 
 FORMAT = 5
+"""The version of the stored format that this release writes, and the newest that it reads."""
+LARGE = 64 * 2**20
+"""Arrays of this many bytes pass through a temporary file, so memory never holds them twice."""
+_PIECE = 2**20
 
 
 def sha256(data: bytes) -> str:
@@ -31,7 +39,7 @@ def sha256(data: bytes) -> str:
 
 
 def digest(value: Any) -> str:
-    """The checksum of a JSON value, whatever the order of its keys."""
+    """Return the checksum of a JSON value, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True).encode())
 
 
@@ -40,15 +48,18 @@ def now() -> datetime:
 
 
 class Part(BaseModel):
-    """Something that is stored inside a record."""
+    """A frozen value that is stored inside a record."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
 
 
 class Record(Part):
+    """A JSON file that holds its format version and its own checksum."""
+
     format: int = FORMAT
     time: datetime = Field(default_factory=now)
 
@@ -77,21 +88,34 @@ class Record(Part):
 
 
 class File(Part):
+    """A stored file, with its checksum and size."""
+
     path: str
-    """Below the manifest's folder."""
+    """The path below the folder of the record that names the file."""
     sha256: str
     size: int
 
+    @classmethod
+    def of(cls, path: str, data: bytes) -> Self:
+        return cls(path=path, sha256=sha256(data), size=len(data))
+
+
+class Link(Part):
+    """A committed folder below a run's or a model's folder, with its manifest's checksum."""
+
+    path: str
+    sha256: str
+
 
 class Manifest(Record):
-    """Written last and only once: a folder counts as committed when this exists."""
+    """The record that commits a folder. It is written last, and only once."""
 
     filename: ClassVar[str] = "manifest.json"
     files: dict[str, File] = {}
 
 
 class Ref(TypedDict):
-    """What steps hand each other: a committed folder, and the checksum of its manifest."""
+    """A committed folder's URI and its manifest's checksum, as one step passes them to the next."""
 
     uri: str
     sha256: str
@@ -104,8 +128,10 @@ def read_file(folder: Store, file: File) -> bytes:
 
 
 def check_file(folder: Store, file: File, copy: Path | None = None) -> None:
-    """Piece by piece, and into `copy` if that is given."""
-    _require_whole(folder, file, folder.scan(file.path, lambda source: drain(source, copy)))
+    """Verify a file piece by piece, and write it to `copy` if that is given."""
+    _require_whole(
+        folder, file, folder.scan(file.path, lambda source: _stream_checksum(source, copy))
+    )
 
 
 def _require_whole(folder: Store, file: File, checksum: str | None) -> None:
@@ -119,6 +145,8 @@ M = TypeVar("M", bound=Manifest)
 
 @dataclass(frozen=True)
 class Stored(Generic[M]):
+    """A committed folder, with its manifest and the manifest's checksum."""
+
     folder: Store
     manifest: M
     sha256: str
@@ -136,7 +164,7 @@ class Stored(Generic[M]):
         file = self.manifest.files[name]
         if file.size < LARGE:
             return array_trees.unpack_arrays(self.read(name))
-        with scratch_file() as path:
+        with _temporary_file() as path:
             check_file(self.folder, file, path)
             return array_trees.load_arrays(path)
 
@@ -148,10 +176,10 @@ class Stored(Generic[M]):
 
 @dataclass(frozen=True)
 class InMemory(Stored[M]):
-    """With a copy of its files, which outlasts their removal from the store."""
+    """A committed folder with a copy of its files, which outlasts their removal from the store."""
 
     contents: dict[str, bytes] = field(repr=False)
-    """A file that is damaged is left out, and raises when it is asked for."""
+    """The files by name. A damaged file is left out, and raises when it is read."""
 
     @property
     def is_whole(self) -> bool:
@@ -178,7 +206,7 @@ def in_memory(stored: Stored[M]) -> InMemory[M]:
 
 
 def find(folder: Store, kind: type[M]) -> Stored[M] | None:
-    """What is committed in the folder, if anything is."""
+    """Return the committed folder, or None if it has no manifest."""
     data = folder.read(kind.filename)
     if data is None:
         return None
@@ -186,7 +214,7 @@ def find(folder: Store, kind: type[M]) -> Stored[M] | None:
 
 
 def load(folder: Store, kind: type[M], checksum: str | None = None) -> Stored[M]:
-    """What has to be committed in the folder."""
+    """Return the committed folder. Raises DamagedError if its manifest is missing or differs."""
     stored = find(folder, kind)
     if stored is None or checksum not in (None, stored.sha256):
         problem = "it is missing" if stored is None else "it is not the one that was committed"
@@ -197,75 +225,64 @@ def load(folder: Store, kind: type[M], checksum: str | None = None) -> Stored[M]
 def write_files(
     folder: Store, contents: Mapping[str, "bytes | Arrays"], below: str = ""
 ) -> dict[str, File]:
-    """Arrays become a safetensors file."""
+    """Upload the files for a manifest. Arrays are written as safetensors."""
     files = {}
     for name, content in contents.items():
         path = f"{below}/{name}" if below else name
-        with encoded(content) as (data, checksum, size):
+        with _encoded(content) as (data, checksum, size):
             folder.write(path, data)
         files[name] = File(path=path, sha256=checksum, size=size)
     return files
 
 
 def commit(folder: Store, manifest: M) -> Stored[M]:
-    """Commit the folder. If another writer was first, theirs stands, and is returned."""
+    """Create the folder's manifest. If another writer was first, return that writer's."""
     data = manifest.encode()
     if folder.create(manifest.filename, data):
         return Stored(folder, manifest, sha256(data))
     return load(folder, type(manifest))
 
 
-class Link(Part):
-    """A committed folder of the run, and its manifest's checksum."""
-
-    path: str
-    sha256: str
-
-
-LARGE = 64 * 2**20
-_PIECE = 2**20
-
-
 @contextlib.contextmanager
-def scratch_file() -> Iterator[Path]:
-    with _in_scratch():
+def _temporary_file() -> Iterator[Path]:
+    with _reporting_full_disk():
         folder = tempfile.TemporaryDirectory(prefix="rollyard-file-")
     with folder:
         yield Path(folder.name, "file")
 
 
 @contextlib.contextmanager
-def encoded(content: "bytes | Arrays") -> Iterator[tuple[bytes | Path, str, int]]:
-    """What to write, its checksum and its size."""
+def _encoded(content: "bytes | Arrays") -> Iterator[tuple[bytes | Path, str, int]]:
+    """Yield the bytes or the file to upload, with the checksum and the size."""
     from rollyard.tasks.records import array_trees
 
     if isinstance(content, bytes) or sum(array.nbytes for array in content.values()) < LARGE:
         data = content if isinstance(content, bytes) else array_trees.pack_arrays(content)
-        yield data, hashlib.sha256(data).hexdigest(), len(data)
+        yield data, sha256(data), len(data)
         return
-    with scratch_file() as path:
-        with _in_scratch():
+    with _temporary_file() as path:
+        with _reporting_full_disk():
             array_trees.save_arrays(content, path)
         with path.open("rb") as file:
-            checksum = drain(file)
+            checksum = _stream_checksum(file)
         yield path, checksum, path.stat().st_size
 
 
-def drain(source: Readable, copy: Path | None = None) -> str:
-    """The checksum of all that is read."""
+def _stream_checksum(source: Readable, copy: Path | None = None) -> str:
+    """Read `source` to its end, into `copy` if that is given, and return its checksum."""
     checksum = hashlib.sha256()
     with copy.open("wb") if copy else contextlib.nullcontext() as sink:
         while piece := source.read(_PIECE):
             checksum.update(piece)
             if sink:
-                with _in_scratch():
+                with _reporting_full_disk():
                     sink.write(piece)
                     sink.flush()
     return checksum.hexdigest()
 
 
 @contextlib.contextmanager
-def _in_scratch() -> Iterator[None]:
+def _reporting_full_disk() -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -1,4 +1,4 @@
-"""Signs of life. They pass through the store, so they do not stop with Prefect's server."""
+"""Jobs' heartbeats. They pass through the store, so they do not stop with Prefect's server."""
 
 import time
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ HEARTBEAT_SECONDS = 2
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a job has come with one activity, such as training."""
+
     activity: str
     done: int
     total: int
@@ -20,7 +22,7 @@ class Progress:
 
 
 class Heartbeat(Record):
-    """The one record that is overwritten."""
+    """The record that a live job overwrites every `HEARTBEAT_SECONDS`."""
 
     progress: list[Progress]
 
@@ -37,20 +39,21 @@ def read_heartbeat(run: Store, attempt: str) -> Heartbeat | None:
 
 
 class SilenceTimer:
-    """For how long a pulse has stayed the same, by the listener's own clock.
+    """Measures how long a heartbeat has stayed the same, by the listener's own clock.
 
-    A gap in the listening, such as a store's outage or a laptop's sleep, is not held against it.
+    A gap in the listening, such as a store's outage or a laptop's sleep, does not count as silence.
     """
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._pulse: Heartbeat | None = None
+        self._last: Heartbeat | None = None
         self._heard = time.monotonic()
 
     def hear(self, heartbeat: Heartbeat | None) -> float:
+        """Take in the heartbeat that was just read, and return the seconds of silence."""
         before, self._heard = self._heard, time.monotonic()
-        if heartbeat is None or (self._pulse and heartbeat.time == self._pulse.time):
+        if heartbeat is None or (self._last and heartbeat.time == self._last.time):
             self.seconds += min(self._heard - before, 2 * HEARTBEAT_SECONDS)
         else:
-            self.seconds, self._pulse = 0, heartbeat
+            self.seconds, self._last = 0, heartbeat
         return self.seconds

@@ -1,4 +1,4 @@
-"""Episodes from elsewhere, for prefill: the `.npz` files of a rollout or of Dreamer's code."""
+"""Reading `prefill.episodes`: the `.npz` files of a rollout, or of Dreamer's original code."""
 
 import io
 import zipfile
@@ -19,7 +19,7 @@ _MOST_BYTES = 2 * 2**30  # of one episode, unpacked
 
 
 def episode_files(source: str) -> list[str]:
-    """Those that a rollout's manifest names, or else the folder's own."""
+    """List the `.npz` files that a rollout's manifest names, or else all in the folder."""
     folder = open_store(source)
     rollout = find(folder, Rollout)
     names = [file.path for file in rollout.manifest.files.values()] if rollout else folder.names()
@@ -29,7 +29,7 @@ def episode_files(source: str) -> list[str]:
 
 
 def read_episodes(source: str, names: Sequence[str], spaces: Spaces) -> Iterator[Arrays]:
-    """As an `Episode`'s `steps`."""
+    """Yield each file, checked against the spaces, in the form of an `Episode`'s `steps`."""
     folder = open_store(source)
     for name in names:
         try:
@@ -79,7 +79,7 @@ def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
 
 
 def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
-    """There, row 0 has a blank action and reward, and actions span -1 to 1 or are one-hot."""
+    """Convert Dreamer's form: row 0 is blank, and actions span -1 to 1 or are one-hot."""
     reward, actions = _entry(arrays, "reward").ravel(), spaces.actions
     if isinstance(actions, Continuous):
         chosen = _entry(arrays, "action", (len(reward), actions.size)).astype(np.float32)
@@ -106,7 +106,7 @@ def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
 
 
 def _entry(arrays: Arrays, key: str, shape: tuple[int, ...] | None = None) -> Array:
-    """Axes of length one are forgiven."""
+    """Return a numeric entry in `shape`. Axes of length one may be missing or extra."""
     if key not in arrays:
         raise ValueError(f"it has no {key}, only {', '.join(sorted(arrays)) or 'nothing'}")
     found = arrays[key]

@@ -1,4 +1,4 @@
-"""What a run and each of its steps commit. docs/reference/store.md shows where."""
+"""The manifests that a run and its steps commit. docs/reference/store.md shows their paths."""
 
 from typing import Any, ClassVar
 
@@ -8,36 +8,6 @@ from rollyard.tasks.records.commits import File, Link, Manifest, Part
 from rollyard.tasks.records.score_ranges import TrainingRanges
 from rollyard.tasks.records.scores import Score
 
-TRAINING, EVALUATION = "env", "evaluate.env"
-"""A run's environments. It has the second only if its config sets `evaluate.env`."""
-CHANGED = "changed to "
-"""Stands before the checksum of a file that changed while the run was live."""
-
-
-class Dependencies(Part):
-    settings: str
-    """A checksum of the environment's config."""
-    files: dict[str, str] = {}
-    """Checksums by path. A path that ends in a slash stands for the names in that folder."""
-    unopened: list[str] = []
-    """Those that the config names, and that no Python code has been seen to read."""
-    outputs: list[str] = []
-    """Files that the environment writes, which are no inputs."""
-    libraries: dict[str, str] = {}
-    variables: dict[str, str] = {}
-    """16-bit checksums of the `${env:NAME}` values that are plain settings."""
-    cpu: str = ""
-    recording: File | None = None
-    """Random episodes to replay, below the run's folder. None if they would not repeat."""
-    deviation: int | None = None
-    """If the live run found that they play differently: a checksum of the first such step."""
-
-    @property
-    def checksums(self) -> dict[str, str]:
-        """Of the files, as they were last seen."""
-        return {path: value.removeprefix(CHANGED) for path, value in self.files.items()}
-
-
 WEIGHTS = "weights.safetensors"
 STATE = "state.safetensors"
 PROBE = "probe.safetensors"
@@ -45,6 +15,45 @@ METRICS = "metrics.jsonl"
 ROWS = "rows.safetensors"
 EPISODES = "episodes.safetensors"
 RECORDING = "recording.safetensors"
+REPORT_FILE = "report.html"
+INPUTS_FOLDER = "inputs"
+
+TRAINING, EVALUATION = "env", "evaluate.env"
+"""The keys of a run's environments. The second exists only if the config sets it."""
+CHANGED = "changed to "
+"""The prefix of the checksum of a file that changed while the run was live."""
+
+
+class Dependencies(Part):
+    """What an environment's results depend on, besides its config and its source code."""
+
+    settings: str
+    """A checksum of the environment's config."""
+    files: dict[str, str] = {}
+    """Checksums by path. A path that ends in a slash stands for the names in that folder."""
+    unopened: list[str] = []
+    """The files that the config names, and that no Python code has been seen to read."""
+    outputs: list[str] = []
+    """The files that the environment writes. They are not inputs."""
+    libraries: dict[str, str] = {}
+    """Checksums of the installed libraries that the environment has imported."""
+    variables: dict[str, str] = {}
+    """16-bit checksums of the `${env:NAME}` values that are plain settings."""
+    cpu: str = ""
+    recording: File | None = None
+    """The file of random episodes to replay. None if they would not repeat."""
+    deviation: int | None = None
+    """If a replay differed during the run, a checksum of the first step that did."""
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """The files' checksums, as they were last seen."""
+        return {path: value.removeprefix(CHANGED) for path, value in self.files.items()}
+
+    @property
+    def changed_while_live(self) -> set[str]:
+        """The files that changed while the run was live."""
+        return {path for path, value in self.files.items() if value.startswith(CHANGED)}
 
 
 class Origin(Part):
@@ -55,7 +64,7 @@ class Origin(Part):
 
 
 class RunManifest(Manifest):
-    """What was true when a run first started. Its only file is a warm start's `WEIGHTS`."""
+    """The facts at a run's first start. Its only file is a warm start's `WEIGHTS`."""
 
     filename: ClassVar[str] = "run.json"
     config: dict[str, Any]
@@ -72,21 +81,23 @@ class RunManifest(Manifest):
 
 
 class Chunk(Manifest):
-    """Consecutive random episodes, in `EPISODES`."""
+    """A part of the prefill: consecutive episodes, in the file `EPISODES`."""
 
     episodes: int
     frames: int
 
 
 class Prefill(Manifest):
+    """A finished prefill, which names the folders of its chunks."""
+
     chunks: list[str]
     frames: int
     baseline: Score
-    """Of the random episodes that ended."""
+    """The score of the random episodes that ended."""
 
 
 class ReplayChunk(Manifest):
-    """The rows from `start` up to `stop`, in `ROWS`."""
+    """A replay buffer's rows from `start` up to `stop`, in the file `ROWS`."""
 
     start: int
     stop: int
@@ -94,7 +105,7 @@ class ReplayChunk(Manifest):
 
 
 class ReplayTail(Part):
-    """A checkpoint's replay has the rows from `start` up to `stop`."""
+    """The rows that a checkpoint's replay buffer holds, and the newest chunk of them."""
 
     start: int
     stop: int
@@ -102,7 +113,7 @@ class ReplayTail(Part):
 
 
 class Checkpoint(Manifest):
-    """`WEIGHTS`, `STATE`, the `METRICS` since the checkpoint before, and a `PROBE`."""
+    """A checkpoint: `WEIGHTS`, `STATE`, the `METRICS` since the one before, and a `PROBE`."""
 
     step: int
     episodes: int
@@ -121,18 +132,21 @@ class Checkpoint(Manifest):
 
 
 class Evaluation(Manifest):
-    """Perhaps with a `RECORDING`. A meta-learner's has `WEIGHTS` with masters, and a `PROBE`."""
+    """One round's score, perhaps with a `RECORDING` of its episodes.
+
+    A meta-learner's also has `WEIGHTS` with its adapted masters, and a `PROBE`.
+    """
 
     step: int
     weights_sha256: str
     conditions: str
-    """A checksum of the environment and rules of play. Only equal conditions compare."""
+    """A checksum of the environment and the settings. Scores compare only if it is equal."""
     score: Score
     metrics: Metrics = {}
-    """`env.metrics` as it then was. Before format 5, it was not recorded."""
+    """`env.metrics` at the time of the evaluation. Before format 5, it was not recorded."""
 
     def score_under(self, metrics: Metrics) -> Score:
-        """With `missing` filled in, and without the metrics that have since been redefined."""
+        """Return the score with `missing` filled in, less the metrics that were redefined."""
         columns = dict(self.score.metrics)
         for name in columns.keys() & metrics:
             now = metrics[name]
@@ -145,7 +159,7 @@ class Evaluation(Manifest):
 
 
 class Snapshot(Manifest):
-    """A policy that needs nothing else: `WEIGHTS`, and a `PROBE` of how it acted in training."""
+    """A self-contained policy: `WEIGHTS`, and a `PROBE` of how it acted in training."""
 
     run: str
     step: int
@@ -153,13 +167,13 @@ class Snapshot(Manifest):
     spaces: dict[str, Any]
     code: dict[str, str]
     dependencies: Dependencies | None = None
-    """Of the environment that scored it, whose episodes are in `RECORDING` if they repeat."""
+    """The scoring environment's dependencies. Its repeatable episodes are in `RECORDING`."""
     score: Score
     training: TrainingRanges | None = None
 
 
 class Rollout(Manifest):
-    """An `episode-N.npz` for each episode, some `video-N.mp4`, and perhaps CSV tables."""
+    """A rollout: an `episode-N.npz` for each episode, some `video-N.mp4`, and perhaps CSV files."""
 
     snapshot: str
     weights_sha256: str

@@ -1,7 +1,7 @@
-"""The curves, as JSON lines and as TensorBoard events.
+"""A run's metrics and pictures, as JSON lines, PNG files and TensorBoard events.
 
-Rows are published only after the commit that holds them, in files named for their last step.
-So a resumed run neither repeats a row nor leaves a gap, and publishing twice changes nothing.
+Rows are published only after the commit that holds them, in files named for their last step. So a
+resumed run neither repeats a row nor leaves a gap, and publishing twice changes nothing.
 """
 
 import io
@@ -17,7 +17,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.records.scores import Score
 
 Row: TypeAlias = dict[str, Any]
-"""`step`, `time`, and any number of `group/name: value`."""
+"""One line of metrics: `step`, `time`, and any number of `group/name: value`."""
 
 
 def row(step: int, **groups: Mapping[str, float]) -> Row:
@@ -26,7 +26,7 @@ def row(step: int, **groups: Mapping[str, float]) -> Row:
 
 
 def score_groups(group: str, score: Score) -> dict[str, Mapping[str, float]]:
-    """The means and, if the user has metrics, how many episodes each mean is of."""
+    """Return a score's means and, if the user has metrics, each mean's count of episodes."""
     return {group: score.means(), f"{group}_reported": score.reported if score.metrics else {}}
 
 
@@ -43,12 +43,12 @@ def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> Non
         run.write(f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows))
         run.write(
             f"tensorboard/events.out.tfevents.{step:012d}{suffix}",
-            encode_events(list(map(_summary, rows))),
+            _encode_events(list(map(_summary, rows))),
         )
 
 
 def withdraw_after(run: Store, step: int) -> None:
-    """Take back the rows of work that has to be done again, since its checkpoint is damaged."""
+    """Remove what was published after `step`, as a damaged checkpoint's work is done again."""
     for folder in (run / "metrics", run / "tensorboard", run / "pictures"):
         for name in folder.names():
             if (found := re.search(r"\d{12}", name)) and int(found[0]) > step:
@@ -60,8 +60,8 @@ def read_rows(run: Store) -> list[Row]:
     return [row for name in folder.names() for row in decode_rows(folder.read(name) or b"")]
 
 
-def encode_events(summaries: Sequence[tuple[float, int, list[dict[str, Any]]]]) -> bytes:
-    """A TensorBoard file, from each summary's time, step and values."""
+def _encode_events(summaries: Sequence[tuple[float, int, list[dict[str, Any]]]]) -> bytes:
+    """Return a TensorBoard file with each summary's time, step and values."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -93,11 +93,11 @@ def publish_pictures(run: Store, step: int, pictures: Arrays) -> None:
             {"tag": f"model/{name}", "image": size | {"encoded_image_string": buffer.getvalue()}}
         )
     if values:
-        events = encode_events([(time.time(), step, values)])
+        events = _encode_events([(time.time(), step, values)])
         run.write(f"tensorboard/events.out.tfevents.{step:012d}_pictures", events)
 
 
 def newest_pictures(run: Store) -> dict[str, str]:
-    """By the picture's name, the key of its latest file."""
+    """Return the key of each picture's newest file, by the picture's name."""
     files = (name for name in (run / "pictures").names() if name.endswith(".png"))
     return {name.partition("-")[2].removesuffix(".png"): f"pictures/{name}" for name in files}

@@ -1,4 +1,7 @@
-"""What the gate and the registry commit. docs/reference/store.md shows where."""
+"""The model registry in a store: the gate's comparisons, and each model's versions and history.
+
+`tasks/registry/` decides what is written here. docs/reference/store.md shows the paths.
+"""
 
 import logging
 import re
@@ -24,8 +27,10 @@ from rollyard.tasks.records.manifests import Origin, Snapshot
 from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges
 from rollyard.tasks.records.scores import Score
 
+logger = logging.getLogger(__name__)
 Verdict: TypeAlias = Literal["promote", "reject", "inconclusive"]
 ONNX = "model.onnx"
+MODELS = "_models"
 COMPARISONS = "_comparisons"
 
 
@@ -37,52 +42,56 @@ class LimitResult(Part):
     limit: float
     status: Literal["holds", "broken", "open"]
     mean: float | None
-    """Over the episodes that reported the metric."""
+    """The mean over the episodes that reported the metric."""
     bound: float | None
     """The mean's one-sided 95% bound on the limit's side, if every episode reported the metric."""
     reported: int
 
 
 class Decision(Part):
+    """The gate's verdict, with its reason and its statistics."""
+
     verdict: Verdict
     reason: str
     difference: float | None = None
     """The candidate's mean return less the incumbent's."""
     interval: tuple[float, float] | None = None
-    """Its two-sided 95% interval."""
+    """The two-sided 95% interval of that difference."""
     range: tuple[float, float] | None = None
     """The lowest and highest return that the interval allows for."""
     limits: list[LimitResult] = []
 
 
 class Side(Part):
-    """One policy's part in a comparison."""
+    """One policy's score in a comparison."""
 
     name: str
     weights_sha256: str | None
-    """A callable has none."""
+    """None for a callable, which has no weights."""
     score: Score
 
 
 class Comparison(Manifest):
+    """The episodes that a candidate and an incumbent played, and the gate's decision."""
+
     decision: Decision
     candidate: Side
     incumbent: Side | None
     gate: dict[str, Any]
     env: dict[str, Any]
     env_key: str = UNKNOWN_ENV
-    """Under which its episodes count among `ScoreRanges`."""
+    """The key under which these episodes count in `ScoreRanges`."""
     max_frames: int
     code: dict[str, str]
-    """Of the environment, as it was played."""
+    """Checksums of the environment's source files, as they were played."""
     inputs: dict[str, str] = {}
-    """Checksums of the files that it was played on."""
+    """Checksums of the environment's input files, as they were played."""
     changed: list[str] = []
-    """What was no longer as when the candidate, or the environment's snapshot, was scored."""
+    """What had changed since the candidate, or the environment's snapshot, was scored."""
 
 
 class Card(Manifest):
-    """Where a version came from. It lies beside the copy of its snapshot, which has the config."""
+    """A version's origin. It is stored beside the copy of the snapshot, which has the config."""
 
     filename: ClassVar[str] = "card.json"
     source: str
@@ -92,23 +101,25 @@ class Card(Manifest):
     baseline: Score | None = None
     rollout: Score | None = None
     extremes: ScoreRanges = ScoreRanges()
-    """Of all the episodes of its run, and of the runs that this was trained on from."""
+    """The ranges over all episodes of its run, and of the runs that it was warm-started from."""
     bundle: File | None = None
     """The code that its run sent to the pools, below the model's folder."""
     inputs: dict[str, File] = {}
-    """The copies of its run's input files, by their paths. They lie there too."""
+    """The copies of its run's input files, by their paths, also below the model's folder."""
 
 
 class Exported(Manifest):
-    """A version as `ONNX`."""
+    """A version's export, in the file `ONNX`."""
 
 
 class Version(Part):
+    """A promoted policy, numbered from 1."""
+
     number: int
     weights_sha256: str
     snapshot: Link
     comparison: Link
-    """The one that promoted it."""
+    """The comparison that promoted it."""
 
 
 class Event(Record):
@@ -121,15 +132,14 @@ class Event(Record):
     comparison: Link | None = None
     versions: list[Version]
     line: list[int]
-    """The versions that are not withdrawn, in the order in which they served."""
-
-
-logger = logging.getLogger(__name__)
-MODELS = "_models"
+    """The numbers of the versions that are not withdrawn. The last is production."""
 
 
 class Model:
-    """As it was when it was opened or last refreshed. It exists once it has an event."""
+    """A named model, as of the last refresh of its log. It exists once the log has an event.
+
+    A damaged newest event is an error, since the event before it might name a withdrawn version.
+    """
 
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.name = store, check_model_name(name)
@@ -153,13 +163,13 @@ class Model:
         return self.log.head.line if self.log.head else []
 
     def append(self, event: Event) -> bool:
-        """False if another writer was first. Either way, the model is refreshed."""
+        """Append an event and refresh the model. Returns False if another writer was first."""
         is_ours = self.log.append(event)
         self.log.refresh()
         return is_ours
 
     def history(self) -> Iterator[Event]:
-        """Newest first."""
+        """Yield the events that can be read, newest first."""
         for slot in reversed(range(self.log.length)):
             try:
                 yield self.log.read(slot)
@@ -175,7 +185,7 @@ class Model:
         return aliases | ({"latest": max(self.line)} if self.line else {})
 
     def version(self, which: str) -> Version:
-        """By its number or an alias."""
+        """Return the version that a number or an alias names."""
         numbers = {str(version.number): version.number for version in self.versions}
         if number := (self.aliases() | numbers).get(re.sub(r"^v?0*(?=\d)", "", which.lower())):
             return self.versions[number - 1]
@@ -218,7 +228,7 @@ def model_names(store: Store) -> list[str]:
 
 
 def all_models(store: Store) -> Iterator[Model]:
-    """A model that cannot be read does not hide the others."""
+    """Yield the store's models. One that cannot be read is left out, with a warning."""
     for name in model_names(store):
         try:
             yield Model(store, name)
@@ -227,7 +237,7 @@ def all_models(store: Store) -> Iterator[Model]:
 
 
 def find_version(ref: str, store: Store) -> tuple[Model, Version]:
-    """`model:NAME@VERSION` or `model:NAME@ALIAS`; without either, production."""
+    """Look up `model:NAME@VERSION` or `model:NAME@ALIAS`. A bare `model:NAME` is production."""
     name, _, which = ref[len(REF_PREFIX) :].partition("@")
     model = Model.existing(store, name)
     return model, model.version(which or "production")

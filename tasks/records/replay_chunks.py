@@ -1,6 +1,6 @@
-"""A replay in the store: write-once chunks, each of which names the one before it.
+"""A replay buffer in the store, as write-once chunks that each name the one before.
 
-A checkpoint names only the newest, so what it uploads does not grow with the replay.
+A checkpoint names only the newest chunk, so what it uploads does not grow with the buffer.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _CHUNK_BYTES = 16 * 2**20
 def save(
     run: Store, attempt: str, replay: Rows, tail: ReplayTail | None, on_chunk: Callable[[], None]
 ) -> ReplayTail:
-    """Write the rows that have come since `tail`."""
+    """Write the rows that were added since `tail`, and return the new tail."""
     span, newest = replay.span, tail.newest if tail else None
     unsaved = range(max(span.start, tail.stop if tail else 0), span.stop)
     for rows, arrays in replay.pieces(unsaved, _CHUNK_BYTES):
@@ -29,7 +29,7 @@ def save(
 
 
 def chunks(run: Store, tail: ReplayTail | None, since: int = 0) -> Iterator[Stored[ReplayChunk]]:
-    """Newest first: all that a checkpoint needs, or of those only the ones past `since`."""
+    """Yield a checkpoint's chunks, newest first, as far back as the row `since`."""
     if tail is None:
         return
     link, missing = tail.newest, tail.stop
@@ -49,7 +49,7 @@ def restore(
 
 
 def remove_before(run: Store, row: int) -> None:
-    """Names start with the row after a chunk's last."""
+    """Remove the chunks that end before `row`. A chunk's name starts with its `stop`."""
     for name in (run / "replay").names():
         if name[:12].isdecimal() and int(name[:12]) <= row:
             run.delete(f"replay/{name}")

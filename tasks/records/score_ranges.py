@@ -7,22 +7,25 @@ from typing import TypeAlias
 from rollyard.core.protocols import Outcome
 from rollyard.envs.config import EnvConfig
 from rollyard.tasks.records.commits import Part, digest
+from rollyard.tasks.records.scores import Score
 
 Ranges: TypeAlias = dict[str, tuple[float, float]]
 """The lowest and highest value of `return`, `length` and each metric."""
 UNKNOWN_ENV = "unknown"
-"""Stands for `env_key` where the environment is not recorded, or the values are estimates."""
+"""The `env_key` where the environment is not recorded, or the values are estimates."""
 
 
 def env_key(env: EnvConfig, max_frames: int | None = None) -> str:
-    """A checksum of the settings that decide which values an episode can have."""
+    """Return a checksum of the settings that decide which values an episode can have."""
     keys = {key: v for key, v in env.learning_keys(defaults=False).items() if key != "count"}
     return digest([keys, max_frames])[:16]
 
 
 class ScoreRanges(Part):
+    """The ranges that were seen in each environment. Records store them as `extremes`."""
+
     by_env: dict[str, Ranges] = {}
-    """By `env_key`."""
+    """The ranges, by `env_key`."""
 
     @classmethod
     def of(cls, env: str, columns: Mapping[str, Iterable[float | None]]) -> "ScoreRanges":
@@ -34,13 +37,7 @@ class ScoreRanges(Part):
 
     @classmethod
     def of_outcomes(cls, env: str, outcomes: Sequence[Outcome]) -> "ScoreRanges":
-        names = sorted({name for outcome in outcomes for name in outcome["metrics"]})
-        columns: dict[str, list[float | None]] = {
-            "return": [outcome["reward"] for outcome in outcomes],
-            "length": [outcome["frames"] for outcome in outcomes],
-            **{name: [outcome["metrics"].get(name) for outcome in outcomes] for name in names},
-        }
-        return cls.of(env, columns)
+        return cls.of(env, Score.of_outcomes(outcomes).columns())
 
     def including(self, *others: "ScoreRanges") -> "ScoreRanges":
         by_env = dict(self.by_env)
@@ -50,12 +47,12 @@ class ScoreRanges(Part):
         return ScoreRanges(by_env=by_env)
 
     def overall(self) -> Ranges:
-        """Over all environments."""
+        """Return the ranges over all environments."""
         return _spanning(self.by_env.values())
 
 
 class TrainingRanges(Part):
-    """Of a run's prefill, and of its training episodes up to a checkpoint."""
+    """The ranges of a run's prefill, and of its training episodes up to a checkpoint."""
 
     extremes: ScoreRanges = ScoreRanges()
     since_step: int = 0

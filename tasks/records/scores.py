@@ -1,4 +1,8 @@
-"""The results of some episodes, with their statistics."""
+"""The score of a set of episodes: returns, metrics, their means, and a mean's 95% interval.
+
+`benchmarks/coverage.py` measures how often the interval holds. SciPy is imported late, so that a
+command that shows no interval does not wait for it.
+"""
 
 import math
 from collections import Counter
@@ -12,9 +16,14 @@ from pydantic import computed_field
 from rollyard.core.protocols import Array, Episode, Outcome
 from rollyard.tasks.records.commits import Part
 
+_QUANTILE = 0.975
+_STUDENT_QUANTILE = 0.98
+"""Ten skewed returns understate their skew. At 0.975, exponential ones are covered in under 94%."""
+_ROUNDING = 1e-9
+
 
 def mean_of(values: Sequence[float]) -> float | None:
-    """It may be infinite. There is none of no values, or of both `inf` and `-inf`."""
+    """Return the mean, which may be infinite. None for no values, or for both `inf` and `-inf`."""
     try:
         mean = fmean(values)
     except OverflowError:  # of the sum
@@ -25,13 +34,13 @@ def mean_of(values: Sequence[float]) -> float | None:
 
 
 def count_text(reported: Mapping[str, int], metric: str) -> str:
-    """Such as "in 9 of 100 episodes", from `Score.reported`. Empty if all reported the metric."""
+    """Return a text such as "in 9 of 100 episodes". It is empty if all reported the metric."""
     count, episodes = reported.get(metric, 0), reported.get("return", 0)
     return f"in {count:,} of {episodes:,} episodes" if count < episodes else ""
 
 
 def mean_texts(means: Mapping[str, float], reported: Mapping[str, int]) -> dict[str, str]:
-    """Each mean for people, with its count unless every episode reported it."""
+    """Format each mean, with its count of episodes unless every episode reported it."""
     texts = {}
     for name, count in reported.items():
         text = f"{means[name]:.5g}" if name in means else "undefined" if count else "not reported"
@@ -47,11 +56,11 @@ class TaskResult(Part):
     frames: int
     """The adaptation budget that each fresh master had."""
     mean_return: float | None
-    """Of those masters, afterwards."""
+    """The mean return of those masters after adapting."""
     curve: list[tuple[int, float]]
-    """Their mean return while they adapted, by the frames so far."""
+    """The masters' mean return while they adapted, by the frames so far."""
     subpolicies: list[float]
-    """The mean return of each one alone."""
+    """The mean return of each sub-policy alone."""
 
     def whole_curve(self) -> list[tuple[int, float]]:
         return self.curve + ([] if self.mean_return is None else [(self.frames, self.mean_return)])
@@ -62,18 +71,21 @@ class TaskResult(Part):
 
 
 class Score(Part):
+    """The results of some episodes. Each list has a value for each episode."""
+
     mean_return: float | None
     returns: list[float]
     lengths: list[int]
     seeds: list[int]
     metrics: dict[str, list[float | None]]
-    """The user's own; None for an episode that has no value of it."""
+    """The user's metrics. An episode that did not report one has None."""
     capped: int
+    """How many episodes were cut off at `max_frames`."""
     tasks: list[TaskResult] = []
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], metrics: Iterable[str] = ()) -> Self:
-        """The `metrics` get a column even if no episode reported them."""
+        """Score the episodes. Each of `metrics` gets a column, even if no episode reported it."""
         score = cls.of_outcomes([episode["outcome"] for episode in episodes], metrics)
         return score.but(capped=sum(episode["capped"] for episode in episodes))
 
@@ -93,7 +105,7 @@ class Score(Part):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The 95% interval of the mean return. The one that a record holds is never read back."""
+        """The 95% interval of the mean return. It is always computed, never read back."""
         return self.interval_of("return")
 
     @computed_field  # type: ignore[prop-decorator]
@@ -107,7 +119,7 @@ class Score(Part):
         return {"return": self.returns, "length": self.lengths, **self.metrics}
 
     def means(self) -> dict[str, float]:
-        """Of each column that has a mean, over the episodes that reported it."""
+        """Return each column's mean, over the episodes that reported it."""
         return {name: mean for name in self.columns() if (mean := self.mean(name)) is not None}
 
     def mean(self, metric: str) -> float | None:
@@ -117,14 +129,14 @@ class Score(Part):
         return mean_texts(self.means(), self.reported)
 
     def is_partial(self, metric: str) -> bool:
-        """Whether some episodes lack the metric, so that its mean compares with no other."""
+        """Whether some episodes lack the metric, so that its mean cannot be compared."""
         return None in self.metrics.get(metric, ())
 
     def interval_of(self, metric: str) -> tuple[float, float] | None:
         return mean_interval(self._values(metric))
 
     def ranking(self, metric: str, goal: str) -> list[int]:
-        """The episodes, best first. It is empty unless all have a value of the metric."""
+        """Return the episodes' numbers, best first, or none if an episode lacks the metric."""
         column = [] if self.is_partial(metric) else self._values(metric)
         return sorted(range(len(column)), key=column.__getitem__, reverse=goal == "max")
 
@@ -133,21 +145,15 @@ class Score(Part):
 
 
 def total_reported(scores: Iterable[Score]) -> dict[str, int]:
-    """The `reported` of all their episodes together."""
+    """Add up the `reported` counts of several scores."""
     total: Counter[str] = Counter()
     for score in scores:
         total.update(score.reported)
     return dict(total)
 
 
-_QUANTILE = 0.975
-_STUDENT_QUANTILE = 0.98
-"""Ten skewed returns understate their skew. At 0.975, exponential ones are covered in under 94%."""
-_ROUNDING = 1e-9
-
-
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """None for fewer than two values, or if one is infinite."""
+    """Return the mean's 95% interval. None for fewer than two values, or an infinite one."""
     sample = np.array(values, float)
     if len(sample) < 2 or not np.isfinite(sample).all():
         return None
@@ -166,7 +172,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def _rate_bound(successes: int, count: int) -> float:
-    """Clopper and Pearson's upper bound."""
+    """Return the Clopper-Pearson upper bound of a success rate."""
     from scipy.special import betaincinv
 
     if successes == count:
@@ -179,7 +185,7 @@ def _upper_bound(sample: Array) -> float:
 
 
 def _student_bound(sample: Array) -> float:
-    """With Hall's correction for skew, where that widens it."""
+    """Return Student's upper bound, with Hall's correction for skew where that widens it."""
     from scipy.special import stdtrit
 
     count, mean, deviation = len(sample), sample.mean(), sample.std(ddof=1)
@@ -191,7 +197,7 @@ def _student_bound(sample: Array) -> float:
 
 
 def _beta_bound(sample: Array) -> float:
-    """Allows for the highest value to be more frequent than it was, as a rate's bound does.
+    """Return an upper bound that allows for the highest value to be more frequent than it was.
 
     It is a quantile of the mean under Dirichlet weights, with half an episode more at the highest
     value, by the beta distribution that has the same mean and variance.

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
 from rollyard.tasks.reports.report import Study, study
 from rollyard.tasks.reports.run_results import CACHE_FILE
-from rollyard.tasks.runs.lookup import REPORT_FILE, RunIndex
+from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 
 _MOST_NAMES_IN_A_TITLE = 3

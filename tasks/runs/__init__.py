@@ -1,1 +1,1 @@
-"""A run in a store: its state, its lease, its snapshots and its upkeep. Start at `run.py`."""
+"""A run in a store: its state, its lease, lookup by name, gc and verify. Start at `run.py`."""

@@ -1,4 +1,4 @@
-"""Finding and removing the files that nothing refers to. What Rollyard did not write is left."""
+"""`rollyard gc`: removing the files that nothing refers to. Only Rollyard's own are touched."""
 
 import re
 import time
@@ -31,7 +31,7 @@ _WRITTEN_BY_JOBS = re.compile(
 _STARTING_HOURS = 1
 _TAG = r"\d{12}-[0-9a-f]{8}"
 _ATTEMPT = "[0-9a-f]{12}"
-# For each kind of file that can be left over: its path, with the folder that would vouch for it.
+# For each kind of file that can be left over: its path, with the folder whose manifest may name it.
 _DISPOSABLE = re.compile(
     rf"(checkpoints/\d{{12}}-{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
     rf"|(prefill/(?:imported-)?\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
@@ -53,23 +53,25 @@ _KINDS: dict[str, type[Manifest]] = {
 
 @dataclass
 class Collected:
+    """What a garbage collection has removed and skipped."""
+
     removed: list[str] = field(default_factory=list)
-    """URIs; in a dry run, of what would be removed."""
+    """The URIs of the removed files or, in a dry run, of those that would be removed."""
     bytes: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
     """Runs that were left alone, with the reason."""
 
 
 def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Collected:
-    """Files younger than `hours` stay, and what a starting command writes stays for an hour."""
-    sweep, started = Collected(), time.time()
+    """Remove unreferenced files older than `hours`. A starting command's stay for an hour."""
+    collected, started = Collected(), time.time()
 
-    def remove(folder: Store, file: Listed, is_a_jobs: bool = False) -> None:
-        if started - file.time >= 3600 * (hours if is_a_jobs else max(hours, _STARTING_HOURS)):
+    def remove(folder: Store, file: Listed, is_by_a_job: bool = False) -> None:
+        if started - file.time >= 3600 * (hours if is_by_a_job else max(hours, _STARTING_HOURS)):
             if not dry_run:
                 folder.delete(file.key)
-            sweep.removed.append(f"{folder.uri.rstrip('/')}/{file.key}")
-            sweep.bytes += file.size
+            collected.removed.append(f"{folder.uri.rstrip('/')}/{file.key}")
+            collected.bytes += file.size
 
     for file in store.files(recursive=False):
         if _PROBE.fullmatch(file.key) or _PART.fullmatch(file.key):
@@ -84,21 +86,23 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Colle
             if run.log.slots():
                 run.log.read(max(run.log.slots()))  # a damaged head may have named more
             if state.is_live:
-                sweep.skipped[run.name] = f"It is {state.status}. If it has died, cancel it first."
+                collected.skipped[run.name] = (
+                    f"It is {state.status}. If it has died, cancel it first."
+                )
                 continue
             is_recent = now() - state.time < timedelta(hours=1) and state.status != "completed"
             if is_recent and any(attempt.may_be_alive() for attempt in state.attempts):
-                sweep.skipped[run.name] = "It has ended, but a job may still be saving."
+                collected.skipped[run.name] = "It has ended, but a job may still be saving."
                 continue
             for file in list(_unreferenced(run)):
                 run.refresh()
                 if run.state is not state and run.log.head:
-                    sweep.skipped[run.name] = "It has just been resumed."
+                    collected.skipped[run.name] = "It has just been resumed."
                     break
-                remove(run.folder, file, is_a_jobs=bool(_WRITTEN_BY_JOBS.match(file.key)))
+                remove(run.folder, file, is_by_a_job=bool(_WRITTEN_BY_JOBS.match(file.key)))
         except (DamagedError, InputError) as error:
-            sweep.skipped[run.name] = str(error)
-    return sweep
+            collected.skipped[run.name] = str(error)
+    return collected
 
 
 def _unreferenced(run: Run) -> Iterator[Listed]:
@@ -121,7 +125,7 @@ def _unreferenced(run: Run) -> Iterator[Listed]:
             kept |= {f"{folder}/{named.path}" for named in stored.manifest.files.values()}
             if isinstance(stored.manifest, Rollout):
                 folders.add(f"snapshots/{stored.manifest.snapshot}")
-    # Where a manifest is there, it decides. Where one should be, all is kept, for a repair.
+    # A manifest decides for its folder. If one is named but missing, the whole folder is kept.
     whole_folders = folders - committed
     for file in files:
         if found := _DISPOSABLE.fullmatch(file.key):

@@ -31,7 +31,7 @@ from rollyard.tasks.records.commits import Part, Record
 logger = logging.getLogger(__name__)
 STOP_SECONDS = 30
 """How long processes get to save and leave after a cancel."""
-HANDED_OVER = "It has handed the work over."
+_HANDED_OVER = "It has handed the work over."
 
 
 def new_id() -> str:
@@ -52,8 +52,12 @@ class Attempt(Part):
         return cls(id=new_id(), host=socket.gethostname(), pid=os.getpid())
 
     def may_be_alive(self) -> bool:
-        if self.ending is not None or self.host != socket.gethostname():
-            return self.ending is None
+        return self.ending is None and self.process_may_exist()
+
+    def process_may_exist(self) -> bool:
+        """Whether the process exists, or is on another host, where that cannot be checked."""
+        if self.host != socket.gethostname():
+            return True
         try:
             os.kill(self.pid, 0)
         except OSError as error:
@@ -62,14 +66,14 @@ class Attempt(Part):
 
 
 class LeasedState(Record):
-    """What the state of a run and of a group have in common. A transition returns a new state."""
+    """The part of the state that a run and a group share. A transition returns a new state."""
 
     status: Literal["queued", "running", "interrupted", "cancelled", "failed", "completed"]
     attempt: Attempt
     """The parent process, which starts and watches all others."""
     config: dict[str, Any]
     owner: str | None = None
-    """Names the deployment's flow run that is, or is to be, the parent."""
+    """The name of the deployment's flow run that is, or is to be, the parent."""
     queued_as: str | None = None
     """That flow run's id, until it starts."""
     revoked: list[str] = []
@@ -109,7 +113,7 @@ class LeasedState(Record):
         replaced = {self.owner} - {owner, None, *self.revoked}
         return self.but(
             status="queued" if queued else "running",
-            attempt=parent.but(ending=HANDED_OVER) if queued else parent,
+            attempt=parent.but(ending=_HANDED_OVER) if queued else parent,
             owner=owner,
             queued_as=None,
             revoked=[*self.revoked, *replaced],
@@ -132,7 +136,7 @@ class LeasedState(Record):
         )
 
     def cancel(self) -> Self:
-        """Every process reads this within seconds, saves and leaves. None can start afterwards."""
+        """End as cancelled. Every process reads that within seconds, saves and exits."""
         may_return = self.status == "interrupted" and self.owner  # Prefect starts it again
         return (self.but(status="queued") if may_return else self).end(Cancelled())
 
@@ -142,7 +146,7 @@ class LeasedState(Record):
         return state.end(error, ending_text(error)) if error else state
 
     def raise_if_ended(self) -> None:
-        """Raise the error that has ended the work, in whichever process it was met."""
+        """Raise the error that has ended the work, in whichever process it occurred."""
         match self.status:
             case "cancelled":
                 raise Cancelled
@@ -196,6 +200,7 @@ class Leased(abc.ABC, Generic[S]):
         self.update(as_holder)
 
     def require_lease(self, attempt: str) -> None:
+        """Raise SupersededError if another attempt has taken the lease."""
         if all(holder.id != attempt for holder in self.state.attempts):
             parent = self.state.attempt
             raise SupersededError(

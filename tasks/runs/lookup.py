@@ -1,7 +1,7 @@
-"""Runs by name.
+"""Naming runs, finding a run by its name, and finding a snapshot by its REF.
 
-`--fresh` deletes nothing: it starts the name's next generation, in the folder `NAME~2` and so
-on. A bare name means the newest generation, and `NAME~1` means the first.
+`--fresh` deletes nothing: it starts the name's next generation, in the folder `NAME~2` and so on. A
+bare name means the newest generation, and `NAME~1` means the first.
 """
 
 import re
@@ -36,7 +36,7 @@ def check_name(name: str) -> str:
 
 
 def check_run_name(name: str, store: Store) -> str:
-    """Commands take a run's name or a group's, so the two cannot have the same."""
+    """Refuse a group's name too, as commands take either a run's name or a group's."""
     if check_name(name) in (store / GROUPS).names():
         raise InputError(
             f"{name} is the name of a group. Give its seeds or its sweep to resume it (in Python, "
@@ -46,7 +46,7 @@ def check_run_name(name: str, store: Store) -> str:
 
 
 def default_name(config: RunConfig, inputs: dict[str, str]) -> str:
-    """Keys at their defaults are not hashed, so a new release's keys do not rename a run."""
+    """Derive a name from the config. Defaults are not hashed, so new keys rename no run."""
     env = re.sub(r"[^a-z0-9]+", "-", config.env.id.rpartition(":")[2].lower()).strip("-")[:50]
     keys = digest(config.learning_keys(defaults=False))[:8]
     files = digest(inputs)[:6] if inputs else ""
@@ -54,7 +54,7 @@ def default_name(config: RunConfig, inputs: dict[str, str]) -> str:
 
 
 class Generations(Generic[T]):
-    """The named folders of a store, from one listing. Only those that hold `marker` count."""
+    """The runs or groups of a store, from one listing. A folder counts if it holds `marker`."""
 
     def __init__(self, store: Store, kind: Callable[[str, Store], T], marker: str) -> None:
         self._store, self._kind, self._marker = store, kind, marker
@@ -64,7 +64,7 @@ class Generations(Generic[T]):
                 self._generations[found[1]].append(int(found[2] or 1))
 
     def generations(self, name: str) -> list[T]:
-        """Oldest first."""
+        """Return all that have had this name, oldest first."""
         return list(self._numbered(name).values())
 
     def newest(self, name: str) -> T | None:
@@ -84,13 +84,13 @@ class Generations(Generic[T]):
         return [one for found in at_once(self.generations, self._generations) for one in found]
 
     def find(self, name: str) -> T | None:
-        """By `NAME`, or `NAME~N`."""
+        """Look up `NAME` or `NAME~N`."""
         if not (found := _FOLDER.fullmatch(name)):
             return None
         return self._numbered(found[1]).get(int(found[2])) if found[2] else self.newest(name)
 
     def in_folder(self, folder: str) -> T | None:
-        """Unlike a name, a folder means the same after `--fresh`."""
+        """Look up a folder, which unlike a name means the same after `--fresh`."""
         return self.find(folder if "~" in folder else f"{folder}~1")
 
     def _numbered(self, name: str) -> dict[int, T]:
@@ -121,14 +121,8 @@ class RunIndex(Generations[Run]):
         raise InputError(f"There is no run {name} in {self._store.uri}. {hint}")
 
 
-INPUTS_FOLDER = "inputs"
-
-
-REPORT_FILE = "report.html"
-
-
 def find_snapshot(ref: str, store: Store) -> Stored[Snapshot]:
-    """`RUN` (its best), `RUN@latest`, `RUN@STEP`, `model:NAME@VERSION`, or a path or URI.
+    """Look up `RUN` (its best), `RUN@latest`, `RUN@STEP`, `model:NAME@VERSION`, a path or a URI.
 
     A run's snapshot is read into memory, since a live run's retention may remove it at any time.
     """
@@ -136,7 +130,7 @@ def find_snapshot(ref: str, store: Store) -> Stored[Snapshot]:
         model, version = find_version(ref, store)
         return model.snapshot(version)
     if "/" in ref or (Path(ref[:255]) / Snapshot.filename).is_file():
-        if found := _read(open_store(ref.removesuffix(f"/{Snapshot.filename}"))):
+        if found := _read_snapshot(open_store(ref.removesuffix(f"/{Snapshot.filename}"))):
             return found
         raise InputError(f"There is no snapshot at {ref}. Name a folder in a run's snapshots/.")
 
@@ -146,14 +140,14 @@ def find_snapshot(ref: str, store: Store) -> Stored[Snapshot]:
     tried: list[list[str]] = []
     while tried.count(candidates := _candidates(run, which.lower())) < 2:
         for candidate in candidates if candidates in tried else candidates[:1]:
-            if found := _read(run.folder / "snapshots" / candidate):
+            if found := _read_snapshot(run.folder / "snapshots" / candidate):
                 return found
         tried.append(candidates)
     raise InputError(f"{name} has no snapshot yet. It gets one at the end of each round.")
 
 
-def _read(folder: Store) -> Stored[Snapshot] | None:
-    """Retention removes the manifest first: while that is there, a missing file is damage."""
+def _read_snapshot(folder: Store) -> Stored[Snapshot] | None:
+    """Return None if retention has removed the snapshot, which it does manifest first."""
     if not (stored := find(folder, Snapshot)):
         return None
     loaded = in_memory(stored)

@@ -1,4 +1,4 @@
-"""A run's folder in a store, and reading what is committed there."""
+"""A run in a store: its log, its checkpoints, its evaluations and the ranking of its snapshots."""
 
 import functools
 import logging
@@ -19,10 +19,13 @@ from rollyard.tasks.runs.lease import Attempt, Leased
 from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
+_PATIENCE_AT_START = 30  # seconds, until the run's own `outage_seconds` has been read
 
 
 @dataclass
 class Run(Leased[RunState]):
+    """A run's folder in a store. It keeps what it has read, until `refresh` or `reopened`."""
+
     name: str
     folder: Store
     _evaluations: dict[str, Evaluation] = field(default_factory=dict)
@@ -42,13 +45,8 @@ class Run(Leased[RunState]):
 
     @property
     def state(self) -> RunState:
-        """The newest log entry or, if the run was stopped before its first, what that would say."""
-        if self.log.head:
-            return self.log.head
-        birth = self.manifest
-        keys = {"time", "config", "code", "inputs", "inexact", "dependencies"}
-        shared = birth.model_dump(include=keys)
-        return RunState(status="interrupted", attempt=Attempt(id="", host="", pid=0), **shared)
+        """The newest log entry that has been read."""
+        return self.log.head or RunState.before_first_claim(self.manifest)
 
     @property
     def config(self) -> RunConfig:
@@ -58,21 +56,16 @@ class Run(Leased[RunState]):
         return self._config[1]
 
     def reopened(self, patience: float) -> "Run":
-        """The run as it is now, for another thread or with another patience during outages."""
+        """Open the run again, for another thread or to wait `patience` seconds in an outage."""
         return Run(self.name, replace(self.folder, patience=patience))
 
     def claim_job(self, job_id: str) -> str:
         """Become the one process that does a job, and return this attempt's id."""
         attempt = Attempt.new()
-
-        def claim(state: RunState) -> RunState:
-            state.raise_if_ended()
-            for job in state.jobs:
-                if job.id == job_id and job.attempt is None and state.is_live:
-                    return state.claim_job(job, attempt)
+        self.update(lambda state: state.claim_job(job_id, attempt))
+        if not self.state.job_of(attempt.id):
+            self.state.raise_if_ended()
             raise SupersededError(f"{self.name} no longer needs this job.")
-
-        self.update(claim)
         return attempt.id
 
     def link(self, stored: Stored[Any]) -> Link:
@@ -82,7 +75,7 @@ class Run(Leased[RunState]):
         return load(self.folder / link.path, kind, link.sha256)
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        """For display: the newest whose manifest can be read. Its files are not checked."""
+        """Return the newest checkpoint whose manifest can be read. Its files are not checked."""
         for link in reversed(self.state.checkpoints):
             try:
                 return self.follow(link, Checkpoint).manifest
@@ -94,7 +87,7 @@ class Run(Leased[RunState]):
         return None
 
     def conditions(self) -> str:
-        """A checksum of all that makes two evaluations of this run incomparable."""
+        """Return a checksum of all that must be equal for two evaluations to compare."""
         config, state = self.config, self.state
         rules: list[object] = [config.evaluate.deterministic, config.evaluate.max_frames]
         if config.evaluator:
@@ -103,7 +96,7 @@ class Run(Leased[RunState]):
         return digest([env, rules, state.code, state.inputs, *filter(None, [state.changes])])
 
     def evaluations(self, names: list[str] | None = None) -> dict[str, Evaluation]:
-        """All, or those with these names, which are their snapshots'; in the order of steps."""
+        """Return the evaluations by their snapshots' names, in step order: all, or `names`."""
         folder = self.folder / "evaluations"
 
         def read(name: str) -> None:
@@ -116,7 +109,7 @@ class Run(Leased[RunState]):
         if names is None:
             names = folder.names()
             at_once(read, [name for name in names if name not in self._evaluations])
-        else:  # few, and a job asks: in its own thread, a signal can end a wait for the store
+        else:  # a job asks for a few: in its own thread, a signal can end a wait for the store
             for name in names:
                 if name not in self._evaluations:
                     read(name)
@@ -124,15 +117,15 @@ class Run(Leased[RunState]):
         return dict(sorted(known, key=lambda item: (item[1].step, item[1].time)))
 
     def scores(self, names: list[str] | None = None) -> dict[str, Score]:
-        """Those of `evaluations`, by what `env.metrics` says now."""
+        """Return the evaluations' scores, under today's `env.metrics`."""
         metrics = self.config.evaluation_env.metrics
         return {name: e.score_under(metrics) for name, e in self.evaluations(names).items()}
 
     def why_chosen_by_return(self) -> str | None:
-        """In words, if `evaluate.metric` cannot choose the best snapshot as episodes lack it.
+        """Explain why the return chooses the best snapshot, if episodes lack `evaluate.metric`.
 
-        One such evaluation is enough. Ranking only that one last would favour the snapshots
-        that always report the metric, which for the speed of a crash are the worst.
+        One such evaluation is enough. Ranking only that one last would favour the snapshots that
+        always report the metric, which for the speed of a crash are the worst.
         """
         name = self.config.evaluate.metric
         metric = self.config.evaluation_env.metrics.get(name)
@@ -151,7 +144,7 @@ class Run(Leased[RunState]):
         )
 
     def ranking(self) -> list[str]:
-        """The snapshots that are kept, best first. Of equals, the one trained longer wins."""
+        """Return the kept snapshots' names, best first. Of equals, the one trained longer wins."""
         rules, conditions = self.config.evaluate, self.conditions()
         evaluations = self.evaluations((self.folder / "snapshots").names())
         scores, metric, goal = self.scores(list(evaluations)), rules.metric, rules.goal
@@ -167,16 +160,13 @@ class Run(Leased[RunState]):
         return sorted(evaluations, key=merit, reverse=True)
 
 
-_PATIENCE_AT_START = 30  # until the run's own `outage_seconds` has been read
-
-
 class RunHandle(TypedDict):
     """All that a flow needs to work on a run. The rest is in the store."""
 
     run: str
     uri: str
     attempt: str
-    """The parent's id, or that of a job's order."""
+    """The id of the parent's attempt, or of a job's `JobSpec`."""
 
 
 def open_run_handle(handle: RunHandle) -> Run:

@@ -1,4 +1,4 @@
-"""A run at a glance."""
+"""`RunSummary`: a run's status and result, as commands and the Python API return them."""
 
 import logging
 from datetime import datetime
@@ -12,7 +12,6 @@ from rollyard.tasks.records.batch_counts import batch_totals
 from rollyard.tasks.records.commits import find
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ def summarize(run: Run) -> RunSummary:
     summary = RunSummary(
         run=run.name,
         uri=run.folder.uri,
-        status="interrupted" if _was_killed(state) else state.status,
+        status="interrupted" if state.was_killed else state.status,
         updated=state.time,
         env=state.config["env"]["id"],
         agent=state.config["agent"]["kind"],
@@ -98,7 +97,7 @@ def summarize(run: Run) -> RunSummary:
 
 
 def summarize_all(runs: list[Run]) -> list[RunSummary]:
-    """Newest last. A run that cannot be read does not hide the others."""
+    """Summarise runs, newest last. One that cannot be read is left out, with a warning."""
 
     def readable(run: Run) -> RunSummary | None:
         try:
@@ -108,12 +107,6 @@ def summarize_all(runs: list[Run]) -> list[RunSummary]:
             return None
 
     return sorted(filter(None, at_once(readable, runs)), key=lambda summary: summary.updated)
-
-
-def _was_killed(state: RunState) -> bool:
-    if state.status == "queued" and not state.queued_as:  # it waits for the process that queued it
-        return not state.attempt.but(ending=None).may_be_alive()
-    return state.status == "running" and not any(a.may_be_alive() for a in state.attempts)
 
 
 def _training(run: Run) -> dict[str, object]:

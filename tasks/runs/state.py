@@ -10,7 +10,7 @@ from typing import Any, Self
 from rollyard.core.errors import RollyardError, may_pass
 from rollyard.tasks.config.placement import Step
 from rollyard.tasks.records.commits import File, Link, Part
-from rollyard.tasks.records.manifests import Dependencies
+from rollyard.tasks.records.manifests import Dependencies, RunManifest
 from rollyard.tasks.runs.lease import Attempt, LeasedState, ending_text, new_id
 
 
@@ -63,7 +63,7 @@ class RunState(LeasedState):
     inexact: list[str]
     """Why the weights may differ from those of an uninterrupted run."""
     dependencies: dict[str, Dependencies] = {}
-    """For each environment. A run from before format 5 gains them when it is resumed."""
+    """The record of each environment. A run from before format 5 gains it on resuming."""
     agent_code: dict[str, str] = {}
     """Checksums of the agent's source, as far as that is not Rollyard's."""
     changes: int = 0
@@ -85,7 +85,7 @@ class RunState(LeasedState):
     release: str | None = None
     """The parent's release of Rollyard, which the jobs must match."""
 
-    # What the state says
+    # Queries
 
     @property
     def outputs(self) -> set[str]:
@@ -115,12 +115,22 @@ class RunState(LeasedState):
     def awaits_evaluation(self) -> bool:
         return any(round_.awaits != "snapshot" for round_ in self.rounds)
 
+    @property
+    def was_killed(self) -> bool:
+        """Whether the run is recorded as live, although its processes have died."""
+        if self.status == "queued" and not self.queued_as:  # it waits for its group's parent
+            return not self.attempt.process_may_exist()
+        return self.status == "running" and not any(a.may_be_alive() for a in self.attempts)
+
+    def differs_only_in_config(self, other: Self) -> bool:
+        return self.but(config=other.config) == other
+
     def round_awaiting(self, step: Step) -> Round | None:
-        """The oldest round that waits for this step."""
+        """Return the oldest round that waits for this step."""
         return next((round_ for round_ in self.rounds if round_.awaits == step), None)
 
     def job_of(self, attempt: str) -> JobSpec | None:
-        """The job that an attempt has claimed. The parent has none."""
+        """Return the job that an attempt has claimed. The parent has none."""
         return next((job for job in self.jobs if job.attempt and job.attempt.id == attempt), None)
 
     def has_work(self, steps: Sequence[Step]) -> bool:
@@ -143,15 +153,19 @@ class RunState(LeasedState):
 
     # Starting and resuming
 
+    @classmethod
+    def before_first_claim(cls, manifest: RunManifest) -> Self:
+        """Return the state of a run that has been created, and has no log entry yet."""
+        keys = {"time", "config", "code", "inputs", "inexact", "dependencies"}
+        nobody = Attempt(id="", host="", pid=0)
+        return cls(status="interrupted", attempt=nobody, **manifest.model_dump(include=keys))
+
     def resume(self, config: dict[str, Any], code: dict[str, str], inputs: dict[str, str]) -> Self:
-        """Go on with today's config, code and input files."""
+        """Replace the config, and the checksums of the code and the input files."""
         return self.but(config=config, code=code, inputs=inputs)
 
     def extend(self, extension: Extension) -> Self:
         return self.but(extensions=[*self.extensions, extension])
-
-    def differs_only_in_config(self, other: Self) -> bool:
-        return self.but(config=other.config) == other
 
     def track(self, dependencies: dict[str, Dependencies], agent_code: dict[str, str]) -> Self:
         """Replace the record of what the environments and the agent depend on."""
@@ -162,7 +176,7 @@ class RunState(LeasedState):
         state = resumed.but(release=release)
         if self.is_live and jobs and self.jobs and state == self:
             return state
-        # Results hold absolute URIs, and may be lost. Steps that are done hand theirs on anew.
+        # Results hold absolute URIs, and may be lost. So finished steps record theirs again.
         return state.but(
             jobs=jobs,
             bundle=bundle,
@@ -177,16 +191,22 @@ class RunState(LeasedState):
             return self
         return self.claim(parent, owner, queued=True).but(error=None)
 
+    def abandon(self, owner: str, error: BaseException) -> Self:
+        """End a member with its group's error, unless it has ended or has a new owner."""
+        return self.end(error) if self.owner == owner else self
+
     # Jobs on pools
 
     def submit_job(self, job: JobSpec, flow_run: str | None) -> Self:
         return self._with_job(job, flow_run=flow_run)
 
-    def claim_job(self, job: JobSpec, attempt: Attempt) -> Self:
-        return self._with_job(job, attempt=attempt)
+    def claim_job(self, job_id: str, attempt: Attempt) -> Self:
+        """Give the job to the attempt, unless it is claimed already or no longer needed."""
+        job = next((job for job in self.jobs if job.id == job_id and not job.attempt), None)
+        return self._with_job(job, attempt=attempt) if job and self.is_live else self
 
     def reset_failures(self, attempt: str) -> Self:
-        """A job that has committed something gets all its retries back."""
+        """Give a job all its retries back, as it has committed something."""
         job = self.job_of(attempt)
         return self._with_job(job, failures=0) if job else self
 
@@ -202,7 +222,7 @@ class RunState(LeasedState):
         )
 
     def leave(self, attempt: str, error: BaseException | None) -> Self:
-        """A job's error ends the run, unless another job may do better."""
+        """Record that an attempt has left. A job's error ends the run, unless a retry may help."""
         job, reason = self.job_of(attempt), ending_text(error)
         if not (job and job.attempt):
             return super().leave(attempt, error)
@@ -252,7 +272,7 @@ class RunState(LeasedState):
         return self.but(stopped_by=rule)
 
     def complete(self, rollout: Link) -> Self:
-        """A run that was cancelled meanwhile stays cancelled."""
+        """Complete the run, unless it was cancelled meanwhile."""
         return self.but(status="completed", rollout=rollout) if self.is_live else self
 
     # Changes to what the run depends on
@@ -261,7 +281,7 @@ class RunState(LeasedState):
         return self.but(inexact=list(dict.fromkeys([*self.inexact, *reasons])))
 
     def outdate_scores(self) -> Self:
-        """The environment has changed, so later scores do not compare with earlier ones."""
+        """Record that the environment has changed, so that earlier scores no longer compare."""
         return self.but(changes=self.changes + 1)
 
     def update_dependencies(self, env_key: str, dependencies: Dependencies) -> Self:

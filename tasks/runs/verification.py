@@ -1,4 +1,4 @@
-"""Reading all that a run has committed, and comparing it with its checksums."""
+"""`rollyard verify`: reading all that a run has committed, and checking its checksums."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import manifests, replay_chunks
 from rollyard.tasks.records.commits import File, Manifest, Stored, check_file, find, load
-from rollyard.tasks.runs.lookup import INPUTS_FOLDER
+from rollyard.tasks.records.manifests import INPUTS_FOLDER
 from rollyard.tasks.runs.run import Run
 
 _MOST_PASSES = 8
@@ -18,6 +18,8 @@ _MOST_PASSES = 8
 
 @dataclass
 class Findings:
+    """How many files were checked, and the damage that was found."""
+
     files: int = 0
     problems: list[str] = field(default_factory=list)
     whole: set[tuple[str, File]] = field(default_factory=set, repr=False)
@@ -44,31 +46,31 @@ class Findings:
                 self.check_file(stored.folder, file)
 
     def check_folders(self, parent: Store, kind: type[Manifest]) -> None:
-        """A folder without a manifest is an upload that was cut short, and no fault."""
+        """Check each committed folder. One without a manifest is an upload that was cut short."""
         for name in parent.names():
             with self.checking():
                 self.check_files(find(parent / name, kind))
 
 
 def verify(run: Run) -> Findings:
-    """A live run removes old checkpoints, replay chunks and snapshots while they are read.
+    """Check a run, which may be live, and so may remove old files while they are read.
 
-    It stops naming a file before it removes the file. So only a problem that a second pass finds
+    A run stops naming a file before it removes the file. So only a problem that a second pass finds
     again, from the log and the manifests as they are then, is damage.
     """
-    lasting = _check_lasting(run)
+    permanent = _check_permanent(run)
     seen: list[str] = []
     for _ in range(_MOST_PASSES):
-        retained = _check_retained(run, lasting.whole)
+        retained = _check_retained(run, permanent.whole)
         damage = [problem for problem in retained.problems if problem in seen]
         if damage == retained.problems:
             break
         seen = retained.problems
-    return Findings(lasting.files + retained.files, [*dict.fromkeys(lasting.problems + damage)])
+    return Findings(permanent.files + retained.files, [*dict.fromkeys(permanent.problems + damage)])
 
 
-def _check_lasting(run: Run) -> Findings:
-    """What retention never removes."""
+def _check_permanent(run: Run) -> Findings:
+    """Check the files that retention never removes."""
     findings = Findings()
     with findings.checking():
         findings.check_files(run.stored_manifest)
@@ -93,7 +95,7 @@ def _check_lasting(run: Run) -> Findings:
 
 
 def _check_retained(run: Run, whole: set[tuple[str, File]]) -> Findings:
-    """The checkpoints, replay chunks and snapshots that the run keeps now."""
+    """Check the checkpoints, replay chunks and snapshots that the run keeps now."""
     findings = Findings(whole=whole)
     run.refresh()
     if head := run.log.head:
