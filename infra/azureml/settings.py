@@ -7,7 +7,7 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables
 from pydantic import BaseModel, Field
 
-from rollyard.core.config import holds_password
+from rollyard.core.credentials import holds_password
 from rollyard.core.errors import InputError
 
 _REQUIRED = ("subscription", "resource_group", "workspace", "compute", "image", "key_vault")

@@ -1,1 +1,1 @@
-"""The few words that every layer shares."""
+"""What every layer shares: errors, seeds, protocols and the base of the config."""

@@ -1,4 +1,4 @@
-"""Chores that go on beside the main thread's work."""
+"""Repeating an action in a background thread."""
 
 import contextlib
 import contextvars
@@ -10,18 +10,18 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def repeating(chore: Callable[[], None], seconds: float, farewell: float = 5) -> Iterator[None]:
-    """Do `chore` now, every `seconds`, and once more on the way out, which waits `farewell`.
+def repeating(action: Callable[[], None], seconds: float, farewell: float = 5) -> Iterator[None]:
+    """Call `action` now, every `seconds`, and once on exit, which waits up to `farewell`.
 
-    A chore that fails is simply done again, so a server that is away never holds the work up.
+    A call that fails is simply repeated, so a server that is away never holds the work up.
     """
     closing = threading.Event()
 
     def attempt() -> None:
         try:
-            chore()
+            action()
         except Exception:
-            logger.debug("%s failed.", chore, exc_info=True)
+            logger.debug("%s failed.", action, exc_info=True)
 
     def repeat() -> None:
         attempt()

@@ -1,4 +1,4 @@
-"""Processes that work in lockstep: each makes the same calls, in the same order."""
+"""`Communicator`: the collective operations of ranks that make the same calls in lockstep."""
 
 from typing import TypeVar
 
@@ -8,38 +8,38 @@ T = TypeVar("T")
 
 
 class Communicator:
-    """As it stands, a team of one. Rank 0 is the leader."""
+    """The communicator of a single process. MPI's subclasses it. Rank 0 is the leader."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
-        """Another place only gives a share and a random stream: an actor's, who meets nobody."""
+        """An actor passes a rank and a size, for its share and its random stream alone."""
         self.rank, self.size = rank, size
 
     @property
     def stream(self) -> tuple[int, ...]:
-        """Ends the path of a seed that differs by rank. The leader's is that of one process."""
+        """The suffix of a seed's path that differs by rank. The leader's is empty."""
         return (self.rank,) if self.rank else ()
 
     def sum(self, values: Array) -> Array:
-        """Over the ranks. Each gets the very same bits."""
+        """Return the sum over all ranks. Every rank gets the same bits."""
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, for every rank."""
+        """Return every rank's value, on every rank."""
         return [value]
 
     def report(self, value: T) -> list[T]:
-        """Every rank's value, for the leader. The others get none."""
+        """Return every rank's value on the leader, and an empty list on the others."""
         return [value]
 
     def broadcast(self, value: T) -> T:
-        """The leader's value."""
+        """Return the leader's value, on every rank."""
         return value
 
     def show_life(self) -> None:
         """Let a leader that is waiting know that this rank is at work."""
 
     def share(self, count: int) -> range:
-        """This rank's part of so many things, which the team's size divides."""
+        """Return this rank's part of `count` items. The number of ranks has to divide `count`."""
         each = count // self.size
         return range(self.rank * each, (self.rank + 1) * each)
 

@@ -1,4 +1,4 @@
-"""The base of every config section."""
+"""`Section`, the base class of every part of a config."""
 
 import math
 import re
@@ -8,16 +8,10 @@ from typing import Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from rollyard.core.credentials import Syntax, secrets_in
 from rollyard.core.errors import suggest
 
 HOUSEKEEPING = "housekeeping"
-"""Marks, through `Annotated`, a field that does not affect learning. All others do."""
-
-
-def holds_password(text: str) -> bool:
-    """Or a token: in a URL or a connection string, or in a well-known format."""
-    return bool(secrets_in(text, Syntax.VALUE))
+"""The `Annotated` mark of a field that does not affect learning. All other fields do."""
 
 
 class Section(BaseModel):
@@ -50,7 +44,7 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _numbers_are_finite(self) -> Self:
-        """Not by `allow_inf_nan`, which would also reach into an environment's arguments."""
+        """Refuse inf and NaN. `allow_inf_nan` would also reach an environment's arguments."""
         for key, value in self:
             if isinstance(value, float) and not math.isfinite(value):
                 raise self.refusal(key, f"must be a finite number; got {value}.")
@@ -62,13 +56,13 @@ class Section(BaseModel):
 
     @classmethod
     def refusal(cls, key: str, reason: str) -> ValidationError:
-        """An error to raise in a validator, so that it is reported under the key's full path."""
+        """Return an error for a validator to raise, which is reported under the key's path."""
         error = PydanticCustomError("refused", "{reason}", {"reason": reason})
         details = InitErrorDetails(type=error, loc=tuple(key.split(".")), input=None)
         return ValidationError.from_exception_data(cls.__name__, [details])
 
     def learning_keys(self, *, defaults: bool = True) -> dict[str, Any]:
-        """The keys that affect learning, by dotted path; optionally without those at default."""
+        """Return the keys that affect learning by dotted path, with or without defaults."""
         return dict(self._learning_keys(defaults))
 
     def _learning_keys(self, defaults: bool) -> Iterator[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 MASK = "***"
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 SHORTEST = 4
-"""Hiding every "1" in a traceback would garble it, and protect nothing."""
+"""The length of the shortest secret that is masked. Masking every "1" would protect nothing."""
 
 
 class Syntax(enum.Enum):
@@ -35,7 +35,7 @@ class Syntax(enum.Enum):
 
 
 class Secret(NamedTuple):
-    """Where one stands in a text."""
+    """The position of a secret in a text."""
 
     start: int
     end: int
@@ -43,8 +43,8 @@ class Secret(NamedTuple):
     """What the text calls it, such as `password`."""
 
 
-class Holder(NamedTuple):
-    """A value in a config that is a secret, or has some in it."""
+class SecretSetting(NamedTuple):
+    """A value in a config that is a secret, or contains some."""
 
     path: tuple[str | int, ...]
     text: str
@@ -87,7 +87,7 @@ _MAY_BE_A_QUANTITY = re.compile(r"(?:^|_)(?:pw|pass)(?:_|$)|s$")
 
 @functools.lru_cache(maxsize=1024)
 def words_of(name: str) -> str:
-    """`dbPassword2` and `DB-PASSWORD-2` both give `db_password_2`."""
+    """Convert a name to snake case: `dbPassword2` and `DB-PASSWORD-2` give `db_password_2`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z]{2})(?=\d+$)", "_", name)
     return re.sub(r"[\W_]+", "_", spaced).strip("_").lower()
 
@@ -98,7 +98,7 @@ def always_names_a_secret(name: str) -> bool:
 
 
 def looks_random(text: str) -> bool:
-    """Like a generated key: long, in one piece, and with digits scattered among its letters."""
+    """Whether a text is like a generated key: long, unbroken, with digits among its letters."""
     is_one_piece = re.fullmatch(r"[A-Za-z0-9+/_.=%-]{16,}", text)
     if is_one_piece and re.match(r"(?:sk|tok)[_-].*\d", text):
         return True
@@ -108,7 +108,7 @@ def looks_random(text: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Whether a setting of this name and value is one. The last word of the name decides."""
+    """Whether a setting of this name and value is a secret. The name's last word decides."""
     kind = _kind_of(name)
     if kind is None or _NOT_A_LITERAL.search(value):
         return False
@@ -119,7 +119,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(name: str) -> re.Pattern[str] | None:
-    """The pattern that says how often a setting of this name is a secret, if it ever is."""
+    """Return the pattern that says how often a setting of this name is a secret, if ever."""
     words = words_of(name.rpartition(".")[2] if name.count(".") > 1 else name)
     kinds = (_ALWAYS_SECRET, _OFTEN_SECRET, _RARELY_SECRET)
     found = next((kind for kind in kinds if kind.search(words)), None)
@@ -127,14 +127,14 @@ def _kind_of(name: str) -> re.Pattern[str] | None:
 
 
 def _is_secret_number(name: str, value: int) -> bool:
-    """`password: 1234` is one. `pw: 200` and `api_tokens: 4096` are not."""
+    """Whether a number is a secret, as in `password: 1234` but not `api_tokens: 4096`."""
     if value < 100 or not always_names_a_secret(name):
         return False
     return not _MAY_BE_A_QUANTITY.search(words_of(name))
 
 
 def _is_ordinary(value: str) -> bool:
-    """One or two short words or numbers, as a game's `secret` or a currency's `token` has."""
+    """Whether a value is one or two short words or numbers, like a game's `secret`."""
     if _PUBLIC.fullmatch(value):
         return True
     if re.search(r"(?i)secret|token|passw|^(?:tok|sk|key)[_-]", value):
@@ -146,7 +146,7 @@ def _is_ordinary(value: str) -> bool:
 # Values
 
 _FILLER = "\ue000"
-"""Stands in for each character of `${env:NAME}`, whose own colon would read as a URL's."""
+"""The stand-in for each character of `${env:NAME}`, whose colon would read as a URL's."""
 _NOT_A_LITERAL = re.compile(
     rf"{_FILLER}|\$\{{env:\w+\}}|^[\s*?#.-]*$|^(?i:true|false|yes|no|on|off|none|null|nil)$"
     r"|^(?:<.*>|\{[\w.]*[a-z_]\}|\$\{.*\})$|^[a-z][a-z0-9+]*://"
@@ -215,7 +215,7 @@ _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
 def secrets_in(text: str, syntax: Syntax) -> list[Secret]:
-    """In order, and not overlapping. What uses `${env:NAME}` is none."""
+    """Return a text's secrets in order, without overlaps. `${env:NAME}` is not a secret."""
     text = VARIABLE.sub(lambda variable: _FILLER * len(variable[0]), text)
     found = [Secret(*match.span(), "token") for token in _TOKENS for match in token.finditer(text)]
     for secret in [*_in_addresses(text, syntax), *_assigned(text, syntax)]:
@@ -230,6 +230,11 @@ def secrets_in(text: str, syntax: Syntax) -> list[Secret]:
     return secrets
 
 
+def holds_password(text: str) -> bool:
+    """Whether a value has a password or token: in a URL, or in a well-known format."""
+    return bool(secrets_in(text, Syntax.VALUE))
+
+
 def _is_stand_in(value: str, syntax: Syntax) -> bool:
     """Whether a file has a template's slot, an example or binary data in a secret's place."""
     if _STAND_IN.search(value) or not value.isprintable() or "\ufffd" in value:
@@ -239,7 +244,7 @@ def _is_stand_in(value: str, syntax: Syntax) -> bool:
 
 
 def _in_addresses(text: str, syntax: Syntax) -> Iterator[Secret]:
-    """Those of URLs and of HTTP's `Authorization` header."""
+    """Yield the secrets in URLs and in HTTP's `Authorization` header."""
     addresses = list(_USER_INFO.finditer(text))
     if syntax is Syntax.VALUE and (address := _BARE_USER_INFO.match(text)):
         addresses.append(address)
@@ -255,7 +260,7 @@ def _in_addresses(text: str, syntax: Syntax) -> Iterator[Secret]:
 
 
 def _assigned(text: str, syntax: Syntax) -> Iterator[Secret]:
-    """Values that follow a secret's name. Only the places with a keyword are looked at."""
+    """Yield the values that follow a secret's name. Only places with a keyword are searched."""
     lowered = text.lower() if text.isascii() else text.translate(_ASCII_LOWER)
     for keyword in _KEYWORDS:
         for hit in re.finditer(keyword, lowered):
@@ -313,7 +318,7 @@ def _is_assignment(
 
 
 def _reads_as_a_name(name: str, value: str) -> bool:
-    """As in `KEY = "api_key"`, or in a lexer's `token = "identifier"`."""
+    """Whether a value is an identifier, as in `KEY = "api_key"` or `token = "identifier"`."""
     if always_names_a_secret(name):
         last_word = words_of(name).rpartition("_")[2]
         return words_of(value).endswith(last_word) and not re.search(r"\d", value)
@@ -324,11 +329,13 @@ def _reads_as_a_name(name: str, value: str) -> bool:
 # Configs
 
 _USERS_NAMES = re.compile(r"(?:^|\.)env\.(?:metrics|action_mask)\.")
-"""Sections whose keys the user names, and whose values are Rollyard's own words."""
+"""The sections whose keys the user names, and whose values are Rollyard's own words."""
 
 
-def holders(config: Any, path: tuple[str | int, ...] = (), name: str = "") -> Iterator[Holder]:
-    """At any depth. `name` is the key that says what `config` is."""
+def holders(
+    config: Any, path: tuple[str | int, ...] = (), name: str = ""
+) -> Iterator[SecretSetting]:
+    """Yield the settings that hold secrets, at any depth. `name` is the key above `config`."""
     if isinstance(config, Mapping):
         for key, value in config.items():
             yield from holders(value, (*path, str(key)), _name_within(config, str(key), name))
@@ -347,13 +354,16 @@ def holders(config: Any, path: tuple[str | int, ...] = (), name: str = "") -> It
         whole = [Secret(0, len(config), name)] if _is_secret(name, config.strip()) else []
         secrets = whole or secrets_in(config, Syntax.VALUE)
         if secrets and not _USERS_NAMES.search(".".join(map(str, path))):
-            yield Holder(path, config, secrets)
+            yield SecretSetting(path, config, secrets)
     elif type(config) is int and _is_secret_number(name, config):
-        yield Holder(path, str(config), [Secret(0, len(str(config)), name)])
+        yield SecretSetting(path, str(config), [Secret(0, len(str(config)), name)])
 
 
 def _name_within(mapping: Mapping[Any, Any], key: str, outer: str) -> str:
-    """`{name: PASSWORD, value: x}` and `passwords: {ann: x}` name their values from outside."""
+    """Return the name that describes a value, which is usually its key.
+
+    In `{name: PASSWORD, value: x}` and `passwords: {ann: x}`, the name stands elsewhere.
+    """
     if key.count(".") > 1:  # a path, as in a sweep's grid
         outer, _, key = key.rpartition(".")
     if key == "value":
@@ -370,7 +380,7 @@ def replaced(text: str, secrets: list[Secret], stand_ins: list[str]) -> str:
 
 
 def masked(config: Any) -> Any:
-    """A copy of a config, or of any part of one, with MASK in place of each secret."""
+    """Return a copy of a config, or of any part of one, with MASK in place of each secret."""
     texts = {holder.path: holder.masked for holder in holders(config)}
 
     def copy(value: Any, path: tuple[str | int, ...]) -> Any:
@@ -388,7 +398,7 @@ def secret_values(config: Any) -> set[str]:
 
 
 def masked_text(text: str, known: Iterable[str] = ()) -> str:
-    """A message with MASK for each secret that it shows to be one, and for the `known` ones."""
+    """Return a message with MASK for each secret that is found in it or is `known`."""
     for value in sorted(known, key=len, reverse=True):
         for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1], unquote(value)):
             text = text.replace(form, MASK) if len(form) >= SHORTEST else text

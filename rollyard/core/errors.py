@@ -91,7 +91,7 @@ def may_pass(error: BaseException) -> bool:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice to a mistyped word, or lists them all."""
+    """Return a sentence that offers the nearest choice to a mistyped word, or lists them all."""
     known = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {known[nearest[0]]}?"

@@ -1,4 +1,4 @@
-"""Importing heavy libraries, and the settings that they read then. The user's own values win."""
+"""Importing heavy libraries: their default settings, and the cores and memory they may use."""
 
 import contextlib
 import gc
@@ -19,7 +19,7 @@ TELEMETRY = {
 }
 _DEFAULTS = {
     **TELEMETRY,
-    # Start-up chatter
+    # Start-up messages
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # Keras would otherwise follow a file in the home directory.
@@ -30,7 +30,7 @@ _DEFAULTS = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-_GREETINGS = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
+_START_UP_MESSAGES = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
 
 
 def usable_cores() -> int:
@@ -38,7 +38,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Bytes: the machine's, or a container's limit under cgroup v2 or v1."""
+    """Return the machine's memory in bytes, or a container's limit under cgroup v2 or v1."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
@@ -47,13 +47,14 @@ def usable_memory() -> int:
 
 
 def set_defaults() -> None:
+    """Set the libraries' environment variables, unless the user has set them."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Imports make many objects that are never garbage; looking through them costs seconds."""
+    """Pause garbage collection during imports, where it would cost seconds and free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -65,7 +66,7 @@ def importing() -> Iterator[None]:
 
 
 def require_extra(extra: str, needer: str, *modules: str) -> None:
-    """Name a package before its modules."""
+    """Raise InputError if a module of an extra is missing. List a package before its modules."""
     if missing := next((name for name in modules if not importlib.util.find_spec(name)), None):
         raise InputError(
             f"{needer} needs {missing}. Install the {extra} extra: pip install '.[{extra}]' in "
@@ -74,14 +75,16 @@ def require_extra(extra: str, needer: str, *modules: str) -> None:
 
 
 def import_quietly(module: str) -> None:
-    """TensorFlow's native code greets whoever imports it, whatever its log level."""
+    """Import a module without the lines that TensorFlow prints whatever its log level."""
     if module in sys.modules:
         return
-    with tempfile.TemporaryFile() as said, os.fdopen(os.dup(2), "wb") as errors:
-        os.dup2(said.fileno(), 2)
+    with tempfile.TemporaryFile() as captured, os.fdopen(os.dup(2), "wb") as errors:
+        os.dup2(captured.fileno(), 2)
         try:
             importlib.import_module(module)
         finally:
             os.dup2(errors.fileno(), 2)
-            said.seek(0)
-            errors.writelines(line for line in said if not any(g in line for g in _GREETINGS))
+            captured.seek(0)
+            errors.writelines(
+                line for line in captured if not any(g in line for g in _START_UP_MESSAGES)
+            )

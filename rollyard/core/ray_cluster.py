@@ -13,7 +13,7 @@ from rollyard.core.errors import LostError
 from rollyard.core.libraries import require_extra
 
 ON_CLUSTER = "ROLLYARD_ON_RAY"
-"""Set, beside RAY_ADDRESS, for a job whose steps may use the whole cluster."""
+"""The variable that is set, beside RAY_ADDRESS, for a job that may use the whole cluster."""
 
 
 def is_on_cluster() -> bool:
@@ -21,7 +21,7 @@ def is_on_cluster() -> bool:
 
 
 def join_cluster() -> None:
-    """Tasks and actors, on any node, then work in a copy of the working directory.
+    """Connect to Ray, so that its tasks and actors work in a copy of the working directory.
 
     All of that directory is sent, so this is for a job, which works in a copy of its bundle.
     """
@@ -49,7 +49,7 @@ def join_cluster() -> None:
 
 @contextlib.contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """Ray's own handler exits at once, where a job has to save first."""
+    """Restore the SIGTERM handler afterwards. Ray's exits at once, before a job can save."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -16,7 +16,7 @@ class Purpose(enum.IntEnum):
 
 
 def derive(seed: int, *path: str | int) -> int:
-    """A seed of 31 bits, which fits the narrowest generators that simulators use."""
+    """Return a seed of 31 bits, which fits the narrowest generators that simulators use."""
     return _hash(seed, *path) % 2**31
 
 
@@ -25,7 +25,7 @@ def generator(seed: int, *path: str | int) -> np.random.Generator:
 
 
 def episode_seed(seed: int, purpose: Purpose, *counters: str | int) -> int:
-    """The two lowest bits hold the purpose, so that held-out seeds are held out for certain."""
+    """Return a seed whose two lowest bits are the purpose, so that no two purposes share one."""
     return derive(seed, purpose.name, *counters) & ~0b11 | purpose
 
 

@@ -12,7 +12,7 @@ loads = json.loads
 
 
 def dumps(value: Any, *, nan: str = "null", **options: Any) -> str:
-    """JSON has no word for infinity, but `1e999` is a number that parsers round to it."""
+    """Write infinity as `1e999`, a number that parsers round to it, and NaN as `nan`."""
     try:
         return json.dumps(value, allow_nan=False, **options)
     except ValueError:

@@ -1,1 +1,1 @@
-"""A run's config: the model, and reading it from presets, files and overrides."""
+"""The config: its sections, and loading it from presets and files. Start at `run_config.py`."""

@@ -79,7 +79,7 @@ class Requirement:
     kind: Literal["min", "max", "floor"]
     limit: float
     range: tuple[float, float] | None
-    """As declared."""
+    """The range of values that the user has declared."""
 
     @property
     def sign(self) -> int:
@@ -151,7 +151,7 @@ class GateConfig(Section):
         return found
 
     def for_a_later_version(self) -> Self:
-        """Without the keys that only a model's first version has to meet."""
+        """Return the gate without the keys that only a model's first version has to meet."""
         return self.model_copy(update={"floor": None, "incumbent": None})
 
 

@@ -1,4 +1,4 @@
-"""From presets, files and overrides to a validated config."""
+"""Loading a config from presets, files and overrides, and explaining what is wrong with it."""
 
 import os
 import re
@@ -24,8 +24,19 @@ S = TypeVar("S", bound=Section)
 _OVERRIDE = re.compile(r"(\w[\w.-]*)\s*=(.*)", re.DOTALL)
 
 
+def presets() -> dict[str, Path]:
+    """Return the configs that ship with Rollyard, by name."""
+    folder = Path(__file__).parent.parent / "presets"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def preset_description(path: Path) -> str:
+    """Return the comment in a preset's first line, which says what it is."""
+    return path.read_text().partition("\n")[0].removeprefix("# ")
+
+
 def combine(sources: Iterable[Source]) -> dict[str, Any]:
-    """Merge from left to right, with the overrides after all else."""
+    """Merge the sources from left to right, with the overrides last."""
     combined: dict[str, Any] = {}
     for source in sorted(sources, key=is_override):
         combined = merged(combined, _read(source))
@@ -119,13 +130,3 @@ def _explain(details: ErrorDetails) -> str:
 def _shown(details: ErrorDetails) -> str:
     text = masked_text(repr(details["input"]))  # before it is cut
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def presets() -> dict[str, Path]:
-    folder = Path(__file__).parent.parent / "presets"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def preset_description(path: Path) -> str:
-    """A preset's first line is a comment that says what it is."""
-    return path.read_text().partition("\n")[0].removeprefix("# ")

@@ -1,4 +1,4 @@
-"""Laying one config over another."""
+"""Merging configs, and converting between dotted keys and nested sections."""
 
 import re
 from collections.abc import Iterator, Mapping, Set
@@ -13,7 +13,7 @@ _OF_A_METRIC = re.compile(r"((?:evaluate\.)?env\.metrics)\.(.+)\.(reduce|missing
 def merged(
     base: Mapping[str, Any], over: Mapping[str, Any], path: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """Mappings merge key by key; anything else, a list too, is replaced.
+    """Merge `over` into `base`: mappings key by key, while any other value is replaced.
 
     An empty section changes nothing. Inside `kwargs`, though, null is a value like any other.
     `path` holds the keys that lead to these two sections.
@@ -31,7 +31,7 @@ def merged(
 
 
 def expanded(mapping: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """`mapping` with each dotted key at its top turned into nested sections."""
+    """Turn each dotted key at the top of `mapping` into nested sections."""
     result: dict[str, Any] = {}
     for dotted, value in mapping.items():
         _require_shallow(str(dotted), value, source)
@@ -44,7 +44,7 @@ def expanded(mapping: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 
 def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Each value that is not a section, by its dotted key."""
+    """Yield each value that is not a section, with its dotted key."""
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             yield from ((f"{key}.{inner}", leaf) for inner, leaf in leaves(value))
@@ -53,14 +53,14 @@ def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _path(dotted: str) -> list[str]:
-    """A metric's name may have dots of its own, as in `env.metrics.kpi.revenue.missing`."""
+    """Split a key. A metric's name may have dots, as in `env.metrics.kpi.revenue.missing`."""
     if found := _OF_A_METRIC.fullmatch(dotted):
         return [*found[1].split("."), found[2], found[3]]
     return dotted.split(".")
 
 
 def _in_full(value: Any, path: tuple[str, ...]) -> Any:
-    """The mapping that a short form of `env.metrics`, or of one of its metrics, stands for."""
+    """Expand a short form of `env.metrics`, or of one of its metrics, to a mapping."""
     match path[1:] if path[0] == "evaluate" else path, value:
         case ("env", "metrics"), str(name):
             return {name: {}}
@@ -72,7 +72,7 @@ def _in_full(value: Any, path: tuple[str, ...]) -> Any:
 
 
 def _require_shallow(key: str, value: Any, source: str) -> None:
-    """Level by level, since a value that fails this would overflow a recursive walk."""
+    """Refuse a deep value. It is walked level by level, as it might overflow a recursion."""
     level = [value]
     for _ in range(_DEPTH_LIMIT - key.count(".")):
         nested = {id(v): v for v in level if isinstance(v, Mapping | Set | list | tuple)}

@@ -7,20 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollyard.core import credentials
-from rollyard.core.credentials import VARIABLE, Holder
+from rollyard.core.credentials import VARIABLE, SecretSetting
 from rollyard.core.errors import InputError
 
 
 def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
-    """Raise InputError if the config holds one, other than those in its `stored` version."""
+    """Raise InputError if the config holds a password that its `stored` version does not."""
     old = credentials.secret_values(stored)
-    new = [holder for holder in credentials.holders(config) if not old.issuperset(holder.values)]
+    new = [setting for setting in credentials.holders(config) if not old.issuperset(setting.values)]
     if not new:
         return
     keys = ", ".join(dict.fromkeys(map(_key_of, new)))
     problem = f"{keys}: a password or token cannot stand in a config, which is stored and shown."
     names: dict[str, str] = {}
-    lines = [_line_for(holder, names) for holder in new if "kwargs" in _key_of(holder).split(".")]
+    lines = [
+        _line_for(setting, names) for setting in new if "kwargs" in _key_of(setting).split(".")
+    ]
     if not lines:  # `${env:NAME}` is replaced only in an environment's arguments
         raise InputError(
             f"{problem} Remove it, and let the code that needs it read an environment variable."
@@ -33,7 +35,7 @@ def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None
 
 def differs_only_in_passwords(old: Any, new: Any) -> bool:
     """Whether `new` is `old` with `${env:NAME}` in the place of some of its passwords."""
-    holders = {holder.path: holder for holder in credentials.holders(old)}
+    holders = {setting.path: setting for setting in credentials.holders(old)}
 
     def is_same(was: Any, now: Any, path: tuple[str | int, ...]) -> bool:
         if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
@@ -45,27 +47,27 @@ def differs_only_in_passwords(old: Any, new: Any) -> bool:
     return is_same(old, new, ())
 
 
-def _stands_for(holder: Holder, text: str) -> bool:
-    """The variable may hold a new password, or the whole URL if that leads to the same place."""
-    hidden = holder.masked
+def _stands_for(setting: SecretSetting, text: str) -> bool:
+    """Whether `text` has variables for the passwords, or for a URL to the same place."""
+    hidden = setting.masked
     if whole := VARIABLE.fullmatch(text):
         return hidden in (credentials.MASK, credentials.masked(os.environ.get(whole[1], "")))
     pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(credentials.MASK)))
     return bool(re.fullmatch(pattern, text))
 
 
-def _key_of(holder: Holder) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in holder.path)[1:]
+def _key_of(setting: SecretSetting) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in setting.path)[1:]
 
 
-def _line_for(holder: Holder, names: dict[str, str]) -> str:
-    """The key with variables in its value. `names` gathers the variable of each secret."""
-    own = credentials.words_of(re.sub(r"\[\d+\]", "", _key_of(holder)).rpartition(".")[2])
-    for value, secret in zip(holder.values, holder.secrets, strict=True):
+def _line_for(setting: SecretSetting, names: dict[str, str]) -> str:
+    """Return the line to write, with variables. `names` gathers each secret's variable."""
+    own = credentials.words_of(re.sub(r"\[\d+\]", "", _key_of(setting)).rpartition(".")[2])
+    for value, secret in zip(setting.values, setting.secrets, strict=True):
         kind = credentials.words_of(secret.name.rpartition(".")[2])
         name = (own if own.endswith(kind) else f"{own}_{kind}").upper()
         name = re.sub(r"^(?=PWD$|\d)", "SIM_", name)  # the shell sets PWD itself
         names.setdefault(value, f"{name}_{len(names) + 1}" if name in names.values() else name)
-    variables = [f"${{env:{names[value]}}}" for value in holder.values]
-    text = credentials.replaced(holder.text, holder.secrets, variables)
-    return f"{_key_of(holder)}: {json.dumps(text, ensure_ascii=False)}"
+    variables = [f"${{env:{names[value]}}}" for value in setting.values]
+    text = credentials.replaced(setting.text, setting.secrets, variables)
+    return f"{_key_of(setting)}: {json.dumps(text, ensure_ascii=False)}"

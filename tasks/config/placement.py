@@ -1,4 +1,4 @@
-"""The keys that say where a step runs."""
+"""The config's keys that say where steps and actors run: pools, resources and jobs."""
 
 import re
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.core.credentials import VARIABLE
 from rollyard.core.errors import suggest
 
 Step: TypeAlias = Literal["prefill", "train", "evaluate", "snapshot", "rollout"]
@@ -16,7 +17,7 @@ _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
 
 def as_text(value: Any) -> Any:
-    """Kubernetes wants text where YAML gives a number or a switch."""
+    """Convert a YAML number or switch to text, which Kubernetes requires."""
     return str(value).lower() if isinstance(value, int | float) else value
 
 
@@ -45,7 +46,7 @@ class Resources(Section):
     @field_validator("memory")
     @classmethod
     def _quantity(cls, given: str) -> str:
-        """To Kubernetes, `500m` would be half a byte and `4` four bytes."""
+        """Require a unit. To Kubernetes, `500m` would be half a byte and `4` four bytes."""
         found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([mgt])(i?)b?", given.strip().lower())
         if not found or not float(found[1]):
             raise ValueError(f"must be an amount with a unit, such as 4Gi or 500M; got {given!r}")
@@ -73,7 +74,7 @@ class Resources(Section):
 
 
 class Placeable(Section):
-    """What every step's section has."""
+    """The keys that every step's section has."""
 
     pool: Annotated[str | None, HOUSEKEEPING] = Field(default=None, pattern=POOL_NAME)
     """The work pool that runs this step. By default, the process that started the run."""
@@ -85,33 +86,6 @@ class Placeable(Section):
         if unknown in Resources.model_fields:
             return f"Did you mean resources.{unknown}?"
         return super()._hint_for(unknown)
-
-
-class JobsConfig(Section):
-    start_seconds: PositiveFloat = 900
-    """How long a job may take to start: to find a worker and a node, and to pull its image."""
-    silence_seconds: float = Field(default=90, ge=10)
-    """A job that shows no sign of life for this long is given up, and replaced."""
-    retries: NonNegativeInt = 3
-    """How many lost jobs in a row are replaced although they committed nothing."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Steps that share a job on a pool, or one actor there."""
-
-    pool: str
-    resources: Resources
-    steps: list[Step]
-    actor: int | None = None
-
-    @property
-    def key(self) -> str:
-        """The section of the config that asks for it."""
-        return self.steps[0] if self.steps else "train.actors"
-
-
-_VARIABLE = r"\$\{env:\w+\}"
 
 
 class ActorsConfig(Section):
@@ -140,10 +114,10 @@ class ActorsConfig(Section):
     @field_validator("redis")
     @classmethod
     def _no_password(cls, given: str) -> str | None:
-        written = re.sub(_VARIABLE, "", given := given.strip())
+        written = VARIABLE.sub("", given := given.strip())
         if re.search(r"://[^/]*:.+@|password=[^&]", written):
             raise ValueError("holds a password, and configs are stored. Write ${env:NAME} for it")
-        if given and not re.match(rf"(rediss?|unix)://|{_VARIABLE}", given):
+        if given and not re.match(rf"(rediss?|unix)://|{VARIABLE.pattern}", given):
             raise ValueError("must start with redis://, rediss:// or unix://")
         return given or None
 
@@ -158,3 +132,27 @@ class ActorsConfig(Section):
         if self.model_fields_set and "count" not in self.model_fields_set:
             raise self.refusal("count", f"is required beside {min(self.model_fields_set)}.")
         return self
+
+
+class JobsConfig(Section):
+    start_seconds: PositiveFloat = 900
+    """How long a job may take to start: to find a worker and a node, and to pull its image."""
+    silence_seconds: float = Field(default=90, ge=10)
+    """A job that shows no sign of life for this long is given up, and replaced."""
+    retries: NonNegativeInt = 3
+    """How many lost jobs in a row are replaced although they committed nothing."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A job on a pool: the steps that share it, or one actor."""
+
+    pool: str
+    resources: Resources
+    steps: list[Step]
+    actor: int | None = None
+
+    @property
+    def key(self) -> str:
+        """The section of the config that asks for the job."""
+        return self.steps[0] if self.steps else "train.actors"

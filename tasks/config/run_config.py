@@ -1,4 +1,7 @@
-"""The one config model that the CLI, the Python API and the flows share."""
+"""`RunConfig` and its sections: the config that the CLI, the Python API and the flows share.
+
+Each field's docstring is its entry in docs/reference/configuration.md.
+"""
 
 import itertools
 import json
@@ -142,13 +145,13 @@ class RunConfig(Section):
 
     @property
     def max_lag(self) -> int:
-        """Of the actors' policies, in batches."""
+        """By how many batches an actor's policy may be behind the trainer's."""
         actors = self.train.actors
         usual = 4 * actors.count if self.actor_mode == "asynchronous" else 0
         return usual if actors.max_lag is None else actors.max_lag
 
     def placements(self) -> list[Placement]:
-        """The jobs that pools are asked for."""
+        """Return the jobs that pools are asked for."""
         placements: dict[str, Placement] = {}
         for step in STEPS:
             section: Placeable = getattr(self, step)
@@ -164,16 +167,16 @@ class RunConfig(Section):
         ]
 
     def ranks(self, step: str, pooled: bool) -> int | None:
-        """How many ranks a step has, on its pool or not. `--local` ignores those of a pool."""
+        """Return a step's ranks on its pool, or off it. `--local` ignores those of a pool."""
         section: Placeable = getattr(self, step)
-        is_shared = step != "snapshot"  # it is a moment's work for one
+        is_shared = step != "snapshot"  # a snapshot is always written by one process
         return section.resources.ranks if is_shared and pooled == bool(section.pool) else None
 
     def rank_keys(self, steps: Iterable[str], pooled: bool) -> list[str]:
         return [f"{step}.resources.ranks" for step in steps if self.ranks(step, pooled)]
 
     def unplaced(self) -> dict[str, Any]:
-        """All that can change a result."""
+        """Return the config without its placement, which cannot change a result."""
         where: dict[str, Any] = {step: set(Placeable.model_fields) for step in STEPS}
         where["train"].add("actors")
         return self.model_dump(mode="json", exclude={"jobs": True, **where})
@@ -183,7 +186,7 @@ class RunConfig(Section):
 
     @classmethod
     def _hint_for(cls, unknown: str) -> str:
-        """A key is often right, and only lacks its section."""
+        """Suggest the section of a key that is spelt right but stands at the top level."""
         agents = [("agent", agent_config_class(kind)) for kind in agent_kinds()]
         fields = [(name, field.annotation) for name, field in cls.model_fields.items()]
         if unknown in Placeable.model_fields:

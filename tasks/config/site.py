@@ -1,4 +1,4 @@
-"""What `rollyard deploy` and `rollyard up` are told: pools, and the schedules."""
+"""The settings of `rollyard deploy` and `rollyard up`: work pools and schedules."""
 
 import re
 import zoneinfo
@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
-from rollyard.core.config import Section, holds_password
-from rollyard.core.credentials import holders
+from rollyard.core.config import Section
+from rollyard.core.credentials import holders, holds_password
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.gate import GateConfig, check_model_name
 from rollyard.tasks.config.placement import POOL_NAME, as_text

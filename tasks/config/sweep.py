@@ -69,7 +69,7 @@ class SweepConfig(Section):
 
 
 def spelled_out(sweep: Any, source: str) -> Any:
-    """One form for the ways to write a sweep, so that one source's merges with another's.
+    """Convert the ways to write a sweep to one form, so that several sources can be merged.
 
     A list is the `sets`. A config's own keys are the `grid`, which has them dotted.
     """
@@ -95,7 +95,7 @@ def spelled_out(sweep: Any, source: str) -> Any:
 
 
 def _listed(given: Any) -> list[Any]:
-    """A lone value is a list of one. A list that is too long is cut, to be refused quickly."""
+    """Make a list of a single value. A list that is too long is cut, to be refused quickly."""
     is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     return list(itertools.islice(given, MOST_MEMBERS + 1)) if is_list else [given]
 

@@ -1,4 +1,4 @@
-"""YAML that means what people meant, and that cannot blow up."""
+"""Parsing YAML without YAML 1.1's surprises, and within limits of size and depth."""
 
 import re
 from typing import Any
@@ -74,7 +74,7 @@ class _Inspection:
         self._sizes: dict[tuple[int, int], int] = {}
 
     def size(self, node: yaml.Node, depth: int) -> int:
-        """About how many characters the node has once its aliases are written out."""
+        """Return about how many characters the node has once its aliases are written out."""
         if depth > _DEPTH_LIMIT:
             raise self._refusal(node, f"nested over {_DEPTH_LIMIT} deep, or an alias holds itself.")
         if (id(node), depth) not in self._sizes:

@@ -1,4 +1,4 @@
-"""The user's folder as one archive, so that a pool runs the very code that was checked."""
+"""A bundle: the user's folder as a zip archive, so that a pool runs the code that was checked."""
 
 import collections
 import contextlib
@@ -20,47 +20,32 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.secret_files import (
     IGNORE_FILE,
     MOST_BYTES,
-    Rule,
+    FileFilter,
     why_content_is_credential,
 )
 from rollyard.tasks.records.commits import File, read_file, sha256
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
-MOST_FILES = 20_000
+_MOST_FILES = 20_000
 _MOST_NAMED = 30
 _COPY = "rollyard-code-"
 _OUTPUT_FOLDERS = ("runs", "rollouts")
 _SCREENED = "screened"
-"""In an archive's comment: its files have passed the rule. Earlier releases' had not."""
+"""A key in a bundle's comment: credentials were left out. Earlier releases kept them."""
 
 
 def pack(store: Store) -> bytes:
-    """The working directory, less what is withheld. Equal files give equal bytes."""
-    root, rule, buffer = Path.cwd(), Rule(), io.BytesIO()
-    listed = _within_limits(root, _files(root, store, rule))
-    # These are not listed. They are judged only so that `.env` and its like are named.
-    hidden = [
-        path.name
-        for path in root.glob(".*")
-        if path.is_file() and not rule.is_ignored(path) and not rule.is_ignored(path, ".gitignore")
-    ]
-    withheld = {name: why for name in {*listed, *hidden} if (why := rule.why_credential(name))}
-    sent = {root / name for name in listed if name not in withheld}
-    for name in listed:
-        is_stray = (root / name).resolve() not in sent and not rule.is_allowed(name)
-        if is_stray and name not in withheld:
-            withheld[name] = "it links to a file that is not sent"
-    _tell(withheld, "what is sent to the pools")
+    """Zip the working directory, less what is withheld. Equal files give equal bytes."""
+    root, file_filter, buffer = Path.cwd(), FileFilter(), io.BytesIO()
+    listed = _within_limits(root, _files(root, store, file_filter))
+    withheld = _withheld(root, listed, file_filter)
+    _warn_of_withheld(withheld, "what is sent to the pools")
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.comment = json.dumps({"import_paths": import_paths(), _SCREENED: True}).encode()
-        for name in listed:
-            if name in withheld:
-                continue
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o755 if os.access(root / name, os.X_OK) else 0o644) << 16
+        archive.comment = _comment(import_paths())
+        for name in (name for name in listed if name not in withheld):
             try:
-                archive.writestr(entry, (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
+                _add(archive, name, (root / name).read_bytes(), os.access(root / name, os.X_OK))
             except (OSError, UnicodeError) as error:
                 raise InputError(f"Cannot send {name!r} to the pools: {error}.") from None
     return buffer.getvalue()
@@ -68,7 +53,7 @@ def pack(store: Store) -> bytes:
 
 @contextlib.contextmanager
 def naming_once() -> Iterator[None]:
-    """For packing one folder several times: what is left out is named only the first time."""
+    """Inside, a withheld file is warned of only once, however often the folder is packed."""
     told: set[str] = set()
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -90,27 +75,29 @@ def names(bundle: bytes) -> list[str]:
 def extended(bundle: bytes | None, files: dict[str, bytes]) -> bytes:
     buffer = io.BytesIO(bundle or b"")
     with zipfile.ZipFile(buffer, "a") as archive:
-        if not archive.comment:
-            archive.comment = json.dumps({"import_paths": [], _SCREENED: True}).encode()
+        archive.comment = archive.comment or _comment([])
         for name, data in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o644 << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+            _add(archive, name, data)
     return buffer.getvalue()
 
 
 def save(bundle: bytes, folder: Store, below: str) -> File:
-    """No new copy of an earlier release's bundle has the credentials that it may hold."""
+    """Store a bundle. A new copy of an earlier release's bundle leaves its credentials out."""
     if not _is_screened(bundle) and f"{sha256(bundle)}.zip" not in (folder / below).names():
-        bundle = _screened(bundle, (folder / below).uri)
-    file = File(path=f"{below}/{sha256(bundle)}.zip", sha256=sha256(bundle), size=len(bundle))
+        bundle = _without_credentials(bundle, (folder / below).uri)
+    file = File.of(f"{below}/{sha256(bundle)}.zip", bundle)
     folder.write(file.path, bundle)
     return file
 
 
+def bundle_of(run: Run) -> bytes | None:
+    """Return the bundle that a run has stored, if it has one."""
+    return read_file(run.folder, run.state.bundle) if run.state.bundle else None
+
+
 @contextlib.contextmanager
 def working_in(bundle: bytes | None) -> Iterator[None]:
-    """Inside, the working directory is a copy of the bundle; without one, an empty folder."""
+    """Inside, the working directory is a copy of the bundle or, without one, an empty folder."""
     search_path = list(sys.path)
     with tempfile.TemporaryDirectory(prefix=_COPY) as root, contextlib.chdir(root):
         if bundle:
@@ -126,31 +113,61 @@ def working_in(bundle: bytes | None) -> Iterator[None]:
 
 
 def is_in_a_copy() -> bool:
+    """Whether this process works in the copy that `working_in` has made."""
     return Path.cwd().name.startswith(_COPY)
+
+
+def _comment(paths: list[str]) -> bytes:
+    return json.dumps({"import_paths": paths, _SCREENED: True}).encode()
+
+
+def _add(archive: zipfile.ZipFile, name: str, data: bytes, is_executable: bool = False) -> None:
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = (0o755 if is_executable else 0o644) << 16
+    archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
 
 
 def _is_screened(bundle: bytes) -> bool:
     return _SCREENED in json.loads(zipfile.ZipFile(io.BytesIO(bundle)).comment)
 
 
-def _screened(bundle: bytes, destination: str) -> bytes:
-    """An archive has no record of modes, so the working directory's file is asked for its own."""
-    rule, buffer, withheld = Rule(), io.BytesIO(), {}
+def _without_credentials(bundle: bytes, destination: str) -> bytes:
+    """Repack an earlier release's bundle. File modes are taken from the working directory."""
+    file_filter, buffer, withheld = FileFilter(), io.BytesIO(), {}
     with zipfile.ZipFile(io.BytesIO(bundle)) as old, zipfile.ZipFile(buffer, "w") as new:
-        new.comment = json.dumps(json.loads(old.comment) | {_SCREENED: True}).encode()
+        new.comment = _comment(json.loads(old.comment)["import_paths"])
         for entry in old.infolist():
             name, data = entry.filename, old.read(entry)
             judged = Path(name).name if name.startswith(SENT) else name
-            why = why_content_is_credential(judged, data) or rule.why_credential(name, False)
-            if why and name != INDEX and not rule.is_allowed(name):
+            why = why_content_is_credential(judged, data) or file_filter.why_credential(name, False)
+            if why and name != INDEX and not file_filter.is_allowed(name):
                 withheld[name] = why
             else:
                 new.writestr(entry, data)
-    _tell(withheld, f"the copy of the code in {destination}")
+    _warn_of_withheld(withheld, f"the copy of the code in {destination}")
     return buffer.getvalue()
 
 
-def _tell(withheld: Mapping[str, str], place: str) -> None:
+def _withheld(root: Path, listed: list[str], file_filter: FileFilter) -> dict[str, str]:
+    """Return the credentials, and the links to files that are not sent, each with the reason."""
+    # Hidden files are never listed. They are judged only so that a warning names `.env`.
+    hidden = [
+        path.name
+        for path in root.glob(".*")
+        if path.is_file()
+        and not any(file_filter.is_ignored(path, by) for by in (IGNORE_FILE, ".gitignore"))
+    ]
+    withheld = {
+        name: why for name in {*listed, *hidden} if (why := file_filter.why_credential(name))
+    }
+    sent = {root / name for name in listed if name not in withheld}
+    for name in listed:
+        if (root / name).resolve() not in sent and not file_filter.is_allowed(name):
+            withheld.setdefault(name, "it links to a file that is not sent")
+    return withheld
+
+
+def _warn_of_withheld(withheld: Mapping[str, str], place: str) -> None:
     if withheld:
         lines = [f"{name}: {why}." for name, why in sorted(withheld.items())]
         if len(lines) > _MOST_NAMED:
@@ -162,10 +179,10 @@ def _tell(withheld: Mapping[str, str], place: str) -> None:
         )
 
 
-def _files(root: Path, store: Store, rule: Rule) -> Iterator[str]:
-    """Those that are not hidden or ignored, and those that a `!name` line asks for."""
-    if lines := rule.allowing_lines(root):
-        yield IGNORE_FILE  # so that the rule says the same in a copy of this folder
+def _files(root: Path, store: Store, file_filter: FileFilter) -> Iterator[str]:
+    """Yield the files that are not hidden or ignored, and those that a `!name` line asks for."""
+    if lines := file_filter.allowing_lines(root):
+        yield IGNORE_FILE  # so that the filter says the same in a copy of this folder
         asked = (Path(os.path.normpath(root / line.lstrip("/"))) for line in lines)
         inside = (path for path in asked if path.is_relative_to(root) and path.is_file())
         yield from (str(path.relative_to(root)) for path in inside)
@@ -177,7 +194,7 @@ def _files(root: Path, store: Store, rule: Rule) -> Iterator[str]:
             is_output = len(name.parts) > 1 and name.parts[0] in _OUTPUT_FOLDERS
             if is_hidden or is_output or store.key_of(str(path)) is not None:
                 continue
-            if rule.is_ignored(path):
+            if file_filter.is_ignored(path):
                 continue
             if path.is_file():
                 yield str(name)
@@ -186,7 +203,7 @@ def _files(root: Path, store: Store, rule: Rule) -> Iterator[str]:
 
 
 def _not_git_ignored(folder: Path) -> list[Path]:
-    """A `.gitignore` counts outside a repository too, so there git is lent an empty one."""
+    """List what git does not ignore. Outside a repository, an empty one is made for that."""
     listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=.*"]
     with tempfile.TemporaryDirectory() as empty:
         if not any((above / ".git").exists() for above in [folder, *folder.parents]):
@@ -216,15 +233,11 @@ def _within_limits(root: Path, files: Iterator[str]) -> list[str]:
         listed.add(name)
         sizes[name.partition("/")[0]] += size
         total += size
-        if total > MOST_BYTES or len(listed) > MOST_FILES:
+        if total > MOST_BYTES or len(listed) > _MOST_FILES:
             largest = ", ".join(name for name, _ in sizes.most_common(3))
             raise InputError(
                 f"{root} is too large to travel with a run: the limits are {MOST_BYTES >> 20} MiB "
-                f"and {MOST_FILES:,} files. List what pools do not need in .gitignore or "
+                f"and {_MOST_FILES:,} files. List what pools do not need in .gitignore or "
                 f"{IGNORE_FILE}. Among the largest: {largest}."
             )
     return sorted(listed)
-
-
-def bundle_of(run: Run) -> bytes | None:
-    return read_file(run.folder, run.state.bundle) if run.state.bundle else None

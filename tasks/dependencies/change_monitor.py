@@ -25,7 +25,7 @@ _REPLAY_SECONDS = 1.0
 
 
 class Monitor:
-    """A job looks at each checkpoint, and whenever it has scored a policy."""
+    """Checks a job's environments at each checkpoint, and whenever it has scored a policy."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -40,18 +40,18 @@ class Monitor:
         self._recording: list[RecordedEpisode] | None = None
 
     def versions(self, accesses: Accesses | None = None) -> dict[str, str]:
-        """Checksums of the libraries and variables that this process trains with."""
+        """Return checksums of the libraries and variables that this process trains with."""
         known = self._job.run.state.dependencies.get(TRAINING)
         names = [*(known.libraries if known else ()), *(accesses["libraries"] if accesses else ())]
         libraries = self._library_checksums(TRAINING, names)
         return libraries | env_dependencies.variable_checksums(self._envs[TRAINING])
 
     def at_checkpoint(self, accesses: Accesses) -> Callable[[RunState], RunState]:
-        """The change to commit with the checkpoint."""
-        return self._look(TRAINING, accesses)
+        """Return the transition to commit with a checkpoint."""
+        return self._compare_files(TRAINING, accesses)
 
     def check(self, lanes: list[Lane]) -> None:
-        """Compare the environment that scores with what it was."""
+        """Compare the scoring environment with its record, and commit what has changed."""
         difference = self._replay(lanes, self._random_episodes())
         self._check_files(lanes)
         if difference and difference.is_random:
@@ -60,7 +60,7 @@ class Monitor:
             self._note_deviation(difference)
 
     def after_scoring(self, lanes: list[Lane], played: Episode | None) -> list[RecordedEpisode]:
-        """Returns episodes that are known to repeat, with the one that was `played`."""
+        """Return the episodes that are known to repeat, including the one just `played`."""
         job = self._job
         changes = job.run.state.changes
         own = (
@@ -76,7 +76,7 @@ class Monitor:
         if difference:
             self._note_randomness()
             return []
-        is_unchanged = known.deviation is None and known.files == known.checksums
+        is_unchanged = known.deviation is None and not known.changed_while_live
         return [*(self._random_episodes() if is_unchanged else []), *own]
 
     def _may_round_differently(self) -> bool:
@@ -86,10 +86,10 @@ class Monitor:
 
     def _check_files(self, lanes: list[Lane]) -> None:
         accesses = file_accesses.merged(ask_each(lanes, "accesses"))
-        self._job.record(self._look(self._scoring, accesses))
+        self._job.record(self._compare_files(self._scoring, accesses))
 
-    def _look(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
-        """Checksums are taken once. The result may be applied to a newer state of the run."""
+    def _compare_files(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
+        """Take the checksums once, and return a transition that also fits a newer state."""
         job, env = self._job, self._envs[key]
         state = job.run.state
         if not (known := state.dependencies.get(key)):
@@ -119,7 +119,7 @@ class Monitor:
                 input_files.storable(state.files | now.files, [env]), job.run.folder, new
             )
 
-        def looked(state: RunState) -> RunState:
+        def transition(state: RunState) -> RunState:
             own = env_dependencies.with_accesses(state.dependencies[key], env, accesses)
             own = env_dependencies.without_outputs(own, outputs)
             fresh = {p: c for p, c in data.items() if own.files.get(p, c) != c}
@@ -129,7 +129,7 @@ class Monitor:
                 state = state.outdate_scores()
             return state if state.checkpoints else state.drop_inputs(own.outputs)
 
-        return looked
+        return transition
 
     def _replay(self, lanes: list[Lane], episodes: list[RecordedEpisode]) -> Difference | None:
         job = self._job
@@ -167,7 +167,7 @@ class Monitor:
         if known.deviation == difference.found:
             return
         reasons = []
-        if known.files == known.checksums:  # or else the file has been named
+        if not known.changed_while_live:  # or else the file has been named
             reasons = [f"what {self._envs[key].id} does changed while the run was live"]
             logger.warning("%s (first at %s). The run is no longer exact.", reasons[0], difference)
 
@@ -178,7 +178,7 @@ class Monitor:
         self._job.record(noted)
 
     def _library_checksums(self, key: str, names: list[str]) -> dict[str, str]:
-        """Each is taken once, as a library that is loaded stays as it is."""
+        """Take each checksum only once, as a library stays the same once it is loaded."""
         taken = self._libraries[key]
         taken |= library_checksums(Factory.of(self._envs[key]), set(names) - taken.keys())
         return dict(taken)

@@ -1,4 +1,4 @@
-"""Comparing a run's environments, as they are today, with what the run has recorded of them."""
+"""Before a resume: comparing a run's environments with what the run has recorded of them."""
 
 import io
 import logging
@@ -20,7 +20,7 @@ from rollyard.tasks.dependencies import bundles, env_dependencies, provenance
 from rollyard.tasks.dependencies.provenance import agent_code, differing_in_common
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import digest, load
-from rollyard.tasks.records.manifests import CHANGED, RECORDING, Dependencies, Rollout, Snapshot
+from rollyard.tasks.records.manifests import RECORDING, Dependencies, Rollout, Snapshot
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ _MOST_NAMES = 10
 
 
 @dataclass
-class Review:
+class ChangeReview:
+    """The changes that were found, by what the user has to do about them."""
+
     edits: list[str] = field(default_factory=list)
     """The files and variables whose change the user has to accept."""
     deviations: list[str] = field(default_factory=list)
@@ -43,16 +45,16 @@ class Review:
     cleared: set[str] = field(default_factory=set)
     """Checksums of the records that a replay has confirmed, also for other seeds of a group."""
 
-    def named(self, sources: list[str]) -> list[str]:
-        """All that has to be accepted, given the changed code and named inputs."""
+    def to_accept(self, sources: list[str]) -> list[str]:
+        """Return all that the user has to accept, given the changed code and named inputs."""
         return sorted({*sources, *self.edits}) or self.deviations
 
 
 def review(
-    run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool, sibling: Review
-) -> Review:
-    """Replays recorded episodes, and writes nothing."""
-    found = Review(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
+    run: Run, config: RunConfig, spaces: Spaces, accept_changes: bool, sibling: ChangeReview
+) -> ChangeReview:
+    """Compare each environment with its record, and replay its episodes. This writes nothing."""
+    found = ChangeReview(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
     found.edits += differing_in_common(run.state.agent_code, agent_code(config.agent))
     for key, env in env_dependencies.environments(config).items():
         known = run.state.dependencies.get(key)
@@ -61,24 +63,25 @@ def review(
         if is_scoring and settings != env_dependencies.settings_of(run.config.evaluation_env):
             is_scoring = False  # the scored episodes were played in another environment
         if known.settings == settings if known else is_scoring:
-            comparison = _Comparison(run, config, env, spaces, known, is_scoring, found)
+            comparison = _EnvComparison(run, config, env, spaces, known, is_scoring, found)
             comparison.make(accept_changes)
     return found
 
 
 def is_handed_over(run: Run) -> bool:
-    """Whether a pool is about to begin it. Libraries and variables then count as they are there."""
-    has_begun = run.state.checkpoints or any(order.attempt for order in run.state.jobs)
+    """Whether a pool is about to begin the run, so that the pool's libraries count."""
+    has_begun = run.state.checkpoints or any(job.attempt for job in run.state.jobs)
     return bundles.is_in_a_copy() and not has_begun and not (run.folder / "prefill").names()
 
 
 def listed(names: list[str]) -> str:
+    """Join names for a message, with a count in place of all but the first ten."""
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def behaviour(env: EnvConfig, difference: Difference | None, suspects: list[str]) -> str:
-    """Names a change that only a replay has shown."""
+    """Describe, for a message, a change that only a replay has shown."""
     place = f" (first at {difference})" if difference else ""
     used = env_dependencies.variables_of(env)
     if suspects:
@@ -86,8 +89,11 @@ def behaviour(env: EnvConfig, difference: Difference | None, suspects: list[str]
     return f"what {env.id} does{place}" + (f", perhaps through {', '.join(used)}" if used else "")
 
 
-class _Comparison:
-    """Of one environment. A run from before format 5 has no `known`, and only its rollout tells."""
+class _EnvComparison:
+    """Compares one environment with its record, and adds the changes to `review`.
+
+    A run from before format 5 has no record, so only a replay of its rollout can show a change.
+    """
 
     def __init__(
         self,
@@ -97,7 +103,7 @@ class _Comparison:
         spaces: Spaces,
         known: Dependencies | None,
         is_scoring: bool,
-        review: Review,
+        review: ChangeReview,
     ) -> None:
         self._run, self._config, self._env, self._spaces = run, config, env, spaces
         self._is_recorded, self._is_scoring, self._review = known is not None, is_scoring, review
@@ -156,7 +162,7 @@ class _Comparison:
         return cpus == {provenance.cpu()} and not self._run.config.placements()
 
     def _replay(self, seconds: float) -> Difference | None:
-        """Playing also shows which files the environment writes by now, or has found elsewhere."""
+        """Replay the episodes, and note the files that the environment uses today."""
         if not self._replays:
             return None
         env, spaces = self._env, self._spaces
@@ -180,11 +186,10 @@ class _Comparison:
             for path, checksum in env_dependencies.changed_files(now).items()
             if path in known.files and (checksum or known.files[path] not in moved)
         }
-        changed |= {path for path, checksum in now.files.items() if checksum.startswith(CHANGED)}
-        return sorted(changed - self._review.outputs)
+        return sorted((changed | now.changed_while_live) - self._review.outputs)
 
     def _episodes(self) -> Iterator[RecordedEpisode]:
-        """A trained policy reaches states that the random episodes do not."""
+        """Yield the random episodes, and then a trained policy's, which reach other states."""
         run = self._run
         try:
             yield from env_dependencies.recording_of(self._known, run.folder)

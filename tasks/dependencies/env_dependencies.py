@@ -1,4 +1,8 @@
-"""Finding the files and variables that an environment depends on, and telling which changed."""
+"""Finding the files, libraries and variables that an environment depends on.
+
+`from_config` starts with what the config names. `discover` adds what a few random episodes read,
+and records those episodes, so that replaying them later shows any other change.
+"""
 
 import contextlib
 import itertools
@@ -8,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from rollyard.agents.nn.sampling import RandomPolicy
@@ -29,11 +33,15 @@ from rollyard.envs.vec_env import Lane, open_lanes
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
+from rollyard.tasks.dependencies.secret_files import absolute, is_key_file
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import File, digest, read_file, sha256
 from rollyard.tasks.records.manifests import CHANGED, EVALUATION, TRAINING, Dependencies
 
+logger = logging.getLogger(__name__)
+UNREPEATABLE = "the environment ignores its seed, or shares a random generator"
+_ENOUGH_STEPS, _MOST_STEPS, _MOST_EPISODES, _SECONDS = 100, 2000, 10, 1.0
 _MOST_OUTPUTS = 200
 _PLAIN_VALUE = re.compile(r"[A-Za-z_]{0,16}|[-+]?(\d{1,7}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _NOT_A_SETTING = re.compile(
@@ -43,23 +51,26 @@ _NOT_A_SETTING = re.compile(
 
 
 def environments(config: RunConfig) -> dict[str, EnvConfig]:
+    """Return the training environment and, if it differs, the evaluation environment."""
     own = {EVALUATION: config.evaluation_env} if config.evaluate.env else {}
     return {TRAINING: config.env, **own}
 
 
 def scoring_key(config: RunConfig) -> str:
+    """Return the key, in `environments`, of the one that evaluations and rollouts play."""
     return EVALUATION if config.evaluate.env else TRAINING
 
 
 def settings_of(env: EnvConfig) -> str:
+    """Return a checksum of the settings that make an environment what it is."""
     keys = env.learning_keys(defaults=False)
     return digest({key: value for key, value in keys.items() if key != "count"})[:16]
 
 
 def from_config(env: EnvConfig) -> Dependencies:
-    """What the config tells, before the environment is built."""
+    """Return the dependencies that the config names, before the environment is built."""
     paths = [path for path in input_files.named_with_data(env) if _can_be_tracked(path)]
-    found = {path: checksum for path in paths if (checksum := current(path))}
+    found = {path: checksum for path in paths if (checksum := _checksum(path))}
     return Dependencies(
         settings=settings_of(env),
         files=found,
@@ -70,17 +81,17 @@ def from_config(env: EnvConfig) -> Dependencies:
 
 
 def renewed(known: Dependencies | None, env: EnvConfig, outputs: Iterable[str]) -> Dependencies:
-    """After a change: the files that were found late are kept, as they are now."""
+    """Start the record again after a change. Files that were found late stay, as they are now."""
     named = from_config(env)
     if known and known.settings == named.settings:
-        found = {path: checksum for path in known.files if (checksum := current(path))}
+        found = {path: checksum for path in known.files if (checksum := _checksum(path))}
         named = named.but(files=named.files | found)
     return without_outputs(named, outputs)
 
 
 def with_accesses(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Dependencies:
-    """With the files that the environment has read since, and without those that it has written."""
-    name = _Names(known, env)
+    """Add the files that the environment has read since, and remove those that it has written."""
+    name = _TrackedPaths(known, env)
     read = {name(path): versions[0] for path, versions in accesses["read"].items()}
     written = set(map(name, accesses["written"]))
     written |= set(map(name, accesses["recent"])) - known.files.keys()
@@ -97,7 +108,7 @@ def with_accesses(known: Dependencies, env: EnvConfig, accesses: Accesses) -> De
 
 
 def without_outputs(known: Dependencies, outputs: Iterable[str]) -> Dependencies:
-    """`outputs` have turned out to be written by the environment."""
+    """Move files that the environment has turned out to write from the inputs to the outputs."""
     new = {path for path in outputs if path.isprintable()} - set(known.outputs)
     tracked = sorted(new & known.files.keys())
     others = sorted(new - known.files.keys())[: max(0, _MOST_OUTPUTS - len(known.outputs))]
@@ -109,15 +120,15 @@ def without_outputs(known: Dependencies, outputs: Iterable[str]) -> Dependencies
 
 
 def changed_files(known: Dependencies) -> dict[str, str]:
-    """With their checksums now. A file that is merely out of this machine's sight is not one."""
-    now = {path: current(path) for path in known.files if _is_in_sight(path)}
+    """Return the changed files with their new checksums, less those that this machine lacks."""
+    now = {path: _checksum(path) for path in known.files if _is_in_sight(path)}
     then = known.checksums
     return {path: checksum for path, checksum in now.items() if checksum != then[path]}
 
 
 def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Accesses) -> list[str]:
-    """Such a file may have been changed back since."""
-    name = _Names(known, env)
+    """Return the files that were read with other content, though they may be back as before."""
+    name = _TrackedPaths(known, env)
     return [
         path
         for opened, versions in accesses["read"].items()
@@ -128,13 +139,8 @@ def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Acces
     ]
 
 
-def current(path: str) -> str:
-    """The checksum of a tracked file or listing. It is empty if there is none."""
-    return entry_checksum(_located(path))
-
-
 def variable_checksums(env: EnvConfig) -> dict[str, str]:
-    """Of numbers and single words. Nothing is kept of what may be a secret or an address."""
+    """Return checksums of variables that hold a number or a word, and no secret or address."""
     return {
         f"${{env:{name}}}": digest([name, os.environ[name]])[:4]
         for key, name in _variables(input_paths.arguments(env), "")
@@ -148,72 +154,10 @@ def variables_of(env: EnvConfig) -> list[str]:
     return sorted({f"${{env:{name}}}" for _, name in _variables(input_paths.arguments(env), "")})
 
 
-class _Names:
-    """Gives an opened file the path that it is tracked by, which holds no variable's value."""
-
-    def __init__(self, known: Dependencies, env: EnvConfig) -> None:
-        self._env = env
-        self._known = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
-
-    def __call__(self, opened: str) -> str:
-        return self._known.get(_absolute(opened)) or variables.redact(opened, self._env)
-
-
-def _absolute(path: str) -> str:
-    absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (any text)
-    return absolute + "/" * path.endswith("/")
-
-
-def _located(path: str) -> str:
-    try:
-        return input_paths.located(variables.resolve(path))
-    except InputError:  # its variable is not set, which building the environment reports
-        return path
-
-
-def _can_be_tracked(path: str) -> bool:
-    if (
-        not path.isprintable()
-        or path.startswith(input_paths.SENT)
-        or input_files.is_credential(_located(path))
-    ):
-        return False
-    return not (path.endswith("/") and bundles.is_in_a_copy())
-
-
-def _is_in_sight(path: str) -> bool:
-    """A job's copy of the user's folder lacks what is ignored, and a machine may lack a mount."""
-    place = Path(_absolute(_located(path)))
-    if bundles.is_in_a_copy():
-        return place.is_file()
-    return not input_paths.is_outside(_located(path)) or place.parent.exists()
-
-
-def _earlier_outputs(unopened: list[str], written: set[str], env: EnvConfig) -> Iterator[str]:
-    """In a named folder, files of the kind that the environment writes there, such as old logs."""
-    for folder in map(PurePath, input_paths.named_paths(env) if written and unopened else ()):
-        kinds = {path.suffix for path in map(PurePath, written) if folder in path.parents}
-        for member in unopened:
-            if PurePath(member).suffix in kinds and folder in PurePath(member).parents:
-                yield member
-
-
-def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    """Each with the key of the argument that uses it."""
-    if isinstance(value, str):
-        yield from ((key, match[1]) for match in VARIABLE.finditer(value))
-    elif isinstance(value, dict | list):
-        for inner, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
-            yield from _variables(item, inner)
-
-
-logger = logging.getLogger(__name__)
-UNREPEATABLE = "the environment ignores its seed, or shares a random generator"
-_ENOUGH_STEPS, _MOST_STEPS, _MOST_EPISODES, _SECONDS = 100, 2000, 10, 1.0
-
-
 @dataclass(frozen=True)
 class Discovery:
+    """What `discover` has found, with the episodes that it has recorded."""
+
     dependencies: Dependencies
     recording: bytes | None
     repeatable: bool
@@ -224,7 +168,7 @@ class Discovery:
 
 
 def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> Discovery:
-    """`key` names one of the config's environments, and `known` is what is known of it so far."""
+    """Play random episodes in the environment `key`, and add what they use to `known`."""
     env, episodes, repeatable = environments(config)[key], [], True
     with open_lane(config, env, spaces, "Trying the environment") as (lane, beat):
         spaces.require_same(ask(lane, "spaces"), key)
@@ -245,11 +189,8 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
     found = without_outputs(found, changed_files(found))
     recording = array_trees.pack(episodes) if episodes and repeatable else None
     libraries = library_checksums(Factory.of(env), accesses["libraries"])
-    return Discovery(
-        found.but(libraries=libraries, recording=recording and _file(recording)),
-        recording,
-        repeatable,
-    )
+    file = recording and File.of(f"recordings/{sha256(recording)}.safetensors", recording)
+    return Discovery(found.but(libraries=libraries, recording=file), recording, repeatable)
 
 
 @contextlib.contextmanager
@@ -265,7 +206,7 @@ def open_lane(
 
 
 def current_accesses(lane: Lane) -> Accesses:
-    """Raises InputError if the environment works from a file's old content."""
+    """Return the files that the environment has used. Refuse one that it holds an old copy of."""
     if outdated := ask(lane, "outdated_files"):
         raise InputError(
             f"{', '.join(outdated)} changed after the environment read it in this process, and it "
@@ -287,10 +228,69 @@ def warn_of_randomness(env: EnvConfig) -> None:
     )
 
 
+class _TrackedPaths:
+    """Maps an opened file to the path that it is tracked by, which holds no variable's value."""
+
+    def __init__(self, known: Dependencies, env: EnvConfig) -> None:
+        self._env = env
+        self._known = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
+
+    def __call__(self, opened: str) -> str:
+        return self._known.get(_absolute(opened)) or variables.redact(opened, self._env)
+
+
+def _checksum(path: str) -> str:
+    """Return the checksum of a tracked file or folder listing, or "" if it does not exist."""
+    return entry_checksum(_located(path))
+
+
+def _absolute(path: str) -> str:
+    return f"{absolute(path)}{'/' * path.endswith('/')}"
+
+
+def _located(path: str) -> str:
+    try:
+        return input_paths.located(variables.resolve(path))
+    except InputError:  # its variable is not set, which building the environment reports
+        return path
+
+
+def _can_be_tracked(path: str) -> bool:
+    if not path.isprintable() or path.startswith(input_paths.SENT) or is_key_file(_located(path)):
+        return False
+    return not (path.endswith("/") and bundles.is_in_a_copy())
+
+
+def _is_in_sight(path: str) -> bool:
+    """False for a file that a job's copy of the folder lacks, or on a mount that is missing."""
+    place = absolute(_located(path))
+    if bundles.is_in_a_copy():
+        return place.is_file()
+    return not input_paths.is_outside(_located(path)) or place.parent.exists()
+
+
+def _earlier_outputs(unopened: list[str], written: set[str], env: EnvConfig) -> Iterator[str]:
+    """Yield a named folder's files of a kind that the environment writes, such as old logs."""
+    for folder in map(PurePath, input_paths.named_paths(env) if written and unopened else ()):
+        kinds = {path.suffix for path in map(PurePath, written) if folder in path.parents}
+        for member in unopened:
+            if PurePath(member).suffix in kinds and folder in PurePath(member).parents:
+                yield member
+
+
+def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yield each `${env:NAME}` as the key of the argument that uses it, and the name."""
+    if isinstance(value, str):
+        yield from ((key, match[1]) for match in VARIABLE.finditer(value))
+    elif isinstance(value, dict | list):
+        for inner, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            yield from _variables(item, inner)
+
+
 def _random_episodes(
     lane: Lane, spaces: Spaces, task: int | None, on_step: Callable[[], None]
 ) -> list[RecordedEpisode]:
-    """Their seeds are the same for every run, and are none of training's."""
+    """Record episodes whose seeds are the same for every run, and are not training's."""
     episodes: list[RecordedEpisode] = []
     steps, deadline = 0, time.monotonic() + _SECONDS
 
@@ -308,8 +308,3 @@ def _random_episodes(
         if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
             break
     return episodes
-
-
-def _file(recording: bytes) -> File:
-    checksum = sha256(recording)
-    return File(path=f"recordings/{checksum}.safetensors", sha256=checksum, size=len(recording))

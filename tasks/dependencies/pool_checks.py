@@ -1,4 +1,4 @@
-"""Both ends of sending a run to a pool: what has to travel, and checking it on arrival."""
+"""Checks at both ends of sending a run to a pool: that all it needs is sent, and has arrived."""
 
 import logging
 import os
@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.envs.fingerprint import require_importable
-from rollyard.envs.input_paths import is_outside, named_paths
+from rollyard.envs.input_paths import is_outside
 from rollyard.envs.portable.sources import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
-from rollyard.tasks.dependencies.secret_files import remedy, why_withheld
+from rollyard.tasks.dependencies.secret_files import FileFilter, remedy
 from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.runs.run import Run
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
-    """The working directory, if the environment is made from anything in it."""
+    """Pack the working directory if the environment needs it. Refuse what would not arrive."""
     require_importable(code, "env.id", "a pool")
     for python in filter(None, [config.env.python, config.evaluation_env.python]):
         if "/" in python and not python.startswith(("/", "~", "${")):
@@ -28,13 +28,13 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
                 "an absolute path that the pools have too, or ${env:NAME}."
             )
     modules = [Path(root, name) for root in import_paths() for name in code]
-    texts = named_paths(config.env) + named_paths(config.evaluation_env)
+    texts = input_files.named_paths(config)
     above = [text for text in texts if text.startswith("..") and is_outside(text)]
-    if withheld := input_files.readable(input_files.current(above))[1]:
+    if withheld := input_files.read_sendable(input_files.checksums(above))[1]:
         text, reason = min(withheld.items())
         raise _unsent(text, reason)
     arguments = [
-        Path(text) for text in [*texts, *input_files.named(config)] if not is_outside(text)
+        Path(text) for text in [*texts, *input_files.named_inputs(config)] if not is_outside(text)
     ]
     arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
     needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
@@ -52,7 +52,7 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
 
 
 def _unsent(path: str, otherwise: str) -> InputError:
-    reason = why_withheld(path)
+    reason = FileFilter().why_withheld(path)
     advice = "Name it by an absolute path that the pools have too."
     if reason and "password" in reason:
         advice = "Take that out of the file, and pass it in env.kwargs as ${env:NAME}."
@@ -63,6 +63,7 @@ def _unsent(path: str, otherwise: str) -> InputError:
 
 
 def require_in_sight(folder: Store, key: str = RunManifest.filename) -> None:
+    """Raise InputError if this pool cannot read the store."""
     if folder.read(key) is None:
         raise InputError(
             f"{folder.uri} cannot be seen from this pool. Mount a directory store at the same "
@@ -71,6 +72,7 @@ def require_in_sight(folder: Store, key: str = RunManifest.filename) -> None:
 
 
 def require_release(wanted: str | None) -> None:
+    """Raise InputError if this pool has another release of Rollyard than the parent."""
     if wanted != provenance.release():
         raise InputError(
             f"This pool has Rollyard {provenance.release()}, but the run was started with "
@@ -79,10 +81,10 @@ def require_release(wanted: str | None) -> None:
 
 
 def require_same_environment(run: Run, prefills: bool) -> list[str]:
-    """What did not travel, such as an installed package or a mounted file, may differ here.
+    """Refuse code or inputs that were not sent, such as a mounted file, and that differ here.
 
     Between the first episode and the first checkpoint, a file may also differ because the
-    environment writes it. Such files are returned, as reasons to doubt that the run is exact.
+    environment writes it. Such files are returned, as reasons why the run may not be exact.
     """
     state, found = run.state, input_files.current_inputs(run)
     names = provenance.differing(state.code | state.inputs, provenance.env_code(run.config) | found)

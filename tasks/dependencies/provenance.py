@@ -1,4 +1,4 @@
-"""Where and with what a run was made."""
+"""What a run was made with: checksums of its code, package versions, git commit and machine."""
 
 import contextlib
 import functools
@@ -24,6 +24,8 @@ from rollyard.tasks.records.commits import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
+_CLASS = re.compile(r'"(\w+(?:\.\w+)*):\w+"')
+_first_seen: dict[str, str] = {}
 KERNEL_VARIABLES = (
     "NPY_DISABLE_CPU_FEATURES",
     "ONEDNN_MAX_CPU_ISA",
@@ -46,7 +48,7 @@ def packages() -> dict[str, str]:
 
 @functools.cache
 def release() -> str:
-    """The version, with a checksum of the source: two commits often share a version number."""
+    """Return Rollyard's version and a checksum of its source, as commits share a version."""
     modules = {}
     for layer in _LAYERS:
         [folder] = importlib.import_module(f"rollyard.{layer}").__path__
@@ -57,7 +59,7 @@ def release() -> str:
 
 
 def git_commit() -> dict[str, str | bool] | None:
-    """Of the working directory, if that is in a repository."""
+    """Return the working directory's commit, or None outside a repository."""
 
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", *arguments]
@@ -78,7 +80,7 @@ def cpu() -> str:
 
 
 def machine(ranks: int = 1, actors: int = 0) -> dict[str, str]:
-    """All that may change how floating-point results round."""
+    """Return all that may change how floating-point results round."""
     facts = {"CPU": cpu(), "cores": str(usable_cores())}
     if ranks > 1:
         facts["ranks"] = str(ranks)
@@ -90,12 +92,11 @@ def machine(ranks: int = 1, actors: int = 0) -> dict[str, str]:
     return facts | {name: os.environ[name] for name in KERNEL_VARIABLES if name in os.environ}
 
 
-_CLASS = re.compile(r'"(\w+(?:\.\w+)*):\w+"')
-_first_seen: dict[str, str] = {}
-
-
 def agent_code(agent: AgentConfig) -> dict[str, str]:
-    """By file. Raises InputError if this process may have loaded one before it was edited."""
+    """Return checksums of an outside agent's source files, and of the classes that it names.
+
+    Raises InputError if a file was edited after this process may have loaded it.
+    """
     named = [type(agent).__module__, *_CLASS.findall(json.dumps(agent.model_dump(mode="json")))]
     found = {}
     for name, path in sources_of(named).files.items():
@@ -106,6 +107,7 @@ def agent_code(agent: AgentConfig) -> dict[str, str]:
 
 
 def env_code(config: RunConfig) -> dict[str, str]:
+    """Return checksums of the source files of the run's environments."""
     code = code_fingerprint(Factory.of(config.env))
     if config.evaluate.env:
         code |= code_fingerprint(Factory.of(config.evaluation_env))
@@ -113,8 +115,10 @@ def env_code(config: RunConfig) -> dict[str, str]:
 
 
 def differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Return the keys whose values differ, or that only one of the two has."""
     return [key for key in sorted(old | new) if old.get(key) != new.get(key)]
 
 
 def differing_in_common(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Return the keys that both have, and whose values differ."""
     return [name for name in sorted(now) if then.get(name, now[name]) != now[name]]

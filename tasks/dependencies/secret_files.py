@@ -1,6 +1,7 @@
-"""The one rule for which of the user's files may be stored, or sent to a pool.
+"""Deciding which of the user's files may be stored or sent to a pool, and which are secret.
 
-It goes by a file's name, mode and content. A `!name` line in `.rollyardignore` overrides it.
+The decision goes by a file's name, mode and content. A `!name` line in `.rollyardignore` overrides
+it.
 """
 
 import codecs
@@ -24,7 +25,7 @@ from rollyard.core.credentials import Syntax
 
 IGNORE_FILE = ".rollyardignore"
 MOST_BYTES = 100 * 2**20
-"""No larger file leaves the folder, so none is read."""
+"""The size limit of a bundle. A larger file is never sent, so it is not searched either."""
 _MOST_OF_A_MEMBER = 2**16
 _SOURCE = re.compile(
     r"\.(py[iwx]?|pxd|ipynb|[ch](pp|xx)?|cc|cu|cs|go|java|jl|[jt]sx?|kt|lua|m|r|rb|rs|scala|gd)$"
@@ -46,22 +47,21 @@ _CREDENTIAL_WORDS = re.compile(
     r"credential|kubeconfig|service_?account|client_secret"
     r"|(^|_)(secrets|creds|passwords?|passwd)(_|$)|(^|_)secret$|^(token|key)$"
 )
+_TOKEN_FILE = re.compile(r"_token$")
+_SIGN_IN_FILE = re.compile(r"(^|_)(o?auth|tokens?|session|login)(_|$)")
 _CREDENTIAL_FOLDERS = ("secret", "secrets", "credentials", "creds", "passwords")
 _BY_NAME = "its name suggests a credential"
 
 
-def why_withheld(path: str | Path) -> str | None:
-    """Why the file has to stay on this machine, or None if it may be stored and sent."""
-    return Rule().why_withheld(path)
-
-
 def remedy(path: str | Path) -> str:
-    """The sentence that says how to send a file after all."""
-    return f"Or, to store and send it as it is, add the line !{_line_for(path)} to {IGNORE_FILE}."
+    """Return the sentence that says how to send a withheld file after all."""
+    written, here = absolute(path), Path.cwd()
+    line = written.relative_to(here) if written.is_relative_to(here) else path
+    return f"Or, to store and send it as it is, add the line !{line} to {IGNORE_FILE}."
 
 
-class Rule:
-    """For the working directory as it is now. It reads each ignore file only once."""
+class FileFilter:
+    """Judges files by the working directory's ignore files, each of which it reads once."""
 
     def __init__(self) -> None:
         self._here = Path.cwd()
@@ -71,15 +71,18 @@ class Rule:
         )
 
     def why_withheld(self, path: str | Path, by_content: bool = True) -> str | None:
-        """Without `by_content`, an ordinary file that has a password in it passes."""
+        """Say why a file has to stay on this machine, or return None if it may leave.
+
+        Without `by_content`, an ordinary file that has a password in it may leave.
+        """
         return self.why_excluded(path) or self.why_credential(path, by_content)
 
     def why_excluded(self, path: str | Path) -> str | None:
-        """Whether it, or what it links to, is hidden or ignored."""
+        """Say why, if the file or its link target is hidden or ignored."""
         if self.is_allowed(path):
             return None
-        for place in _places(path):
-            if any(part.startswith(".") for part in self._own(place).parts):
+        for place in _with_link_target(path):
+            if any(part.startswith(".") for part in self._unshared_part(place).parts):
                 return "it is hidden"
             if self.is_ignored(place):
                 return f"{IGNORE_FILE} lists it"
@@ -88,10 +91,10 @@ class Rule:
         return None
 
     def why_credential(self, path: str | Path, by_content: bool = True) -> str | None:
-        """Whether it, or what it links to, looks like a credential or holds one."""
+        """Say why, if the file or its link target looks like a credential or holds one."""
         if self.is_allowed(path):
             return None
-        places = _places(path)
+        places = _with_link_target(path)
         try:
             status = places[-1].stat()
             is_read = by_content and places[-1].is_file() and status.st_size <= MOST_BYTES
@@ -100,16 +103,16 @@ class Rule:
             return None  # whoever goes on to read it reports that
         for place in places:
             is_inside = place.is_relative_to(self._here)
-            name = PurePath(*self._own(place).parts[0 if is_inside else -2 :])
+            name = PurePath(*self._unshared_part(place).parts[0 if is_inside else -2 :])
             if reason := why_content_is_credential(name, data):
                 return reason
         is_program = status.st_mode & 0o100 and data.startswith((b"#!", b"\x7fELF"))
-        is_private = not status.st_mode & 0o044 and not is_program and self._modes_tell
+        is_private = not status.st_mode & 0o044 and not is_program and self._modes_are_meaningful
         return "only its owner may read it" if is_private else None
 
     def is_allowed(self, path: str | Path) -> bool:
-        """Only by a line that spells the file's name: `!*.json` lets no credential through."""
-        written = _places(path)[0]
+        """Whether a `!name` line spells the file's name. `!*.json` allows nothing."""
+        written = absolute(path)
         for folder in dict.fromkeys([self._here, *_folders_above(written)]):
             for line in self.allowing_lines(folder):
                 is_bare = line == written.name and written.is_relative_to(folder)
@@ -119,12 +122,12 @@ class Rule:
         return False
 
     def allowing_lines(self, folder: Path) -> list[str]:
-        """Those of the folder's `.rollyardignore`, without their `!`."""
+        """Return the `!name` lines of the folder's `.rollyardignore`, without the `!`."""
         lines = (line.strip() for line in self._lines(folder / IGNORE_FILE))
         return [line[1:].strip() for line in lines if re.match(r"!(?!~[^/])", line)]
 
     def is_ignored(self, path: Path, by: str = IGNORE_FILE) -> bool:
-        """As in git, the nearest file with a matching line decides."""
+        """Whether an ignore file lists the path. As in git, the nearest match decides."""
         for folder in _folders_above(path):
             if self._lines(folder / by):
                 verdict = self._spec(folder / by).check_file(path.relative_to(folder)).include
@@ -132,13 +135,13 @@ class Rule:
                     return verdict
         return False
 
-    def _own(self, place: Path) -> Path:
-        """The part of a path that the working directory does not share."""
+    def _unshared_part(self, place: Path) -> Path:
+        """Return the part of a path that the working directory does not share."""
         return place.relative_to(os.path.commonpath([place, self._here]))
 
     @functools.cached_property
-    def _modes_tell(self) -> bool:
-        """Not if the user's umask makes every file private, or did so for most of the code."""
+    def _modes_are_meaningful(self) -> bool:
+        """False if the user's umask makes every file private, or did so for most of the code."""
         with tempfile.TemporaryDirectory() as folder:
             (new := Path(folder, "new")).touch()
             if not new.stat().st_mode & 0o044:
@@ -151,19 +154,38 @@ class Rule:
 
 
 def why_content_is_credential(name: str | PurePath, data: bytes) -> str | None:
-    """The part of the rule that needs only a name and the content, as in a stored copy."""
+    """Judge by name and content alone, as for a stored copy. Archives are searched too."""
     path = PurePath(name)
-    if reason := _why_file(path, data):
+    if reason := _why_one_file(path, data):
         return reason
     with contextlib.suppress(Exception):  # a damaged or encrypted archive is a file like any other
-        for member, content in _archived(path.name.lower(), data):
-            if reason := _why_file(PurePath(member), content):
+        for member, content in _archive_members(path.name.lower(), data):
+            if reason := _why_one_file(PurePath(member), content):
                 return f"it contains {member} ({reason})"
     return None
 
 
-def _archived(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
-    """The files in a zip or tar archive, each with its beginning."""
+def is_key_file(text: str) -> bool:
+    """Whether a file exists only to hold a credential, so that replacing it changes no result."""
+    path = expand_home(text)
+    if not path.is_file():
+        return False
+    if why_content_is_credential(path.name, b""):
+        return True
+    is_small = path.stat().st_size < 8192 and os.access(path, os.R_OK)
+    content = path.read_text("utf-8", "replace").strip() if is_small else ""
+    if not content or re.fullmatch(r"[-+.\deE_]+", content):  # a number
+        return False
+    words = credentials.words_of(path.stem)
+    if _TOKEN_FILE.search(words) and not re.search(r"[\s,]", content):
+        return True
+    if _SIGN_IN_FILE.search(words) and credentials.secrets_in(content, Syntax.SETTINGS):
+        return True
+    return content.startswith("-----BEGIN") or credentials.looks_random(content)
+
+
+def _archive_members(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the first bytes of each file in a zip or tar archive."""
     if name.endswith(".zip"):
         with zipfile.ZipFile(io.BytesIO(data)) as zipped:
             for entry in zipped.infolist():
@@ -176,7 +198,7 @@ def _archived(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
                     yield info.name, file.read(_MOST_OF_A_MEMBER)
 
 
-def _why_file(path: PurePath, data: bytes) -> str | None:
+def _why_one_file(path: PurePath, data: bytes) -> str | None:
     lowered, stem = path.name.lower(), credentials.words_of(path.stem)
     is_source = bool(_SOURCE.search(lowered))
     is_named_freely = is_source or _NAMED_FREELY.search(lowered)
@@ -187,8 +209,7 @@ def _why_file(path: PurePath, data: bytes) -> str | None:
         or any(folder.lower() in _CREDENTIAL_FOLDERS for folder in path.parts[:-1])
     ):
         return _BY_NAME
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    text = _decoded(data)
     # `keys.json` and `door_key.txt` are a game's, unless they hold something like a generated key.
     may_be_one = re.search(r"(^|_)(key|token|secret)s?(_|$)", f"{path.parent.name}_{stem}".lower())
     is_small = len(text) < 8192 and not is_named_freely
@@ -207,20 +228,23 @@ def _why_file(path: PurePath, data: bytes) -> str | None:
     return None
 
 
-def _places(path: str | Path) -> list[Path]:
-    """The absolute path as it is written, and then where its links lead."""
-    written = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (any text)
+def expand_home(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def absolute(path: str | Path) -> Path:
+    """Return the absolute path without `~` and `..`, and without following links."""
+    return Path(os.path.abspath(expand_home(path)))  # noqa: PTH100 (Path's follows links)
+
+
+def _with_link_target(path: str | Path) -> list[Path]:
+    """Return the absolute path and, if that differs, the path that its links lead to."""
+    written = absolute(path)
     return list(dict.fromkeys([written, Path(os.path.realpath(written))]))
 
 
-def _line_for(path: str | Path) -> str:
-    written = _places(path)[0]
-    is_inside = written.is_relative_to(Path.cwd())
-    return str(written.relative_to(Path.cwd()) if is_inside else path)
-
-
 def _folders_above(path: Path) -> Iterator[Path]:
-    """Nearest first, up to the repository's root or, without one, the working directory."""
+    """Yield the parents, up to the repository's root or else the working directory."""
     folders = list(path.parents)
     roots = [folder for folder in folders if os.path.exists(folder / ".git")]  # noqa: PTH110
     here = Path.cwd()
@@ -233,15 +257,18 @@ def _folders_above(path: Path) -> Iterator[Path]:
 
 def _lines_of(file: Path) -> list[str]:
     try:
-        data = file.read_bytes()
+        return _decoded(file.read_bytes()).splitlines()
     except OSError:
         return []
+
+
+def _decoded(data: bytes) -> str:
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 def _is_tracked(path: Path) -> bool:
-    """A file that was added to git by force is not ignored. A run without pools may lack git."""
+    """Whether git tracks the file, and so does not ignore it. False if git is not installed."""
     command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", path.name]
     try:
         return not subprocess.run(

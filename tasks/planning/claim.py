@@ -1,15 +1,13 @@
-"""Becoming a run's parent."""
+"""Carrying out a plan: creating the run if it is new, and taking its lease as its parent."""
 
 from rollyard.core.errors import Revoked
-from rollyard.envs import input_paths
-from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, env_dependencies, input_files, provenance
-from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, warn_of_randomness
-from rollyard.tasks.planning import observation_scaling, resume
+from rollyard.tasks.dependencies.secret_files import is_key_file
+from rollyard.tasks.planning import resume
 from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.records.commits import Stored, commit, write_files
-from rollyard.tasks.records.manifests import WEIGHTS, Origin, RunManifest, Snapshot
+from rollyard.tasks.records.commits import commit, write_files
+from rollyard.tasks.records.manifests import WEIGHTS, Origin, RunManifest
 from rollyard.tasks.runs.lease import Attempt, new_id
 from rollyard.tasks.runs.run import Run, RunHandle
 from rollyard.tasks.runs.state import JobSpec, RunState
@@ -23,11 +21,12 @@ def claim(
     Jobs that are under way go on if nothing has changed for them. Otherwise they are replaced.
     """
     run = plan.reopened()
+    discoveries = plan.env_check.discoveries if plan.env_check else plan.discoveries
+    for found in discoveries.values():
+        found.save(run.folder)
     if plan.env_check:
-        create(run, plan.config, plan.env_check, plan.code, plan.source)
+        _create(run, plan, plan.env_check)
     attempt = Attempt.new()
-    for survey in plan.surveys.values():
-        survey.save(run.folder)
     contents = _keep_inputs(run, plan)
     if plan.placements or queued:
         bundle = input_files.sent_with(bundle, plan.config, contents)
@@ -40,7 +39,7 @@ def claim(
         if owner in state.revoked:  # before any other complaint
             raise Revoked
         kept = plan.spaces.kept_normalizers
-        resumed = observation_scaling.noting_normalizers(plan.resumed_state(run), kept)
+        resumed = resume.noting_normalizers(plan.resumed_state(run), kept)
         return state.start(resumed, provenance.release(), jobs, sent).claim(attempt, owner, queued)
 
     extensions = run.state.extensions
@@ -51,47 +50,35 @@ def claim(
 
 
 def _keep_inputs(run: Run, plan: RunPlan) -> dict[str, bytes]:
-    """Returns those that travel with the run: the named files, and folders' config files."""
+    """Store the input files, and return the named ones, which are sent to the pools."""
     state, envs = plan.resumed_state(run), env_dependencies.environments(plan.config).values()
-    named = [path for env in envs for path in input_paths.named_paths(env)]
-    secret = input_files.current(
-        filter(input_files.is_credential, named)
-    )  # so that the message names them
-    contents = input_files.keep(input_files.storable(state.files | secret, envs), run.folder)
-    return {path: data for path, data in contents.items() if path in state.inputs | secret}
+    # Key files are not inputs. They are added so that the log says why they are not stored.
+    keys = input_files.checksums(filter(is_key_file, input_files.named_paths(plan.config)))
+    contents = input_files.keep(input_files.storable(state.files | keys, envs), run.folder)
+    return {path: data for path, data in contents.items() if path in state.inputs | keys}
 
 
-def create(
-    run: Run,
-    config: RunConfig,
-    trial: EnvCheck,
-    code: dict[str, str],
-    source: Stored[Snapshot] | None,
-) -> None:
-    """If another process creates the run at the same moment, the first one's stands."""
-    files, origin, inexact = {}, None, []
-    if source:
+def _create(run: Run, plan: RunPlan, check: EnvCheck) -> None:
+    """Commit a new run's manifest. If another process does so first, that manifest stands."""
+    files, origin = {}, None
+    if source := plan.source:
         checksum = source.manifest.files[WEIGHTS].sha256
         origin = Origin(uri=source.folder.uri, weights_sha256=checksum)
-        files = write_files(
-            run.folder, {WEIGHTS: source.arrays(WEIGHTS)}, f"origin/{checksum[:12]}"
-        )
-    if not trial.repeatable:
-        inexact = [UNREPEATABLE]
-        warn_of_randomness(config.env)
-    for survey in trial.surveys.values():
-        survey.save(run.folder)
-    birth = RunManifest(
+        weights = {WEIGHTS: source.arrays(WEIGHTS)}
+        files = write_files(run.folder, weights, f"origin/{checksum[:12]}")
+    if not check.repeatable:
+        env_dependencies.warn_of_randomness(plan.config.env)
+    manifest = RunManifest(
         files=files,
-        config=config.plain(),
-        identity=config.learning_keys(defaults=False),
-        spaces=trial.spaces.describe(),
-        code=code,
-        inputs=trial.inputs,
-        inexact=inexact,
-        dependencies={key: survey.dependencies for key, survey in trial.surveys.items()},
+        config=plan.config.plain(),
+        identity=plan.config.learning_keys(defaults=False),
+        spaces=check.spaces.describe(),
+        code=plan.code,
+        inputs=check.inputs,
+        inexact=[] if check.repeatable else [env_dependencies.UNREPEATABLE],
+        dependencies={key: found.dependencies for key, found in check.discoveries.items()},
         origin=origin,
         packages=provenance.packages(),
         git=provenance.git_commit(),
     )
-    commit(run.folder, birth)
+    commit(run.folder, manifest)

@@ -1,4 +1,4 @@
-"""Trying a config's environments, before any work is paid for."""
+"""The environment check: playing a config's environments briefly, before a run is created."""
 
 import logging
 from dataclasses import dataclass
@@ -35,11 +35,13 @@ _FRAMES = 4
 
 @dataclass(frozen=True)
 class EnvCheck:
+    """What the environment check has found."""
+
     spaces: Spaces
     repeatable: bool
     inputs: dict[str, str]
     """Checksums of the files that the arguments name, less those that the environment writes."""
-    surveys: dict[str, Discovery]
+    discoveries: dict[str, Discovery]
 
 
 def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
@@ -47,7 +49,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
 
     The two take turns, as in training, so that a generator which they share shows too.
     """
-    before = input_files.named(config)
+    before = input_files.named_inputs(config)
     named = {key: from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)
     report_removed_wrappers(config.agent, spaces)
@@ -64,11 +66,13 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
         _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
-    surveys = {key: discover(config, key, spaces, known) for key, known in named.items()}
-    repeatable &= all(found.repeatable for found in surveys.values())
-    outputs = {path for found in surveys.values() for path in found.dependencies.outputs}
-    unchanged = sorted(before.items() & input_files.named(config).items())
-    return EnvCheck(spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, surveys)
+    discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
+    repeatable &= all(found.repeatable for found in discoveries.values())
+    outputs = {path for found in discoveries.values() for path in found.dependencies.outputs}
+    unchanged = sorted(before.items() & input_files.named_inputs(config).items())
+    return EnvCheck(
+        spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, discoveries
+    )
 
 
 def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:

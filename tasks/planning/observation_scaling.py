@@ -1,9 +1,8 @@
-"""Telling the user how each entry is read and scaled, and what becomes of normalising wrappers."""
+"""Describing how each observation entry, the actions and the reward are read and scaled."""
 
 import itertools
 import logging
 import math
-from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -12,22 +11,20 @@ from rollyard.agents.capabilities import Normalization, normalization_of
 from rollyard.agents.config import AgentConfig
 from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import Leaf
-from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _BY_THE_AGENT = "left to the agent"
 
 
-class Reading(TypedDict):
+class EntryScaling(TypedDict):
     name: str
     read_as: str
     scaling: str
 
 
-def entries(agent: AgentConfig, spaces: Spaces) -> list[Reading]:
-    """Each leaf of the observation, the actions, and the reward."""
+def entries(agent: AgentConfig, spaces: Spaces) -> list[EntryScaling]:
+    """Describe each leaf of the observation, the actions, and the reward."""
     normalization = normalization_of(agent, spaces)
     reward = _BY_THE_AGENT
     if normalization:
@@ -35,15 +32,16 @@ def entries(agent: AgentConfig, spaces: Spaces) -> list[Reading]:
     return [
         *(_observation(leaf, spaces, normalization) for leaf in spaces.leaves),
         *_actions(spaces),
-        Reading(name="reward", read_as="a number", scaling=reward),
+        EntryScaling(name="reward", read_as="a number", scaling=reward),
     ]
 
 
-def entry_lines(listed: list[Reading]) -> list[str]:
+def entry_lines(listed: list[EntryScaling]) -> list[str]:
     return [f"{entry['name']}: {entry['read_as']}; scaling: {entry['scaling']}" for entry in listed]
 
 
 def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
+    """Warn of the normalising wrappers that were taken out of the environment."""
     if not (names := [name for found in spaces.removed_wrappers.values() for name in found]):
         return
     instead = "Training normalises in their place."
@@ -59,19 +57,7 @@ def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
     )
 
 
-def noting_normalizers(state: RunState, kept: Sequence[str]) -> RunState:
-    """For a run that keeps wrappers which normalise the `observation` or the `reward`.
-
-    Its evaluations so far hold normalised returns, which do not compare with the later ones.
-    """
-    reason = "the statistics of its normalising wrappers are in no checkpoint"
-    if not kept or reason in state.inexact:
-        return state
-    state = state.mark_inexact(reason)
-    return state.outdate_scores() if REWARD in kept else state
-
-
-def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None) -> Reading:
+def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None) -> EntryScaling:
     standardized = bool(normalization and normalization.observations)
     scaling = "standardised by what is seen" if standardized else "none"
     if image := spaces.images.get(leaf.name):
@@ -85,15 +71,15 @@ def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None
     if leaf.name == spaces.mask:
         read_as += ", and the action mask"
     scaling = scaling if normalization else _BY_THE_AGENT
-    return Reading(name=leaf.name, read_as=read_as, scaling=scaling)
+    return EntryScaling(name=leaf.name, read_as=read_as, scaling=scaling)
 
 
-def _actions(spaces: Spaces) -> list[Reading]:
-    """Neighbours in a flattened Box that are scaled alike share a line."""
+def _actions(spaces: Spaces) -> list[EntryScaling]:
+    """Describe the actions. Neighbours in a flattened Box that are scaled alike share a line."""
     actions = spaces.actions
     if not isinstance(actions, Continuous):
         sizes = " and ".join(f"one of {n}" for n in actions.options.sum(axis=1))
-        return [Reading(name="action", read_as=f"a choice of {sizes}", scaling="none")]
+        return [EntryScaling(name="action", read_as=f"a choice of {sizes}", scaling="none")]
     read_as = "whole numbers" if actions.whole else "numbers"
     scalings = [_action_scaling(actions, index) for index in range(actions.size)]
     listed, start = [], 0
@@ -101,7 +87,7 @@ def _actions(spaces: Spaces) -> list[Reading]:
         stop = start + len(list(alike))
         index = f"[{start}]" if stop == start + 1 else f"[{start}:{stop}]"
         name = "action" if stop - start == actions.size else f"action{index}"
-        listed.append(Reading(name=name, read_as=read_as, scaling=scaling))
+        listed.append(EntryScaling(name=name, read_as=read_as, scaling=scaling))
         start = stop
     return listed
 

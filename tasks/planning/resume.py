@@ -1,15 +1,19 @@
-"""What a repeated command may change about an existing run."""
+"""Resuming: what a repeated command may change about a run, and how that is recorded."""
 
 import json
 import logging
+from collections.abc import Sequence
 
 from rollyard.agents.capabilities import HasSchedules
 from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.envs.portable.normalizers import REWARD
+from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.passwords import differs_only_in_passwords, refuse_passwords
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies.changes_on_resume import Review, listed
+from rollyard.tasks.dependencies import env_dependencies
+from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, is_handed_over, listed
 from rollyard.tasks.dependencies.input_files import current_inputs
 from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
@@ -19,10 +23,30 @@ from rollyard.tasks.runs.state import Extension, RunState
 logger = logging.getLogger(__name__)
 
 
+def resumed_config(run: Run, asked: RunConfig) -> RunConfig:
+    """Return the config to resume with. Raises InputError if a learning key has changed."""
+    refuse_passwords(asked.plain(), run.state.config)
+    old, new = run.config.learning_keys(), asked.learning_keys()
+    if old == new or differs_only_in_passwords(old, new):
+        return asked
+    if asked.learning_keys(defaults=False) == run.manifest.identity:
+        # The command is the same, and only a release's defaults have moved: the run keeps its own.
+        return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
+    was, now = masked(old), masked(new)
+    differences = "; ".join(
+        f"{key} was {json.dumps(was.get(key))} and is now {json.dumps(now.get(key))}"
+        for key in differing(old, new)
+    )
+    raise InputError(
+        f"{run.name} exists with other settings that affect learning: {differences}. "
+        "Restore them, choose another --name, or add --fresh."
+    )
+
+
 def resumed_state(
-    run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool, review: Review
+    run: Run, asked: RunConfig, code: dict[str, str], accept_changes: bool, review: ChangeReview
 ) -> RunState:
-    """The run's state with what the command changes; InputError if it may not change that."""
+    """Return the run's state with the command's changes. Raises InputError for a refused one."""
     state, stored = run.state, run.config
     step = checkpoint.step if (checkpoint := run.newest_checkpoint()) else 0
     config = resumed_config(run, asked)
@@ -31,7 +55,7 @@ def resumed_state(
     inputs = current_inputs(run, review.outputs)
 
     sources = differing(state.code | state.inputs, code | inputs)
-    edited = review.named(sources)
+    edited = review.to_accept(sources)
     if edited and not accept_changes:
         subject = (
             "agent" if set(edited) <= state.agent_code.keys() - state.code.keys() else "environment"
@@ -54,6 +78,7 @@ def resumed_state(
 
 
 def has_nothing_to_do(run: Run, resumed: RunState) -> bool:
+    """Whether the run is complete and whole, and the command changes at most its placement."""
     state = run.state
     if not resumed.differs_only_in_config(state) or not state.rollout:
         return False
@@ -67,7 +92,42 @@ def has_nothing_to_do(run: Run, resumed: RunState) -> bool:
     return True
 
 
+def rediscover(
+    run: Run, resumed: RunState, config: RunConfig, spaces: Spaces, changes: ChangeReview
+) -> dict[str, env_dependencies.Discovery]:
+    """Record anew each environment that has changed, or of which the run has no record."""
+    state, discoveries = run.state, {}
+    # Not by `inexact`, which names a second change of the same files at one step only once.
+    was, now = ((own.code, own.inputs, own.changes) for own in (state, resumed))
+    has_changed = changes.doubts or was != now
+    is_new = is_handed_over(run)
+    for key, env in env_dependencies.environments(config).items():
+        known = state.dependencies.get(key)
+        if (
+            has_changed
+            or is_new
+            or not known
+            or known.settings != env_dependencies.settings_of(env)
+        ):
+            named = env_dependencies.renewed(known, env, changes.outputs)
+            discoveries[key] = env_dependencies.discover(config, key, spaces, named)
+    return discoveries
+
+
+def noting_normalizers(state: RunState, kept: Sequence[str]) -> RunState:
+    """Mark a run as inexact if it keeps wrappers that normalise observations or rewards.
+
+    Its evaluations so far hold normalised returns, which do not compare with the later ones.
+    """
+    reason = "the statistics of its normalising wrappers are in no checkpoint"
+    if not kept or reason in state.inexact:
+        return state
+    state = state.mark_inexact(reason)
+    return state.outdate_scores() if REWARD in kept else state
+
+
 def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
+    """Warn of each schedule whose value jumps because `steps` has changed."""
     if not isinstance(config.agent, HasSchedules):
         return
     before = config.agent.schedules(extension.at_step / extension.old_steps)
@@ -77,23 +137,3 @@ def warn_of_jumps(config: RunConfig, extension: Extension) -> None:
             "Schedules span `steps`, so agent.%s jumps from %.3g to %.3g.",
             *(name, before[name], after[name]),
         )
-
-
-def resumed_config(run: Run, asked: RunConfig) -> RunConfig:
-    """InputError if the command changes what affects learning."""
-    refuse_passwords(asked.plain(), run.state.config)
-    old, new = run.config.learning_keys(), asked.learning_keys()
-    if old == new or differs_only_in_passwords(old, new):
-        return asked
-    if asked.learning_keys(defaults=False) == run.manifest.identity:
-        # The command is the same, and only a release's defaults have moved: the run keeps its own.
-        return RunConfig.model_validate(merged(asked.plain(), expanded(old, run.name)))
-    was, now = masked(old), masked(new)
-    differences = "; ".join(
-        f"{key} was {json.dumps(was.get(key))} and is now {json.dumps(now.get(key))}"
-        for key in differing(old, new)
-    )
-    raise InputError(
-        f"{run.name} exists with other settings that affect learning: {differences}. "
-        "Restore them, choose another --name, or add --fresh."
-    )

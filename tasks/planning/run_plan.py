@@ -1,4 +1,4 @@
-"""From a command to a plan. Every cheap check happens here."""
+"""From a command to a plan for one run. Every cheap check happens here."""
 
 import contextlib
 import logging
@@ -13,8 +13,12 @@ from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import env_dependencies
-from rollyard.tasks.dependencies.changes_on_resume import Review, is_handed_over, listed, review
-from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery, discover
+from rollyard.tasks.dependencies.changes_on_resume import (
+    ChangeReview,
+    listed,
+    review,
+)
+from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery
 from rollyard.tasks.dependencies.input_files import current_inputs
 from rollyard.tasks.dependencies.provenance import agent_code, env_code
 from rollyard.tasks.distributed.actors import redis_connection
@@ -39,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunPlan:
-    """What a command would do. Making one writes nothing but a probe."""
+    """What a command would do with a run. Planning writes nothing but a probe of the store."""
 
     store: Store
     run: Run
@@ -48,13 +52,13 @@ class RunPlan:
     code: dict[str, str]
     accept_changes: bool = False
     env_check: EnvCheck | None = None
-    """Only a new run has a trial, and perhaps a source to start warm from."""
+    """Only a new run has an environment check, and perhaps a `source` to start warm from."""
     source: Stored[Snapshot] | None = None
     finished: bool = False
     local: bool = False
-    review: Review = field(default_factory=Review)
-    surveys: dict[str, Discovery] = field(default_factory=dict)
-    """Of the environments that a resumed run has to record anew."""
+    review: ChangeReview = field(default_factory=ChangeReview)
+    discoveries: dict[str, Discovery] = field(default_factory=dict)
+    """The new records of those environments of a resumed run that need one."""
 
     @property
     def action(self) -> str:
@@ -66,11 +70,11 @@ class RunPlan:
 
     @property
     def trains_here(self) -> bool:
-        """In this very process."""
+        """Whether training runs in this process, and not on a pool or on ranks."""
         return trains_in_its_parent(self.config, self.local)
 
     def require_launcher(self) -> None:
-        """For the ranks and actors that would start on this machine."""
+        """Raise InputError if the ranks or actors of this machine could not start."""
         redis_connection.require_ready(self.config, self.spaces, self.code, self.trains_here)
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
@@ -78,18 +82,20 @@ class RunPlan:
             require_importable(self.code, keys[0], "ranks")
 
     def resumed_state(self, run: Run) -> RunState:
-        """The state of `run`, which may have moved on since, as this plan changes it."""
+        """Return the newest state of `run`, with this plan's changes."""
         state = resume.resumed_state(run, self.config, self.code, self.accept_changes, self.review)
-        found = state.dependencies | {key: own.dependencies for key, own in self.surveys.items()}
+        found = state.dependencies | {
+            key: own.dependencies for key, own in self.discoveries.items()
+        }
         keys = env_dependencies.environments(self.config).keys() & found.keys()
-        repeats = all(own.repeatable for own in self.surveys.values())
+        repeats = all(own.repeatable for own in self.discoveries.values())
         state = state.track(
             {key: found[key] for key in sorted(keys)}, agent_code(self.config.agent)
         )
         return state.mark_inexact(*self.review.doubts, *([] if repeats else [UNREPEATABLE]))
 
     def reopened(self) -> Run:
-        """The run as it is now, in a store that waits out an outage."""
+        """Open the run again, in a store that waits out an outage."""
         return self.run.reopened(self.config.outage_seconds)
 
 
@@ -106,37 +112,37 @@ def plan(
     accept_changes: bool,
     sibling: RunPlan | None = None,
 ) -> RunPlan:
-    """Raises InputError for whatever would stop the run and can be known now.
+    """Plan to start or resume a run. Raises InputError for all that is known to stop it.
 
     A `sibling` is a plan for another seed of this config. Its checks are not repeated.
     """
     if name is not None:
         check_run_name(name, store)
-    code = sibling.code if sibling else _fingerprint(config)
+    code = sibling.code if sibling else _load_code(config)
     names = RunIndex(store)
     existing = names.newest(name) if name else _same_config(names, config, fresh)
     if existing and not fresh:
-        return _resuming(existing, config, store, code, accept_changes, sibling)
+        return _plan_resume(existing, config, store, code, accept_changes, sibling)
 
     refuse_passwords(config.plain())
     if sibling and sibling.env_check:
-        trial, source = sibling.env_check, sibling.source
+        env_check, source = sibling.env_check, sibling.source
     else:
         source = warm_source(config, store)
-        trial = check_environments(config, spaces_version(source))
-        require_fit(config, trial.spaces, source)
+        env_check = check_environments(config, spaces_version(source))
+        require_fit(config, env_check.spaces, source)
         store.probe()
-    name = name or (existing.name if existing else default_name(config, trial.inputs))
+    name = name or (existing.name if existing else default_name(config, env_check.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
-    return RunPlan(store, run, config, trial.spaces, code, env_check=trial, source=source)
+    return RunPlan(store, run, config, env_check.spaces, code, env_check=env_check, source=source)
 
 
 def replan(run: Run, store: Store) -> RunPlan:
-    """For going on with a run as it is on record."""
-    return _resuming(run, run.config, store, _fingerprint(run.config), False, None)
+    """Plan to resume a run with the config that it has stored."""
+    return _plan_resume(run, run.config, store, _load_code(run.config), False, None)
 
 
-def _resuming(
+def _plan_resume(
     run: Run,
     config: RunConfig,
     store: Store,
@@ -147,7 +153,7 @@ def _resuming(
     spaces = Spaces.from_description(run.manifest.spaces)
     resumed_config = resume.resumed_config(run, config)
     changes = review(
-        run, resumed_config, spaces, accept_changes, sibling.review if sibling else Review()
+        run, resumed_config, spaces, accept_changes, sibling.review if sibling else ChangeReview()
     )
     resumed = resume.resumed_state(run, config, code, accept_changes, changes)
     plan = RunPlan(store, run, config, spaces, code, accept_changes, review=changes)
@@ -164,32 +170,13 @@ def _resuming(
         store.probe()
     if changes.upgrades:
         logger.warning("Changed: %s. Earlier scores no longer count.", listed(changes.upgrades))
-    return replace(plan, surveys=_new_surveys(run, resumed, resumed_config, spaces, changes))
+    return replace(
+        plan, discoveries=resume.rediscover(run, resumed, resumed_config, spaces, changes)
+    )
 
 
-def _new_surveys(
-    run: Run, resumed: RunState, config: RunConfig, spaces: Spaces, changes: Review
-) -> dict[str, Discovery]:
-    """For each environment that has changed, or of which the run has no record."""
-    state, surveys = run.state, {}
-    # Not by `inexact`, which names a second change of the same files at one step only once.
-    was, now = ((own.code, own.inputs, own.changes) for own in (state, resumed))
-    has_changed = changes.doubts or was != now
-    is_new = is_handed_over(run)
-    for key, env in env_dependencies.environments(config).items():
-        known = state.dependencies.get(key)
-        if (
-            has_changed
-            or is_new
-            or not known
-            or known.settings != env_dependencies.settings_of(env)
-        ):
-            named = env_dependencies.renewed(known, env, changes.outputs)
-            surveys[key] = discover(config, key, spaces, named)
-    return surveys
-
-
-def _fingerprint(config: RunConfig) -> dict[str, str]:
+def _load_code(config: RunConfig) -> dict[str, str]:
+    """Reload the environment's edited modules, and return the checksums of its source."""
     for env in env_dependencies.environments(config).values():
         reload_edited(env)
     agent_code(config.agent)  # refuses an edited one before a run is made
@@ -201,11 +188,11 @@ def _fingerprint(config: RunConfig) -> dict[str, str]:
 
 
 def _same_config(names: RunIndex, config: RunConfig, fresh: bool) -> Run | None:
-    """The run that this config started before, if the files that it read are as they were.
+    """Find the run that this config started before, on the same input files.
 
-    Its name cannot simply be computed: a file that the arguments name may by now be one that
-    the environment wrote. An unfinished run is meant even if its files have changed, so that the
-    change is reported, and its work is not silently abandoned.
+    Its name cannot simply be computed: a file that the arguments name may by now be one that the
+    environment wrote. An unfinished run is meant even if its files have changed, so that the change
+    is reported, and its work is not silently abandoned.
     """
     runs = list(filter(None, map(names.newest, names.starting_with(default_name(config, {})))))
     for run in runs:

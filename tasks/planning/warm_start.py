@@ -1,4 +1,4 @@
-"""Committing a new run."""
+"""A warm start: finding the snapshot that `init_from` names, and checking that it fits."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def warm_source(config: RunConfig, store: Store) -> Stored[Snapshot] | None:
-    """The snapshot that `init_from` names."""
+    """Return the verified snapshot that `init_from` names, if it is set."""
     if config.init_from is None:
         return None
     try:
@@ -29,12 +29,12 @@ def warm_source(config: RunConfig, store: Store) -> Stored[Snapshot] | None:
 
 
 def spaces_version(source: Stored[Snapshot] | None) -> int:
-    """A warm start reads the environment as its source did, since the weights expect that."""
+    """Return how to read the spaces: for a warm start, as its source's weights expect."""
     return Spaces.from_description(source.manifest.spaces).version if source else VERSION
 
 
 def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | None) -> None:
-    """Raises InputError if the new run cannot start from its source."""
+    """Raise InputError if the source's spaces, networks or normalisation differ from the run's."""
     if source is None:
         return
     whose = f"init_from ({config.init_from})"
@@ -57,7 +57,7 @@ def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | No
 
 
 def warn_of_a_moved_source(run: Run, store: Store) -> None:
-    """`RUN` and `model:NAME` come to mean other snapshots. A run does without its source."""
+    """Warn if `init_from` means another snapshot today. A source that is gone is no error."""
     if (origin := run.manifest.origin) and (ref := run.config.init_from):
         with contextlib.suppress(RollyardError):
             if find_snapshot(ref, store).manifest.files[WEIGHTS].sha256 != origin.weights_sha256:
