@@ -91,7 +91,7 @@ def separation(run: Bare) -> dict[str, float]:
     from rollyard.agents.dreamer.unrolling import SEEDS, Noise, observe
 
     trainer, (rows, cover) = run.trainer, held_out(run)
-    model, layers = trainer._learner.model, trainer._learner.layers(trainer._learned.groups)
+    model, layers = trainer._learner.model, trainer._learner.layers(trainer._state.groups)
     batch = {key: ops.convert_to_tensor(x) for key, x in trainer._inputs.batch(rows).items()}
     noise = Noise(ops.convert_to_tensor(np.arange(2 * SEEDS, dtype=np.uint32).reshape(-1, 2)))
     targets = model.task.encoders.targets(layers, batch)

@@ -1,1 +1,1 @@
-"""World models: Dreamer, TIA and Inverse-Dreamer. They differ only in `models.py`."""
+"""World models: Dreamer, TIA and Inverse-Dreamer. They differ only in the model's loss."""

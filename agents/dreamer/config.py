@@ -187,7 +187,7 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
         return [key for key in differing if key != "batch_size"]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.backend import why_inexact
+        from rollyard.agents.nn.network import why_inexact
 
         return why_inexact()
 

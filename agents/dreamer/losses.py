@@ -1,23 +1,40 @@
-"""The three world models' losses. Each is a sum of named terms, and each term a mean over rows."""
+"""The losses of the three world models, and of the actor and the value head that they share.
 
+A model's loss is a weighted sum of named terms, and each term is a mean over the batch's rows.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-import keras
 from keras import ops
 
-from rollyard.agents.dreamer.behaviour import log_probabilities
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
-from rollyard.agents.dreamer.heads import Heads
+from rollyard.agents.dreamer.networks import (
+    RSSM,
+    UNIFORM_SHARE,
+    Heads,
+    Latent,
+    Normal,
+    distractor_rssm,
+    task_rssm,
+)
 from rollyard.agents.dreamer.preprocessing import Shapes
-from rollyard.agents.dreamer.rssm import Normal, Stream, distractor_stream, task_stream
-from rollyard.agents.dreamer.unrolling import Batch, Noise, Observed, observe
-from rollyard.agents.nn.backend import Tensor
-from rollyard.agents.nn.layers import Layers
+from rollyard.agents.dreamer.unrolling import (
+    Noise,
+    Observed,
+    as_rows,
+    by_time,
+    existing_options,
+    imagine,
+    log_probabilities,
+    observe,
+)
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 
-Sparring: TypeAlias = Callable[[Callable[[Layers], Tensor]], Layers]
-"""Trains the adversary on a loss, and returns the model's layers with its new weights."""
+FitAdversary: TypeAlias = Callable[[Callable[[Layers], Tensor]], Layers]
+"""Trains TIA's adversary on a loss, and returns the model's layers with its new weights."""
 
 
 class Term(NamedTuple):
@@ -26,85 +43,79 @@ class Term(NamedTuple):
 
 
 Losses: TypeAlias = tuple[dict[str, Term], Observed]
-"""The terms, and the task stream's states, from which imagination starts."""
+"""A model's terms, and the task RSSM's states, from which imagination starts."""
 
 
 @dataclass(frozen=True)
 class Dreamer:
+    """Dreamer (Hafner et al., 2020) reconstructs the observation from its state."""
+
     config: DreamerConfig
     shapes: Shapes
 
     @property
-    def task(self) -> Stream:
-        return task_stream(self.config, self.shapes)
+    def task(self) -> RSSM:
+        return task_rssm(self.config, self.shapes)
 
     @property
     def heads(self) -> Heads:
         return Heads(self.config, self.shapes)
 
-    def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
+    def losses(self, layers: Layers, batch: Tensors, noise: Noise, fit: FitAdversary) -> Losses:
         targets = self.task.encoders.targets(layers, batch)
         seen = observe(layers, self.task, batch, targets, noise, self.config.batch_length)
         decoded = self.task.encoders.decode(layers, "model.decoder", seen.state)
-        terms = {"image_loss": Term(_mismatch(layers, decoded, targets))}
+        terms = {"image_loss": Term(_reconstruction(layers, decoded, targets))}
         return terms | self._task_terms(layers, batch, seen), seen
 
-    def _task_terms(self, layers: Layers, batch: Batch, seen: Observed) -> dict[str, Term]:
+    def _task_terms(self, layers: Layers, batch: Tensors, seen: Observed) -> dict[str, Term]:
+        """Return the KL and the losses of the reward and continue heads, which all models have."""
         c, heads = self.config, self.heads
-        terms = {
-            "div": Term(self._divergence(seen), c.kl_scale),
-            "reward_loss": Term(
-                _error(heads.reward(layers, seen.state), batch["reward"]), c.reward_scale
-            ),
-        }
+        terms = {"div": Term(self._kl_loss(seen), c.kl_scale)}
+        reward = heads.reward(layers, seen.state)
+        terms["reward_loss"] = Term(_gaussian_nll(reward, batch["reward"]), c.reward_scale)
         if c.pcont:
-            logit = heads.goes_on(layers, seen.state)
-            surprise = ops.softplus(logit) - batch["goes_on"] * logit
-            terms["pcont_loss"] = Term(ops.mean(surprise), c.pcont_scale)
+            logit = heads.continues(layers, seen.state)
+            cross_entropy = ops.softplus(logit) - batch["continues"] * logit
+            terms["pcont_loss"] = Term(ops.mean(cross_entropy), c.pcont_scale)
         return terms
 
-    def _divergence(self, seen: Observed) -> Tensor:
-        q, p, floor = seen.posterior, seen.prior, self.config.free_nats
+    def _kl_loss(self, seen: Observed) -> Tensor:
+        q, p, free_nats = seen.posterior, seen.prior, self.config.free_nats
         if not self.config.kl_balance:
-            return ops.maximum(ops.mean(_kl(q, p)), floor)
-        dynamics = ops.maximum(_kl(_fixed(q), p), floor)
-        representation = ops.maximum(_kl(q, _fixed(p)), floor)
+            return ops.maximum(ops.mean(_kl(q, p)), free_nats)
+        dynamics = ops.maximum(_kl(_stop_gradient(q), p), free_nats)
+        representation = ops.maximum(_kl(q, _stop_gradient(p)), free_nats)
         return ops.mean(dynamics + 0.1 * representation)
 
 
 @dataclass(frozen=True)
 class Inverse(Dreamer):
-    """No decoder: it tells which action led from one observation to the next."""
+    """Inverse-Dreamer has no decoder, and predicts the action between two observations."""
 
     config: InverseConfig
 
-    def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
-        c = self.config
-        seen = observe(
-            layers,
-            self.task,
-            batch,
-            self.task.encoders.targets(layers, batch),
-            noise,
-            c.batch_length,
-        )
+    def losses(self, layers: Layers, batch: Tensors, noise: Noise, fit: FitAdversary) -> Losses:
+        c, shapes = self.config, self.shapes
+        targets = self.task.encoders.targets(layers, batch)
+        seen = observe(layers, self.task, batch, targets, noise, c.batch_length)
         step = seen.embedding.shape[0] // c.batch_length  # rows from one time to the next
         # From embeddings, not states: a state has been told the action, and could just repeat it.
         pairs = ops.concatenate([seen.embedding[:-step], seen.embedding[step:]], axis=-1)
-        guess = self.heads.head(
-            layers, "model.action", pairs, c.action_layers, self.shapes.action, "glorot"
+        predicted = self.heads.head(
+            layers, "model.action", pairs, c.action_layers, shapes.action, "glorot"
         )
-        action, follows = batch["action"][step:], batch["follows"][step:]
-        if self.shapes.options:
-            wrong = -action * log_probabilities(self.shapes, guess)
+        action, not_first = batch["action"][step:], batch["not_first"][step:]
+        if shapes.options:
+            error = -action * log_probabilities(shapes, predicted)
         else:
-            wrong = 0.5 * ops.square(guess - action)
-        terms = {"action_loss": Term(ops.mean(ops.sum(follows * wrong, axis=-1)))}
+            error = 0.5 * ops.square(predicted - action)
+        terms = {"action_loss": Term(ops.mean(ops.sum(not_first * error, axis=-1)))}
         return terms | self._task_terms(layers, batch, seen), seen
 
 
 class Mixture(NamedTuple):
-    """`[row, ..., channel]`. The mask has one channel, and is 1 where the task stream is shown."""
+    """TIA's two reconstructions, `[row, ..., channel]`, and a mask that is 1 for the task's."""
 
     task: Tensor
     distractor: Tensor
@@ -117,50 +128,51 @@ class Mixture(NamedTuple):
 
 @dataclass(frozen=True)
 class TIA(Dreamer):
-    """Two streams explain the observation together, and the reward is kept out of one."""
+    """In TIA (Fu et al., 2021), a task model and a distractor model reconstruct together.
+
+    An adversary predicts the reward from the distractor's state, which is trained to defeat it.
+    """
 
     config: TIAConfig
 
     @property
-    def distractor(self) -> Stream:
-        return distractor_stream(self.config, self.shapes)
+    def distractor(self) -> RSSM:
+        return distractor_rssm(self.config, self.shapes)
 
-    def losses(self, layers: Layers, batch: Batch, noise: Noise, spar: Sparring) -> Losses:
-        c, reward = self.config, batch["reward"]
+    def losses(self, layers: Layers, batch: Tensors, noise: Noise, fit: FitAdversary) -> Losses:
+        c = self.config
         targets = self.task.encoders.targets(layers, batch)
         task = observe(layers, self.task, batch, targets, noise, c.batch_length)
         other = observe(layers, self.distractor, batch, targets, noise, c.batch_length)
 
-        def adversarys_error(layers: Layers, state: Tensor) -> Tensor:
-            return _error(self.heads.reward(layers, state, owner="disen_reward"), reward)
+        def adversary_loss(layers: Layers, state: Tensor) -> Tensor:
+            return _gaussian_nll(self.heads.reward(layers, state, "disen_reward"), batch["reward"])
 
-        fixed = ops.stop_gradient(layers.widen(other.state))
-        sparred = spar(lambda adversary: adversarys_error(adversary, fixed))
+        fixed = ops.stop_gradient(layers.to_float32(other.state))
+        fitted = fit(lambda adversary: adversary_loss(adversary, fixed))
         joint = {key: mix.joint for key, mix in self.mix(layers, task.state, other.state).items()}
         alone = self.distractor.encoders.decode(layers, "disen.decoder", other.state)
         return self._task_terms(layers, batch, task) | {
-            "image_loss": Term(_mismatch(layers, joint, targets)),
-            "disen_div": Term(self._divergence(other), c.disen_kl_scale),
-            "disen_only_loss": Term(_mismatch(layers, alone, targets), c.disen_rec_scale),
-            "disen_reward_loss": Term(
-                adversarys_error(sparred, other.state), -c.disen_neg_rew_scale
-            ),
+            "image_loss": Term(_reconstruction(layers, joint, targets)),
+            "disen_div": Term(self._kl_loss(other), c.disen_kl_scale),
+            "disen_only_loss": Term(_reconstruction(layers, alone, targets), c.disen_rec_scale),
+            "disen_reward_loss": Term(adversary_loss(fitted, other.state), -c.disen_neg_rew_scale),
         }, task
 
     def mix(self, layers: Layers, task: Tensor, distractor: Tensor) -> dict[str, Mixture]:
-        ours = self.task.encoders.decode(layers, "decode.task", task, times=2)
-        theirs = self.distractor.encoders.decode(layers, "decode.distractor", distractor, times=2)
+        """Decode both states. Half of each decoder's channels are features for the mask."""
+        of_task = self.task.encoders.decode(layers, "decode.task", task, times=2)
+        of_other = self.distractor.encoders.decode(layers, "decode.distractor", distractor, times=2)
         mixtures = {}
-        for key in ours:
-            (shown, hint), (other, other_hint) = (
-                ops.split(x[key], 2, axis=-1) for x in (ours, theirs)
-            )
-            hints = ops.concatenate([hint, other_hint], axis=-1)
-            logit = layers.dense(f"decode.mask.{key}", ops.reshape(hints, (-1, hints.shape[-1])), 1)
+        for key in of_task:
+            image, for_mask = ops.split(of_task[key], 2, axis=-1)
+            other, other_for_mask = ops.split(of_other[key], 2, axis=-1)
+            both = ops.concatenate([for_mask, other_for_mask], axis=-1)
+            logit = layers.dense(f"decode.mask.{key}", ops.reshape(both, (-1, both.shape[-1])), 1)
             if self.config.crisp_mask and key != "vector":
-                shown, other, logit = 0.5 * ops.tanh(shown), 0.5 * ops.tanh(other), logit - 3
-            mask = ops.reshape(ops.sigmoid(logit), (-1, *hints.shape[1:-1], 1))
-            mixtures[key] = Mixture(shown, other, mask)
+                image, other, logit = 0.5 * ops.tanh(image), 0.5 * ops.tanh(other), logit - 3
+            mask = ops.reshape(ops.sigmoid(logit), (-1, *both.shape[1:-1], 1))
+            mixtures[key] = Mixture(image, other, mask)
         return mixtures
 
 
@@ -170,13 +182,79 @@ def model_for(config: DreamerConfig, shapes: Shapes) -> Dreamer:
     return Inverse(config, shapes) if isinstance(config, InverseConfig) else Dreamer(config, shapes)
 
 
-def _error(predicted: Tensor, true: Tensor) -> Tensor:
-    """A unit Gaussian's negative log-likelihood, less its constant, summed within a row."""
+class Trajectories(NamedTuple):
+    """Imagined trajectories, `[horizon, start, ...]`. Each starts at a state of the batch."""
+
+    states: Tensor
+    actions: Tensor
+    returns: Tensor
+    baselines: Tensor
+    weights: Tensor
+    """Each step's cumulative discount, which includes the chance that the episode continues."""
+
+
+def imagine_trajectories(
+    layers: Layers, heads: Heads, start: Latent, continues: Tensor, noise: Noise
+) -> Trajectories:
+    """Imagine trajectories, with λ-returns that bootstrap from the value head in `layers`."""
+    c = heads.config
+    states, actions = imagine(layers, heads, start, noise)
+    value = c.value_scale * by_time(heads.value(layers, as_rows(states)), c.horizon + 1)
+    reached = as_rows(states[1:])
+    reward = by_time(heads.reward(layers, reached), c.horizon)
+    alive = ops.sigmoid(heads.continues(layers, reached)) if c.pcont else ops.ones_like(reward)
+    discount = c.discount * ops.reshape(alive, reward.shape)
+    weights = ops.cumprod(ops.concatenate([continues[None], discount[:-1]]), axis=0)
+    returns = lambda_returns(reward, discount, value[1:], c.disclam)
+    return Trajectories(states[:-1], actions, returns, value[:-1], ops.stop_gradient(weights))
+
+
+def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: float) -> Tensor:
+    """Return each step's λ-return, from the reward, discount and value of the state it reaches."""
+    known = ops.unstack(reward + (1 - lam) * discount * value)
+    returns = [value[-1]]
+    for part, carried in zip(known[::-1], ops.unstack(lam * discount)[::-1], strict=True):
+        returns.append(part + carried * returns[-1])
+    return ops.stack(returns[:0:-1])
+
+
+def actor_loss(
+    layers: Layers, heads: Heads, imagined: Trajectories, return_range: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the actor's loss and its entropy.
+
+    Discrete actions learn by REINFORCE, and continuous ones by gradients through the dynamics.
+    """
+    c, shapes = heads.config, heads.shapes
+    actor = heads.actor(layers, ops.stop_gradient(as_rows(imagined.states)))
+    if shapes.options:
+        log_p = log_probabilities(shapes, actor, UNIFORM_SHARE)
+        entropy = -ops.sum(existing_options(shapes).ravel() * ops.exp(log_p) * log_p, axis=-1)
+        taken = ops.sum(log_p * layers.to_float32(as_rows(imagined.actions)), axis=-1)
+        objective = taken * ops.stop_gradient(as_rows(imagined.returns - imagined.baselines)[:, 0])
+    else:
+        std = heads.before_tanh(ops, actor).std
+        entropy = ops.sum(ops.log(std) + 0.5 * math.log(math.tau * math.e), axis=-1)
+        objective = as_rows(imagined.returns)[:, 0]
+    if c.normalize_returns:
+        objective /= ops.maximum(return_range, 1.0)
+    weights = as_rows(imagined.weights)[:, 0]
+    return -ops.mean(weights * (objective + c.actor_entropy * entropy)), ops.mean(entropy)
+
+
+def value_loss(layers: Layers, heads: Heads, imagined: Trajectories) -> Tensor:
+    states, returns = (ops.stop_gradient(as_rows(x)) for x in (imagined.states, imagined.returns))
+    error = heads.value(layers, states) - returns / heads.config.value_scale
+    return 0.5 * ops.mean(as_rows(imagined.weights) * ops.square(error))
+
+
+def _gaussian_nll(predicted: Tensor, true: Tensor) -> Tensor:
+    """Return a unit Gaussian's negative log-likelihood, less its constant, summed within a row."""
     return 0.5 * ops.sum(ops.square(predicted - true)) / true.shape[0]
 
 
-def _mismatch(layers: Layers, decoded: Batch, targets: Batch) -> Tensor:
-    return sum(_error(layers.widen(decoded[key]), targets[key]) for key in targets)
+def _reconstruction(layers: Layers, decoded: Tensors, targets: Tensors) -> Tensor:
+    return sum(_gaussian_nll(layers.to_float32(decoded[key]), targets[key]) for key in targets)
 
 
 def _kl(q: Normal, p: Normal) -> Tensor:
@@ -184,6 +262,5 @@ def _kl(q: Normal, p: Normal) -> Tensor:
     return ops.sum(0.5 * (ops.square(ratio) + ops.square(shift) - 1) - ops.log(ratio), axis=-1)
 
 
-def _fixed(normal: Normal) -> Normal:
-    fixed: Normal = keras.tree.map_structure(ops.stop_gradient, normal)
-    return fixed
+def _stop_gradient(normal: Normal) -> Normal:
+    return Normal(*map(ops.stop_gradient, normal))

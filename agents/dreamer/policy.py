@@ -1,83 +1,69 @@
-"""Acting: take the observation into the state, and ask the actor. Only images need Keras."""
+"""The world models' policy: update the RSSM's state with the observation, and ask the actor."""
 
-import copy
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.dreamer.heads import UNIFORM_SHARE, Heads
+from rollyard.agents.dreamer.networks import (
+    UNIFORM_SHARE,
+    Heads,
+    Latent,
+    feature,
+    sample_latent,
+    task_rssm,
+)
 from rollyard.agents.dreamer.preprocessing import DreamerInputs, Shapes
-from rollyard.agents.dreamer.rssm import Latent, Stream, feature, sampled, task_stream
-from rollyard.agents.nn.layers import NUMPY, Layers, Tensor
+from rollyard.agents.nn.layers import NUMPY, Layers, Tensor, Tensors
+from rollyard.agents.nn.network import Network, trace_policy
 from rollyard.agents.nn.sampling import allowed_options, choose
-from rollyard.core.libraries import import_quietly
 from rollyard.core.protocols import Array, Arrays
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_ACTING = ("model.encoder.", "model.rssm.", "actor.")
-
 
 class DreamerPolicy:
-    """A deterministic action samples nothing, not even the state."""
+    """When it acts deterministically, it also takes the mean of the RSSM's posterior."""
 
     def __init__(
         self, config: DreamerConfig, inputs: DreamerInputs, weights: Arrays, exploration: float = 0
     ) -> None:
-        self._inputs = inputs
+        self._inputs, self._exploration = inputs, exploration
         self._shapes = shapes = inputs.shapes
-        self._stream, self._heads = task_stream(config, shapes), Heads(config, shapes)
-        self._exploration = exploration
-        needed = {name: array for name, array in weights.items() if name.startswith(_ACTING)}
-        self._layers = Layers(needed, NUMPY)
-        if shapes.images:
-            import_quietly("keras")
-            from rollyard.agents.nn.backend import to_device
-
-            self._perceive = functools.partial(_compiled(config, shapes), to_device(needed))
-        else:
-            self._perceive = functools.partial(_perceive, self._stream, self._heads, self._layers)
+        self._heads, self._sizes = Heads(config, shapes), _state_sizes(config, shapes)
+        self._step = _acting_network(config, shapes).bind(weights)
 
     def initial_state(self, batch: int) -> Arrays:
-        sizes = (self._stream.deter_size, self._stream.stoch_size, self._shapes.action)
-        named = zip(("deter", "stoch", "action"), sizes, strict=True)
-        return {name: np.zeros((batch, size), np.float32) for name, size in named}
+        return {name: np.zeros((batch, size), np.float32) for name, size in self._sizes.items()}
 
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        shape = state["stoch"].shape
-        noise = (
-            np.zeros(shape, np.float32) if deterministic else rng.standard_normal(shape, np.float32)
-        )
-        (deter, stoch), actor = self._perceive(self._inputs.observation(observation), state, noise)
-        chance = None if deterministic else rng
+        draw = np.zeros if deterministic else rng.standard_normal
+        noise = {"noise": draw(state["stoch"].shape, np.float32)}
+        (deter, stoch), actor = self._step(self._inputs.observation(observation) | state | noise)
         if self._shapes.options:
-            action = self._choice(actor, observation, chance)
+            action = self._discrete(actor, observation, None if deterministic else rng)
         else:
-            action = self._amount(actor, chance)
+            action = self._continuous(actor, None if deterministic else rng)
         return action, {"deter": deter, "stoch": stoch, "action": self._inputs.action(action)}
 
     def graph(self, deterministic: bool) -> "ModelProto":
-        from rollyard.agents.nn.onnx.tracing import TRACED, traced
+        return trace_policy(self, self._inputs.spaces, deterministic)
 
-        twin, layers = copy.copy(self), Layers(self._layers.weights, TRACED)
-        twin._perceive = functools.partial(_perceive, self._stream, self._heads, layers)
-        return traced(twin.act, self._inputs.spaces, self.initial_state(1), deterministic)
-
-    def _choice(self, actor: Array, observation: Arrays, rng: np.random.Generator | None) -> Array:
+    def _discrete(
+        self, actor: Array, observation: Arrays, rng: np.random.Generator | None
+    ) -> Array:
         logits = actor.reshape(len(actor), len(self._shapes.options), -1)
         if rng:
             share = 1 - (1 - UNIFORM_SHARE) * (1 - self._exploration)
             logits = np.where(rng.random((*logits.shape[:2], 1)) < share, 0, logits)
         return choose(logits, allowed_options(self._inputs.spaces, observation), rng)
 
-    def _amount(self, actor: Array, rng: np.random.Generator | None) -> Array:
-        mean, std = self._heads.before_tanh(self._layers, actor)
+    def _continuous(self, actor: Array, rng: np.random.Generator | None) -> Array:
+        mean, std = self._heads.before_tanh(NUMPY, actor)
         action: Array = np.tanh(
             mean + std * rng.standard_normal(mean.shape, np.float32) if rng else mean
         )
@@ -87,24 +73,21 @@ class DreamerPolicy:
         return action
 
 
-def _perceive(
-    stream: Stream, heads: Heads, layers: Layers, inputs: Arrays, state: Arrays, noise: Tensor
-) -> tuple[Latent, Tensor]:
-    embedding = stream.embed(layers, stream.encoders.targets(layers, inputs))
-    deter = stream.advance(layers, Latent(state["deter"], state["stoch"]), state["action"])
-    latent = sampled(layers, deter, stream.posterior(layers, deter, embedding), noise)
-    return latent, heads.actor(layers, feature(layers, latent))
-
-
 @functools.cache
-def _compiled(config: DreamerConfig, shapes: Shapes) -> Callable[..., Any]:
-    """It holds no weights, so one serves every policy of its shape."""
-    from keras import ops
+def _acting_network(config: DreamerConfig, shapes: Shapes) -> Network:
+    """A network holds no weights, so one serves every policy of its shape, compiled once."""
+    rssm, heads = task_rssm(config, shapes), Heads(config, shapes)
 
-    from rollyard.agents.nn import backend
+    def step(layers: Layers, inputs: Tensors) -> tuple[Latent, Tensor]:
+        embedding = rssm.embed(layers, rssm.encoders.targets(layers, inputs))
+        deter = rssm.advance(layers, Latent(inputs["deter"], inputs["stoch"]), inputs["action"])
+        posterior = rssm.posterior(layers, deter, embedding)
+        latent = sample_latent(layers, deter, posterior, inputs["noise"])
+        return latent, heads.actor(layers, feature(layers, latent))
 
-    def perceive(weights: Arrays, *arguments: Any) -> tuple[Latent, Tensor]:
-        stream, heads = task_stream(config, shapes), Heads(config, shapes)
-        return _perceive(stream, heads, Layers(weights, ops), *arguments)
+    sizes = _state_sizes(config, shapes) | {"noise": config.stoch_size}
+    return Network(step, shapes.observation | {name: (size,) for name, size in sizes.items()})
 
-    return backend.compiled(perceive, convolutional=True)
+
+def _state_sizes(config: DreamerConfig, shapes: Shapes) -> dict[str, int]:
+    return {"deter": config.deter_size, "stoch": config.stoch_size, "action": shapes.action}

@@ -1,4 +1,4 @@
-"""From observations, actions and rewards to what the networks read, for acting and learning."""
+"""Turns observations, actions and rewards into the networks' inputs, for acting and learning."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,7 @@ import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.nn.features import VECTOR, Features
-from rollyard.agents.nn.normalization import Statistics
-from rollyard.agents.nn.normalizer import Normalizer
+from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
@@ -35,21 +34,33 @@ class Shapes:
     action: int
     """The length of an action's vector: its parts one-hot, each padded to the longest."""
 
+    @property
+    def named_images(self) -> dict[str, Image]:
+        return {f"image_{index}": image for index, image in enumerate(self.images)}
+
+    @property
+    def observation(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one row of each of the observation's inputs."""
+        images = {key: image.shape for key, image in self.named_images.items()}
+        return images | ({VECTOR: (self.vector,)} if self.vector else {})
+
 
 @dataclass(frozen=True)
 class DreamerInputs:
+    """The scales of observations and rewards, which are fitted once, before the first update."""
+
     config: DreamerConfig
     spaces: Spaces
-    statistics: Statistics
+    statistics: ObservationStatistics
     reward_size: float
 
     @classmethod
     def blank(cls, config: DreamerConfig, spaces: Spaces) -> Self:
-        return cls(config, spaces, Statistics.blank(_features(config, spaces)), 1.0)
+        return cls(config, spaces, ObservationStatistics.blank(_features(config, spaces)), 1.0)
 
     @classmethod
     def trained(cls, config: DreamerConfig, spaces: Spaces, weights: Arrays) -> Self:
-        statistics = Statistics.from_weights(_features(config, spaces), weights)
+        statistics = ObservationStatistics.from_weights(_features(config, spaces), weights)
         return cls(config, spaces, statistics, weights["reward.size"].item())
 
     @property
@@ -72,8 +83,8 @@ class DreamerInputs:
         return {**self.statistics.weights(), "reward.size": np.array(self.reward_size)}
 
     def fitted(self, pieces: Iterable[Arrays], outliers: Outliers) -> Self:
-        """With the scales of these rows. They stay fixed, as the model's targets must."""
-        seen, squares, largest = Statistics.blank(self.features), 0.0, 0.0
+        """Fit the scales to these rows. They stay fixed, as the model's targets must."""
+        seen, squares, largest = ObservationStatistics.blank(self.features), 0.0, 0.0
         for rows in pieces:
             seen = seen.including([rows], outliers)
             reward = self._squashed(outliers.limited(rows["reward"])).astype(np.float64)
@@ -93,11 +104,11 @@ class DreamerInputs:
         )
 
     def observation(self, leaves: Arrays) -> Arrays:
-        """`vector` and `image_N`, each `[row, ...]`. Images of bytes are scaled on the device."""
+        """Return `vector` and `image_N`, each `[row, ...]`. Bytes are scaled on the device."""
         if self.config.normalization(self.spaces).observations:
-            return self.statistics.inputs(leaves, _capped if self.spaces.version > 1 else _tamed)
-        vector = {VECTOR: self.features.vector(leaves)} if self.features.size else {}
-        return self.features.pictures(leaves) | vector
+            limit = _capped if self.spaces.version > 1 else _compressed
+            return self.statistics.inputs(leaves, limit)
+        return self.features.inputs(leaves)
 
     def action(self, chosen: Array) -> Array:
         actions = self.spaces.actions
@@ -107,7 +118,7 @@ class DreamerInputs:
         return one_hot.reshape(len(chosen), -1).astype(np.float32)
 
     def batch(self, sequences: Arrays) -> Arrays:
-        """From `[time, batch, ...]` of the replay to `[time * batch, ...]`."""
+        """Turn the replay's sequences `[time, batch, ...]` into a batch `[time * batch, ...]`."""
         rows = {
             name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in sequences.items()
         }
@@ -115,8 +126,8 @@ class DreamerInputs:
             **self.observation(rows),
             "action": self.action(rows["action"]),
             "reward": self._squashed(rows["reward"])[:, None] / np.float32(self.reward_size),
-            "goes_on": (~rows["terminated"])[:, None].astype(np.float32),
-            "follows": (~rows["first"])[:, None].astype(np.float32),
+            "continues": (~rows["terminated"])[:, None].astype(np.float32),
+            "not_first": (~rows["first"])[:, None].astype(np.float32),
         }
 
     def _squashed(self, reward: Array) -> Array:
@@ -139,18 +150,18 @@ def _pooled_if_pixels(seen: Normalizer, image: Image) -> Normalizer:
 
 
 def _unit_if_constant(seen: Normalizer) -> Normalizer:
-    """What has not varied yet keeps its own scale."""
+    """Leave an entry unscaled if it has not varied yet."""
     has_varied = seen.has_varied if seen.version > 1 else seen.variance >= _LEAST_VARIANCE
     return replace(seen, variance=np.where(has_varied, seen.variance, 1))
 
 
 def _capped(scores: Array) -> Array:
-    """`_tamed`, and small enough for an outlier not to dominate a loss."""
-    return _tamed(scores.clip(-_MOST_SCORES, _MOST_SCORES))
+    """Compress the scores, and keep them small enough for an outlier not to dominate a loss."""
+    return _compressed(scores.clip(-_MOST_SCORES, _MOST_SCORES))
 
 
-def _tamed(scores: Array) -> Array:
-    """Far out they grow by their logarithm. A clip would hide all that random play never saw."""
+def _compressed(scores: Array) -> Array:
+    """Make large scores grow logarithmically. A clip would hide all that random play never saw."""
     near = np.minimum(np.maximum(scores, -_LINEAR_SCORES), _LINEAR_SCORES)
-    tamed: Array = near + np.sign(scores) * np.log1p(np.abs(scores - near))
-    return tamed
+    compressed: Array = near + np.sign(scores) * np.log1p(np.abs(scores - near))
+    return compressed

@@ -11,13 +11,14 @@ import numpy as np
 
 from rollyard.agents.dreamer import visualization
 from rollyard.agents.dreamer.config import DreamerConfig
-from rollyard.agents.dreamer.learner import Learned, learner_for
+from rollyard.agents.dreamer.learner import LearnerState, learner_for
 from rollyard.agents.dreamer.policy import DreamerPolicy
 from rollyard.agents.dreamer.preprocessing import DreamerInputs
-from rollyard.agents.dreamer.unrolling import SEEDS, Batch
+from rollyard.agents.dreamer.unrolling import SEEDS
 from rollyard.agents.nn import backend
+from rollyard.agents.nn.layers import Tensors
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.replay.buffer import Replay, row_layout
+from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -38,28 +39,27 @@ class DreamerTrainer:
         self._inputs = DreamerInputs.blank(config, spaces)
         self._outliers = Outliers(spaces.version)
         self._learner = learner = learner_for(config, self._inputs.shapes)
-        self._learned = backend.to_device(learner.start(learner.initial_weights(seed)))
+        self._state = backend.to_device(learner.initial_state(learner.initial_weights(seed)))
         self._sampler = ThreadPoolExecutor(1, "sampler")
         self.replay = Replay(row_layout(spaces), config.replay_capacity)
 
         self._first_step = experience.step
         self._updates = 0
-        self._earned = config.pretrain
+        self._updates_due = config.pretrain
         self._totals: dict[str, float] = {}  # of the burst so far, with its count of `updates`
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
         c, experience = self._config, self._experience
-        while self._updates == self._earned or not self.replay.span:
-            explorer = DreamerPolicy(
-                c, self._inputs, self.weights(), c.exploration(self._collected_to)
-            )
+        while self._updates == self._updates_due or not self.replay.span:
+            exploration = c.exploration(self._collected_to)
+            explorer = DreamerPolicy(c, self._inputs, self.weights(), exploration)
             length = max(1, round(c.train_every / experience.frames_per_step))
             if (segment := experience.collect(explorer, length, pause)) is None:
                 return None
             self.replay.add_segment(segment)
             self._look_for_outliers(segment)
             frames = experience.step - self._first_step
-            self._earned = c.pretrain + frames * c.train_steps // c.train_every
+            self._updates_due = c.pretrain + frames * c.train_steps // c.train_every
         if not self._burst(pause):
             return None
         totals, self._totals = self._totals, {}
@@ -71,108 +71,103 @@ class DreamerTrainer:
         return DreamerPolicy(self._config, self._inputs, self.weights())
 
     def weights(self) -> Arrays:
-        vectors = {name: np.asarray(group.vector) for name, group in self._learned.groups.items()}
-        return self._learner.optimizers.arrays(vectors) | self._inputs.weights()
+        return self._learner.optimizer.weights(self._state.groups) | self._inputs.weights()
 
     def state(self) -> State:
-        learned = backend.to_host(self._learned)
+        current = backend.to_host(self._state)
         return {
             # The vectors are left out: they are the weights.
-            "optimizers": {k: keras.tree.flatten(g[1:]) for k, g in learned.groups.items()},
-            "slow_value": learned.slow_value,
-            "spread": learned.spread,
+            "optimizers": {k: keras.tree.flatten(g[1:]) for k, g in current.groups.items()},
+            "slow_value": current.slow_value,
+            "spread": current.return_range,
             "replay": self.replay.state(),
-            "counts": [self._first_step, self._updates, self._earned],
+            "counts": [self._first_step, self._updates, self._updates_due],
             "totals": self._totals,
             "outliers": self._outliers.state(),
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
         self._inputs = DreamerInputs.trained(self._config, self._inputs.spaces, weights)
-        learned = self._learner.start(weights)
+        current = self._learner.initial_state(weights)
         if state is not None:
             groups = {
                 name: keras.tree.pack_sequence_as(group, [group.vector, *state["optimizers"][name]])
-                for name, group in learned.groups.items()
+                for name, group in current.groups.items()
             }
-            learned = Learned(groups, state["slow_value"], state["spread"])
+            current = LearnerState(groups, state["slow_value"], state["spread"])
             self.replay.load(state["replay"])
-            self._first_step, self._updates, self._earned = state["counts"]
+            self._first_step, self._updates, self._updates_due = state["counts"]
             self._totals = state["totals"]
             self._outliers.load(state.get("outliers"))
-        self._learned = backend.to_device(learned)
+        self._state = backend.to_device(current)
 
     def prefill(self, episode: Arrays) -> None:
-        spaces = self._inputs.spaces
-        steps = {key: episode[key] for key in ("reward", "terminated")}
-        steps["action"] = spaces.actions.from_env(episode["action"])
-        arrivals = {key: np.concatenate([np.zeros_like(x[:1]), x]) for key, x in steps.items()}
-        self.replay.add_episode(
-            {leaf.name: episode[leaf.name] for leaf in spaces.leaves} | arrivals
-        )
+        self.replay.add_episode(episode_rows(self._inputs.spaces, episode))
 
     def pictures(self) -> Arrays:
         if not (self._config.log_images and self._inputs.shapes.images and self.replay.span):
             return {}
         rng = generator(self._seed, "pictures")
         drawn = self.replay.sample(rng, 20 * visualization.SEQUENCES, visualization.LENGTH)
-        # Nobody could predict a new episode, so those with the fewest are shown.
+        # A new episode cannot be predicted, so the sequences with the fewest resets are shown.
         shown = drawn["first"][1:].sum(axis=0).argsort(kind="stable")[: visualization.SEQUENCES]
         rows = {name: column[:, shown] for name, column in drawn.items()}
-        return visualization.draw(self._learner, self._learned.groups, self._inputs.batch(rows))
+        return visualization.draw_predictions(
+            self._learner, self._state.groups, self._inputs.batch(rows)
+        )
 
     @property
     def _collected_to(self) -> int:
-        """About the step at which the last segment ended: the same wherever a pause has fallen."""
+        """The step at which the last segment ended, roughly, and independent of any pause."""
         c = self._config
-        return self._first_step + (self._earned - c.pretrain) * c.train_every // c.train_steps
+        return self._first_step + (self._updates_due - c.pretrain) * c.train_every // c.train_steps
 
     def _burst(self, pause: Pause) -> bool:
-        """False if paused. The next batch is prepared while the device works on this one."""
+        """Make the updates that are due, each while the next batch is sampled. False if paused."""
         running: collections.deque[dict[str, Any]] = collections.deque()
         coming = None
-        while self._updates < self._earned and not pause():
+        while self._updates < self._updates_due and not pause():
             self._fit_scales()
             batch = coming.result() if coming else self._batch(self._updates)
             self._updates += 1
-            is_last = self._updates == self._earned
+            is_last = self._updates == self._updates_due
             coming = None if is_last else self._sampler.submit(self._batch, self._updates)
-            self._learned, metrics = self._learner.update(self._learned, batch)
+            self._state, metrics = self._learner.update(self._state, batch)
             running.append(metrics)
             if len(running) > _IN_FLIGHT:
-                self._count(running.popleft())
+                self._add_metrics(running.popleft())
         while running:
-            self._count(running.popleft())
+            self._add_metrics(running.popleft())
         if coming:
             coming.result()  # so that nothing reads the replay while it changes
-        return self._updates == self._earned
+        return self._updates == self._updates_due
 
     def _fit_scales(self) -> None:
-        """To the whole replay, before the first update."""
+        """Fit the scales of observations and rewards to the whole replay, at the first update."""
         pieces = functools.partial(self.replay.pieces, self.replay.span, _PIECE_BYTES)
         if self._outliers.largest_reward is None:
-            self._outliers.see_rewards(np.concatenate([rows["reward"] for _, rows in pieces()]))
+            self._outliers.observe_rewards(np.concatenate([rows["reward"] for _, rows in pieces()]))
         if not self._inputs.is_fitted and any(self._config.normalization(self._inputs.spaces)):
             self._inputs = self._inputs.fitted((rows for _, rows in pieces()), self._outliers)
 
     def _look_for_outliers(self, segment: Segment) -> None:
-        """In what comes after `_fit_scales`."""
+        """Count and report the outliers in a segment, once the scales have been fitted."""
         if self._outliers.largest_reward is not None:
-            self._outliers.see_rewards(segment["reward"])
+            self._outliers.observe_rewards(segment["reward"])
         if self._inputs.is_fitted:
             seen = {name: np.concatenate(x) for name, x in segment["next_observation"].items()}
             self._inputs.statistics.cleaned([seen], self._outliers)
 
-    def _batch(self, update: int) -> Batch:
+    def _batch(self, update: int) -> Tensors:
         c, rng = self._config, generator(self._seed, "update", update)
         drawn = self.replay.sample(rng, c.batch_size, c.batch_length)
         batch = self._inputs.batch(drawn | {"reward": self._outliers.limited(drawn["reward"])})
         batch["starts"] = rng.permutation(len(batch["reward"]))[: c.imagine_starts].astype(np.int32)
         batch["seeds"] = rng.integers(2**31, size=(SEEDS, 2), dtype=np.uint32)
-        on_device: Batch = backend.to_device(batch)
+        on_device: Tensors = backend.to_device(batch)
         return on_device
 
-    def _count(self, metrics: dict[str, Any]) -> None:
+    def _add_metrics(self, metrics: dict[str, Any]) -> None:
         values = {name: float(value) for name, value in metrics.items()}
         if broken := [name for name, value in values.items() if not math.isfinite(value)]:
             raise NonFiniteError(

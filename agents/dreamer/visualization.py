@@ -1,4 +1,4 @@
-"""What the model expects, drawn beside what happened."""
+"""Draws the world model's open-loop predictions beside the true frames, and TIA's separation."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,10 @@ from keras import ops
 
 from rollyard.agents.dreamer.learner import Learner
 from rollyard.agents.dreamer.losses import TIA, Inverse
-from rollyard.agents.dreamer.rssm import Latent, Stream, feature
-from rollyard.agents.dreamer.unrolling import SEEDS, Batch, Noise, as_rows, by_time, observe
+from rollyard.agents.dreamer.networks import RSSM, Latent, feature
+from rollyard.agents.dreamer.unrolling import SEEDS, Noise, as_rows, by_time, observe
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.backend import Tensor
-from rollyard.agents.nn.layers import Layers
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.optimizers import Groups
 from rollyard.core.protocols import Array, Arrays
 
@@ -22,9 +21,9 @@ _OBSERVED = 5  # steps; the rest is predicted from the actions alone
 _KEY = "image_0"
 
 
-def draw(learner: Learner, groups: Groups, batch: Arrays) -> Arrays:
-    """By name, RGB bytes `[height, width, 3]`, with time running to the right."""
-    if isinstance(learner.model, Inverse):  # it has no decoder
+def draw_predictions(learner: Learner, groups: Groups, batch: Arrays) -> Arrays:
+    """Return RGB images by name, `[height, width, 3]`, with time running to the right."""
+    if isinstance(learner.model, Inverse):  # which has no decoder
         return {}
     seen = _compiled(learner)(groups, batch)
     truth, predicted = seen["truth"], seen["predicted"]
@@ -39,7 +38,7 @@ def _compiled(learner: Learner) -> Callable[..., Any]:
     return backend.compiled(functools.partial(_predict, learner), convolutional=True)
 
 
-def _predict(learner: Learner, groups: Groups, batch: Batch) -> dict[str, Tensor]:
+def _predict(learner: Learner, groups: Groups, batch: Tensors) -> Tensors:
     layers, model = learner.layers(groups), learner.model
     targets = model.task.encoders.targets(layers, batch)
     task = _open_loop(layers, model.task, batch, targets)
@@ -49,22 +48,22 @@ def _predict(learner: Learner, groups: Groups, batch: Batch) -> dict[str, Tensor
         drawn = {"predicted": mixture.joint, **mixture._asdict()}
     else:
         drawn = {"predicted": model.task.encoders.decode(layers, "model.decoder", task)[_KEY]}
-    return {"truth": targets[_KEY], **{name: layers.widen(x) for name, x in drawn.items()}}
+    return {"truth": targets[_KEY], **{name: layers.to_float32(x) for name, x in drawn.items()}}
 
 
-def _open_loop(layers: Layers, stream: Stream, batch: Batch, targets: Batch) -> Tensor:
+def _open_loop(layers: Layers, rssm: RSSM, batch: Tensors, targets: Tensors) -> Tensor:
     def step(before: Latent, action: Tensor) -> Latent:
-        deter = stream.advance(layers, before, action)
-        return Latent(deter, layers.narrow(stream.prior(layers, deter).mean))
+        deter = rssm.advance(layers, before, action)
+        return Latent(deter, layers.to_dtype(rssm.prior(layers, deter).mean))
 
-    seen = observe(layers, stream, batch, targets, Noise(ops.zeros((SEEDS, 2), "uint32")), LENGTH)
+    seen = observe(layers, rssm, batch, targets, Noise(ops.zeros((SEEDS, 2), "uint32")), LENGTH)
     last = Latent(*(by_time(part, LENGTH)[_OBSERVED - 1] for part in seen.latent))
-    later = backend.scan(step, last, by_time(layers.narrow(batch["action"]), LENGTH)[_OBSERVED:])
+    later = backend.scan(step, last, by_time(layers.to_dtype(batch["action"]), LENGTH)[_OBSERVED:])
     return ops.concatenate([seen.state[: _OBSERVED * SEQUENCES], as_rows(feature(layers, later))])
 
 
 def _strips(*rows: Array) -> Array:
-    """Each is `[time * sequence, height, width, channel]`, from -0.5 to 0.5."""
+    """Tile frames `[time * sequence, height, width, channel]`, from -0.5 to 0.5, into one image."""
     coloured = [x if x.shape[-1] == 3 else np.repeat(x[..., -1:], 3, axis=-1) for x in rows]
     framed = np.pad(coloured, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=0.5)
     grid = framed.reshape(len(rows), LENGTH, SEQUENCES, *framed.shape[2:]).transpose(

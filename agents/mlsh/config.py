@@ -136,7 +136,7 @@ class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.backend import why_inexact
+        from rollyard.agents.nn.network import why_inexact
 
         return why_inexact()
 

@@ -1,31 +1,30 @@
-"""PPO's loss for a cohort. Every array of a batch is `[member, row, ...]`."""
+"""PPO's loss for an ensemble. Every array of a batch is `[member, row, ...]`."""
 
 from keras import ops
 
-from rollyard.agents.mlsh.networks import Network
-from rollyard.agents.nn import distributions
-from rollyard.agents.nn.backend import Tensor
-from rollyard.agents.nn.sgd import Batch
-from rollyard.agents.ppo.losses import clipped_objective
+from rollyard.agents.mlsh.networks import ActorCritic
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
+from rollyard.agents.nn.policy_gradient import categorical, clipped_objective, gaussian
 
 TERMS = ("policy_loss", "value_loss", "entropy")
 
 
 def ensemble_loss(
-    network: Network, clip: float, ent_coef: float, batch: Batch, old: Tensor, parameters: Tensor
+    network: ActorCritic, clip: float, ent_coef: float, batch: Tensors, old: Tensor, new: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Members share nothing, so the gradient of their sum is each one's own.
+    """Return the sum of the members' losses at `new [member, parameter]`, and `[member, term]`.
 
-    `weight` is 0 for padding, and otherwise 1 over the member's rows on all ranks. The ranks'
-    gradients, and their terms `[member, term]`, then add up to the mean.
+    Members share no weights, so the gradient of the sum holds each member's own gradient.
+    `weight` is 0 for padding, and otherwise 1 over the member's rows on all ranks, so the ranks'
+    gradients and terms add up to the mean.
     """
-    weights = network.unflatten(parameters, ops=ops)
-    log_p, entropy = _judge(network, weights, batch)
-    old_log_p, _ = _judge(network, network.unflatten(old, ops=ops), batch)
+    layers, old_layers = (Layers(network.layout.unflatten(x, ops=ops), ops) for x in (new, old))
+    log_p, entropy = _log_prob_and_entropy(network, layers, batch)
+    old_log_p, _ = _log_prob_and_entropy(network, old_layers, batch)
     # Padding holds another member's action, whose ratio may overflow.
     ratio = ops.exp(ops.where(batch["weight"] > 0, log_p - old_log_p, 0))
     policy_loss = -clipped_objective(ratio, batch["advantage"], clip)
-    value = network.run(weights, "critic", batch["inputs"], ops)[..., 0]
+    value = network.forward(layers, "critic", batch["inputs"])[..., 0]
     value_loss = ops.square(value - batch["target"])
 
     loss = ops.sum(batch["weight"] * (policy_loss + 0.5 * value_loss - ent_coef * entropy))
@@ -33,11 +32,10 @@ def ensemble_loss(
     return loss, ops.stack(terms, axis=1)
 
 
-def _judge(network: Network, weights: dict[str, Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
-    """The actions' log-probabilities, and the entropies."""
-    head = network.run(weights, "actor", batch["inputs"], ops)
+def _log_prob_and_entropy(
+    network: ActorCritic, layers: Layers, batch: Tensors
+) -> tuple[Tensor, Tensor]:
+    head = network.forward(layers, "actor", batch["inputs"])
     if network.gaussian:
-        return distributions.gaussian(head, weights["log_std"], batch["action"])
-    logits = ops.reshape(head, (*head.shape[:2], *network.action))
-    action = ops.one_hot(batch["action"], network.action[1])
-    return distributions.categorical(logits, batch.get("allowed", True), action)
+        return gaussian(head, layers.weights["log_std"], batch)
+    return categorical(head, network.head_shape, batch)

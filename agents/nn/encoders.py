@@ -1,40 +1,36 @@
-"""Networks that turn an image into a vector."""
+"""The features extractor, which turns an observation's images and vector into one vector."""
 
-import numpy as np
-from keras import layers
+import math
+from collections.abc import Sequence
 
-from rollyard.agents.nn.backend import Tensor
-from rollyard.core.protocols import Arrays
+from rollyard.agents.nn.features import VECTOR
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.envs.observations import Image
 
-
-def encode_image(pixels: Tensor, image: Image, name: str) -> Tensor:
-    convolutions, padding, width = _plan(image)
-    span = image.high - image.low
-    x = layers.Rescaling(1 / span, -image.low / span)(pixels)
-    for index, (filters, size, stride) in enumerate(convolutions):
-        x = layers.Conv2D(
-            filters, size, stride, padding, activation="relu", name=f"{name}_{index}"
-        )(x)
-    return layers.Dense(width, "relu", name=f"{name}_out")(layers.Flatten()(x))
+# Each convolution's channels, size and stride; their padding; and the width of the last layer.
+_NATURE_CNN = ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], "valid", 512)
+_SMALL_CNN = ([(16, 3, 2), (32, 3, 2)], "same", 128)
+_LEAST_NATURE_SIDE = 36
 
 
-def trace_image(pixels: Tensor, image: Image, name: str, weights: Arrays) -> Tensor:
-    """`encode_image` with its trained weights, on a symbol of an ONNX graph."""
-    convolutions, padding, _ = _plan(image)
-    x = (pixels.astype(np.float32) - image.low) / (image.high - image.low)
-    for index, (_, _, stride) in enumerate(convolutions):
-        x = x.conv(weights[f"{name}_{index}.kernel"], stride, padding)
-        x = np.maximum(x + weights[f"{name}_{index}.bias"], 0)
-    x = x.reshape(len(x), -1) @ weights[f"{name}_out.kernel"]
-    return np.maximum(x + weights[f"{name}_out.bias"], 0)
+def encode(layers: Layers, name: str, inputs: Tensors, images: Sequence[Image]) -> Tensor:
+    """Return `[row, feature]`: a CNN's output for each of `Features.images`, then the vector."""
+    if not images:
+        return inputs[VECTOR]
+    parts = [
+        _cnn(layers, f"{name}_image_{index}", inputs[f"image_{index}"], image)
+        for index, image in enumerate(images)
+    ]
+    parts += [inputs[VECTOR]] if VECTOR in inputs else []
+    return layers.ops.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
 
 
-def _plan(image: Image) -> tuple[list[tuple[int, int, int]], str, int]:
-    """Each convolution's filters, size and stride; their padding; and the vector's width.
-
-    The network of the DQN paper where the image is large enough for it, else a small one.
-    """
-    if min(image.shape[:2]) >= 36:
-        return [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "valid", 512
-    return [(16, 3, 2), (32, 3, 2)], "same", 128
+def _cnn(layers: Layers, name: str, pixels: Tensor, image: Image) -> Tensor:
+    """Apply the CNN of Mnih et al. (2015) if the image is large enough, and else a small one."""
+    is_large = min(image.shape[:2]) >= _LEAST_NATURE_SIDE
+    convolutions, padding, width = _NATURE_CNN if is_large else _SMALL_CNN
+    ops, span = layers.ops, image.high - image.low
+    x = ops.cast(pixels, "float32") * (1 / span) + -image.low / span
+    for index, (channels, size, stride) in enumerate(convolutions):
+        x = ops.relu(layers.conv(f"{name}_{index}", x, channels, size, stride, padding))
+    return layers.dense(f"{name}_out", ops.reshape(x, (-1, math.prod(x.shape[1:]))), width, "relu")

@@ -1,4 +1,4 @@
-"""From observations to what networks read: one vector, and any number of images."""
+"""Turns observations into the inputs of networks: one vector, and any number of images."""
 
 import math
 from dataclasses import replace
@@ -16,8 +16,10 @@ _LONGEST_VECTOR = 100_000
 
 
 class Features:
+    """Reads observations as a `vector` of `size` numbers, and `image_N` for each of `images`."""
+
     def __init__(self, spaces: Spaces, image_scores: tuple[float, float] | None = None) -> None:
-        """An agent that standardises images gives the scores that its networks see as 0 and 1."""
+        """To standardise images, give the two standard scores that networks see as 0 and 1."""
         self.spaces = spaces
         self._images = {f"image_{index}": name for index, name in enumerate(spaces.images)}
         self._flat = [leaf for leaf in spaces.leaves if leaf.name not in spaces.images]
@@ -37,17 +39,26 @@ class Features:
                 f"discrete entries are one-hot; the limit is {_LONGEST_VECTOR:,}. "
                 "Present counts and coordinates as a Box, and name images in env.images."
             )
+        self.shapes: dict[str, tuple[int, ...]] = {
+            key: image.shape for key, image in zip(self._images, self.images, strict=True)
+        } | ({VECTOR: (self.size,)} if self.size else {})
+        """The shape of one row of each of `inputs`."""
         # In float32, a large offset would leave nothing of the variation around it.
         wide = {leaf.name for leaf in spaces.leaves if spaces.version > 1 and _is_wide(leaf)}
         self._types = {key: "f8" if name in wide else "f4" for key, name in self._images.items()}
         self._types[VECTOR] = "f8" if wide - set(spaces.images) else "f4"
 
+    def inputs(self, observation: Arrays) -> Arrays:
+        """Return a network's inputs: the images, and the vector unless it is empty."""
+        inputs = self.pictures(observation)
+        return inputs | {VECTOR: self.vector(observation)} if self.size else inputs
+
     def vector(self, observation: Arrays) -> Array:
-        """`[batch, size]` of float32: numbers as they are, discrete values one-hot."""
+        """Return `[batch, size]` of float32: numbers as they are, discrete values one-hot."""
         return self._vector(observation, "f4")
 
     def pictures(self, observation: Arrays) -> Arrays:
-        """`image_N: [batch, height, width, channel]`. Bytes stay bytes, to save memory."""
+        """Return `image_N: [batch, height, width, channel]`. Bytes stay bytes, to save memory."""
         pictures = {key: self._picture(observation, key) for key in self._images}
         return {
             key: batch if batch.dtype == np.uint8 else batch.astype("f4", copy=False)
@@ -55,14 +66,14 @@ class Features:
         }
 
     def rows(self, observation: Arrays, key: str) -> Array:
-        """The `VECTOR` or an `image_N` as `[batch, column]`, in a float type that holds it."""
+        """Return `VECTOR` or an `image_N` as `[batch, column]`, in a wide enough float type."""
         if key == VECTOR:
             return self._vector(observation, self._types[key])
         batch = self._picture(observation, key)
         return batch.reshape(len(batch), -1).astype(self._types[key], copy=False)
 
     def column_name(self, key: str, column: int) -> str:
-        """Where in the observation a column of `rows` comes from."""
+        """Name the entry of the observation that a column of `rows` comes from."""
         if key != VECTOR:
             return self._images[key]
         for leaf in self._flat:
@@ -73,7 +84,7 @@ class Features:
         return leaf.name + "".join(f"[{i}]" for i in index)
 
     def float_columns(self) -> Array:
-        """`[size]`: which columns of the vector come from floats."""
+        """Return `[size]`: which columns of the vector come from floats."""
         is_float = [leaf.dtype.kind == "f" for leaf in self._flat]
         return np.repeat(is_float, [_size(leaf) for leaf in self._flat])
 

@@ -1,11 +1,12 @@
-"""Layers as functions of named weights, written once for `keras.ops` and for NumPy.
+"""Layers as functions of named weights, and the layout of those weights in a flat vector.
 
-A call into a back end costs more than a small network does, so those act in NumPy. An export
-traces that same code (`graphs`).
+A forward pass that is written over `Layers` runs on Keras's tensors for learning, on NumPy's
+arrays for acting, and on the symbols of `onnx/` for export.
 """
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
@@ -15,8 +16,10 @@ from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import generator
 
 Tensor: TypeAlias = Any
-Start: TypeAlias = Literal["glorot", "orthogonal", "zeros"]
-
+"""A Keras tensor, a NumPy array or an ONNX symbol."""
+Tensors: TypeAlias = dict[str, Tensor]
+Shape: TypeAlias = tuple[int, ...]
+Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros"]
 
 _FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
 
@@ -26,6 +29,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 NUMPY = SimpleNamespace(
+    zeros=lambda shape: np.zeros(shape, np.float32),
     cast=lambda x, dtype: x.astype(dtype, copy=False),
     concatenate=np.concatenate,
     split=np.split,
@@ -42,106 +46,189 @@ NUMPY = SimpleNamespace(
     relu=lambda x: np.maximum(x, 0),
     swish=lambda x: x * _sigmoid(x),
     leaky_relu=lambda x: np.maximum(x, 0.2 * x),
+    conv=lambda x, *arguments: x.conv(*arguments),  # only ONNX symbols can convolve
 )
-"""As much of `keras.ops` as acting on vectors, and Adam, need."""
+"""The part of `keras.ops` that forward passes and Adam use, in NumPy."""
 
 
 class Layers:
-    """Inputs are `[row, feature]`, or `[row, height, width, channel]`, of the type `dtype`."""
+    """Applies layers, each of which finds its weights by its name: `NAME.kernel` and `NAME.bias`.
 
-    def __init__(self, weights: Mapping[str, Tensor], ops: Any, dtype: str = "float32") -> None:
+    Inputs are `[row, feature]` or `[row, height, width, channel]`, of the type `dtype`. `ops` is
+    `keras.ops` or `NUMPY`. An activation is the name of one of its functions, such as `"relu"`.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], ops: Any, dtype: str = "float32", fused: bool = False
+    ) -> None:
+        """`fused` adds biases with TensorFlow's `BiasAdd`, whose gradient rounds differently."""
         self.weights = weights
         self.ops = ops
         self.dtype = dtype
+        self._fused = fused
 
-    def weight(self, name: str, shape: tuple[int, ...], start: Start) -> Tensor:
+    def weight(self, name: str, shape: Shape, initializer: Initializer) -> Tensor:
+        """Return one weight. Its shape and initializer are used when the weights are first made."""
         return self.weights[name]
 
     def replacing(self, weights: Mapping[str, Tensor]) -> "Layers":
-        return Layers({**self.weights, **weights}, self.ops, self.dtype)
+        return Layers({**self.weights, **weights}, self.ops, self.dtype, self._fused)
 
-    def narrow(self, x: Tensor) -> Tensor:
+    def to_dtype(self, x: Tensor) -> Tensor:
+        """Cast float32 to the type that the layers compute in."""
         return x if self.dtype == "float32" else self.ops.cast(x, self.dtype)
 
-    def widen(self, x: Tensor) -> Tensor:
-        """Losses and distributions are in float32, whatever the layers compute in."""
+    def to_float32(self, x: Tensor) -> Tensor:
+        """Cast a layer's output to float32, in which losses and distributions are computed."""
         return x if self.dtype == "float32" else self.ops.cast(x, "float32")
 
-    def activate(self, x: Tensor, activation: str) -> Tensor:
-        return getattr(self.ops, activation)(x)
+    def activate(self, x: Tensor, activation: str | None) -> Tensor:
+        return getattr(self.ops, activation)(x) if activation else x
 
-    def dense(self, name: str, x: Tensor, units: int, start: Start = "glorot") -> Tensor:
-        kernel = self.weight(f"{name}.kernel", (x.shape[-1], units), start)
-        return x @ kernel + self.weight(f"{name}.bias", (units,), "zeros")
+    def dense(
+        self,
+        name: str,
+        x: Tensor,
+        units: int,
+        activation: str | None = None,
+        initializer: Initializer = "glorot",
+    ) -> Tensor:
+        kernel = self.weight(f"{name}.kernel", (x.shape[-1], units), initializer)
+        return self.activate(self._add_bias(name, x @ kernel), activation)
 
-    def hidden(self, name: str, x: Tensor, layers: int, units: int, activation: str) -> Tensor:
-        for index in range(layers):
-            x = self.activate(self.dense(f"{name}.{index}", x, units), activation)
+    def mlp(self, name: str, x: Tensor, widths: Sequence[int], activation: str) -> Tensor:
+        """Dense layers named `NAME.0`, `NAME.1` and so on, each with the activation."""
+        for index, units in enumerate(widths):
+            x = self.dense(f"{name}.{index}", x, units, activation)
         return x
 
     def gru(self, name: str, x: Tensor, state: Tensor) -> Tensor:
-        """With the reset gate applied after the product, as in Keras and cuDNN."""
+        """One step of a GRU. Its reset gate applies after the product, as in Keras and cuDNN."""
         ops, units = self.ops, state.shape[-1]
         given = ops.split(self.dense(f"{name}.input", x, 3 * units), 3, axis=-1)
-        held = ops.split(self.dense(f"{name}.state", state, 3 * units, "orthogonal"), 3, axis=-1)
-        keep, reset = ops.sigmoid(given[0] + held[0]), ops.sigmoid(given[1] + held[1])
+        held = self.dense(f"{name}.state", state, 3 * units, initializer="orthogonal")
+        held = ops.split(held, 3, axis=-1)
+        update, reset = ops.sigmoid(given[0] + held[0]), ops.sigmoid(given[1] + held[1])
         candidate = ops.tanh(given[2] + reset * held[2])
-        return candidate + keep * (state - candidate)
+        return candidate + update * (state - candidate)
 
-    def shrink(self, name: str, x: Tensor, channels: int, size: int, padding: str) -> Tensor:
-        """A convolution with a stride of two."""
+    def conv(
+        self, name: str, x: Tensor, channels: int, size: int, stride: int, padding: str
+    ) -> Tensor:
+        """A convolution with a square kernel. `padding` is `"valid"` or `"same"`."""
         kernel = self.weight(f"{name}.kernel", (size, size, x.shape[-1], channels), "glorot")
-        bias = self.weight(f"{name}.bias", (channels,), "zeros")
-        return self.ops.conv(x, kernel, 2, padding, "channels_last") + bias
+        return self._add_bias(name, self._convolve(x, kernel, stride, padding))
 
-    def grow(self, name: str, x: Tensor, channels: int, size: int, padding: str) -> Tensor:
-        """A transposed convolution with a stride of two."""
-        ops, (_, height, width, before) = self.ops, x.shape
-        kernel = self.weight(f"{name}.kernel", (size, size, channels, before), "glorot")
+    def conv_transpose(
+        self, name: str, x: Tensor, channels: int, size: int, padding: str
+    ) -> Tensor:
+        """A transposed convolution with a stride of two. It runs in Keras only."""
+        ops, (_, height, width, inputs) = self.ops, x.shape
+        kernel = self.weight(f"{name}.kernel", (size, size, channels, inputs), "glorot")
         bias = self.weight(f"{name}.bias", (channels,), "zeros")
         if (height, width, padding) == (1, 1, "valid"):  # the same sum, as a far faster product
-            product = ops.reshape(x, (-1, before)) @ ops.transpose(
-                ops.reshape(kernel, (-1, before))
-            )
+            rows = ops.reshape(x, (-1, inputs))
+            product = rows @ ops.transpose(ops.reshape(kernel, (-1, inputs)))
             return ops.reshape(product, (-1, size, size, channels)) + bias
         if channels < _FEW_CHANNELS:
-            grown = _subpixel(ops, x, kernel, bias)
+            grown = _subpixel_conv(ops, x, kernel, bias)
             if padding == "valid":
                 return grown
             edge = (size - 2) // 2
             return grown[:, edge : edge + 2 * height, edge : edge + 2 * width]
         return ops.conv_transpose(x, kernel, 2, padding, data_format="channels_last") + bias
 
+    def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
+        return self.ops.conv(x, kernel, stride, padding, "channels_last")
 
-class NewLayers(Layers):
-    """Learns which weights there are by being used, and draws them the same on any back end."""
+    def _add_bias(self, name: str, x: Tensor) -> Tensor:
+        bias = self.weight(f"{name}.bias", (x.shape[-1],), "zeros")
+        return self.ops.add(x, bias) if self._fused else x + bias
+
+
+class NumPyLayers(Layers):
+    """Layers for acting and for export, whose `dense` has as little overhead as Python allows."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__(weights, NUMPY)
+        names = [name.removesuffix(".bias") for name in weights if name.endswith(".bias")]
+        self._dense = {name: (weights[f"{name}.kernel"], weights[f"{name}.bias"]) for name in names}
+
+    def dense(
+        self,
+        name: str,
+        x: Tensor,
+        units: int,
+        activation: str | None = None,
+        initializer: Initializer = "glorot",
+    ) -> Tensor:
+        kernel, bias = self._dense[name]
+        x = x.dot(kernel) + bias
+        return getattr(NUMPY, activation)(x) if activation else x
+
+
+class WeightRecorder(Layers):
+    """Layers that record which weights a forward pass uses, and can then initialise them."""
 
     def __init__(self, ops: Any) -> None:
         super().__init__({}, ops)
-        self._used: dict[str, tuple[tuple[int, ...], Start]] = {}
+        self.shapes: dict[str, Shape] = {}
+        self._initializers: dict[str, Initializer] = {}
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (shape, _) in self._used.items()}
-
-    def weight(self, name: str, shape: tuple[int, ...], start: Start) -> Tensor:
-        self._used[name] = (tuple(map(int, shape)), start)
+    def weight(self, name: str, shape: Shape, initializer: Initializer) -> Tensor:
+        self.shapes[name], self._initializers[name] = tuple(map(int, shape)), initializer
         return self.ops.zeros(shape)
 
-    def drawn_from(self, seed: int) -> Arrays:
+    def initial_weights(self, seed: int) -> Arrays:
+        """Each weight depends on the seed and its name alone, and not on the back end."""
         return {
-            name: np.ascontiguousarray(_drawn(generator(seed, "weights", name), *how), np.float32)
-            for name, how in self._used.items()
+            name: _initial(generator(seed, "weights", name), shape, self._initializers[name])
+            for name, shape in self.shapes.items()
+        }
+
+    def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
+        return self.ops.zeros(conv_output_shape(x.shape, kernel.shape, stride, padding))
+
+
+class WeightLayout:
+    """The places of named weights in one flat vector, which optimisers update in a single pass.
+
+    Leading axes are kept, so the stacked weights of an ensemble become `[member, parameter]`.
+    """
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.shapes = dict(shapes)
+        *self._cuts, self.size = itertools.accumulate(map(math.prod, shapes.values()))
+
+    def flatten(self, weights: Arrays, prefix: str = "") -> Array:
+        arrays = [(weights[prefix + name], len(shape)) for name, shape in self.shapes.items()]
+        return np.concatenate([x.reshape(*x.shape[:-axes], -1) for x, axes in arrays], axis=-1)
+
+    def unflatten(self, vector: Tensor, prefix: str = "", ops: Any = NUMPY) -> Tensors:
+        pieces = ops.split(vector, self._cuts, axis=-1) if self._cuts else [vector]
+        lead = tuple(vector.shape[:-1])
+        return {
+            prefix + name: ops.reshape(piece, lead + shape) if len(shape) > 1 else piece
+            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
 
 
-def _subpixel(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    """A transposed convolution, as a plain one that has channels for each of 2 x 2 pixels."""
-    size, _, channels, before = kernel.shape
+def conv_output_shape(images: Shape, kernel: Shape, stride: int, padding: str) -> Shape:
+    """Return `(row, height, width, channel)` of a convolution's result."""
+    height, width = (
+        math.ceil((side if padding == "same" else side - size + 1) / stride)
+        for side, size in zip(images[1:3], kernel[:2], strict=True)
+    )
+    return images[0], height, width, kernel[-1]
+
+
+def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """Compute a transposed convolution as a plain one with channels for each of 2 x 2 pixels."""
+    size, _, channels, inputs = kernel.shape
     taps, is_odd = (size + 1) // 2, size % 2
     kernel = ops.pad(kernel, [(0, is_odd), (0, is_odd), (0, 0), (0, 0)])
-    kernel = ops.flip(ops.reshape(kernel, (taps, 2, taps, 2, channels, before)), (0, 2))
-    kernel = ops.reshape(ops.transpose(kernel, (0, 2, 5, 1, 3, 4)), (taps, taps, before, -1))
+    kernel = ops.flip(ops.reshape(kernel, (taps, 2, taps, 2, channels, inputs)), (0, 2))
+    kernel = ops.reshape(ops.transpose(kernel, (0, 2, 5, 1, 3, 4)), (taps, taps, inputs, -1))
     x = ops.pad(x, [(0, 0), (taps - 1, taps - 1), (taps - 1, taps - 1), (0, 0)])
     blocks = ops.conv(x, kernel, 1, "valid", "channels_last") + ops.tile(bias, [4])
     _, height, width, _ = blocks.shape
@@ -150,12 +237,11 @@ def _subpixel(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     return grown[:, :-1, :-1] if is_odd else grown
 
 
-def _drawn(rng: np.random.Generator, shape: tuple[int, ...], start: Start) -> Array:
-    if start == "zeros":
-        return np.zeros(shape)
-    if start == "orthogonal":
+def _initial(rng: np.random.Generator, shape: Shape, initializer: Initializer) -> Array:
+    if initializer == "zeros":
+        return np.zeros(shape, np.float32)
+    if initializer == "orthogonal":
         q, r = np.linalg.qr(rng.normal(size=shape[::-1]))
-        orthogonal: Array = (q * np.sign(np.diag(r))).T
-        return orthogonal
+        return np.ascontiguousarray((q * np.sign(np.diag(r))).T, np.float32)
     limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
-    return rng.uniform(-limit, limit, shape)
+    return rng.uniform(-limit, limit, shape).astype(np.float32)

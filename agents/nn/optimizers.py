@@ -1,8 +1,10 @@
-"""Weights in groups, each one flat vector with an Adam of its own. All of it is pure."""
+"""Adam as a pure function of a flat vector, and an optimiser for several groups of weights.
 
-import math
+Keras's optimisers cannot be called without state on TensorFlow. They also update tensor by
+tensor, which for small networks takes longer than the gradient does.
+"""
+
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
@@ -10,60 +12,116 @@ import numpy as np
 from keras import ops
 
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.adam import Moments, adam, clip_by_norm, initial_moments
-from rollyard.agents.nn.backend import Tensor
-from rollyard.core.protocols import Array, Arrays
+from rollyard.agents.nn.layers import Shape, Tensor, Tensors, WeightLayout
+from rollyard.core.protocols import Arrays
 
 Extra = TypeVar("Extra")
-_EPSILON = 1e-7
-_FIRST_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
+_BETA1, _BETA2 = 0.9, 0.999
+_FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
+
+
+class Moments(NamedTuple):
+    """Adam's state."""
+
+    steps: Tensor
+    first: Tensor
+    second: Tensor
+
+
+def initial_moments(size: int) -> Moments:
+    return Moments(np.zeros((), np.int32), np.zeros(size, np.float32), np.zeros(size, np.float32))
+
+
+def adam(
+    parameters: Tensor, gradient: Tensor, old: Moments, rate: Tensor, epsilon: float, ops: Any = ops
+) -> tuple[Tensor, Moments]:
+    """Take one step of Adam (Kingma and Ba, 2015)."""
+    new = Moments(
+        steps=old.steps + 1,
+        first=_BETA1 * old.first + (1 - _BETA1) * gradient,
+        second=_BETA2 * old.second + (1 - _BETA2) * ops.square(gradient),
+    )
+    steps = ops.cast(new.steps, "float32")
+    # Written to multiply the long vectors by scalars, which is cheaper than dividing them.
+    step_size = rate / (1 - _BETA1**steps)
+    root = ops.sqrt(new.second) * ops.rsqrt(1 - _BETA2**steps)
+    return parameters - step_size * new.first / (root + epsilon), new
+
+
+def clip_by_norm(gradient: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
+    """Return the clipped gradient, and its norm before clipping."""
+    norm = ops.sqrt(ops.sum(ops.square(gradient)))
+    return gradient * ops.minimum(1.0, max_norm / (norm + 1e-6)), norm
 
 
 class ParameterGroup(NamedTuple):
+    """The weights that share a learning rate, as a flat vector, with their optimiser's state."""
+
     vector: Tensor
     moments: Moments
     loss_scale: Tensor
-    """Only float16 needs it: it keeps small gradients from vanishing."""
+    """Keeps small gradients from vanishing in float16. Other types ignore it."""
 
 
 Groups: TypeAlias = dict[str, ParameterGroup]
 
 
-@dataclass(frozen=True)
-class Optimizers:
-    shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
-    """By group, which is the first word of a weight's name, and by name."""
-    rates: Mapping[str, float]
-    max_norm: float
-    decay: float
-    dtype: str
+class GroupedAdam:
+    """Adam with clipping, weight decay and mixed precision, as pure functions of `Groups`.
 
-    def start(self, weights: Arrays) -> Groups:
-        vectors = {
-            group: np.concatenate([weights[name].ravel() for name in shapes])
-            for group, shapes in self.shapes.items()
+    A weight's group is the part of its name before the first dot. `rates` is keyed by group.
+    """
+
+    def __init__(
+        self,
+        shapes: Mapping[str, Shape],
+        rates: Mapping[str, float],
+        max_norm: float,
+        decay: float,
+        dtype: str,
+    ) -> None:
+        by_group: dict[str, dict[str, Shape]] = {}
+        for name in sorted(shapes):
+            by_group.setdefault(name.partition(".")[0], {})[name] = shapes[name]
+        self.layouts = {group: WeightLayout(named) for group, named in by_group.items()}
+        self._rates, self._max_norm, self._decay, self.dtype = rates, max_norm, decay, dtype
+
+    def initial_groups(self, weights: Arrays) -> Groups:
+        scale = np.array(_FIRST_LOSS_SCALE, np.float32)
+        return {
+            group: ParameterGroup(layout.flatten(weights), initial_moments(layout.size), scale)
+            for group, layout in self.layouts.items()
         }
-        scale = np.array(_FIRST_SCALE, np.float32)
-        return {k: ParameterGroup(v, initial_moments(v.size), scale) for k, v in vectors.items()}
 
-    def arrays(self, vectors: Mapping[str, Array]) -> Arrays:
-        return self._named(vectors, np)
+    def weights(self, groups: Groups) -> Arrays:
+        """Return the groups' weights by name, on the host."""
+        weights: Arrays = {}
+        for name, group in groups.items():
+            weights |= self.layouts[name].unflatten(np.asarray(group.vector))
+        return weights
 
-    def tensors(self, vectors: Mapping[str, Tensor], dtype: str | None = None) -> dict[str, Tensor]:
-        return self._named({k: ops.cast(v, dtype or self.dtype) for k, v in vectors.items()}, ops)
+    def tensors(self, vectors: Tensors, dtype: str | None = None) -> Tensors:
+        """Return the weights in the groups' vectors by name, cast for the layers."""
+        tensors: Tensors = {}
+        for name, vector in vectors.items():
+            tensors |= self.layouts[name].unflatten(ops.cast(vector, dtype or self.dtype), ops=ops)
+        return tensors
 
-    def descend(
+    def step(
         self,
         groups: Groups,
-        loss: Callable[[dict[str, Tensor]], tuple[Tensor, Extra]],
+        loss: Callable[[Tensors], tuple[Tensor, Extra]],
         gains: Mapping[str, float] | None = None,
         dtype: str | None = None,
-    ) -> tuple[Groups, dict[str, Tensor], Extra]:
-        """One step of each group on a loss of their named weights; with the gradients' norms."""
+    ) -> tuple[Groups, Tensors, Extra]:
+        """Take one step on a loss of the groups' named weights. `gains` multiply their gradients.
+
+        Returns the new groups, their gradients' norms, and the loss's second result.
+        """
         is_scaled = (dtype or self.dtype) == "float16"
         scale = ops.min(ops.stack([g.loss_scale for g in groups.values()])) if is_scaled else 1.0
 
-        def scaled_loss(vectors: dict[str, Tensor]) -> tuple[Tensor, Extra]:
+        def scaled_loss(vectors: Tensors) -> tuple[Tensor, Extra]:
             value, extra = loss(self.tensors(vectors, dtype))
             return value * scale, extra
 
@@ -71,38 +129,20 @@ class Optimizers:
         stepped, norms = {}, {}
         for name, old in groups.items():
             gain = (gains or {}).get(name, 1.0) / scale
-            gradient, norm = clip_by_norm(gradients[name] * gain, self.max_norm)
-            vector = old.vector * (1 - self.decay) if self.decay else old.vector
-            new = ParameterGroup(
-                *adam(vector, gradient, old.moments, self.rates[name], _EPSILON), old.loss_scale
-            )
+            gradient, norm = clip_by_norm(gradients[name] * gain, self._max_norm)
+            vector = old.vector * (1 - self._decay) if self._decay else old.vector
+            vector, moments = adam(vector, gradient, old.moments, self._rates[name], 1e-7)
+            new = ParameterGroup(vector, moments, old.loss_scale)
             if is_scaled:
-                new, norm = _unless_overflown(new, old, norm, scale)
+                new, norm = _skip_overflow(new, old, norm, scale)
             stepped[name], norms[f"{name}_grad_norm"] = new, norm
         return stepped, norms, extra
 
-    def _named(self, vectors: Mapping[str, Any], library: Any) -> dict[str, Any]:
-        named = {}
-        for group, vector in vectors.items():
-            shapes = self.shapes[group]
-            cuts = np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1].tolist()
-            pieces = library.split(vector, cuts) if cuts else [vector]
-            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
-                named[name] = library.reshape(piece, shape) if len(shape) > 1 else piece
-        return named
 
-
-def grouped_shapes(weights: Mapping[str, tuple[int, ...]]) -> dict[str, dict[str, tuple[int, ...]]]:
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {}
-    for name in sorted(weights):
-        shapes.setdefault(name.partition(".")[0], {})[name] = weights[name]
-    return shapes
-
-
-def _unless_overflown(
+def _skip_overflow(
     new: ParameterGroup, old: ParameterGroup, norm: Tensor, scale: Tensor
 ) -> tuple[ParameterGroup, Tensor]:
-    """A step whose gradient overflowed is skipped, and halves the scale."""
+    """Skip a step whose gradient overflowed, and halve the loss scale. Else the scale may grow."""
     fits = ops.isfinite(norm)
     grown = ops.where(new.moments.steps % _STEPS_TO_DOUBLE == 0, 2.0, 1.0) * old.loss_scale
     choices = (

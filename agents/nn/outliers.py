@@ -1,4 +1,4 @@
-"""Finding and reporting readings so far from all others that they would ruin the statistics."""
+"""Finds and reports values so far from all others that they would ruin the normalisation."""
 
 import logging
 from collections.abc import Callable
@@ -21,12 +21,12 @@ _GROSS_FACTOR = 1e6
 
 
 class Outliers:
-    """A trainer's record of them.
+    """Detects outliers in a trainer's observations and rewards, and counts them.
 
-    An observed value is an outlier only while it is rare: once more than 1% of a batch is as far
-    out, the entry has changed, unless the value is a million times too large, as a sensor's that
-    is stuck for a while. A reward is one only the first time, since a rare reward that
-    comes again is part of the task.
+    An observed value is an outlier only while it is rare. Once more than 1% of a batch is as far
+    out, the entry has changed, unless the value is a million times too large, as from a sensor
+    that is stuck. A reward is an outlier only the first time, since a rare reward that comes again
+    is part of the task.
     """
 
     def __init__(self, version: int = VERSION) -> None:
@@ -34,7 +34,7 @@ class Outliers:
         self._is_on = version > 1
         self.count = 0
         self.largest_reward: float | None = None
-        """In size, of those that are no outliers. None until rewards have been seen."""
+        """The largest absolute reward that is no outlier. None until rewards have been seen."""
         self._outlying_reward = 0.0
         self.reported: dict[str, tuple[str, float, float]] = {}
         """The arguments of the first `report` of each entry."""
@@ -50,22 +50,22 @@ class Outliers:
     def metrics(self) -> dict[str, float]:
         return {"outliers": self.count} if self.count else {}
 
-    def cleaned(self, rows: Array, spread: Array, name: Callable[[int], str]) -> tuple[Array, int]:
-        """`[row, column]` with medians in place of outliers, and how many rows held any.
+    def cleaned(self, rows: Array, std: Array, name: Callable[[int], str]) -> tuple[Array, int]:
+        """Return `[row, column]` with medians in place of outliers, and how many rows held any.
 
-        `spread [column]` is the standard deviation so far, or 0 where none is known.
+        `std [column]` is the standard deviation so far, or 0 where none is known.
         """
         span = rows.max(axis=0).astype(np.float64) - rows.min(axis=0)
-        suspects = np.flatnonzero(span > OBSERVATION_FACTOR * spread)
+        suspects = np.flatnonzero(span > OBSERVATION_FACTOR * std)
         if not (self._is_on and len(suspects)):
             return rows, 0
         values = rows[:, suspects].astype(np.float64)
         median = np.partition(values, len(rows) // 2, axis=0)[len(rows) // 2]
         distance = np.abs(values - median)
         usual = _largest_but(distance, max(_FEW, len(rows) // 100))
-        limit = OBSERVATION_FACTOR * np.maximum(usual, spread[suspects])
+        limit = OBSERVATION_FACTOR * np.maximum(usual, std[suspects])
         limit = np.where(usual > 0, limit, np.maximum(limit, UNVARIED_LIMIT))
-        bulk = np.maximum(_largest_but(distance, len(rows)), spread[suspects])
+        bulk = np.maximum(_largest_but(distance, len(rows)), std[suspects])
         gross = np.where(bulk > 0, _GROSS_FACTOR * np.maximum(bulk, 1), np.inf)
         is_outlier = distance > np.minimum(limit, gross)
         if not is_outlier.any():
@@ -76,8 +76,8 @@ class Outliers:
         rows[:, suspects] = np.where(is_outlier, median, values)
         return rows, int(is_outlier.any(axis=1).sum())
 
-    def see_rewards(self, rewards: Array) -> None:
-        """Take in a batch of them, before any is `limited`."""
+    def observe_rewards(self, rewards: Array) -> None:
+        """Look for outliers in a batch of rewards. Call it before `limited`."""
         sizes = np.abs(rewards, dtype=np.float64).ravel()
         known = self.largest_reward or 0.0
         if self._is_on and sizes.max() > _REWARD_FACTOR * known:
@@ -93,13 +93,13 @@ class Outliers:
         self.largest_reward = float(sizes.max(initial=known))
 
     def limited(self, rewards: Array) -> Array:
-        """With outliers cut down to the size of the largest other reward."""
+        """Return the rewards with outliers clipped to the size of the largest other reward."""
         if not self._outlying_reward:
             return rewards
         return np.clip(rewards, -(limit := self.largest_reward or 1.0), limit)
 
     def report(self, name: str, value: float, usual: float) -> None:
-        """Once for each entry of the observation, and once for the reward."""
+        """Log a warning, once for each entry of the observation and once for the reward."""
         if (entry := name.partition("[")[0]) not in self.reported:
             self.reported[entry] = name, value, usual
             logger.warning(
@@ -110,7 +110,7 @@ class Outliers:
 
 
 def _largest_but(values: Array, few: int) -> Array:
-    """Along the first axis, once the `few` largest, or at most a quarter, are set aside."""
+    """Return the maximum over the first axis, without the `few` largest or at most a quarter."""
     place = len(values) - 1 - min(few, len(values) // 4)
     largest: Array = np.partition(values, place, axis=0)[place]
     return largest

@@ -1,126 +1,121 @@
-"""Several networks' updates at once: on the cores of one process, or across a team of ranks.
+"""Updates several networks at once: on the cores of one process, or across MPI ranks.
 
-In a team, each rank's plan has an equal part of every minibatch. If several networks fail, the
-error is the last one's.
+With ranks, each has an equal part of every minibatch. If several networks fail, the last one's
+error is raised.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import TypeAlias
 
 import keras
 import numpy as np
 from keras import ops
 
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.sgd import SGD, Minibatches, SGDState
 from rollyard.core.communicator import Communicator
 
 # Weights times rows. Below it, sharing a step saves less time than summing its gradient takes.
 _WORK_WORTH_SHARING = 25_000_000
 
-
-class ParallelSGD(Protocol):
-    def update(self, plans: Sequence[Minibatches]) -> dict[str, float]:
-        """One plan for each network. Returns the means of all their terms."""
+_Strategy: TypeAlias = Callable[[Sequence[Minibatches]], Sequence[SGDState]]
 
 
-def parallel_sgd(
-    descents: Sequence[SGD], communicator: Communicator, batch_size: int, *, convolutional: bool
-) -> ParallelSGD:
-    """All three take the same steps, but for rounding."""
-    if communicator.size == 1:
-        return OnThreads(descents)
-    work = batch_size * sum(descent.parameters.size for descent in descents)
-    if convolutional or (communicator.size > len(descents) and work >= _WORK_WORTH_SHARING):
-        return Averaging(descents, communicator, convolutional=convolutional)
-    return Pooling(descents, communicator)
+class ParallelSGD:
+    """Runs the updates in the fastest of three ways, whose results differ only by rounding."""
 
+    def __init__(
+        self, optimizers: Sequence[SGD], communicator: Communicator, batch_size: int
+    ) -> None:
+        self._optimizers, self._communicator = optimizers, communicator
+        work = batch_size * sum(optimizer.parameters.size for optimizer in optimizers)
+        has_spare_ranks = communicator.size > len(optimizers) and work >= _WORK_WORTH_SHARING
+        convolutional = any(optimizer.convolutional for optimizer in optimizers)
+        self._run: _Strategy
+        if communicator.size == 1:
+            threads = ThreadPoolExecutor(len(optimizers), "sgd")
+            self._run = lambda data: list(threads.map(SGD.run, optimizers, data))
+        elif convolutional or has_spare_ranks:
+            self._run = _GradientAveraging(optimizers, communicator, convolutional)
+        else:
+            self._run = self._one_network_per_rank
 
-class OnThreads:
-    def __init__(self, descents: Sequence[SGD]) -> None:
-        self._descents = descents
-        self._cores = ThreadPoolExecutor(len(descents), "descent")
+    def update(self, data: Sequence[Minibatches]) -> dict[str, float]:
+        """Update each network on its own minibatches. Returns the means of all their terms."""
+        means: dict[str, float] = {}
+        for optimizer, end in reversed(list(zip(self._optimizers, self._run(data), strict=True))):
+            means = optimizer.commit(end) | means
+        return means
 
-    def update(self, plans: Sequence[Minibatches]) -> dict[str, float]:
-        return _finish(self._descents, list(self._cores.map(SGD.run, self._descents, plans)))
-
-
-class Pooling:
-    """The ranks pool their rows, and each network then learns on a rank of its own."""
-
-    def __init__(self, descents: Sequence[SGD], communicator: Communicator) -> None:
-        self._descents = descents
-        self._communicator = communicator
-
-    def update(self, plans: Sequence[Minibatches]) -> dict[str, float]:
-        communicator, indices = self._communicator, range(len(plans))
-        parts = list(zip(*communicator.gather(plans), strict=True))
+    def _one_network_per_rank(self, data: Sequence[Minibatches]) -> list[SGDState]:
+        """The ranks gather all their rows, and each network then learns on a rank of its own."""
+        communicator, indices = self._communicator, range(len(data))
+        parts = list(zip(*communicator.gather(data), strict=True))
         own = {
-            i: self._descents[i].run(_pooled(parts[i]))
+            i: self._optimizers[i].run(_joined(parts[i]))
             for i in indices[communicator.rank :: communicator.size]
         }
         ends = communicator.gather(own)
-        return _finish(self._descents, [ends[i % communicator.size][i] for i in indices])
+        return [ends[i % communicator.size][i] for i in indices]
 
 
-class Averaging:
-    """Each rank takes the gradient on its own rows. One sum for each step covers all networks."""
+class _GradientAveraging:
+    """Each rank takes the gradients on its own rows. One all-reduce a step covers all networks."""
 
     def __init__(
-        self, descents: Sequence[SGD], communicator: Communicator, *, convolutional: bool
+        self, optimizers: Sequence[SGD], communicator: Communicator, convolutional: bool
     ) -> None:
-        self._descents = descents
-        self._communicator = communicator
+        self._optimizers, self._communicator = optimizers, communicator
         # XLA cannot call MPI. So the loop is a plain graph, which calls XLA once for each step.
-        self._turn = backend.jit(self._step_and_slope, xla=backend.suits_xla(convolutional))
-        self._compiled = backend.jit(self._steps, xla=False)
+        self._body = backend.jit(self._step_and_gradient, xla=backend.suits_xla(convolutional))
+        self._loop = backend.jit(self._all_steps, xla=False)
 
-    def update(self, plans: Sequence[Minibatches]) -> dict[str, float]:
-        ends = self._compiled([descent.start() for descent in self._descents], list(plans))
+    def __call__(self, data: Sequence[Minibatches]) -> list[SGDState]:
+        ends = self._loop([optimizer.start() for optimizer in self._optimizers], list(data))
         # Another kind of CPU may round Adam's arithmetic in another way.
-        return _finish(self._descents, self._communicator.broadcast(backend.to_host(ends)))
+        shared: list[SGDState] = self._communicator.broadcast(backend.to_host(ends))
+        return shared
 
-    def _steps(self, starts: list[SGDState], plans: list[Minibatches]) -> list[SGDState]:
-        def step(index: Tensor, courses: list[SGDState], slopes: Tensor) -> tuple[Tensor, ...]:
-            courses, slopes = self._turn(index, courses, plans, slopes)
-            return index + 1, courses, backend.on_host(self._communicator.sum, slopes)
+    def _all_steps(self, starts: list[SGDState], data: list[Minibatches]) -> list[SGDState]:
+        def step(index: Tensor, states: list[SGDState], summed: Tensor) -> tuple[Tensor, ...]:
+            states, own = self._body(index, states, data, summed)
+            return index + 1, states, backend.on_host(self._communicator.sum, own)
 
-        # The first turn has no slope to step along, and the last one's is not used.
-        size = sum(start.parameters.shape[0] + start.terms.shape[0] - 1 for start in starts)
-        turns, first = plans[0].rows.shape[0] + 1, (0, starts, ops.zeros(size))
-        ends: list[SGDState] = ops.while_loop(lambda index, *_: index < turns, step, first)[1]
+        # The first pass has no gradient to step along, and the last pass's gradient is not used.
+        passes, first = data[0].rows.shape[0] + 1, (0, starts, ops.zeros(sum(_sizes(starts))))
+        ends: list[SGDState] = ops.while_loop(lambda index, *_: index < passes, step, first)[1]
         return ends
 
-    def _step_and_slope(
-        self, index: Tensor, courses: list[SGDState], plans: list[Minibatches], summed: Tensor
+    def _step_and_gradient(
+        self, index: Tensor, states: list[SGDState], data: list[Minibatches], summed: Tensor
     ) -> tuple[list[SGDState], Tensor]:
-        sizes = [n for c in courses for n in (c.parameters.shape[0], c.terms.shape[0] - 1)]
-        means = iter(ops.split(summed / self._communicator.size, np.cumsum(sizes)[:-1].tolist()))
+        """Step along the summed gradients, and return this rank's next ones as one vector."""
+        cuts = np.cumsum(_sizes(states))[:-1].tolist()
+        means = iter(ops.split(summed / self._communicator.size, cuts))
         after: list[SGDState] = []
-        slopes: list[Tensor] = []
-        for descent, old, plan in zip(self._descents, courses, plans, strict=True):
-            new = descent.stepped(old, plan, next(means), next(means))
-            choose = functools.partial(ops.where, (index > 0) & descent.goes_on(old))
+        own: list[Tensor] = []
+        for optimizer, old, minibatches in zip(self._optimizers, states, data, strict=True):
+            new = optimizer.step(old, minibatches, next(means), next(means))
+            choose = functools.partial(ops.where, (index > 0) & optimizer.may_continue(old))
             after.append(keras.tree.map_structure(choose, new, old))
-            slopes += descent.slope(after[-1], plan, index % plan.rows.shape[0])
-        return after, ops.concatenate(slopes)
+            own += optimizer.gradient(after[-1], minibatches, index % minibatches.rows.shape[0])
+        return after, ops.concatenate(own)
 
 
-def _pooled(plans: Sequence[Minibatches]) -> Minibatches:
-    length = len(keras.tree.flatten(plans[0].batch)[0])
+def _sizes(states: list[SGDState]) -> list[int]:
+    """Return the lengths of each network's gradient and terms, without the gradient's norm."""
+    return [n for state in states for n in (state.parameters.shape[0], state.terms.shape[0] - 1)]
+
+
+def _joined(parts: Sequence[Minibatches]) -> Minibatches:
+    """Join the ranks' parts of the same minibatches."""
+    length = len(keras.tree.flatten(parts[0].batch)[0])
     return Minibatches(
-        keras.tree.map_structure(lambda *x: np.concatenate(x), *(plan.batch for plan in plans)),
-        np.hstack([plan.rows + rank * length for rank, plan in enumerate(plans)]),
-        {name: np.hstack([plan.columns[name] for plan in plans]) for name in plans[0].columns},
-        plans[0].schedule,
+        keras.tree.map_structure(lambda *x: np.concatenate(x), *(part.batch for part in parts)),
+        np.hstack([part.rows + rank * length for rank, part in enumerate(parts)]),
+        {name: np.hstack([part.columns[name] for part in parts]) for name in parts[0].columns},
+        parts[0].scalars,
     )
-
-
-def _finish(descents: Sequence[SGD], ends: Sequence[SGDState]) -> dict[str, float]:
-    means: dict[str, float] = {}
-    for descent, end in reversed(list(zip(descents, ends, strict=True))):
-        means = descent.finish(end) | means
-    return means

@@ -1,9 +1,16 @@
-"""Advantages and returns. Unless it is said otherwise, every array is `[time, env]`."""
+"""The parts of a policy gradient: advantages, log-probabilities and the clipped objective."""
+
+import math
 
 import numpy as np
+from keras import ops
 
+from rollyard.agents.nn.layers import Shape, Tensor, Tensors
 from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Array
+
+_FORBIDDEN = -1e9  # finite, so that a forbidden option adds 0 to the entropy and not NaN
+_LOG_TAU = math.log(math.tau)
 
 
 def advantages(
@@ -15,9 +22,9 @@ def advantages(
     gamma: float,
     gae_lambda: float,
 ) -> Array:
-    """Generalised advantage estimation (Schulman et al., 2016).
+    """Generalised advantage estimation (Schulman et al., 2016). Every array is `[time, env]`.
 
-    Only termination removes the next value: at a time limit the world would have gone on.
+    Only termination removes the next value: at a time limit the episode would have gone on.
     Either kind of ending cuts the trace, as the following row belongs to another episode.
     """
     advantage: Array = reward + gamma * np.where(terminated, 0, next_value) - value
@@ -28,7 +35,7 @@ def advantages(
 
 
 def standardized(advantage: Array, communicator: Communicator, mask: Array | None = None) -> Array:
-    """Each row of `[set, sample]`, by the mean and deviation of all ranks' unmasked samples."""
+    """Standardise each row of `[minibatch, sample]`, over the unmasked samples of all ranks."""
     weight = np.ones(advantage.shape) if mask is None else mask.astype(float)
     weighted = weight * advantage
     count, total, squares = communicator.sum(
@@ -39,10 +46,23 @@ def standardized(advantage: Array, communicator: Communicator, mask: Array | Non
     return np.asarray((advantage - mean) / (deviation + 1e-8), np.float32)
 
 
-def running_returns(reward: Array, first: Array, before: Array, gamma: float) -> Array:
-    """Each episode's discounted rewards so far, going on from `before [env]`."""
-    returns = np.empty_like(reward)
-    carried = np.where(first, 0, gamma)
-    for time in range(len(reward)):
-        returns[time] = before = reward[time] + carried[time] * before
-    return returns
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    """The surrogate objective of PPO (Schulman et al., 2017, equation 7)."""
+    return ops.minimum(ratio * advantage, ops.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+def gaussian(mean: Tensor, log_std: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of `batch["action"]` and the entropy, for means `[..., size]`."""
+    z = (batch["action"] - mean) * ops.exp(-log_std)
+    log_p = -0.5 * (ops.square(z) + _LOG_TAU) - log_std
+    return ops.sum(log_p, axis=-1), ops.sum(log_std + 0.5 * (1 + _LOG_TAU), axis=-1)
+
+
+def categorical(logits: Tensor, shape: Shape, batch: Tensors) -> tuple[Tensor, Tensor]:
+    """Return the same for flat logits of the shape `(part, option)`, within `batch["allowed"]`."""
+    logits = ops.reshape(logits, (*logits.shape[:-1], *shape))
+    action = ops.one_hot(batch["action"], shape[1])
+    logits = ops.where(batch.get("allowed", True), logits, _FORBIDDEN)
+    logits -= ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True))
+    log_p = logits - ops.log(ops.sum(ops.exp(logits), axis=-1, keepdims=True))
+    return ops.sum(action * log_p, axis=(-2, -1)), -ops.sum(ops.exp(log_p) * log_p, axis=(-2, -1))

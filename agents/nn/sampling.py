@@ -1,4 +1,4 @@
-"""Choosing actions in NumPy, and the policy that chooses at random."""
+"""Samples actions from a network's output in NumPy, and holds the policy that acts at random."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from rollyard.envs.spaces import Spaces
 
 
 def allowed_options(spaces: Spaces, observation: Arrays) -> Array:
-    """`[batch or 1, part, option]`: the options that exist and that the mask permits."""
+    """Return `[batch or 1, part, option]`: the options that exist and that the mask permits."""
     assert isinstance(spaces.actions, Choices)
     if spaces.mask is None:
         return spaces.actions.options[None]
@@ -16,13 +16,13 @@ def allowed_options(spaces: Spaces, observation: Arrays) -> Array:
 
 
 def head_shape(spaces: Spaces) -> tuple[int, ...]:
-    """`(size,)` of a Gaussian's mean, or `(part, option)` of logits."""
+    """Return the shape of an action head: `(size,)` for a Box, and otherwise `(part, option)`."""
     actions = spaces.actions
     return (actions.size,) if isinstance(actions, Continuous) else actions.options.shape
 
 
-def as_judged(spaces: Spaces, observation: Arrays, action: Array) -> Arrays:
-    """`action [row, part]` as a loss takes it, with the options that were `allowed`, if any."""
+def action_batch(spaces: Spaces, observation: Arrays, action: Array) -> Arrays:
+    """Return a loss's `action [row, part]` and, if it is discrete, the `allowed` options."""
     if isinstance(spaces.actions, Continuous):
         return {"action": action}
     allowed = allowed_options(spaces, observation)
@@ -31,20 +31,20 @@ def as_judged(spaces: Spaces, observation: Arrays, action: Array) -> Arrays:
 
 
 def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Array:
-    """`[batch, part]`: a sample from the softmax or, without `rng`, its most likely option."""
+    """Return `[batch, part]`: a sample of the softmax or, without `rng`, its likeliest option."""
     scores = logits if rng is None else logits + rng.gumbel(size=logits.shape)
     chosen: Array = np.where(allowed, scores, -np.inf).argmax(axis=-1)
     return chosen
 
 
-def drawn(
+def sample_action(
     spaces: Spaces,
     observation: Arrays,
     head: Array,
     std: Array | None,
     rng: np.random.Generator | None,
 ) -> Array:
-    """An action from flat logits, or from a Gaussian's mean. Without `rng`, the likeliest."""
+    """Sample from flat logits or a Gaussian's mean. Without `rng`, return the likeliest action."""
     if isinstance(spaces.actions, Choices):
         logits = head.reshape(-1, *spaces.actions.options.shape)
         return choose(logits, allowed_options(spaces, observation), rng)
@@ -54,7 +54,7 @@ def drawn(
 
 
 class RandomPolicy:
-    """Uniform over the allowed options, or between the bounds; normal where there are none."""
+    """Acts uniformly over the allowed options or between the bounds, and normally if unbounded."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces

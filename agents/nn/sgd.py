@@ -1,4 +1,4 @@
-"""Minibatch gradient descent: every step of an update in a single compiled call."""
+"""Minibatch gradient descent, with every step of an update in a single compiled call."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,117 +9,152 @@ import numpy as np
 from keras import ops
 
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.adam import Moments, adam, clip_by_norm, initial_moments
-from rollyard.agents.nn.backend import Tensor
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors, WeightLayout
+from rollyard.agents.nn.optimizers import Moments, adam, clip_by_norm, initial_moments
 from rollyard.core.errors import NonFiniteError
-from rollyard.core.protocols import Array
+from rollyard.core.protocols import Arrays, State
 
 Batch: TypeAlias = dict[str, Any]
 """Nested arrays, all `[row, ...]`."""
 
-Loss: TypeAlias = Callable[[Batch, dict[str, Tensor], Tensor], tuple[Tensor, list[Tensor]]]
-"""From a minibatch, the schedules' values and the parameters to a loss and terms to report."""
+Loss: TypeAlias = Callable[[Layers, Batch], tuple[Tensor, list[Tensor]]]
+"""From the network's layers and a minibatch to the loss, and the scalar terms to report."""
 
 
 class Minibatches(NamedTuple):
-    """The steps of one update."""
+    """The data for all the gradient steps of one update."""
 
     batch: Batch
     rows: Tensor
-    """`[step, row]`: each step's minibatch."""
-    columns: dict[str, Tensor]
+    """`[step, row]`: the rows of `batch` in each step's minibatch."""
+    columns: Tensors
     """`[step, row]`: further entries of the minibatches, whose values depend on the step."""
-    schedule: dict[str, Tensor]
+    scalars: Tensors
+    """`learning_rate`, and any other numbers that every minibatch holds for the loss."""
 
 
 class SGDState(NamedTuple):
-    """How far an update has come."""
+    """The state of an update after some of its steps."""
 
     parameters: Tensor
     moments: Moments
     steps: Tensor
     terms: Tensor
-    """Of the last step."""
+    """The terms of the last step."""
     total: Tensor
+    """The sums of the terms over all steps."""
 
 
 class SGD:
-    """One network's parameters and Adam's moments for them."""
+    """Holds one network's weights, and minimises a loss of them with Adam.
+
+    `terms` names the terms that the loss reports, and `name` starts the names of the optimiser's
+    own metrics. Gradients are clipped to `max_norm`. With a `limit` of a term's name and a value,
+    an update ends before the first step at which that term is above that value.
+    """
 
     def __init__(
         self,
         name: str,
-        parameters: Array,
+        layout: WeightLayout,
+        weights: Arrays,
         loss: Loss,
         terms: Sequence[str],
-        *,
         max_norm: float,
         convolutional: bool,
-        limit: tuple[str, float] | None = None,
+        limit: tuple[str, float] | None,
     ) -> None:
-        """With a `limit`, an update ends before the first step at which that term is above it."""
-        self.parameters = parameters
-        self.moments = initial_moments(parameters.size)
-        self._name = name
-        self._loss = loss
+        self.parameters = layout.flatten(weights)
+        self.convolutional = convolutional
+        self._moments = initial_moments(layout.size)
+        self._name, self._layout, self._loss = name, layout, loss
         self._terms = [*terms, f"{name}_gradient_norm"]
-        self._max_norm = max_norm
-        self._limit = limit
-        self._compiled = backend.compiled(self._steps, convolutional=convolutional)
+        self._max_norm, self._limit = max_norm, limit
+        self._compiled = backend.compiled(self._all_steps, convolutional=convolutional)
 
-    def run(self, plan: Minibatches) -> SGDState:
-        """The whole update, which `finish` keeps."""
-        end: SGDState = self._compiled(self.start(), plan)
+    def update(self, batch: Batch, learning_rate: float, steps: int = 1) -> dict[str, float]:
+        """Take one step on each of `steps` equal parts of the batch. Returns the terms' means."""
+        rows = np.arange(len(keras.tree.flatten(batch)[0]), dtype=np.int32).reshape(steps, -1)
+        scalars = {"learning_rate": np.array(learning_rate, np.float32)}
+        return self.commit(self.run(Minibatches(batch, rows, {}, scalars)))
+
+    def weights(self) -> Arrays:
+        return self._layout.unflatten(self.parameters)
+
+    def state(self) -> State:
+        return self._moments._asdict()
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        """Take back what `weights` and `state` returned. A warm start has no state."""
+        self.parameters = self._layout.flatten(weights)
+        if state is not None:
+            self._moments = Moments(**state)
+
+    def layers(self, parameters: Tensor) -> Layers:
+        return Layers(self._layout.unflatten(parameters, ops=ops), ops, fused=True)
+
+    # The parts of an update, which `parallel_sgd` arranges in other ways.
+
+    def run(self, minibatches: Minibatches) -> SGDState:
+        """Compute a whole update. Nothing changes until its result is given to `commit`."""
+        end: SGDState = self._compiled(self.start(), minibatches)
         return end
 
     def start(self) -> SGDState:
         zeros = np.zeros(len(self._terms), np.float32)
-        return SGDState(self.parameters, self.moments, np.zeros((), np.int32), zeros, zeros)
+        return SGDState(self.parameters, self._moments, np.zeros((), np.int32), zeros, zeros)
 
-    def goes_on(self, course: SGDState) -> Tensor:
-        # One step after a non-finite term all are, and its source could not be named.
-        return ops.isfinite(ops.sum(course.terms)) & self._within_limit(course.terms)
+    def may_continue(self, state: SGDState) -> Tensor:
+        # One step after a non-finite term all terms are, and the error could not name the cause.
+        return ops.isfinite(ops.sum(state.terms)) & self._is_within_limit(state.terms)
 
-    def slope(self, course: SGDState, plan: Minibatches, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient and the loss's terms on one minibatch."""
-        rows = backend.take_rows(plan.rows, index)  # a slice would be compiled anew for each index
-        minibatch = keras.tree.map_structure(lambda x: backend.take_rows(x, rows), plan.batch)
-        minibatch |= {name: backend.take_rows(x, index) for name, x in plan.columns.items()}
-        loss = functools.partial(self._loss, minibatch, plan.schedule)
-        gradient, terms = backend.gradient(loss, course.parameters)
+    def gradient(
+        self, state: SGDState, minibatches: Minibatches, index: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the gradient and the loss's terms on one minibatch."""
+        take = backend.take_rows  # a slice would be compiled anew for each index
+        rows = take(minibatches.rows, index)
+        minibatch = keras.tree.map_structure(lambda x: take(x, rows), minibatches.batch)
+        minibatch |= {name: take(x, index) for name, x in minibatches.columns.items()}
+        gradient, terms = backend.gradient(
+            lambda parameters: self._loss(self.layers(parameters), minibatch | minibatches.scalars),
+            state.parameters,
+        )
         return gradient, ops.stack(terms)
 
-    def stepped(
-        self, course: SGDState, plan: Minibatches, gradient: Tensor, terms: Tensor
+    def step(
+        self, state: SGDState, minibatches: Minibatches, gradient: Tensor, terms: Tensor
     ) -> SGDState:
         gradient, norm = clip_by_norm(gradient, self._max_norm)
         terms = ops.concatenate([terms, norm[None]])
-        old = (course.parameters, course.moments)
-        new = adam(course.parameters, gradient, course.moments, plan.schedule["learning_rate"])
+        rate = minibatches.scalars["learning_rate"]
+        new = adam(state.parameters, gradient, state.moments, rate, 1e-5)
         if self._limit:
-            choose = functools.partial(ops.where, self._within_limit(terms))
-            new = keras.tree.map_structure(choose, new, old)
-        return SGDState(*new, course.steps + 1, terms, course.total + terms)
+            choose = functools.partial(ops.where, self._is_within_limit(terms))
+            new = keras.tree.map_structure(choose, new, (state.parameters, state.moments))
+        return SGDState(*new, state.steps + 1, terms, state.total + terms)
 
-    def finish(self, course: SGDState) -> dict[str, float]:
-        """Keep the result. Returns the terms' means."""
-        named = [*zip(self._terms, course.terms, strict=True), (self._name, course.parameters)]
-        for name, value in named:
+    def commit(self, end: SGDState) -> dict[str, float]:
+        """Keep the result of an update, unless it is not finite. Returns the terms' means."""
+        for name, value in [
+            *zip(self._terms, end.terms, strict=True),
+            (self._name, end.parameters),
+        ]:
             if not np.isfinite(value).all():
                 raise NonFiniteError(f"{name} became non-finite")
-        taken = {f"{self._name}_gradient_steps": int(course.moments.steps - self.moments.steps)}
-        self.parameters, self.moments = course.parameters, course.moments
-        return dict(zip(self._terms, (course.total / course.steps).tolist(), strict=True)) | taken
+        taken = {f"{self._name}_gradient_steps": int(end.moments.steps - self._moments.steps)}
+        self.parameters, self._moments = end.parameters, end.moments
+        return dict(zip(self._terms, (end.total / end.steps).tolist(), strict=True)) | taken
 
-    def _within_limit(self, terms: Tensor) -> Tensor:
+    def _is_within_limit(self, terms: Tensor) -> Tensor:
         return terms[self._terms.index(self._limit[0])] <= self._limit[1] if self._limit else True
 
-    def _steps(self, start: SGDState, plan: Minibatches) -> SGDState:
-        def goes_on(course: SGDState) -> Tensor:
-            return (course.steps < plan.rows.shape[0]) & self.goes_on(course)
+    def _all_steps(self, start: SGDState, minibatches: Minibatches) -> SGDState:
+        def is_unfinished(state: SGDState) -> Tensor:
+            return (state.steps < minibatches.rows.shape[0]) & self.may_continue(state)
 
-        def step(course: SGDState) -> list[SGDState]:
-            return [self.stepped(course, plan, *self.slope(course, plan, course.steps))]
+        def step(state: SGDState) -> list[SGDState]:
+            return [self.step(state, minibatches, *self.gradient(state, minibatches, state.steps))]
 
-        end: SGDState = ops.while_loop(goes_on, step, [start])[0]
+        end: SGDState = ops.while_loop(is_unfinished, step, [start])[0]
         return end

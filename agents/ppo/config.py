@@ -73,9 +73,10 @@ class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSch
         return PPOTrainer(self, spaces, experience, seed, steps)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
-        from rollyard.agents.ppo.policy import PPOInputs, PPOPolicy
+        from rollyard.agents.ppo.networks import PPONetworks
+        from rollyard.agents.ppo.policy import PPOPolicy
 
-        return PPOPolicy(PPOInputs(self, spaces), weights)
+        return PPOPolicy(PPONetworks(self, spaces), weights)
 
     def steps_per_update(self) -> int:
         return self.n_steps
@@ -126,6 +127,6 @@ class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSch
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.backend import why_inexact
+        from rollyard.agents.nn.network import why_inexact
 
         return why_inexact()

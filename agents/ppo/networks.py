@@ -1,101 +1,108 @@
-"""The actor and the critic. They share nothing, so they can learn on two cores at once."""
+"""PPO's actor and critic, and their inputs. They share no weights, so they learn in parallel."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
-import keras
 import numpy as np
-from keras import layers, ops
 
-from rollyard.agents.nn import backend, distributions
-from rollyard.agents.nn.backend import Tensor
-from rollyard.agents.nn.encoders import encode_image
-from rollyard.agents.nn.flat import FlatModel
-from rollyard.agents.ppo.policy import Architecture
-from rollyard.core.protocols import Array, Arrays
+from rollyard.agents.nn.encoders import encode
+from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors, WeightLayout
+from rollyard.agents.nn.network import Network
+from rollyard.agents.nn.normalization import ObservationStatistics, clipped
+from rollyard.agents.nn.sampling import head_shape
+from rollyard.agents.ppo.config import PPOConfig
+from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import derive
+from rollyard.envs.observations import Image
+from rollyard.envs.spaces import Spaces
 
-# A small last layer starts the policy near uniform.
-_GAINS = {"action.kernel": 0.01, "value.kernel": 1.0}
-
-
-class LogStd(layers.Layer):  # type: ignore[misc]
-    """A Gaussian's log standard deviation: learned, and the same in every state."""
-
-    def build(self, shape: tuple[int, ...]) -> None:
-        self.log_std = self.add_weight(shape[-1:], "zeros", name="log_std")
-
-    def call(self, mean: Tensor) -> Tensor:
-        return ops.zeros_like(mean) + self.log_std
+LOG_STD = "spread.log_std"
+"""The weight that holds a Gaussian's log standard deviation, which is the same in every state."""
+_GAINS = {"action.kernel": 0.01, "value.kernel": 1.0}  # the policy starts near uniform
 
 
-class ActorNetwork(FlatModel):
-    def __init__(self, architecture: Architecture) -> None:
-        inputs, features = _tower(architecture, "actor")
-        outputs = {"head": layers.Dense(math.prod(architecture.action), name="action")(features)}
-        if architecture.gaussian:
-            outputs["log_std"] = LogStd(name="spread")(outputs["head"])
-        super().__init__(keras.Model(inputs, outputs))
-        self._architecture = architecture
-        self._head = backend.compiled(
-            lambda parameters, inputs: self(parameters, inputs)["head"],
-            convolutional=bool(architecture.images),
+@dataclass(frozen=True)
+class ActorCritic:
+    """The two forward passes, with all that determines their shapes."""
+
+    input_shapes: tuple[tuple[str, Shape], ...]
+    images: tuple[Image, ...]
+    widths: tuple[int, ...]
+    activation: str
+    head_shape: Shape
+
+    @property
+    def gaussian(self) -> bool:
+        return len(self.head_shape) == 1
+
+    def actor(self, layers: Layers, inputs: Tensors) -> Tensor:
+        """Return a Gaussian's mean or flat logits, `[row, output]`."""
+        x = self._hidden(layers, "actor", inputs)
+        return layers.dense("action", x, math.prod(self.head_shape))
+
+    def critic(self, layers: Layers, inputs: Tensors) -> Tensor:
+        """Return the value, `[row]`."""
+        value = layers.dense("value", self._hidden(layers, "critic", inputs), 1)
+        return layers.ops.reshape(value, (-1,))
+
+    def _hidden(self, layers: Layers, name: str, inputs: Tensors) -> Tensor:
+        x = encode(layers, name, inputs, self.images)
+        for index, width in enumerate(self.widths):
+            x = layers.dense(f"{name}_{index}", x, width, self.activation)
+        return x
+
+
+class PPONetworks:
+    """The networks for a config and its spaces, with the inputs that acting and learning share."""
+
+    def __init__(self, config: PPOConfig, spaces: Spaces) -> None:
+        self.spaces = spaces
+        normalized = config.normalization(spaces).observations
+        self.features = features = Features(spaces, (0, 1) if normalized else None)
+        self.has_statistics = normalized and bool(features.size or features.standardized_images)
+        shapes = tuple(features.shapes.items())
+        self.model = ActorCritic(
+            shapes, features.images, config.net_arch, config.activation, head_shape(spaces)
         )
+        self.actor, self.critic = _networks(self.model)
 
-    def head(self, weights: Arrays) -> Callable[[Arrays], Array]:
-        """From inputs to the Gaussian's mean or to flat logits, `[batch, ...]`."""
-        return functools.partial(self._head, ops.convert_to_tensor(self.flatten(weights)))
+    def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
+        if self.has_statistics:
+            return statistics.inputs(observation, clipped)
+        return self.features.inputs(observation)
 
-    def judge(self, parameters: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The log-probability of the batch's actions, and the policy's entropy; each `[row]`."""
-        out, shape = self(parameters, batch["inputs"]), self._architecture.action
-        if self._architecture.gaussian:
-            return distributions.gaussian(out["head"], out["log_std"], batch["action"])
-        logits, action = (
-            ops.reshape(out["head"], (-1, *shape)),
-            ops.one_hot(batch["action"], shape[1]),
-        )
-        return distributions.categorical(logits, batch["allowed"], action)
+    def initial_weights(self, seed: int, log_std: float) -> Arrays:
+        """Return orthogonal kernels and zero biases, as Stable-Baselines3 starts with."""
+        from keras.initializers import Orthogonal
 
-
-class CriticNetwork(FlatModel):
-    def __init__(self, architecture: Architecture) -> None:
-        inputs, features = _tower(architecture, "critic")
-        super().__init__(keras.Model(inputs, layers.Dense(1, name="value")(features)))
-
-    def value(self, parameters: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-        return ops.squeeze(self(parameters, inputs), axis=1)
+        weights = {}
+        for name, shape in (self.actor.layout.shapes | self.critic.layout.shapes).items():
+            if name.endswith(".kernel"):
+                gain = _GAINS.get(name, math.sqrt(2))
+                weights[name] = np.asarray(Orthogonal(gain, derive(seed, name))(shape))
+            else:
+                weights[name] = np.full(shape, log_std if name == LOG_STD else 0, np.float32)
+        return weights
 
 
 @functools.cache
-def actor_for(architecture: Architecture) -> ActorNetwork:
+def _networks(model: ActorCritic) -> tuple[Network, Network]:
     """A network holds no weights, so one serves every policy of its shape, compiled once."""
-    return ActorNetwork(architecture)
+    actor, critic = (Network(x, dict(model.input_shapes)) for x in (model.actor, model.critic))
+    log_std = {LOG_STD: model.head_shape} if model.gaussian else {}
+    actor.layout = WeightLayout(_in_stored_order(actor.layout.shapes) | log_std)
+    critic.layout = WeightLayout(_in_stored_order(critic.layout.shapes))
+    return actor, critic
 
 
-def initial_parameters(network: FlatModel, seed: int, log_std: float) -> Array:
-    def initial(name: str, shape: tuple[int, ...]) -> Array:
-        if not name.endswith(".kernel"):
-            return np.full(shape, log_std if name == "spread.log_std" else 0, np.float32)
-        gain = _GAINS.get(name, math.sqrt(2))
-        return np.asarray(keras.initializers.Orthogonal(gain, derive(seed, name))(shape))
+def _in_stored_order(shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """Order the weights as checkpoints hold Adam's moments: the CNNs' deepest layers first."""
 
-    return network.flatten({name: initial(name, shape) for name, shape in network.shapes.items()})
+    def depth(name: str) -> int:
+        cnn = name.rpartition("_")[0] + "_"
+        layers = [other for other in shapes if "_image_" in name and other.startswith(cnn)]
+        return (len(layers) - layers.index(name) + 1) // 2 if layers else 0
 
-
-def _tower(architecture: Architecture, name: str) -> tuple[dict[str, Tensor], Tensor]:
-    """A model's inputs, and its last hidden layer."""
-    inputs, encoded = {}, []
-    for index, image in enumerate(architecture.images):
-        key = f"image_{index}"
-        inputs[key] = keras.Input(image.shape, name=key)
-        encoded.append(encode_image(inputs[key], image, f"{name}_{key}"))
-    if architecture.vector:
-        inputs["vector"] = keras.Input((architecture.vector,), name="vector")
-        encoded.append(inputs["vector"])
-    x = layers.Concatenate()(encoded) if len(encoded) > 1 else encoded[0]
-    for index, width in enumerate(architecture.hidden):
-        x = layers.Dense(width, architecture.activation, name=f"{name}_{index}")(x)
-    return inputs, x
+    return {name: shapes[name] for name in sorted(shapes, key=depth, reverse=True)}

@@ -1,8 +1,10 @@
-"""A bounded replay of rows, from which sequences are drawn.
+"""A bounded replay buffer, from which sequences are sampled.
 
 A row holds an observation with the action and reward that led to it; an episode's `first` row has
 zeros for those. Rows are numbered as they arrive, from whichever environment, and each names the
-`previous` one of its own. So no row ever changes, and a store can keep them in write-once chunks.
+`previous` row of its environment. No row ever changes, so a store keeps them in write-once chunks.
+
+A transition is a sequence of two rows, of which the second is not `first`.
 """
 
 import math
@@ -19,12 +21,21 @@ Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
 
 
 def row_layout(spaces: Spaces) -> Layout:
+    """Return the layout of the observation's leaves and of `action`."""
     actions = spaces.actions
     if isinstance(actions, Continuous):
         action: Layout = {"action": ((actions.size,), np.dtype(np.float32))}
     else:
         action = {"action": (actions.options.shape[:1], np.dtype(np.int32))}
     return {**{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}, **action}
+
+
+def episode_rows(spaces: Spaces, episode: Arrays) -> Arrays:
+    """Return a stored episode, such as a trainer's `prefill` is given, as rows of a replay."""
+    steps = {key: episode[key] for key in ("reward", "terminated")}
+    steps["action"] = spaces.actions.from_env(episode["action"])
+    shifted = {key: np.concatenate([np.zeros_like(x[:1]), x]) for key, x in steps.items()}
+    return {leaf.name: episode[leaf.name] for leaf in spaces.leaves} | shifted
 
 
 def with_bookkeeping(layout: Layout) -> Layout:
@@ -39,8 +50,9 @@ def row_bytes(layout: Layout) -> int:
 
 
 class Replay:
+    """A ring buffer of the newest `capacity` rows."""
+
     def __init__(self, layout: Layout, capacity: int) -> None:
-        """`layout` describes the observation's leaves and `action`."""
         self._capacity = capacity
         # The system gives these pages memory only as they are written.
         self._ring = {
@@ -56,23 +68,21 @@ class Replay:
         return range(max(0, self._count - self._capacity), self._count)
 
     def add_episode(self, rows: Arrays) -> None:
-        """A whole episode, `[row, ...]`, before any segment."""
+        """Add a whole episode, `[row, ...]`. Episodes must be added before any segment."""
         numbers = self._count + np.arange(len(rows["reward"]))
         self._append({**rows, "first": numbers == numbers[0], "previous": numbers - 1})
 
     def add_segment(self, segment: Segment) -> None:
-        """At each time, a row for every episode that starts, and then one for every step."""
+        """For each time, add a row for every episode that starts, and then one for every step."""
         starts = segment["first"]
-        lanes = segment.get("lanes", np.arange(starts.shape[1]))
+        envs = segment.get("lanes", np.arange(starts.shape[1]))
         known = np.zeros(0, np.int64) if self._last is None else self._last
-        self._last = np.append(
-            known, np.full(max(0, lanes.max() + 1 - len(known)), self._count - 1)
-        )
+        self._last = np.append(known, np.full(max(0, envs.max() + 1 - len(known)), self._count - 1))
 
-        has_row = np.stack([starts, np.ones_like(starts)], axis=1).reshape(-1, len(lanes))
+        has_row = np.stack([starts, np.ones_like(starts)], axis=1).reshape(-1, len(envs))
         numbers = np.where(has_row, self._count - 1 + has_row.cumsum().reshape(has_row.shape), -1)
-        newest = np.maximum.accumulate(np.vstack([self._last[lanes], numbers]))
-        self._last[lanes] = newest[-1]
+        newest = np.maximum.accumulate(np.vstack([self._last[envs], numbers]))
+        self._last[envs] = newest[-1]
         first = np.nonzero(has_row)[0] % 2 == 0
         rows = {"previous": newest[:-1][has_row], "first": first}
         outcome = {key: segment[key] for key in ("action", "reward", "terminated")}
@@ -84,7 +94,7 @@ class Replay:
         self._append(rows)
 
     def sample(self, rng: np.random.Generator, batch: int, length: int) -> Arrays:
-        """`[time, batch, ...]`, followed backwards from random rows, across episodes.
+        """Return sequences `[time, batch, ...]` that end at random rows, and may span episodes.
 
         Where the row before is no longer held, the sequence goes on from another random row, and
         `first` marks the cut.
@@ -115,14 +125,14 @@ class Replay:
             ring[numbers[held] % self._capacity] = arrays[name][held]
 
     def state(self) -> State:
-        """Without the rows."""
+        """Return the state without the rows, which `pieces` and `restore` carry."""
         return {"count": self._count, "last": self._last}
 
     def load(self, state: State) -> None:
         self._count, self._last = state["count"], state["last"]
 
     def _append(self, rows: Arrays) -> None:
-        """What `rows` lacks is zero."""
+        """Write rows to the ring, with zeros for the entries that they lack."""
         count = len(rows["previous"])
         places = (self._count + np.arange(count))[-self._capacity :] % self._capacity
         for name, ring in self._ring.items():

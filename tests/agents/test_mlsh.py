@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rollyard
-from rollyard.agents.mlsh.ensemble import Ensemble
+from rollyard.agents.mlsh.learners import EnsembleLearner
 from rollyard.agents.mlsh.losses import ensemble_loss
-from rollyard.agents.mlsh.networks import Network
+from rollyard.agents.mlsh.networks import ActorCritic
 from rollyard.core.errors import NonFiniteError
 from tests.support.pipelines import ENVS, MLSH, command, config_of, curve, stored_run, trainer_for
 
@@ -32,15 +32,15 @@ def step(trainer):
 
 
 @pytest.fixture
-def lessons(monkeypatch):
-    """What each cohort was last given to learn from."""
-    given, learn = {}, Ensemble.learn
+def batches(monkeypatch):
+    """What each ensemble was last given to learn from."""
+    given, update = {}, EnsembleLearner.update
 
-    def spy(cohort, member, batch, rng):
-        given[cohort._name] = {"member": member, **batch}
-        return learn(cohort, member, batch, rng)
+    def spy(learner, member, batch, rng):
+        given[learner._name] = {"member": member, **batch}
+        return update(learner, member, batch, rng)
 
-    monkeypatch.setattr(Ensemble, "learn", spy)
+    monkeypatch.setattr(EnsembleLearner, "update", spy)
     return given
 
 
@@ -72,19 +72,19 @@ def test_staggered_groups_take_turns_and_each_keeps_its_task_for_a_cycle():
         assert len(switches) and set(switches % 4) == {group}
 
 
-def test_a_choice_ends_with_its_episode_and_earns_the_sum_of_its_rewards(lessons):
+def test_a_choice_ends_with_its_episode_and_earns_the_sum_of_its_rewards(batches):
     """Episodes of 7 steps and an iteration of 16 make choices of 4, 3, 4, 3 and 2 steps."""
     wrapper = f"env.wrappers=[{{id: '{ENVS}:Bonus', kwargs: {{amount: 100}}}}]"
     with mlsh(wrapper, "agent={gamma: 0, num_groups: 4}") as (trainer, _):
         step(trainer)
-    assert (lessons["master"]["target"] / 100).round().tolist() == [4, 3, 4, 3, 2] * 4
-    assert lessons["master"]["member"].tolist() == np.repeat(range(4), 5).tolist()
+    assert (batches["master"]["target"] / 100).round().tolist() == [4, 3, 4, 3, 2] * 4
+    assert batches["master"]["member"].tolist() == np.repeat(range(4), 5).tolist()
 
 
-def test_an_overridden_choice_does_not_train_the_master(lessons):
+def test_an_overridden_choice_does_not_train_the_master(batches):
     with mlsh("agent={random_override: 0.5, num_rollouts: 400}") as (trainer, _):
         step(trainer)
-    assert np.mean(lessons["master"]["member"] < 0) == pytest.approx(0.5, abs=0.1)
+    assert np.mean(batches["master"]["member"] < 0) == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_sampling_master_goes_on_learning_in_the_joint_phase():
@@ -104,9 +104,9 @@ def test_a_forced_subpolicy_is_all_that_learns():
 
 
 def test_padding_adds_nothing_however_unlikely_its_action():
-    network = Network(1, (), (1,))
+    network = ActorCritic(1, (), (1,))
     old = np.zeros((1, 5), np.float32)
-    new = network.flatten(network.unflatten(old) | {"log_std": np.ones((1, 1, 1), np.float32)})
+    new = np.float32([[0, 0, 0, 0, 1]])  # the last is the log standard deviation
     batch = {"inputs": np.zeros((1, 2, 1), "f"), "action": np.float32([[[0], [99]]])}
     batch |= {"advantage": -np.ones((1, 2), "f"), "target": np.zeros((1, 2), "f")}
     loss, _ = ensemble_loss(network, 0.2, 0, batch | {"weight": np.float32([[1, 0]])}, old, new)

@@ -5,13 +5,18 @@ import math
 import gymnasium as gym
 import numpy as np
 import pytest
+from keras import ops
 
 import rollyard
-from rollyard.agents.nn.normalizer import Normalizer
-from rollyard.agents.nn.policy_gradient import advantages, running_returns
-from rollyard.agents.ppo import losses, policy
-from rollyard.agents.ppo.networks import actor_for
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.layers import Layers
+from rollyard.agents.nn.normalization import Normalizer, running_returns
+from rollyard.agents.nn.policy_gradient import advantages
+from rollyard.agents.ppo import losses
+from rollyard.agents.ppo.config import PPOConfig
+from rollyard.agents.ppo.networks import PPONetworks
 from rollyard.core.errors import NonFiniteError
+from rollyard.envs.spaces import Spaces
 from tests.support.pipelines import ENVS, PPO, curve, trainer_for
 
 SHORT = [
@@ -76,13 +81,11 @@ def test_the_critic_learns_that_a_time_limit_is_not_the_end(ending, value):
     )
 
 
-def test_the_policy_loss_clips_only_what_would_flatter_it():
-    class Fixed:
-        def judge(self, parameters, batch):
-            return np.log(np.float32([1.5, 0.5, 1.5, 0.5])), np.float32([2, 2, 2, 2])
-
+def test_the_policy_loss_clips_only_what_would_flatter_it(monkeypatch):
+    log_p, entropy = np.log(np.float32([1.5, 0.5, 1.5, 0.5])), np.float32([2, 2, 2, 2])
+    monkeypatch.setattr(losses, "log_prob_and_entropy", lambda *_: (log_p, entropy))
     batch = {"advantage": np.float32([1, 1, -1, -1]), "old_log_p": np.zeros(4, "f")}
-    loss, terms = losses.actor_loss(Fixed(), batch, {"clip_range": 0.2, "ent_coef": 0.1}, None)
+    loss, terms = losses.actor_loss(None, None, batch | {"clip_range": 0.2, "ent_coef": 0.1})
     policy_loss = -(1.2 + 0.5 - 1.5 - 0.8) / 4
     assert float(loss) == pytest.approx(policy_loss - 0.2)
     assert list(map(float, terms)) == pytest.approx([policy_loss, 2, -math.log(0.75) / 2, 1])
@@ -91,13 +94,13 @@ def test_the_policy_loss_clips_only_what_would_flatter_it():
 def test_adam_steps_as_keras_does():
     import keras
 
-    from rollyard.agents.nn.adam import adam, initial_moments
+    from rollyard.agents.nn.optimizers import adam, initial_moments
 
     rng = np.random.default_rng(0)
     ours, moments = np.ones(5, "f"), initial_moments(5)
     theirs, optimizer = keras.Variable(ours), keras.optimizers.Adam(0.1)
     for gradient in rng.normal(size=(20, 5)).astype("f"):
-        ours, moments = adam(ours, gradient, moments, 0.1)
+        ours, moments = adam(ours, gradient, moments, 0.1, 1e-5)
         optimizer.apply([keras.ops.array(gradient)], [theirs])
     np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-3)
 
@@ -109,12 +112,20 @@ def test_acting_in_numpy_equals_the_keras_network(activation):
     ) as (trainer, _):
         learn(trainer, 2)
     inputs = {"vector": np.random.default_rng(0).normal(size=(50, 3)).astype("f")}
-    architecture, weights = trainer._architecture, trainer.weights()
-    in_keras = actor_for(architecture).head(weights)(inputs)
-    np.testing.assert_allclose(
-        policy._numpy_actor(architecture, weights)(inputs), in_keras, atol=1e-6
-    )
+    actor, weights = trainer._networks.actor, trainer.weights()
+    in_keras = actor.forward(Layers(backend.to_device(weights), ops), backend.to_device(inputs))
+    np.testing.assert_allclose(actor.bind(weights)(inputs), in_keras, atol=1e-6)
     assert np.abs(in_keras).max() > 1e-3
+
+
+def test_the_weights_of_two_cnns_keep_the_order_in_which_checkpoints_hold_their_moments():
+    sides = {"a": 8, "b": 36}
+    images = {key: gym.spaces.Box(0, 255, (n, n, 1), np.uint8) for key, n in sides.items()}
+    spaces = Spaces(gym.spaces.Dict(images), gym.spaces.Box(-1, 1, (2,)))
+    layout = PPONetworks(PPOConfig(kind="ppo", net_arch=(4,)), spaces).actor.layout
+    cnns = [f"actor_image_{x}" for x in ("1_0", "0_0", "1_1", "0_1", "1_2", "0_out", "1_out")]
+    names = [f"{x}.{kind}" for x in (*cnns, "actor_0", "action") for kind in ("kernel", "bias")]
+    assert list(layout.shapes) == [*names, "spread.log_std"]
 
 
 def test_the_kl_limit_ends_the_actor_s_update_early():

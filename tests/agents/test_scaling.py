@@ -6,11 +6,10 @@ import pytest
 from gymnasium import spaces as gs
 
 import rollyard
-from rollyard.agents.dreamer.preprocessing import DreamerInputs as WorldInputs
+from rollyard.agents.dreamer.preprocessing import DreamerInputs
 from rollyard.agents.mlsh.networks import MLSHInputs, MLSHNetworks
 from rollyard.agents.nn.features import Features
-from rollyard.agents.nn.normalization import RewardScale, Statistics
-from rollyard.agents.nn.normalizer import clipped
+from rollyard.agents.nn.normalization import ObservationStatistics, RewardScaler, clipped
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.api import plan_run
 from rollyard.cli import run_output
@@ -33,7 +32,7 @@ def spaces_of(observation, **keys):
 
 
 def fitted(space, rows, outliers=None):
-    blank = Statistics.blank(Features(spaces_of(space), (0, 1)))
+    blank = ObservationStatistics.blank(Features(spaces_of(space), (0, 1)))
     return blank.including([{"observation": rows}], outliers or Outliers())
 
 
@@ -108,7 +107,7 @@ def test_a_plain_stand_in_for_infinity_is_no_bound(low, high, dtype):
 def test_entries_are_standardised_by_what_is_seen(space, offset, size):
     rows = (offset + size * rng.normal(size=(500, *space.shape))).astype(space.dtype)
     seen = {"observation": rows}
-    world = WorldInputs.blank(config_of(*WORLD).agent, spaces_of(space))
+    world = DreamerInputs.blank(config_of(*WORLD).agent, spaces_of(space))
     world = world.fitted([seen | {"reward": np.ones(500)}], Outliers())
     for inputs in (fitted(space, rows).inputs(seen, clipped), world.observation(seen)):
         [scores] = inputs.values()
@@ -119,8 +118,8 @@ def test_entries_are_standardised_by_what_is_seen(space, offset, size):
 def test_both_levels_of_mlsh_read_a_tiny_or_a_huge_entry_near_unit_size():
     space = gs.Box(-np.inf, np.inf, (2,))
     rows = (rng.normal(size=(500, 2)) * [1e-6, 1e6]).astype("f")
-    design = MLSHNetworks(config_of(*MLSH).agent, spaces_of(space, tasks=2))
-    for inputs in MLSHInputs(design, fitted(space, rows))({"observation": rows}):
+    networks = MLSHNetworks(config_of(*MLSH).agent, spaces_of(space, tasks=2))
+    for inputs in MLSHInputs(networks, fitted(space, rows))({"observation": rows}):
         np.testing.assert_allclose(inputs.std(axis=0), 1, atol=0.05)
 
 
@@ -157,7 +156,7 @@ def test_classic_tasks_have_no_outliers(name):
 
 
 def test_one_outlying_reward_leaves_the_scale_alone_but_one_that_returns_is_part_of_the_task():
-    scale, first = RewardScale(0.9, 4, ALONE, 2, Outliers()), np.ones((50, 4), bool)
+    scale, first = RewardScaler(0.9, 4, ALONE, 2, Outliers()), np.ones((50, 4), bool)
     reward = rng.normal(size=(50, 4))
     reward[3, 1] = 1e9
     assert np.median(np.abs(scale.scaled({"reward": reward, "first": first}))) > 0.5

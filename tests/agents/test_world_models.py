@@ -1,5 +1,6 @@
 """The losses' wiring and arithmetic, on tiny networks that are called directly."""
 
+import collections
 import os
 import subprocess
 import sys
@@ -9,16 +10,20 @@ import pytest
 from gymnasium import spaces as gs
 from keras import ops
 
-from rollyard.agents.dreamer.behaviour import lambda_returns
-from rollyard.agents.dreamer.encoders import Encoders
 from rollyard.agents.dreamer.learner import learner_for
-from rollyard.agents.dreamer.policy import _compiled
+from rollyard.agents.dreamer.losses import (
+    actor_loss,
+    imagine_trajectories,
+    lambda_returns,
+    value_loss,
+)
+from rollyard.agents.dreamer.networks import Encoders, Latent
+from rollyard.agents.dreamer.policy import _acting_network
 from rollyard.agents.dreamer.preprocessing import DreamerInputs
-from rollyard.agents.dreamer.rssm import Latent
 from rollyard.agents.dreamer.unrolling import SEEDS, Noise
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.layers import Layers, NewLayers
-from rollyard.agents.nn.optimizers import Optimizers
+from rollyard.agents.nn.layers import Layers, WeightRecorder
+from rollyard.agents.nn.optimizers import GroupedAdam
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.envs.spaces import Spaces
 from tests.support.pipelines import ROOT, WORLD, config_of
@@ -106,7 +111,7 @@ def test_each_optimiser_moves_only_its_own_group(rate, groups):
     others = {"model_lr", "disen_reward_lr", "actor_lr", "value_lr"} - {rate}
     still = [f"agent.{name}=1e-30" for name in others]
     rig = Rig("tia", *still, "agent.num_reward_opt_iters=7", observation=BOX)
-    old = backend.to_device(rig.learner.start(rig.weights))
+    old = backend.to_device(rig.learner.initial_state(rig.weights))
     new, _ = rig.learner._update(old, rig.batch())
     assert {k for k, g in new.groups.items() if np.any(g.vector != old.groups[k].vector)} == groups
     steps = {name: int(group.moments.steps) for name, group in new.groups.items()}
@@ -116,21 +121,21 @@ def test_each_optimiser_moves_only_its_own_group(rate, groups):
 @pytest.mark.parametrize("action", [BOX, CHOICES], ids=["dynamics", "reinforce"])
 def test_actor_and_value_losses_do_not_reach_each_other(action):
     rig = Rig("dreamer", observation=BOX, action=action)
-    behaviour, batch = rig.learner.behaviour, rig.batch()
+    heads, batch = rig.learner.model.heads, rig.batch()
     start = Latent(*map(ops.stop_gradient, rig.terms(rig.weights)[1].latent))
 
-    def dream(weights):
+    def imagine(weights):
         actor = {name: w for name, w in weights.items() if name.startswith("actor")}
         layers = Layers(backend.to_device(rig.weights) | actor, ops)
-        return behaviour.dream(layers, start, batch["goes_on"], Noise(batch["seeds"]))
+        return imagine_trajectories(layers, heads, start, batch["continues"], Noise(batch["seeds"]))
 
-    assert rig.moved_by(lambda w: behaviour.value_loss(Layers(w, ops), dream(w))) == {"value.head"}
-    actor_loss = lambda w: behaviour.actor_loss(Layers(w, ops), dream(w), 1.0)[0]  # noqa: E731
-    assert rig.moved_by(actor_loss) == {"actor.head"}
-    dreamed = dream(rig.weights)
-    np.testing.assert_array_equal(dreamed.weights[0], batch["goes_on"])
+    assert rig.moved_by(lambda w: value_loss(Layers(w, ops), heads, imagine(w))) == {"value.head"}
+    moved = rig.moved_by(lambda w: actor_loss(Layers(w, ops), heads, imagine(w), 1.0)[0])
+    assert moved == {"actor.head"}
+    imagined = imagine(rig.weights)
+    np.testing.assert_array_equal(imagined.weights[0], batch["continues"])
     if action is CHOICES:  # the third option of the first part only pads it
-        assert not np.any(dreamed.actions[..., 2]) and np.all(ops.sum(dreamed.actions, -1) == 2)
+        assert not np.any(imagined.actions[..., 2]) and np.all(ops.sum(imagined.actions, -1) == 2)
 
 
 def test_the_inverse_head_predicts_the_action_between_two_observations_without_seeing_it():
@@ -168,8 +173,10 @@ def test_acting_in_numpy_follows_the_states_that_learning_computes():
     policy = rig.config.policy(rig.spaces, rig.weights | rig.inputs.weights())
     state = theirs = policy.initial_state(rig.config.batch_size)
     for seen in rig.rows["observation"]:
-        inputs, still = rig.inputs.observation({"observation": seen}), 0 * state["stoch"]
-        latent, actor = _compiled(rig.config, rig.inputs.shapes)(rig.weights, inputs, theirs, still)
+        inputs = rig.inputs.observation({"observation": seen}) | {"noise": 0 * state["stoch"]}
+        latent, actor = _acting_network(rig.config, rig.inputs.shapes).forward(
+            Layers(backend.to_device(rig.weights), ops), backend.to_device(inputs | theirs)
+        )
         action, state = policy.act({"observation": seen}, state, rng, True)
         theirs = latent._asdict() | {"action": action}
         np.testing.assert_allclose(action, np.tanh(5 * np.tanh(actor[:, :2] / 5)), atol=1e-5)
@@ -180,7 +187,7 @@ def test_acting_in_numpy_follows_the_states_that_learning_computes():
 def test_a_decoder_gives_the_images_shape(shape):
     config = config_of(*WORLD).agent
     shapes = DreamerInputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
-    encoders, layers = Encoders(config, shapes, 2), NewLayers(ops)
+    encoders, layers = Encoders(config, shapes, 2), WeightRecorder(ops)
     embedding = encoders.encode(layers, "in", {"image_0": ops.zeros((3, *shape))})
     assert encoders.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
 
@@ -193,7 +200,7 @@ def test_the_faster_deconvolutions_equal_the_real_one(sides, size, padding):
     shapes = [(2, *sides, 4), (size, size, 3, 4), (3,)]
     x, kernel, bias = (np.float32(rng.normal(size=shape)) for shape in shapes)
     layers = Layers(backend.to_device({"a.kernel": kernel, "a.bias": bias}), ops)
-    grown = layers.grow("a", ops.convert_to_tensor(x), 3, size, padding)
+    grown = layers.conv_transpose("a", ops.convert_to_tensor(x), 3, size, padding)
     np.testing.assert_allclose(grown, ops.conv_transpose(x, kernel, 2, padding) + bias, atol=1e-5)
 
 
@@ -201,21 +208,20 @@ def test_the_papers_sizes_have_the_papers_weights():
     """Counted from the papers' architecture, for six actions."""
     spaces = Spaces(gs.Box(0, 255, (64, 64, 3), np.uint8), gs.Box(-1, 1, (6,)))
     config = config_of("dreamer-dmc").agent
-    shapes = learner_for(config, DreamerInputs.blank(config, spaces).shapes).optimizers.shapes
-    counts = {}
-    for name, shape in (item for group in shapes.values() for item in group.items()):
-        counts[name.split(".")[1] + name[0]] = counts.get(
-            name.split(".")[1] + name[0], 0
-        ) + np.prod(shape)
+    layouts = learner_for(config, DreamerInputs.blank(config, spaces).shapes).optimizer.layouts
+    counts = collections.Counter()
+    for layout in layouts.values():
+        for name, shape in layout.shapes.items():
+            counts[tuple(name.split(".")[:2])] += np.prod(shape)
     assert list(counts.values()) == [616_412, 7_505_418, 1_363_635, 291_201, 1_112_075, 451_601]
 
 
 def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
-    optimizers = Optimizers({"a": {"a.w": (1,)}}, {"a": 0.1}, 100, 0, "float16")
-    groups = backend.to_device(optimizers.start({"a.w": np.float32([1])}))
+    optimizer = GroupedAdam({"a.w": (1,)}, {"a": 0.1}, 100, 0, "float16")
+    groups = backend.to_device(optimizer.initial_groups({"a.w": np.float32([1])}))
     for expected in [(1, 2**14), (1, 2**13), (0.9, 2**13)]:
         loss = lambda w: (ops.sum(ops.cast(w["a.w"], "float32")) * 4, None)  # noqa: E731
-        groups, norms, _ = optimizers.descend(groups, loss)
+        groups, norms, _ = optimizer.step(groups, loss)
         assert (float(groups["a"].vector[0]), float(groups["a"].loss_scale)) == pytest.approx(
             expected
         )
@@ -226,7 +232,7 @@ def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
 def test_low_precision_gives_about_the_same_losses(precision):
     rig = Rig("tia")
     narrow = Rig("tia", f"agent.precision={precision}").learner
-    start, batch = backend.to_device(rig.learner.start(rig.weights)), rig.batch()
+    start, batch = backend.to_device(rig.learner.initial_state(rig.weights)), rig.batch()
     (_, exact), (new, rough) = (one._update(start, batch) for one in (rig.learner, narrow))
     for name in ("image_loss", "reward_loss", "div", "value_loss"):
         assert float(rough[name]) == pytest.approx(float(exact[name]), rel=0.1)
@@ -262,9 +268,8 @@ def exchange(ours, theirs=None):
         np.testing.assert_allclose(actions(saved), saved["acted"], atol=1e-5)
         assert np.ptp(saved["acted"], axis=0).min() > 1e-4
     update = rig.learner.update if theirs and "jax" in str(ours) else rig.learner._update
-    learned, _ = update(backend.to_device(rig.learner.start(rig.weights)), rig.batch())
-    vectors = {name: np.asarray(group.vector) for name, group in learned.groups.items()}
-    weights = rig.learner.optimizers.arrays(vectors) | rig.inputs.weights()
+    learned, _ = update(backend.to_device(rig.learner.initial_state(rig.weights)), rig.batch())
+    weights = rig.learner.optimizer.weights(learned.groups) | rig.inputs.weights()
     assert all(np.any(weights[name] != rig.weights[name]) for name in rig.weights)
     np.savez(ours, acted=actions(weights), **weights)
 

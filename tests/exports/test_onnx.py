@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 
 import rollyard
-from rollyard.agents.mlsh import graph as mlsh_graph
+from rollyard.agents.mlsh.networks import Ensemble
 from rollyard.agents.nn.onnx import symbols
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
@@ -155,10 +155,12 @@ def wrong_operator(ufunc, op):
 
 
 def one_master(monkeypatch):
-    of = mlsh_graph._of
-    monkeypatch.setattr(
-        mlsh_graph, "_of", lambda x, table: of(x * 0 if x.name == "task" else x, table)
-    )
+    weights_of = Ensemble.weights_of
+
+    def of_task_zero(ensemble, member):
+        return weights_of(ensemble, member * 0 if getattr(member, "name", "") == "task" else member)
+
+    monkeypatch.setattr(Ensemble, "weights_of", of_task_zero)
 
 
 @pytest.mark.parametrize(

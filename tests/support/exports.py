@@ -56,7 +56,7 @@ def new_weights(*sources):
     if config.evaluator:
         master = MLSHNetworks(config.agent, fitting_spaces(config)).master
         for task in range(2):
-            weights |= master.unflatten(master.initial(rng), f"task.{task}.")
+            weights |= master.layout.unflatten(master.initial_parameters(rng), f"task.{task}.")
 
     def redrawn(name, x):
         if name.endswith(("variance", "size", "count")):

@@ -1,7 +1,7 @@
-"""The seam to Keras's back end. Beyond `keras.ops`, agents need only what is named here."""
+"""What agents need from TensorFlow or JAX beyond `keras.ops`, under one set of names."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -16,8 +16,6 @@ elif keras.backend.backend() == "jax":
 else:
     raise InputError(f"KERAS_BACKEND must be tensorflow or jax, not {keras.backend.backend()}.")
 
-Tensor: TypeAlias = Any
-
 has_gpu = _engine.has_gpu
 share_cores = _engine.share_cores
 jit = _engine.jit
@@ -30,17 +28,13 @@ take_rows = _engine.take_rows
 on_host = _engine.on_host
 
 
-def why_inexact() -> str | None:
-    return "GPU kernels are not deterministic" if has_gpu() else None
-
-
 def suits_xla(convolutional: bool) -> bool:
     """On a CPU, XLA fuses small operations well but runs convolutions far slower than a graph."""
     return has_gpu() or not convolutional
 
 
 def compiled(function: Callable[..., Any], *, convolutional: bool) -> Callable[..., Any]:
-    """A pure function of nested arrays, compiled. It takes and returns NumPy arrays."""
+    """Compile a pure function of nested tensors, so that it takes and returns NumPy arrays."""
     on_device = jit(function, xla=suits_xla(convolutional))
     return lambda *arguments: to_host(on_device(*arguments))
 

@@ -1,4 +1,4 @@
-"""The seam on JAX, which always compiles with XLA, and chooses its own threads."""
+"""The back end on JAX, which always compiles with XLA, and chooses its own threads."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""The seam on TensorFlow. Its docstrings hold for JAX too."""
+"""The back end on TensorFlow. Its docstrings hold for JAX too."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ def share_cores(ways: int) -> None:
 
 
 def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
-    """A pure function of nested tensors, compiled. Its results stay on the device."""
+    """Compile a pure function of nested tensors. Its results stay on the device."""
 
     def traced(*arguments: Any) -> Any:
         token = _may_unroll.set(not xla)
@@ -45,12 +45,12 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
 
 
 def dry_run(function: Callable[[], object]) -> None:
-    """Call it once as cheaply as possible, for what it does in Python."""
+    """Call the function once, as cheaply as possible, for its side effects in Python."""
     function()
 
 
 def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any, Extra]:
-    """The gradient of a function's first result at nested tensors, and its second result."""
+    """Return the gradient of a function's first result at nested tensors, and its second result."""
     with tf.GradientTape() as tape:
         tape.watch(at)
         loss, extra = function(at)
@@ -58,7 +58,7 @@ def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any
 
 
 def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
-    """`state = step(state, input)` along the inputs' first axis. Returns all states, stacked."""
+    """Run `state = step(state, input)` along the inputs' first axis, and stack all the states."""
     columns = tf.nest.flatten(inputs)
     if not _may_unroll.get() or columns[0].shape[0] > _MOST_UNROLLED:
         return tf.scan(step, inputs, first, parallel_iterations=1)
@@ -69,7 +69,7 @@ def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
 
 
 def take_rows(tensor: Any, rows: Any) -> Any:
-    """`keras.ops.take`, less its handling of negative indices, which shows in small updates."""
+    """Do `keras.ops.take` without its handling of negative indices, which slows small updates."""
     return tf.gather(tensor, rows)
 
 
@@ -81,7 +81,7 @@ def on_host(function: Callable[[Any], Any], tensor: Any) -> Any:
 
 
 def normal(shape: tuple[int, ...], seed: Any) -> Any:
-    """From two uint32. `keras.random` takes no tensor for a seed here."""
+    """Draw from a seed of two uint32. On TensorFlow, `keras.random` takes no tensor as a seed."""
     return tf.random.stateless_normal(shape, tf.cast(seed, tf.int32))
 
 

@@ -1,7 +1,7 @@
-"""Arrays that write ONNX as NumPy computes with them, so a policy's own code is its graph.
+"""Symbolic arrays that record ONNX nodes as NumPy computes with them.
 
 A symbol is traced as a batch of one, on which NumPy itself decides each result's shape and type.
-In the graph, the first axis has any length. What is not listed here raises TypeError.
+In the graph, the first axis has any length. An operation that is not listed here raises TypeError.
 """
 
 import itertools
@@ -13,18 +13,19 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from rollyard.agents.nn.layers import conv_output_shape
 from rollyard.core.protocols import Array
 
 
 class GraphBuilder:
-    """The nodes and the constants that have been written."""
+    """Collects a graph's nodes and constants."""
 
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
     def write(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        """The name of the node's result. An input is a symbol, a result's name, or a constant."""
+        """Add a node, and return its result's name. An input is a symbol, a name or a constant."""
         given = [self._name_of(x) for x in inputs]
         name = name or f"{op}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, given, [name], **attributes))
@@ -39,12 +40,19 @@ class GraphBuilder:
 
 
 class Symbol(NDArrayOperatorsMixin):
+    """A tensor of the graph, which stands in for a NumPy array `[batch, ...]`."""
+
     def __init__(
-        self, tape: GraphBuilder, name: str, shape: Sequence[int], dtype: DTypeLike
+        self, builder: GraphBuilder, name: str, shape: Sequence[int], dtype: DTypeLike
     ) -> None:
         if tuple(shape[:1]) != (1,):
             raise TypeError(f"{name} has lost its batch axis: its shape is {shape}.")
-        self.tape, self.name, self.shape, self.dtype = tape, name, tuple(shape), np.dtype(dtype)
+        self.builder, self.name, self.shape, self.dtype = (
+            builder,
+            name,
+            tuple(shape),
+            np.dtype(dtype),
+        )
 
     @property
     def example(self) -> Array:
@@ -80,30 +88,26 @@ class Symbol(NDArrayOperatorsMixin):
         return self._result(self.example, "Softplus", self)
 
     def rows_of(self, table: Array) -> "Symbol":
-        """`table[self]`, which NumPy would not hand over."""
+        """Return `table[self]`. NumPy offers no way to intercept that indexing."""
         return self._result(table[np.zeros(self.shape, int)], "Gather", table, self)
 
     def conv(self, kernel: Array, stride: int, padding: str, _channels_last: str = "") -> "Symbol":
-        """As `keras.ops.conv`, which NumPy lacks."""
-        is_same, (*sizes, _, channels) = padding == "same", kernel.shape
-        sides = [
-            -(-(side if is_same else side - size + 1) // stride)
-            for side, size in zip(self.shape[1:3], sizes, strict=True)
-        ]
+        """Convolve as `keras.ops.conv` does, which NumPy cannot."""
+        _, height, width, channels = conv_output_shape(self.shape, kernel.shape, stride, padding)
         return self._result(
-            np.ones((1, channels, *sides), self.dtype),
+            np.ones((1, channels, height, width), self.dtype),
             "Conv",
             self.transpose((0, 3, 1, 2)),
             kernel.transpose(3, 2, 0, 1),
             strides=[stride, stride],
-            auto_pad="SAME_UPPER" if is_same else "VALID",
+            auto_pad="SAME_UPPER" if padding == "same" else "VALID",
         ).transpose((0, 2, 3, 1))
 
     def __len__(self) -> int:
         return 1
 
     def __getitem__(self, index: Any) -> "Symbol":
-        """Only to add and to drop axes of length one."""
+        """Indexing can only add and drop axes of length one."""
         places = np.arange(self.example.size)
         picked = places.reshape(self.shape)[index]
         if not np.array_equal(picked.ravel(), places):
@@ -147,7 +151,8 @@ class Symbol(NDArrayOperatorsMixin):
         return [self._result(like, "Slice", self, [start], [end], [axis]) for start, end in edges]
 
     def _result(self, like: Array, op: str, *inputs: Any, **attributes: Any) -> "Symbol":
-        return Symbol(self.tape, self.tape.write(op, *inputs, **attributes), like.shape, like.dtype)
+        name = self.builder.write(op, *inputs, **attributes)
+        return Symbol(self.builder, name, like.shape, like.dtype)
 
 
 def tensor_type(dtype: DTypeLike) -> int:

@@ -1,7 +1,6 @@
-"""One step of acting, run on symbols and kept as an ONNX model."""
+"""Traces one step of a policy on symbols, and returns it as an ONNX model."""
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from rollyard.agents.nn.layers import NUMPY, Tensor
+from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE
 from rollyard.agents.nn.onnx.symbols import GraphBuilder, Symbol, tensor_type
 from rollyard.core.protocols import Arrays
@@ -17,15 +16,13 @@ from rollyard.envs.spaces import Spaces
 
 OPSET = 17
 _IR_VERSION = 8  # as old as the opset, so that old runtimes open the model
-TRACED = SimpleNamespace(**vars(NUMPY), conv=Symbol.conv)
-"""The `ops` of layers that are traced."""
 
 
 class Trace:
-    """Hand its `observation`, `state` and `rng` to a policy, and what that returns to `model`."""
+    """A graph in the making. Give its `observation`, `state` and `rng` to a policy's `act`."""
 
     def __init__(self, spaces: Spaces, initial_state: Arrays) -> None:
-        self._spaces, self._tape = spaces, GraphBuilder()
+        self._spaces, self._builder = spaces, GraphBuilder()
         self._inputs: list[onnx.ValueInfoProto] = []
         self.observation: dict[str, Tensor] = {
             leaf.name: self.input(leaf.name, leaf.shape, leaf.dtype) for leaf in spaces.leaves
@@ -33,33 +30,33 @@ class Trace:
         self.state: dict[str, Tensor] = {
             key: self.input(STATE + key, x.shape[1:], x.dtype) for key, x in initial_state.items()
         }
-        self.rng: Any = _Generator(self._tape, spaces.leaves[0].name)
+        self.rng: Any = _Generator(self._builder, spaces.leaves[0].name)
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> Symbol:
-        symbol = Symbol(self._tape, name, (1, *shape), dtype)
+        symbol = Symbol(self._builder, name, (1, *shape), dtype)
         self._inputs.append(_declared(name, symbol))
         return symbol
 
     def model(self, chosen: Tensor, state: dict[str, Tensor]) -> onnx.ModelProto:
-        """From what a policy's `act` returns."""
+        """Finish the graph with the action and the state that the policy's `act` returned."""
         outputs: dict[str, Tensor] = {ACTION: self._spaces.actions.to_env(chosen)}
         return self._model(outputs | {NEXT_STATE + key: x for key, x in state.items()})
 
     def around(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> onnx.ModelProto:
-        """For a policy that is a graph already, and gives actions of the environment's own."""
+        """Finish the graph with an existing model, whose output is the environment's action."""
         inner, space = onnx.compose.add_prefix(model, "inner/").graph, self._spaces.action
         for name, symbol in inputs.items():
-            self._tape.write("Identity", symbol, name=f"inner/{name}")
+            self._builder.write("Identity", symbol, name=f"inner/{name}")
         fed = {f"inner/{name}" for name in inputs}
-        self._tape.constants += [x for x in inner.initializer if x.name not in fed]
-        self._tape.nodes += inner.node
+        self._builder.constants += [x for x in inner.initializer if x.name not in fed]
+        self._builder.nodes += inner.node
         shape, dtype = (1, *(space.shape or ())), np.dtype(space.dtype)
-        return self._model({ACTION: Symbol(self._tape, inner.output[0].name, shape, dtype)})
+        return self._model({ACTION: Symbol(self._builder, inner.output[0].name, shape, dtype)})
 
     def _model(self, outputs: dict[str, Symbol]) -> onnx.ModelProto:
-        needed = {self._tape.write("Identity", x, name=name) for name, x in outputs.items()}
+        needed = {self._builder.write("Identity", x, name=name) for name, x in outputs.items()}
         nodes = []
-        for node in reversed(self._tape.nodes):
+        for node in reversed(self._builder.nodes):
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
@@ -68,27 +65,17 @@ class Trace:
             "policy",
             self._inputs,
             list(map(_declared, outputs, outputs.values())),
-            [constant for constant in self._tape.constants if constant.name in needed],
+            [constant for constant in self._builder.constants if constant.name in needed],
         )
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
-def traced(
-    act: Callable[..., tuple[Tensor, dict[str, Tensor]]],
-    spaces: Spaces,
-    initial_state: Arrays,
-    deterministic: bool,
-) -> onnx.ModelProto:
-    trace = Trace(spaces, initial_state)
-    return trace.model(*act(trace.observation, trace.state, trace.rng, deterministic))
-
-
 class _Generator:
-    """As much of `np.random.Generator` as policies use. The graph draws for every row itself."""
+    """The part of `np.random.Generator` that policies use, as random nodes of the graph."""
 
-    def __init__(self, tape: GraphBuilder, batch: str) -> None:
-        self._tape, self._batch = tape, batch
+    def __init__(self, builder: GraphBuilder, batch: str) -> None:
+        self._builder, self._batch = builder, batch
 
     def standard_normal(self, size: Sequence[int], dtype: DTypeLike = np.float64) -> Symbol:
         return self._named("normal", self._drawn("RandomNormalLike", size, dtype))
@@ -102,14 +89,15 @@ class _Generator:
         return self._named("gumbel", -np.log(-np.log(uniform)))
 
     def _drawn(self, op: str, size: Sequence[int], dtype: DTypeLike, **attributes: Any) -> Symbol:
-        write = self._tape.write
+        write = self._builder.write
         shape = write("Concat", write("Shape", self._batch, end=1), size[1:], axis=0)
         name = write(op, write("ConstantOfShape", shape), dtype=tensor_type(dtype), **attributes)
-        return Symbol(self._tape, name, size, dtype)
+        return Symbol(self._builder, name, size, dtype)
 
     def _named(self, distribution: str, x: Tensor) -> Symbol:
-        name = f"{DRAW}{distribution}.{len(self._tape.nodes)}"
-        return Symbol(self._tape, self._tape.write("Identity", x, name=name), x.shape, x.dtype)
+        name = f"{DRAW}{distribution}.{len(self._builder.nodes)}"
+        self._builder.write("Identity", x, name=name)
+        return Symbol(self._builder, name, x.shape, x.dtype)
 
 
 def _declared(name: str, x: Symbol) -> onnx.ValueInfoProto:

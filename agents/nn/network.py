@@ -1,0 +1,125 @@
+"""A network: one forward pass that serves learning, acting and ONNX export.
+
+    features = Features(spaces)
+
+    def q_values(layers, inputs):
+        x = encode(layers, "q", inputs, features.images)
+        return layers.dense("q.out", layers.mlp("q", x, [64, 64], "relu"), options)
+
+    network = Network(q_values, features.shapes)
+    weights = network.initial_weights(seed)
+    network.bind(weights)(features.inputs(observation))  # acts, and is what `trace_policy` exports
+    network.optimizer("q", weights, loss, ["td_error"], max_norm=10).update(batch, 1e-3)
+
+Importing this module loads neither Keras nor ONNX.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from rollyard.agents.nn.layers import (
+    NUMPY,
+    Layers,
+    NumPyLayers,
+    Shape,
+    Tensors,
+    WeightLayout,
+    WeightRecorder,
+)
+from rollyard.core.libraries import import_quietly
+from rollyard.core.protocols import Arrays, BatchPolicy
+from rollyard.envs.spaces import Spaces
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from rollyard.agents.nn.sgd import SGD, Loss
+
+Forward: TypeAlias = Callable[[Layers, Tensors], Any]
+"""A forward pass: from the layers and named inputs `[row, ...]` to one tensor or several."""
+
+
+class Network:
+    """A forward pass with the names and shapes of its weights. It holds no weights itself."""
+
+    def __init__(self, forward: Forward, input_shapes: Mapping[str, Shape]) -> None:
+        """`input_shapes` gives the shape of one row of each input. Images have three axes."""
+        self.forward = forward
+        self.convolutional = any(len(shape) == 3 for shape in input_shapes.values())
+        self._recorder = WeightRecorder(NUMPY)
+        forward(self._recorder, {key: NUMPY.zeros((1, *x)) for key, x in input_shapes.items()})
+        self.layout = WeightLayout(self._recorder.shapes)
+
+    def initial_weights(self, seed: int) -> Arrays:
+        return self._recorder.initial_weights(seed)
+
+    def bind(self, weights: Arrays) -> Callable[[Arrays], Any]:
+        """Return the forward pass with these weights, as a function of NumPy arrays.
+
+        A call into Keras costs more than a small network does, so only networks that read images
+        run there. The function also takes the symbols of `trace_policy`.
+        """
+        weights = {name: weights[name] for name in self.layout.shapes}
+        in_numpy = functools.partial(self.forward, NumPyLayers(weights))
+        if not self.convolutional:
+            return in_numpy
+        import_quietly("keras")
+        from rollyard.agents.nn.backend import to_device
+
+        in_keras = functools.partial(self._compiled, to_device(weights))
+
+        def run(inputs: Arrays) -> Any:
+            is_traced = not all(isinstance(x, np.ndarray) for x in inputs.values())
+            return in_numpy(inputs) if is_traced else in_keras(inputs)
+
+        return run
+
+    def optimizer(
+        self,
+        name: str,
+        weights: Arrays,
+        loss: "Loss",
+        terms: Sequence[str],
+        *,
+        max_norm: float,
+        limit: tuple[str, float] | None = None,
+    ) -> "SGD":
+        """Return an optimiser that starts from these weights. `SGD` describes the arguments."""
+        import_quietly("keras")
+        from rollyard.agents.nn.sgd import SGD
+
+        return SGD(name, self.layout, weights, loss, terms, max_norm, self.convolutional, limit)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[[Tensors, Arrays], Any]:
+        from keras import ops
+
+        from rollyard.agents.nn.backend import compiled
+
+        def run(weights: Tensors, inputs: Tensors) -> Any:
+            return self.forward(Layers(weights, ops), inputs)
+
+        return compiled(run, convolutional=True)
+
+
+def trace_policy(policy: BatchPolicy, spaces: Spaces, deterministic: bool) -> "ModelProto":
+    """Return one call of the policy's `act` as an ONNX model.
+
+    `act` is given symbols in place of arrays. It may use its bound networks and the part of NumPy
+    that `onnx/symbols.py` lists, and may not branch on a value.
+    """
+    from rollyard.agents.nn.onnx.tracing import Trace
+
+    trace = Trace(spaces, policy.initial_state(1))
+    return trace.model(*policy.act(trace.observation, trace.state, trace.rng, deterministic))
+
+
+def why_inexact() -> str | None:
+    """Say why Keras does not repeat its results bit for bit on this machine, or return None."""
+    import_quietly("keras")
+    from rollyard.agents.nn.backend import has_gpu
+
+    return "GPU kernels are not deterministic" if has_gpu() else None
