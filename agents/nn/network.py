@@ -109,7 +109,7 @@ def trace_policy(policy: BatchPolicy, spaces: Spaces, deterministic: bool) -> "M
     """Return one call of the policy's `act` as an ONNX model.
 
     `act` is given symbols in place of arrays. It may use its bound networks and the part of NumPy
-    that `onnx/symbols.py` lists, and may not branch on a value.
+    that `onnx/tracing.py` lists, and may not branch on a value.
     """
     from rollyard.agents.nn.onnx.tracing import Trace
 

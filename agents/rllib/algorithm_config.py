@@ -1,4 +1,4 @@
-"""From flat settings to an `AlgorithmConfig`. RLlib would take many a wrong key in silence."""
+"""Builds an `AlgorithmConfig` from flat settings, and refuses the keys that RLlib would ignore."""
 
 import contextlib
 import dataclasses
@@ -38,8 +38,8 @@ _CLASSES = ("callbacks_class", "learner_class")
 
 def algorithm_config(agent: RLlibConfig) -> Any:
     _, config = ALGORITHMS[agent.algorithm]()
-    config.debugging(log_level="ERROR")  # it warns of its own use of itself
-    config.env_runners(sample_timeout_s=None)  # it would drop a slow simulator's steps in silence
+    config.debugging(log_level="ERROR")  # RLlib warns of its own deprecated calls
+    config.env_runners(sample_timeout_s=None)  # or a slow environment's steps are dropped
     config.environment(normalize_actions=False)  # `envs.actions` scales and clips them
     # Signals and cancels wait for an iteration's end.
     config.reporting(min_time_s_per_iteration=min(config.min_time_s_per_iteration or 0, 1))
@@ -60,7 +60,7 @@ def algorithm_config(agent: RLlibConfig) -> Any:
 
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """RLlib reports a bad setting with any kind of error."""
+    """Turn any error into an InputError, since RLlib reports a bad setting with any kind."""
     try:
         yield
     except RollyardError:

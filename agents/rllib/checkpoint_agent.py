@@ -1,12 +1,15 @@
-"""A checkpoint that RLlib itself wrote, as an agent that only acts. Opening one runs its code.
+"""Plays a checkpoint that RLlib itself wrote, as an agent that only acts.
 
-No entry point names this agent, so no stored config can lead to its pickles.
+Its policies act through RLlib's connectors, on one environment at a time and with frozen filters.
+Opening a checkpoint runs its code. No entry point names this agent, so no stored config can lead
+to its pickles.
 """
 
 import base64
 import contextlib
 import functools
 import importlib
+import itertools
 import json
 import pickle
 import tempfile
@@ -15,26 +18,35 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces as gs
 from gymnasium.envs.registration import EnvSpec
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module import RLModule
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.policy.policy import Policy
+from ray.rllib.utils.policy import local_policy_inference
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.rllib import checkpoint_files
 from rollyard.agents.rllib.algorithm_config import refusing
-from rollyard.agents.rllib.checkpoint_policies import NewStackPolicy, OldStackPolicy
 from rollyard.core.errors import InputError
-from rollyard.core.protocols import Arrays, BatchPolicy
+from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.envs.portable.builder import search_working_directory
-from rollyard.envs.spaces import Spaces
+from rollyard.envs.spaces import Space, Spaces
 
 _KNOWN_EVERYWHERE = frozenset(gym.registry)  # before any --import
+_LONG_AFTER_ANY_SCHEDULE = 10**12
 
 
 class CheckpointAgent(AgentConfig):
-    """Its weights are the checkpoint's files, by path."""
+    """The agent of a checkpoint. Its weights are the checkpoint's files, by path."""
 
     imports: tuple[str, ...]
 
@@ -47,7 +59,7 @@ class CheckpointAgent(AgentConfig):
             return kind(spaces, _config(weights), Path(folder))
 
     def sections(self, weights: Arrays) -> dict[str, Any]:
-        """Keys of a run's config, as the checkpoint would have evaluated."""
+        """Return the sections of a run's config with which the checkpoint would have evaluated."""
         with self._opening():
             config = _config(weights)
             env = _env_section(config.env, dict(config.env_config))
@@ -67,8 +79,96 @@ class CheckpointAgent(AgentConfig):
             yield
 
 
+class NewStackPolicy:
+    """The policy of a checkpoint from RLlib's new API stack, which has an `RLModule`."""
+
+    def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
+        self._spaces = spaces
+        self._module = RLModule.from_checkpoint(folder / checkpoint_files.NEW_MODULE)
+        both = {INPUT_ENV_SINGLE_SPACES: (spaces.observation, spaces.action)}
+        self._to_module = config.build_env_to_module_connector(spaces=both)
+        self._to_env = config.build_module_to_env_connector(spaces=both)
+        pipelines = (self._to_module, self._to_env)
+        for name, pipeline in zip(checkpoint_files.NEW_CONNECTORS, pipelines, strict=True):
+            if not (saved := next(folder.glob(f"**/{name}"), None)):
+                raise InputError(f"The checkpoint is not whole: it lacks its {name}.")
+            pipeline.restore_from_path(saved)
+        for connector in self._to_module.connectors:
+            connector._update_stats = False
+            if getattr(connector, "n_prev_rewards", 0):
+                raise _needs_rewards()
+        _require_fit(self._to_module.observation_space, self._module.observation_space)
+        _require_fit(spaces.action, self._module.action_space)
+
+    def initial_state(self, batch: int) -> Arrays:
+        return {"memory": np.array([{} for _ in range(batch)])}
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        [memory], seen = state["memory"], self._spaces.first_of(observation)
+        if memory:
+            memory["episode"].add_env_step(seen, **memory["last"])
+        else:
+            spaces = {"observation_space": self._spaces.observation}
+            memory["episode"] = SingleAgentEpisode(**spaces, action_space=self._spaces.action)
+            memory["episode"].add_env_reset(seen)
+        shared = {"rl_module": self._module, "episodes": [memory["episode"]], "shared_data": {}}
+        shared["explore"] = not deterministic
+        torch.manual_seed(rng.integers(2**31))
+        exploring = functools.partial(self._module.forward_exploration, t=_LONG_AFTER_ANY_SCHEDULE)
+        forward = self._module.forward_inference if deterministic else exploring
+        out = self._to_env(batch=forward(self._to_module(batch={}, **shared)), **shared)
+        action = out.pop(Columns.ACTIONS)
+        for_env = np.asarray(out.pop(Columns.ACTIONS_FOR_ENV, action))
+        extras = {key: value[0] for key, value in out.items()}
+        memory["last"] = {"action": action[0], "reward": 0.0, "extra_model_outputs": extras}
+        return self._spaces.actions.from_env(for_env), state
+
+
+class OldStackPolicy:
+    """The policy of a checkpoint from RLlib's old API stack, which has a `Policy`."""
+
+    def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
+        self._spaces = spaces
+        self._policy = Policy.from_checkpoint(str(folder / checkpoint_files.OLD_POLICY))
+        if any(
+            config.model.get(key)
+            for key in ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
+        ):
+            raise _needs_rewards()
+        trained = self._policy.observation_space
+        _require_fit(spaces.observation, getattr(trained, "original_space", trained))
+        _require_fit(spaces.action, self._policy.action_space)
+        self._episodes = itertools.count()
+
+    def initial_state(self, batch: int) -> Arrays:
+        return {"episode": np.array([next(self._episodes) for _ in range(batch)])}
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        torch.manual_seed(rng.integers(2**31))
+        seen, policy = self._spaces.first_of(observation), self._policy
+        [(action, *_)] = local_policy_inference(
+            policy, str(*state["episode"]), "agent", seen, explore=not deterministic
+        )
+        return self._spaces.actions.from_env(np.asarray([action])), state
+
+
+def _require_fit(given: Space, trained: Space) -> None:
+    if gs.flatdim(given) != gs.flatdim(trained):
+        raise InputError(f"The environment has {given}, but the checkpoint was made for {trained}.")
+
+
+def _needs_rewards() -> InputError:
+    return InputError(
+        "The checkpoint's policy reads its last rewards, which Rollyard does not pass."
+    )
+
+
 def make_env(recipe: str, **changes: Any) -> gym.Env[Any, Any]:
-    """An environment that has no name outside its checkpoint."""
+    """Make an environment that exists only as a pickle in its checkpoint."""
     creator, env_config = pickle.loads(base64.b64decode(recipe))
     env: gym.Env[Any, Any] = creator(EnvContext(env_config | changes, worker_index=0))
     return env
@@ -86,7 +186,7 @@ def _import(names: Sequence[str]) -> None:
 
 
 def _config(files: Arrays) -> Any:
-    """With `evaluation_config` merged in."""
+    """Return the checkpoint's `AlgorithmConfig`, with `evaluation_config` merged in."""
     if checkpoint_files.OLD_STATE in files:
         state = pickle.loads(files[checkpoint_files.OLD_STATE].tobytes())
         config = AlgorithmConfig.from_state(state["config"])

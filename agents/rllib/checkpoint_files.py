@@ -1,4 +1,4 @@
-"""Finding, among files that RLlib or Tune wrote, a checkpoint that this Ray can restore."""
+"""Finds, among files that RLlib or Tune wrote, a checkpoint that this Ray can restore."""
 
 import json
 import re
@@ -16,8 +16,8 @@ NEW_CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
 
 
 def is_rllibs(names: Collection[str]) -> bool:
-    """By the names in a folder."""
-    return bool({MARK, PARAMS, OLD_STATE} & set(names)) or any(map(_is_ancient, names))
+    """Tell from the names in a folder whether RLlib or Tune wrote it."""
+    return bool({MARK, PARAMS, OLD_STATE} & set(names)) or any(map(_is_format_0, names))
 
 
 def newest_in_trial(names: Collection[str]) -> str | None:
@@ -27,12 +27,12 @@ def newest_in_trial(names: Collection[str]) -> str | None:
 
 
 def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str) -> list[str]:
-    """Of a checkpoint's files, those that acting needs. It opens no pickle."""
+    """Return the keys of the checkpoint's files that acting needs, without opening a pickle."""
 
     def refusal(what: str) -> InputError:
         return InputError(f"{uri} is {what}, which this Ray cannot restore for Rollyard.")
 
-    if any(map(_is_ancient, keys)):
+    if any(map(_is_format_0, keys)):
         raise refusal("a checkpoint of format 0.1, from before Ray 2.1")
     try:
         mark = json.loads(read(MARK) or b"")
@@ -65,5 +65,5 @@ def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str)
     return [key for key in trained if key in core or any(f"{part}/" in key for part in parts)]
 
 
-def _is_ancient(name: str) -> bool:
+def _is_format_0(name: str) -> bool:
     return name.endswith(".tune_metadata")

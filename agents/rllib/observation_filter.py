@@ -1,4 +1,4 @@
-"""RLlib's observation filter, and its statistics: in an algorithm, and as weights."""
+"""A corrected `MeanStdFilter` for RLlib, and the saving and restoring of its statistics."""
 
 from typing import Any
 
@@ -19,10 +19,11 @@ _outliers = Outliers()  # only to report them, once in each process
 
 
 class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
-    """RLlib's merge takes the change in a runner's mean for its mean, which ruins the statistics.
+    """Standardises observations, and merges the env runners' statistics correctly.
 
-    Here a runner's state also holds those of its samples since it last gave one. And a step's
-    observations are taken together: one by one, they cost a small policy 8% of its training.
+    RLlib's own merge mistakes the change in a runner's mean for its mean. Here a runner's state
+    also holds the statistics of its samples since the last merge. A step's observations are
+    filtered as one batch: one by one, they cost a small policy 8% of its training time.
     """
 
     _first: tuple[Array, ...] = ()
@@ -61,7 +62,7 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
         return self.get_state()
 
     def _counted(self, rows: Array, own: Any) -> Array:
-        """Without outliers. The first rows are counted anew once there are enough to tell one."""
+        """Return the rows to count, less outliers. The first are recounted once they are enough."""
         if own.running_stats.num_pushes >= _ENOUGH_ROWS:
             return _limited(rows, own.running_stats)
         self._first += (rows,)
@@ -76,7 +77,7 @@ class MeanStdFilter(env_to_module.MeanStdFilter):  # type: ignore[misc]
 
 
 def statistics_of(algorithm: Any) -> Any:
-    """None without a filter."""
+    """Return the statistics of the algorithm's filter, or None if it has no filter."""
     state = _central(algorithm).get_state().get(_NAME)
     return state and RunningStat.from_state(state[None]["running_stats"][0])
 
@@ -95,7 +96,7 @@ def as_weights(statistics: Any) -> Arrays:
 
 
 def restore(algorithm: Any, weights: Arrays) -> None:
-    """In every env runner too. RLlib's own `set_state` would leave the remote ones blank."""
+    """Restore the statistics in every env runner. RLlib's `set_state` skips the remote ones."""
     if not (state := _central(algorithm).get_state()).get(_NAME):
         return
     count, mean, squares = (weights[f"observation.{part}"] for part in _PARTS)
@@ -109,10 +110,10 @@ def restore(algorithm: Any, weights: Arrays) -> None:
 
 
 def _limited(rows: Array, seen: Any) -> Array:
-    """With outliers moved to the filter's clip, so that a lasting change is still followed."""
-    mean, spread = seen.mean, seen.std
+    """Move outliers to the filter's clip, so that the statistics still follow a lasting change."""
+    mean, std = seen.mean, seen.std
     # A rare 1 among zeros is many deviations out, and no outlier.
-    limit = np.where(spread > 0, np.maximum(OBSERVATION_FACTOR * spread, 1), UNVARIED_LIMIT)
+    limit = np.where(std > 0, np.maximum(OBSERVATION_FACTOR * std, 1), UNVARIED_LIMIT)
     if not (is_outlier := np.abs(rows - mean) > limit).any():
         return rows
     place = tuple(np.argwhere(is_outlier)[0])

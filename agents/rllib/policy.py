@@ -1,4 +1,4 @@
-"""Acting from an ONNX graph, without Ray or torch."""
+"""RLlib's policy, which acts from an exported ONNX graph, without Ray or torch."""
 
 from typing import TYPE_CHECKING
 

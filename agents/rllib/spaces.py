@@ -1,4 +1,4 @@
-"""An environment's spaces as RLlib's default modules need them."""
+"""Presents an environment's spaces as RLlib's default modules need them."""
 
 import numpy as np
 from gymnasium import spaces as gs
@@ -11,7 +11,7 @@ from rollyard.envs.spaces import Space, Spaces
 
 
 class RLlibSpaces:
-    """One vector or one image of float32, and actions as `envs.actions` defines them."""
+    """Observations are one vector or one image of float32. Actions are as in `envs.actions`."""
 
     def __init__(self, spaces: Spaces) -> None:
         self.spaces, self.features = spaces, Features(spaces, (0, 1))

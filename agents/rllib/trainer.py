@@ -1,29 +1,40 @@
-"""One of RLlib's iterations is one update. Its algorithm is built when it is first needed."""
+"""RLlib's trainer, for which an update is one iteration of an RLlib `Algorithm`."""
 
 import contextlib
 import functools
 import math
 import numbers
+import pickle
 from typing import Any
 
 import numpy as np
-from ray.rllib.core import DEFAULT_MODULE_ID
+import torch
+from ray import cloudpickle
+from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.utils import force_list
-from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    LEARNER_RESULTS,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
 
-from rollyard.agents.rllib import observation_filter, runtime, states
+from rollyard.agents.rllib import observation_filter
 from rollyard.agents.rllib.adapter import ENDINGS, RLlibEnv, report_ending, stop_training_mode
 from rollyard.agents.rllib.algorithm_config import algorithm_config, refusing
 from rollyard.agents.rllib.config import RLlibConfig
 from rollyard.agents.rllib.export import Exporter
 from rollyard.agents.rllib.policy import GRAPH, GraphPolicy
 from rollyard.agents.rllib.runners import Runners
+from rollyard.agents.rllib.startup import ray_running
 from rollyard.core.errors import NonFiniteError, RollyardError
 from rollyard.core.protocols import Arrays, Pause, State
 from rollyard.core.seeds import derive
 from rollyard.envs.spaces import Spaces
 
 _MODULE = "module."
+# RLlib's own checkpoints leave these out: SAC's temperature, the KL penalties of PPO and APPO, and
+# the step at which the target networks were last copied.
+_LEARNER_VALUES = ("curr_log_alpha", "curr_kl_coeffs_per_module", "last_update_ts_by_mid")
 
 
 class RLlibTrainer:
@@ -38,18 +49,18 @@ class RLlibTrainer:
     def advance(self, pause: Pause) -> dict[str, float] | None:
         if pause():
             return None
-        before, self._weights = states.steps_of(self.algorithm), None
+        before, self._weights = _steps_sampled(self.algorithm), None
         try:
             result = self.algorithm.train()
-            while states.steps_of(self.algorithm) == before:  # this is no progress, and may stall
+            while _steps_sampled(self.algorithm) == before:  # this is no progress, and may stall
                 result = self.algorithm.train()
         except RuntimeError as error:  # in which RLlib wraps whatever ends an environment's step
             raise error.__cause__ if isinstance(error.__cause__, RollyardError) else error from None
         self._iterations += 1
-        endings = force_list(result.get(ENV_RUNNER_RESULTS, {}).get(ENDINGS))  # one comes bare
+        endings = force_list(result.get(ENV_RUNNER_RESULTS, {}).get(ENDINGS))  # one is no list
         if faults := [ending for ending in endings if isinstance(ending, Exception)]:
             raise faults[0]
-        self._runners.add(states.steps_of(self.algorithm) - before, endings)
+        self._runners.add(_steps_sampled(self.algorithm) - before, endings)
         learned = result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
         means = {key: float(x) for key, x in learned.items() if isinstance(x, numbers.Real)}
         return {key: mean for key, mean in means.items() if math.isfinite(mean)}
@@ -60,7 +71,7 @@ class RLlibTrainer:
     def weights(self) -> Arrays:
         if self._weights is None:
             module, seen = (
-                states.module_of(self.algorithm),
+                _module_weights(self.algorithm),
                 observation_filter.statistics_of(self.algorithm),
             )
             if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
@@ -76,15 +87,17 @@ class RLlibTrainer:
         return self._weights
 
     def state(self) -> State:
-        return {"iterations": self._iterations, "pickle": states.save(self.algorithm)}
+        return {"iterations": self._iterations, "pickle": _pickled_state(self.algorithm)}
 
     def load(self, weights: Arrays, state: State | None) -> None:
         if state is None:
             named = (name for name in weights if name.startswith(_MODULE))
-            states.start_from(self.algorithm, {n.removeprefix(_MODULE): weights[n] for n in named})
+            _set_module_weights(
+                self.algorithm, {n.removeprefix(_MODULE): weights[n] for n in named}
+            )
         else:
             self._iterations = state["iterations"]
-            states.load(self.algorithm, state["pickle"])
+            _load_pickled_state(self.algorithm, state["pickle"])
         observation_filter.restore(self.algorithm, weights)
 
     def prefill(self, episode: Arrays) -> None:
@@ -95,6 +108,7 @@ class RLlibTrainer:
 
     @functools.cached_property
     def algorithm(self) -> Any:
+        """The `Algorithm`, which is built, with Ray, when it is first needed."""
         factory, workers = self._runners.factory, self._runners.workers
         config = algorithm_config(self._config)
         config.environment(RLlibEnv, env_config={"factory": factory, "spaces": self._spaces})
@@ -106,12 +120,69 @@ class RLlibTrainer:
         config.callbacks(on_episode_end=report_ending)
         # A resumed run must not play its first episodes again. RLlib multiplies the seed.
         config.debugging(seed=derive(self._seed, "rllib", self._iterations) % 1_000_000)
-        self._resources.enter_context(
-            runtime.running(1 + workers.env_runners + 3 * workers.learners)
-        )
+        self._resources.enter_context(ray_running(1 + workers.env_runners + 3 * workers.learners))
         with refusing(f"RLlib cannot build {self._config.algorithm}"):
             algorithm = config.build_algo()
         self._resources.callback(algorithm.stop)
         self._runners.require_same_environment(algorithm.env_runner_group)
         algorithm.env_runner_group.foreach_env_runner(stop_training_mode)
         return algorithm
+
+
+def _steps_sampled(algorithm: Any) -> int:
+    key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+    return int(algorithm.metrics.peek(key, default=0))
+
+
+def _module_weights(algorithm: Any) -> Arrays:
+    """Return the module's weights, with its critics and target networks."""
+    part = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
+    state = algorithm.learner_group.get_state(components=part, inference_only=False)
+    arrays: Arrays = state[COMPONENT_LEARNER][COMPONENT_RL_MODULE][DEFAULT_MODULE_ID]
+    return arrays
+
+
+def _set_module_weights(algorithm: Any, module: Arrays) -> None:
+    learners = algorithm.learner_group
+    learners.set_weights({DEFAULT_MODULE_ID: module})
+    algorithm.env_runner_group.sync_weights(
+        from_worker_or_learner_group=learners, inference_only=True
+    )
+
+
+def _pickled_state(algorithm: Any) -> bytes:
+    """Return the whole training state, with the learner's values and the replay buffer."""
+    replay = algorithm.local_replay_buffer
+    first, *_ = algorithm.learner_group.foreach_learner(_learner_values)
+    whole = (algorithm.get_state(), first.get(), None if replay is None else replay.get_state())
+    saved: bytes = cloudpickle.dumps(whole)
+    return saved
+
+
+def _load_pickled_state(algorithm: Any, saved: bytes) -> None:
+    state, values, replay = pickle.loads(saved)
+    algorithm.set_state(state)
+    for result in algorithm.learner_group.foreach_learner(
+        functools.partial(_set_learner_values, values)
+    ):
+        if not result.ok:
+            raise result.get()
+    if replay is not None:
+        algorithm.local_replay_buffer.set_state(replay)
+    counted = {NUM_ENV_STEPS_SAMPLED_LIFETIME: _steps_sampled(algorithm)}  # which exploration reads
+    algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(counted))
+
+
+def _learner_values(learner: Any) -> dict[str, float]:
+    held = [name for name in _LEARNER_VALUES if hasattr(learner, name)]
+    with torch.no_grad():
+        return {name: float(getattr(learner, name)[DEFAULT_MODULE_ID]) for name in held}
+
+
+def _set_learner_values(values: dict[str, float], learner: Any) -> None:
+    for name, value in values.items():
+        by_module = getattr(learner, name)
+        if torch.is_tensor(by_module[DEFAULT_MODULE_ID]):  # an optimiser may hold this very one
+            by_module[DEFAULT_MODULE_ID].data.fill_(value)
+        else:
+            by_module[DEFAULT_MODULE_ID] = int(value)

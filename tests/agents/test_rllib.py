@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import rollyard
 from rollyard.agents.capabilities import Workers
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.agents.rllib.startup import import_rllib
+from rollyard.agents.rllib.startup import import_rllib, ray_running
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
@@ -46,10 +46,8 @@ def ray():
     import_rllib()
     import torch
 
-    from rollyard.agents.rllib import runtime
-
     torch.set_num_threads(1)  # its threads spin, which starves a second test process
-    with runtime.running(8):
+    with ray_running(8):
         yield
 
 
@@ -112,14 +110,14 @@ def test_the_graph_acts_as_the_algorithm_does(ray, algorithm, observation, actio
 
 @pytest.mark.parametrize(("algorithm", "action"), [("SAC", "box"), ("PPO", "discrete")])
 def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, action):
-    from rollyard.agents.rllib import states
+    from rollyard.agents.rllib.trainer import _learner_values
 
     def held(trainer):
         algorithm = trainer.algorithm
         learner, replay = algorithm.learner_group._learner, algorithm.local_replay_buffer
         return {
             "optimiser": learner.get_state()["optimizer"],
-            "learner": states._values_of(learner),
+            "learner": _learner_values(learner),
             "weights": trainer.weights(),
             "counters": (algorithm.iteration, algorithm.env_runner.num_env_steps_sampled_lifetime),
             "replay": replay and [episode.get_rewards() for episode in replay.episodes],

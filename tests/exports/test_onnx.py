@@ -14,7 +14,7 @@ import pytest
 
 import rollyard
 from rollyard.agents.mlsh.networks import Ensemble
-from rollyard.agents.nn.onnx import symbols
+from rollyard.agents.nn.onnx import tracing
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import destination, export_onnx
@@ -151,7 +151,7 @@ def test_the_metadata_says_how_to_feed_it_and_holds_no_secret(tmp_path, monkeypa
 
 
 def wrong_operator(ufunc, op):
-    return lambda monkeypatch: monkeypatch.setitem(symbols._OPERATORS, ufunc, op)
+    return lambda monkeypatch: monkeypatch.setitem(tracing._OPERATORS, ufunc, op)
 
 
 def one_master(monkeypatch):
@@ -187,8 +187,8 @@ def test_a_faulty_graph_fails_the_check(tmp_path, monkeypatch, sources, fault):
 def test_a_failed_check_leaves_the_file_that_was_there(tmp_path):
     (file := tmp_path / "policy.onnx").write_bytes(b"in production")
     faulty = (
-        "import numpy; from rollyard.agents.nn.onnx import symbols; from rollyard.cli import app; "
-        "symbols._OPERATORS[numpy.add] = 'Sub'; app.main()"
+        "import numpy; from rollyard.agents.nn.onnx import tracing; from rollyard.cli import app; "
+        "tracing._OPERATORS[numpy.add] = 'Sub'; app.main()"
     )
     arguments = ["export", PENDULUM, "--onnx", file, "--store", FIXTURES / "format-1"]
     done = subprocess.run(
