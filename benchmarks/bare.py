@@ -10,8 +10,7 @@ from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
@@ -58,15 +57,15 @@ def bare(*sources: Source) -> Iterator[Bare]:
     """Prefilled as a run would be."""
     config = validate(combine(sources))
     with contextlib.ExitStack() as resources:
-        lanes = resources.enter_context(open_lanes(Factory.of(config.env), config.env.count))
-        spaces = ask(lanes[0], "spaces")
+        envs = resources.enter_context(open_vec_env(Factory.of(config.env), config.env.count))
+        spaces = envs.spaces
         context = StepContext(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
         with contextlib.closing(Players(context, random_player)) as players:
             episodes = list(
                 players.play_for(prefill_episode_specs(config.seed), config.prefill.steps)
             )
         played = sum(episode["outcome"]["frames"] for episode in episodes)
-        collector = Collector(lanes, config.env, spaces, config.seed, played)
+        collector = Collector(envs, config.seed, played)
         trainer = config.agent.trainer(spaces, collector, config.seed, config.steps)
         while episodes:
             trainer.prefill(episodes.pop(0)["steps"])

@@ -1,4 +1,4 @@
-"""Training experience from local lanes. It can be saved between any two steps."""
+"""Collects training experience from a `VecEnv`. It can be saved between any two steps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,44 +8,37 @@ import numpy as np
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
-from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable import file_accesses
-from rollyard.envs.requests import ask_each, observe, side_by_side
-from rollyard.envs.restoring import EpisodeTrace, Restorer, blank_trace, extended
-from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane
+from rollyard.envs.restoring import blank_trace, extended, restore_episodes
+from rollyard.envs.vec_env import VecEnv
 
 
 class Collector:
+    """Steps the environments with a policy, and starts a new episode wherever one has ended.
+
+    In its state, `lanes` holds each environment's own state, and `tapes` each `EpisodeTrace`.
+    """
+
     def __init__(
-        self,
-        lanes: Sequence[Lane],
-        config: EnvConfig,
-        spaces: Spaces,
-        seed: int,
-        step: int,
-        communicator: Communicator = ALONE,
+        self, envs: VecEnv, seed: int, step: int, communicator: Communicator = ALONE
     ) -> None:
+        count = envs.num_envs
         self.communicator = communicator
-        self.count = len(lanes) * communicator.size
+        self.count = count * communicator.size
         self.step = step
-        self.frames_per_step = self.count * config.action_repeat
+        self.frames_per_step = self.count * envs.config.action_repeat
         self.episodes = 0
-        self.observation: Arrays = {
-            leaf.name: np.zeros((len(lanes), *leaf.shape), leaf.dtype) for leaf in spaces.leaves
-        }
-        """What every lane saw last, `[env, ...]`."""
-        self._lanes = lanes
-        self._config = config
-        self._spaces = spaces
+        self.observation = envs.spaces.zeros(count)
+        """What every environment saw last, `[env, ...]`."""
+        self._envs = envs
         self._seed = seed
 
         self._outcomes: list[Outcome] = []
-        self._started = [0] * len(lanes)  # episodes, by lane
-        self._due = list(range(len(lanes)))  # the lanes that need a new episode
+        self._started = [0] * count  # episodes, by environment
+        self._due = list(range(count))  # the environments that need a new episode
         self._memory: Arrays | None = None  # the policy's
-        self._tapes = [blank_trace() for _ in lanes]  # as of the last whole segment
-        self._tasks: list[int | None] = [None] * len(lanes)
+        self._traces = [blank_trace() for _ in range(count)]  # as of the last whole segment
+        self._tasks: list[int | None] = [None] * count
 
         self._segments = 0
         self._rng = self._segment_rng()
@@ -57,7 +50,7 @@ class Collector:
                 return None
             self._rows.append(self._step(policy))
         segment: Segment = _stacked(self._rows)
-        self._tapes = self._tapes_after(segment)
+        self._traces = extended(self._traces, segment, self._envs.config.replay_limit)
         self._rows = []
         self._segments += 1
         self._rng = self._segment_rng()
@@ -65,7 +58,7 @@ class Collector:
 
     def assign(self, tasks: Sequence[int | None]) -> None:
         changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]
-        ask_each([self._lanes[i] for i in changed], "set_task", [tasks[i] for i in changed])
+        self._envs.set_tasks([tasks[i] for i in changed], changed)
         self._tasks, self._due = list(tasks), sorted({*self._due, *changed})
 
     def take_outcomes(self) -> list[Outcome]:
@@ -74,11 +67,8 @@ class Collector:
         return outcomes
 
     def state(self) -> State:
-        lanes = ask_each(self._lanes, "save")
-        # Environments in one process share a log of what they open.
-        apart = self._config.python or self._config.parallel == "process"
-        reports = ask_each(self._lanes if apart else self._lanes[:1], "accesses")
-        lanes[0]["accesses"] = file_accesses.merged(reports)
+        states = self._envs.state()
+        states[0]["accesses"] = self._envs.accesses()
         return {
             "step": self.step,
             "episodes": self.episodes,
@@ -88,42 +78,40 @@ class Collector:
             "due": self._due,
             "tasks": self._tasks,
             "memory": self._memory,
-            "tapes": self._tapes,
+            "tapes": self._traces,
             "segments": self._segments,
             "rng": self._rng.bit_generator.state,
             "rows": _stacked(self._rows) if self._rows else None,
-            "lanes": lanes,
+            "lanes": states,
         }
 
     def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
-        """Go on from a saved state. Returns why episodes had to start anew, if any had to."""
+        """Goes on from a saved state. Returns why episodes had to start anew, if any had to."""
         self.step, self.episodes = state["step"], state["episodes"]
         self.observation, self._outcomes = state["observation"], state["outcomes"]
-        self._started, self._memory, self._tapes = state["started"], state["memory"], state["tapes"]
-        self._segments = state["segments"]
+        self._started, self._memory = state["started"], state["memory"]
+        self._traces, self._segments = state["tapes"], state["segments"]
         self._rng = self._segment_rng()
-        if isinstance(state["rng"], dict):  # a team has a list, of no use to a team of another size
+        if isinstance(state["rng"], dict):  # a list is that of another number of ranks
             self._rng.bit_generator.state = state["rng"]
         self.assign(state.get("tasks", self._tasks))
         rows = state["rows"]
         self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
-        tapes = self._tapes_after(rows) if rows else self._tapes
-        restorer = Restorer(self._config, self._spaces, on_step)
-        reasons = side_by_side(
-            (restorer.restore_ended if i in state["due"] else restorer.restore)(
-                lane, state["lanes"][i], tapes[i], _row(self.observation, i)
-            )
-            for i, lane in enumerate(self._lanes)
+        traces = self._traces
+        if rows:
+            traces = extended(traces, rows, self._envs.config.replay_limit)
+        reasons = restore_episodes(
+            self._envs, state["lanes"], traces, self.observation, state["due"], on_step
         )
-        self._due = sorted({*state["due"], *(i for i, reason in enumerate(reasons) if reason)})
-        return set(filter(None, reasons))
+        self._due = sorted({*state["due"], *reasons})
+        return set(reasons.values())
 
     def _step(self, policy: BatchPolicy) -> dict[str, Any]:
-        lanes, spaces = self._lanes, self._spaces
-        first = np.zeros(len(lanes), bool)
+        envs = self._envs
+        first = np.zeros(envs.num_envs, bool)
         if self._memory is None:
-            self._memory = policy.initial_state(len(lanes))
+            self._memory = policy.initial_state(envs.num_envs)
         if due := self._due:
             first.put(due, True)
             self.observation = _with_rows(self.observation, due, self._start_episodes(due))
@@ -133,21 +121,19 @@ class Collector:
         observation = self.observation
         action, self._memory = policy.act(observation, self._memory, self._rng, False)
         notes = {key: self._memory[key] for key in getattr(policy, "noted", ())}
-        steps = ask_each(lanes, "step", spaces.actions.to_env(action))
-        seen, reward, terminated, truncated, frames = zip(*steps, strict=True)
-        self.step += sum(frames)
-        if True in terminated or True in truncated:
-            self._due = [i for i in range(len(lanes)) if terminated[i] or truncated[i]]
-            self._outcomes += ask_each([lanes[i] for i in self._due], "outcome")
-            self.episodes += len(self._due)
-        self.observation = observe(lanes, spaces, seen, over=self._due)
+        steps = envs.step(envs.spaces.actions.to_env(action))
+        self.step += sum(steps.frames.tolist())
+        self.observation, self._due = steps.observation, steps.ended
+        if steps.ended:
+            self._outcomes += envs.outcomes(steps.ended)
+            self.episodes += len(steps.ended)
         return {
             "observation": observation,
             "next_observation": self.observation,
             "action": action,
-            "reward": reward,
+            "reward": steps.reward,
             "first": first,
-            "terminated": terminated,
+            "terminated": steps.terminated,
             **({"notes": notes} if notes else {}),
         }
 
@@ -159,12 +145,7 @@ class Collector:
         seeds = [episode_seed(self._seed, Purpose.TRAIN, own[i], self._started[i]) for i in due]
         for i in due:
             self._started[i] += 1
-        lanes = [self._lanes[i] for i in due]
-        return observe(lanes, self._spaces, ask_each(lanes, "reset", seeds))
-
-    def _tapes_after(self, segment: Segment) -> list[EpisodeTrace]:
-        limit = self._config.replay_limit
-        return [extended(tape, segment, i, limit) for i, tape in enumerate(self._tapes)]
+        return self._envs.reset(seeds, due)
 
 
 def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:
@@ -175,9 +156,9 @@ def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:
 
 
 def take_accesses(state: State) -> file_accesses.Accesses:
-    """Remove them from a state before that is stored, since a path may hold a variable's value."""
+    """Removes the file accesses from a state. A path may hold a secret, so none is stored."""
     return file_accesses.merged(
-        lane.pop("accesses") for lane in state.get("lanes", ()) if "accesses" in lane
+        env.pop("accesses") for env in state.get("lanes", ()) if "accesses" in env
     )
 
 

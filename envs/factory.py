@@ -1,4 +1,4 @@
-"""From a config to a Gymnasium environment."""
+"""An `env` config whose names have been looked up, from which environments are built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,28 +7,24 @@ from typing import Any, Self
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from rollyard.core.errors import InputError
 from rollyard.envs import input_paths
 from rollyard.envs.config import VERSION, EnvConfig
 from rollyard.envs.portable import variables
 from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
-from rollyard.envs.portable.instance import Instance
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
-from rollyard.envs.proxy import Proxy
-from rollyard.envs.suite import families
-from rollyard.envs.suite.control.names import PREFIX as CONTROL
-from rollyard.envs.suite.control.names import control_maker
+from rollyard.envs.portable.runner import RunnerSettings
+from rollyard.envs.suite import control, families
 
 
 @dataclass(frozen=True)
 class Factory:
-    """A config whose names have been looked up. It can be sent to a subprocess."""
+    """What `open_vec_env` builds from. It can be pickled, and holds no variable's value."""
 
     config: EnvConfig
-    recipe: EnvBuilder | None
-    """None with `env.python`, which looks them up for itself."""
+    builder: EnvBuilder | None
+    """None with `env.python`, which looks the names up for itself."""
     version: int = VERSION
-    """That of the `Spaces` of the policy that is to act in it."""
+    """The `Spaces.version` of the policy that is to act in the environments."""
     normalized_rewards: bool = False
     """Whether steps give a `NormalizeReward`'s rewards. An episode's return never holds them."""
 
@@ -40,18 +36,23 @@ class Factory:
         return cls(config, EnvBuilder(config.id, _maker(config.id), wrappers), version)
 
     def for_learning(self) -> Self:
-        """An agent goes on with the rewards that it began with."""
+        """An agent that began with normalised rewards, under version 1, goes on with them."""
         return replace(self, normalized_rewards=self.version == 1)
 
-    def build(self, *, render: bool = False) -> Instance | Proxy:
-        config, kept = self.config, self._kept_normalizers()
-        arguments = variables.resolve(input_paths.relocated(input_paths.arguments(config)))
-        if not self.recipe:
-            return Proxy(config, arguments, render, kept)
-        try:
-            return Instance(self.recipe, arguments, config.time_limit, render, kept)
-        except InputError as error:
-            raise InputError(variables.redact(str(error), config)) from None
+    def runner_settings(self, render: bool = False) -> RunnerSettings:
+        """Resolves the variables and paths in the config, as this machine has them."""
+        config = self.config
+        return RunnerSettings(
+            arguments=variables.resolve(input_paths.relocated(input_paths.arguments(config))),
+            time_limit=config.time_limit,
+            action_repeat=config.action_repeat,
+            metrics={key: (rule.reduce, rule.missing) for key, rule in config.metrics.items()},
+            restore=config.restore,
+            render=render,
+            kept_normalizers=self._kept_normalizers(),
+            normalized_rewards=self.normalized_rewards,
+            redactor=variables.redactor(config),
+        )
 
     def _kept_normalizers(self) -> list[str]:
         if self.version == 1:
@@ -60,6 +61,6 @@ class Factory:
 
 
 def _maker(name: str) -> EnvSpec | Callable[..., Any]:
-    if ":" not in name and name.startswith(CONTROL) and name not in gym.registry:
-        return control_maker(name)
+    if ":" not in name and name.startswith(control.PREFIX) and name not in gym.registry:
+        return control.find_task(name)
     return find_maker(name, families.register)

@@ -1,18 +1,17 @@
-"""Playing whole episodes with a frozen policy."""
+"""Plays whole episodes in a `VecEnv` with a frozen policy."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.core.protocols import BatchPolicy, Episode, MultiTaskPolicy
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, Episode, MultiTaskPolicy, Outcome
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.observations import concatenate
-from rollyard.envs.requests import Routine, call, observe, side_by_side
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane
+from rollyard.envs.vec_env import Steps, VecEnv
 
 
 class EpisodeSpec(NamedTuple):
@@ -21,14 +20,14 @@ class EpisodeSpec(NamedTuple):
     seed: int
     task: int | None = None
     max_frames: int | None = None
-    """If it is to be capped sooner than the player's others."""
+    """A cap for this episode, if it is lower than the player's."""
     record: bool = False
-    """Whether its steps are kept, also by a player that keeps no others."""
+    """Whether this episode's steps are kept, even if the player keeps no others."""
 
 
 @dataclass(frozen=True)
 class Player:
-    """An episode's result depends on its game alone.
+    """Plays episodes so that each one's result depends on its `EpisodeSpec` alone.
 
     Each has a new environment and its own random stream, and the policy sees it in a batch of
     one, because a matrix product rounds differently in batches of different sizes.
@@ -42,47 +41,25 @@ class Player:
     record: bool = False
     on_step: Callable[[], None] = lambda: None
 
-    def play(self, lanes: Sequence[Lane], games: Iterable[EpisodeSpec]) -> Iterator[Episode]:
-        """The episodes in order, as many at a time as there are lanes."""
-        waiting = iter(games)
-        while wave := list(itertools.islice(waiting, len(lanes))):
-            yield from side_by_side(map(self._episode, lanes, wave))
+    def play(self, envs: VecEnv, specs: Iterable[EpisodeSpec]) -> Iterator[Episode]:
+        """The episodes in order, as many at a time as there are environments."""
+        waiting = iter(specs)
+        while batch := list(itertools.islice(waiting, envs.num_envs)):
+            yield from self._play_batch(envs, batch)
 
-    def _episode(self, lane: Lane, game: EpisodeSpec) -> Routine[Episode]:
-        seed, task, policy = game.seed, game.task, self.policy
-        most = min(self.max_frames, game.max_frames or self.max_frames)
-        record = self.record or game.record
-        yield from call(lane, "renew")
+    def _play_batch(self, envs: VecEnv, specs: list[EpisodeSpec]) -> list[Episode]:
+        indices = live = list(range(len(specs)))
+        envs.renew(indices)
         if self.spaces.tasks:
-            yield from call(lane, "set_task", task)
-        if task is not None and isinstance(policy, MultiTaskPolicy):
-            policy = policy.for_task(task)
-        rng, memory = generator(seed, "act"), policy.initial_state(1)
-        noted = getattr(policy, "noted", ())
-        observation = observe([lane], self.spaces, [(yield from call(lane, "reset", seed))])
-        observations, steps = [observation], []
-        frames, ended, capped = 0, False, False
-        while not (ended or capped):
-            self.on_step()
-            chosen, memory = policy.act(observation, memory, rng, self.deterministic)
-            action = self.spaces.actions.to_env(chosen)[0]
-            seen, reward, terminated, truncated, taken = yield from call(lane, "step", action)
-            frames += taken
-            ended = terminated or truncated
-            capped = not ended and frames >= most
-            observation = observe([lane], self.spaces, [seen], [0] if ended else [])
-            if record:
-                observations.append(observation)
-                notes = (memory[key][0] for key in noted)
-                steps.append((action, reward, terminated, truncated or capped, *notes))
-
-        episode = Episode(outcome=(yield from call(lane, "outcome")), capped=capped)
-        if record:
-            names = ("action", "reward", "terminated", "truncated", *noted)
-            columns = map(np.array, zip(*steps, strict=True))
-            episode["steps"] = concatenate(observations) | dict(zip(names, columns, strict=True))
-            episode["steps"] |= {} if task is None else {"task": np.array(task)}
-        return episode
+            envs.set_tasks([spec.task for spec in specs], indices)
+        first = envs.reset([spec.seed for spec in specs], indices)
+        episodes = [_LiveEpisode(self, specs[i], _batch_of_one(first, i)) for i in indices]
+        while live:
+            steps = envs.step(np.array([episodes[i].act() for i in live]), live)
+            for row, index in enumerate(live):
+                episodes[index].add(steps, row)
+            live = [i for i in live if not episodes[i].is_over]
+        return list(map(_LiveEpisode.finish, episodes, envs.outcomes(indices)))
 
 
 def episode_specs(
@@ -92,3 +69,59 @@ def episode_specs(
     indices = itertools.count() if count is None else range(count)
     for index, task in zip(indices, itertools.cycle(tasks or [None]), strict=False):
         yield EpisodeSpec(episode_seed(seed, purpose, index), task)
+
+
+class _LiveEpisode:
+    """The policy's side of one episode that is being played."""
+
+    _action: Array
+
+    def __init__(self, player: Player, spec: EpisodeSpec, observation: Arrays) -> None:
+        policy, task = player.policy, spec.task
+        if task is not None and isinstance(policy, MultiTaskPolicy):
+            policy = policy.for_task(task)
+        self._player, self._policy, self._task = player, policy, task
+        self._rng, self._memory = generator(spec.seed, "act"), policy.initial_state(1)
+        self._noted = getattr(policy, "noted", ())
+        self._frames_left = min(player.max_frames, spec.max_frames or player.max_frames)
+        self._is_recorded = player.record or spec.record
+        self._observation, self._observations = observation, [observation]
+        self._rows: list[tuple[Any, ...]] = []
+        self.is_over = self._is_capped = False
+
+    def act(self) -> Array:
+        """The next action, in the environment's own space."""
+        player = self._player
+        player.on_step()
+        chosen, self._memory = self._policy.act(
+            self._observation, self._memory, self._rng, player.deterministic
+        )
+        action: Array = player.spaces.actions.to_env(chosen)[0]
+        self._action = action
+        return action
+
+    def add(self, steps: Steps, row: int) -> None:
+        self._frames_left -= steps.frames.item(row)
+        self.is_over = row in steps.ended or self._frames_left <= 0
+        self._is_capped = self.is_over and row not in steps.ended
+        self._observation = _batch_of_one(steps.observation, row)
+        if self._is_recorded:
+            flags = steps.terminated[row], steps.truncated[row] or self._is_capped
+            notes = (self._memory[key][0] for key in self._noted)
+            self._observations.append(self._observation)
+            self._rows.append((self._action, steps.reward[row], *flags, *notes))
+
+    def finish(self, outcome: Outcome) -> Episode:
+        episode = Episode(outcome=outcome, capped=self._is_capped)
+        if self._is_recorded:
+            names = ("action", "reward", "terminated", "truncated", *self._noted)
+            columns = map(np.array, zip(*self._rows, strict=True))
+            steps = concatenate(self._observations) | dict(zip(names, columns, strict=True))
+            episode["steps"] = steps | (
+                {} if self._task is None else {"task": np.array(self._task)}
+            )
+        return episode
+
+
+def _batch_of_one(batch: Arrays, row: int) -> Arrays:
+    return {name: rows[row : row + 1].copy() for name, rows in batch.items()}

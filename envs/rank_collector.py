@@ -12,7 +12,7 @@ from rollyard.core.protocols import BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.envs.collector import Collector
 
 _STRIDE_SECONDS = 0.25  # at each meeting, all wait for the slowest
-_BY_LANE = ("started", "tasks", "tapes", "lanes")
+_BY_ENV = ("started", "tasks", "tapes", "lanes")
 
 
 class RankCollector(Collector):
@@ -50,14 +50,13 @@ class RankCollector(Collector):
         def column(key: str) -> list[Any]:
             return [part[key] for part in parts]
 
-        lanes = len(self._lanes)
+        each = self._envs.num_envs
         return {
             **parts[0],
             **{
-                key: [one for part in column(key) for one in part]
-                for key in (*_BY_LANE, "outcomes")
+                key: [one for part in column(key) for one in part] for key in (*_BY_ENV, "outcomes")
             },
-            "due": [rank * lanes + i for rank, due in enumerate(column("due")) for i in due],
+            "due": [rank * each + i for rank, due in enumerate(column("due")) for i in due],
             "observation": joined(column("observation"), axis=0),
             "memory": joined(column("memory"), axis=0),
             "rows": joined(column("rows"), axis=1),
@@ -80,16 +79,16 @@ class RankCollector(Collector):
 def share_of(state: State, communicator: Communicator) -> State:
     """One rank's part of the state of a collector with all the environments."""
     own = communicator.share(len(state["started"]))
-    lanes = slice(own.start, own.stop)
+    rows = slice(own.start, own.stop)
     rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
     return {
         **state,
-        **{key: state[key][lanes] for key in _BY_LANE if key in state},
+        **{key: state[key][rows] for key in _BY_ENV if key in state},
         "outcomes": [] if communicator.rank else state["outcomes"],
         "due": [own.index(i) for i in state["due"] if i in own],
-        "observation": _cut(state["observation"], lanes),
-        "memory": _cut(state["memory"], lanes),
-        "rows": _cut(state["rows"], (slice(None), lanes)),
+        "observation": _cut(state["observation"], rows),
+        "memory": _cut(state["memory"], rows),
+        "rows": _cut(state["rows"], (slice(None), rows)),
         "rng": rngs[communicator.rank] if len(rngs) == communicator.size else None,
     }
 

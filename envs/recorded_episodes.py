@@ -1,4 +1,4 @@
-"""Recording episodes, and playing their actions again to see whether anything has changed.
+"""Records episodes, and replays their actions to see whether the environment has changed.
 
 This notices a change of any origin, such as in a variable, a server, or a file that native code
 reads, provided that it alters one of the recorded steps.
@@ -15,15 +15,15 @@ import numpy as np
 
 from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.core.seeds import generator
-from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane
+from rollyard.envs.vec_env import Steps, VecEnv
 
 _ROUNDING = 1e-5
+_FIRST = (0,)  # the environment that plays
 
 
 class RecordedEpisode(TypedDict):
-    """It holds no observation, so it stays small. Row 0 of the last two arrays is the reset's."""
+    """An episode without its observations. Row 0 of the last two arrays is the reset's."""
 
     seed: int
     task: int | None
@@ -38,6 +38,8 @@ class RecordedEpisode(TypedDict):
 
 
 class Difference(NamedTuple):
+    """The first step at which a replay differed from its recording."""
+
     seed: int
     step: int
     found: int
@@ -52,55 +54,47 @@ class Difference(NamedTuple):
 
 
 def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
-    """From an `Episode`'s `steps`."""
+    """The recording of an `Episode`'s `steps`."""
     rewards, ends = [0.0, *steps["reward"].tolist()], [False, *steps["terminated"].tolist()]
-    rows = [
-        _summary([steps[leaf.name][row] for leaf in spaces.leaves], reward, ends[row])
-        for row, reward in enumerate(rewards)
-    ]
+    observation = {leaf.name: steps[leaf.name] for leaf in spaces.leaves}
+    rows = [_summary(observation, row, reward, ends[row]) for row, reward in enumerate(rewards)]
     return _episode(
         seed, int(steps["task"]) if "task" in steps else None, steps["action"], rows, False
     )
 
 
 def record(
-    lane: Lane,
-    spaces: Spaces,
-    policy: BatchPolicy,
-    seed: int,
-    task: int | None,
-    goes_on: Callable[[], bool],
+    envs: VecEnv, policy: BatchPolicy, seed: int, task: int | None, goes_on: Callable[[], bool]
 ) -> RecordedEpisode:
-    """An episode in a new environment, for as long as `goes_on` says after each step."""
-    ask(lane, "renew")
-    ask(lane, "set_task", task)
+    """Plays an episode in a renewed environment, for as long as `goes_on` says after each step."""
+    envs.renew(_FIRST)
+    envs.set_tasks([task], _FIRST)
     rng, memory = generator(seed, "act"), policy.initial_state(1)
-    observation = observe([lane], spaces, [ask(lane, "reset", seed)])
-    actions, rows = [], [_summary(_leaves(observation, spaces), 0.0, False)]
+    observation = envs.reset([seed], _FIRST)
+    actions, rows = [], [_summary(observation, 0, 0.0, False)]
     while True:
         chosen, memory = policy.act(observation, memory, rng, False)
-        actions.append(spaces.actions.to_env(chosen)[0])
-        seen, reward, terminated, truncated, _ = ask(lane, "step", actions[-1])
-        observation = observe([lane], spaces, [seen], [0] if terminated or truncated else [])
-        rows.append(_summary(_leaves(observation, spaces), reward, terminated))
-        if not goes_on() or terminated or truncated:
-            return _episode(seed, task, np.array(actions), rows, terminated or truncated)
+        actions.append(envs.spaces.actions.to_env(chosen))
+        steps = envs.step(actions[-1], _FIRST)
+        observation = steps.observation
+        rows.append(_step_summary(steps))
+        if not goes_on() or steps.ended:
+            return _episode(seed, task, np.concatenate(actions), rows, bool(steps.ended))
 
 
 def first_difference(
-    lane: Lane,
-    spaces: Spaces,
+    envs: VecEnv,
     episodes: Iterable[RecordedEpisode],
     on_step: Callable[[], None],
     seconds: float = math.inf,
 ) -> Difference | None:
-    """Each episode is played in a new environment. What `seconds` do not reach is not compared."""
+    """Replays each episode in a renewed environment, for at most `seconds` in all."""
     deadline = time.monotonic() + seconds
     for episode in episodes:
-        ask(lane, "renew")
-        if first := _replay(lane, spaces, episode, on_step, deadline):
-            ask(lane, "renew")
-            second = _replay(lane, spaces, episode, on_step, time.monotonic() + 2 * seconds)
+        envs.renew(_FIRST)
+        if first := _replay(envs, episode, on_step, deadline):
+            envs.renew(_FIRST)
+            second = _replay(envs, episode, on_step, time.monotonic() + 2 * seconds)
             return first._replace(is_random=second != first)
         if time.monotonic() > deadline:
             break
@@ -108,36 +102,33 @@ def first_difference(
 
 
 def depends_on_earlier_episodes(
-    lane: Lane, spaces: Spaces, episodes: Iterable[RecordedEpisode], on_step: Callable[[], None]
+    envs: VecEnv, episodes: Iterable[RecordedEpisode], on_step: Callable[[], None]
 ) -> bool:
-    """Whether episodes that repeat in new environments differ when one environment plays all."""
-    return any(_replay(lane, spaces, episode, on_step, math.inf) for episode in episodes)
+    """Whether episodes that repeat in renewed environments differ when one plays them all."""
+    return any(_replay(envs, episode, on_step, math.inf) for episode in episodes)
 
 
 def _replay(
-    lane: Lane,
-    spaces: Spaces,
-    episode: RecordedEpisode,
-    on_step: Callable[[], None],
-    deadline: float,
+    envs: VecEnv, episode: RecordedEpisode, on_step: Callable[[], None], deadline: float
 ) -> Difference | None:
-    ask(lane, "set_task", episode["task"])
-    seen, reward, terminated, truncated = ask(lane, "reset", episode["seed"]), 0.0, False, False
+    envs.set_tasks([episode["task"]], _FIRST)
+    found, sums = _summary(envs.reset([episode["seed"]], _FIRST), 0, 0.0, False)
+    has_ended = is_truncated = False
     for row, expected in enumerate(episode["checksums"].tolist()):
-        if truncated:  # sooner than it was
+        if is_truncated:  # sooner than it was
             return Difference(episode["seed"], row - 1, 0, False)
         if row:
-            seen, reward, terminated, truncated, _ = ask(lane, "step", episode["action"][row - 1])
+            steps = envs.step(episode["action"][row - 1 : row], _FIRST)
+            found, sums = _step_summary(steps)
+            has_ended, is_truncated = bool(steps.ended), steps.truncated[0]
         on_step()
-        observation = observe([lane], spaces, [seen], over=[0])
-        found, sums = _summary(_leaves(observation, spaces), reward, terminated)
         if found != expected:
             old = episode["sums"][row]
             is_close = np.allclose(sums, old, _ROUNDING, _ROUNDING) and np.any(sums != old)
             return Difference(episode["seed"], row, found, bool(is_close))
         if time.monotonic() > deadline:
             return None
-    is_longer = episode["has_ended"] and not (terminated or truncated)
+    is_longer = episode["has_ended"] and not has_ended
     return Difference(episode["seed"], row, 1, False) if is_longer else None
 
 
@@ -151,13 +142,14 @@ def _episode(
     )
 
 
-def _leaves(batch: Arrays, spaces: Spaces) -> list[Array]:
-    return [batch[leaf.name][0] for leaf in spaces.leaves]
+def _step_summary(steps: Steps) -> tuple[int, Array]:
+    return _summary(steps.observation, 0, steps.reward[0], steps.terminated[0])
 
 
-def _summary(leaves: list[Array], reward: float, terminated: bool) -> tuple[int, Array]:
+def _summary(observation: Arrays, row: int, reward: float, terminated: bool) -> tuple[int, Array]:
+    """The checksum and the sums of one row. The leaves must be in the order of the spaces."""
     checksum, total = zlib.crc32(np.array([reward, terminated], np.float64).tobytes()), 0.0
-    for leaf in leaves:
+    for leaf in (rows[row] for rows in observation.values()):
         checksum = zlib.crc32(leaf.tobytes(), checksum)
         total += float(np.abs(leaf.ravel(), dtype=np.float64) @ _weights(leaf.size))
     return checksum, np.array([reward, total])
@@ -165,5 +157,5 @@ def _summary(leaves: list[Array], reward: float, terminated: bool) -> tuple[int,
 
 @functools.cache
 def _weights(size: int) -> Array:
-    """Unequal, so that a one-hot entry which moves changes the sum."""
+    """The weights are unequal, so that a one-hot entry which moves changes the sum."""
     return np.linspace(1, 2, size)

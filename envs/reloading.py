@@ -22,17 +22,17 @@ logger = logging.getLogger(__name__)
 
 def reload_edited(config: EnvConfig) -> None:
     """Call before a run or an evaluation starts, so that it uses the code that is on disk."""
-    if not (recipe := Factory.of(config).recipe):
+    if not (builder := Factory.of(config).builder):
         return  # env.python starts a new process
     file_accesses.restart_logs()
-    if not (outdated := _outdated(recipe)):
+    if not (outdated := _outdated(builder)):
         return
     names = [
         name
         for name, module in list(sys.modules.items())
         if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in outdated
     ]
-    old = [definition for definition in definitions(recipe) if definition.__module__ in names]
+    old = [definition for definition in definitions(builder) if definition.__module__ in names]
     for path in outdated:
         # Python trusts compiled code whose source has the same size and the same second.
         with contextlib.suppress(OSError):
@@ -54,22 +54,22 @@ def _require_new(old: list[object], config: EnvConfig) -> None:
         file_accesses.log_of(name).call(
             importlib.import_module, name
         )  # which may register its ids again
-    recipe = Factory.of(config).recipe
-    if recipe and (kept := [one for one in definitions(recipe) if one in old]):
+    builder = Factory.of(config).builder
+    if builder and (kept := [one for one in definitions(builder) if one in old]):
         raise InputError(
             f"{kept[0].__module__} was edited after {config.id} was registered with its old class. "
             "Register it again, or restart Python."
         )
 
 
-def _outdated(recipe: EnvBuilder) -> set[str]:
+def _outdated(builder: EnvBuilder) -> set[str]:
     """The sources that have changed since they were loaded, and those that import them."""
     imports = {
         str(path): set(map(str, imported))
-        for path, imported in find_sources(recipe).imports.items()
+        for path, imported in find_sources(builder).imports.items()
         if path.suffix == ".py"
     }
-    for path in file_accesses.log_of(recipe.name).modules:
+    for path in file_accesses.log_of(builder.name).modules:
         imports.setdefault(path, set())
     outdated = {path for path in imports if _has_changed(path, imports[path])}
     while more := {path for path in imports if imports[path] & outdated} - outdated:

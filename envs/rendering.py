@@ -18,6 +18,13 @@ def headless_renderer() -> str | None:
     )
 
 
+def headless_variables() -> dict[str, str]:
+    """Environment variables with which SDL and MuJoCo render without a display."""
+    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    renderer = headless_renderer()
+    return variables | {"MUJOCO_GL": renderer} if renderer else variables
+
+
 def require_renderer() -> None:
     """Name the library that rendering would miss. The user's own MUJOCO_GL stands."""
     chosen = os.environ.get("MUJOCO_GL", "").lower()

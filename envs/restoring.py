@@ -1,109 +1,133 @@
-"""Bringing back an episode that was in progress, and making sure that it is the same one."""
+"""Restores the episodes that were in progress at a checkpoint, and checks the result."""
 
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
 
 from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Segment, State
-from rollyard.envs.config import EnvConfig
-from rollyard.envs.requests import Routine, call, observe
-from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane
+from rollyard.envs.vec_env import Steps, VecEnv
 
 _MISMATCH = "the environment did not repeat an episode from its seed and actions"
 
 
 class EpisodeTrace(TypedDict):
-    """An episode so far. It is written a segment at a time, so that steps pay nothing for it."""
+    """What a replay needs of an episode. It grows a segment at a time, so steps pay nothing."""
 
     length: int
     actions: list[Array]
     """Pieces `[time, part]`; none once the episode has outgrown `env.replay_limit`."""
     checksums: dict[str, int]
-    """Of the rewards, and of each leaf of the observations that were acted on."""
+    """Checksums of the rewards, and of each leaf of the observations that were acted on."""
 
 
 def blank_trace() -> EpisodeTrace:
     return EpisodeTrace(length=0, actions=[], checksums={})
 
 
-def extended(tape: EpisodeTrace, segment: Segment, lane: int, limit: int) -> EpisodeTrace:
-    """The tape of the episode that the lane is in at the segment's end."""
-    starts = np.flatnonzero(segment["first"][:, lane])
-    start, tape = (starts[-1], blank_trace()) if len(starts) else (0, tape)
-    action = segment["action"][start:, lane].copy()
-    seen = {**segment["observation"], "reward": segment["reward"]}
-    length = tape["length"] + len(action)
-    return EpisodeTrace(
-        length=length,
-        actions=[*tape["actions"], action] if length <= limit else [],
-        checksums=_including(tape["checksums"], {k: v[start:, lane] for k, v in seen.items()}),
-    )
+def extended(traces: Sequence[EpisodeTrace], segment: Segment, limit: int) -> list[EpisodeTrace]:
+    """The traces of the episodes that the environments are in at the segment's end."""
+    seen, longer = {**segment["observation"], "reward": segment["reward"]}, []
+    for index, old in enumerate(traces):
+        starts = np.flatnonzero(segment["first"][:, index])
+        start, trace = (starts[-1], blank_trace()) if len(starts) else (0, old)
+        action = segment["action"][start:, index].copy()
+        length = trace["length"] + len(action)
+        actions = [*trace["actions"], action] if length <= limit else []
+        checksums = _including(trace["checksums"], {k: v[start:, index] for k, v in seen.items()})
+        longer.append(EpisodeTrace(length=length, actions=actions, checksums=checksums))
+    return longer
 
 
-@dataclass(frozen=True)
-class Restorer:
-    config: EnvConfig
-    spaces: Spaces
-    on_step: Callable[[], object]
+def restore_episodes(
+    envs: VecEnv,
+    states: Sequence[State],
+    traces: Sequence[EpisodeTrace],
+    observation: Arrays,
+    between_episodes: Sequence[int],
+    on_step: Callable[[], object],
+) -> dict[int, str]:
+    """Brings each environment back to where it saw `observation`, by `set_state` or by a replay.
 
-    def restore(
-        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
-    ) -> Routine[str | None]:
-        """Gives None if the lane is back where it saw `last`, or else the reason why not."""
-        if self.config.restore == "reset":
-            return "env.restore is reset"
-        if (yield from call(lane, "restore", saved)):
-            return None
-        if sum(map(len, tape["actions"])) < tape["length"]:
-            return "an episode was longer than env.replay_limit"
-        return (yield from self._compare(lane, saved, tape, last))
+    Returns, by index, why an environment could not be brought back. For one that is between
+    episodes, the last episode is replayed only if it may have left state behind.
+    """
+    playing = set(range(envs.num_envs)) - set(between_episodes)
+    if envs.config.restore == "reset":
+        return dict.fromkeys(playing, "env.restore is reset")
+    reasons, replays = {}, {}
+    for index, is_restored in enumerate(envs.restore(states)):
+        state, trace = states[index], traces[index]
+        may_have_left_state = state.get("attributes") and state.get("ended") and trace["actions"]
+        if is_restored or not (index in playing or may_have_left_state):
+            continue
+        if sum(map(len, trace["actions"])) < trace["length"]:
+            reasons[index] = "an episode was longer than env.replay_limit"
+        else:
+            actions = envs.spaces.actions.to_env(np.concatenate(trace["actions"]))
+            replays[index] = _Replay(state, trace, actions, _row(observation, index))
+    try:
+        _replay_all(envs, replays, on_step)
+    except (EnvError, NonFiniteError):  # where an episode went another way, actions may be illegal
+        return reasons | dict.fromkeys(replays, _MISMATCH)
+    repeated = [index for index, replay in replays.items() if replay.has_repeated()]
+    reasons |= {index: _MISMATCH for index in replays if index not in repeated}
+    for index, now in zip(repeated, envs.changed_attributes(repeated), strict=True):
+        if lost := sorted(dict(states[index].get("attributes", {}).items() - now.items())):
+            reasons[index] = f"{', '.join(lost)} outlived an episode, and no get_state saved it"
+    return reasons
 
-    def restore_ended(
-        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
-    ) -> Routine[str | None]:
-        """For a lane between two episodes, where state that outlives an episode may be lost."""
-        if (yield from call(lane, "restore", saved)) or self.config.restore == "reset":
-            return None
-        if not saved.get("attributes") or not saved.get("ended") or not tape["actions"]:
-            return None
-        return (yield from self._compare(lane, saved, tape, last))
 
-    def _compare(
-        self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays
-    ) -> Routine[str | None]:
-        try:
-            if not (yield from self._replay(lane, saved, tape, last)):
-                return _MISMATCH
-        except (EnvError, NonFiniteError):  # where it went another way, old actions may be illegal
-            return _MISMATCH
-        now = yield from call(lane, "changed_attributes")
-        if lost := sorted(dict(saved.get("attributes", {}).items() - now.items())):
-            return f"{', '.join(lost)} outlived an episode, and no get_state saved it"
-        return None
+class _Replay:
+    """The replay of one episode, which compares what it sees with the episode's trace."""
 
-    def _replay(self, lane: Lane, saved: State, tape: EpisodeTrace, last: Arrays) -> Routine[bool]:
-        checksums: dict[str, int] = {}
-        observation = observe(
-            [lane], self.spaces, [(yield from call(lane, "reset", saved["seed"]))]
+    observation: Arrays
+
+    def __init__(self, state: State, trace: EpisodeTrace, actions: Array, last: Arrays) -> None:
+        self.seed: int = state["seed"]
+        self.actions = actions
+        self.has_ended = False
+        self._state, self._trace, self._last = state, trace, last
+        self._length = 0
+        self._checksums: dict[str, int] = {}
+
+    def add(self, steps: Steps, row: int) -> None:
+        seen = {**self.observation, "reward": steps.reward[row]}
+        self._checksums = _including(self._checksums, seen)
+        self._length += 1
+        self.observation, self.has_ended = _row(steps.observation, row), row in steps.ended
+
+    def has_repeated(self) -> bool:
+        return (
+            self._length == len(self.actions)
+            and self.has_ended == self._state.get("ended", False)
+            and self._checksums == self._trace["checksums"]
+            and all(np.array_equal(self.observation[k], leaf) for k, leaf in self._last.items())
         )
-        ended = False
-        for action in self.spaces.actions.to_env(np.concatenate(tape["actions"])):
-            self.on_step()
-            if ended:
-                return False
-            seen, reward, terminated, truncated, _ = yield from call(lane, "step", action)
-            ended = terminated or truncated
-            checksums = _including(checksums, {**observation, "reward": np.array(reward)})
-            observation = observe([lane], self.spaces, [seen], [0] if ended else [])
-        arrived = ended == saved.get("ended", False) and all(
-            np.array_equal(observation[name][0], last[name]) for name in last
-        )
-        return arrived and checksums == tape["checksums"]
+
+
+def _replay_all(
+    envs: VecEnv, replays: Mapping[int, _Replay], on_step: Callable[[], object]
+) -> None:
+    """The longest episode starts first, so that all of them finish in the same step."""
+    for left in range(max((len(one.actions) for one in replays.values()), default=0), 0, -1):
+        on_step()
+        if starting := [i for i, one in replays.items() if len(one.actions) == left]:
+            first = envs.reset([replays[i].seed for i in starting], starting)
+            for row, index in enumerate(starting):
+                replays[index].observation = _row(first, row)
+        if live := [
+            i for i, one in replays.items() if len(one.actions) >= left and not one.has_ended
+        ]:
+            steps = envs.step(np.array([replays[i].actions[-left] for i in live]), live)
+            for row, index in enumerate(live):
+                replays[index].add(steps, row)
+
+
+def _row(batch: Arrays, index: int) -> Arrays:
+    return {name: rows[index] for name, rows in batch.items()}
 
 
 def _including(checksums: dict[str, int], arrays: Arrays) -> dict[str, int]:

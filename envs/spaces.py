@@ -14,7 +14,7 @@ from rollyard.envs.actions import Choices, Continuous, actions_of
 from rollyard.envs.config import VERSION
 from rollyard.envs.observations import Image, Leaf, images_of
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
-from rollyard.envs.portable.serialization import LEAVES, describe
+from rollyard.envs.portable.serialization import LEAVES, describe, rebuild
 
 Space: TypeAlias = gs.Space[Any]
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
@@ -123,14 +123,18 @@ class Spaces:
             known = f"tasks 0 to {self.tasks - 1}" if self.tasks else "no `task_count`"
             raise InputError(f"{key}: there is no task {task}. The environment has {known}.")
 
-    def read(self, observations: Sequence[Any], over: Sequence[int] = ()) -> Arrays:
-        """A checked batch. Those listed in `over` end episodes, and so need allow no action."""
+    def read(self, observations: Sequence[Any], ended: Sequence[int] = ()) -> Arrays:
+        """A checked batch. The rows in `ended` end their episodes, so their masks may be empty."""
         batch = {leaf.name: leaf.read(observations) for leaf in self.leaves}
         if self.mask and isinstance(self.actions, Choices):
             can_act = np.all(np.any(self.actions.allowed(batch[self.mask]), axis=2), axis=1)
-            if not can_act.all() and set(np.flatnonzero(~can_act)) - set(over):
+            if not can_act.all() and set(np.flatnonzero(~can_act)) - set(ended):
                 raise EnvError(f"{self.mask} allows no action")
         return batch
+
+    def zeros(self, count: int) -> Arrays:
+        """A batch of observations that are all zero."""
+        return {leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def nested(self, leaves: Mapping[str, Any]) -> Any:
         """The leaves, by name, in the Dicts and Tuples in which the environment gave them."""
@@ -177,28 +181,3 @@ def _nested(space: Space, leaves: Mapping[str, Any], name: str) -> Any:
     if isinstance(space, gs.Tuple):
         return tuple(_nested(part, leaves, f"{name}.{i}") for i, part in enumerate(space))
     return leaves[name]
-
-
-def rebuild(stored: dict[str, Any]) -> Space:
-    match stored["kind"]:
-        case "Dict":
-            return gs.Dict([(key, rebuild(child)) for key, child in stored["spaces"]])
-        case "Tuple":
-            return gs.Tuple(map(rebuild, stored["spaces"]))
-        case "Box":
-            dtype, shape = stored["dtype"], tuple(stored["shape"])
-            low, high = (np.resize(np.array(stored[k], dtype), shape) for k in ("low", "high"))
-            return gs.Box(low, high, shape, dtype)
-        case "Discrete":
-            discrete: Space = gs.Discrete(stored["n"], start=stored["start"])
-            discrete.dtype = np.dtype(stored["dtype"])
-            return discrete
-        case "MultiDiscrete":
-            return gs.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
-        case "Other":  # only so that `Spaces` can refuse it by name
-            other: Space = type(
-                stored["name"], (gs.Space,), {"__repr__": lambda _: stored["text"]}
-            )()
-            return other
-        case _:
-            return gs.MultiBinary(stored["n"])

@@ -9,11 +9,10 @@ import numpy as np
 
 from rollyard.agents.rllib.spaces import RLlibSpaces
 from rollyard.core.errors import EnvError, NonFiniteError
-from rollyard.core.protocols import Array, Outcome
+from rollyard.core.protocols import Array, Arrays, Outcome
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask, observe
-from rollyard.envs.vec_env import DirectLane
+from rollyard.envs.vec_env import single_env
 
 ENDINGS = "rollyard_endings"
 """The metric in which outcomes, and errors, reach the trainer."""
@@ -25,7 +24,7 @@ class RLlibEnv(gym.Env[Array, Any]):
     def __init__(self, env_config: dict[str, Any]) -> None:
         factory: Factory = env_config["factory"]
         view = RLlibSpaces(env_config["spaces"])
-        self._lane, self._view = DirectLane(factory), view
+        self._envs, self._view = single_env(factory), view
         self.observation_space, self.action_space = view.observation, view.action
         self._stream, self._episodes = 0, itertools.count()
         self._error: EnvError | NonFiniteError | None = None
@@ -36,25 +35,27 @@ class RLlibEnv(gym.Env[Array, Any]):
         """RLlib gives each environment a seed of its own, once."""
         self._stream = self._stream if seed is None else seed
         own = episode_seed(self._stream, Purpose.TRAIN, next(self._episodes))
-        return self._attempt(lambda: (ask(self._lane, "reset", own), 0.0, False, False))[0], {}
+        return self._attempt(lambda: (self._envs.reset([own]), 0.0, False, False))[0], {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        [given] = self._view.spaces.actions.to_env(np.reshape(action, (1, -1)))
-        return *self._attempt(lambda: ask(self._lane, "step", given)), {}
+        return *self._attempt(lambda: self._step(action)), {}
 
     def ending(self) -> Outcome | Exception:
-        outcome: Outcome = ask(self._lane, "outcome")
-        return self._error or outcome
+        return self._error or self._envs.outcomes()[0]
 
     def close(self) -> None:
-        self._lane.close()
+        self._envs.close()
+
+    def _step(self, action: Any) -> tuple[Arrays, float, bool, bool]:
+        steps = self._envs.step(self._view.spaces.actions.to_env(np.reshape(action, (1, -1))))
+        reward, terminated, truncated = steps.reward, steps.terminated, steps.truncated
+        return steps.observation, reward.item(), terminated.item(), truncated.item()
 
     def _attempt(self, call: Callable[[], Any]) -> tuple[Array, float, bool, bool]:
         if not self._error:
             try:
-                seen, reward, terminated, truncated, *_ = call()
-                checked = observe([self._lane], self._view.spaces, [seen])
-                return self._view(checked)[0], reward, terminated, truncated
+                seen, reward, terminated, truncated = call()
+                return self._view(seen)[0], reward, terminated, truncated
             except (EnvError, NonFiniteError) as error:
                 self._error = error
         return np.zeros(self._view.observation.shape, np.float32), 0.0, False, True

@@ -14,9 +14,8 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.observations import concatenate
-from rollyard.envs.requests import ask, observe
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 
 
 class Runners:
@@ -27,11 +26,11 @@ class Runners:
         self.workers = workers
         self.step, self.episodes = step, 0
         self._outcomes: list[Outcome] = []
-        with open_lanes(self.factory, 1) as lanes:
-            ask(lanes[0], "spaces").require_same(spaces, "the run")
+        with open_vec_env(self.factory, 1) as envs:
+            envs.spaces.require_same(spaces, "the run")
             seeds = (episode_seed(0, Purpose.TRAIN, "probe", index) for index in range(8))
-            firsts = [observe(lanes, spaces, [ask(lanes[0], "reset", seed)]) for seed in seeds]
-            accesses = ask(lanes[0], "accesses")
+            firsts = [envs.reset([seed]) for seed in seeds]
+            accesses = envs.accesses()
         self.observation: Arrays = concatenate(firsts)
         self._files = input_paths.absolute_checksums(accesses["read"].keys() - accesses["recent"])
 

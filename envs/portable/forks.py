@@ -22,6 +22,8 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 
+from ...core import child_process
+
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 # Handlers from these packages are reset. Those that the user's own code installs are inherited.
 _PACKAGES = {__name__.partition(".")[0], "prefect", "ray"}
@@ -84,7 +86,7 @@ class _Children:
 _children: _Children | None = None
 _forking = threading.local()
 _lock = threading.RLock()
-_stack_dumps: set[int] = set()
+_prints_stacks = False
 
 
 def supervise() -> _Children:
@@ -114,10 +116,14 @@ def supervising() -> Iterator[None]:
             children.leave()
 
 
-def dump_stacks_on(number: int) -> None:
-    """This process prints its stacks on that signal, and its forked children do not."""
-    faulthandler.register(number)
-    _stack_dumps.add(number)
+def follow_parent() -> None:
+    """Sets up a `ChildProcess` that runs environments. Call it first thing in the child."""
+    global _prints_stacks
+    supervise()
+    child_process.ignore_sigterm()
+    faulthandler.register(child_process.STACKS_SIGNAL)
+    _prints_stacks = True
+    child_process.die_with_parent()
 
 
 def exit_if_forked(pid: int, error: BaseException) -> None:
@@ -169,8 +175,10 @@ def _start_child() -> None:
 
 
 def _reset_handlers() -> None:
-    while _stack_dumps:
-        faulthandler.unregister(_stack_dumps.pop())
+    global _prints_stacks
+    if _prints_stacks:
+        faulthandler.unregister(child_process.STACKS_SIGNAL)
+        _prints_stacks = False
     for number in _SIGNALS:
         handler = signal.getsignal(number)
         module = getattr(getattr(handler, "func", handler), "__module__", None) or ""

@@ -100,22 +100,22 @@ _ALWAYS = ("gymnasium", "numpy")
 
 
 class Instance:
-    """Under `env.python`, a `Proxy` stands for it."""
+    """Builds an environment, and watches its files, attributes and generators as it is called."""
 
     _first_reset: tuple[dict[str, Any], dict[str, int]] | None
     """Its keywords and, if the environment is slow to build, the attributes after it."""
 
     def __init__(
         self,
-        recipe: EnvBuilder,
+        builder: EnvBuilder,
         arguments: Sequence[dict[str, Any]],
         limit: int | None,
         render: bool,
         kept: Sequence[str] = (),
     ) -> None:
-        self._recipe, self._arguments, self._options = recipe, arguments, (limit, render)
+        self._builder, self._arguments, self._options = builder, arguments, (limit, render)
         self._kept_normalizers = kept
-        self._log = file_accesses.log_of(recipe.name, arguments)
+        self._log = file_accesses.log_of(builder.name, arguments)
         self._draws = GlobalDraws()
         self._build()
 
@@ -174,12 +174,12 @@ class Instance:
 
     @functools.cached_property
     def _sources(self) -> Sources:
-        return find_sources(self._recipe)
+        return find_sources(self._builder)
 
     def _build(self) -> None:
         start = time.monotonic()
         arguments = copy.deepcopy(self._arguments)  # which the environment may change
-        built = self._log.build(lambda a: self._recipe.build(a, *self._options), arguments)
+        built = self._log.build(lambda a: self._builder.build(a, *self._options), arguments)
         self.layers = WrapperStack(built, self._kept_normalizers)
         self.env: Env = self.layers.env
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS

@@ -1,40 +1,43 @@
-"""The script that `env.python` is given. Its first message is why it cannot serve, or empty."""
+"""The script that `env.python` runs. Its first message says why it cannot serve, or is empty."""
 
 import importlib
-import os
 import sys
 import types
 from multiprocessing.connection import Connection
 
-_NAME = "_rollyard"
+_PACKAGE = "_rollyard"
 
 
-def main(descriptor: str, core: str, envs: str, *import_paths: str) -> None:
-    os.set_inheritable(int(descriptor), False)  # or the simulator's children would hide a crash
-    connection = Connection(int(descriptor))
+def main() -> None:
+    if sys.version_info < (3, 9):  # noqa: UP036 (it could not import the other modules)
+        with Connection(int(sys.argv[-1])) as parent:
+            parent.recv_bytes()
+            version = sys.version.split()[0]
+            parent.send_bytes(f"is Python {version}. Name one that is 3.9 or newer.".encode())
+        return
+    core_parent, envs_parent, *import_paths = sys.argv[1:-1]
+    del sys.argv[1:-1]
     if sys.path[0].endswith("portable"):
         del sys.path[0]
-    del sys.argv[1:]
 
-    # Only what is portable gets loaded, and Rollyard's own dependencies stay out of sight.
-    package = sys.modules[_NAME] = types.ModuleType(_NAME)
-    package.__path__ = [core, envs]
-    process_group = importlib.import_module(f"{_NAME}.envs.portable.process_group")
-    process_group.follow_parent()
-    try:
-        problem = _problem()
-        server = None if problem else importlib.import_module(f"{_NAME}.envs.portable.server")
-        connection.send_bytes(problem.encode(errors="replace"))
+    # Only the portable modules get loaded, and Rollyard's own dependencies stay out of sight.
+    package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+    package.__path__ = [core_parent, envs_parent]
+    _load("envs.portable.forks").follow_parent()
+    with _load("core.child_process").connect_to_parent() as parent:
+        setup, problem = parent.recv_bytes(), _gymnasium_problem()
+        server = None if problem else _load("envs.portable.server")
+        parent.send_bytes(problem.encode(errors="replace"))
         if server:
             sys.path[:0] = import_paths
-            server.serve(connection)
-    except (EOFError, ConnectionError):
-        process_group.end_group()
+            server.InterpreterServer(parent, setup).run()
 
 
-def _problem() -> str:
-    if sys.version_info < (3, 9):  # noqa: UP036
-        return f"is Python {sys.version.split()[0]}. Name one that is 3.9 or newer."
+def _load(module: str) -> types.ModuleType:
+    return importlib.import_module(f"{_PACKAGE}.{module}")
+
+
+def _gymnasium_problem() -> str:
     try:
         importlib.import_module("gymnasium")
     except Exception as error:
@@ -44,4 +47,4 @@ def _problem() -> str:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -32,6 +32,30 @@ def describe(space: gs.Space[Any]) -> dict[str, Any]:
     return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist(), **shared}
 
 
+def rebuild(stored: dict[str, Any]) -> gs.Space[Any]:
+    """The space that `describe` was given."""
+    kind = stored["kind"]
+    space: gs.Space[Any]
+    if kind == "Dict":
+        space = gs.Dict([(key, rebuild(child)) for key, child in stored["spaces"]])
+    elif kind == "Tuple":
+        space = gs.Tuple(map(rebuild, stored["spaces"]))
+    elif kind == "Box":
+        dtype, shape = stored["dtype"], tuple(stored["shape"])
+        low, high = (np.resize(np.array(stored[k], dtype), shape) for k in ("low", "high"))
+        space = gs.Box(low, high, shape, dtype)
+    elif kind == "Discrete":
+        space = gs.Discrete(stored["n"], start=stored["start"])
+        space.dtype = np.dtype(stored["dtype"])
+    elif kind == "MultiDiscrete":
+        space = gs.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+    elif kind == "Other":  # only so that `Spaces` can refuse it by name
+        space = type(stored["name"], (gs.Space,), {"__repr__": lambda _: stored["text"]})()
+    else:
+        space = gs.MultiBinary(stored["n"])
+    return space
+
+
 def _bound(bound: NDArray[Any]) -> list[Any]:
     """Flat; one entry if all are equal; infinities as text, since JSON has none."""
     flat = bound.ravel()

@@ -1,102 +1,85 @@
-"""The environment's side of `env.python`: it answers an `Interpreter`."""
+"""The side of a worker on which the environment runs: it answers calls until it is told to end.
+
+Run as a module, this is the program of an `env.parallel: process` worker.
+"""
 
 from __future__ import annotations
 
 import os
-import traceback
-from collections.abc import Sequence
+import pickle
+import sys
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
-from ...core.errors import EnvError, InputError
+from ...core.child_process import connect_to_parent
+from ...core.errors import EnvError, InputError, RollyardError
 from . import forks, serialization
 from .builder import EnvBuilder, find_maker, find_wrappers
-from .checksums import library_checksum
-from .instance import Instance
-from .measures import measured
-from .serialization import describe
-from .sources import find_sources, source_checksums
+from .runner import EnvRunner, RunnerSettings, format_trace
+from .sources import EnvSource
+from .variables import Redactor
 
 
-class EnvServer:
-    _instance: Instance
+def serve(
+    build: Callable[[], object], receive: Callable[[], Any], send: Callable[[Any], None]
+) -> None:
+    """Calls methods of the object that `build` makes at the first request, until None arrives.
 
-    def look_up(self, name: str, wrappers: Sequence[str]) -> None:
-        found = find_wrappers(wrappers)
-        self._recipe = EnvBuilder(name, find_maker(name), found)
-
-    def fingerprint(self) -> dict[str, str]:
-        return source_checksums(self._recipe)
-
-    def source_paths(self) -> dict[str, str]:
-        return {name: str(path) for name, path in find_sources(self._recipe).files.items()}
-
-    def library_checksums(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: library_checksum(name) for name in names}
-
-    def build(
-        self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool, kept: list[str]
-    ) -> dict[str, Any]:
-        self._instance = Instance(self._recipe, arguments, limit, render, kept)
-        env, layers = self._instance.env, self._instance.layers
-        missing: Any = None
-        return {
-            "observation": describe(getattr(env, "observation_space", missing)),
-            "action": describe(getattr(env, "action_space", missing)),
-            "render_mode": env.render_mode,
-            "render_fps": env.metadata.get("render_fps"),
-            "tasks": layers.tasks(),
-            "time_limit": layers.time_limit(),
-            "can_save_state": layers.can_save_state(),
-            "removed": layers.removed,
-            "kept": layers.kept,
-        }
-
-    def reset(self, keywords: dict[str, Any]) -> Any:
-        return self._instance.reset(keywords)
-
-    def step(self, action: Any, metrics: Sequence[str]) -> tuple[Any, ...]:
-        observation, reward, terminated, truncated, info = self._instance.step(action)
-        outcome = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
-        return observation, *outcome, {key: measured(info, key) for key in metrics}
-
-    def metered_reward(self) -> float:
-        return self._instance.layers.metered_reward()
-
-    def render(self) -> Any:
-        return self._instance.env.render()
-
-    def get_state(self) -> dict[str, Any]:
-        return self._instance.layers.get_state()
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._instance.layers.set_state(state)
-
-    def on_instance(self, method: str, *arguments: Any) -> Any:
-        """For the methods of `Instance` that take and return plain values."""
-        return getattr(self._instance, method)(*arguments)
-
-    def close(self) -> None:
-        if hasattr(self, "_instance"):
-            self._instance.close()
-
-
-def serve(connection: Connection) -> None:
-    server, method, pid = EnvServer(), None, os.getpid()
-    while method != "close":
-        method, arguments = serialization.loads(connection.recv_bytes())
-        convert = _refuse_state if method == "get_state" else serialization.as_data
+    A request holds a method's name and its arguments. The answer is the result, or the error.
+    """
+    target, pid = None, os.getpid()
+    while request := receive():
+        method, arguments = request
         try:
-            answer = serialization.dumps(("done", getattr(server, method)(*arguments)), convert)
-        except (EnvError, InputError) as error:
+            target = target or build()
+            send(getattr(target, method)(*arguments))
+        except Exception as error:
             forks.exit_if_forked(pid, error)
-            answer = serialization.dumps((type(error).__name__, str(error)), str)
-        except (Exception, SystemExit) as error:
-            forks.exit_if_forked(pid, error)
-            answer = serialization.dumps(("raised", traceback.format_exc()), str)
-        connection.send_bytes(answer)
+            send(error)
+    if isinstance(target, EnvRunner):
+        target.close()
+
+
+class InterpreterServer:
+    """Serves under `env.python`, where only built-in types can cross the connection.
+
+    An answer holds the name of the error's class or None, the result or the error's message, and
+    the episode's position, which the parent names if this process crashes.
+    """
+
+    def __init__(self, connection: Connection, setup: bytes) -> None:
+        self._connection = connection
+        self._id, self._wrappers, self._settings = serialization.loads(setup)
+        self._runner: EnvRunner | None = None
+        self._is_saving = False
+
+    def run(self) -> None:
+        serve(self._build, self._receive, self._send)
+
+    def _build(self) -> EnvRunner | EnvSource:
+        wrappers = find_wrappers(self._wrappers)
+        builder = EnvBuilder(self._id, find_maker(self._id), wrappers)
+        if self._settings is None:
+            return EnvSource(builder)
+        settings = RunnerSettings(*self._settings)
+        self._runner = EnvRunner(builder, settings._replace(redactor=Redactor(*settings.redactor)))
+        return self._runner
+
+    def _receive(self) -> Any:
+        request = serialization.loads(self._connection.recv_bytes())
+        self._is_saving = request and request[0] == EnvRunner.state.__name__
+        return request
+
+    def _send(self, answer: Any) -> None:
+        kind = None
+        if isinstance(answer, RollyardError):
+            kind, answer = type(answer).__name__, str(answer)
+        elif isinstance(answer, Exception):
+            kind, answer = EnvError.__name__, f"The environment raised:\n{format_trace(answer)}"
+        position = self._runner and tuple(self._runner.position())
+        convert = _refuse_state if self._is_saving else serialization.as_data
+        self._connection.send_bytes(serialization.dumps((kind, answer, position), convert))
 
 
 def _refuse_state(value: Any) -> None:
@@ -105,3 +88,14 @@ def _refuse_state(value: Any) -> None:
         "numeric arrays, numbers, text and bytes, in dicts, lists and tuples. "
         "Or set env.restore=replay."
     )
+
+
+def main() -> None:
+    forks.follow_parent()
+    with connect_to_parent() as parent:
+        sys.path[:], pickled = parent.recv()
+        serve(lambda: EnvRunner(*pickle.loads(pickled)), parent.recv, parent.send)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from gymnasium.envs.registration import EnvSpec
 
 from .builder import EnvBuilder
-from .checksums import checksum
+from .checksums import checksum, library_checksum
 from .file_accesses import library_of
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
@@ -38,23 +38,35 @@ class Sources(NamedTuple):
     """The modules that the config names."""
 
 
-def source_checksums(recipe: EnvBuilder) -> dict[str, str]:
-    checksums = {name: checksum(path) for name, path in find_sources(recipe).files.items()}
-    for definition in definitions(recipe):
-        if getattr(definition, "__module__", "") == "__main__":
-            # The rest of a script is not the environment, and a notebook may have no source.
-            with contextlib.suppress(OSError, TypeError):
-                source = inspect.getsource(definition).encode()
-                checksums[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
-    return dict(sorted(checksums.items()))
+class EnvSource:
+    """The code that an environment is made from, as the interpreter that runs it finds it."""
+
+    def __init__(self, builder: EnvBuilder) -> None:
+        self._builder = builder
+
+    def paths(self) -> dict[str, str]:
+        return {name: str(path) for name, path in find_sources(self._builder).files.items()}
+
+    def checksums(self) -> dict[str, str]:
+        found = {name: checksum(Path(path)) for name, path in self.paths().items()}
+        for definition in definitions(self._builder):
+            if getattr(definition, "__module__", "") == "__main__":
+                # The rest of a script is not the environment, and a notebook may have no source.
+                with contextlib.suppress(OSError, TypeError):
+                    source = inspect.getsource(definition).encode()
+                    found[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
+        return dict(sorted(found.items()))
+
+    def library_checksums(self, names: list[str]) -> dict[str, str]:
+        return {name: library_checksum(name) for name in names}
 
 
-def find_sources(recipe: EnvBuilder) -> Sources:
-    maker = recipe.maker
+def find_sources(builder: EnvBuilder) -> Sources:
+    maker = builder.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else None
-    names = [recipe.name, *dict(recipe.wrappers), entry]
+    names = [builder.name, *dict(builder.wrappers), entry]
     named = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
-    named += [getattr(definition, "__module__", "") for definition in definitions(recipe)]
+    named += [getattr(definition, "__module__", "") for definition in definitions(builder)]
     return sources_of(named)
 
 
@@ -86,11 +98,11 @@ def sources_of(named: list[str]) -> Sources:
     return sources
 
 
-def definitions(recipe: EnvBuilder) -> list[Any]:
+def definitions(builder: EnvBuilder) -> list[Any]:
     """The classes and functions that the config names."""
-    maker = recipe.maker
+    maker = builder.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else maker
-    return list(filter(callable, [entry, *dict(recipe.wrappers).values()]))
+    return list(filter(callable, [entry, *dict(builder.wrappers).values()]))
 
 
 def import_paths() -> list[str]:

@@ -1,17 +1,41 @@
-"""`${env:NAME}` in an environment's arguments: replaced late, and kept out of messages."""
+"""`${env:NAME}` in an environment's arguments, which is replaced late and kept out of messages."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core.credentials import SHORTEST, VARIABLE, masked_text, secret_values
 from ...core.errors import InputError
 
 if TYPE_CHECKING:
     from ...core.config import Section
+
+
+class Redactor(NamedTuple):
+    """Turns the values of a config's variables back into their names, and masks its passwords."""
+
+    names: dict[str, str]
+    """`${env:NAME}` by its value, with the longest value first."""
+    passwords: list[str]
+
+    def __call__(self, text: str) -> str:
+        for value, name in self.names.items():
+            text = text.replace(value, name).replace(repr(value)[1:-1], name)
+        return masked_text(text, self.passwords)
+
+
+def redactor(config: Section) -> Redactor:
+    matches = VARIABLE.finditer(config.model_dump_json())
+    names = {os.environ.get(match[1], ""): match[0] for match in matches}
+    values = sorted((value for value in names if len(value) >= SHORTEST), key=len, reverse=True)
+    passwords = secret_values([config.model_dump(mode="json"), *values])
+    return Redactor({value: names[value] for value in values}, list(passwords))
+
+
+def redact(text: str, config: Section) -> str:
+    return redactor(config)(text)
 
 
 def resolve(value: Any) -> Any:
@@ -21,26 +45,6 @@ def resolve(value: Any) -> Any:
     if isinstance(value, list):
         return [resolve(item) for item in value]
     return VARIABLE.sub(_lookup, value) if isinstance(value, str) else value
-
-
-def redact(text: str, config: Section) -> str:
-    """`text` with the config's variables turned back into their names, and passwords masked."""
-    return redactor(config)(text)
-
-
-def redactor(config: Section) -> Callable[[str], str]:
-    """`redact` for many texts: it searches the config only once."""
-    matches = VARIABLE.finditer(config.model_dump_json())
-    names = {os.environ.get(match[1], ""): match[0] for match in matches}
-    values = sorted((value for value in names if len(value) >= SHORTEST), key=len, reverse=True)
-    passwords = secret_values([config.model_dump(mode="json"), *values])
-
-    def redacted(text: str) -> str:
-        for value in values:
-            text = text.replace(value, names[value]).replace(repr(value)[1:-1], names[value])
-        return masked_text(text, passwords)
-
-    return redacted
 
 
 def _lookup(match: re.Match[str]) -> str:

@@ -14,9 +14,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 
 from rollyard.core.background import repeating
+from rollyard.core.child_process import describe_exit
 from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreError, SupersededError
 from rollyard.core.libraries import usable_cores
-from rollyard.envs.interpreter import ending
 from rollyard.flows.artifacts import show_report
 from rollyard.flows.errors_and_cancellation import (
     cancel_was_pressed,
@@ -220,7 +220,7 @@ class _MemberQueue:
                     self._report()
 
     def _record_exit(self, member_run: _MemberRun, status: int) -> None:
-        error = member_run.error or LostError(f"Its process ended: {ending(status)}.")
+        error = member_run.error or LostError(f"Its process ended: {describe_exit(status)}.")
         if status and member_run.flow_run and has_own_server():  # or it would stay Running
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound), impatient_client() as client:
                 client.set_flow_run_state(member_run.flow_run, states.Crashed(message=str(error)))

@@ -10,16 +10,16 @@ import gc
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeAlias
 
+from rollyard.core.child_process import SocketChild, connect_to_parent, ignore_sigterm
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.libraries import importing
-from rollyard.envs.portable.process_group import end_group, follow_parent, ignore_sigterm
+from rollyard.envs.portable.forks import follow_parent
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import exit_despite_threads
 
@@ -37,72 +37,58 @@ class Exited:
 
 
 class Forkserver:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, child: SocketChild) -> None:
+        self._child = child
 
     def await_imports(self) -> None:
-        """Raises what they have raised, such as that an extra is missing."""
-        with _reaching():
-            while not self._connection.poll(_ROUND_SECONDS):
-                signals.raise_if_pending()
-            if error := self._connection.recv():
-                raise error
+        """Raises what the imports have raised, such as that an extra is missing."""
+        while not self._child.has_message(_ROUND_SECONDS):
+            signals.raise_if_pending()
+        if error := self._receive():
+            raise error
 
     def start(self, key: str, work: Work) -> None:
-        with _reaching():
-            self._connection.send((key, pickle.dumps(work)))
+        self._child.send(pickle.dumps((key, pickle.dumps(work))))
 
     def signal_all(self, number: int) -> None:
-        with _reaching():
-            self._connection.send(number)
+        self._child.send(pickle.dumps(number))
 
     def messages(self) -> Iterator[tuple[str, Any]]:
-        """Those that have come, each with its sender's key. It waits a moment for the first."""
+        """The messages so far, each with its sender's key. It waits a moment for the first."""
         seconds = _ROUND_SECONDS
-        while True:
-            with _reaching():
-                if not self._connection.poll(seconds):
-                    return
-                key, message = self._connection.recv()
+        while self._child.has_message(seconds):
+            key, message = self._receive()
             yield key, pickle.loads(message)
             seconds = 0
+
+    def _receive(self) -> Any:
+        try:
+            return pickle.loads(self._child.receive())
+        except EOFError:
+            raise LostError("The process that starts the group's members has died.") from None
 
 
 @contextlib.contextmanager
 def open_forkserver(imports: Sequence[Callable[[], object]]) -> Iterator[Forkserver]:
-    """It and its forks are killed on the way out, and with this process however that ends."""
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import main; main({theirs.fileno()})"],
-            # Torch's threads would otherwise spin on the cores that other members need.
-            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for the parent, which passes it on
-        )
-    with process, ours:
-        try:
-            ours.send((sys.path, pickle.dumps(imports)))
-            yield Forkserver(ours)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def _reaching() -> Iterator[None]:
+    """The server and its forks are killed on the way out, or when this process dies."""
+    child = SocketChild(
+        [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
+        # Torch's threads would otherwise spin on the cores that other members need.
+        env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+        start_new_session=True,
+    )
     try:
-        yield
-    except (EOFError, OSError):
-        raise LostError("The process that starts the group's members has died.") from None
+        child.send(pickle.dumps((sys.path, pickle.dumps(imports))))
+        yield Forkserver(child)
+    finally:
+        child.kill()
 
 
-def main(descriptor: int) -> None:
+def main() -> None:
     # A fork unblocks them once it has handlers, so that none is lost while it starts.
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     follow_parent()
-    with _talking_to_the_parent(descriptor) as parent:
+    with connect_to_parent() as parent:
         sys.path[:], imports = parent.recv()
         try:
             with importing():
@@ -119,15 +105,6 @@ def main(descriptor: int) -> None:
         pickle.loads(work)(connection.send)
     exit_despite_threads(0)
     gc.freeze()  # collecting all of TensorFlow's objects on the way out would take seconds
-
-
-@contextlib.contextmanager
-def _talking_to_the_parent(descriptor: int) -> Iterator[Connection]:
-    try:
-        with Connection(descriptor) as parent:
-            yield parent
-    except (EOFError, ConnectionError):  # it has been killed
-        end_group()
 
 
 def _serve(parent: Connection) -> tuple[bytes, Connection]:

@@ -9,12 +9,10 @@ from rollyard.core.protocols import Episode
 from rollyard.envs import recorded_episodes
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums, source_paths
-from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
-from rollyard.envs.requests import ask_each
-from rollyard.envs.vec_env import Lane
+from rollyard.envs.vec_env import VecEnv
 from rollyard.tasks.dependencies import env_dependencies, input_files, provenance
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.manifests import CHANGED, TRAINING
@@ -50,16 +48,16 @@ class Monitor:
         """Return the transition to commit with a checkpoint."""
         return self._compare_files(TRAINING, accesses)
 
-    def check(self, lanes: list[Lane]) -> None:
+    def check(self, envs: VecEnv) -> None:
         """Compare the scoring environment with its record, and commit what has changed."""
-        difference = self._replay(lanes, self._random_episodes())
-        self._check_files(lanes)
+        difference = self._replay(envs, self._random_episodes())
+        self._check_files(envs)
         if difference and difference.is_random:
             self._note_randomness()
         elif difference and not (difference.is_rounding and self._may_round_differently()):
             self._note_deviation(difference)
 
-    def after_scoring(self, lanes: list[Lane], played: Episode | None) -> list[RecordedEpisode]:
+    def after_scoring(self, envs: VecEnv, played: Episode | None) -> list[RecordedEpisode]:
         """Return the episodes that are known to repeat, including the one just `played`."""
         job = self._job
         changes = job.run.state.changes
@@ -68,8 +66,8 @@ class Monitor:
             if played
             else []
         )
-        difference = self._replay(lanes, own)
-        self._check_files(lanes)
+        difference = self._replay(envs, own)
+        self._check_files(envs)
         known = job.run.state.dependencies.get(self._scoring)
         if not known or not known.recording or job.run.state.changes != changes:
             return []
@@ -84,9 +82,8 @@ class Monitor:
         libraries = self._library_checksums(self._scoring, list(known.libraries))
         return known.cpu != provenance.cpu() or bool(known.libraries.items() - libraries.items())
 
-    def _check_files(self, lanes: list[Lane]) -> None:
-        accesses = file_accesses.merged(ask_each(lanes, "accesses"))
-        self._job.record(self._compare_files(self._scoring, accesses))
+    def _check_files(self, envs: VecEnv) -> None:
+        self._job.record(self._compare_files(self._scoring, envs.accesses()))
 
     def _compare_files(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
         """Take the checksums once, and return a transition that also fits a newer state."""
@@ -131,14 +128,12 @@ class Monitor:
 
         return transition
 
-    def _replay(self, lanes: list[Lane], episodes: list[RecordedEpisode]) -> Difference | None:
+    def _replay(self, envs: VecEnv, episodes: list[RecordedEpisode]) -> Difference | None:
         job = self._job
         known = job.run.state.dependencies.get(self._scoring)
         if not known or not known.recording or self._envs[self._scoring].restore == "reset":
             return None
-        return recorded_episodes.first_difference(
-            lanes[0], job.spaces, episodes, job.tick, _REPLAY_SECONDS
-        )
+        return recorded_episodes.first_difference(envs, episodes, job.tick, _REPLAY_SECONDS)
 
     def _random_episodes(self) -> list[RecordedEpisode]:
         run = self._job.run

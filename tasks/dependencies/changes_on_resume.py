@@ -166,15 +166,13 @@ class _EnvComparison:
         if not self._replays:
             return None
         env, spaces = self._env, self._spaces
-        with env_dependencies.open_lane(self._config, env, spaces, "Replaying episodes") as (
-            lane,
+        with env_dependencies.open_env(self._config, env, spaces, "Replaying episodes") as (
+            envs,
             beat,
         ):
-            difference = recorded_episodes.first_difference(
-                lane, spaces, self._episodes(), beat, seconds
-            )
+            difference = recorded_episodes.first_difference(envs, self._episodes(), beat, seconds)
             self._now = env_dependencies.with_accesses(
-                self._known, env, env_dependencies.current_accesses(lane)
+                self._known, env, env_dependencies.current_accesses(envs)
             )
         return difference
 

@@ -27,9 +27,8 @@ from rollyard.envs.portable import variables
 from rollyard.envs.portable.checksums import entry_checksum
 from rollyard.envs.portable.file_accesses import MOST_FILES, Accesses
 from rollyard.envs.recorded_episodes import RecordedEpisode
-from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
@@ -170,21 +169,19 @@ class Discovery:
 def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -> Discovery:
     """Play random episodes in the environment `key`, and add what they use to `known`."""
     env, episodes, repeatable = environments(config)[key], [], True
-    with open_lane(config, env, spaces, "Trying the environment") as (lane, beat):
-        spaces.require_same(ask(lane, "spaces"), key)
+    with open_env(config, env, spaces, "Trying the environment") as (envs, beat):
+        spaces.require_same(envs.spaces, key)
         if env.restore != "reset":
-            episodes = _random_episodes(lane, spaces, 0 if config.evaluator else None, beat)
-            repeatable = not recorded_episodes.first_difference(lane, spaces, episodes, beat)
-            if repeatable and recorded_episodes.depends_on_earlier_episodes(
-                lane, spaces, episodes, beat
-            ):
+            episodes = _random_episodes(envs, 0 if config.evaluator else None, beat)
+            repeatable = not recorded_episodes.first_difference(envs, episodes, beat)
+            if repeatable and recorded_episodes.depends_on_earlier_episodes(envs, episodes, beat):
                 logger.warning(
                     "%s keeps state from one episode to the next. Every scored episode is the "
                     "first of a new environment: choose a level or a day by the seed, or fix it in "
                     "evaluate.env.",
                     env.id,
                 )
-        accesses = current_accesses(lane)
+        accesses = current_accesses(envs)
     found = with_accesses(known, env, accesses)
     found = without_outputs(found, changed_files(found))
     recording = array_trees.pack(episodes) if episodes and repeatable else None
@@ -194,26 +191,25 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
 
 
 @contextlib.contextmanager
-def open_lane(
+def open_env(
     config: RunConfig, env: EnvConfig, spaces: Spaces, activity: str
-) -> Iterator[tuple[Lane, Callable[[], None]]]:
+) -> Iterator[tuple[VecEnv, Callable[[], None]]]:
     """One environment, and what to call at each of its steps."""
     with (
         Watchdog(config.stall_seconds, activity) as watchdog,
-        open_lanes(Factory.of(env, spaces.version), 1, watchdog.beat) as [lane],
+        open_vec_env(Factory.of(env, spaces.version), 1, watchdog.beat) as envs,
     ):
-        yield lane, watchdog.beat
+        yield envs, watchdog.beat
 
 
-def current_accesses(lane: Lane) -> Accesses:
+def current_accesses(envs: VecEnv) -> Accesses:
     """Return the files that the environment has used. Refuse one that it holds an old copy of."""
-    if outdated := ask(lane, "outdated_files"):
+    if outdated := envs.outdated_files():
         raise InputError(
             f"{', '.join(outdated)} changed after the environment read it in this process, and it "
             "has not read it again. Restart Python, or clear the environment's cache."
         )
-    accesses: Accesses = ask(lane, "accesses")
-    return accesses
+    return envs.accesses()
 
 
 def recording_of(known: Dependencies, run_folder: Store) -> list[RecordedEpisode]:
@@ -288,7 +284,7 @@ def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _random_episodes(
-    lane: Lane, spaces: Spaces, task: int | None, on_step: Callable[[], None]
+    envs: VecEnv, task: int | None, on_step: Callable[[], None]
 ) -> list[RecordedEpisode]:
     """Record episodes whose seeds are the same for every run, and are not training's."""
     episodes: list[RecordedEpisode] = []
@@ -303,7 +299,7 @@ def _random_episodes(
     for index in itertools.count():
         seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
         episodes.append(
-            recorded_episodes.record(lane, spaces, RandomPolicy(spaces), seed, task, goes_on)
+            recorded_episodes.record(envs, RandomPolicy(envs.spaces), seed, task, goes_on)
         )
         if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
             break

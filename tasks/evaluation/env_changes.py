@@ -5,9 +5,7 @@ import logging
 from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.fingerprint import code_fingerprint, library_checksums
-from rollyard.envs.portable import file_accesses
 from rollyard.envs.reloading import reload_edited
-from rollyard.envs.requests import ask_each
 from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import behaviour, listed
 from rollyard.tasks.dependencies.provenance import differing_in_common
@@ -38,7 +36,7 @@ class Changes:
         return self._in_use.files
 
     def before_playing(self, eval_envs: EvaluationEnvs) -> None:
-        env_dependencies.current_accesses(eval_envs.lanes[0])
+        env_dependencies.current_accesses(eval_envs.envs)
         code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
         for since, snapshot in self._snapshots.items():
             names, known = (
@@ -55,7 +53,7 @@ class Changes:
         """Returns the inputs that have changed meanwhile, but for those that always do."""
         env, accesses = (
             eval_envs.factory.config,
-            file_accesses.merged(ask_each(eval_envs.lanes, "accesses")),
+            eval_envs.envs.accesses(),
         )
         self._in_use = env_dependencies.with_accesses(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
@@ -82,10 +80,10 @@ def _in_the_same_environment(
     if replays:
         episodes = array_trees.unpack(snapshot.read(RECORDING))
         difference = recorded_episodes.first_difference(
-            eval_envs.lanes[0], eval_envs.spaces, episodes, eval_envs.tick, _REPLAY_SECONDS
+            eval_envs.envs, episodes, eval_envs.tick, _REPLAY_SECONDS
         )
     now = env_dependencies.with_accesses(
-        known, env, env_dependencies.current_accesses(eval_envs.lanes[0])
+        known, env, env_dependencies.current_accesses(eval_envs.envs)
     )
     files = [path for path in env_dependencies.changed_files(now) if path in known.files]
     others = differing_in_common(

@@ -12,9 +12,8 @@ from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import Player
 from rollyard.envs.portable.normalizers import OBSERVATION
-from rollyard.envs.requests import ask
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -27,7 +26,7 @@ _CAP_WITHOUT_A_TIME_LIMIT = 10_000
 @dataclass(frozen=True)
 class EvaluationEnvs:
     factory: Factory
-    lanes: list[Lane]
+    envs: VecEnv
     spaces: Spaces
     deterministic: bool
     max_frames: int
@@ -56,15 +55,15 @@ def open_evaluation_envs(
 ) -> Iterator[EvaluationEnvs]:
     env, rules = config.evaluation_env, config.evaluate
     factory = Factory.of(env, spaces.version)
-    with open_lanes(factory, 1 if env.parallel == "none" else env.count, tick) as lanes:
-        found: Spaces = ask(lanes[0], "spaces")
+    with open_vec_env(factory, 1 if env.parallel == "none" else env.count, tick) as envs:
+        found = envs.spaces
         found.require_same(spaces, "the policy")
         if OBSERVATION in found.kept_normalizers:
             warn_of_a_kept_normalizer()
         if config.evaluator:
             found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
-        cap = rules.max_frames or ask(lanes[0], "time_limit") or _CAP_WITHOUT_A_TIME_LIMIT
-        yield EvaluationEnvs(factory, lanes, spaces, rules.deterministic, cap, tick)
+        cap = rules.max_frames or envs.time_limit() or _CAP_WITHOUT_A_TIME_LIMIT
+        yield EvaluationEnvs(factory, envs, spaces, rules.deterministic, cap, tick)
 
 
 def warm_evaluation_envs(context: StepContext) -> EvaluationEnvs:
@@ -85,11 +84,11 @@ def warn_of_a_kept_normalizer() -> None:
 def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     """The environment's spaces, if the agent and the evaluation environment agree with them."""
     with Watchdog(config.stall_seconds, "Building the environment"):
-        with open_lanes(Factory.of(config.env, version), 1) as [lane]:
-            spaces: Spaces = ask(lane, "spaces")
+        with open_vec_env(Factory.of(config.env, version), 1) as envs:
+            spaces = envs.spaces
         if config.evaluate.env:
-            with open_lanes(Factory.of(config.evaluation_env, version), 1) as [lane]:
-                spaces.require_same(ask(lane, "spaces"), "evaluate.env")
+            with open_vec_env(Factory.of(config.evaluation_env, version), 1) as envs:
+                spaces.require_same(envs.spaces, "evaluate.env")
     config.agent.check(spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     if isinstance(config.agent, ChecksMachine) and not config.train.pool:

@@ -12,7 +12,7 @@ from rollyard.core.protocols import Arrays, Episode
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.distributed.ray.pool import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.jobs.context import Replicated, StepContext, batched
@@ -23,11 +23,11 @@ class RankPlayer:
     """One rank's player, with its environments."""
 
     player: Player
-    lanes: list[Lane]
+    envs: VecEnv
     resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def play(self, specs: list[EpisodeSpec]) -> list[Episode]:
-        return list(self.player.play(self.lanes, specs))
+        return list(self.player.play(self.envs, specs))
 
     def close(self) -> None:
         self.resources.close()
@@ -39,17 +39,17 @@ def trained_player(
     """Plays the agent's policy in the evaluation environments."""
     eval_envs = context.warm(warm_evaluation_envs)
     policy = agent.policy(context.spaces, weights)
-    return RankPlayer(eval_envs.player(policy, record), eval_envs.lanes)
+    return RankPlayer(eval_envs.player(policy, record), eval_envs.envs)
 
 
 def random_player(context: StepContext) -> RankPlayer:
     """Plays random actions in a training environment, which stays open until `close`."""
     config, resources = context.config, context.resources.enter_context(contextlib.ExitStack())
     factory = Factory.of(config.env, context.spaces.version).for_learning()
-    lanes = resources.enter_context(open_lanes(factory, 1))
+    envs = resources.enter_context(open_vec_env(factory, 1))
     policy, most = RandomPolicy(context.spaces), config.prefill.steps
     return RankPlayer(
-        Player(policy, context.spaces, False, most, True, context.tick), lanes, resources
+        Player(policy, context.spaces, False, most, True, context.tick), envs, resources
     )
 
 
@@ -64,7 +64,9 @@ class Players:
         self.own = self._players.own
 
     def play(self, specs: Iterable[EpisodeSpec]) -> Iterator[Episode]:
-        for episodes in self._players.spread(RankPlayer.play, batched(specs, len(self.own.lanes))):
+        for episodes in self._players.spread(
+            RankPlayer.play, batched(specs, self.own.envs.num_envs)
+        ):
             yield from episodes
 
     def play_for(self, specs: Iterable[EpisodeSpec], frames: int) -> Iterator[Episode]:

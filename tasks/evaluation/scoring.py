@@ -10,8 +10,7 @@ from rollyard.core.protocols import Arrays, Episode
 from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
 from rollyard.envs.player import EpisodeSpec, episode_specs
-from rollyard.envs.requests import ask_each
-from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.distributed.ray.pool import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.players import Players, trained_player
@@ -67,9 +66,9 @@ class StepEvaluationContext:
         return trained_player(self._context, agent, weights).play(list(specs))
 
     def collector(self, count: int, seed: int) -> Collector:
-        lanes = self._context.warm(_AdaptationEnvs(count))
-        ask_each(lanes, "renew")
-        return Collector(lanes, self._context.config.evaluation_env, self.spaces, seed, 0)
+        envs = self._context.warm(_AdaptationEnvs(count))
+        envs.renew()
+        return Collector(envs, seed, 0)
 
     def never_pause(self) -> bool:
         self._context.tick()
@@ -104,6 +103,6 @@ class _AdaptationEnvs:
 
     count: int
 
-    def __call__(self, context: StepContext) -> list[Lane]:
+    def __call__(self, context: StepContext) -> VecEnv:
         factory = context.warm(warm_evaluation_envs).factory.for_learning()
-        return context.resources.enter_context(open_lanes(factory, self.count, context.tick))
+        return context.resources.enter_context(open_vec_env(factory, self.count, context.tick))

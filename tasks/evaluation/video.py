@@ -16,9 +16,7 @@ from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Arrays, Outcome
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.rendering import headless_renderer
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import Lane, ProcessLane
+from rollyard.envs.vec_env import VecEnv, rendering_env
 
 logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures
@@ -45,24 +43,23 @@ class Camera:
 
     def __init__(self, factory: Factory) -> None:
         self._config = factory.config
-        self._lane: Lane | None = None
+        self._envs: VecEnv | None = None
         with _failing_softly():
-            self._lane = ProcessLane(factory, True, _headless_variables())
-            self._lane.send("can_render")
+            self._envs = rendering_env(factory)
 
     def film(self, player: Player, scenes: Iterable[Scene]) -> Iterator[bytes]:
         """Play the episodes again, and yield an MP4 of each, for as long as that works."""
         with _failing_softly():
-            if self._lane and self._lane.receive():
+            if self._envs and self._envs.can_render():
                 most = _LONGEST_VIDEO * self._config.action_repeat
                 for scene in scenes:
-                    yield _film(self._lane, replace(player, max_frames=most), scene)
-            elif self._lane:
+                    yield _film(self._envs, replace(player, max_frames=most), scene)
+            elif self._envs:
                 logger.info("No video: %s does not render as rgb_array.", self._config.id)
 
     def close(self) -> None:
-        if self._lane:
-            self._lane.close()
+        if self._envs:
+            self._envs.close()
 
 
 @contextlib.contextmanager
@@ -73,7 +70,7 @@ def _failing_softly() -> Iterator[None]:
         logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
 
 
-def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
+def _film(envs: VecEnv, player: Player, scene: Scene) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
@@ -83,9 +80,10 @@ def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
         def shoot() -> None:
             nonlocal encoder
             player.on_step()
-            picture, rate = ask(lane, "render")
-            if np.shape(picture)[2:] not in ((3,), (4,)):
-                raise ValueError(f"render() gave the shape {np.shape(picture)}, not (H, W, 3).")
+            picture, rate = envs.render()
+            if picture is None or picture.shape[2:] not in ((3,), (4,)):
+                shape = () if picture is None else picture.shape
+                raise ValueError(f"render() gave the shape {shape}, not (H, W, 3).")
             if encoder is None:
                 encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
             picture = np.ascontiguousarray(picture[..., :3], np.uint8)
@@ -93,7 +91,7 @@ def _film(lane: Lane, player: Player, scene: Scene) -> bytes:
                 _captioned(picture, caption) if (caption := next(captions, "")) else picture
             )
 
-        list(replace(player, on_step=shoot, record=False).play([lane], [scene.spec]))
+        list(replace(player, on_step=shoot, record=False).play(envs, [scene.spec]))
         shoot()
         stack.close()
         return path.read_bytes()
@@ -121,10 +119,3 @@ def _encoder(path: Path, picture: Array, rate: float) -> Generator[None, Array, 
     )
     next(encoder)
     return encoder
-
-
-def _headless_variables() -> dict[str, str]:
-    """Defaults only: whatever the user has set wins."""
-    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    renderer = headless_renderer()
-    return variables | {"MUJOCO_GL": renderer} if renderer else variables

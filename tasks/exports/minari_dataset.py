@@ -171,10 +171,10 @@ def _spec(config: EnvConfig) -> EnvSpec:
         raise ValueError("Gymnasium has no env.action_repeat")
     if "${env:" in config.model_dump_json(include={"kwargs", "wrappers"}):
         raise ValueError("the values of ${env:NAME} are never stored")
-    if not (recipe := Factory.of(config).recipe):
+    if not (builder := Factory.of(config).builder):
         raise ValueError("the environment needs its env.python")
-    if isinstance(recipe.maker, EnvSpec):
-        spec = recipe.maker
+    if isinstance(builder.maker, EnvSpec):
+        spec = builder.maker
     elif ":" in config.id:
         spec = EnvSpec(config.id.rpartition(":")[2], config.id, order_enforce=False)
     else:

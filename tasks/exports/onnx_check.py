@@ -46,9 +46,7 @@ def real_steps(
         episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks), 1
     ):
         recorder = _RecordingPolicy(policy, episode.task)
-        next(
-            eval_envs.player(recorder).play(eval_envs.lanes, [episode._replace(max_frames=frames)])
-        )
+        next(eval_envs.player(recorder).play(eval_envs.envs, [episode._replace(max_frames=frames)]))
         steps += recorder.steps
         if len(steps) >= _STEPS and number >= least:
             break

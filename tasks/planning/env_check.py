@@ -12,9 +12,8 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.requests import ask, ask_each, observe
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Lane, open_lanes
+from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import input_files
 from rollyard.tasks.dependencies.env_dependencies import (
@@ -59,12 +58,12 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     game = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
-        open_lanes(Factory.of(config.env, version), 2, watchdog.beat) as lanes,
+        open_vec_env(Factory.of(config.env, version), 2, watchdog.beat) as envs,
     ):
         player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
-        first, second = player.play(lanes, [game, game])
+        first, second = player.play(envs, [game, game])
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
-        _try_set_state(lanes, spaces, first, compare=repeatable and first["capped"])
+        _try_set_state(envs, spaces, first, compare=repeatable and first["capped"])
     _warn_if_too_short(config)
     discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in discoveries.values())
@@ -75,26 +74,26 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     )
 
 
-def _try_set_state(lanes: list[Lane], spaces: Spaces, played: Episode, compare: bool) -> None:
-    """Carry the first lane's state over to the second, as a resume would, and go on in both."""
+def _try_set_state(envs: VecEnv, spaces: Spaces, played: Episode, compare: bool) -> None:
+    """Carry the first environment's state to the second, as a resume would, and step both."""
     advice = "Correct get_state and set_state, or set env.restore=replay."
-    saved = array_trees.unpack(array_trees.pack(ask(lanes[0], "save")))
+    saved = array_trees.unpack(array_trees.pack(envs.state([0])))
     try:
-        if not ask(lanes[1], "restore", saved) or not compare:
+        if not envs.restore(saved, [1])[0] or not compare:
             return
     except EnvError as error:
         raise InputError(f"set_state failed: {str(error).splitlines()[-1]}. {advice}") from None
     policy, rng = RandomPolicy(spaces), generator(0, "trial")
     observation = {leaf.name: played["steps"][leaf.name][-1:] for leaf in spaces.leaves}
     for _ in range(_FRAMES):
-        [action] = spaces.actions.to_env(policy.act(observation, {}, rng, False)[0])
-        (seen, *outcome), (other, *other_outcome) = ask_each(lanes, "step", [action, action])
-        both = observe(lanes, spaces, [seen, other], over=[0, 1])
-        if outcome != other_outcome or any(np.any(pair[0] != pair[1]) for pair in both.values()):
+        action = spaces.actions.to_env(policy.act(observation, {}, rng, False)[0])
+        steps = envs.step(np.repeat(action, 2, axis=0))
+        outcome = steps.reward, steps.terminated, steps.truncated, steps.frames
+        if any(np.any(pair[0] != pair[1]) for pair in (*steps.observation.values(), *outcome)):
             raise InputError(f"After set_state, the environment goes on differently. {advice}")
-        if any(outcome[1:3]):  # terminated or truncated
+        if steps.ended:
             return
-        observation = {name: pair[:1] for name, pair in both.items()}
+        observation = {name: pair[:1] for name, pair in steps.observation.items()}
 
 
 def _warn_if_too_short(config: RunConfig) -> None:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def evaluate(job: Job, checkpoint: Ref) -> Ref:
     """Scores a checkpoint's policy on the evaluation episodes."""
     trained = job.open(checkpoint, Checkpoint)
-    job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
+    job.warm(Monitor).check(job.warm(warm_evaluation_envs).envs)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
     evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
 
@@ -48,7 +48,7 @@ def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
         action_check.check(bare, trained.read(PROBE), f"The checkpoint at {trained.folder.uri}")
         probe = action_check.record(adapted, action_check.observations(trained.read(PROBE)))
         contents = {WEIGHTS: weights | added, PROBE: probe}
-    if episodes := job.warm(Monitor).after_scoring(job.warm(warm_evaluation_envs).lanes, first):
+    if episodes := job.warm(Monitor).after_scoring(job.warm(warm_evaluation_envs).envs, first):
         contents[RECORDING] = array_trees.pack(episodes)
     return Evaluation(
         files=write_files(folder, contents, job.attempt),

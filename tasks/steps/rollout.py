@@ -33,7 +33,7 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
         below=job.attempt,
         rules=config.evaluate,
     )
-    job.warm(Monitor).check(job.warm(warm_evaluation_envs).lanes)
+    job.warm(Monitor).check(job.warm(warm_evaluation_envs).envs)
     link = job.run.link(stored)
     job.record(lambda state: state.complete(link))
     return stored.ref

@@ -6,8 +6,7 @@ from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
 from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.rank_collector import RankCollector
-from rollyard.envs.requests import ask_each
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import sha256
@@ -61,7 +60,6 @@ def _experience(context: StepContext, run: str, step: int) -> Experience:
         return agent.own_experience(env, context.spaces, step, workers)
     count = len(communicator.share(env.count))
     factory = Factory.of(env, context.spaces.version).for_learning()
-    lanes = context.resources.enter_context(open_lanes(factory, count, context.beat))
-    for spaces in ask_each(lanes, "spaces"):
-        spaces.require_same(context.spaces, f"the run {run}")
-    return RankCollector(lanes, env, context.spaces, context.config.seed, step, communicator)
+    envs = context.resources.enter_context(open_vec_env(factory, count, context.beat))
+    envs.require_spaces(context.spaces, f"the run {run}")
+    return RankCollector(envs, context.config.seed, step, communicator)

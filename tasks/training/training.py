@@ -112,7 +112,7 @@ class Training:
             )
         state = self._ranks.call(RankTrainer.state)[0]
         accesses = take_accesses(state["experience"])
-        if any(lane.get("draws_unseeded") for lane in state["experience"].get("lanes", ())):
+        if any(env.get("draws_unseeded") for env in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
         self._note_outcomes(state["experience"].get("outcomes", []))  # ended since the last update
         contents: dict[str, bytes | Arrays] = {

@@ -8,14 +8,14 @@ import pytest
 
 from rollyard import InputError
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.factory import Factory
 from rollyard.envs.rendering import require_renderer
+from tests.support.pipelines import built_env
 
 TRAINING, TESTING = 8, 9  # seeds, by their lowest bits
 
 
 def make(name, **kwargs):
-    return Factory.of(EnvConfig(id=name, kwargs=kwargs)).build().env
+    return built_env(EnvConfig(id=name, kwargs=kwargs))
 
 
 def clip(path, levels):

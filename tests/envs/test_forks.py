@@ -10,8 +10,7 @@ import pytest
 
 from rollyard.core.errors import Interrupted
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import Watchdog
 from tests.support import forking
@@ -24,8 +23,8 @@ PLACES += [f"env.python={sys.executable}"]
 
 def reset_in_a_job(name, place):
     env = config_of(*TOY, f"env.id=tests.support.forking:{name}", place).env
-    with signals.deferred(), Watchdog(60, "It"), open_lanes(Factory.of(env), 1) as [lane]:
-        return [ask(lane, "reset", seed).tolist() for seed in range(3)]
+    with signals.deferred(), Watchdog(60, "It"), open_vec_env(Factory.of(env), 1) as envs:
+        return [envs.reset([seed])["observation"][0].tolist() for seed in range(3)]
 
 
 @pytest.mark.parametrize("place", PLACES, ids=lambda place: place.partition("/")[0])

@@ -3,26 +3,22 @@
 import ast
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 import sys
 
 import imageio_ffmpeg
 import numpy as np
-import psutil
 import pytest
 
 from rollyard.agents.nn.sampling import RandomPolicy
-from rollyard.core.errors import EnvError, InputError, StallError
+from rollyard.core.errors import EnvError, InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.evaluation.video import Camera, Scene
-from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records import array_trees
 from tests.support.interpreters import FOREIGN, bare_python, simulator_python
 from tests.support.pipelines import ENVS, ROOT
@@ -45,18 +41,18 @@ def project(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def lane_of(name, **keys):
+def env_of(name, **keys):
     config = EnvConfig(id=name if ":" in name or "-" in name else f"{ENVS}:{name}", **keys)
-    with open_lanes(Factory.of(config), 1) as [lane]:
-        yield lane
+    with open_vec_env(Factory.of(config), 1) as envs:
+        yield envs
 
 
 def play(name, task=None, **keys):
-    with lane_of(name, **keys) as lane:
-        spaces = ask(lane, "spaces")
+    with env_of(name, **keys) as envs:
+        spaces = envs.spaces
         player = Player(RandomPolicy(spaces), spaces, False, 50, True)
-        episodes = list(player.play([lane], [EpisodeSpec(4, task), EpisodeSpec(2, task)]))
-        return spaces.describe(), ask(lane, "time_limit"), episodes
+        episodes = list(player.play(envs, [EpisodeSpec(4, task), EpisodeSpec(2, task)]))
+        return spaces.describe(), envs.time_limit(), episodes
 
 
 @pytest.mark.parametrize(
@@ -86,18 +82,18 @@ def test_a_simulator_may_print_read_and_put_anything_in_info(python, capfd, monk
 
 
 def test_a_state_is_the_same_there_as_here_and_restores(python):
-    action = np.int64(2)
+    action = np.array([2])
     with (
-        lane_of("SavingWalk", time_limit=3) as here,
-        lane_of("SavingWalk", time_limit=3, python=python) as there,
+        env_of("SavingWalk", time_limit=3) as here,
+        env_of("SavingWalk", time_limit=3, python=python) as there,
     ):
-        ask(here, "reset", 5), ask(here, "step", action)
-        saved = ask(here, "save")
-        assert ask(there, "restore", saved)
-        assert array_trees.pack(ask(there, "save")) == array_trees.pack(saved)
+        here.reset([5]), here.step(action)
+        saved = here.state()
+        assert there.restore(saved) == [True]
+        assert array_trees.pack(there.state()) == array_trees.pack(saved)
         for _ in range(2):
-            np.testing.assert_equal(last := ask(there, "step", action), ask(here, "step", action))
-        assert last[3]
+            np.testing.assert_equal(last := there.step(action), here.step(action))
+        assert last.truncated[0]
 
 
 def test_its_source_is_found_and_an_edit_noticed(python, tmp_path):
@@ -112,8 +108,8 @@ def test_its_source_is_found_and_an_edit_noticed(python, tmp_path):
 
 
 def test_it_is_filmed(python, tmp_path):
-    with lane_of("Walk") as lane:
-        spaces = ask(lane, "spaces")
+    with env_of("Walk") as envs:
+        spaces = envs.spaces
     factory = Factory.of(EnvConfig(id=f"{ENVS}:Walk", kwargs={"length": 4}, python=python))
     with contextlib.closing(Camera(factory)) as camera:
         [video] = camera.film(
@@ -136,33 +132,17 @@ def test_an_error_or_a_crash_is_reported_with_its_seed(python, monkeypatch, faul
         play("Faulty", kwargs={"fault": fault, "secret": "${env:TOKEN}"}, python=python)
 
 
-@pytest.mark.parametrize("parallel", ["none", "process"])
-def test_a_hang_shows_its_stack_and_is_ended(python, capfd, parallel):
-    before = set(psutil.Process().children())
-    with (
-        pytest.raises(StallError),
-        lane_of("Faulty", kwargs={"fault": "hang"}, python=python, parallel=parallel) as lane,
-    ):
-        ask(lane, "reset", 4)
-        for _ in range(19):
-            ask(lane, "step", np.int64(1))
-        [child] = set(psutil.Process().children()) - before
-        with Watchdog(1, "It"):
-            ask(lane, "step", np.int64(1))
-    assert re.search(r'environments.py", line \d+ in step', capfd.readouterr().err)
-    assert not is_alive(child.pid)
-
-
 @pytest.mark.parametrize(
     "ending",
-    ["env.close()", "env.reset(options={1: 1})"],
+    ["envs.close()", "envs.set_tasks([1]); envs.reset([0])"],
 )
 def test_nothing_that_it_started_is_left_behind(python, ending):
-    """With options, the simulator hangs in native code, and its parent is killed."""
+    """With a task, the simulator hangs in native code, and its parent is killed."""
     config = EnvConfig(id="netsim:Network", kwargs=FILES | {"helper": True}, python=python)
     script = (
         "import os, psutil; from rollyard.envs.factory import EnvConfig, Factory\n"
-        f"env = Factory.of(EnvConfig(**{config.model_dump()})).build()\n"
+        "from rollyard.envs.vec_env import single_env\n"
+        f"envs = single_env(Factory.of(EnvConfig(**{config.model_dump()})))\n"
         "print(*(child.pid for child in psutil.Process().children(True)), flush=True)\n"
     )
     with subprocess.Popen(
@@ -201,13 +181,16 @@ def test_an_unfit_interpreter_is_refused(run, store, tmp_path, path, message):
 def test_an_unfit_environment_is_refused(python, name, kwargs, message):
     with (
         pytest.raises(InputError, match=message),
-        lane_of(name, kwargs=kwargs, python=python) as lane,
+        env_of(name, kwargs=kwargs, python=python) as envs,
     ):
-        ask(lane, "spaces"), ask(lane, "save")
+        envs.spaces, envs.state()
 
 
 def test_what_is_loaded_there_is_written_for_python_3_9():
-    for path in [*(ROOT / "envs/portable").glob("*.py"), ROOT / "rollyard/core/errors.py"]:
+    core = [
+        ROOT / f"rollyard/core/{name}.py" for name in ("child_process", "credentials", "errors")
+    ]
+    for path in [*(ROOT / "envs/portable").glob("*.py"), *core]:
         tree = ast.parse(path.read_text(), feature_version=(3, 9))
         if "from __future__ import annotations" not in path.read_text():
             hints = [

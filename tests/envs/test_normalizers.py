@@ -13,8 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx
@@ -37,10 +36,10 @@ RUN = [
 def played(name, wrappers=(), version=2, **keys):
     """The second of two random episodes."""
     config = EnvConfig(id=f"{HERE}:{name}", wrappers=[{"id": w} for w in wrappers], **keys)
-    with open_lanes(Factory.of(config, version).for_learning(), 1) as lanes:
-        spaces = ask(lanes[0], "spaces")
+    with open_vec_env(Factory.of(config, version).for_learning(), 1) as envs:
+        spaces = envs.spaces
         player = Player(RandomPolicy(spaces), spaces, False, 99, True)
-        return list(player.play(lanes, [EpisodeSpec(1), EpisodeSpec(2)]))[-1]
+        return list(player.play(envs, [EpisodeSpec(1), EpisodeSpec(2)]))[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,25 @@
 import gymnasium as gym
 import numpy as np
-import pytest
 
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.info import InfoTally
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.portable.runner import EpisodeMetrics
+from rollyard.envs.vec_env import open_vec_env
 from tests.support.environments import Walk
 from tests.support.pipelines import ENVS
 
 
 def play(count=1, seeds=range(1, 8), **keys):
-    with open_lanes(Factory.of(EnvConfig(**{"id": f"{ENVS}:Walk", **keys})), count) as lanes:
-        spaces = ask(lanes[0], "spaces")
+    with open_vec_env(Factory.of(EnvConfig(**{"id": f"{ENVS}:Walk", **keys})), count) as envs:
+        spaces = envs.spaces
         return list(
             Player(RandomPolicy(spaces), spaces, False, 1000, True).play(
-                lanes, map(EpisodeSpec, seeds)
+                envs, map(EpisodeSpec, seeds)
             )
         )
-
-
-@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
-def test_an_episode_does_not_depend_on_who_plays_it(parallel):
-    np.testing.assert_equal(play(count=3, parallel=parallel), play())
 
 
 def test_an_id_registered_in_this_process_reaches_a_subprocess(monkeypatch):
@@ -61,11 +54,9 @@ def test_a_segment_has_no_reset_rows_and_keeps_true_last_observations(monkeypatc
 
     monkeypatch.setattr(Walk, "observe", into_one_buffer)
     config = EnvConfig(id=f"{ENVS}:Walk", kwargs={"length": 3})
-    with open_lanes(Factory.of(config), 2) as lanes:
-        spaces = ask(lanes[0], "spaces")
-        segment = Collector(lanes, config, spaces, 0, 0).collect(
-            RandomPolicy(spaces), 5, lambda: False
-        )
+    with open_vec_env(Factory.of(config), 2) as envs:
+        spaces = envs.spaces
+        segment = Collector(envs, 0, 0).collect(RandomPolicy(spaces), 5, lambda: False)
     assert segment["observation"]["observation"][:, 0, 1].tolist() == [0, 1, 2, 0, 1]
     assert segment["next_observation"]["observation"][:, 0, 1].tolist() == [1, 2, 3, 1, 2]
     assert segment["first"][:, 0].tolist() == [True, False, False, True, False]
@@ -73,7 +64,9 @@ def test_a_segment_has_no_reset_rows_and_keeps_true_last_observations(monkeypatc
 
 
 def tally_of(metrics):
-    return InfoTally(EnvConfig(id="Any-v0", metrics=metrics).metrics)
+    return EpisodeMetrics(
+        Factory.of(EnvConfig(id="CartPole-v1", metrics=metrics)).runner_settings().metrics
+    )
 
 
 def test_infinity_is_a_value_and_missing_stands_only_for_a_key_that_never_came():

@@ -65,6 +65,6 @@ def test_an_observation_that_does_not_fit_is_named(space, value, error, message)
 def test_a_mask_must_allow_something_unless_the_episode_is_over():
     spaces = Spaces(gs.Dict(mask=gs.MultiBinary(2)), gs.Discrete(2), "mask")
     seen = [{"mask": [1, 0]}, {"mask": [0, 0]}]
-    assert spaces.read(seen, over=[1])["observation.mask"].tolist() == [[1, 0], [0, 0]]
+    assert spaces.read(seen, ended=[1])["observation.mask"].tolist() == [[1, 0], [0, 0]]
     with pytest.raises(EnvError, match="allows no action"):
-        spaces.read(seen, over=[0])
+        spaces.read(seen, ended=[0])

@@ -24,7 +24,7 @@ def run_python(code, variables=None):
         ("import rollyard.cli.app", KERAS | PREFECT | {"numpy", "pydantic"}),
         (READ_A_CONFIG, KERAS | PREFECT | {"gymnasium", "boto3", "numpy"}),
         ("import rollyard.flows.foreground, rollyard.flows.pipeline", KERAS),
-        ("import rollyard.envs.worker", KERAS | PREFECT),
+        ("import rollyard.envs.portable.server", KERAS | PREFECT),
         (
             "import rollyard.tasks.evaluation.standalone, rollyard.agents.ppo.policy",
             KERAS | PREFECT,

@@ -5,8 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.infra.stores import open_store
 from rollyard.tasks.distributed.actors.actor import Actor
@@ -27,8 +26,8 @@ class Rig(contextlib.ExitStack):
     def __init__(self, url, folder, *overrides):
         super().__init__()
         self.config = config = config_of(*TOY, "train.actors.count=2", *overrides)
-        with open_lanes(Factory.of(config.env), 1) as [lane]:
-            self.spaces = ask(lane, "spaces")
+        with open_vec_env(Factory.of(config.env), 1) as envs:
+            self.spaces = envs.spaces
         self.url, self.folder, self.name = url, open_store(folder), f"rig:{new_id()}"
         self.inbox = f"rollyard:{self.name}:trainer"
         self.streams = self.enter_context(contextlib.closing(Streams(url, self.name)))

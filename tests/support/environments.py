@@ -87,7 +87,7 @@ class MisfitWalk(SavingWalk):
 
 
 class CurriculumWalk(SavingWalk):
-    """Pays more with every episode. All are equally long, so all lanes end together."""
+    """Pays more with every episode. All are equally long, so all environments end together."""
 
     def __init__(self):
         super().__init__(length=5, scale=0)
@@ -318,6 +318,12 @@ class Bonus(gym.Wrapper):
     def step(self, action):
         observation, reward, *rest = self.env.step(action)
         return observation, reward + self.amount, *rest
+
+
+class BlindOnOddSeeds(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        observation, info = self.env.reset(seed=seed)
+        return observation * (np.nan if seed % 2 else 1), info
 
 
 def not_an_environment():

@@ -12,8 +12,7 @@ import numpy as np
 from rollyard.core.communicator import ALONE
 from rollyard.envs.factory import Factory
 from rollyard.envs.rank_collector import RankCollector, joined
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.mpi.communicator import MPICommunicator
 from tests.support.pipelines import config_of
 
@@ -57,9 +56,9 @@ def learned(trainer):
 
 
 def compare(communicator, config):
-    with open_lanes(Factory.of(config.env), config.env.count // communicator.size) as lanes:
-        spaces = ask(lanes[0], "spaces")
-        recorder = Recorder(lanes, config.env, spaces, config.seed, 0, communicator)
+    with open_vec_env(Factory.of(config.env), config.env.count // communicator.size) as envs:
+        spaces = envs.spaces
+        recorder = Recorder(envs, config.seed, 0, communicator)
         recorder.segments, communicator.sums = [], 0
         ranks = communicator.gather(
             learned(config.agent.trainer(spaces, recorder, 0, config.steps))

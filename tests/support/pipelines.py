@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.portable.runner import EnvRunner
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.records.metrics import read_rows
@@ -47,6 +47,12 @@ MLSH = [
 ]
 
 
+def built_env(config):
+    """The Gymnasium environment itself, from an `EnvConfig`."""
+    factory = Factory.of(config)
+    return EnvRunner(factory.builder, factory.runner_settings()).env
+
+
 def config_of(*sources):
     return validate(combine(sources))
 
@@ -54,9 +60,9 @@ def config_of(*sources):
 @contextlib.contextmanager
 def trainer_for(*overrides, base=(*PPO, "agent.final_learning_rate=")):
     config = config_of(*base, *overrides)
-    with open_lanes(Factory.of(config.env), config.env.count) as lanes:
-        spaces = ask(lanes[0], "spaces")
-        collector = Collector(lanes, config.env, spaces, config.seed, 0)
+    with open_vec_env(Factory.of(config.env), config.env.count) as envs:
+        spaces = envs.spaces
+        collector = Collector(envs, config.seed, 0)
         yield config.agent.trainer(spaces, collector, config.seed, config.steps), collector
 
 

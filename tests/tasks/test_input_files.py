@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 
 from rollyard import InputError, api
-from rollyard.envs.factory import Factory
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.verification import verify
-from tests.support.pipelines import TOY, config_of, flip_a_bit
+from tests.support.pipelines import TOY, built_env, config_of, flip_a_bit
 
 POOLED = {"train": {"pool": "far"}}
 
@@ -69,7 +68,7 @@ def test_a_job_that_lacks_files_from_elsewhere_is_given_copies(store, tmp_path):
     run = claimed(store, paths, POOLED)
 
     def given():
-        return Factory.of(run.config.env).build().env.paths
+        return built_env(run.config.env).paths
 
     with bundles.working_in(bundles.bundle_of(run)):
         assert [a == b for a, b in zip(given(), paths, strict=True)] == [1, 0, 1, 1, 1]

@@ -13,8 +13,7 @@ from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import BatchPolicy
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.requests import ask_each
-from rollyard.envs.vec_env import open_lanes
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.redis.streams import RedisDataLost, RedisUnavailable, Streams
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import provenance
@@ -160,10 +159,9 @@ class Actor:
         self._environments.close()
         count = len(self._place.share(env.count))
         factory = Factory.of(env, context.spaces.version).for_learning()
-        lanes = self._environments.enter_context(open_lanes(factory, count, context.beat))
-        for spaces in ask_each(lanes, "spaces"):
-            spaces.require_same(context.spaces, "the run")
-        return Collector(lanes, env, context.spaces, context.config.seed, 0, self._place)
+        envs = self._environments.enter_context(open_vec_env(factory, count, context.beat))
+        envs.require_spaces(context.spaces, "the run")
+        return Collector(envs, context.config.seed, 0, self._place)
 
 
 @contextlib.contextmanager

@@ -42,12 +42,11 @@ class ActorState:
 
     def move_past(self, arrival: ReceivedBatch, replay_limit: int) -> None:
         head, batch, segment = arrival
-        tapes = enumerate(self.state["tapes"])
         self.after, self.arrival = head.tag, None
         self.state = self.state | {
             **{key: getattr(batch, key) for key in ("started", "due", "memory", "lanes")},
             "observation": {name: leaf[-1].copy() for name, leaf in batch.following.items()},
-            "tapes": [extended(tape, segment, lane, replay_limit) for lane, tape in tapes],
+            "tapes": extended(self.state["tapes"], segment, replay_limit),
             "segments": self.state["segments"] + 1,
         }
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import RollyardError
-from rollyard.envs.portable.process_group import follow_parent
+from rollyard.envs.portable.forks import follow_parent
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import RedisUnavailable
 from rollyard.tasks.distributed.actors import redis_connection

@@ -10,8 +10,8 @@ import sys
 import time
 from typing import Any
 
+from rollyard.core.child_process import describe_exit
 from rollyard.core.errors import LostError, RollyardError, may_pass
-from rollyard.envs import interpreter
 from rollyard.tasks.distributed.actors.redis_connection import PROVIDED
 from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs.job import Job
@@ -90,7 +90,7 @@ class _Process:
             self._hear(message)
         if status is not None:
             words = "".join(f"\n{text}" for text in self._listener.last_words)
-            return self._error or LostError(f"It ended: {interpreter.ending(status)}.{words}")
+            return self._error or LostError(f"It ended: {describe_exit(status)}.{words}")
         if self._silence > self._config.jobs.silence_seconds:
             return LostError(f"It has shown no sign of life for {self._silence:.0f} s.")
         return None

@@ -206,7 +206,7 @@ def play_comparison(
                     if not played["candidate"]:
                         changes.before_playing(eval_envs)
                     own_envs = replace(eval_envs, deterministic=competitor.deterministic)
-                    for episode in own_envs.player(competitor.policy).play(eval_envs.lanes, batch):
+                    for episode in own_envs.player(competitor.policy).play(eval_envs.envs, batch):
                         played[role].append(episode)
                         report(Progress(role, len(played[role]), count))
                     if meanwhile := ", ".join(changes.after_playing(eval_envs)):

@@ -1,0 +1,272 @@
+"""Steps one environment, adds up its episode's return and metrics, and explains its errors."""
+
+from __future__ import annotations
+
+import logging
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...core.errors import EnvError, InputError, NonFiniteError, RollyardError
+from .builder import Env, EnvBuilder
+from .file_accesses import Accesses
+from .instance import Instance
+from .normalizers import REWARD
+from .serialization import describe
+from .variables import Redactor
+
+if TYPE_CHECKING:
+    from ...core.protocols import Array, Outcome, State
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class RunnerSettings(NamedTuple):
+    """The parts of `EnvConfig` that a runner needs, as values that any interpreter can read."""
+
+    arguments: list[dict[str, Any]]
+    """The environment's and then each wrapper's, with variables and paths resolved."""
+    time_limit: int | None
+    action_repeat: int
+    metrics: dict[str, tuple[str, float | None]]
+    """For each `info` key, its `reduce` and its `missing`."""
+    restore: str
+    render: bool
+    kept_normalizers: list[str]
+    normalized_rewards: bool
+    redactor: Redactor
+
+
+class EnvSpaces(NamedTuple):
+    """The parts of `Spaces` that only a built environment can tell."""
+
+    observation: Any
+    action: Any
+    tasks: int | None
+    removed_wrappers: dict[str, list[str]]
+    kept_normalizers: list[str]
+
+
+class EpisodePosition(NamedTuple):
+    """The place in an episode that an error message names."""
+
+    env_id: str
+    task: int | None
+    seed: int
+    frames: int
+
+    def __str__(self) -> str:
+        name = self.env_id + ("" if self.task is None else f", task {self.task}")
+        return f"{name}, at frame {self.frames} of the episode with seed {self.seed}"
+
+
+class EnvRunner:
+    """One environment of a `VecEnv`, which documents the methods of the same names."""
+
+    def __init__(self, builder: EnvBuilder, settings: RunnerSettings) -> None:
+        self._id, self._settings = builder.name, settings
+        self._repeat = settings.action_repeat
+        options = settings.time_limit, settings.render, settings.kept_normalizers
+        try:
+            self._instance = Instance(builder, settings.arguments, *options)
+        except InputError as error:
+            raise InputError(settings.redactor(str(error))) from None
+        self._is_metered = REWARD in self._instance.layers.kept
+        self._saves_state = settings.restore == "auto" and self._instance.layers.can_save_state()
+        self._task: int | None = None
+        self._can_render: bool | None = None
+        self._begin_episode(seed=0)
+
+    @property
+    def env(self) -> Env:
+        return self._instance.env
+
+    def spaces(self) -> EnvSpaces:
+        layers = self._instance.layers
+        observation = getattr(self.env, "observation_space", None)
+        action = getattr(self.env, "action_space", None)
+        return EnvSpaces(observation, action, layers.tasks(), layers.removed, layers.kept)
+
+    def described_spaces(self) -> EnvSpaces:
+        """The spaces as plain values, for another interpreter."""
+        found = self.spaces()
+        return found._replace(
+            observation=describe(found.observation), action=describe(found.action)
+        )
+
+    def time_limit(self) -> int | None:
+        return self._instance.layers.time_limit()
+
+    def set_task(self, task: int | None) -> None:
+        self._task, self._ended = task, False  # the last episode could not be replayed in it
+
+    def renew(self) -> str | None:
+        """Returns the attribute, if any, for which a slow environment had to be built again."""
+        if self._settings.restore == "reset":  # it may be hardware
+            return None
+        return self._guarded(self._instance.renew)
+
+    def reset(self, seed: int) -> Any:
+        self._begin_episode(seed)
+        options: Any = {} if self._task is None else {"options": {"task": self._task}}
+        try:
+            observation = self._instance.reset({"seed": seed, **options})
+            if self._is_metered:
+                self._instance.layers.metered_reward()  # a wrapper may take steps as it resets
+            return observation
+        except (Exception, SystemExit) as error:
+            raise self._explained(error) from None
+
+    def step(self, action: Array) -> tuple[Any, float, bool, bool, int]:
+        """Returns the unchecked observation, the reward, terminated, truncated and the frames."""
+        total, frames = 0.0, 0
+        try:
+            while True:
+                frames += 1
+                given = action.copy() if action.ndim else action  # it may be changed in place
+                observation, reward, terminated, truncated, info = self._instance.step(given)
+                total += reward if type(reward) is float else float(np.asarray(reward).item())
+                if self._metrics:
+                    self._metrics.add(info)
+                if terminated or truncated or frames == self._repeat:
+                    break
+            if not math.isfinite(total):
+                raise NonFiniteError(f"the reward is {total}")
+        except (Exception, SystemExit) as error:
+            self._frames += frames
+            raise self._explained(error) from None
+        self._frames += frames
+        raw = self._instance.layers.metered_reward() if self._is_metered else total
+        self._reward += raw
+        total = total if self._settings.normalized_rewards else raw
+        self._ended = terminated or truncated
+        return observation, total, bool(terminated), bool(truncated), frames
+
+    def outcome(self) -> Outcome:
+        return {
+            "seed": self._seed,
+            "reward": self._reward,
+            "frames": self._frames,
+            "metrics": self._metrics.reduced() if self._metrics else {},
+        }
+
+    def position(self) -> EpisodePosition:
+        return EpisodePosition(self._id, self._task, self._seed, self._frames)
+
+    def state(self) -> State:
+        layers = self._instance.layers
+        return {
+            "seed": self._seed,
+            "frames": self._frames,
+            "reward": self._reward,
+            "info": dict(self._metrics.totals) if self._metrics else {},
+            "env": self._guarded(layers.get_state) if self._saves_state else None,
+            "ended": bool(self._ended),
+            "attributes": self.changed_attributes(),
+            "draws_unseeded": self._instance.draws_unseeded(),
+        }
+
+    def restore(self, state: State) -> bool:
+        if not self._saves_state or state["env"] is None:
+            return False
+        self.reset(state["seed"])
+        self._guarded(lambda: self._instance.layers.set_state(state["env"]))
+        self._frames, self._reward = state["frames"], state["reward"]
+        if self._metrics:
+            self._metrics.totals = dict(state["info"])
+        return True
+
+    def changed_attributes(self) -> dict[str, int]:
+        return {} if self._saves_state else self._instance.changed_attributes()
+
+    def accesses(self) -> Accesses:
+        return self._instance.accesses()
+
+    def outdated_files(self) -> list[str]:
+        return self._instance.outdated_files()
+
+    def can_render(self) -> bool:
+        """Tries it once, which also loads the graphics libraries."""
+        if self._can_render is None and self.env.render_mode == "rgb_array":
+            self.reset(seed=3)  # not one of training's
+            self._can_render = self.render()[0] is not None
+        return bool(self._can_render)
+
+    def render(self) -> tuple[Array | None, float]:
+        rate = (self.env.metadata.get("render_fps") or 30) / self._repeat
+        picture: Any = self._guarded(self.env.render)
+        return None if picture is None else np.asarray(picture), rate
+
+    def close(self) -> None:
+        try:
+            self._instance.close()
+        except (Exception, SystemExit) as error:  # the work is done, and must not be lost over this
+            logger.warning("Closing the environment failed. %s", self._explained(error))
+
+    def _begin_episode(self, seed: int) -> None:
+        self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
+        self._metrics = EpisodeMetrics(self._settings.metrics) if self._settings.metrics else None
+
+    def _guarded(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except (Exception, SystemExit) as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: BaseException) -> RollyardError:
+        if isinstance(error, (EnvError, NonFiniteError)):
+            return type(error)(f"In {self.position()}: {str(error).removesuffix('.')}.")
+        if isinstance(error, RollyardError):
+            return error
+        trace = self._settings.redactor(format_trace(error))
+        return EnvError(f"The environment raised in {self.position()}:\n{trace}")
+
+
+class EpisodeMetrics:
+    """Reduces the `info` values that `env.metrics` names to one number each for an episode."""
+
+    def __init__(self, metrics: Mapping[str, tuple[str, float | None]]) -> None:
+        self._metrics = metrics
+        self.totals: dict[str, dict[str, float]] = {}
+
+    def add(self, info: Mapping[str, Any]) -> None:
+        """Counts one frame. A key that is absent, None or NaN was not measured in it."""
+        for key in self._metrics:
+            if not math.isnan(value := _number_in(info, key)):
+                old = self.totals.get(key, {"sum": 0, "count": 0, "max": value, "min": value})
+                self.totals[key] = {
+                    "last": value,
+                    "sum": old["sum"] + value,
+                    "count": old["count"] + 1,
+                    "max": max(old["max"], value),
+                    "min": min(old["min"], value),
+                }
+
+    def reduced(self) -> dict[str, float]:
+        values = {}
+        for key, (reduce, missing) in self._metrics.items():
+            if totals := self.totals.get(key):
+                value = totals["sum"] / totals["count"] if reduce == "mean" else totals[reduce]
+                if not math.isnan(value):  # as the sum of inf and -inf is
+                    values[key] = value
+            elif missing is not None:
+                values[key] = missing
+        return values
+
+
+def _number_in(info: Mapping[str, Any], key: str) -> float:
+    if info.get(key) is None:
+        return math.nan
+    try:
+        return float(np.asarray(info[key]).item())
+    except (TypeError, ValueError):
+        kind = type(info[key]).__name__
+        raise EnvError(f"env.metrics needs a number in info[{key!r}], not a {kind}") from None
+
+
+def format_trace(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__)).rstrip()

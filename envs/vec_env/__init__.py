@@ -1,0 +1,52 @@
+"""Batches of environments: the `VecEnv` interface, and opening the kind that a config asks for."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rollyard.envs.factory import Factory
+from rollyard.envs.portable import forks
+from rollyard.envs.vec_env.interface import Steps, VecEnv
+from rollyard.envs.vec_env.kinds import (
+    InterpreterVecEnv,
+    ProcessVecEnv,
+    RunnerVecEnv,
+    SerialVecEnv,
+    ThreadVecEnv,
+)
+
+__all__ = ["Steps", "VecEnv", "open_vec_env", "rendering_env", "single_env"]
+
+_BY_PARALLEL: dict[str, type[RunnerVecEnv[Any]]] = {
+    "none": SerialVecEnv,
+    "thread": ThreadVecEnv,
+    "process": ProcessVecEnv,
+}
+
+
+@contextlib.contextmanager
+def open_vec_env(
+    factory: Factory, num_envs: int, on_open: Callable[[], None] = lambda: None
+) -> Iterator[VecEnv]:
+    """`on_open` is called after each environment, for a watchdog."""
+    kind = _kind(factory, factory.config.parallel)
+    with forks.supervising(), contextlib.closing(kind(factory, num_envs, on_open)) as envs:
+        yield envs
+
+
+def single_env(factory: Factory) -> VecEnv:
+    """One environment, whatever `env.parallel` says, for a library that runs several itself."""
+    forks.reset_handlers_in_children()
+    return _kind(factory, "none")(factory, 1)
+
+
+def rendering_env(factory: Factory) -> VecEnv:
+    """One environment that renders. It gets ready in the background.
+
+    It runs in a subprocess, because graphics libraries that find no display may abort.
+    """
+    return _kind(factory, "process")(factory, 1, render=True)
+
+
+def _kind(factory: Factory, parallel: str) -> type[RunnerVecEnv[Any]]:
+    return InterpreterVecEnv if factory.config.python else _BY_PARALLEL[parallel]

@@ -1,0 +1,88 @@
+"""`VecEnv`, through which every environment is reset, stepped, saved and restored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.spaces import Spaces
+
+Indices: TypeAlias = Sequence[int] | None
+"""The environments that a call is for, or None for all. Arguments and results have a row each."""
+
+
+class Steps(NamedTuple):
+    """One step of several environments. Every array is `[env, ...]`."""
+
+    observation: Arrays
+    """Where an episode has ended, this is its true last observation."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    frames: Array
+    """The frames that the step took: `env.action_repeat`, or fewer at an episode's end."""
+    ended: list[int]
+    """The rows that are terminated or truncated."""
+
+
+class VecEnv(Protocol):
+    """Several copies of one environment, stepped as a batch.
+
+    No environment resets by itself. Observations are checked against the spaces, and an error
+    names the episode that it came from.
+
+    Callers reset an environment that they have left out of a `step` before they step it again. So
+    a kind that can only step its whole batch may give such an environment any action.
+    """
+
+    config: EnvConfig
+    num_envs: int
+
+    @property
+    def spaces(self) -> Spaces:
+        """The spaces of one environment."""
+
+    def require_spaces(self, expected: Spaces, whose: str) -> None:
+        """Raises InputError unless every environment has the spaces that `whose` was made for."""
+
+    def time_limit(self) -> int | None:
+        """The frames after which a wrapper is certain to end an episode, if there is one."""
+
+    def reset(self, seeds: Sequence[int], indices: Indices = None) -> Arrays:
+        """Starts episodes, and returns their first observations."""
+
+    def step(self, actions: Array, indices: Indices = None) -> Steps:
+        """Takes actions `[env, ...]` of the environment's own space."""
+
+    def outcomes(self, indices: Indices = None) -> list[Outcome]:
+        """The return, length and metrics of each episode since its reset."""
+
+    def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
+        """Chooses the task of later episodes. None leaves the choice to the environment."""
+
+    def renew(self, indices: Indices = None) -> None:
+        """Makes the next episode independent of earlier ones, unless `env.restore` is `reset`."""
+
+    def state(self, indices: Indices = None) -> list[State]:
+        """What a checkpoint holds of each environment, with its `get_state` if it has one."""
+
+    def restore(self, states: Sequence[State], indices: Indices = None) -> list[bool]:
+        """Brings episodes back through `set_state`. Gives False where only a replay can."""
+
+    def changed_attributes(self, indices: Indices = None) -> list[dict[str, int]]:
+        """Checksums of the attributes that have changed since the build, if no state holds them."""
+
+    def accesses(self) -> Accesses:
+        """The files and libraries that the environments have used."""
+
+    def outdated_files(self) -> list[str]:
+        """The files that have changed since an earlier build in the same process read them."""
+
+    def can_render(self) -> bool:
+        """Whether the first environment draws pictures. Finding out may reset it."""
+
+    def render(self) -> tuple[Array | None, float]:
+        """The first environment's picture, if it draws one, and the pictures in a second."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,242 @@
+"""The kinds of `VecEnv` that step a separate `EnvRunner` for each environment."""
+
+import abc
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rollyard.core.errors import EnvError, NonFiniteError
+from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.envs.factory import Factory
+from rollyard.envs.observations import concatenate
+from rollyard.envs.portable import file_accesses, forks
+from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition
+from rollyard.envs.portable.serialization import rebuild
+from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env.interface import Indices, Steps, VecEnv
+from rollyard.envs.vec_env.workers import InterpreterWorker, ProcessWorker, ThreadWorker, Worker
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Runner = TypeVar("Runner", EnvRunner, Worker)
+
+
+class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
+    """Implements `VecEnv` by calling each runner. A subclass says where the runners are."""
+
+    _is_in_this_process = True
+
+    def __init__(
+        self,
+        factory: Factory,
+        num_envs: int,
+        on_open: Callable[[], None] = lambda: None,
+        render: bool = False,
+    ) -> None:
+        self.config, self.num_envs = factory.config, num_envs
+        self._factory, self._settings = factory, factory.runner_settings(render)
+        self._pid = os.getpid()
+        self._runners: list[Runner] = []
+        try:
+            for _ in range(num_envs):
+                self._add_runner()
+                on_open()
+        except BaseException as error:
+            forks.exit_if_forked(self._pid, error)
+            self.close()
+            raise
+
+    @abc.abstractmethod
+    def _add_runner(self) -> None: ...
+
+    @abc.abstractmethod
+    def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
+        """Calls a method of `EnvRunner` in those environments, each with its row of arguments."""
+
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        return self._checked(self._env_spaces([0])[0])
+
+    def require_spaces(self, expected: Spaces, whose: str) -> None:
+        for found in self._env_spaces(None):
+            self._checked(found).require_same(expected, whose)
+
+    def time_limit(self) -> int | None:
+        return self._call(EnvRunner.time_limit, [0])[0]
+
+    def reset(self, seeds: Sequence[int], indices: Indices = None) -> Arrays:
+        return self._read(self._call(EnvRunner.reset, indices, seeds), indices, [])
+
+    def step(self, actions: Array, indices: Indices = None) -> Steps:
+        steps = self._call(EnvRunner.step, indices, actions)
+        observations, reward, terminated, truncated, frames = zip(*steps, strict=True)
+        ended = []
+        if True in terminated or True in truncated:
+            ended = [row for row in range(len(steps)) if terminated[row] or truncated[row]]
+        return Steps(
+            self._read(observations, indices, ended),
+            np.array(reward),
+            np.array(terminated),
+            np.array(truncated),
+            np.array(frames),
+            ended,
+        )
+
+    def outcomes(self, indices: Indices = None) -> list[Outcome]:
+        return self._call(EnvRunner.outcome, indices)
+
+    def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
+        self._call(EnvRunner.set_task, indices, tasks)
+
+    def renew(self, indices: Indices = None) -> None:
+        for attribute in filter(None, self._call(EnvRunner.renew, indices)):
+            _warn_once_of_rebuilding(self.config.id, attribute)
+
+    def state(self, indices: Indices = None) -> list[State]:
+        return self._call(EnvRunner.state, indices)
+
+    def restore(self, states: Sequence[State], indices: Indices = None) -> list[bool]:
+        return self._call(EnvRunner.restore, indices, states)
+
+    def changed_attributes(self, indices: Indices = None) -> list[dict[str, int]]:
+        return self._call(EnvRunner.changed_attributes, indices)
+
+    def accesses(self) -> file_accesses.Accesses:
+        indices = [0] if self._is_in_this_process else None  # one process has one log
+        return file_accesses.merged(self._call(EnvRunner.accesses, indices))
+
+    def outdated_files(self) -> list[str]:
+        return self._call(EnvRunner.outdated_files, [0])[0]
+
+    def can_render(self) -> bool:
+        return self._call(EnvRunner.can_render, [0])[0]
+
+    def render(self) -> tuple[Array | None, float]:
+        return self._call(EnvRunner.render, [0])[0]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for runner in self._runners:
+                stack.callback(runner.close)
+            self._runners = []
+
+    def _chosen(self, indices: Indices) -> list[Runner]:
+        return self._runners if indices is None else [self._runners[i] for i in indices]
+
+    def _env_spaces(self, indices: Indices) -> list[EnvSpaces]:
+        return self._call(EnvRunner.spaces, indices)
+
+    def _checked(self, found: EnvSpaces) -> Spaces:
+        return Spaces(
+            **found._asdict(),
+            action_mask=self.config.action_mask,
+            named_images=self.config.images,
+            version=self._factory.version,
+        )
+
+    def _read(self, observations: Sequence[Any], indices: Indices, ended: list[int]) -> Arrays:
+        spaces = self.spaces
+        try:
+            return spaces.read(observations, ended)
+        except (EnvError, NonFiniteError):
+            pass  # read them one by one, to name the episode
+        batches = []
+        for row, index in enumerate(indices or range(self.num_envs)):
+            try:
+                batches.append(spaces.read([observations[row]], [0] if row in ended else []))
+            except (EnvError, NonFiniteError) as error:
+                position = EpisodePosition(*self._call(EnvRunner.position, [index])[0])
+                raise type(error)(f"In {position}: {error}.") from None
+        return concatenate(batches)
+
+
+class SerialVecEnv(RunnerVecEnv[EnvRunner]):
+    """Steps the environments one after another, in the calling thread."""
+
+    def _add_runner(self) -> None:
+        assert self._factory.builder
+        self._runners.append(EnvRunner(self._factory.builder, self._settings))
+
+    def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
+        try:
+            return [method(*row) for row in zip(self._chosen(indices), *columns, strict=True)]
+        except BaseException as error:
+            forks.exit_if_forked(self._pid, error)
+            raise
+
+
+class WorkerVecEnv(RunnerVecEnv[Worker]):
+    """Calls every worker before it waits for any, so that they work at the same time."""
+
+    def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
+        workers = self._chosen(indices)
+        for worker, *arguments in zip(workers, *columns, strict=True):
+            worker.submit(method, *arguments)
+        return [worker.result() for worker in workers]
+
+
+class ThreadVecEnv(WorkerVecEnv):
+    """Steps each environment in a thread of its own."""
+
+    def _add_runner(self) -> None:
+        assert self._factory.builder
+        self._runners.append(ThreadWorker(self._factory.builder, self._settings))
+
+
+class ProcessVecEnv(WorkerVecEnv):
+    """Steps each environment in a subprocess of this Python."""
+
+    _is_in_this_process = False
+
+    def _add_runner(self) -> None:
+        assert self._factory.builder
+        self._runners.append(worker := ProcessWorker(self._factory.builder, self._settings))
+        if self._settings.render:
+            worker.submit(EnvRunner.can_render)
+
+
+class InterpreterVecEnv(WorkerVecEnv):
+    """Steps each environment in a subprocess of `env.python`.
+
+    With `env.parallel: none`, only one of them is built or stepped at a time.
+    """
+
+    _is_in_this_process = False
+
+    def outdated_files(self) -> list[str]:
+        return []  # the processes are new
+
+    def _add_runner(self) -> None:
+        self._runners.append(worker := InterpreterWorker(self.config, self._settings))
+        if self._settings.render:
+            worker.submit(EnvRunner.can_render)
+        elif self.config.parallel == "none":
+            worker.call(EnvRunner.position)  # the first call builds the environment
+
+    def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
+        if self.config.parallel != "none":
+            return super()._call(method, indices, *columns)
+        rows = zip(self._chosen(indices), *columns, strict=True)
+        return [worker.call(method, *arguments) for worker, *arguments in rows]
+
+    def _env_spaces(self, indices: Indices) -> list[EnvSpaces]:
+        return [
+            EnvSpaces(rebuild(observation), rebuild(action), tasks, removed, kept)
+            for observation, action, tasks, removed, kept in self._call(
+                EnvRunner.described_spaces, indices
+            )
+        ]
+
+
+@functools.cache
+def _warn_once_of_rebuilding(env_id: str, attribute: str) -> None:
+    logger.warning(
+        "%s is slow to build, and is built again for each scored episode because %s outlives an "
+        "episode. Set it in reset to spare that.",
+        *(env_id, attribute),
+    )

@@ -1,0 +1,159 @@
+"""What every kind of `VecEnv` does."""
+
+import contextlib
+import re
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.core.errors import EnvError, InputError, NonFiniteError, StallError
+from rollyard.envs.collector import Collector
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.vec_env import open_vec_env
+from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.records import array_trees
+from tests.support.pipelines import ENVS, ROOT
+
+SERIAL = {}
+SUBPROCESSES = {
+    "process": {"parallel": "process"},
+    "interpreter": {"python": sys.executable},
+    "parallel-interpreters": {"python": sys.executable, "parallel": "process"},
+}
+KINDS = {"serial": SERIAL, "thread": {"parallel": "thread"}, **SUBPROCESSES}
+every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+every_subprocess_kind = pytest.mark.parametrize("kind", SUBPROCESSES.values(), ids=SUBPROCESSES)
+STAY = np.array([1, 1])
+
+
+@pytest.fixture(autouse=True)
+def in_the_repository(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def two(name, kind, **keys):
+    env_id = name if ":" in name else f"{ENVS}:{name}"
+    return open_vec_env(Factory.of(EnvConfig(id=env_id, **kind, **keys)), 2)
+
+
+@every_kind
+def test_an_action_is_repeated_up_to_the_time_limit_and_nothing_resets_by_itself(kind):
+    with two("Constant", kind, kwargs={"ending": ""}, action_repeat=2, time_limit=3) as envs:
+        assert envs.time_limit() == 3 and envs.spaces.action.n == 2
+        assert envs.reset([7, 8])["observation"].tolist() == [[1], [1]]
+        first = envs.step(STAY)
+        assert (first.reward.tolist(), first.frames.tolist(), first.ended) == ([2, 2], [2, 2], [])
+        last = envs.step(STAY[:1], [1])
+        assert (last.reward.tolist(), last.frames.tolist(), last.ended) == ([1], [1], [0])
+        assert (last.terminated.tolist(), last.truncated.tolist()) == ([False], [True])
+        assert envs.outcomes([1]) == [{"seed": 8, "reward": 3, "frames": 3, "metrics": {}}]
+
+
+@every_kind
+def test_each_environment_has_its_own_task(kind):
+    with two("Targets", kind) as envs:
+        assert envs.spaces.tasks == 2
+        envs.set_tasks([1, 0])
+        envs.reset([1, 1])
+        assert envs.step(np.float32([[0.5], [0.25]])).reward.tolist() == [0.5, -0.25]
+
+
+@every_kind
+def test_a_played_episode_does_not_depend_on_the_kind_or_on_its_batch(kind):
+    def played(envs, specs):
+        return list(
+            Player(RandomPolicy(envs.spaces), envs.spaces, False, 9, True).play(envs, specs)
+        )
+
+    specs = [EpisodeSpec(1), EpisodeSpec(2, max_frames=4), EpisodeSpec(3)]
+    keys = {"metrics": {"left": "sum"}}
+    with two("Walk", kind, **keys) as envs, two("Walk", SERIAL, **keys) as alone:
+        np.testing.assert_equal(played(envs, specs), [played(alone, [s])[0] for s in specs])
+
+
+@every_kind
+@pytest.mark.parametrize("name", ["Walk", "SavingWalk"], ids=["by-replay", "by-set-state"])
+def test_a_collector_that_is_restored_goes_on_as_the_one_that_was_saved(kind, name):
+    def collect(collector, length):
+        return collector.collect(policy, length, lambda: False)
+
+    with two(name, SERIAL) as original, two(name, kind) as envs:
+        policy, saved, restored = (
+            RandomPolicy(envs.spaces),
+            Collector(original, 0, 0),
+            Collector(envs, 0, 0),
+        )
+        collect(saved, 3)
+        saved.assign([None, 0])  # this starts a new episode, so the two are of unequal length
+        collect(saved, 4)
+        state = array_trees.unpack(array_trees.pack(saved.state()))
+        assert [trace["length"] for trace in state["tapes"]] == [7, 4]
+        assert restored.load(state, lambda: None) == set()
+        np.testing.assert_equal(collect(restored, 40), collect(saved, 40))
+        assert restored.take_outcomes() == saved.take_outcomes() != []
+
+
+@every_kind
+def test_the_files_that_an_environment_reads_are_reported(kind, tmp_path):
+    (table := tmp_path / "table.txt").write_text("1")
+    with two("tests.support.hosts:Priced", kind, kwargs={"path": str(table)}) as envs:
+        envs.reset([1, 2])
+        assert str(table) in envs.accesses()["read"]
+
+
+@every_kind
+def test_an_error_names_its_episode_and_hides_variables_and_the_others_go_on(kind, monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgres://me:hunter2@inside/sim")
+    with two("Faulty", kind, kwargs={"fault": "raise", "secret": "${env:DATABASE}"}) as envs:
+        envs.reset([4, 5])
+        message = r"(?s)at frame 20 of the episode with seed 4:.*cannot reach \$\{env:DATABASE\}$"
+        with pytest.raises(EnvError, match=message):
+            for _ in range(20):
+                envs.step(STAY)
+        assert envs.reset([6], [1])["observation"][0, 1] == 0
+        assert [outcome["seed"] for outcome in envs.outcomes()] == [4, 6]
+
+
+@every_kind
+def test_an_observation_that_is_not_finite_names_its_episode(kind):
+    with two("Walk", kind, wrappers=f"{ENVS}:BlindOnOddSeeds") as envs:
+        envs.reset([2], [0])
+        with pytest.raises(NonFiniteError, match=r"with seed 3: observation\[0\] is nan"):
+            envs.reset([2, 3])
+
+
+@every_kind
+def test_other_spaces_are_refused(kind):
+    with two("Walk", kind) as envs, two("Targets", SERIAL) as other:
+        envs.require_spaces(envs.spaces, "the run")
+        with pytest.raises(InputError, match="does not fit the run: its observation"):
+            envs.require_spaces(other.spaces, "the run")
+
+
+@every_subprocess_kind
+def test_a_crash_says_how_the_process_ended(kind):
+    with two("Faulty", kind, kwargs={"fault": "die"}) as envs:
+        envs.reset([4, 5])
+        with pytest.raises(EnvError, match=r"The subprocess of .*Faulty ended: exit code 7\.$"):
+            for _ in range(20):
+                envs.step(STAY)
+
+
+@every_subprocess_kind
+def test_a_hang_shows_its_stack_and_is_ended(kind, capfd):
+    before = set(psutil.Process().children())
+    with pytest.raises(StallError), contextlib.ExitStack() as stack:
+        envs = stack.enter_context(two("Faulty", kind, kwargs={"fault": "hang"}))
+        envs.reset([4, 5])
+        for _ in range(19):
+            envs.step(STAY)
+        children = set(psutil.Process().children()) - before
+        with Watchdog(1, "It"):
+            envs.step(STAY)
+    assert re.search(r'environments.py", line \d+ in step', capfd.readouterr().err)
+    assert len(children) == 2 and not any(child.is_running() for child in children)
