@@ -29,7 +29,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.distributed.actors import messages, redis_connection
 from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
-from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.records.batch_counts import BatchCounts
 from rollyard.tasks.runs.lease import new_id
 
@@ -57,7 +57,7 @@ def speeds(actors: int) -> tuple[float, float, float]:
                 time.sleep(1)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for child in psutil.Process(run.pid).children():
-                        if "rollyard.tasks.distributed.actors.local_actor" in child.cmdline():
+                        if "rollyard.tasks.distributed.actors.local_actors" in child.cmdline():
                             memory = max(memory, child.memory_info().rss)
         first, *rows = training_rows(store)[WARM_UP - 1 :]
     steps, seconds = rows[-1]["step"] - first["step"], rows[-1]["time"] - first["time"]
@@ -74,17 +74,19 @@ def scaling() -> None:
     print(f"An actor holds {turns[..., 2].max():.0f} MB")
 
 
-def ready_made(space: gym.spaces.Box, length: int, lanes: int) -> bytes:
-    rng, shape = np.random.default_rng(0), (length, lanes)
+def ready_made(space: gym.spaces.Box, length: int, num_envs: int) -> bytes:
+    rng, shape = np.random.default_rng(0), (length, num_envs)
     seen = {"observation": (255 * rng.random((*shape, *space.shape))).astype(space.dtype)}
     segment: Any = {"observation": seen, "next_observation": seen, "reward": rng.random(shape)}
     segment |= {"action": rng.random((*shape, 6), np.float32), "terminated": np.zeros(shape, bool)}
     segment["first"] = rng.random(shape) < 1 / 200
-    lane = {"seed": 0, "frames": 0, "reward": 0.0, "info": {}, "env": None}
+    env = {"seed": 0, "frames": 0, "reward": 0.0, "info": {}, "env": None}
     outcomes = [{"seed": 0, "reward": 0.0, "frames": 200, "metrics": {}}] * segment["first"].sum()
-    state = {"started": [1] * lanes, "due": [], "memory": {}, "lanes": [lane] * lanes}
+    state = {"started": [1] * num_envs, "due": [], "memory": {}, "lanes": [env] * num_envs}
     rest = {"inexact": [], "collect_seconds": 0.0, "transfer_seconds": 0.0}
-    return messages.pack_batch(segment, frames=length * lanes, outcomes=outcomes, **state, **rest)
+    return messages.pack_batch(
+        segment, frames=length * num_envs, outcomes=outcomes, **state, **rest
+    )
 
 
 def answer_at_once(url: str, name: str, body: bytes) -> None:
@@ -97,21 +99,21 @@ def answer_at_once(url: str, name: str, body: bytes) -> None:
         while found := streams.next_answer(ids["session"], entry, 20):
             (entry, fields), sequence = found, sequence + 1
             version = Assignment.model_validate_json(fields[b"head"]).version
-            head = Sent(actor=actor, sequence=sequence, version=version, **ids)
+            head = BatchHeader(actor=actor, sequence=sequence, version=version, **ids)
             streams.send(ids["session"], head.fields(body))
 
     for actor in range(ACTORS):
         threading.Thread(target=answer, args=[actor]).start()
 
 
-def taken_in(url: str, space: gym.spaces.Box, length: int, lanes: int, lag: int) -> float:
+def taken_in(url: str, space: gym.spaces.Box, length: int, num_envs: int, lag: int) -> float:
     """Steps a second: checked and joined or, with a lag, added to a replay."""
-    keys = ["env.id=none", "agent.kind=dreamer", "steps=1e9", f"env.count={ACTORS * lanes}"]
+    keys = ["env.id=none", "agent.kind=dreamer", "steps=1e9", f"env.count={ACTORS * num_envs}"]
     config = validate(combine([*keys, f"train.actors={{count: {ACTORS}, max_lag: {lag}}}"]))
     spaces, name = Spaces(space, gym.spaces.Box(-1, 1, (6,))), new_id()
     streams, replay = Streams(url, name), Replay(row_layout(spaces), 20_000)
     streams.listen()
-    arguments = (url, name, ready_made(space, length, lanes))
+    arguments = (url, name, ready_made(space, length, num_envs))
     senders = multiprocessing.get_context("spawn").Process(target=answer_at_once, args=arguments)
     senders.start()
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
@@ -134,12 +136,12 @@ def intake() -> None:
     with contextlib.closing(LocalRedis(False)) as server:
         url = f"redis://:{server.password}@127.0.0.1:{server.port}"
         redis_connection.require_answer(Streams(url, ""), 20)
-        for space, length, lanes in [(VECTORS, 256, 8), (VECTORS, 256, 1), (IMAGES, 64, 4)]:
+        for space, length, num_envs in [(VECTORS, 256, 8), (VECTORS, 256, 1), (IMAGES, 64, 4)]:
             for lag in (0, 4 * ACTORS):
-                rates = [taken_in(url, space, length, lanes, lag) for _ in range(TURNS)]
+                rates = [taken_in(url, space, length, num_envs, lag) for _ in range(TURNS)]
                 rate, size = statistics.median(rates), space.sample().nbytes
                 print(
-                    f"{space.shape}, {length} x {lanes}, max_lag {lag}: {rate:,.0f} steps/s "
+                    f"{space.shape}, {length} x {num_envs}, max_lag {lag}: {rate:,.0f} steps/s "
                     f"({min(rates):,.0f}-{max(rates):,.0f}), {rate * size / 1e6:,.0f} MB/s"
                 )
 

@@ -47,7 +47,7 @@ class ChildProcess:
         self._is_killed = False
         self.pid = self._process.pid
 
-    def exit_status(self, seconds: float = 0) -> int | None:
+    def exit_status(self, seconds: float | None = 0) -> int | None:
         """Waits so long for the child to end. The status is None if it is still running."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds)

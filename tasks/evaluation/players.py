@@ -13,7 +13,7 @@ from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.vec_env import VecEnv, open_vec_env
-from rollyard.tasks.distributed.ray.pool import RayReplicated
+from rollyard.tasks.distributed.ray.replicated import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.jobs.context import Replicated, StepContext, batched
 

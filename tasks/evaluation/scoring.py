@@ -11,7 +11,7 @@ from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
 from rollyard.envs.player import EpisodeSpec, episode_specs
 from rollyard.envs.vec_env import VecEnv, open_vec_env
-from rollyard.tasks.distributed.ray.pool import RayReplicated
+from rollyard.tasks.distributed.ray.replicated import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.jobs.context import StepContext

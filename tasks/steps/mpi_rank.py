@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from rollyard.core import errors
 from rollyard.core.background import repeating
+from rollyard.core.child_process import forward_logs, parse_message, write_message
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs import input_paths
 from rollyard.envs.spaces import Spaces
@@ -25,7 +26,6 @@ from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, pool_checks, provenance
 from rollyard.tasks.dependencies.provenance import differing
-from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.context import StepContext, follow
 from rollyard.tasks.jobs.job import Job
@@ -59,7 +59,7 @@ class Rank:
             orders.close()
         else:
             threading.Thread(target=self._listen, args=[orders], daemon=True).start()
-        messages.log_to(self._output, logging.INFO)
+        forward_logs(self._output, logging.INFO)
 
     def work(self) -> None:
         communicator = self._communicator
@@ -158,7 +158,7 @@ class Rank:
                 yield order
 
     def _listen(self, orders: Iterator[bytes]) -> None:
-        for order in filter(None, map(messages.heard, orders)):
+        for order in filter(None, map(parse_message, orders)):
             if "stop" in order:
                 os.kill(os.getpid(), signal.SIGTERM)
                 if self._job:
@@ -176,13 +176,13 @@ class Rank:
         if not isinstance(error, _OF_THE_RUN):
             text = f"Rank {self._communicator.rank} on {socket.gethostname()}: {text}"
         with contextlib.suppress(OSError):  # behind what the environment last printed
-            messages.say(2, error=type(error).__name__, text=text)
+            write_message(2, error=type(error).__name__, text=text)
         time.sleep(3)  # the job ends all ranks once it has read that; sooner, it might be lost
         self._communicator.abort()
 
     def _say(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
-            messages.say(self._output, **message)
+            write_message(self._output, **message)
 
 
 if __name__ == "__main__":

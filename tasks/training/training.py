@@ -136,7 +136,7 @@ class Training:
             machine=self._machine,
             versions=job.warm(Monitor).versions(accesses),
             replay=tail,
-            batches=self._actors.ledger if self._actors else self._batch_counts,
+            batches=self._actors.batch_counts if self._actors else self._batch_counts,
             training=self._seen,
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw

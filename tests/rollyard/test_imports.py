@@ -34,11 +34,12 @@ def run_python(code, variables=None):
             "from rollyard.agents.rllib.startup import import_rllib; import_rllib()",
             KERAS | PREFECT | {"dm_control"},
         ),
-        ("import rollyard.tasks.distributed.actors.local_actor", KERAS | PREFECT),
+        ("import rollyard.tasks.distributed.actors.local_actors", KERAS | PREFECT),
         (
             "import rollyard.tasks.steps.train, rollyard.tasks.distributed.actors.pool_job",
             {"redis"},
         ),
+        ("import rollyard.tasks.steps.evaluate, rollyard.tasks.steps.rollout", {"ray"}),
         ("import rollyard.tasks.distributed.mpi.launcher", KERAS | PREFECT | {"mpi4py"}),
     ],
 )

@@ -1,4 +1,4 @@
-"""A trainer's end of the channel, with real actors in threads."""
+"""A trainer and its Redis streams, with real actors in threads."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ from tests.support.sites import ranks_of
 
 
 def actors_of(pid):
-    return ranks_of(pid, "rollyard.tasks.distributed.actors.local_actor")
+    return ranks_of(pid, "rollyard.tasks.distributed.actors.local_actors")
 
 
 class Rig(contextlib.ExitStack):

@@ -93,7 +93,7 @@ def test_a_malformed_batch_is_counted_and_made_again(rig, digest, change):
     with rig(SYNC) as both:
         both.start(0), both.start(1, tampering(change))
         assert both.learn(6) == digest
-    assert both.experience.ledger.discarded == {"malformed": 1}
+    assert both.experience.batch_counts.discarded == {"malformed": 1}
     assert both.experience.take_metrics(0)["actors"]["malformed"] == 1
 
 
@@ -133,7 +133,7 @@ def test_a_batch_that_arrives_twice_counts_once(rig, digest, lag):
         twice = tampering(lambda send, fields: [send(fields), send(fields)])
         both.start(0, twice), both.start(1, twice)
         learned = both.learn(6)
-        until(lambda: both.learn(1) and both.experience.ledger.strays == 2, "both repeats")
+        until(lambda: both.learn(1) and both.experience.batch_counts.strays == 2, "both repeats")
     assert len({array_trees.pack(s) for s in both.trainer.segments}) == both.trainer.updates
     assert lag or learned == digest
 
@@ -162,18 +162,18 @@ def test_replies_that_are_lost_change_nothing(rig, digest, monkeypatch):
         deafen(both.streams._redis, "xreadgroup", {1, 4, 7})
         both.start(0), both.start(1, tampering(unheard))
         assert both.learn(6) == digest
-    assert (both.experience.ledger.committed, both.experience.ledger.strays) == (12, 0)
+    assert (both.experience.batch_counts.committed, both.experience.batch_counts.strays) == (12, 0)
 
 
 def test_fast_actors_wait_and_the_stream_stays_bounded(rig, redis):
     with rig() as both:
         both.start(0), both.start(1)
-        until(lambda: both.learn(1) and all(p.after for p in both.experience._posts), "both")
+        until(lambda: both.learn(1) and all(p.after for p in both.experience._actors), "both")
         until(lambda: redis.client.xlen(both.inbox) == 2, "a batch of each")
-        waiting = batch_totals(both.folder, both.experience.ledger)
+        waiting = batch_totals(both.folder, both.experience.batch_counts)
     assert waiting.causes["unused"] == 2
     assert (
-        batch_totals(both.folder, both.experience.ledger) == waiting
+        batch_totals(both.folder, both.experience.batch_counts) == waiting
     )  # though they have polled on
     assert len((both.folder / "actors/trainer").names()) <= 3
 
@@ -188,7 +188,7 @@ def test_a_slow_actor_holds_nobody_up_and_its_stale_batch_is_made_again(rig):
         may_send.set()
         segments = both.trainer.segments
         until(lambda: both.learn(1) and sum(s["lanes"][0] == 2 for s in segments) > 2, "more")
-    assert both.experience.ledger.discarded["stale"] >= 1
+    assert both.experience.batch_counts.discarded["stale"] >= 1
     assert 1 <= both.experience.take_metrics(0)["actors"]["most_policy_lag"] <= 4
 
     replay = Replay({"observation": ((2,), np.float32), "action": ((1,), int)}, 10**5)
@@ -209,7 +209,7 @@ def test_an_actor_that_is_slow_to_go_back_is_not_stale_for_that(rig, monkeypatch
     monkeypatch.setattr(Collector, "load", slow_load)
     with rig("train.actors.max_lag=4") as both:
         both.start(0), both.start(1)
-        second = both.experience._posts[1]
+        second = both.experience._actors[1]
         until(lambda: both.learn(1) and second.assignment, "its assignment")
         both.learn(6)
         may_finish.set()

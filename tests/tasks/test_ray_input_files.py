@@ -17,10 +17,10 @@ def test_a_ray_node_plays_only_with_the_jobs_input_files(store, tmp_path, conten
     handle = claimed(store, "env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}")
     run = stored_run(store, handle["run"])
     job = Job(run, handle["attempt"], Watchdog(60, "It"), contextlib.ExitStack())
-    hand = PlayWorker(WorkerPool(job)._terms, "far")
-    hand._recipe = recipe = BuildCall(print, None)
+    worker = PlayWorker(WorkerPool(job)._spec, "far")
+    worker._call = call = BuildCall(print, None)
     table.write_text(content)
-    answer = hand.work(recipe, lambda _, item: item, "played")
+    answer = worker.work(call, lambda _, item: item, "played")
     if content == "1":
         assert answer == "played"
     else:

@@ -1,4 +1,4 @@
-"""An actor: it steps its share of the environments, a batch for each assignment."""
+"""An actor, which steps its share of the environments and sends a batch for each assignment."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from rollyard.infra.redis.streams import RedisDataLost, RedisUnavailable, Stream
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.distributed.actors import messages, redis_connection
-from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.batch_counts import write_sent_count
@@ -34,27 +34,27 @@ class Actor:
     def __init__(self, context: StepContext, run: Store, index: int) -> None:
         self._context = context
         self._run = run
-        self._place = Communicator(index, context.config.train.actors.count)
+        self._communicator = Communicator(index, context.config.train.actors.count)
         self._sender = new_id()
         self._sent = 0
-        self._holds: str | None = None
+        self._holds: str | None = None  # as in `Hello`
         self._environments = context.resources.enter_context(contextlib.ExitStack())
         self._collector = self._new_collector()
         self._policy: tuple[Assignment, BatchPolicy] | None = None
         self._inexact: set[str] = set()
-        self._refusals = 0  # of batches, in a row
-        self._done = -1  # the session's last assignment
-        self._shown = 0.0
+        self._refusals = 0  # batches in a row that Redis has not taken
+        self._last_assignment = -1  # in this session
+        self._last_heartbeat = 0.0
 
     def serve(self, streams: Streams, on_answer: Callable[[bool], bool]) -> None:
-        """For one session: until a message may have been lost (Away), or `on_answer` gives False.
+        """Serves one session, which ends when Redis is unavailable or `on_answer` returns False.
 
-        That is called after each wait, and told whether an assignment has come.
+        `on_answer` is called after each wait, and is told whether an assignment has come.
         """
         session = new_id()
-        entry, self._done = streams.open_session(session), -1
+        entry, self._last_assignment = streams.open_session(session), -1
         try:
-            self._greet(streams, session)
+            self._send_hello(streams, session)
             while True:
                 self._context.tick()
                 answer = streams.next_answer(session, entry, _POLL_SECONDS)
@@ -62,15 +62,15 @@ class Actor:
                     return
                 if answer:
                     entry, fields = answer
-                    self._carry_out(streams, session, fields)
+                    self._execute(streams, session, fields)
         finally:
             with contextlib.suppress(RedisUnavailable):
                 streams.end(session)
 
-    def _greet(self, streams: Streams, session: str) -> None:
+    def _send_hello(self, streams: Streams, session: str) -> None:
         facts = provenance.machine()
         hello = Hello(
-            actor=self._place.rank,
+            actor=self._communicator.rank,
             session=session,
             sender=self._sender,
             holds=self._holds,
@@ -78,28 +78,28 @@ class Actor:
         )
         streams.send(session, hello.fields())
 
-    def _carry_out(self, streams: Streams, session: str, fields: dict[bytes, bytes]) -> None:
+    def _execute(self, streams: Streams, session: str, fields: dict[bytes, bytes]) -> None:
         def pause() -> bool:
             self._context.tick()
-            if time.monotonic() > self._shown + 1:
-                self._shown = time.monotonic()
+            if time.monotonic() > self._last_heartbeat + 1:
+                self._last_heartbeat = time.monotonic()
                 streams.show_work()
             return False
 
         start = time.monotonic()
-        with _readable():
+        with _restarting_if_unreadable():
             assignment = Assignment.model_validate_json(fields.get(b"head", b""))
             state = array_trees.unpack(fields[b"body"]) if fields.get(b"body") else None
-        if assignment.number == self._done:
+        if assignment.number == self._last_assignment:
             return
-        self._done = assignment.number
+        self._last_assignment = assignment.number
         if state:
-            if self._holds is not None:  # environments that have gone further may remember it
+            if self._holds is not None:  # used environments may have kept state from later steps
                 self._collector = self._new_collector()
             self._inexact, self._holds = self._collector.load(state, pause), assignment.after
-            self._greet(streams, session)
+            self._send_hello(streams, session)
             return
-        with _readable():
+        with _restarting_if_unreadable():
             policy = self._policy_for(assignment)
         fetched = time.monotonic()
         collector, before = self._collector, self._collector.step
@@ -122,8 +122,8 @@ class Actor:
     def _send(self, streams: Streams, session: str, assignment: Assignment, body: bytes) -> None:
         redis_connection.require_fit(len(body))
         self._sent += 1
-        head = Sent(
-            actor=self._place.rank,
+        head = BatchHeader(
+            actor=self._communicator.rank,
             session=session,
             sender=self._sender,
             sequence=self._sent,
@@ -157,15 +157,15 @@ class Actor:
     def _new_collector(self) -> Collector:
         context, env = self._context, self._context.config.env
         self._environments.close()
-        count = len(self._place.share(env.count))
+        count = len(self._communicator.share(env.count))
         factory = Factory.of(env, context.spaces.version).for_learning()
         envs = self._environments.enter_context(open_vec_env(factory, count, context.beat))
         envs.require_spaces(context.spaces, "the run")
-        return Collector(envs, context.config.seed, 0, self._place)
+        return Collector(envs, context.config.seed, 0, self._communicator)
 
 
 @contextlib.contextmanager
-def _readable() -> Iterator[None]:
+def _restarting_if_unreadable() -> Iterator[None]:
     try:
         yield
     except (DamagedError, ValueError, LookupError, SafetensorError) as error:

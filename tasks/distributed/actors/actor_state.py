@@ -1,47 +1,46 @@
-"""The trainer's knowledge of each actor, and that knowledge in a checkpoint."""
+"""What the trainer knows of each actor, and how a checkpoint holds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Segment, State
-from rollyard.envs.rank_collector import share_of
+from rollyard.envs.rank_collector import joined, share_of
 from rollyard.envs.restoring import blank_trace, extended
 from rollyard.envs.spaces import Spaces
-from rollyard.tasks.distributed.actors.messages import Assignment, Batch, Sent
+from rollyard.tasks.distributed.actors.messages import Assignment, Batch, BatchHeader
 
 
 class ReceivedBatch(NamedTuple):
-    head: Sent
+    head: BatchHeader
     batch: Batch
     segment: Segment
 
 
 @dataclass
 class ActorState:
-    """One share of the environments, whichever process steps it."""
+    """The state of one actor's share of the environments, which outlasts the actor's process."""
 
     state: State
-    """A collector's, after the last batch that counted."""
+    """The state of the actor's collector after the last accepted batch."""
     after: str = ""
-    """That batch's tag."""
+    """The tag of the last accepted batch."""
     machine: dict[str, str] = field(default_factory=dict)
     session: str | None = None
     holds: str | None = None
-    """The tag of the batch after which the process of that session stands."""
+    """The tag of the last batch that the session's process has made or gone back to."""
     assignment: Assignment | None = None
     assignments: int = 0
     arrival: ReceivedBatch | None = None
-    """A batch that waits for the other actors'."""
-    malformed: int = 0
-    stale: int = 0
-    """Both count batches in a row."""
+    """A batch that has arrived, and waits for the batches of the other actors."""
+    malformed_in_a_row: int = 0
+    stale_in_a_row: int = 0
 
-    def move_past(self, arrival: ReceivedBatch, replay_limit: int) -> None:
-        head, batch, segment = arrival
+    def accept_arrival(self, replay_limit: int) -> ReceivedBatch:
+        """Moves the state past the batch that has arrived, and returns that batch."""
+        assert self.arrival
+        head, batch, segment = arrival = self.arrival
         self.after, self.arrival = head.tag, None
         self.state = self.state | {
             **{key: getattr(batch, key) for key in ("started", "due", "memory", "lanes")},
@@ -49,26 +48,23 @@ class ActorState:
             "tapes": extended(self.state["tapes"], segment, replay_limit),
             "segments": self.state["segments"] + 1,
         }
+        return arrival
 
 
 def blank_state(spaces: Spaces, count: int) -> State:
-    """What `posts_from` needs of a collector that has not begun."""
-    observation = {leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in spaces.leaves}
-    lanes = [{"env": None}] * count
-    return {"started": [0] * count, "lanes": lanes, "segments": 0, "observation": observation}
+    """As much of a new collector's state as `actor_states_from` needs."""
+    observation, envs = spaces.zeros(count), [{"env": None}] * count
+    return {"started": [0] * count, "lanes": envs, "segments": 0, "observation": observation}
 
 
-def between_episodes(parts: Sequence[State]) -> State:
-    """Collectors' states as one, less the episodes in progress. Any arrangement can resume it."""
+def _between_episodes(parts: Sequence[State]) -> State:
+    """Joins collectors' states without their episodes in progress, so any layout can resume it."""
     started = [count for part in parts for count in part["started"]]
     return {
-        "observation": {
-            name: np.concatenate([part["observation"][name] for part in parts])
-            for name in parts[0]["observation"]
-        },
+        "observation": joined([part["observation"] for part in parts], axis=0),
         "started": started,
         "due": list(range(len(started))),
-        "lanes": [lane for part in parts for lane in part["lanes"]],
+        "lanes": [env for part in parts for env in part["lanes"]],
         "tapes": [blank_trace() for _ in started],
         "segments": max(part["segments"] for part in parts),
         **dict.fromkeys(["memory", "rng", "rows"]),
@@ -76,12 +72,15 @@ def between_episodes(parts: Sequence[State]) -> State:
 
 
 def actor_states_from(state: State, count: int) -> list[ActorState]:
+    """Episodes in progress are kept only if the state was saved with as many actors."""
     if len(saved := state.get("actors", [])) == count:
-        return [ActorState(**post) for post in saved]
-    whole = between_episodes([state]) | {"step": 0, "episodes": 0, "outcomes": []}
+        return [ActorState(**actor) for actor in saved]
+    whole = _between_episodes([state]) | {"step": 0, "episodes": 0, "outcomes": []}
     return [ActorState(share_of(whole, Communicator(index, count))) for index in range(count)]
 
 
-def saved_actor_states(posts: Sequence[ActorState]) -> State:
-    kept = [{"state": post.state, "after": post.after, "machine": post.machine} for post in posts]
-    return between_episodes([post.state for post in posts]) | {"actors": kept}
+def saved_actor_states(actors: Sequence[ActorState]) -> State:
+    kept = [
+        {"state": actor.state, "after": actor.after, "machine": actor.machine} for actor in actors
+    ]
+    return _between_episodes([actor.state for actor in actors]) | {"actors": kept}

@@ -1,4 +1,4 @@
-"""Experience from actors: the trainer's end of the channel."""
+"""The trainer's side of training with actors: it assigns batches, checks them and joins them."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ from rollyard.tasks.distributed.actors.actor_state import (
     blank_state,
     saved_actor_states,
 )
-from rollyard.tasks.distributed.actors.messages import Assignment, Hello, Sent
+from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.batch_counts import BatchCounts, Cause
 from rollyard.tasks.records.commits import File, sha256
@@ -35,16 +35,20 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _MOST_IN_A_ROW = 3
 _RETRY_SECONDS = 0.25
-_ASK_SECONDS = 2
+_CHECK_SECONDS = 2
 
 
 class ActorExperience:
-    """With a `max_lag` of 0, a segment joins a batch of every actor. Otherwise it is one batch."""
+    """Gives a trainer its segments from actors, in place of a `Collector`.
+
+    With a `max_lag` of 0, a segment joins a batch of every actor. Otherwise it is one batch.
+    `supervise` is called while waiting, to restart whatever has died.
+    """
 
     communicator: Communicator = ALONE
     goal = (math.inf, math.inf)  # a batch cannot stop for it
     weights: Callable[[], Arrays]
-    """The trainer's, once there is one."""
+    """Gives the trainer's weights. It is set once the trainer has been built."""
 
     def __init__(
         self,
@@ -53,17 +57,17 @@ class ActorExperience:
         streams: Streams,
         policies: "PolicyVersions",
         step: int,
-        ledger: BatchCounts,
-        look_after: Callable[[], None] = lambda: None,
+        batch_counts: BatchCounts,
+        supervise: Callable[[], None] = lambda: None,
     ) -> None:
         self.count, self.step, self.episodes = config.env.count, step, 0
         self._config, self._spaces, self._streams = config, spaces, streams
-        self._policies, self._look_after = policies, look_after
-        self._posts = actor_states_from(blank_state(spaces, self.count), config.train.actors.count)
-        self._lanes = self.count // len(self._posts)
-        at_once = self._lanes if config.max_lag else self.count
+        self._policies, self._supervise = policies, supervise
+        self._actors = actor_states_from(blank_state(spaces, self.count), config.train.actors.count)
+        self._envs_per_actor = self.count // len(self._actors)
+        at_once = self._envs_per_actor if config.max_lag else self.count
         self.frames_per_step = at_once * config.env.action_repeat
-        self.ledger = ledger
+        self.batch_counts = batch_counts
         self.inexact = ["its actors are asynchronous"] if config.max_lag else []
 
         self._taken = 0  # segments
@@ -71,16 +75,16 @@ class ActorExperience:
         self._outcomes: list[Outcome] = []
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._lags: list[int] = []
-        self._patience = Timeouts(config, streams)
+        self._timeouts = Timeouts(config, streams)
 
     def collect(self, policy: BatchPolicy, length: int, pause: Pause) -> Segment | None:
         with self._timing("inside"):
             while not (ready := self._ready()):
                 if pause():
                     return None
-                self._look_after()
+                self._supervise()
                 self._publish(length)
-                with self._patience.asking():
+                with self._timeouts.requests():
                     self._assign()
                     with self._timing("wait"):
                         fields = self._streams.receive(_POLL_SECONDS)
@@ -88,7 +92,7 @@ class ActorExperience:
                         self._receive(fields, policy)
             segment = self._take(ready)
             if self._config.max_lag:  # its actor goes on while the trainer learns
-                with self._patience.asking():
+                with self._timeouts.requests():
                     self._assign()
             return segment
 
@@ -97,9 +101,9 @@ class ActorExperience:
 
     @property
     def observation(self) -> Arrays:
-        """Of the actors that have delivered."""
-        begun = [post for post in self._posts if post.after] or self._posts
-        seen: Arrays = joined([post.state["observation"] for post in begun], axis=0)
+        """The latest observations of the actors that have delivered a batch."""
+        begun = [actor for actor in self._actors if actor.after] or self._actors
+        seen: Arrays = joined([actor.state["observation"] for actor in begun], axis=0)
         return seen
 
     def take_outcomes(self) -> list[Outcome]:
@@ -107,7 +111,7 @@ class ActorExperience:
         return outcomes
 
     def take_metrics(self, seconds: float) -> dict[str, dict[str, float]]:
-        """Since the last call, after which training has taken so many seconds."""
+        """The metrics since the last call, which was `seconds` of training ago."""
         spent, self._seconds = self._seconds, collections.defaultdict(float)
         lags, self._lags = self._lags, []
         times = {name: spent[name] for name in ("collect", "transfer", "wait")}
@@ -115,103 +119,102 @@ class ActorExperience:
             "time": times | {"learn": max(0, seconds - spent["inside"])},
             "actors": {
                 **({"policy_lag": fmean(lags), "most_policy_lag": max(lags)} if lags else {}),
-                "discarded": sum(self.ledger.discarded.values()),
-                "malformed": self.ledger.discarded.get("malformed", 0) + self.ledger.strays,
+                "discarded": sum(self.batch_counts.discarded.values()),
+                "malformed": self.batch_counts.discarded.get("malformed", 0)
+                + self.batch_counts.strays,
             },
         }
 
     def state(self) -> State:
         counts = {"step": self.step, "episodes": self.episodes, "taken": self._taken}
-        return saved_actor_states(self._posts) | counts | {"outcomes": self._outcomes}
+        return saved_actor_states(self._actors) | counts | {"outcomes": self._outcomes}
 
     def load(self, state: State, on_step: Callable[[], None]) -> set[str]:
         """Each actor brings its episodes back when it is first assigned a batch."""
         self.step, self.episodes = state["step"], state["episodes"]
         self._taken, self._outcomes = state.get("taken", 0), state["outcomes"]
-        self._posts = actor_states_from(state, len(self._posts))
+        self._actors = actor_states_from(state, len(self._actors))
         return set()
 
     def _publish(self, length: int) -> None:
-        """A third of the lag that the actors leave over is spent on writing less often."""
-        every = max(1, (self._config.max_lag - len(self._posts)) // 3)
+        """Publishes the policy if it is due. A third of the spare lag saves writes."""
+        every = max(1, (self._config.max_lag - len(self._actors)) // 3)
         last = self._assignment
         if not last or last.length != length or self._taken - last.version >= every:
             with self._timing("transfer"):
-                in_use = [post.assignment.policy for post in self._posts if post.assignment]
+                in_use = [actor.assignment.policy for actor in self._actors if actor.assignment]
                 file = self._policies.publish(self.weights(), in_use)
             self._assignment = Assignment(
                 length=length, version=self._taken, policy=file, step=self.step
             )
 
     def _assign(self) -> None:
-        """At most one batch of each actor is under way, which bounds the stream."""
-        for post in self._posts:
-            if self._assignment and post.session and not (post.assignment or post.arrival):
+        """Gives each idle actor an assignment. One at a time bounds the length of the stream."""
+        for actor in self._actors:
+            if self._assignment and actor.session and not (actor.assignment or actor.arrival):
                 with self._timing("transfer"):
-                    state = b"" if post.holds == post.after else array_trees.pack(post.state)
-                    place = {"number": post.assignments, "after": post.after}
-                    own = self._assignment.model_copy(update=place)
-                    self._streams.answer(post.session, own.fields(state))
-                post.assignment, post.assignments = own, post.assignments + 1
+                    state = b"" if actor.holds == actor.after else array_trees.pack(actor.state)
+                    numbered = {"number": actor.assignments, "after": actor.after}
+                    own = self._assignment.model_copy(update=numbered)
+                    self._streams.answer(actor.session, own.fields(state))
+                actor.assignment, actor.assignments = own, actor.assignments + 1
 
     def _receive(self, fields: Fields, policy: BatchPolicy) -> None:
         try:
-            head = messages.from_an_actor(fields)
+            head = messages.parse_actor_head(fields)
         except ValueError:
-            return self._stray("is not from an actor")
-        if head.actor >= len(self._posts):
-            return self._stray(f"is from actor {head.actor}, which does not exist")
-        post = self._posts[head.actor]
+            return self._ignore("is not from an actor")
+        if head.actor >= len(self._actors):
+            return self._ignore(f"is from actor {head.actor}, which does not exist")
+        actor = self._actors[head.actor]
         if isinstance(head, Hello):
-            return self._welcome(post, head)
-        seen = self.ledger.seen.get(head.sender)
-        if seen is None or head.sequence <= seen or (post.arrival and head == post.arrival.head):
-            return self._stray("repeats a batch, or names an unknown process")
-        self._patience.note_work()
-        if head.session != post.session or not post.assignment:
+            return self._start_session(actor, head)
+        seen = self.batch_counts.seen.get(head.sender)
+        if seen is None or head.sequence <= seen or (actor.arrival and head == actor.arrival.head):
+            return self._ignore("repeats a batch, or names an unknown process")
+        self._timeouts.note_work()
+        if head.session != actor.session or not actor.assignment:
             return self._discard(head, "late")
-        assignment, post.assignment, post.holds = post.assignment, None, head.tag
+        assignment, actor.assignment, actor.holds = actor.assignment, None, head.tag
         if self._taken - head.version > self._config.max_lag:
-            post.stale += 1
-            if post.stale == _MOST_IN_A_ROW:
+            actor.stale_in_a_row += 1
+            if actor.stale_in_a_row == _MOST_IN_A_ROW:
                 logger.warning("Actor %d keeps being too late. Raise max_lag.", head.actor)
             return self._discard(head, "stale")
         try:
             with self._timing("transfer"):
-                shape, body = (assignment.length, self._lanes), fields.get(b"body", b"")
-                post.arrival = ReceivedBatch(
+                shape, body = (assignment.length, self._envs_per_actor), fields.get(b"body", b"")
+                actor.arrival = ReceivedBatch(
                     head, *messages.unpack_batch(body, self._spaces, policy, shape)
                 )
-            post.malformed = post.stale = 0
+            actor.malformed_in_a_row = actor.stale_in_a_row = 0
         except ValueError as error:
             problem = f"A batch of actor {head.actor} is malformed: {str(error)[:300]}."
-            post.malformed += 1
-            if post.malformed >= _MOST_IN_A_ROW:
+            actor.malformed_in_a_row += 1
+            if actor.malformed_in_a_row >= _MOST_IN_A_ROW:
                 raise RollyardError(f"{problem} So were the two before it.") from None
             logger.warning("%s It is made again.", problem)
             self._discard(head, "malformed")
 
-    def _welcome(self, post: ActorState, hello: Hello) -> None:
-        """If the process before is alive after all, it finds its session gone."""
-        before, post.session, post.holds = post.session, hello.session, hello.holds
-        post.assignment = None
-        self.ledger = self.ledger.but(seen={hello.sender: 0} | self.ledger.seen)
-        if post.machine and post.machine != hello.machine:
+    def _start_session(self, actor: ActorState, hello: Hello) -> None:
+        """Starts an actor's session, and ends that of an earlier process that may still live."""
+        before, actor.session, actor.holds = actor.session, hello.session, hello.holds
+        actor.assignment = None
+        self.batch_counts = self.batch_counts.but(seen={hello.sender: 0} | self.batch_counts.seen)
+        if actor.machine and actor.machine != hello.machine:
             self._note_inexact("an actor came back on another kind of machine")
-        post.machine = hello.machine
+        actor.machine = hello.machine
         if before and before != hello.session:
             self._streams.end(before)
 
     def _ready(self) -> list[ActorState]:
-        ready = [post for post in self._posts if post.arrival]
-        return ready if self._config.max_lag or len(ready) == len(self._posts) else []
+        ready = [actor for actor in self._actors if actor.arrival]
+        return ready if self._config.max_lag or len(ready) == len(self._actors) else []
 
     def _take(self, ready: list[ActorState]) -> Segment:
-        arrivals = [post.arrival for post in ready if post.arrival]
-        for post, (head, batch, _) in zip(ready, arrivals, strict=True):
-            assert post.arrival
-            post.move_past(post.arrival, self._config.env.replay_limit)
-            self.ledger = self.ledger.passing(head.sender, head.sequence, None)
+        arrivals = [actor.accept_arrival(self._config.env.replay_limit) for actor in ready]
+        for head, batch, _ in arrivals:
+            self.batch_counts = self.batch_counts.passing(head.sender, head.sequence, None)
             self.step += batch.frames
             self.episodes += len(batch.outcomes)
             self._outcomes += [Outcome(**outcome) for outcome in batch.outcomes]
@@ -225,16 +228,16 @@ class ActorExperience:
             segment: Segment = joined([one.segment for one in arrivals], axis=1)
             return segment
         [(head, _, segment)] = arrivals
-        segment["lanes"] = head.actor * self._lanes + np.arange(self._lanes)
+        segment["lanes"] = head.actor * self._envs_per_actor + np.arange(self._envs_per_actor)
         return segment
 
-    def _discard(self, head: Sent, cause: Cause) -> None:
-        """Its actor's next assignment then takes it back to the last batch that counted."""
-        self.ledger = self.ledger.passing(head.sender, head.sequence, cause)
+    def _discard(self, head: BatchHeader, cause: Cause) -> None:
+        """Counts a batch as discarded. The next assignment takes its actor back before it."""
+        self.batch_counts = self.batch_counts.passing(head.sender, head.sequence, cause)
 
-    def _stray(self, what: str) -> None:
-        self.ledger = self.ledger.but(strays=self.ledger.strays + 1)
-        if (count := self.ledger.strays).bit_count() == 1:  # ever more rarely
+    def _ignore(self, what: str) -> None:
+        self.batch_counts = self.batch_counts.but(strays=self.batch_counts.strays + 1)
+        if (count := self.batch_counts.strays).bit_count() == 1:  # ever more rarely
             logger.warning("A message in Redis %s. It is ignored; %d so far.", what, count)
 
     def _note_inexact(self, reason: str) -> None:
@@ -253,6 +256,8 @@ class ActorExperience:
 
 
 class PolicyVersions:
+    """Keeps versions of the trainer's policy in the store, for as long as an actor needs them."""
+
     def __init__(self, run: Store, attempt: str) -> None:
         self._run = run
         self._folder = f"actors/{attempt}"
@@ -272,43 +277,43 @@ class PolicyVersions:
 
 
 class Timeouts:
-    """Only time that is spent waiting counts, and not the learning and saving in between."""
+    """Limits the trainer's waits for Redis and for its actors. Learning and saving do not count."""
 
     def __init__(self, config: RunConfig, streams: Streams) -> None:
         self._config = config
         self._streams = streams
-        self._away = self._idle = self._asked = 0.0
-        self._shown: bytes | None = None
+        self._outage = self._idle = self._checked = 0.0
+        self._heartbeat: bytes | None = None
 
     def note_work(self) -> None:
-        self._idle = self._asked = 0
+        self._idle = self._checked = 0
 
     @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
-        """Around a turn of speaking to Redis. If that is away, the rest of the turn is skipped."""
+    def requests(self) -> Iterator[None]:
+        """Wraps a round of requests to Redis. If Redis is unavailable, the rest is skipped."""
         start = time.monotonic()
         try:
             yield
             self._idle += time.monotonic() - start
             self._require_work()
-            self._away = 0
+            self._outage = 0
         except RedisUnavailable as error:
             seconds = self._config.outage_seconds
-            if not self._away:
+            if not self._outage:
                 logger.warning("%s Trying again for %.0f s.", error, seconds)
             time.sleep(_RETRY_SECONDS)
-            self._away += time.monotonic() - start
-            if self._away > seconds + 2 * _RETRY_SECONDS:  # an emptied Redis costs one turn
+            self._outage += time.monotonic() - start
+            if self._outage > seconds + 2 * _RETRY_SECONDS:  # an emptied Redis costs one round
                 raise LostError(f"{error} It has been so for outage_seconds.") from None
 
     def _require_work(self) -> None:
-        if self._idle < self._asked + _ASK_SECONDS:
+        if self._idle < self._checked + _CHECK_SECONDS:
             return
-        self._asked = self._idle
-        if (shown := self._streams.work_shown()) != self._shown:
-            self._shown = shown
+        self._checked = self._idle
+        if (heartbeat := self._streams.work_shown()) != self._heartbeat:
+            self._heartbeat = heartbeat
             self.note_work()
-        # Whoever looks after a stalled actor has replaced it by then.
+        # By then, the trainer or the pool has replaced a stalled actor.
         limit = self._config.stall_seconds + self._config.jobs.start_seconds
         if self._idle > limit:
             raise StallError(

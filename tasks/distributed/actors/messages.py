@@ -1,4 +1,7 @@
-"""What a trainer and its actors say: a head of JSON, and a body of arrays. Neither can be code."""
+"""The messages between a trainer and its actors, and the checks that a batch must pass.
+
+A message has a head of JSON and a body of arrays, so neither can be code.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
@@ -15,8 +18,9 @@ from rollyard.envs.spaces import Spaces
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import File
 
-AFTER_A_BATCH = 3
-"""An actor that gets so many assignments has delivered: one brought a state, and one asked."""
+ASSIGNMENTS_AFTER_A_BATCH = 3
+"""An actor's first assignment brings a state and its second asks for a batch, so by the third it
+has delivered one."""
 Id = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
 
 
@@ -34,9 +38,9 @@ class Hello(Head):
     actor: int = Field(ge=0)
     session: Id
     sender: Id
-    """The process."""
+    """The id of the actor's process."""
     holds: str | None
-    """The tag of the batch after which its environments stand, if it has made one."""
+    """The tag of the last batch that the process has made or gone back to, if there is one."""
     machine: dict[str, str]
 
 
@@ -47,19 +51,19 @@ class Assignment(Head):
     """
 
     number: int = 0
-    """The same again if the trainer could not tell whether Redis had taken it."""
+    """A number is sent twice if the trainer could not tell whether Redis had taken it."""
     after: str = ""
-    """The tag of that state."""
+    """The tag of the last accepted batch, which is that of the state in the body."""
     length: int = Field(ge=1)
     version: int
-    """From how many segments the policy has learned."""
+    """The number of segments that the policy has learned from."""
     policy: File
     step: int
-    """The run's, which exploration follows."""
+    """The run's step, on which exploration depends."""
 
 
-class Sent(Head):
-    """Its body is a `Batch`."""
+class BatchHeader(Head):
+    """The head of a message whose body is a `Batch`."""
 
     kind: Literal["batch"] = "batch"
     actor: int = Field(ge=0)
@@ -73,18 +77,18 @@ class Sent(Head):
         return f"{self.sender}-{self.sequence}"
 
 
-_FROM_AN_ACTOR: TypeAdapter[Hello | Sent] = TypeAdapter(
-    Annotated[Hello | Sent, Field(discriminator="kind")]
+_ACTOR_HEAD: TypeAdapter[Hello | BatchHeader] = TypeAdapter(
+    Annotated[Hello | BatchHeader, Field(discriminator="kind")]
 )
 
 
-def from_an_actor(fields: Mapping[bytes, bytes]) -> Hello | Sent:
-    """Raises ValueError for anything else."""
-    return _FROM_AN_ACTOR.validate_json(fields.get(b"head", b""))
+def parse_actor_head(fields: Mapping[bytes, bytes]) -> Hello | BatchHeader:
+    """Raises ValueError for a message that is neither of the two."""
+    return _ACTOR_HEAD.validate_json(fields.get(b"head", b""))
 
 
 _Layout: TypeAlias = dict[str, tuple[tuple[int, ...], Any]]
-"""By name, a shape and a type."""
+"""The shape and the type of each array, by name."""
 
 
 class _Outcome(TypedDict):
@@ -101,7 +105,7 @@ class _Accesses(TypedDict):
     libraries: list[str]
 
 
-class _Lane(TypedDict):
+class _EnvState(TypedDict):
     seed: int
     frames: int
     reward: float
@@ -114,14 +118,16 @@ class _Lane(TypedDict):
 
 
 class Batch(BaseModel):
+    """One actor's segment, with the state of its collector afterwards."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     following: dict[str, np.ndarray]
     """The segment's next observations `[time, env, ...]`."""
     starts: dict[str, np.ndarray]
-    """Those of its observations that do not follow from the step before, `[row, ...]`."""
+    """The observations that do not follow from the step before, `[row, ...]`."""
     steps: dict[str, np.ndarray]
-    """Its `action`, `reward`, `first` and `terminated`."""
+    """The segment's `action`, `reward`, `first` and `terminated`."""
     notes: dict[str, np.ndarray]
     frames: NonNegativeInt
     outcomes: list[_Outcome]
@@ -129,15 +135,16 @@ class Batch(BaseModel):
     started: list[NonNegativeInt]
     due: list[NonNegativeInt]
     memory: dict[str, np.ndarray]
-    lanes: list[_Lane]
+    lanes: list[_EnvState]
+    """The state of each environment, under the key that checkpoints have for it."""
     inexact: list[str]
-    """Why episodes had to start anew before it."""
+    """Why episodes had to start anew before this batch."""
     collect_seconds: NonNegativeFloat
     transfer_seconds: NonNegativeFloat
 
 
 def pack_batch(segment: Segment, **rest: Any) -> bytes:
-    """Each observation travels once."""
+    """The body of a `Batch`. It holds each observation only once."""
     fresh = _fresh(segment["first"])
     return array_trees.pack(
         {
@@ -153,7 +160,7 @@ def pack_batch(segment: Segment, **rest: Any) -> bytes:
 def unpack_batch(
     body: bytes, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]
 ) -> tuple[Batch, Segment]:
-    """Raises ValueError unless this policy could have made it in `[time, env]` steps."""
+    """Raises ValueError unless the policy could have made the batch in `[time, env]` steps."""
     try:
         batch = Batch.model_validate(array_trees.unpack(body))
         _check(batch, spaces, policy, shape)
@@ -189,7 +196,7 @@ def _fresh(first: Array) -> Array:
 
 
 def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]) -> None:
-    actions, lanes, memory = spaces.actions, shape[1], policy.initial_state(1)
+    actions, num_envs, memory = spaces.actions, shape[1], policy.initial_state(1)
     steps: _Layout = {"reward": ((), np.floating), "first": ((), bool), "terminated": ((), bool)}
     if isinstance(actions, Choices):
         steps["action"] = ((len(actions.options),), np.integer)
@@ -200,19 +207,21 @@ def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, 
     _require_layout(batch.following, shape, leaves)
     _require_layout(batch.starts, (int(_fresh(batch.steps["first"]).sum()),), leaves)
     remembered: _Layout = {name: (array.shape[1:], np.generic) for name, array in memory.items()}
-    _require_layout(batch.memory, (lanes,), remembered)
+    _require_layout(batch.memory, (num_envs,), remembered)
     noted = {name: remembered[name] for name in getattr(policy, "noted", ())}
     _require_layout(batch.notes, shape, noted)
     for leaf in spaces.leaves:
-        leaf.checked(batch.following[leaf.name].reshape(shape[0] * lanes, *leaf.shape))
+        leaf.checked(batch.following[leaf.name].reshape(shape[0] * num_envs, *leaf.shape))
         leaf.checked(batch.starts[leaf.name])
     action = batch.steps["action"]
     if not (np.isfinite(batch.steps["reward"]).all() and np.isfinite(action).all()):
         raise ValueError("a reward or an action is not finite")
     if isinstance(actions, Choices) and ((action < 0) | (action >= actions.options.sum(1))).any():
         raise ValueError("an action is outside its space")
-    if {len(batch.started), len(batch.lanes)} != {lanes} or max(batch.due, default=0) >= lanes:
-        raise ValueError(f"its state is not that of {lanes} environments")
+    if {len(batch.started), len(batch.lanes)} != {num_envs} or max(
+        batch.due, default=0
+    ) >= num_envs:
+        raise ValueError(f"its state is not that of {num_envs} environments")
 
 
 def _require_layout(arrays: Arrays, leading: tuple[int, ...], layout: _Layout) -> None:

@@ -7,8 +7,12 @@ from collections import defaultdict
 
 from rollyard.core.errors import InputError, LostError, StallError
 from rollyard.core.libraries import require_extra
-from rollyard.tasks.distributed.actors import redis_connection
-from rollyard.tasks.distributed.actors.messages import AFTER_A_BATCH
+from rollyard.tasks.distributed.actors.messages import ASSIGNMENTS_AFTER_A_BATCH
+from rollyard.tasks.distributed.actors.redis_connection import (
+    named_url,
+    open_streams,
+    published_url,
+)
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.heartbeats import HEARTBEAT_SECONDS, SilenceTimer, read_heartbeat
 
@@ -17,44 +21,42 @@ _RETRY_SECONDS = 0.5
 
 
 def run_actor(job: Job, index: int) -> None:
-    """Until training is over."""
+    """Serves one trainer after another, until training is over."""
     require_extra("redis", "An actor", "redis")
     from rollyard.infra.redis.streams import RedisDataLost
     from rollyard.tasks.distributed.actors.actor import Actor
 
     job.watchdog.activity = f"Actor {index}"
-    actor, watch = Actor(job, job.run.folder, index), _TrainerFinder(job)
-    while watch.find_trainer():
-        trainer = watch.trainer
-        if url := redis_connection.named_url(job.config) or redis_connection.published_url(
-            job.run.folder, trainer
-        ):
-            with contextlib.closing(
-                redis_connection.open_streams(url, job.run.name, trainer)
-            ) as streams:
+    actor, finder = Actor(job, job.run.folder, index), _TrainerFinder(job)
+    while finder.find_trainer():
+        trainer = finder.trainer
+        if url := named_url(job.config) or published_url(job.run.folder, trainer):
+            with contextlib.closing(open_streams(url, job.run.name, trainer)) as streams:
                 try:
-                    actor.serve(streams, watch.on_answer)
+                    actor.serve(streams, finder.on_answer)
                 except RedisDataLost:  # Redis answers, and the trainer has other things to do
-                    watch.on_answer(False)
+                    finder.on_answer(False)
                 except LostError as error:
-                    watch.on_trouble(error)
+                    finder.on_outage(error)
         time.sleep(_RETRY_SECONDS)
 
 
 class _TrainerFinder:
+    """Follows the run's log to its current trainer, and gives up on one that stays out of reach."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._silences: dict[str, SilenceTimer] = defaultdict(SilenceTimer)
-        self._looked = self._reached = time.monotonic()
+        self._checked = self._reached = time.monotonic()
         self._assignments = 0
         self.trainer = ""
 
     def find_trainer(self) -> bool:
-        """False once none is needed any more."""
+        """Reads the current trainer from the run's log. Returns False once training is over."""
         job = self._job
         job.tick()
         job.refresh()
-        state, self._looked = job.run.state, time.monotonic()
+        state, self._checked = job.run.state, time.monotonic()
         self.trainer = state.trainer or ""
         silences = {
             attempt: self._silences[attempt].hear(read_heartbeat(job.run.folder, attempt))
@@ -69,22 +71,20 @@ class _TrainerFinder:
             self._reached = time.monotonic()
         return state.has_work(["train"])
 
-    def on_answer(self, has_come: bool) -> bool:
-        """Whether to go on with this trainer."""
+    def on_answer(self, is_assigned: bool) -> bool:
+        """Returns whether to go on with this trainer."""
         self._reached, trainer = time.monotonic(), self.trainer
-        self._assignments += has_come
-        if has_come and self._assignments == AFTER_A_BATCH:
+        self._assignments += is_assigned
+        if is_assigned and self._assignments == ASSIGNMENTS_AFTER_A_BATCH:
             self._job.note_progress()
-        if has_come or time.monotonic() < self._looked + HEARTBEAT_SECONDS:
+        if is_assigned or time.monotonic() < self._checked + HEARTBEAT_SECONDS:
             return True
         return self.find_trainer() and self.trainer == trainer
 
-    def on_trouble(self, error: LostError) -> None:
+    def on_outage(self, error: LostError) -> None:
         logger.info("%s", error)
-        if (
-            time.monotonic() - self._reached
-            < self._job.config.outage_seconds + 5 * HEARTBEAT_SECONDS
-        ):
+        limit = self._job.config.outage_seconds + 5 * HEARTBEAT_SECONDS
+        if time.monotonic() - self._reached < limit:
             return
         if self._assignments:
             raise error

@@ -1,4 +1,4 @@
-"""Which Redis a run's actors use, and how each end comes to it."""
+"""Which Redis a run's actors use, and how the trainer and the actors connect to it."""
 
 import contextlib
 import json
@@ -21,14 +21,14 @@ from rollyard.tasks.config.run_config import RunConfig
 if TYPE_CHECKING:
     from rollyard.infra.redis.streams import Streams
 
-PROVIDED = "ROLLYARD_REDIS_URL"
-"""Set for a job whose pool has started a Redis for its run."""
+URL_VARIABLE = "ROLLYARD_REDIS_URL"
+"""This is set for a job whose pool has started a Redis for its run."""
 _MOST_BYTES = 500 * 10**6  # Redis takes 512 MiB in one value
 
 
 def named_url(config: RunConfig) -> str | None:
     given = config.train.actors.redis
-    return str(variables.resolve(given)).strip() if given else os.environ.get(PROVIDED)
+    return str(variables.resolve(given)).strip() if given else os.environ.get(URL_VARIABLE)
 
 
 def open_streams(url: str, run: str, trainer: str) -> "Streams":
@@ -52,11 +52,6 @@ def require_answer(
         time.sleep(0.05)
 
 
-def try_named(config: RunConfig) -> None:
-    with contextlib.closing(open_streams(str(named_url(config)), "", "")) as streams:
-        require_answer(streams, 0)
-
-
 def require_fit(size: int) -> None:
     if size > _MOST_BYTES:
         raise InputError(
@@ -66,7 +61,7 @@ def require_fit(size: int) -> None:
 
 
 def publish_address(run: Store, trainer: str, server: LocalRedis) -> None:
-    """For actors on a pool. The file, and the server, last as long as the trainer."""
+    """Tells actors on a pool where the trainer's own Redis is. The file lasts as long as it."""
     address = {"host": socket.gethostname(), "port": server.port, "password": server.password}
     run.write(f"actors/{trainer}/redis.json", json.dumps(address).encode())
 
@@ -80,7 +75,7 @@ def published_url(run: Store, trainer: str) -> str | None:
 
 
 def require_ready(config: RunConfig, spaces: Spaces, code: dict[str, str], is_here: bool) -> None:
-    """A trainer that is not here tries Redis itself: it may see one that this machine does not."""
+    """Checks that a config can run with actors. A trainer elsewhere tries its Redis itself."""
     if not (count := config.train.actors.count):
         return
     require_importable(code, "train.actors", "actors")
@@ -89,6 +84,7 @@ def require_ready(config: RunConfig, spaces: Spaces, code: dict[str, str], is_he
     if is_here:
         require_extra("redis", "train.actors", "redis")
         if config.train.actors.redis:
-            try_named(config)
+            with contextlib.closing(open_streams(str(named_url(config)), "", "")) as streams:
+                require_answer(streams, 0)
         else:
             require_server()

@@ -1,1 +1,1 @@
-"""Steps on MPI ranks: the job that starts the ranks, and its messages to them."""
+"""Steps on MPI ranks, as the job that starts the ranks sees them."""

@@ -1,22 +1,20 @@
-"""Ranks as their job sees them. They start with their first step, and stay warm for the next."""
+"""Starts a job's MPI ranks at their first step, sends them steps, and reports how they ended."""
 
 import contextlib
 import functools
 import logging
-import os
 import re
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollyard.core.child_process import StdioChild, error_from, python_command
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.infra.mpi.launcher import launch_command, rank_variables
 from rollyard.tasks.dependencies import bundles, provenance
-from rollyard.tasks.distributed.mpi import messages
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.commits import Ref
@@ -24,7 +22,7 @@ from rollyard.tasks.records.heartbeats import Progress
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_SECONDS_TO_LEAVE = 30
+_EXIT_SECONDS = 30
 
 
 def on_ranks(step: Callable[..., Ref]) -> Callable[..., Ref]:
@@ -32,7 +30,7 @@ def on_ranks(step: Callable[..., Ref]) -> Callable[..., Ref]:
 
     @functools.wraps(step)
     def run_on_ranks(job: Job, *inputs: Ref) -> Ref:
-        result = job.warm(_RanksKey(job.ranks(step.__name__))).perform(step.__name__, inputs)
+        result = job.warm(_RanksKey(job.ranks(step.__name__))).run_step(step.__name__, inputs)
         job.run.refresh()
         if step.__name__ == "train":
             job.follow_checkpoints()
@@ -43,7 +41,7 @@ def on_ranks(step: Callable[..., Ref]) -> Callable[..., Ref]:
 
 @dataclass(frozen=True)
 class _RanksKey:
-    """Steps with as many ranks share them."""
+    """The key under which steps with the same number of ranks share them."""
 
     ranks: int
 
@@ -52,24 +50,21 @@ class _RanksKey:
 
 
 class Ranks:
+    """The MPI launcher's process. Only rank 0 reads its input, and every rank writes messages."""
+
     def __init__(self, job: Job, ranks: int) -> None:
         self._job = job
         self._size = ranks
-        self._places: dict[int, tuple[int, str]] = {}  # by rank: process and host
+        self._processes: dict[int, tuple[int, str]] = {}  # by rank: process id and host
         self._is_busy = False
         self._command = launch_command(ranks)
-        self._launcher = subprocess.Popen(
-            [*self._command, sys.executable, "-P", "-u", "-m", "rollyard.tasks.steps.mpi_rank"],
-            stdin=subprocess.PIPE,  # it closes with this process, which tells the ranks to end
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+        self._launcher = StdioChild(
+            [*self._command, *python_command("rollyard.tasks.steps.mpi_rank", "-u")],
             cwd="/" if bundles.is_in_a_copy() else None,  # other hosts lack a temporary folder
             env=rank_variables(),
-            process_group=0,  # Ctrl-C is for this process, which has the ranks save first
         )
-        self._listener = messages.Listener(self._launcher.stdout, self._launcher.stderr)
         run = job.run
-        self._say(
+        self._launcher.send(
             handle={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
             folder=str(Path.cwd()),
             paths=sys.path,
@@ -77,52 +72,45 @@ class Ranks:
             ranks=ranks,
         )
 
-    def perform(self, step: str, inputs: tuple[Ref, ...]) -> Ref:
+    def run_step(self, step: str, inputs: tuple[Ref, ...]) -> Ref:
         self._is_busy = True
-        self._say(step=step, inputs=inputs)
+        self._launcher.send(step=step, inputs=inputs)
         try:
-            result = next(filter(None, map(self._take, self._messages())))
+            result = next(filter(None, map(self._handle, self._messages())))
         except RollyardError:
-            self._job.tick()  # if the ranks were told to stop, this knows why
+            self._job.tick()  # if the ranks were told to stop, this raises the reason
             raise
         self._is_busy = False
         return result
 
     def close(self) -> None:
         launcher = self._launcher
-        assert launcher.stdin
         if not self._is_busy:
-            self._say(leave=True)
-        with contextlib.suppress(OSError):
-            launcher.stdin.close()
+            launcher.send(leave=True)
+        launcher.close_input()
         for number in (signal.SIGTERM, signal.SIGKILL):
-            try:
-                launcher.wait(1 if self._is_busy else _SECONDS_TO_LEAVE)
-            except subprocess.TimeoutExpired:
-                os.killpg(launcher.pid, number)
-        launcher.wait()
-        if not self._is_busy:  # otherwise it is only the launcher, on ranks that were ended
-            for message in self._rest():
+            if launcher.exit_status(1 if self._is_busy else _EXIT_SECONDS) is None:
+                launcher.signal_group(number)
+        launcher.exit_status(None)
+        if not self._is_busy:  # otherwise the launcher only complains of ranks that were ended
+            for message in launcher.last_messages():
                 if "printed" in message:
-                    self._take(message)
+                    self._handle(message)
 
     def _messages(self) -> Iterator[dict[str, Any]]:
         job, is_stopping = self._job, False
-        while self._launcher.poll() is None:
+        while (status := self._launcher.exit_status()) is None:
             if job.must_stop() and not is_stopping:
                 is_stopping = True
-                if not self._places:  # they may wait in a queue for hours, and have nothing to save
+                if not self._processes:  # they may be queued for hours, and have nothing to save
                     job.tick()
-                self._say(stop=job.watchdog.allowance)
-            yield from self._listener.messages(_POLL_SECONDS)
-        yield from self._rest()
-        raise self._loss()
+                self._launcher.send(stop=job.watchdog.allowance)
+            yield from self._launcher.messages(_POLL_SECONDS)
+        yield from self._launcher.last_messages()
+        raise self._lost_error(status)
 
-    def _rest(self) -> Iterator[dict[str, Any]]:
-        self._listener.drain()
-        return self._listener.messages()
-
-    def _take(self, message: dict[str, Any]) -> Ref | None:
+    def _handle(self, message: dict[str, Any]) -> Ref | None:
+        """Returns the step's result, if the message holds it."""
         if "printed" in message:
             print(message["printed"], flush=True)
             return None
@@ -131,26 +119,21 @@ class Ranks:
             case {"result": result}:
                 return Ref(uri=result["uri"], sha256=result["sha256"])
             case {"error": kind, "text": text}:
-                raise messages.error_from(kind, text)
+                raise error_from(kind, text)
             case {"level": level, "text": text}:
                 logger.log(level, "%s", text)
             case {"progress": progress}:
                 report(Progress(**progress))
             case {"rank": rank, "process": process, "host": host}:
-                self._places[rank] = (process, host)
+                self._processes[rank] = (process, host)
         return None
 
-    def _loss(self) -> RollyardError:
-        name, words = Path(self._command[0]).name, "\n".join(self._listener.last_words)
-        ending = f"{name} ended with status {self._launcher.returncode}, after saying:\n{words}"
-        if not self._places:
+    def _lost_error(self, status: int) -> LostError:
+        name, printed = Path(self._command[0]).name, "\n".join(self._launcher.last_printed)
+        ending = f"{name} ended with status {status}, after saying:\n{printed}"
+        if not self._processes:
             return LostError(f"The ranks did not start. {ending}")
-        for rank, (process, host) in self._places.items():
-            if re.search(rf"\bPID {process}\b|\btask {rank}\b", words):
+        for rank, (process, host) in self._processes.items():
+            if re.search(rf"\bPID {process}\b|\btask {rank}\b", printed):
                 return LostError(f"Rank {rank} (process {process} on {host}) was lost. {ending}")
         return LostError(f"One of {self._size} ranks was lost. {ending}")
-
-    def _say(self, **message: Any) -> None:
-        assert self._launcher.stdin
-        with contextlib.suppress(OSError, ValueError):  # if they have gone, `_loss` says how
-            messages.say(self._launcher.stdin.fileno(), **message)

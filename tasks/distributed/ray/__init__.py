@@ -1,1 +1,1 @@
-"""Episodes on the nodes of a Ray cluster."""
+"""Playing episodes on the nodes of a Ray cluster."""

@@ -1,4 +1,4 @@
-"""A Ray actor that plays for a job. It stays warm between rounds, and loads no Prefect."""
+"""A Ray actor that plays episodes for a job. It is kept between rounds, and loads no Prefect."""
 
 import contextlib
 import copy
@@ -21,56 +21,58 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 
 
 class WorkerSpec(NamedTuple):
-    """What a job works with, and every node must too."""
+    """The job's release, config, code and files, which every node must have too."""
 
     release: str
     stall_seconds: float
     config: bytes
-    """A pickle, since a borrowed checkpoint's agent has no plain form."""
+    """A pickle, since the agent of an RLlib checkpoint has no plain form."""
     spaces: Any
     code: dict[str, str]
     files: dict[str, str]
 
 
 class BuildCall(NamedTuple):
+    """How a worker builds its replica of a `RayReplicated` object."""
+
     build: Callable[..., Any]
     arguments: Any
     """An object reference, so that weights travel once to each node."""
 
 
 class PlayWorker:
-    def __init__(self, terms: WorkerSpec, host: str) -> None:
-        self._terms, self._host = terms, host
+    def __init__(self, spec: WorkerSpec, host: str) -> None:
+        self._spec, self._host = spec, host
         self._resources = contextlib.ExitStack()
         self._context: StepContext | None = None
-        self._recipe: BuildCall | None = None
-        self._part: Any = None
+        self._call: BuildCall | None = None
+        self._replica: Any = None
 
-    def work(self, recipe: BuildCall, method: Callable[[Any, Any], Any], item: Any) -> Any:
-        """The result, or the error that has a message for the user."""
+    def work(self, call: BuildCall, method: Callable[[Any, Any], Any], item: Any) -> Any:
+        """Returns the result for one item, or the error if it has a message for the user."""
         try:
-            with Watchdog(self._terms.stall_seconds, "It") as watchdog:
-                context = self._context = self._context or self._sit(watchdog)
+            with Watchdog(self._spec.stall_seconds, "It") as watchdog:
+                context = self._context = self._context or self._open_context(watchdog)
                 context.watchdog = watchdog
-                if recipe != self._recipe:
+                if call != self._call:
                     # Arrays in Ray's shared memory cannot be written to.
-                    self._part = recipe.build(context, *copy.deepcopy(ray.get(recipe.arguments)))
-                    self._recipe = recipe
-                return method(self._part, item)
+                    self._replica = call.build(context, *copy.deepcopy(ray.get(call.arguments)))
+                    self._call = call
+                return method(self._replica, item)
         except RollyardError as error:
             return type(error)(f"On the Ray node {self._host}: {error}")
 
     def close(self) -> None:
         self._resources.close()
 
-    def _sit(self, watchdog: Watchdog) -> StepContext:
-        terms = self._terms
-        pool_checks.require_release(terms.release)
-        config: RunConfig = pickle.loads(terms.config)
-        if names := differing(terms.code, fingerprint(config)):
+    def _open_context(self, watchdog: Watchdog) -> StepContext:
+        spec = self._spec
+        pool_checks.require_release(spec.release)
+        config: RunConfig = pickle.loads(spec.config)
+        if names := differing(spec.code, fingerprint(config)):
             raise InputError(f"These are not as where the job runs: {', '.join(names)}.")
-        input_paths.require_same_files(terms.files, input_paths.absolute_checksums(terms.files))
-        return StepContext(config, Spaces.from_description(terms.spaces), watchdog, self._resources)
+        input_paths.require_same_files(spec.files, input_paths.absolute_checksums(spec.files))
+        return StepContext(config, Spaces.from_description(spec.spaces), watchdog, self._resources)
 
 
 def fingerprint(config: RunConfig) -> dict[str, str]:
