@@ -1,7 +1,80 @@
-"""What an agent in another package may import. docs/guides/extending.md lists what is public."""
+"""All that an agent in another package needs. docs/guides/extending.md describes it.
 
+Importing this module loads neither Keras nor ONNX.
+"""
+
+from rollyard.agents.capabilities import (
+    Adapts,
+    ChecksMachine,
+    HasSchedules,
+    LearnsFromActors,
+    Normalization,
+    Normalizes,
+    Preloads,
+    StepsOwnEnvs,
+    TrainsOnRanks,
+)
 from rollyard.agents.config import AgentConfig
+from rollyard.agents.evaluator import Evaluated, EvaluationContext, Evaluator
+from rollyard.agents.nn.encoders import encode
 from rollyard.agents.nn.features import Features
-from rollyard.agents.nn.sampling import allowed_options, head_shape
+from rollyard.agents.nn.layers import Layers
+from rollyard.agents.nn.network import Network, trace_policy, why_keras_is_inexact
+from rollyard.agents.nn.onnx.contract import Exportable
+from rollyard.agents.nn.sampling import allowed_options, choose, head_shape
+from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
+from rollyard.core.protocols import (
+    Arrays,
+    BatchPolicy,
+    Experience,
+    Illustrates,
+    KeepsReplay,
+    MultiTaskPolicy,
+    Pause,
+    Segment,
+    State,
+    Trainer,
+)
+from rollyard.core.seeds import generator
+from rollyard.envs.spaces import Spaces
 
-__all__ = ["AgentConfig", "Features", "allowed_options", "head_shape"]
+__all__ = [
+    "Adapts",
+    "AgentConfig",
+    "Arrays",
+    "BatchPolicy",
+    "ChecksMachine",
+    "Evaluated",
+    "EvaluationContext",
+    "Evaluator",
+    "Experience",
+    "Exportable",
+    "Features",
+    "HasSchedules",
+    "Illustrates",
+    "KeepsReplay",
+    "Layers",
+    "LearnsFromActors",
+    "MultiTaskPolicy",
+    "Network",
+    "Normalization",
+    "Normalizes",
+    "Pause",
+    "Preloads",
+    "Replay",
+    "Segment",
+    "Spaces",
+    "State",
+    "StepsOwnEnvs",
+    "Trainer",
+    "TrainsOnRanks",
+    "allowed_options",
+    "choose",
+    "encode",
+    "episode_rows",
+    "generator",
+    "head_shape",
+    "row_layout",
+    "trace_policy",
+    "why_keras_is_inexact",
+]

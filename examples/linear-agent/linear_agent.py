@@ -6,9 +6,8 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollyard import InputError
-from rollyard.extending import AgentConfig, Features, allowed_options, head_shape
+from rollyard.extending import AgentConfig, Arrays, Features, allowed_options, head_shape
 
-Arrays = dict[str, np.ndarray]
 SPREAD = 0.3  # of continuous actions, whose bounds are at -1 and 1
 
 
