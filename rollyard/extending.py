@@ -23,6 +23,7 @@ from rollyard.agents.nn.network import Network, trace_policy, why_keras_is_inexa
 from rollyard.agents.nn.onnx.contract import Exportable
 from rollyard.agents.nn.sampling import allowed_options, choose, head_shape
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
+from rollyard.core.errors import InputError
 from rollyard.core.protocols import (
     Arrays,
     BatchPolicy,
@@ -52,6 +53,7 @@ __all__ = [
     "Features",
     "HasSchedules",
     "Illustrates",
+    "InputError",
     "KeepsReplay",
     "Layers",
     "LearnsFromActors",

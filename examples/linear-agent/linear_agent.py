@@ -5,8 +5,14 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rollyard import InputError
-from rollyard.extending import AgentConfig, Arrays, Features, allowed_options, head_shape
+from rollyard.extending import (
+    AgentConfig,
+    Arrays,
+    Features,
+    InputError,
+    allowed_options,
+    head_shape,
+)
 
 SPREAD = 0.3  # of continuous actions, whose bounds are at -1 and 1
 

@@ -5,12 +5,12 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rollyard import InputError
 from rollyard.extending import (
     AgentConfig,
     Arrays,
     Experience,
     Features,
+    InputError,
     Layers,
     Network,
     Pause,

@@ -77,12 +77,20 @@ SHIPPED = {
         [*TOY, RLLIB], MASKS, refuses=MASKS, misfit=("agent.algorithm=APPO", "agent.algorithm=PPO")
     ),
 }
-EXAMPLE = Agent([*TOY, "agent={kind: linear, n_steps: 16}"], ALL, refuses=IMAGES)
+EXAMPLES = {
+    "linear": Agent([*TOY, "agent={kind: linear, n_steps: 16}"], ALL, refuses=IMAGES),
+    "q": Agent(
+        [*TOY, "agent={kind: q, n_steps: 16, gradient_steps: 2, batch_size: 8, net_arch: [8]}"],
+        ("scalar", "binary", "parts", "warm"),
+        refuses=("scalar", "matrix", "whole", "discrete"),
+        misfit=NET_ARCH,
+    ),
+}
 if own := os.environ.get("TEST_AGENT"):
     sources = [source for source in TOY if not source.startswith("agent")]
     AGENTS = {"own": Agent([*sources, own], ALL, refuses=None, updates=None)}
 else:
-    AGENTS = SHIPPED | {"example": EXAMPLE}
+    AGENTS = SHIPPED | EXAMPLES
 
 
 def case(kind, name, *values):
@@ -107,7 +115,7 @@ def first_env_taken(agent, *preferred):
 
 @pytest.fixture
 def agent(kind, request):
-    if kind == "example":
+    if kind in EXAMPLES:
         request.getfixturevalue("example")
     return AGENTS[kind]
 

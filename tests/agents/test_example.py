@@ -1,4 +1,4 @@
-"""The agent in `examples/`, beyond the contract; and the contract, as its author would run it."""
+"""The agents in `examples/`, beyond the contract; and the contract, as an author would run it."""
 
 import ast
 import os
@@ -9,23 +9,33 @@ import pytest
 
 import rollyard
 from rollyard import extending
-from tests.support.example_agent import SOURCE
+from rollyard.infra.stores import open_store
+from rollyard.tasks.evaluation.standalone import open_evaluator
+from rollyard.tasks.exports.onnx import export_onnx
+from tests.support.example_agent import KERAS_SOURCE, SOURCE
 from tests.support.pipelines import ENVS, ROOT, command
 
 CODE = SOURCE / "linear_agent.py"
 
 
-def test_it_is_short_and_imports_only_what_is_public():
-    assert len(CODE.read_text().splitlines()) < 150
-    nodes = list(ast.walk(ast.parse(CODE.read_text())))
+@pytest.mark.parametrize(("code", "most"), [(CODE, 150), (KERAS_SOURCE / "q_agent.py", 200)])
+def test_an_example_is_short_and_imports_only_what_is_public(code, most):
+    assert len(code.read_text().splitlines()) < most
+    nodes = list(ast.walk(ast.parse(code.read_text())))
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
         imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    assert extending.__all__ == ["AgentConfig", "Features", "allowed_options", "head_shape"]
-    assert {name for name in imported if name.startswith("rollyard")} == {
-        "rollyard.InputError",
-        *(f"rollyard.extending.{name}" for name in extending.__all__),
-    }
+    public = {f"rollyard.extending.{name}" for name in extending.__all__}
+    assert {name for name in imported if name.startswith("rollyard")} <= public
+
+
+def test_the_keras_example_learns_within_a_mask_and_exports(example, run, store):
+    spaces = "env.kwargs={action: multi, mask: [1, 1, 0, 1, 1, 0]}"  # pays the sum of the action
+    env = [f"env.id={ENVS}:Spaced", spaces, "env.action_mask=legal.now"]
+    summary = run(*env, "agent={kind: q, n_steps: 16, gradient_steps: 32, gamma: 0.5}")
+    assert summary.mean_return == 6 * (0 + 5) > summary.baseline_return
+    with open_evaluator(summary.run, open_store(store), (), None, False) as evaluator:
+        assert export_onnx(evaluator).steps > 0  # on which it has acted as the snapshot does
 
 
 def test_it_learns_to_balance_a_pole(example, store):
