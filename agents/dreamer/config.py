@@ -187,9 +187,9 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
         return [key for key in differing if key != "batch_size"]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.network import why_inexact
+        from rollyard.agents.nn.network import why_keras_is_inexact
 
-        return why_inexact()
+        return why_keras_is_inexact()
 
     def exploration(self, step: int) -> float:
         decay = 0.5 ** (step / self.expl_decay) if self.expl_decay else 1

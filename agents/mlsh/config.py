@@ -136,9 +136,9 @@ class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.network import why_inexact
+        from rollyard.agents.nn.network import why_keras_is_inexact
 
-        return why_inexact()
+        return why_keras_is_inexact()
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

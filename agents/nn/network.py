@@ -117,7 +117,7 @@ def trace_policy(policy: BatchPolicy, spaces: Spaces, deterministic: bool) -> "M
     return trace.model(*policy.act(trace.observation, trace.state, trace.rng, deterministic))
 
 
-def why_inexact() -> str | None:
+def why_keras_is_inexact() -> str | None:
     """Say why Keras does not repeat its results bit for bit on this machine, or return None."""
     import_quietly("keras")
     from rollyard.agents.nn.backend import has_gpu

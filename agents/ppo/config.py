@@ -127,6 +127,6 @@ class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSch
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:
-        from rollyard.agents.nn.network import why_inexact
+        from rollyard.agents.nn.network import why_keras_is_inexact
 
-        return why_inexact()
+        return why_keras_is_inexact()

@@ -52,7 +52,7 @@ def learned(trainer):
     for _ in range(UPDATES):
         trainer.advance(lambda: False)
     everything = {"weights": trainer.weights(), "state": trainer.state()}
-    return {"/".join(path): x for path, x in keras.tree.flatten_with_path(everything)}
+    return {"/".join(map(str, path)): x for path, x in keras.tree.flatten_with_path(everything)}
 
 
 def compare(communicator, config):
