@@ -1,4 +1,4 @@
-"""How steps, agents and sources of experience speak to each other."""
+"""The interfaces between the steps, the agents and the sources of experience."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import (
@@ -28,7 +28,7 @@ Pause: TypeAlias = Callable[[], bool]
 
 
 class Outcome(TypedDict):
-    """How one episode went."""
+    """The return, length and metrics of one episode."""
 
     seed: int
     reward: float
@@ -63,9 +63,9 @@ class Segment(TypedDict):
     first: Array
     terminated: Array
     notes: NotRequired[Arrays]
-    """Of a policy that `TakesNotes`."""
+    """The entries of the policy's state that `TakesNotes` names."""
     lanes: NotRequired[Array]
-    """Which of the environments these are, if not all: asynchronous actors deliver one by one."""
+    """The environments' indices, if these are not all of them, as from an asynchronous actor."""
 
 
 class BatchPolicy(Protocol):
@@ -96,14 +96,14 @@ class MultiTaskPolicy(BatchPolicy, Protocol):
 
 
 class Experience(Protocol):
-    """Where a trainer's data comes from. In a team, each rank has a share of the environments."""
+    """The source of a trainer's data. With MPI, each rank has a share of the environments."""
 
     @property
     def communicator(self) -> "Communicator": ...
 
     @property
     def count(self) -> int:
-        """The environments of the whole team."""
+        """The number of environments, over all ranks."""
 
     def assign(self, tasks: Sequence[int]) -> None:
         """Give each of this rank's environments a task. One that gets another starts anew."""
@@ -121,7 +121,7 @@ class Experience(Protocol):
 
 
 class ExperienceSource(Protocol):
-    """What training keeps of its experience, whoever steps the environments."""
+    """The part of an `Experience` that the training loop reads, saves and restores."""
 
     goal: tuple[float, float]
     """The step, and the count of episodes, at which training would pause."""
@@ -130,7 +130,7 @@ class ExperienceSource(Protocol):
 
     @property
     def observation(self) -> Arrays:
-        """Real ones, `[env, ...]`."""
+        """The newest observation of each environment, `[env, ...]`."""
 
     def take_outcomes(self) -> list[Outcome]:
         """The episodes that have ended since the last call."""
@@ -161,11 +161,11 @@ class Trainer(Protocol):
 
 
 class Rows(Protocol):
-    """Numbered rows that never change, of which the oldest are forgotten."""
+    """A replay buffer as the store sees it: numbered rows that never change."""
 
     @property
     def span(self) -> range:
-        """Those that are held."""
+        """The numbers of the rows that are held."""
 
     def pieces(self, rows: range, most_bytes: int) -> Iterator[tuple[range, Arrays]]: ...
 
@@ -175,7 +175,7 @@ class Rows(Protocol):
 
 @runtime_checkable
 class KeepsReplay(Protocol):
-    """A trainer with more state than each checkpoint could hold."""
+    """A trainer whose replay buffer is stored in chunks, and not in every checkpoint."""
 
     @property
     def replay(self) -> Rows: ...

@@ -1,4 +1,4 @@
-"""Evidence that a reloaded policy acts as the one in training did."""
+"""Checks that a reloaded policy acts as it did in training, on a few stored observations."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _MODES = [True, *[False] * 15]
 
 
 def record(policy: BatchPolicy, observation: Arrays) -> bytes:
-    """A few real observations, and what the policy does on them as its memory fills."""
+    """Returns a probe: a few real observations, with the policy's actions and states on them."""
     few = {name: batch[:_OBSERVATIONS] for name, batch in observation.items()}
     rng, states, actions = generator(0, "probe"), [_blank(policy, few)], []
     for deterministic in _MODES:
@@ -31,7 +31,7 @@ def observations(probe: bytes) -> Arrays:
 
 
 def check(policy: BatchPolicy, probe: bytes, whose: str) -> None:
-    """Each step starts from its recorded state, so that rounding does not build up."""
+    """Compares the actions with the probe's, each from its recorded state to limit rounding."""
     recorded, rng = array_trees.unpack(probe), generator(0, "probe")
     few = recorded["observation"]
     states = recorded.get("states") or [_blank(policy, few)] * len(_MODES)  # format 1 has none

@@ -1,4 +1,4 @@
-"""What has changed in an environment since a snapshot was scored in it."""
+"""Finds what has changed in an environment since a snapshot was scored in it."""
 
 import logging
 
@@ -39,10 +39,8 @@ class Changes:
         env_dependencies.current_accesses(eval_envs.envs)
         code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
         for since, snapshot in self._snapshots.items():
-            names, known = (
-                differing_in_common(snapshot.manifest.code, code),
-                snapshot.manifest.dependencies,
-            )
+            names = differing_in_common(snapshot.manifest.code, code)
+            known = snapshot.manifest.dependencies
             if known and known.settings == settings:
                 names += _in_the_same_environment(
                     snapshot, known, eval_envs, is_explained=bool(names)
@@ -51,10 +49,7 @@ class Changes:
 
     def after_playing(self, eval_envs: EvaluationEnvs) -> list[str]:
         """Returns the inputs that have changed meanwhile, but for those that always do."""
-        env, accesses = (
-            eval_envs.factory.config,
-            eval_envs.envs.accesses(),
-        )
+        env, accesses = eval_envs.factory.config, eval_envs.envs.accesses()
         self._in_use = env_dependencies.with_accesses(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
             if known := snapshot.manifest.dependencies:  # perhaps of another config

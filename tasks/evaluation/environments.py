@@ -1,4 +1,4 @@
-"""The environments in which frozen policies are judged."""
+"""Opens the environments in which frozen policies are evaluated."""
 
 import contextlib
 import functools

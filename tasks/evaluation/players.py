@@ -64,9 +64,8 @@ class Players:
         self.own = self._players.own
 
     def play(self, specs: Iterable[EpisodeSpec]) -> Iterator[Episode]:
-        for episodes in self._players.spread(
-            RankPlayer.play, batched(specs, self.own.envs.num_envs)
-        ):
+        batches = batched(specs, self.own.envs.num_envs)
+        for episodes in self._players.spread(RankPlayer.play, batches):
             yield from episodes
 
     def play_for(self, specs: Iterable[EpisodeSpec], frames: int) -> Iterator[Episode]:

@@ -1,4 +1,4 @@
-"""A checkpoint that RLlib itself wrote, in a snapshot's place."""
+"""Opens a checkpoint that RLlib itself wrote, so that it can be played as a snapshot is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from rollyard.tasks.records.scores import Score
 
 @dataclass(frozen=True)
 class RLlibCheckpoint(Stored[Snapshot]):
-    """Its spaces are unknown until its environment is built."""
+    """A snapshot in memory, whose spaces are unknown until its environment is built."""
 
     agent: AgentConfig
     weights: bytes

@@ -17,14 +17,14 @@ from rollyard.tasks.records.scores import Score
 
 logger = logging.getLogger(__name__)
 MOST_COLUMNS = 10_000
-"""For actions and observations together. A spreadsheet has 16,384."""
+"""The limit on columns of actions and observations together. A spreadsheet has 16,384."""
 PART_BYTES = 64 * 2**20
 _FIRST = ("reward", "terminated", "truncated")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 
 
 def episode_table(score: Score, metrics: Sequence[str]) -> bytes:
-    """A metric's cell is empty where the episode never reported it."""
+    """Returns episodes.csv. A metric's cell is empty where the episode never reported it."""
     own = ["episode", "seed", "return", "length", "mean_reward"]
     lines = [csv_line([*own, *(f"info.{name}" if name in own else name for name in metrics)])]
     episodes = zip(score.seeds, score.returns, score.lengths, strict=True)
@@ -37,7 +37,7 @@ def episode_table(score: Score, metrics: Sequence[str]) -> bytes:
 
 
 class StepTable:
-    """A row holds the observation that was acted on, the action, and what came of that.
+    """Writes steps.csv, whose rows hold an observation, the action on it, and the outcome.
 
     A store takes whole files, so a table that outgrows `part_bytes` goes on in another.
     """
@@ -67,14 +67,14 @@ class StepTable:
             self._part.write(line)
 
     def take(self) -> dict[str, bytes]:
-        """The part that is being written."""
+        """Returns the part that is being written, by its name, and starts the next."""
         name = f"steps-{self._parts:05d}.csv" if self._parts else "steps.csv"
         full, self._part, self._parts = self._part, io.BytesIO(), self._parts + 1
         return {name: full.getvalue()}
 
 
 def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
-    """Of the arrays that get columns: no images, and the smallest of the rest while they fit."""
+    """The shapes of the arrays that get columns: no images, and the smallest others that fit."""
     shapes = {"action": tuple(spaces.action.shape or ())}
     shapes |= {leaf.name: leaf.shape for leaf in spaces.leaves}
     left_out = [leaf.name for leaf in spaces.leaves if _is_huge_or_image(leaf, spaces)]
@@ -100,7 +100,7 @@ def _column_names(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
 
 
 def csv_line(cells: Iterable[Any]) -> bytes:
-    """A quote keeps a spreadsheet from running a user's text."""
+    """Returns one line, with a quote before any text that a spreadsheet would run."""
     return _line([f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells])
 
 

@@ -1,4 +1,4 @@
-"""Playing a snapshot and keeping every step."""
+"""Plays a snapshot, and stores every step with some videos."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
 from rollyard.tasks.evaluation.scoring import StepEvaluationContext
-from rollyard.tasks.evaluation.video import Camera, Scene
+from rollyard.tasks.evaluation.video import VideoEpisode, VideoRecorder
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.commits import File, Stored, commit, read_file, write_files
@@ -37,7 +37,7 @@ def roll_out(
     below: str = "",
     rules: EvaluateConfig | None = None,
 ) -> Stored[Rollout]:
-    """Stops at `episodes` or at `frames`, whichever comes first. It holds few episodes at once.
+    """Commits a rollout of `episodes` or of `frames`, whichever is reached first.
 
     `rules` say which episode is the best, for the videos. By default, the snapshot's do.
     """
@@ -55,13 +55,13 @@ def roll_out(
     planned = episode_specs(seed, Purpose.ROLLOUT, episodes, tasks)
     files: dict[str, File] = {}
     played: list[Episode] = []
-    filmed: list[int] = []
+    recorded: list[int] = []
     table = StepTable(context.spaces) if choice.csv else None
     total = 0
     with (
-        contextlib.closing(Camera(eval_envs.factory))
+        contextlib.closing(VideoRecorder(eval_envs.factory))
         if videos
-        else contextlib.nullcontext() as camera
+        else contextlib.nullcontext() as recorder
     ):
         for episode in players.play_for(planned, frames) if frames else players.play(planned):
             name, steps = _episode_name(len(played)), episode.pop("steps")
@@ -78,17 +78,19 @@ def roll_out(
         # One that `frames` cuts short has its steps kept, but no return.
         is_cut = played[-1]["capped"] and played[-1]["outcome"]["frames"] < eval_envs.max_frames
         score = eval_envs.scored(played[:-1] if is_cut else played)
-        if camera:
+        if recorder:
             rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
             chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
             saved = {index: files[_episode_name(index)] for index in chosen}
-            scenes = (
-                Scene.of(played[index]["outcome"], np.load(io.BytesIO(read_file(folder, file))))
+            to_record = (
+                VideoEpisode.of(
+                    played[index]["outcome"], np.load(io.BytesIO(read_file(folder, file)))
+                )
                 for index, file in saved.items()
             )
-            for index, video in zip(chosen, camera.film(player, scenes), strict=False):
-                files |= write_files(folder, {f"video-{len(filmed):05d}.mp4": video}, below)
-                filmed.append(index)
+            for index, video in zip(chosen, recorder.record(player, to_record), strict=False):
+                files |= write_files(folder, {f"video-{len(recorded):05d}.mp4": video}, below)
+                recorded.append(index)
 
     if table:
         summary = episode_table(score, list(eval_envs.factory.config.metrics))
@@ -99,7 +101,7 @@ def roll_out(
         weights_sha256=snapshot.manifest.files[WEIGHTS].sha256,
         frames=total,
         score=score,
-        video_episodes=filmed,
+        video_episodes=recorded,
     )
     return commit(folder, rollout)
 

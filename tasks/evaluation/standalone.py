@@ -1,4 +1,4 @@
-"""Scoring or rolling out an existing snapshot, outside any run."""
+"""Scores or rolls out an existing snapshot outside any run, as the commands do."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ _CHANGEABLE = (
 
 @dataclass(frozen=True)
 class StandaloneEvaluator:
-    """Plays the seeds of the run's own rollout, which never chose a snapshot, or another seed's."""
+    """Plays a snapshot: by default on its run's rollout seeds, which never chose a snapshot."""
 
     snapshot: Stored[Snapshot]
     context: StepContext
@@ -104,10 +104,10 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playa
 def find_playable(
     ref: str, store: Store, overrides: Sequence[str], trust: bool, imports: Sequence[str] = ()
 ) -> Playable:
-    borrowed = open_checkpoint(ref, imports, trust)
-    if imports and not borrowed:
+    from_rllib = open_checkpoint(ref, imports, trust)
+    if imports and not from_rllib:
         raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
-    found = playable(borrowed or find_snapshot(ref, store), overrides)
+    found = playable(from_rllib or find_snapshot(ref, store), overrides)
     if not trust and store.key_of(uri := found.snapshot.folder.uri) is None:
         raise InputError(
             f"{uri} is outside the store {store.uri}, and playing it imports and runs the code "

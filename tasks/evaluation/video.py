@@ -1,4 +1,4 @@
-"""Filming episodes."""
+"""Records episodes as MP4 videos."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures
 
 
-class Scene(NamedTuple):
+class VideoEpisode(NamedTuple):
     """An episode to play again, with a caption for each of its steps or for none."""
 
     spec: EpisodeSpec
@@ -35,25 +35,25 @@ class Scene(NamedTuple):
         return cls(EpisodeSpec(outcome["seed"], task, outcome["frames"]), captions)
 
 
-class Camera:
+class VideoRecorder:
     """Renders in a subprocess, because graphics libraries that find no display may abort.
 
-    The subprocess gets ready in the background, from the moment that the camera is made.
+    The subprocess gets ready in the background, from the moment that the recorder is made.
     """
 
     def __init__(self, factory: Factory) -> None:
         self._config = factory.config
         self._envs: VecEnv | None = None
-        with _failing_softly():
+        with _warning_on_failure():
             self._envs = rendering_env(factory)
 
-    def film(self, player: Player, scenes: Iterable[Scene]) -> Iterator[bytes]:
+    def record(self, player: Player, episodes: Iterable[VideoEpisode]) -> Iterator[bytes]:
         """Play the episodes again, and yield an MP4 of each, for as long as that works."""
-        with _failing_softly():
+        with _warning_on_failure():
             if self._envs and self._envs.can_render():
                 most = _LONGEST_VIDEO * self._config.action_repeat
-                for scene in scenes:
-                    yield _film(self._envs, replace(player, max_frames=most), scene)
+                for episode in episodes:
+                    yield _record(self._envs, replace(player, max_frames=most), episode)
             elif self._envs:
                 logger.info("No video: %s does not render as rgb_array.", self._config.id)
 
@@ -63,21 +63,21 @@ class Camera:
 
 
 @contextlib.contextmanager
-def _failing_softly() -> Iterator[None]:
+def _warning_on_failure() -> Iterator[None]:
     try:
         yield
     except (EnvError, InputError, OSError, RuntimeError, ValueError) as error:
         logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
 
 
-def _film(envs: VecEnv, player: Player, scene: Scene) -> bytes:
+def _record(envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
 
-        captions = itertools.chain(scene.captions, scene.captions[-1:])
+        captions = itertools.chain(episode.captions, episode.captions[-1:])
 
-        def shoot() -> None:
+        def add_frame() -> None:
             nonlocal encoder
             player.on_step()
             picture, rate = envs.render()
@@ -91,8 +91,8 @@ def _film(envs: VecEnv, player: Player, scene: Scene) -> bytes:
                 _captioned(picture, caption) if (caption := next(captions, "")) else picture
             )
 
-        list(replace(player, on_step=shoot, record=False).play(envs, [scene.spec]))
-        shoot()
+        list(replace(player, on_step=add_frame, record=False).play(envs, [episode.spec]))
+        add_frame()
         stack.close()
         return path.read_bytes()
 
