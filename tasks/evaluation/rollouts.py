@@ -81,12 +81,10 @@ def roll_out(
         if recorder:
             rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
             chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
-            saved = {index: files[_episode_name(index)] for index in chosen}
+            saved = (read_file(folder, files[_episode_name(index)]) for index in chosen)
             to_record = (
-                VideoEpisode.of(
-                    played[index]["outcome"], np.load(io.BytesIO(read_file(folder, file)))
-                )
-                for index, file in saved.items()
+                VideoEpisode.of(played[index]["outcome"], np.load(io.BytesIO(npz)))
+                for index, npz in zip(chosen, saved, strict=True)
             )
             for index, video in zip(chosen, recorder.record(player, to_record), strict=False):
                 files |= write_files(folder, {f"video-{len(recorded):05d}.mp4": video}, below)

@@ -18,7 +18,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.vec_env import open_vec_env
-from rollyard.tasks.evaluation.video import Camera, Scene
+from rollyard.tasks.evaluation.video import VideoEpisode, VideoRecorder
 from rollyard.tasks.records import array_trees
 from tests.support.interpreters import FOREIGN, bare_python, simulator_python
 from tests.support.pipelines import ENVS, ROOT
@@ -111,9 +111,9 @@ def test_it_is_filmed(python, tmp_path):
     with env_of("Walk") as envs:
         spaces = envs.spaces
     factory = Factory.of(EnvConfig(id=f"{ENVS}:Walk", kwargs={"length": 4}, python=python))
-    with contextlib.closing(Camera(factory)) as camera:
-        [video] = camera.film(
-            Player(RandomPolicy(spaces), spaces, False, 50), [Scene(EpisodeSpec(1), [])]
+    with contextlib.closing(VideoRecorder(factory)) as recorder:
+        [video] = recorder.record(
+            Player(RandomPolicy(spaces), spaces, False, 50), [VideoEpisode(EpisodeSpec(1), [])]
         )
     (tmp_path / "video.mp4").write_bytes(video)
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "video.mp4")[0] == 5
