@@ -14,8 +14,8 @@ def claimed(store, *overrides, **options):
     return claim(api.plan_run([*TOY, *overrides], None, open_store(store), False, False), **options)
 
 
-def work(handle, order=None):
-    """As the parent, or as the job that takes this order up."""
+def work(handle, spec=None):
+    """As the parent, or as the job that claims this spec."""
     run = open_run_handle(handle)
-    with open_job(run, run.claim_job(order.id) if order else handle["attempt"]) as job:
+    with open_job(run, run.claim_job(spec.id) if spec else handle["attempt"]) as job:
         pipeline.run_rounds(job, DirectExecutor(job))

@@ -28,22 +28,22 @@ def plain(monkeypatch):
 
 
 @contextlib.contextmanager
-def working(handle, *orders):
+def working(handle, *specs):
     """The futures of the given jobs; None stands for the parent."""
-    with ThreadPoolExecutor(len(orders)) as threads:
+    with ThreadPoolExecutor(len(specs)) as threads:
         try:
-            yield [threads.submit(work, handle, order) for order in orders]
+            yield [threads.submit(work, handle, spec) for spec in specs]
         except BaseException:
             open_run_handle(handle).cancel()
             raise
 
 
-def orders(handle):
+def job_specs(handle):
     return open_run_handle(handle).state.jobs
 
 
 def complete(handle):
-    with working(handle, None, *orders(handle)) as futures:
+    with working(handle, None, *job_specs(handle)) as futures:
         for future in futures:
             future.result(240)
     return summarize(open_run_handle(handle))
@@ -59,7 +59,7 @@ def assert_same(summary, unbroken):
 def test_where_steps_run_changes_no_result(store, unbroken, pools):
     placed = [f"{step}.pool={pool}" for step, pool in zip(STEPS, pools, strict=True) if pool != "-"]
     handle = claimed(store, *placed, "train.keep=1")
-    assert len(orders(handle)) == len(set(pools) - {"-"})
+    assert len(job_specs(handle)) == len(set(pools) - {"-"})
     summary = complete(handle)
     assert_same(summary, unbroken)
     assert summary.run == unbroken.run
@@ -78,7 +78,7 @@ def test_a_target_return_stops_at_the_same_round_wherever_it_is_evaluated(store,
 
 def test_the_trainer_runs_three_rounds_ahead_and_their_checkpoints_are_spared(store, unbroken):
     handle = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
-    trainer, evaluator = orders(handle)
+    trainer, evaluator = job_specs(handle)
     with working(handle, None, trainer) as futures:
         until(
             lambda: [r.awaits for r in open_run_handle(handle).state.rounds] == ["evaluate"] * 3,
@@ -94,7 +94,7 @@ def test_the_trainer_runs_three_rounds_ahead_and_their_checkpoints_are_spared(st
 
 def test_pending_rounds_are_finished_in_process_except_a_damaged_one(store, run, unbroken, caplog):
     handle = claimed(store, *APART, "evaluate.every=200", "train.keep=1")
-    with working(handle, orders(handle)[0]):
+    with working(handle, job_specs(handle)[0]):
         until(lambda: len(open_run_handle(handle).state.rounds) == 3, "three rounds")
         open_run_handle(handle).cancel()
     flip_a_bit(next(store.glob("*/checkpoints/000000000400-*/weights.safetensors")))
@@ -110,33 +110,33 @@ def test_a_job_that_only_rolls_out_is_not_started_during_training(store):
     assert state.but(stopped_by="steps").is_due(alone)
 
 
-def test_only_the_first_process_gets_an_order(store):
+def test_only_the_first_process_claims_a_job(store):
     handle = claimed(store, *APART)
-    open_run_handle(handle).claim_job(orders(handle)[0].id)
+    open_run_handle(handle).claim_job(job_specs(handle)[0].id)
     with pytest.raises(SupersededError):
-        open_run_handle(handle).claim_job(orders(handle)[0].id)
+        open_run_handle(handle).claim_job(job_specs(handle)[0].id)
 
 
 def test_a_new_parent_keeps_the_jobs_only_if_nothing_has_changed(store):
-    first = orders(claimed(store, *APART))
-    assert orders(claimed(store, *APART)) == first
+    first = job_specs(claimed(store, *APART))
+    assert job_specs(claimed(store, *APART)) == first
     handle = claimed(store, *APART, "train.resources.gpus=1")
-    assert not {order.id for order in first} & {order.id for order in orders(handle)}
+    assert not {spec.id for spec in first} & {spec.id for spec in job_specs(handle)}
     with pytest.raises(SupersededError):
         work(handle, first[0])
 
 
 def test_a_cancel_saves_confirms_and_bars_late_jobs_and_their_owner(store, meter, unbroken):
     handle = claimed(store, *APART, "train.checkpoint_seconds=999", owner="a flow run")
-    trainer, evaluator = orders(handle)
+    trainer, evaluator = job_specs(handle)
     seen = threading.Event()
 
     def cancel_in_mid_round():
         open_run_handle(handle).cancel()
-        heartbeat = next(store.glob(f"*/pulses/{orders(handle)[0].attempt.id}.json"))
-        for _ in range(2):  # the second pulse from now was written after a look at the log
+        heartbeat = next(store.glob(f"*/pulses/{job_specs(handle)[0].attempt.id}.json"))
+        for _ in range(2):  # the second heartbeat from now was written after a look at the log
             before = heartbeat.read_bytes()
-            until(lambda before=before: heartbeat.read_bytes() != before, "a pulse")
+            until(lambda before=before: heartbeat.read_bytes() != before, "a heartbeat")
         seen.set()
 
     meter.hooks[260] = cancel_in_mid_round
@@ -168,7 +168,7 @@ def test_a_cancel_ends_a_job_that_is_stuck_in_a_step(store, meter, monkeypatch):
     handle = claimed(store, *APART)
     meter.hooks[260] = lambda: open_run_handle(handle).cancel() or threading.Event().wait()
     with pytest.raises(StallError, match="no progress for 1 s"):
-        work(handle, orders(handle)[0])
+        work(handle, job_specs(handle)[0])
     assert open_run_handle(handle).state.status == "cancelled"
 
 
@@ -185,7 +185,7 @@ def test_a_run_in_one_process_can_be_cancelled_too(store, run, meter, unbroken, 
 def test_one_jobs_error_ends_the_others_with_its_message(store):
     faulty = (f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise")
     handle = claimed(store, *faulty, *APART)
-    with working(handle, None, *orders(handle)) as futures:
+    with working(handle, None, *job_specs(handle)) as futures:
         parent, _, evaluator = (str(future.exception(240)) for future in futures)
     assert parent == evaluator == open_run_handle(handle).state.error
     assert parent.startswith("The prefill+train job on a failed:") and "cannot reach" in parent
@@ -194,7 +194,7 @@ def test_one_jobs_error_ends_the_others_with_its_message(store):
 def test_a_job_does_not_wait_for_ever_for_a_dead_parent_and_trainer(store):
     handle = claimed(store, *APART, "stall_seconds=2")
     with pytest.raises(StallError, match="silent"):
-        work(handle, orders(handle)[1])
+        work(handle, job_specs(handle)[1])
 
 
 def test_placement_does_not_make_a_finished_run_unfinished(store, run):

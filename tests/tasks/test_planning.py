@@ -188,7 +188,7 @@ def test_a_run_records_its_config_versions_and_commit(run, project):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     (project / "unused.py").write_text("x = 1\n")
-    birth = json.loads(Path(run().uri, "run.json").read_text())
-    assert birth["git"] == {"commit": head, "dirty": True}
-    assert birth["packages"]["gymnasium"] == sys.modules["gymnasium"].__version__
-    assert birth["config"]["train"].items() >= {"checkpoint_seconds": 60, "keep": 3}.items()
+    manifest = json.loads(Path(run().uri, "run.json").read_text())
+    assert manifest["git"] == {"commit": head, "dirty": True}
+    assert manifest["packages"]["gymnasium"] == sys.modules["gymnasium"].__version__
+    assert manifest["config"]["train"].items() >= {"checkpoint_seconds": 60, "keep": 3}.items()

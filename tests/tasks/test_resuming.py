@@ -17,7 +17,7 @@ from tests.support.faults import before_writes
 from tests.support.jobs import claimed, work
 from tests.support.pipelines import ENVS, TOY, curve, flip_a_bit, stored_run
 
-TRIAL = 8  # steps that a new run plays to try its environment
+CHECK_STEPS = 8  # steps that a new run plays in its environment check
 
 
 def interrupt():
@@ -98,7 +98,7 @@ def test_a_signal_saves_so_that_only_episodes_in_progress_are_played_again(
     interrupted(run, meter, at=at)
     summary = run()
     assert summary.exact and summary.weights_sha256 == unbroken.weights_sha256
-    assert 0 <= meter.steps - TRIAL - 1300 <= 4 * 30
+    assert 0 <= meter.steps - CHECK_STEPS - 1300 <= 4 * 30
 
 
 def test_the_curves_are_continuous_across_a_resume(run, meter, unbroken):
@@ -116,7 +116,7 @@ def test_get_state_and_set_state_spare_the_replay(run, meter, unbroken):
     interrupted(run, meter, saving)
     summary = run(saving)
     assert summary.exact and summary.weights_sha256 == unbroken.weights_sha256
-    assert meter.steps == 2 * TRIAL + 1300  # set_state is tried too
+    assert meter.steps == 2 * CHECK_STEPS + 1300  # set_state is tried too
 
 
 def test_state_that_outlives_an_episode_is_kept_between_two_episodes(run, tmp_path):
@@ -186,7 +186,7 @@ def test_more_steps_extend_a_run_and_repeat_the_rollout(run, store, meter, unbro
     short = run("steps=700")
     longer = run()
     assert (longer.run, longer.weights_sha256) == (short.run, unbroken.weights_sha256)
-    assert longer.rollout != short.rollout and meter.steps < TRIAL + 1300 + 4 * 30
+    assert longer.rollout != short.rollout and meter.steps < CHECK_STEPS + 1300 + 4 * 30
     [extension] = stored_run(store, longer.run).state.extensions
     assert (extension.at_step, extension.old_steps, extension.new_steps) == (700, 700, 1300)
 
@@ -275,7 +275,7 @@ def test_a_run_waits_out_a_short_s3_outage(
     summary = run(store=bucket)
     restart.join()
     assert "Trying again" in caplog.text
-    assert summary.weights_sha256 == unbroken.weights_sha256 and meter.steps == TRIAL + 1300
+    assert summary.weights_sha256 == unbroken.weights_sha256 and meter.steps == CHECK_STEPS + 1300
 
 
 def test_a_long_s3_outage_loses_nothing_committed(run, bucket, minio, meter, unbroken):
