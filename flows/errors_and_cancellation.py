@@ -173,7 +173,7 @@ def watching_cancel_button(job: Job) -> Iterator[None]:
                 cancel(job.run.reopened(patience=0))
 
         try:
-            with repeating(poll, _POLL_SECONDS, farewell=1):
+            with repeating(poll, _POLL_SECONDS, exit_seconds=1):
                 yield
         except Interrupted:  # a process worker passes the button on as a plain SIGTERM
             if cancel_was_pressed(client, flow_run_id):

@@ -100,7 +100,7 @@ def run_members(group: Group, attempt: str, forkserver: Forkserver, options: Mem
         watcher = _GroupWatcher(group, attempt)
         watcher.poll()
         try:
-            with repeating(watcher.poll, _POLL_SECONDS, farewell=1):
+            with repeating(watcher.poll, _POLL_SECONDS, exit_seconds=1):
                 _MemberQueue(group, forkserver, options).run_all(watcher.raise_ending)
         except Interrupted:
             watcher.poll()  # a process worker passes the Cancel button on as a plain SIGTERM

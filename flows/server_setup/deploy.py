@@ -135,7 +135,7 @@ def _keeping_deployed(
     if found.parameters.get("store") != spec["parameters"].get("store"):
         unset = unset - {"code"}  # which lies in that store
     parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unset}
-    if any(credentials.holders(parameters)):
+    if any(credentials.secret_settings(parameters)):
         logger.warning(
             "The deployed %s.config holds a password or token, so its runs will be refused. "
             "Deploy it again with ${env:NAME} in that place.",

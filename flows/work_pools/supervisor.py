@@ -202,7 +202,7 @@ def supervising(run: Run, attempt: str) -> Iterator[None]:
     with impatient_client() as client:
         supervisor = Supervisor(run.reopened(patience=0), attempt, client)
         try:
-            with repeating(supervisor.poll, _POLL_SECONDS, farewell=STOP_SECONDS):
+            with repeating(supervisor.poll, _POLL_SECONDS, exit_seconds=STOP_SECONDS):
                 yield
         finally:
             with contextlib.suppress(StoreError):

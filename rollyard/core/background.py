@@ -10,8 +10,10 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def repeating(action: Callable[[], None], seconds: float, farewell: float = 5) -> Iterator[None]:
-    """Call `action` now, every `seconds`, and once on exit, which waits up to `farewell`.
+def repeating(
+    action: Callable[[], None], seconds: float, exit_seconds: float = 5
+) -> Iterator[None]:
+    """Call `action` now, every `seconds`, and once on exit, waiting up to `exit_seconds` then.
 
     A call that fails is simply repeated, so a server that is away never holds the work up.
     """
@@ -36,4 +38,4 @@ def repeating(action: Callable[[], None], seconds: float, farewell: float = 5) -
         yield
     finally:
         closing.set()
-        thread.join(farewell)
+        thread.join(exit_seconds)

@@ -40,7 +40,7 @@ class Secret(NamedTuple):
     start: int
     end: int
     name: str
-    """What the text calls it, such as `password`."""
+    """The name that the text gives the secret, such as `password`."""
 
 
 class SecretSetting(NamedTuple):
@@ -332,13 +332,15 @@ _USERS_NAMES = re.compile(r"(?:^|\.)env\.(?:metrics|action_mask)\.")
 """The sections whose keys the user names, and whose values are Rollyard's own words."""
 
 
-def holders(
+def secret_settings(
     config: Any, path: tuple[str | int, ...] = (), name: str = ""
 ) -> Iterator[SecretSetting]:
     """Yield the settings that hold secrets, at any depth. `name` is the key above `config`."""
     if isinstance(config, Mapping):
         for key, value in config.items():
-            yield from holders(value, (*path, str(key)), _name_within(config, str(key), name))
+            yield from secret_settings(
+                value, (*path, str(key)), _name_within(config, str(key), name)
+            )
     elif isinstance(config, (list, tuple)):
         for index, value in enumerate(config):
             before = config[index - 1] if index else None
@@ -347,9 +349,9 @@ def holders(
                 or (len(config) == 2 and before.lower() in ("authorization", "x-api-key"))
             )
             if not (isinstance(value, str) and value.startswith("--")):
-                yield from holders(value, (*path, index), str(before) if is_named else name)
+                yield from secret_settings(value, (*path, index), str(before) if is_named else name)
             else:
-                yield from holders(value, (*path, index))
+                yield from secret_settings(value, (*path, index))
     elif isinstance(config, str):
         whole = [Secret(0, len(config), name)] if _is_secret(name, config.strip()) else []
         secrets = whole or secrets_in(config, Syntax.VALUE)
@@ -381,7 +383,7 @@ def replaced(text: str, secrets: list[Secret], stand_ins: list[str]) -> str:
 
 def masked(config: Any) -> Any:
     """Return a copy of a config, or of any part of one, with MASK in place of each secret."""
-    texts = {holder.path: holder.masked for holder in holders(config)}
+    texts = {setting.path: setting.masked for setting in secret_settings(config)}
 
     def copy(value: Any, path: tuple[str | int, ...]) -> Any:
         if isinstance(value, Mapping):
@@ -394,7 +396,7 @@ def masked(config: Any) -> Any:
 
 
 def secret_values(config: Any) -> set[str]:
-    return {value for holder in holders(config) for value in holder.values}
+    return {value for setting in secret_settings(config) for value in setting.values}
 
 
 def masked_text(text: str, known: Iterable[str] = ()) -> str:

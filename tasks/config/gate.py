@@ -56,7 +56,7 @@ class Limit(Section):
     min: float | None = None
     """The 95% lower bound of the candidate's mean has to reach this."""
     max: float | None = None
-    """Its 95% upper bound has to be within this."""
+    """The 95% upper bound of the candidate's mean has to stay within this."""
     missing: float | None = None
     """The value of an episode that never reports the metric, in place of `env.metrics`' own."""
     range: Range | None = None
@@ -102,7 +102,7 @@ class GateConfig(Section):
     episodes: int = Field(default=100, ge=10, le=MOST_EPISODES)
     """How many episodes each policy plays before the gate first tries to decide."""
     max_episodes: int | None = Field(default=None, ge=10, le=MOST_EPISODES)
-    """The most that each plays. By default 2,000, or `episodes` if that is more."""
+    """The most episodes that each policy plays. By default 2,000, or `episodes` if that is more."""
     range: Range | None = None
     """`[low, high]`: every return that an episode can have. By default, the range seen so far."""
     margin: float = Field(default=0, ge=0)
@@ -156,7 +156,7 @@ class GateConfig(Section):
 
 
 class GateSettings(Section):
-    """What the files and overrides of `compare` and `promote` hold."""
+    """The keys that the files and overrides of `compare` and `promote` may hold."""
 
     gate: GateConfig = GateConfig()
 

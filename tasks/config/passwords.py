@@ -14,7 +14,11 @@ from rollyard.core.errors import InputError
 def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Raise InputError if the config holds a password that its `stored` version does not."""
     old = credentials.secret_values(stored)
-    new = [setting for setting in credentials.holders(config) if not old.issuperset(setting.values)]
+    new = [
+        setting
+        for setting in credentials.secret_settings(config)
+        if not old.issuperset(setting.values)
+    ]
     if not new:
         return
     keys = ", ".join(dict.fromkeys(map(_key_of, new)))
@@ -35,14 +39,14 @@ def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None
 
 def differs_only_in_passwords(old: Any, new: Any) -> bool:
     """Whether `new` is `old` with `${env:NAME}` in the place of some of its passwords."""
-    holders = {setting.path: setting for setting in credentials.holders(old)}
+    by_path = {setting.path: setting for setting in credentials.secret_settings(old)}
 
     def is_same(was: Any, now: Any, path: tuple[str | int, ...]) -> bool:
         if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
             return all(is_same(was[key], now[key], (*path, key)) for key in was)
         if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
             return all(is_same(item, now[i], (*path, i)) for i, item in enumerate(was))
-        return was == now or (path in holders and _stands_for(holders[path], str(now)))
+        return was == now or (path in by_path and _stands_for(by_path[path], str(now)))
 
     return is_same(old, new, ())
 

@@ -92,9 +92,10 @@ class ActorsConfig(Section):
     count: int = Field(default=0, ge=0, le=256)
     """Rollout workers that share `env.count` evenly. With 0, the trainer steps them itself."""
     pool: str | None = Field(default=None, pattern=POOL_NAME)
-    """The work pool that runs each as a job. By default, they are processes beside the trainer."""
+    """The work pool that runs each actor as a job. By default, actors are processes beside the
+    trainer."""
     resources: Resources = Resources()
-    """What each asks of that pool."""
+    """The resources that each actor asks of that pool."""
     max_lag: NonNegativeInt | None = None
     """By how many batches a batch's policy may be behind the trainer's. 0 is synchronous, as PPO
     has to be. For the world models, four times `count` by default."""
@@ -138,7 +139,7 @@ class JobsConfig(Section):
     start_seconds: PositiveFloat = 900
     """How long a job may take to start: to find a worker and a node, and to pull its image."""
     silence_seconds: float = Field(default=90, ge=10)
-    """A job that shows no sign of life for this long is given up, and replaced."""
+    """A job that sends no heartbeat for this long is given up, and replaced."""
     retries: NonNegativeInt = 3
     """How many lost jobs in a row are replaced although they committed nothing."""
 

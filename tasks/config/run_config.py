@@ -47,7 +47,7 @@ class PrefillConfig(Placeable):
 
 class TrainConfig(Placeable):
     checkpoint_seconds: PositiveFloat = 60
-    """Seconds of training between checkpoints. A kill costs that and an update, at most."""
+    """Seconds of training between checkpoints. A kill loses at most this time and one update."""
     checkpoint_episodes: PositiveInt | None = None
     """If set, also checkpoint whenever the training episodes reach or pass a multiple of this."""
     keep: PositiveInt = 3
@@ -63,11 +63,12 @@ class EvaluateConfig(Placeable):
     deterministic: bool = True
     """Take the most likely action instead of sampling; also in rollouts and `load_policy`."""
     metric: str = "return"
-    """What chooses the best snapshot: `return`, `length`, or a key of `env.metrics`."""
+    """The metric that chooses the best snapshot: `return`, `length`, or a key of `env.metrics`."""
     goal: Literal["max", "min"] = "max"
     """Whether more of that metric is better, or less."""
     max_frames: PositiveInt | None = None
-    """Where an evaluation or rollout episode is capped. By default its time limit, else 10,000."""
+    """The most frames in an evaluation or rollout episode. By default the environment's time limit,
+    else 10,000."""
     env: dict[str, JsonValue] = {}
     """Keys of `env` that differ in evaluations and rollouts."""
     adaptation: AdaptationConfig = AdaptationConfig()

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import Section
-from rollyard.core.credentials import holders, holds_password
+from rollyard.core.credentials import holds_password, secret_settings
 from rollyard.core.errors import InputError, suggest
 from rollyard.tasks.config.gate import GateConfig, check_model_name
 from rollyard.tasks.config.placement import POOL_NAME, as_text
@@ -23,13 +23,14 @@ class PoolConfig(Section):
     """`process`, `kubernetes`, `mpi`, `ray`, `azureml`, or another installed worker type. Without
     it, the pool must exist, and is left as it is."""
     variables: dict[str, JsonValue] = {}
-    """Defaults for its jobs, such as `image` and `namespace`: any variable of its job template."""
+    """Defaults for the pool's jobs, such as `image` and `namespace`: any variable of its job
+    template."""
     env: dict[str, str] = {}
-    """Environment variables for its jobs. Prefect shows them, so credentials are refused."""
+    """Environment variables for the pool's jobs. Prefect shows them, so credentials are refused."""
     claim: str | None = None
     """A PersistentVolumeClaim that holds a directory store. Pods mount it at the store's path."""
     nfs: str | None = None
-    """An export that does, as `server:/path`."""
+    """An NFS export that holds a directory store, as `server:/path`."""
 
     @field_validator("type")
     @classmethod
@@ -53,12 +54,12 @@ class PoolConfig(Section):
     @field_validator("variables")
     @classmethod
     def _no_passwords(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for holder in holders(given):
+        for setting in secret_settings(given):
             # AzureML's `secrets` and Kubernetes' `image_pull_secrets` only name some.
-            is_a_name = any("secret" in str(key).lower() for key in holder.path)
-            if not is_a_name or holds_password(holder.text):
+            is_a_name = any("secret" in str(key).lower() for key in setting.path)
+            if not is_a_name or holds_password(setting.text):
                 raise ValueError(
-                    f"{holder.path[0]} holds a password or token, which Prefect would show. Give "
+                    f"{setting.path[0]} holds a password or token, which Prefect would show. Give "
                     "it to the worker, or a Secret"
                 )
         return given
@@ -97,24 +98,24 @@ class ScheduleConfig(Section):
 
 class NightlyConfig(ScheduleConfig):
     config: tuple[str | dict[str, JsonValue], ...] | None = None
-    """What it trains, as for `rollyard run`: presets, files and overrides. At first, cartpole."""
+    """The presets, files and overrides to train, as for `rollyard run`. At first, cartpole."""
     cron: str | None = None
-    """When it fires. At first, `0 2 * * *`."""
+    """The schedule, as a cron expression. At first, `0 2 * * *`."""
     active: bool | None = None
-    """Whether it fires. At first it does not, until it is given a `config`."""
+    """Whether the schedule is on. It is off until a `config` is given."""
 
 
 class RetrainConfig(ScheduleConfig):
     config: tuple[str | dict[str, JsonValue], ...] | None = None
-    """What it trains, as for `rollyard run`. It is given together with `model`."""
+    """The config to train, as for `rollyard run`. It is given together with `model`."""
     cron: str | None = None
-    """When it fires. At first, `0 3 * * *`."""
+    """The schedule, as a cron expression. At first, `0 3 * * *`."""
     active: bool | None = None
-    """Whether it fires. At first it does not, until it is given a `model`."""
+    """Whether the schedule is on. It is off until a `model` is given."""
     model: str | None = None
-    """The model whose production it starts from, and may replace."""
+    """The model to retrain. Each run starts from its production version, and may replace that."""
     seconds: PositiveFloat | None = None
-    """A firing's budget of training time. At first, the config's `stop.seconds`, else an hour."""
+    """Each run's budget of training time. At first, the config's `stop.seconds`, else an hour."""
     gate: GateConfig | None = None
     """The gate's keys. If any is given, those that are deployed are replaced whole."""
 

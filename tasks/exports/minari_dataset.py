@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium import spaces as gs
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from rollyard.core.credentials import holders
+from rollyard.core.credentials import secret_settings
 from rollyard.core.errors import InputError, Interrupted
 from rollyard.core.libraries import require_extra
 from rollyard.envs.config import EnvConfig
@@ -152,7 +152,7 @@ def _verified_spec(saved: SavedRollout) -> EnvSpec | None:
     config = saved.run.config.evaluation_env
     try:
         written = _spec(config).to_json()
-        if any(holders(json.loads(written))):
+        if any(secret_settings(json.loads(written))):
             raise ValueError("the environment's arguments hold a password or token")
         spec = EnvSpec.from_json(written)
         with warnings.catch_warnings(action="ignore"), contextlib.closing(gym.make(spec)) as env:

@@ -24,7 +24,7 @@ _MOST_NAMED = 10
 class MemberSummary(RunSummary):
     seed: int
     overrides: dict[str, Any]
-    """What the sweep sets for it, by dotted key."""
+    """The values that the sweep sets for this member, by dotted key."""
 
 
 class RecipeSummary(BaseModel):
@@ -32,7 +32,7 @@ class RecipeSummary(BaseModel):
 
     overrides: dict[str, Any]
     seeds: int
-    """How many members it has."""
+    """How many members the recipe has."""
     completed: int
     """How many of them have completed."""
     mean_return: float | None
@@ -47,18 +47,18 @@ class GroupSummary(BaseModel):
     group: str
     """The group's name."""
     uri: str
-    """Its folder in the store."""
+    """The group's folder in the store."""
     status: str
-    """As for a run. It is `completed` only if every member is."""
+    """One of a run's statuses. It is `completed` only if every member is."""
     updated: datetime
-    """When it, or a member, last committed."""
+    """The time of the last commit by the group or a member."""
     runs: list[MemberSummary]
-    """Its members, whatever has become of them: by recipe, and then by seed."""
+    """The members' runs, in any status: by recipe, and then by seed."""
     missing: dict[str, str]
     """The members that have no run to show, each with the reason."""
     recipes: list[RecipeSummary]
     report: str | None
-    """The URI of its report, once all members have ended."""
+    """The URI of the group's report, once all members have ended."""
     error: str | None
     """What ended the last attempt, if it did not complete."""
 

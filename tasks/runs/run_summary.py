@@ -26,11 +26,11 @@ class RunSummary(BaseModel):
     run: str
     """The run's name."""
     uri: str
-    """Its folder in the store."""
+    """The run's folder in the store."""
     status: str
     """`queued`, `running`, `interrupted`, `cancelled`, `failed` or `completed`."""
     updated: datetime
-    """When it last committed."""
+    """The time of the run's last commit."""
     env: str
     """`env.id`."""
     agent: str
@@ -46,7 +46,7 @@ class RunSummary(BaseModel):
     exact: bool
     """Whether an unbroken run would have given the same weights, as far as can be told."""
     inexact_reasons: list[str]
-    """Why not."""
+    """The reasons why the run is not exact."""
     weights_sha256: str | None = None
     """The checksum of the newest checkpoint's weights file."""
     snapshot: str | None = None
@@ -56,7 +56,7 @@ class RunSummary(BaseModel):
     mean_return: float | None = None
     """The rollout's mean return."""
     interval: tuple[float, float] | None = None
-    """Its 95% interval."""
+    """The 95% interval of that mean."""
     metrics: dict[str, float] = {}
     """The rollout's means of return, length and the keys in `env.metrics`."""
     reported: dict[str, int] = {}
@@ -64,7 +64,7 @@ class RunSummary(BaseModel):
     rollout: str | None = None
     """The rollout's URI."""
     videos: list[str] = []
-    """The URIs of its videos."""
+    """The URIs of the rollout's videos."""
     batches: dict[str, Any] | None = None
     """With actors: `sent`, `committed`, `discarded`, the `causes` of that, and `strays`."""
     error: str | None

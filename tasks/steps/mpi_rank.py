@@ -79,7 +79,9 @@ class Rank:
                 "The launcher does not belong to the MPI library that mpi4py has loaded, or srun "
                 "needs --mpi."
             )
-        self._resources.enter_context(repeating(lambda: self._say(alive=True), 0.25, farewell=0))
+        self._resources.enter_context(
+            repeating(lambda: self._say(alive=True), 0.25, exit_seconds=0)
+        )
         pool_checks.require_release(order["release"])
         sys.path[:] = order["paths"]
         run = open_run_handle(order["handle"])

@@ -125,7 +125,7 @@ def test_the_password_inside_a_variable_is_hidden_in_errors(monkeypatch):
 @contextlib.contextmanager
 def as_an_older_release():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(credentials, "holders", lambda *_: [])
+        patch.setattr(credentials, "secret_settings", lambda *_: [])
         patch.setattr(credentials, "secrets_in", lambda *_: [])
         yield
 
