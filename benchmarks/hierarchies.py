@@ -11,8 +11,8 @@ from benchmarks.bare import bare
 from benchmarks.running import measure, rollyard, training_rows
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
-from rollyard.flows.charts import line_chart
 from rollyard.tasks.evaluation.scoring import score_weights
+from rollyard.tasks.reports.charts import line_chart
 
 SEEDS, FLOOR, MOST_SECONDS = range(5), 35, 120
 PLOT = Path(__file__).parents[1] / "docs/images/adaptation.svg"
@@ -79,7 +79,7 @@ def plot(overrides: list[str]) -> None:
         "MLSH": np.mean([task.curve for task in tasks], axis=0).tolist(),
         "PPO, trained on both tasks": flat_curve(shared),
     }
-    PLOT.write_text(line_chart(curves) + "\n", encoding="utf-8")
+    PLOT.write_text(line_chart(curves).image() + "\n", encoding="utf-8")
     for name, curve in curves.items():
         print(name, [round(mean, 1) for _, mean in curve])
 

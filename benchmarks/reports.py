@@ -19,7 +19,7 @@ import boto3
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.manifests import RunManifest
-from rollyard.tasks.reports.publishing import conclude
+from rollyard.tasks.reports.publishing import publish_run
 from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.state import RunState
@@ -68,7 +68,7 @@ def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
         run.folder.delete(CACHE_FILE)
     timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)
     start = time.perf_counter()
-    conclude(runs[0])
+    publish_run(runs[0])
     print(f"{title}, at the end of a run: {time.perf_counter() - start:.2f} s", flush=True)
     return seconds < MOST_SECONDS
 

@@ -1,4 +1,4 @@
-"""What a flow leaves to look at: its report, and progress, curves and tables in Prefect's UI."""
+"""Shows progress, curves and tables as artifacts in Prefect's UI, and writes a flow's report."""
 
 import base64
 import contextlib
@@ -14,7 +14,6 @@ from prefect.runtime import flow_run
 
 from rollyard.core.background import repeating
 from rollyard.core.errors import Interrupted
-from rollyard.flows.charts import MOST_CURVES, Curves, line_chart
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
@@ -23,7 +22,8 @@ from rollyard.tasks.records import metrics
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult, mean_texts
 from rollyard.tasks.reports import publishing, tables
-from rollyard.tasks.reports.report import Study, study
+from rollyard.tasks.reports.charts import COLOURS, Curve, line_chart
+from rollyard.tasks.reports.report import Report, build_report
 from rollyard.tasks.reports.sections.curves import evaluation_curve
 from rollyard.tasks.reports.sections.scores import winner_text
 from rollyard.tasks.runs.run import Run
@@ -31,13 +31,13 @@ from rollyard.tasks.runs.run_summary import summarize
 
 logger = logging.getLogger(__name__)
 _SEND_SECONDS = 2
-_FAREWELL_SECONDS = 10
+_LAST_SEND_SECONDS = 10
 _POINTS = 500
 _MOST_CHARTS = 6
 
 
 class Artifacts:
-    """The current flow run's, by type and name. Each is updated when its content changes."""
+    """The current flow run's artifacts, by type and name. Each is updated when it changes."""
 
     def __init__(self, client: SyncPrefectClient) -> None:
         self._client = client
@@ -56,22 +56,22 @@ class Artifacts:
             self._client.update_artifact(id_, ArtifactUpdate(data=data, description=description))
             self._sent[key] = (id_, data)
 
-    def show_chart(self, curves: Curves, description: str, name: str = "") -> None:
-        svg = base64.b64encode(line_chart(curves).encode()).decode()
+    def show_chart(self, curves: Mapping[str, Curve], description: str, name: str = "") -> None:
+        svg = base64.b64encode(line_chart(curves).image().encode()).decode()
         self.show("image", f"data:image/svg+xml;base64,{svg}", description, name)
 
-    def show_rows(self, rows: tables.Sheet, description: str, name: str) -> None:
+    def show_rows(self, rows: tables.Rows, description: str, name: str) -> None:
         if rows:
             self.show("table", json.dumps(rows), description, name)
 
     def show_table(self, fields: Mapping[str, Any]) -> None:
-        """Not as markdown, which would interpret a user's text."""
+        """Shows fields as a table, since markdown would interpret a user's text."""
         rows = [{"field": k, "value": str(v)} for k, v in fields.items() if v not in ([], None)]
         self.show("table", json.dumps(rows), "Summary")
 
 
 class _Dashboard:
-    """`send` is called from a thread of its own, so a slow server never holds training up."""
+    """A run's live artifacts. A thread calls `send`, so a slow server never holds training up."""
 
     def __init__(self, run: Run, artifacts: Artifacts) -> None:
         self._run = run
@@ -127,7 +127,10 @@ class _Dashboard:
 
 @contextlib.contextmanager
 def showing(run: Run) -> Iterator[None]:
-    """Ends with the run's report. A temporary server has no UI, so it is sent nothing."""
+    """Keeps the run's artifacts up to date, and writes its report at the end.
+
+    A temporary server has no UI, so it is sent nothing.
+    """
     if not has_own_server():
         with _reporting(run, lambda uri: None):
             yield
@@ -135,7 +138,7 @@ def showing(run: Run) -> Iterator[None]:
     with impatient_client() as client:
         dashboard = _Dashboard(run.reopened(patience=0), Artifacts(client))
         with (
-            repeating(dashboard.send, _SEND_SECONDS, _FAREWELL_SECONDS),
+            repeating(dashboard.send, _SEND_SECONDS, _LAST_SEND_SECONDS),
             listening(dashboard.note),
             _reporting(run, dashboard.note_report),
         ):
@@ -150,37 +153,41 @@ def show_table(fields: Mapping[str, Any]) -> None:
 def show_report(
     folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}
 ) -> str | None:
-    """Do what `publish` does, and show the summary as the current flow run's artifacts.
+    """Writes the runs' report, and shows its summary as the current flow run's artifacts.
 
     No fault in that fails the flow. Returns the page's URI, or None after a warning.
     """
     uri = None
-    with _failing_softly("No report was written"):
-        found = study(title, runs, missing)
-        uri = publishing.write(found, folder)
+    with _warning_on_failure("No report was written"):
+        report = build_report(title, runs, missing)
+        uri = publishing.write(report, folder)
     if uri and has_own_server():
-        with _failing_softly("Prefect was not sent the report"), impatient_client() as client:
-            _show_study(Artifacts(client), found, uri)
+        with _warning_on_failure("Prefect was not sent the report"), impatient_client() as client:
+            _show_summary(Artifacts(client), report, uri)
     return uri
 
 
-def _show_study(artifacts: Artifacts, found: Study, uri: str) -> None:
+def _show_summary(artifacts: Artifacts, report: Report, uri: str) -> None:
     """Descriptions are markdown, so none holds a user's text."""
-    facts = {**found.measure._asdict(), "runs": len(found.results), "winner": winner_text(found)}
-    artifacts.show_table({"report": uri, **facts, "notes": " ".join(found.notes) or None})
-    artifacts.show_rows(tables.worded(tables.recipe_rows(found)), "Scores", "scores")
-    artifacts.show_rows(tables.partial_rows(found), "Metrics that some episodes lack", "partial")
-    overall = tables.worded(tables.overall_rows(found))
+    facts = {
+        **report.objective._asdict(),
+        "runs": len(report.results),
+        "winner": winner_text(report),
+    }
+    artifacts.show_table({"report": uri, **facts, "notes": " ".join(report.notes) or None})
+    artifacts.show_rows(tables.as_text(tables.recipe_rows(report)), "Scores", "scores")
+    artifacts.show_rows(tables.partial_rows(report), "Metrics that some episodes lack", "partial")
+    overall = tables.as_text(tables.overall_rows(report))
     artifacts.show_rows(overall, "Normalised scores over all environments", "overall")
-    chances = tables.worded(tables.improvement_rows(found))
+    chances = tables.as_text(tables.improvement_rows(report))
     artifacts.show_rows(chances, "Probability of improvement", "improvement")
-    unscored = [{"run": name, "reason": reason} for name, reason in found.unscored().items()]
+    unscored = [{"run": name, "reason": reason} for name, reason in report.unscored().items()]
     artifacts.show_rows(unscored, "Runs without a score", "unscored")
-    for number, place in enumerate(found.environments[:_MOST_CHARTS], 1):
+    for number, env in enumerate(report.environments[:_MOST_CHARTS], 1):
         curves = {
-            f"recipe {arm.recipe.letter}": [(knot.step, knot.value) for knot in knots]
-            for arm in place.arms[:MOST_CURVES]
-            if (knots := evaluation_curve(arm, found.measure.metric))
+            f"recipe {arm.recipe.letter}": [(point.step, point.value) for point in points]
+            for arm in env.arms[: len(COLOURS)]
+            if (points := evaluation_curve(arm, report.objective.metric))
         }
         if curves:
             artifacts.show_chart(curves, f"Evaluations in environment {number}", str(number))
@@ -188,7 +195,7 @@ def _show_study(artifacts: Artifacts, found: Study, uri: str) -> None:
 
 @contextlib.contextmanager
 def _reporting(run: Run, tell: Callable[[str], None]) -> Iterator[None]:
-    """Not for a run that is interrupted: its process has to leave, and it will go on."""
+    """Writes the report once the run has ended. An interrupted run will go on, and gets none."""
     is_reachable = True
     try:
         yield
@@ -196,16 +203,16 @@ def _reporting(run: Run, tell: Callable[[str], None]) -> Iterator[None]:
         is_reachable = False
         raise
     finally:
-        with _failing_softly("No report was written"):
+        with _warning_on_failure("No report was written"):
             run = run.reopened(patience=0)
             if is_reachable and run.state.status in ("completed", "failed", "cancelled"):
-                uri = publishing.conclude(run)
+                uri = publishing.publish_run(run)
                 logger.info("The report is at %s", uri)
                 tell(uri)
 
 
 @contextlib.contextmanager
-def _failing_softly(consequence: str) -> Iterator[None]:
+def _warning_on_failure(consequence: str) -> Iterator[None]:
     try:
         yield
     except Interrupted:

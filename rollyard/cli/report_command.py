@@ -10,7 +10,7 @@ from rollyard.cli.printing import Output, Printer
 from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
-    from rollyard.tasks.reports.report import Study
+    from rollyard.tasks.reports.report import Report
 
 
 def report(
@@ -33,40 +33,38 @@ def report(
     with Printer(json) as printer:
         from rollyard.tasks.reports import publishing
         from rollyard.tasks.reports.publishing import select
-        from rollyard.tasks.reports.report import study
+        from rollyard.tasks.reports.report import build_report
 
         folder, name = publishing.destination(out)
-        found = study(*select(open_store(store), names), metric, goal)
-        printer.result(_output(found, publishing.write(found, folder, name)))
+        built = build_report(*select(open_store(store), names), metric, goal)
+        printer.result(_output(built, publishing.write(built, folder, name)))
 
 
-def _output(study: "Study", uri: str) -> Output:
+def _output(report: "Report", uri: str) -> Output:
     from rollyard.tasks.reports import tables
     from rollyard.tasks.reports.sections import scores
 
-    rows, unscored = tables.recipe_rows(study), study.unscored()
-    winner, partial = scores.winner(study), tables.partial_rows(study)
+    rows, unscored = tables.recipe_rows(report), report.unscored()
+    winner, partial = scores.winner(report), tables.partial_rows(report)
     data = {
         "report": uri,
-        **study.measure._asdict(),
+        **report.objective._asdict(),
         "recipes": rows,
-        "overall": tables.overall_rows(study),
-        "improvements": tables.improvement_rows(study),
+        "overall": tables.overall_rows(report),
+        "improvements": tables.improvement_rows(report),
         "winner": winner and winner.label,
         "partial": partial,
         "unscored": unscored,
-        "notes": study.notes,
+        "notes": report.notes,
     }
-    lines = []
-    for row in tables.worded(rows):
+    metric, lines = report.objective.metric, []
+    for row in tables.as_text(rows):
         seeds = f"{row['best seeds']} scored of {row['runs']}"
         lines += [
             Text.assemble((f"{row['recipe']} on {row['environment']}", "bold"), f" ({seeds})"),
-            Text(
-                f"  {study.measure.metric} of the best snapshot {row['best']}, last {row['last']}"
-            ),
+            Text(f"  {metric} of the best snapshot {row['best']}, last {row['last']}"),
         ]
-    notes = [*filter(None, [scores.winner_text(study)]), *study.notes]
+    notes = [*filter(None, [scores.winner_text(report)]), *report.notes]
     notes += [
         f"{row['recipe']} on {row['environment']} reported {row['metric']} "
         f"in {row['reported']:,} of {row['episodes']:,} episodes."

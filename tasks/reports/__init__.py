@@ -1,1 +1,5 @@
-"""One HTML page for some runs. Start at `study.py`, which holds all that the page says."""
+"""The report: one HTML page that shows a run, or compares recipes over their seeds.
+
+`report.py` groups and scores the runs, `sections/` holds the parts of the page, and `publishing.py`
+writes it.
+"""

@@ -1,24 +1,31 @@
-"""Where things go in a chart, in percent of its area, so that it fits any width."""
+"""Draws line charts as SVG: for the report's page, and as images for Prefect's UI.
+
+Positions are in percent of the plot area, so a chart fits any width while its text keeps its size.
+The colours are those of a light page. The page's `style.css` overrides them by class.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-from rollyard.tasks.reports.report import Environment, Recipe
-from rollyard.tasks.reports.run_results import MOST_POINTS, Points, Result, spread
-from rollyard.tasks.reports.sections.curves import CurvePoint, evaluation_curve, training_curve
-
-COLOURS = 8
-"""Also the most recipes in a chart."""
-_MOST_SEEDS_DRAWN = 10
+COLOURS = ("#3572e8", "#e06c1b", "#169c6b", "#a45ad6", "#dc4677", "#1499b5", "#a38a12", "#96684d")
+"""A chart has at most as many lines as there are colours."""
+GREY = "#7d8898"
+_TEXT_COLOUR, _GRID_COLOUR = "#5d6879", "#e3e7ed"
+Curve: TypeAlias = Sequence[tuple[float, float]]
+"""Steps, each with a value."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """Maps values to percent of a chart's width or height."""
+
     low: float
     high: float
     pitch: float
+    """The distance between ticks."""
 
     @classmethod
     def over(cls, values: Iterable[float | None], parts: int = 5) -> Self:
@@ -35,7 +42,7 @@ class Axis:
         return type(self)(self.low - margin, self.high + margin, self.pitch)
 
     def at(self, value: float) -> float:
-        """What lies beyond the axis, as `inf` does, is drawn at its end."""
+        """The value's position. A value beyond the axis, such as `inf`, is drawn at its end."""
         return round(100 * min(1, max(0, (value - self.low) / (self.high - self.low))), 2)
 
     def ticks(self) -> list[tuple[float, str]]:
@@ -43,80 +50,134 @@ class Axis:
         return [(self.at(n * self.pitch), _tick(n * self.pitch)) for n in range(first, last + 1)]
 
 
+class Marker(NamedTuple):
+    step: float
+    value: float
+    tooltip: str = ""
+    has_ring: bool = False
+
+
 class Line(NamedTuple):
-    recipe: Recipe
-    band: str
-    solid: str
-    dashed: str
-    """Where some seeds have ended."""
-    seeds: list[str]
-    dots: list[tuple[float, float, CurvePoint]]
-    crosses: list[tuple[float, float, Result]]
-    """The ends of unfinished runs."""
+    label: str
+    colour: int
+    """An index into `COLOURS`. Beyond them, the line is grey."""
+    solid: Curve
+    dashed: Curve = ()
+    band: Curve = ()
+    """The outline of the shaded area."""
+    thin: Sequence[Curve] = ()
+    dots: Sequence[Marker] = ()
+    crosses: Sequence[Marker] = ()
 
 
-class Chart(NamedTuple):
+@dataclass(frozen=True)
+class Chart:
     x: Axis
     y: Axis
-    lines: list[Line]
-    baseline: float | None
+    lines: Sequence[Line]
+    """A later line is drawn over an earlier one."""
+    baseline: float | None = None
+    """The score of random play."""
+
+    def svg(self) -> str:
+        """The chart for an HTML page, which gives it its size and a margin for the labels."""
+        return tostring(self._plot_area(), encoding="unicode")
+
+    def image(self) -> str:
+        """The chart as an SVG file, with a legend."""
+        image = Element("svg", xmlns="http://www.w3.org/2000/svg", width="720", height="340")
+        image.set("font-family", "sans-serif")
+        _add(image, "rect", width="100%", height="100%", fill="white")
+        legend = _add(image, "text", x=50, y=22, font_size=13)
+        for line in self.lines:
+            _add(legend, "tspan", line.label, dx=20, fill=_colour(line))
+        frame = _add(image, "svg", x=70, y=40, width=610, height=265, overflow="visible")
+        frame.append(self._plot_area())
+        return tostring(image, encoding="unicode")
+
+    def _plot_area(self) -> Element:
+        area = Element("svg", overflow="visible")
+        axes = _add(area, "g", class_="axes", fill=_TEXT_COLOUR, font_size=11.5)
+        for at, text in self.y.ticks():
+            y = _from_top(at)
+            _add_rule(axes, y, class_="grid", stroke=_GRID_COLOUR)
+            _add(axes, "text", text, class_="y", y=y, dx=-8, dy=4, text_anchor="end")
+        for at, text in self.x.ticks():
+            _add(axes, "text", text, class_="x", x=f"{at}%", y="100%", dy=19, text_anchor="middle")
+        _add_rule(axes, "100%", stroke=_TEXT_COLOUR)
+        if self.baseline is not None:
+            y = _from_top(self.y.at(self.baseline))
+            _add_rule(axes, y, class_="random", stroke=_TEXT_COLOUR, stroke_dasharray="3 2")
+            _add(axes, "text", "random play", x="100%", y=y, dy=-5, text_anchor="end")
+        for line in self.lines:
+            group = _add(area, "g", class_=f"line c{line.colour}", fill=_colour(line))
+            _add(group, "title", line.label)
+            self._add_curves(group, line)
+            self._add_markers(group, line)
+        return area
+
+    def _add_curves(self, group: Element, line: Line) -> None:
+        def points(curve: Curve) -> str:
+            return " ".join(f"{self.x.at(x):g},{100 - self.y.at(y):.4g}" for x, y in curve)
+
+        # Points cannot be given in percent, so they lie in a square that is stretched to fit.
+        square = _add(group, "svg", viewBox="0 0 100 100", preserveAspectRatio="none")
+        square.attrib |= {"overflow": "visible", "stroke-linejoin": "round"}
+        if line.band:
+            _add(square, "polygon", points=points(line.band), opacity=0.13)
+        styles: list[tuple[Curve, Mapping[str, object]]] = [
+            *((curve, {"opacity": 0.45}) for curve in line.thin),
+            (line.solid, {"stroke_width": 2}),
+            (line.dashed, {"stroke_width": 2, "stroke_dasharray": "5 4"}),
+        ]
+        pen = {"fill": "none", "stroke": _colour(line), "vector_effect": "non-scaling-stroke"}
+        for curve, style in styles:
+            if curve:
+                _add(square, "polyline", points=points(curve), **pen, **style)
+
+    def _add_markers(self, group: Element, line: Line) -> None:
+        for dot in line.dots:
+            x, y = f"{self.x.at(dot.step)}%", _from_top(self.y.at(dot.value))
+            _add(_add(group, "circle", cx=x, cy=y, r=3), "title", dot.tooltip)
+            if dot.has_ring:
+                ring = {"fill": "none", "stroke": _colour(line), "stroke_width": 2}
+                _add(group, "circle", class_="ring", cx=x, cy=y, r=7, **ring)
+        for cross in line.crosses:
+            x, y = f"{self.x.at(cross.step)}%", _from_top(self.y.at(cross.value))
+            origin = _add(group, "svg", x=x, y=y, overflow="visible", stroke=_colour(line))
+            path = _add(origin, "path", class_="cross", d="M-5-5 5 5M-5 5 5-5", stroke_width=2.5)
+            _add(path, "title", cross.tooltip)
 
 
-def chart(place: Environment, metric: str, training: bool) -> Chart | None:
-    def own_curve(result: Result) -> Points:
-        curve = result.training.get(metric, []) if training else result.curve(metric)
-        return spread(curve, MOST_POINTS)
-
-    combine = training_curve if training else evaluation_curve
-    curves = {arm: knots for arm in place.arms[:COLOURS] if (knots := combine(arm, metric))}
-    if not curves:
-        return None
-    singly = {
-        result: curve
-        for arm in curves
-        for result in arm.seeds
-        if not result.is_complete or (len(curves) == 1 and 1 < len(arm.seeds) <= _MOST_SEEDS_DRAWN)
-        if (curve := own_curve(result))
-    }
-    # A band over few seeds can be many times as wide as the curves, and is cut at the edge.
-    points = [point for arm in curves for result in arm.seeds for point in own_curve(result)]
-    bands = [knots for arm, knots in curves.items() if len(arm.seeds) == 1]
-    points += [(k.step, v) for knots in bands for k in knots for v in (k.low, k.high)]
-    baseline = place.baseline(metric, training)
-    ends = [result.summary.steps for arm in curves for result in arm.seeds]
-    x = Axis.over([0, *ends, *(step for step, _ in points)], parts=4)
-    y = Axis.over([baseline, *(value for _, value in points)]).padded()
-
-    def path(points: Sequence[tuple[float, float]]) -> str:
-        return " ".join(f"{x.at(step):g},{100 - y.at(value):.4g}" for step, value in points)
-
-    lines = []
-    for arm, knots in reversed(curves.items()):  # the best on top
-        middle = [(knot.step, knot.value) for knot in knots]
-        whole = sum(not knot.is_thinned for knot in knots)
-        drawn = {result: singly[result] for result in arm.seeds if result in singly}
-        stops = {result: curve[-1] for result, curve in drawn.items() if not result.is_complete}
-        dotted = knots if len(knots) <= (1 if training else 25) else []
-        line = Line(
-            arm.recipe,
-            band=path(
-                [*((k.step, k.low) for k in knots), *((k.step, k.high) for k in knots[::-1])]
-            ),
-            solid=path(middle[:whole]),
-            dashed=path(middle[max(0, whole - 1) :]) if whole < len(knots) else "",
-            seeds=[path(curve) for curve in drawn.values()][:_MOST_SEEDS_DRAWN],
-            dots=[(x.at(knot.step), y.at(knot.value), knot) for knot in dotted],
-            crosses=[(x.at(step), y.at(value), result) for result, (step, value) in stops.items()],
-        )
-        lines.append(line)
-    return Chart(x, y, lines, baseline)
+def line_chart(curves: Mapping[str, Curve]) -> Chart:
+    """A plain line for each of the first curves, by its name. A single point shows as a dot."""
+    points = [point for curve in curves.values() for point in curve]
+    lines = [
+        Line(name, colour, curve, dots=[Marker(*curve[0])] if len(curve) == 1 else [])
+        for colour, (name, curve) in enumerate(curves.items())
+    ]
+    x = Axis.over([0, 1, *(step for step, _ in points)], parts=4)
+    return Chart(x, Axis.over(value for _, value in points).padded(), lines[: len(COLOURS)])
 
 
-def score_axis(place: Environment, metric: str) -> Axis:
-    samples = [sample for arm in place.arms for sample in (arm.best, arm.last)]
-    values = [value for sample in samples for value in sample.values.values()]
-    values += [end for s in samples if s.estimate for end in s.estimate.interval or ()]
-    return Axis.over([place.baseline(metric), *values], parts=4).padded()
+def _add(parent: Element, tag: str, text: str = "", /, **attributes: object) -> Element:
+    """Adds a child. `class_` stands for `class`, and `font_size` for `font-size`."""
+    named = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    child = SubElement(parent, tag, named)
+    child.text = text
+    return child
+
+
+def _add_rule(parent: Element, y: str, **attributes: object) -> None:
+    _add(parent, "line", x2="100%", y1=y, y2=y, shape_rendering="crispEdges", **attributes)
+
+
+def _from_top(percent: float) -> str:
+    return f"{100 - percent:.4g}%"
+
+
+def _colour(line: Line) -> str:
+    return COLOURS[line.colour] if line.colour < len(COLOURS) else GREY
 
 
 def _tick(value: float) -> str:

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers, durations and long texts for the report."""
 
 
 def number(value: float | None) -> str:
@@ -19,3 +19,8 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    """Cuts from the middle, as paths and tracebacks differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"

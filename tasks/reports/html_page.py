@@ -1,4 +1,4 @@
-"""A study as HTML that needs no other file and runs no script."""
+"""Renders a report as one HTML page that needs no other file and runs no script."""
 
 import base64
 import functools
@@ -8,37 +8,33 @@ import jinja2
 
 from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.scores import count_text
-from rollyard.tasks.reports import (
-    charts,
-    formatting,
-    tables,
-)
-from rollyard.tasks.reports.report import Study
-from rollyard.tasks.reports.run_grouping import shortened
-from rollyard.tasks.reports.sections import config, scores, time_spent, videos
+from rollyard.tasks.reports import charts, formatting, tables
+from rollyard.tasks.reports.report import Report
+from rollyard.tasks.reports.sections import config, curves, scores, time_spent, videos
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
 
 SIGNATURE = '<meta name="generator" content="Rollyard">'
 
 
-def render(study: Study) -> bytes:
-    contests = scores.pair_comparisons(study)
-    pairs = [*contests, *(contest.reversed() for contest in contests)]
+def render(report: Report) -> bytes:
+    comparisons = scores.pair_comparisons(report)
+    pairs = [*comparisons, *(comparison.reversed() for comparison in comparisons)]
+    is_single = len(report.results) == 1 and not report.missing
     text = (
         _templates()
         .get_template("page.html")
         .render(
-            study=study,
-            metric=study.measure.metric,
-            alone=study.results[0] if len(study.results) == 1 and not study.missing else None,
-            unscored=study.unscored(),
-            contests={(contest.ours, contest.theirs): contest for contest in pairs},
-            winner=scores.winner_text(study),
-            overall=scores.overall(study),
-            reels=videos.reels(study),
-            timings=time_spent.timings(study),
-            settings=config.settings(study),
-            table=tables.run_table(study),
+            report=report,
+            metric=report.objective.metric,
+            single_run=report.results[0] if is_single else None,
+            unscored=report.unscored(),
+            comparisons={(comparison.ours, comparison.theirs): comparison for comparison in pairs},
+            winner=scores.winner_text(report),
+            overall=scores.overall(report),
+            videos=videos.choose(report),
+            timings=time_spent.timings(report),
+            settings=config.settings(report),
+            table=tables.run_table(report),
             written=now(),
         )
     )
@@ -53,7 +49,11 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     templates.globals |= {
-        "plots": charts,
+        "Axis": charts.Axis,
+        "COLOURS": charts.COLOURS,
+        "GREY": charts.GREY,
+        "chart": curves.chart,
+        "score_axis": scores.score_axis,
         "count_text": count_text,
         "FEWEST_SEEDS": FEWEST_SEEDS,
         "PARTS": time_spent.PARTS,
@@ -68,7 +68,7 @@ def _templates() -> jinja2.Environment:
         "percent": "{:.0%}".format,
         "share": lambda seconds, name: seconds.get(name, 0),
         "total": lambda seconds: sum(seconds.values()),
-        "shortened": shortened,
+        "shortened": formatting.shortened,
         "span": formatting.span,
     }
     return templates

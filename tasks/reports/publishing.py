@@ -10,7 +10,7 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
-from rollyard.tasks.reports.report import Study, study
+from rollyard.tasks.reports.report import Report, build_report
 from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
@@ -25,7 +25,7 @@ class Selection(NamedTuple):
 
 
 def select(store: Store, words: Sequence[str]) -> Selection:
-    """Each word is a run, a group, or a shell's pattern for the names of runs."""
+    """Finds the runs that the words name. Each word is a run, a group or a shell pattern."""
     words, names = list(dict.fromkeys(words)), RunIndex(store)
     runs: list[Run] = []
     missing: dict[str, str] = {}
@@ -47,34 +47,35 @@ def select(store: Store, words: Sequence[str]) -> Selection:
 
 
 def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:
-    """Returns the page's URI. `missing` gives the reason for each member that is not a run."""
-    return write(study(title, runs, missing), folder)
+    """Reports on the runs, and returns the URI. `missing` says why other members have no run."""
+    return write(build_report(title, runs, missing), folder)
 
 
-def conclude(run: Run) -> str:
-    """Write the page of a run that has ended, and the extract that later reports read."""
-    found = study(run.name, [run], {})
-    uri = write(found, run.folder)
-    for extract in filter(None, (result.extract() for result in found.results)):
-        run.folder.write(CACHE_FILE, extract.encode())
+def publish_run(run: Run) -> str:
+    """Writes the page of a run that has ended, and the cache that later reports read."""
+    report = build_report(run.name, [run], {})
+    uri = write(report, run.folder)
+    for cache in filter(None, (result.to_cache() for result in report.results)):
+        run.folder.write(CACHE_FILE, cache.encode())
     return uri
 
 
-def write(found: Study, folder: Store, name: str = REPORT_FILE) -> str:
-    folder.write(name, render(found))
+def write(report: Report, folder: Store, name: str = REPORT_FILE) -> str:
+    """Writes the page, and returns its URI. A page is never committed, so it may be rewritten."""
+    folder.write(name, render(report))
     return (folder / name).uri
 
 
 def destination(out: str) -> tuple[Store, str]:
-    """A folder and a name, from a path or URI. Only an earlier report may be replaced there."""
-    place, _, name = out.rpartition("/")
+    """The folder and the file name that `--out` means. Only an earlier report may be replaced."""
+    parent, _, name = out.rpartition("/")
     if not name.lower().endswith((".html", ".htm")):
         if not out.endswith("/") and not Path(out[:255]).expanduser().is_dir():
             raise InputError(f"--out: {out} must end in .html, or in / if it is a folder.")
-        place, name = out, REPORT_FILE
-    if place.endswith((":/", "://")):
+        parent, name = out, REPORT_FILE
+    if parent.endswith((":/", "://")):
         raise InputError(f"--out: {out} lacks a bucket or a folder.")
-    folder = open_store(place or ("/" if out.startswith("/") else "."))
+    folder = open_store(parent or ("/" if out.startswith("/") else "."))
     if (old := folder.read(name)) and SIGNATURE.encode() not in old[:1000]:
         raise InputError(
             f"{(folder / name).uri} exists, and is not a report. Name another file with --out."

@@ -1,4 +1,4 @@
-"""Runs sorted into environments and recipes, and scored."""
+"""What a report says: its runs, grouped by environment and recipe, scored and ranked."""
 
 import functools
 import itertools
@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.config import BUILT_IN_METRICS
-from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import run_grouping
-from rollyard.tasks.reports.run_results import Result, read_results
+from rollyard.tasks.reports.formatting import shortened
+from rollyard.tasks.reports.run_results import RunResult, read_results
 from rollyard.tasks.reports.statistics import Estimate, interquartile_mean
 from rollyard.tasks.runs.run import Run
 
@@ -22,7 +22,9 @@ OVERSHOOT = 1.02
 """A round ends a little past its step, and not equally far in all runs."""
 
 
-class Measure(NamedTuple):
+class Objective(NamedTuple):
+    """The metric that ranks the recipes, and whether more or less of it is better."""
+
     metric: str
     goal: Literal["max", "min"]
 
@@ -31,25 +33,27 @@ class Measure(NamedTuple):
         return 1 if self.goal == "max" else -1
 
 
-_BY_RETURN = Measure("return", "max")
+_BY_RETURN = Objective("return", "max")
 
 
 @dataclass(eq=False)
 class Recipe:
+    """What runs share that differ only in their seed, in whichever environment."""
+
     label: str
     rank: int = 0
 
     @property
     def letter(self) -> str:
-        lap, place = divmod(self.rank, 26)
-        return string.ascii_uppercase[place] + (str(lap + 1) if lap else "")
+        lap, index = divmod(self.rank, 26)
+        return string.ascii_uppercase[index] + (str(lap + 1) if lap else "")
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A value for each run that has one."""
+class SeedScores:
+    """One score for each seed that has it, and their interquartile mean."""
 
-    values: dict[Result, float]
+    values: dict[RunResult, float]
 
     @functools.cached_property
     def estimate(self) -> Estimate | None:
@@ -58,19 +62,19 @@ class Sample:
 
 @dataclass(eq=False)
 class Arm:
-    """One recipe's runs in one environment."""
+    """An arm of the experiment: one recipe's runs in one environment."""
 
     recipe: Recipe
-    results: list[Result]
-    seeds: list[Result]
-    """Those that count: one for each seed."""
-    best: Sample
+    results: list[RunResult]
+    seeds: list[RunResult]
+    """The runs that count in the statistics: one for each seed."""
+    best: SeedScores
     """The best snapshots' scores in their rollouts."""
-    last: Sample
+    last: SeedScores
     """The evaluations at the common step."""
-    last_steps: dict[Result, int]
+    last_steps: dict[RunResult, int]
 
-    def sample_of(self, metric: str) -> Sample:
+    def scores_of(self, metric: str) -> SeedScores:
         return _scores(self.seeds, metric)
 
     @property
@@ -81,17 +85,20 @@ class Arm:
 
 @dataclass(eq=False)
 class Environment:
+    """The runs whose scores are comparable, since one environment evaluated them."""
+
     label: str
     arms: list[Arm]
-    """Best first."""
+    """The best arm comes first."""
     common_step: int | None
+    """The step at which the last snapshots are compared."""
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[RunResult]:
         return [result for arm in self.arms for result in arm.results]
 
     def baseline(self, metric: str, training: bool = False) -> float | None:
-        """Random play is in the training environment, so it may say nothing of evaluations."""
+        """The score of random play. It is of the training environment, and may not apply."""
         means = {  # by seed, as the runs of one seed share their random episodes
             result.run.config.seed: mean
             for result in self.results
@@ -102,15 +109,15 @@ class Environment:
         return mean_of(list(means.values()))
 
     def training_count(self, metric: str) -> str:
-        """In words, if only some of the episodes behind the training curves reported the metric."""
+        """How many training episodes reported the metric, in words. It is empty if all did."""
         counts = [r.training_reported for r in self.results if metric in r.training_reported]
         return count_text({n: sum(own[n] for own in counts) for n in (metric, "return")}, metric)
 
 
 @dataclass
-class Study:
+class Report:
     title: str
-    measure: Measure
+    objective: Objective
     environments: list[Environment]
     missing: dict[str, str]
     """Members that never became a run, or cannot be read, with the reason."""
@@ -121,7 +128,7 @@ class Study:
         return [arm for environment in self.environments for arm in environment.arms]
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[RunResult]:
         return [result for arm in self.arms for result in arm.results]
 
     @property
@@ -140,16 +147,14 @@ class Study:
             for result in arm.results
             if result not in arm.best.values
         }
-        return {
-            name: run_grouping.shortened(why, 500) for name, why in (reasons | self.missing).items()
-        }
+        return {name: shortened(why, 500) for name, why in (reasons | self.missing).items()}
 
-    def in_turns(self) -> Iterator[tuple[Arm, Result]]:
-        """A run of each arm, then another of each, for what has no room for them all."""
+    def interleaved_runs(self) -> Iterator[tuple[Arm, RunResult]]:
+        """A run of each arm, then another of each, for a section that cannot show them all."""
         columns = ([(arm, result) for result in arm.results] for arm in self.arms)
         return filter(None, itertools.chain(*itertools.zip_longest(*columns)))
 
-    def _why_unscored(self, result: Result, arm: Arm) -> str:
+    def _why_unscored(self, result: RunResult, arm: Arm) -> str:
         summary, seed = result.summary, result.run.config.seed
         if not result.is_complete:
             cause = (summary.error or "").strip().rpartition("\n")[2]
@@ -160,58 +165,61 @@ class Study:
             return f"It repeats seed {seed} of {twin.name}, so it is no further evidence."
         if not result.rollout:
             return "Its rollout is damaged."
-        return f"Its rollout has no mean {self.measure.metric}."
+        return f"Its rollout has no mean {self.objective.metric}."
 
 
-def study(
+def build_report(
     title: str,
     runs: Sequence[Run],
     missing: Mapping[str, str],
     metric: str | None = None,
     goal: Literal["max", "min"] | None = None,
-) -> Study:
-    """Of each run as it was when its `Run` last read the log."""
+) -> Report:
+    """Reads and scores each run, as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
-    measure, notes = _measure(results, metric, goal)
-    keys = {result: run_grouping.recipe_of(result.run) for result in results}
-    recipe_of: dict[Result, Recipe] = {}
-    for label, own in _sorted_by(keys, "agent.kind"):
+    objective, notes = _objective(results, metric, goal)
+    recipe_of: dict[RunResult, Recipe] = {}
+    for label, own in run_grouping.by_recipe(results):
         recipe_of |= dict.fromkeys(own, Recipe(label))
-    places = dict(zip(results, run_grouping.environments_of([r.run for r in results]), strict=True))
     environments = [
-        _environment(label, own, recipe_of, measure) for label, own in _sorted_by(places, "env.id")
+        _environment(label, own, recipe_of, objective)
+        for label, own in run_grouping.by_environment(results)
     ]
     _rank(environments)
-    return Study(title, measure, environments, {**missing, **unreadable}, notes)
+    return Report(title, objective, environments, {**missing, **unreadable}, notes)
 
 
-def _measure(
-    results: Sequence[Result], metric: str | None, goal: Literal["max", "min"] | None
-) -> tuple[Measure, list[str]]:
-    """By default, what chose the runs' best snapshots. Never one whose means do not compare."""
+def _objective(
+    results: Sequence[RunResult], metric: str | None, goal: Literal["max", "min"] | None
+) -> tuple[Objective, list[str]]:
+    """The objective to rank by, and notes on that choice.
+
+    By default it is the one that chose the runs' best snapshots. A metric whose means are not
+    comparable gives way to the return.
+    """
     rules = [result.run.config.evaluate for result in results]
-    named_by_runs = {Measure(own.metric, own.goal) for own in rules}
+    named_by_runs = {Objective(own.metric, own.goal) for own in rules}
     if metric is None:
-        metrics = {measure.metric for measure in named_by_runs}
+        metrics = {objective.metric for objective in named_by_runs}
         metric = metrics.pop() if len(metrics) == 1 else "return"
     else:
         named = (name for r in results for name in [*r.metrics, r.run.config.evaluate.metric])
         if metric not in (known := dict.fromkeys([*BUILT_IN_METRICS, *named])):
             raise InputError(f"--metric: no run has measured {metric}. {suggest(metric, known)}")
-    goals = {measure.goal for measure in named_by_runs if measure.metric == metric}
-    measure, notes = Measure(metric, goal or (goals.pop() if len(goals) == 1 else "max")), []
+    goals = {objective.goal for objective in named_by_runs if objective.metric == metric}
+    objective, notes = Objective(metric, goal or (goals.pop() if len(goals) == 1 else "max")), []
     if reason := _why_incomparable(results, metric):
-        measure = _BY_RETURN
+        objective = _BY_RETURN
         notes.append(reason)
     chosen = {_chosen_by(result) for result in results}
-    if not chosen <= {measure}:
+    if not chosen <= {objective}:
         used = " or ".join(sorted(f"{own.goal} {own.metric}" for own in chosen))
-        ranked = f"{measure.goal} {measure.metric}"
+        ranked = f"{objective.goal} {objective.metric}"
         notes.append(f"Best snapshots were chosen by {used}. This page ranks by {ranked}.")
-    return measure, notes
+    return objective, notes
 
 
-def _why_incomparable(results: Sequence[Result], metric: str) -> str | None:
+def _why_incomparable(results: Sequence[RunResult], metric: str) -> str | None:
     scores = (score for result in results for score in result.scores if metric in score.metrics)
     if count := count_text(total_reported(scores), metric):
         return (
@@ -227,63 +235,55 @@ def _why_incomparable(results: Sequence[Result], metric: str) -> str | None:
     return None
 
 
-def _chosen_by(result: Result) -> Measure:
+def _chosen_by(result: RunResult) -> Objective:
     rules = result.run.config.evaluate
     is_partial = any(e.score.is_partial(rules.metric) for e in result.evaluations.values())
     if is_partial and result.run.why_chosen_by_return():
         return _BY_RETURN
-    return Measure(rules.metric, rules.goal)
-
-
-def _sorted_by(
-    keys: Mapping[Result, run_grouping.Keys], first: str
-) -> list[tuple[str, list[Result]]]:
-    """The runs that have equal keys, under a label."""
-    groups = defaultdict(list)
-    for result, own in keys.items():
-        groups[digest(own)].append(result)
-    labels = run_grouping.labels([keys[group[0]] for group in groups.values()], first)
-    return list(zip(labels, groups.values(), strict=True))
+    return Objective(rules.metric, rules.goal)
 
 
 def _environment(
-    label: str, results: Sequence[Result], recipe_of: Mapping[Result, Recipe], measure: Measure
+    label: str,
+    results: Sequence[RunResult],
+    recipe_of: Mapping[RunResult, Recipe],
+    objective: Objective,
 ) -> Environment:
     groups = defaultdict(list)
     for result in results:
         groups[recipe_of[result]].append(result)
-    step = _common_step(results, measure.metric)
-    arms = [_arm(recipe, own, measure.metric, step) for recipe, own in groups.items()]
+    step = _common_step(results, objective.metric)
+    arms = [_arm(recipe, own, objective.metric, step) for recipe, own in groups.items()]
 
-    def merit(arm: Arm) -> list[tuple[bool, float]]:
+    def sort_key(arm: Arm) -> list[tuple[bool, float]]:
         estimates = (arm.best.estimate, arm.last.estimate)
-        return [(True, measure.sign * e.value) if e else (False, 0) for e in estimates]
+        return [(True, objective.sign * e.value) if e else (False, 0) for e in estimates]
 
-    return Environment(label, sorted(arms, key=merit, reverse=True), step)
+    return Environment(label, sorted(arms, key=sort_key, reverse=True), step)
 
 
-def _common_step(results: Sequence[Result], metric: str) -> int | None:
-    """Where the shortest completed run ended. One that failed early would drag all back."""
+def _common_step(results: Sequence[RunResult], metric: str) -> int | None:
+    """The step where the shortest completed run ended. Runs that failed early do not count."""
     ends = {result: int(curve[-1][0]) for result in results if (curve := result.curve(metric))}
     completed = [end for result, end in ends.items() if result.is_complete]
     return min(completed or ends.values(), default=None)
 
 
-def _arm(recipe: Recipe, results: list[Result], metric: str, step: int | None) -> Arm:
-    def worth(result: Result) -> tuple[object, ...]:
+def _arm(recipe: Recipe, results: list[RunResult], metric: str, step: int | None) -> Arm:
+    def preference(result: RunResult) -> tuple[object, ...]:
         return result.score(metric) is not None, result.summary.steps, result.summary.updated
 
     results = sorted(results, key=lambda result: (result.run.config.seed, result.name))
-    chosen = {result.run.config.seed: result for result in sorted(results, key=worth)}
+    chosen = {result.run.config.seed: result for result in sorted(results, key=preference)}
     seeds = [result for result in results if result in chosen.values()]
-    points = {r: point for r in seeds if step and (point := _at(r, metric, step))}
-    last = Sample({result: value for result, (_, value) in points.items()})
+    points = {r: point for r in seeds if step and (point := _evaluation_at(r, metric, step))}
+    last = SeedScores({result: value for result, (_, value) in points.items()})
     steps = {result: int(at) for result, (at, _) in points.items()}
     return Arm(recipe, results, seeds, _scores(seeds, metric), last, steps)
 
 
-def _at(result: Result, metric: str, step: int) -> tuple[float, float] | None:
-    """The last evaluation by that step, of a run that has come so far."""
+def _evaluation_at(result: RunResult, metric: str, step: int) -> tuple[float, float] | None:
+    """The evaluation nearest to the step and not far past it, if the run has come that far."""
     curve = result.curve(metric)
     if not curve or curve[-1][0] * OVERSHOOT < step:
         return None
@@ -291,15 +291,15 @@ def _at(result: Result, metric: str, step: int) -> tuple[float, float] | None:
     return min(in_time, key=lambda point: abs(point[0] - step), default=None)
 
 
-def _scores(results: Iterable[Result], metric: str) -> Sample:
-    return Sample({r: score for r in results if (score := r.score(metric)) is not None})
+def _scores(results: Iterable[RunResult], metric: str) -> SeedScores:
+    return SeedScores({r: score for r in results if (score := r.score(metric)) is not None})
 
 
 def _rank(environments: Sequence[Environment]) -> None:
-    """By a recipe's mean place. That gives it its letter and its colour."""
-    places = defaultdict(list)
+    """Ranks each recipe by its mean position, which gives it its letter and its colour."""
+    positions = defaultdict(list)
     for environment in environments:
-        for place, arm in enumerate(environment.arms):
-            places[arm.recipe].append(place)
-    for rank, recipe in enumerate(sorted(places, key=lambda recipe: fmean(places[recipe]))):
+        for position, arm in enumerate(environment.arms):
+            positions[arm.recipe].append(position)
+    for rank, recipe in enumerate(sorted(positions, key=lambda own: fmean(positions[own]))):
         recipe.rank = rank

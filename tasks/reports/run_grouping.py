@@ -1,4 +1,4 @@
-"""Telling runs apart: the environment that scores a run, and the recipe that made it."""
+"""Groups runs by the recipe that trained them and by the environment that scores them."""
 
 import json
 from collections import defaultdict
@@ -8,19 +8,34 @@ from typing import Any, TypeAlias
 from rollyard.core.credentials import masked
 from rollyard.envs.config import EnvConfig
 from rollyard.tasks.config.merging import leaves
+from rollyard.tasks.records.commits import digest
+from rollyard.tasks.reports.formatting import shortened
+from rollyard.tasks.reports.run_results import RunResult
 from rollyard.tasks.runs.run import Run
 
 Keys: TypeAlias = dict[str, str]
-"""Values as text, by dotted path."""
-_TASK = {"id", "kwargs", "wrappers", "time_limit"}
+"""Config values as text, by dotted path."""
+Labelled: TypeAlias = tuple[str, list[RunResult]]
+"""A group's label and its runs."""
+_ENV_KEYS = {"id", "kwargs", "wrappers", "time_limit"}
 """The keys of `env` that can change what a score means."""
-_JUDGING: dict[str, Any] = {
+_SELECTION_KEYS: dict[str, Any] = {
     "steps": True,
     "stop": True,
     "evaluate": {"every", "episodes", "deterministic", "metric", "goal", "adaptation"},
     "rollout": {"task", "subpolicy"},
 }
+"""The keys that decide when a run ends and which of its snapshots is the best."""
 _MOST_KEYS_IN_A_LABEL = 3
+
+
+def by_recipe(results: Sequence[RunResult]) -> list[Labelled]:
+    return _grouped({result: _recipe_keys(result.run) for result in results}, "agent.kind")
+
+
+def by_environment(results: Sequence[RunResult]) -> list[Labelled]:
+    keys = _environment_keys([result.run for result in results])
+    return _grouped(dict(zip(results, keys, strict=True)), "env.id")
 
 
 def flattened(values: Mapping[str, Any]) -> Keys:
@@ -37,63 +52,66 @@ def shown(key: str, text: str) -> str:
     return text if safe == value else _text(safe)
 
 
-def environments_of(runs: Sequence[Run]) -> list[Keys]:
-    """An edited source or input file makes another environment of the same config."""
+def is_scored_as_trained(run: Run) -> bool:
+    return _env_keys(run.config.evaluation_env) == _env_keys(run.config.env)
+
+
+def _environment_keys(runs: Sequence[Run]) -> list[Keys]:
+    """The keys of each run's environment. An edited source or input file makes another one."""
     files = [run.state.code | run.state.files for run in runs]
     versions = defaultdict(set)
     for own in files:
         for name, checksum in own.items():
             versions[name].add(checksum)
     return [
-        _task(run.config.evaluation_env)
+        _env_keys(run.config.evaluation_env)
         | flattened({"evaluate.max_frames": run.config.evaluate.max_frames})
         | {f"file {name}": own[name][:8] for name in own if len(versions[name]) > 1}
         for run, own in zip(runs, files, strict=True)
     ]
 
 
-def recipe_of(run: Run) -> Keys:
-    """All that shapes a result, but for the seed and the environment that scores it."""
+def _recipe_keys(run: Run) -> Keys:
+    """The keys that shape a run's result, other than its seed and its evaluation environment."""
     config = run.config
-    scoring, training = _task(config.evaluation_env), _task(config.env)
+    scoring, training = _env_keys(config.evaluation_env), _env_keys(config.env)
     learning = flattened(config.learning_keys())
     keys = {key: value for key, value in learning.items() if key not in {"seed", *training}}
     for key in scoring | training:
         if scoring.get(key) != training.get(key):
             keys[key] = training.get(key, "unset")
     # Each rank and each actor has its own random stream.
-    sharing = {
+    parallelism = {
         "train.resources.ranks": config.train.resources.ranks or 1,
         "train.actors.count": config.train.actors.count,
         "train.actors.max_lag": config.max_lag,
     }
     if origin := run.manifest.origin:  # an alias may have moved between two seeds
         keys["init_from"] += f" ({origin.weights_sha256[:8]})"
-    return keys | flattened(sharing | config.model_dump(mode="json", include=_JUDGING))
+    return keys | flattened(parallelism | config.model_dump(mode="json", include=_SELECTION_KEYS))
 
 
-def is_scored_as_trained(run: Run) -> bool:
-    return _task(run.config.evaluation_env) == _task(run.config.env)
+def _grouped(keys: Mapping[RunResult, Keys], first: str) -> list[Labelled]:
+    """Groups the runs that have equal keys.
 
-
-def labels(distinct: Sequence[Keys], first: str) -> list[str]:
-    """The value of the key `first`, and what tells each from the others that share that."""
-    families = defaultdict(list)
-    for keys in distinct:
-        families[keys[first]].append(keys)
-    telling = {name: _telling(family) for name, family in families.items()}
+    A label is the value of the key `first`, and the keys that tell apart the groups that share it.
+    """
+    groups, families = defaultdict(list), defaultdict(list)
+    for result, own in keys.items():
+        groups[digest(own)].append(result)
+    distinct = [keys[results[0]] for results in groups.values()]
+    for own in distinct:
+        families[own[first]].append(own)
+    shown_keys = {name: _distinguishing(family) for name, family in families.items()}
     return [
-        " ".join([keys[first], *(_setting(key, keys) for key in telling[keys[first]])])
-        for keys in distinct
+        (" ".join([own[first], *(_setting(key, own) for key in shown_keys[own[first]])]), results)
+        for own, results in zip(distinct, groups.values(), strict=True)
     ]
 
 
-def shortened(text: str, most: int) -> str:
-    """From the middle, as paths and tracebacks differ at their ends."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+def _distinguishing(family: Sequence[Keys]) -> list[str]:
+    """The keys that vary or, if there are many, enough of them to tell all groups apart."""
 
-
-def _telling(family: Sequence[Keys]) -> list[str]:
     def kinds(chosen: list[str]) -> int:
         return len({tuple(keys.get(key) for key in chosen) for keys in family})
 
@@ -112,12 +130,12 @@ def _setting(key: str, keys: Keys) -> str:
     return f"{shortened(name, 60)}={shortened(shown(key, keys.get(key, 'unset')), 60)}"
 
 
-def _task(env: EnvConfig) -> Keys:
-    return flattened({"env": env.model_dump(mode="json", include=_TASK)})
+def _env_keys(env: EnvConfig) -> Keys:
+    return flattened({"env": env.model_dump(mode="json", include=_ENV_KEYS)})
 
 
 def _text(value: Any) -> str:
-    """Bare, unless a text would then look like a number or another value."""
+    """The value as JSON. A string has no quotes, unless it would then look like another value."""
     if isinstance(value, str):
         try:
             json.loads(value)

@@ -28,15 +28,18 @@ Points: TypeAlias = list[tuple[float, float]]
 T = TypeVar("T")
 
 
-class Spent(Part):
+class TimeSpent(Part):
     seconds: dict[str, float]
-    """By step. On pools these overlap."""
+    """The seconds of each part of the run. On pools these overlap."""
     training: dict[str, float]
     """The sum of each `time/NAME` column of the curves."""
 
 
-class Extract(Record):
-    """Only a copy, so it is overwritten, and ignored whenever it is in doubt."""
+class CachedResult(Record):
+    """What a report has read of a completed run, which spares the next dozens of requests.
+
+    It is only a copy, so it is overwritten, and ignored whenever it is in doubt.
+    """
 
     as_of: datetime
     """The time of the log entry that was the newest."""
@@ -46,34 +49,27 @@ class Extract(Record):
     rollout: Rollout
     training: dict[str, list[tuple[float, float]]]
     training_reported: dict[str, int] = {}
-    spent: Spent
-
-
-def current_extract(run: Run) -> Extract | None:
-    if run.state.status == "completed" and (data := run.folder.read(CACHE_FILE)):
-        with contextlib.suppress(DamagedError, InputError):
-            extract = Extract.decode(data, CACHE_FILE)
-            if (extract.as_of, extract.format) == (run.state.time, FORMAT):
-                return extract
-    return None
+    spent: TimeSpent
 
 
 @dataclass(eq=False)
-class Result:
+class RunResult:
+    """What a report shows of one run."""
+
     run: Run
     summary: RunSummary
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
-    """Those that were played under the run's present conditions, by its present metrics."""
+    """The evaluations under the run's present conditions, scored by its present metrics."""
     baseline: Score | None = None
     rollout: Stored[Rollout] | None = None
-    """Of a completed run."""
+    """The rollout, once the run has completed."""
     training: dict[str, Points] = field(default_factory=dict)
     """The training episodes' means, by metric."""
     training_reported: dict[str, int] = field(default_factory=dict)
     """How many episodes those means are of, if the user has metrics."""
     notes: list[str] = field(default_factory=list)
-    spent: Spent | None = None
-    """Once the run has been timed."""
+    spent: TimeSpent | None = None
+    """Set once the run has been timed."""
 
     @property
     def name(self) -> str:
@@ -93,7 +89,7 @@ class Result:
 
     @property
     def scores(self) -> list[Score]:
-        """The evaluations' and the rollout's."""
+        """The scores of the evaluations and of the rollout."""
         scores = [evaluation.score for evaluation in self.evaluations.values()]
         return scores + ([self.rollout_score] if self.rollout_score else [])
 
@@ -102,18 +98,18 @@ class Result:
         return list(dict.fromkeys(name for score in self.scores for name in score.columns()))
 
     def score(self, metric: str) -> float | None:
-        """The best snapshot's, on episodes that had no part in choosing it."""
+        """The best snapshot's score, on episodes that had no part in choosing it."""
         return self.rollout_score.mean(metric) if self.rollout_score else None
 
     def curve(self, metric: str) -> Points:
         means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
         return [(step, mean) for step, mean in means.items() if mean is not None]
 
-    def extract(self) -> Extract | None:
-        """Of a run that is complete and timed, and has nothing to remark on."""
+    def to_cache(self) -> CachedResult | None:
+        """The cache of a run that is complete and timed, and has no notes."""
         if self.notes or not (self.rollout and self.spent):
             return None
-        return Extract(
+        return CachedResult(
             as_of=self.run.state.time,
             summary=self.summary,
             evaluations=self.evaluations,
@@ -125,11 +121,11 @@ class Result:
         )
 
 
-def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
-    """Also, by name, why each of the others cannot be read."""
+def read_results(runs: Sequence[Run]) -> tuple[list[RunResult], dict[str, str]]:
+    """The results of the readable runs and, by name, why each other run cannot be read."""
     files = max(_FEWEST_FILES_EACH, min(MOST_POINTS, _MOST_FILES // max(1, len(runs))))
 
-    def read(run: Run) -> Result | str:
+    def read(run: Run) -> RunResult | str:
         try:
             return _read(run, files)
         except (DamagedError, InputError) as error:
@@ -138,12 +134,12 @@ def read_results(runs: Sequence[Run]) -> tuple[list[Result], dict[str, str]]:
             return f"Its config cannot be read here: {error.errors()[0]['msg']}"
 
     found = list(zip(runs, at_once(read, runs), strict=True))
-    results = [result for _, result in found if isinstance(result, Result)]
+    results = [result for _, result in found if isinstance(result, RunResult)]
     return results, {run.name: reason for run, reason in found if isinstance(reason, str)}
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """Evenly chosen, with the first and the last."""
+def subsample(items: Sequence[T], most: int) -> list[T]:
+    """At most so many evenly spaced items, with the first and the last."""
     if len(items) <= most:
         return list(items)
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
@@ -155,7 +151,7 @@ def training_files(run: Run) -> list[str]:
 
 
 def rows_in(run: Run, key: str) -> list[Row]:
-    """These files have no checksum."""
+    """The rows of a metrics file. They are checked here, as these files have no checksum."""
     try:
         rows = decode_rows(run.folder.read(key) or b"")
         if all(isinstance(row["step"], int) for row in rows):
@@ -174,14 +170,14 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
     }
 
 
-def _read(run: Run, most_files: int) -> Result:
+def _read(run: Run, most_files: int) -> RunResult:
     run.stored_manifest, run.config  # noqa: B018  (read here, where a fault is one run's alone)
-    if (link := run.state.rollout) and (known := current_extract(run)):
-        rollout = Stored(run.folder / link.path, known.rollout, link.sha256)
-        parts = (known.summary, known.evaluations, known.baseline, rollout, known.training)
-        return Result(run, *parts, known.training_reported, spent=known.spent)
+    if (link := run.state.rollout) and (cached := _read_cache(run)):
+        rollout = Stored(run.folder / link.path, cached.rollout, link.sha256)
+        parts = (cached.summary, cached.evaluations, cached.baseline, rollout, cached.training)
+        return RunResult(run, *parts, cached.training_reported, spent=cached.spent)
     conditions, evaluations = run.conditions(), run.evaluations()
-    result = Result(run, summarize(run))
+    result = RunResult(run, summarize(run))
     scores = run.scores(list(evaluations))
     result.evaluations = {
         name: e.but(score=scores[name])
@@ -198,7 +194,7 @@ def _read(run: Run, most_files: int) -> Result:
     except DamagedError as error:
         result.notes.append(str(error))
     rows: list[Row] = []
-    for key in spread(training_files(run), most_files):
+    for key in subsample(training_files(run), most_files):
         try:
             rows += rows_in(run, key)
         except DamagedError as error:
@@ -211,7 +207,17 @@ def _read(run: Run, most_files: int) -> Result:
     return result
 
 
+def _read_cache(run: Run) -> CachedResult | None:
+    if run.state.status == "completed" and (data := run.folder.read(CACHE_FILE)):
+        with contextlib.suppress(DamagedError, InputError):
+            cache = CachedResult.decode(data, CACHE_FILE)
+            if (cache.as_of, cache.format) == (run.state.time, FORMAT):
+                return cache
+    return None
+
+
 def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:
+    """Each metric of the training episodes, averaged over equal bins of steps."""
     bins: dict[str, dict[int, Points]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, value in numbers_in(row, "episode").items():

@@ -14,7 +14,7 @@ import numpy as np
 from rollyard.tasks.records.scores import mean_of
 
 FEWEST_SEEDS = 3
-"""Two say too little of how scores spread."""
+"""Two seeds say too little of how scores spread."""
 ERROR = 0.05
 _STUDENT_QUANTILE = 0.985
 """At 0.975, five seeds' uniform scores are covered in only 91%."""
@@ -24,11 +24,11 @@ Strata: TypeAlias = Sequence[Sequence[float]]
 class Estimate(NamedTuple):
     value: float
     interval: tuple[float, float] | None
-    """95%, if every stratum has `FEWEST_SEEDS`."""
+    """The 95% interval, if every stratum has `FEWEST_SEEDS`."""
 
 
 def interquartile_mean(strata: Strata) -> Estimate | None:
-    """Of all the scores together, with Tukey and McLaughlin's trimmed t interval.
+    """The interquartile mean of all scores, with Tukey and McLaughlin's trimmed t interval.
 
     There is no estimate if the middle half holds both `inf` and `-inf`, and no interval if it
     holds either, or has no spread.
@@ -58,7 +58,7 @@ def improvement(ours: Strata, theirs: Strata) -> Estimate:
 
 
 def is_better(ours: Strata, theirs: Strata, pairs: int = 1) -> bool:
-    """Whether the seeds show it, when this is one of so many pairs that are compared.
+    """Whether the seeds show that ours is better, when so many `pairs` are compared in all.
 
     The interval of `improvement` has to lie above a half, and Mann and Whitney's test has to agree
     after Bonferroni's correction. So equal recipes have a winner in at most `ERROR` of reports.
@@ -77,7 +77,7 @@ def _are_few(strata: Strata) -> bool:
 
 
 def _radius(strata: Strata, kept: Sequence[float]) -> float | None:
-    """Each stratum adds the variance of its winsorised scores, with Welch's degrees of freedom."""
+    """Half of the interval's width, from each stratum's winsorised variance, after Welch."""
     from scipy.special import stdtrit  # late, for commands that show no interval
 
     lowest, width = kept[0], kept[-1] - kept[0]
@@ -97,7 +97,7 @@ def _radius(strata: Strata, kept: Sequence[float]) -> float | None:
 
 
 def _chance(ours: Strata, theirs: Strata) -> tuple[float, float]:
-    """Also the most that one pair of runs adds to it."""
+    """The probability of improvement, and the most that one pair of runs adds to it."""
     wins = [
         np.greater.outer(x, y) + np.equal.outer(x, y) / 2  # [ours, theirs]
         for x, y in zip(ours, theirs, strict=True)
@@ -107,7 +107,7 @@ def _chance(ours: Strata, theirs: Strata) -> tuple[float, float]:
 
 
 def _wilson(share: float, count: float) -> float:
-    """The lower bound."""
+    """The lower bound of Wilson's interval."""
     if share <= 0:
         return 0.0
     k = NormalDist().inv_cdf(1 - ERROR / 2) ** 2 / count

@@ -1,24 +1,24 @@
-"""A study as plain rows: for the CSV file, `--json` and Prefect's tables."""
+"""A report as plain rows, for the CSV file, `--json` and Prefect's tables."""
 
 from typing import Any, TypeAlias
 
 from rollyard.tasks.evaluation.rollout_csv import csv_line
 from rollyard.tasks.reports.formatting import number, span
-from rollyard.tasks.reports.report import Study
+from rollyard.tasks.reports.report import Report
 from rollyard.tasks.reports.sections.scores import overall, pair_comparisons
 from rollyard.tasks.reports.statistics import Estimate
 
-Sheet: TypeAlias = list[dict[str, Any]]
+Rows: TypeAlias = list[dict[str, Any]]
 _RUN_COLUMNS = (
     *("run", "status", "environment", "recipe", "seed", "steps", "metric", "best_step", "best"),
     *("last_step", "last", "unscored"),
 )
 
 
-def recipe_rows(study: Study) -> Sheet:
+def recipe_rows(report: Report) -> Rows:
     return [
         {
-            "environment": place.label,
+            "environment": env.label,
             "letter": arm.recipe.letter,
             "recipe": arm.recipe.label,
             "runs": [result.name for result in arm.results],
@@ -26,49 +26,49 @@ def recipe_rows(study: Study) -> Sheet:
             "best_seeds": len(arm.best.values),
             **_estimate("last", arm.last.estimate),
             "last_seeds": len(arm.last.values),
-            "common_step": place.common_step,
-            "random": place.baseline(study.measure.metric),
+            "common_step": env.common_step,
+            "random": env.baseline(report.objective.metric),
         }
-        for place in study.environments
-        for arm in place.arms
+        for env in report.environments
+        for arm in env.arms
     ]
 
 
-def partial_rows(study: Study) -> Sheet:
+def partial_rows(report: Report) -> Rows:
     """For each recipe, the metrics that only some of its rollouts' episodes reported."""
     return [
         {
-            "environment": place.label,
+            "environment": env.label,
             "recipe": arm.recipe.label,
             "metric": name,
             "reported": count,
             "episodes": arm.reported["return"],
         }
-        for place in study.environments
-        for arm in place.arms
+        for env in report.environments
+        for arm in env.arms
         for name, count in arm.reported.items()
         if count < arm.reported["return"]
     ]
 
 
-def improvement_rows(study: Study) -> Sheet:
+def improvement_rows(report: Report) -> Rows:
     return [
         {
-            "recipe": contest.ours.label,
-            "over": contest.theirs.label,
-            **_estimate("probability", contest.probability),
-            "winner": contest.winner and contest.winner.label,
+            "recipe": comparison.ours.label,
+            "over": comparison.theirs.label,
+            **_estimate("probability", comparison.probability),
+            "winner": comparison.winner and comparison.winner.label,
         }
-        for contest in pair_comparisons(study)
+        for comparison in pair_comparisons(report)
     ]
 
 
-def overall_rows(study: Study) -> Sheet:
-    return [{"recipe": o.recipe.label, **_estimate("score", o.estimate)} for o in overall(study)]
+def overall_rows(report: Report) -> Rows:
+    return [{"recipe": o.recipe.label, **_estimate("score", o.estimate)} for o in overall(report)]
 
 
-def worded(rows: Sheet) -> Sheet:
-    """For people: short numbers, each with its interval, and a count for a list of runs."""
+def as_text(rows: Rows) -> Rows:
+    """The rows for people: short numbers with their intervals, and a count for a list of runs."""
 
     def cell(row: dict[str, Any], key: str) -> str:
         value, interval = row[key], row.get(f"{key}_interval")
@@ -83,14 +83,14 @@ def worded(rows: Sheet) -> Sheet:
     ]
 
 
-def run_table(study: Study) -> bytes:
-    """A row for each member, whatever became of it."""
-    metric, unscored = study.measure.metric, study.unscored()
-    rows: Sheet = [
+def run_table(report: Report) -> bytes:
+    """A CSV file with a row for each run, whatever became of it."""
+    metric, unscored = report.objective.metric, report.unscored()
+    rows: Rows = [
         {
             "run": result.name,
             "status": result.summary.status,
-            "environment": place.label,
+            "environment": env.label,
             "recipe": arm.recipe.label,
             "seed": result.run.config.seed,
             "steps": result.summary.steps,
@@ -100,11 +100,11 @@ def run_table(study: Study) -> bytes:
             "last_step": arm.last_steps.get(result),
             "last": arm.last.values.get(result),
         }
-        for place in study.environments
-        for arm in place.arms
+        for env in report.environments
+        for arm in env.arms
         for result in arm.results
     ]
-    rows += [{"run": name, "status": "missing"} for name in study.missing]
+    rows += [{"run": name, "status": "missing"} for name in report.missing]
     rows = [row | {"unscored": unscored.get(row["run"])} for row in rows]
     lines = [_RUN_COLUMNS, *([row.get(column) for column in _RUN_COLUMNS] for row in rows)]
     return b"".join(map(csv_line, lines))

@@ -29,7 +29,7 @@ from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
 from tests.support import servers
 from tests.support.pipelines import ENVS, TOY, command
-from tests.support.studies import seeds
+from tests.support.scored_runs import seeds
 
 COMPARE = """
 from rollyard.flows.artifacts import show_report
@@ -102,7 +102,7 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     report = f"{summary['uri']}/report.html"
     assert {"field": "report", "value": report} in json.loads(artifacts["table"])
     chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
-    assert len(chart.findall("{*}polyline")[1].get("points").split()) == 1 + 4
+    assert len(chart.findall(".//{*}polyline")[-1].get("points").split()) == 4
     query(server, "logs", flow_run["id"], lambda logs: "Step 1,300: return" in str(logs))
 
 

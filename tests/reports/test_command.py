@@ -11,13 +11,13 @@ from rollyard.tasks.groups.group import GroupState, Member, groups_of
 from rollyard.tasks.reports import publishing
 from rollyard.tasks.reports.html_page import render
 from rollyard.tasks.reports.publishing import select
-from rollyard.tasks.reports.report import study
+from rollyard.tasks.reports.report import build_report
 from rollyard.tasks.reports.sections import time_spent
 from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
-from tests.support.studies import seeds, written
+from tests.support.scored_runs import seeds, written
 
 
 def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
@@ -71,11 +71,11 @@ def test_runs_of_every_old_format_are_reported_without_heavy_libraries(store, tm
     for number in (1, 2, 3):
         [folder] = (ROOT / f"tests/fixtures/format-{number}").iterdir()
         shutil.copytree(folder, store / f"format-{number}")
-        publishing.conclude(stored_run(store, f"format-{number}"))
+        publishing.publish_run(stored_run(store, f"format-{number}"))
     _, imports = command("report", "format-*", "--store", store, cwd=tmp_path, PYTHONVERBOSE=1)
     loaded = re.findall(r"^import '(\w+)'", imports, re.MULTILINE)
     assert "jinja2" in loaded and not {"keras", "tensorflow", "prefect"} & set(loaded)
-    found = study(*select(open_store(store), ["format-*"]))
+    found = build_report(*select(open_store(store), ["format-*"]))
     scores = {result.name: result.score("return") for result in found.results}
     assert scores["format-2"] is None and scores["format-1"] < 0 <= scores["format-3"]
     assert [len(result.curve("return")) for result in found.results] == [1, 0, 1]
@@ -87,7 +87,7 @@ def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store
     (store / unbroken.run / "report.json").write_text("damaged")
     page, run = store / unbroken.run / "report.html", stored_run(store, unbroken.run)
     assert f"<b>{unbroken.mean_return:.4g}</b>" in page.read_text()
-    [timed] = time_spent.timings(study("", [run], {}))
+    [timed] = time_spent.timings(build_report("", [run], {}))
     assert {time_spent.STARTING, "train", "evaluate", "snapshot", "rollout"} <= timed.seconds.keys()
     whole = (run.state.time - run.log.read(0).time).total_seconds()
     assert sum(timed.seconds.values()) == pytest.approx(whole)
@@ -96,21 +96,21 @@ def test_a_run_ends_with_a_report_that_verify_and_gc_leave_alone(unbroken, store
     assert verify(run).problems == [] and len(list(store.glob("*/report.*"))) == 2
 
 
-def test_a_run_s_extract_says_what_its_records_do_and_is_ignored_when_in_doubt(unbroken, store):
+def test_a_run_s_cache_says_what_its_records_do_and_is_ignored_when_in_doubt(unbroken, store):
     def page():
-        found = study("", [stored_run(store, unbroken.run)], {})
+        found = build_report("", [stored_run(store, unbroken.run)], {})
         return render(found).partition(b"<footer")[0]
 
     folder = shutil.copytree(unbroken.uri, store / unbroken.run)
     (folder / "evaluations").rename(store / "aside")
-    from_extract = page()
+    from_cache = page()
     stored_run(store, unbroken.run).update(lambda state: state.but(owner="a later entry"))
-    assert b"Evaluation return" in from_extract and b"There is none yet" in page()
+    assert b"Evaluation return" in from_cache and b"There is none yet" in page()
     max(folder.glob("log/*.json")).unlink()
     flip_a_bit(folder / "report.json")
     assert b"There is none yet" in page()
     (store / "aside").rename(folder / "evaluations")
-    assert page() == from_extract
+    assert page() == from_cache
 
 
 def test_a_failed_run_has_a_report_with_its_error(run, store):

@@ -13,7 +13,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.reports.publishing import publish
 from rollyard.tasks.runs.run import Run
 from tests.support.pipelines import TOY
-from tests.support.studies import seeds, written
+from tests.support.scored_runs import seeds, written
 from tests.support.tables import rows_of
 
 MARKUP = "\"'></title></style></svg><img src=x onerror=alert(1)>{{7*7}}"
@@ -61,7 +61,7 @@ def test_a_run_s_page_has_its_scores_curves_and_videos_that_play(browser, filmed
             f"{filmed.mean_return:.4g}",
             f"{filmed.baseline_return:.4g}",
         )
-        assert page.locator("#curves svg").count() == page.locator(".random").count() == 2
+        assert page.locator("#curves .area").count() == page.locator(".random").count() == 2
         titles = page.locator("#videos figcaption b").all_inner_texts()
         assert titles == ["Best of 4 episodes", "Worst of 4 episodes"]
         for video in page.locator("video").all():
@@ -92,8 +92,9 @@ def test_a_group_s_page_draws_scores_where_its_axes_say_and_names_failures(brows
         tick = page.locator(".scores .ruler").get_by_text("2", exact=True)
         assert middle(slow.locator(".best .middle"))[0] == pytest.approx(middle(tick)[0], abs=1)
         chart = page.locator(".chart").first
-        x = middle(chart.locator(".ruler").get_by_text("200"))[0]
-        y = middle(chart.locator(".grid", has_text=re.compile("^2$")))[1]
+        x = middle(chart.locator(".axes .x", has_text="200"))[0]
+        label = chart.locator(".axes .y", has_text=re.compile("^2$"))
+        y = middle(label.locator("xpath=preceding-sibling::*[1]"))[1]  # its grid line
         assert middle(chart.locator(".cross")) == pytest.approx((x, y), abs=1)
         assert page.locator(".matrix td b").all_inner_texts() == ["100%", "0%"]
 

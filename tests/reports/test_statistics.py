@@ -9,7 +9,7 @@ from scipy.stats import binom, binomtest, ttest_1samp
 
 from benchmarks import coverage
 from rollyard.tasks.reports.statistics import improvement, interquartile_mean, is_better
-from tests.support.studies import score_of
+from tests.support.scored_runs import score_of
 
 DRAWS = {
     "normal": lambda rng, shape: rng.normal(size=shape),

@@ -17,7 +17,7 @@ from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.verification import verify
 from tests.support.environments import Walk
 from tests.support.pipelines import TOY, command, config_of, start, stored_run
-from tests.support.studies import score_of, written
+from tests.support.scored_runs import score_of, written
 
 SPARSE = [
     *TOY,

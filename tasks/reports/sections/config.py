@@ -1,23 +1,23 @@
-"""What the runs' configs and software share, and where they differ."""
+"""The section "Config": what the runs' configs and software share, and where they differ."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollyard.tasks.reports.report import Environment, Recipe, Study
+from rollyard.tasks.reports.report import Environment, Recipe, Report
 from rollyard.tasks.reports.run_grouping import Keys, flattened, shown
-from rollyard.tasks.reports.run_results import Result
+from rollyard.tasks.reports.run_results import RunResult
 
 _PACKAGES = ("rollyard", "python", "gymnasium", "keras", "tensorflow", "jax", "ray", "mujoco")
 
 
 class Variant(NamedTuple):
-    """A value and who has it: whole recipes if that says it, else environments, else runs."""
+    """One value of a key, and its runs: as whole recipes or environments if possible."""
 
     value: str
     recipes: Sequence[Recipe] = ()
     environments: Sequence[Environment] = ()
-    results: Sequence[Result] = ()
+    results: Sequence[RunResult] = ()
 
 
 class Settings(NamedTuple):
@@ -27,8 +27,8 @@ class Settings(NamedTuple):
     """The shared keys that affect learning and are not at their defaults."""
 
 
-def settings(study: Study) -> Settings:
-    keys = {result: _keys(result) for result in study.results}
+def settings(report: Report) -> Settings:
+    keys = {result: _keys(result) for result in report.results}
     kinds = {own["agent.kind"] for own in keys.values()}
     differing, shared = {}, {}
     for key in {key: 0 for own in keys.values() for key in own}:
@@ -40,32 +40,34 @@ def settings(study: Study) -> Settings:
             [shared[key]] = (shown(key, value) for value in holders)
         elif key != "seed":
             differing[key] = [
-                _variant(study, shown(key, text), own) for text, own in holders.items()
+                _variant(report, shown(key, text), own) for text, own in holders.items()
             ]
-    first = study.results[:1]
+    first = report.results[:1]
     given = [key for r in first for key in flattened(r.run.config.learning_keys(defaults=False))]
     chosen = {key: shared[key] for key in [*given, "steps"] if key in shared}
     return Settings(differing, shared, chosen)
 
 
-def _keys(result: Result) -> Keys:
-    birth = result.run.manifest
-    versions = {name: birth.packages[name] for name in _PACKAGES if name in birth.packages}
+def _keys(result: RunResult) -> Keys:
+    manifest = result.run.manifest
+    versions = {name: manifest.packages[name] for name in _PACKAGES if name in manifest.packages}
     keys = flattened(result.run.config.plain())
     keys |= {f"version of {name}": version for name, version in versions.items()}
-    if birth.git:
-        keys["git commit"] = f"{birth.git['commit']}{', edited' if birth.git['dirty'] else ''}"
-    if birth.origin:
-        keys["started from"] = birth.origin.uri
+    if manifest.git:
+        keys["git commit"] = (
+            f"{manifest.git['commit']}{', edited' if manifest.git['dirty'] else ''}"
+        )
+    if manifest.origin:
+        keys["started from"] = manifest.origin.uri
     return keys
 
 
-def _variant(study: Study, value: str, results: list[Result]) -> Variant:
+def _variant(report: Report, value: str, results: list[RunResult]) -> Variant:
     holders = set(results)
-    recipes = {arm.recipe for arm in study.arms if holders.intersection(arm.results)}
-    if holders == {r for arm in study.arms if arm.recipe in recipes for r in arm.results}:
+    recipes = {arm.recipe for arm in report.arms if holders.intersection(arm.results)}
+    if holders == {r for arm in report.arms if arm.recipe in recipes for r in arm.results}:
         return Variant(value, recipes=sorted(recipes, key=lambda recipe: recipe.rank))
-    places = [place for place in study.environments if holders.intersection(place.results)]
-    if holders == {result for place in places for result in place.results}:
-        return Variant(value, environments=places)
+    envs = [env for env in report.environments if holders.intersection(env.results)]
+    if holders == {result for env in envs for result in env.results}:
+        return Variant(value, environments=envs)
     return Variant(value, results=results)

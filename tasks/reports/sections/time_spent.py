@@ -1,4 +1,7 @@
-"""Where a run's time went. Each log entry tells what every process did until the next."""
+"""The section "Where the time went".
+
+Each log entry tells what every process did until the next.
+"""
 
 import contextlib
 import functools
@@ -10,8 +13,14 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.reports.report import Arm, Study
-from rollyard.tasks.reports.run_results import Result, Spent, numbers_in, rows_in, training_files
+from rollyard.tasks.reports.report import Arm, Report
+from rollyard.tasks.reports.run_results import (
+    RunResult,
+    TimeSpent,
+    numbers_in,
+    rows_in,
+    training_files,
+)
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
 
@@ -24,41 +33,42 @@ _ENOUGH_ENTRIES = 400
 
 class Timing(NamedTuple):
     arm: Arm
-    result: Result
+    result: RunResult
     seconds: dict[str, float]
     training: dict[str, float]
 
 
-def timings(study: Study) -> list[Timing]:
-    """That can take a whole log, so of many runs only some are timed: one of each recipe first."""
+def timings(report: Report) -> list[Timing]:
+    """Times some of the runs, one of each recipe first, since timing reads a run's whole log."""
     found, read = [], 0
-    for arm, result in itertools.islice(study.in_turns(), _MOST_RUNS):
+    for arm, result in itertools.islice(report.interleaved_runs(), _MOST_RUNS):
         if not result.spent and read < _ENOUGH_ENTRIES:
             slots = result.run.log.slots()
             read += len(slots)
             result.spent = _timed(result.run, slots)
         if result.spent and result.spent.seconds:
             found.append(Timing(arm, result, result.spent.seconds, result.spent.training))
-    return sorted(found, key=lambda timing: study.arms.index(timing.arm))
+    return sorted(found, key=lambda timing: report.arms.index(timing.arm))
 
 
-def _timed(run: Run, slots: Sequence[int]) -> Spent:
+def _timed(run: Run, slots: Sequence[int]) -> TimeSpent:
     training: dict[str, float] = defaultdict(float)
     entries = [*filter(None, at_once(functools.partial(_entry, run), slots))]
     for cells in at_once(functools.partial(_columns, run), training_files(run)):
         for name, value in cells:
             training[name] += value
     checkpoint = run.newest_checkpoint()
-    return Spent(
-        seconds=spent(entries, checkpoint.seconds if checkpoint else 0),
+    return TimeSpent(
+        seconds=seconds_by_part(entries, checkpoint.seconds if checkpoint else 0),
         training={name: total for name, total in training.items() if total > 0},
     )
 
 
-def spent(entries: Sequence[RunState], trained: float) -> dict[str, float]:
-    """Nothing counts while a run is stopped, or between a lost process's last commit and its heir.
+def seconds_by_part(entries: Sequence[RunState], trained: float) -> dict[str, float]:
+    """The seconds that a run's log shows for each of `PARTS`.
 
-    `trained` is the trainer's own count of seconds, which leaves out set-up and saving.
+    Nothing counts while a run is stopped, or between a lost process's last commit and its
+    replacement. `trained` is the trainer's own count of seconds, without set-up and saving.
     """
     seconds: dict[str, float] = defaultdict(float)
     for before, after in itertools.pairwise(entries):
@@ -73,13 +83,14 @@ def spent(entries: Sequence[RunState], trained: float) -> dict[str, float]:
 
 
 def _activities(state: RunState, after: RunState) -> Iterator[str]:
+    """What each of the run's processes did between two log entries."""
     alive = {attempt.id for attempt in after.attempts}
     if state.status == "queued":
         yield WAITING
         return
-    placed = {step for order in state.jobs for step in order.steps}
-    doers = [(order.attempt, order.steps) for order in state.jobs]
-    for attempt, steps in [*doers, (state.attempt, [s for s in STEPS if s not in placed])]:
+    placed = {step for job in state.jobs for step in job.steps}
+    workers = [(job.attempt, job.steps) for job in state.jobs]
+    for attempt, steps in [*workers, (state.attempt, [s for s in STEPS if s not in placed])]:
         step = next((step for step in _due(state) if step in steps), None)
         if step and attempt is None:
             yield WAITING

@@ -1,4 +1,4 @@
-"""Choosing the videos that a page holds."""
+"""The section "Best and worst episodes": which videos the page holds."""
 
 import math
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.commits import File, read_file
-from rollyard.tasks.reports.report import Arm, Environment, Measure, Study
-from rollyard.tasks.reports.run_results import Result
+from rollyard.tasks.reports.report import Arm, Environment, Objective, Report
+from rollyard.tasks.reports.run_results import RunResult
 
 MOST_BYTES = 12 * 2**20
 _MOST_ARMS = 6
 
 
 @dataclass
-class Clip:
-    result: Result
+class Video:
+    result: RunResult
     episode: int
     seed: int
     value: float
@@ -28,20 +28,23 @@ class Clip:
 
 
 @dataclass
-class Reel:
+class ArmVideos:
+    """The videos of one recipe in one environment."""
+
     environment: Environment
     arm: Arm
-    clips: list[Clip]
+    clips: list[Video]
     lacks_worst: bool
+    """Whether the worst episode was not filmed."""
 
 
-def reels(study: Study) -> list[Reel]:
-    """Of each leading recipe, the best and the worst among the episodes that were filmed."""
-    arms = [(place, arm) for place in study.environments for arm in place.arms]
+def choose(report: Report) -> list[ArmVideos]:
+    """The best and the worst filmed episode of each leading recipe."""
+    arms = [(env, arm) for env in report.environments for arm in env.arms]
     arms.sort(key=lambda pair: pair[0].arms.index(pair[1]))
-    found = [reel for place, arm in arms if (reel := _reel(place, arm, study.measure))]
+    found = [videos for env, arm in arms if (videos := _videos_of(env, arm, report.objective))]
     room = MOST_BYTES
-    for clip in (clip for reel in found[:_MOST_ARMS] for clip in reel.clips):
+    for clip in (clip for videos in found[:_MOST_ARMS] for clip in videos.clips):
         if clip.file.size > room:
             clip.problem = f"The page has no room for {clip.folder.uri}/{clip.file.path}"
             continue
@@ -53,32 +56,33 @@ def reels(study: Study) -> list[Reel]:
     return found[:_MOST_ARMS]
 
 
-def _reel(place: Environment, arm: Arm, measure: Measure) -> Reel | None:
-    merits, filmed = [], []
+def _videos_of(env: Environment, arm: Arm, objective: Objective) -> ArmVideos | None:
+    scores, filmed = [], []
     for result in arm.seeds:
         if not (rollout := result.rollout):
             continue
-        score = rollout.manifest.score
-        column = enumerate(score.columns().get(measure.metric, []))
+        played = rollout.manifest.score
+        column = enumerate(played.columns().get(objective.metric, []))
         values = {i: value for i, value in column if value is not None and not math.isnan(value)}
-        merits += [measure.sign * value for value in values.values()]
+        scores += [objective.sign * value for value in values.values()]
         filmed += [
-            Clip(result, index, score.seeds[index], values[index], rollout.folder, file)
+            Video(result, index, played.seeds[index], values[index], rollout.folder, file)
             for index, file in rollout.manifest.filmed.items()
             if index in values
         ]
     if not filmed:
         return None
-    filmed.sort(key=lambda clip: -measure.sign * clip.value)
+    filmed.sort(key=lambda clip: -objective.sign * clip.value)
     clips = [filmed[0], *filmed[1:][-1:]]
     for clip in clips:
-        clip.title = _title(measure.sign * clip.value, merits)
-    return Reel(place, arm, clips, measure.sign * filmed[-1].value > min(merits))
+        clip.title = _title(objective.sign * clip.value, scores)
+    return ArmVideos(env, arm, clips, objective.sign * filmed[-1].value > min(scores))
 
 
-def _title(merit: float, merits: list[float]) -> str:
-    if min(merits) == max(merits):
-        return f"One of {len(merits):,} equal episodes" if merits[1:] else "The only episode"
-    ranked = f"Number {1 + sum(other > merit for other in merits):,}"
-    place = {max(merits): "Best", min(merits): "Worst"}.get(merit, ranked)
-    return f"{place} of {len(merits):,} episodes"
+def _title(score: float, scores: list[float]) -> str:
+    """An episode's rank in words. The scores are signed, so that more is better."""
+    if min(scores) == max(scores):
+        return f"One of {len(scores):,} equal episodes" if scores[1:] else "The only episode"
+    ranked = f"Number {1 + sum(other > score for other in scores):,}"
+    rank = {max(scores): "Best", min(scores): "Worst"}.get(score, ranked)
+    return f"{rank} of {len(scores):,} episodes"
