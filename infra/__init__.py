@@ -1,1 +1,1 @@
-"""What Rollyard runs on."""
+"""The services that Rollyard runs on: stores, Redis, MPI, Ray, AzureML and Kubernetes."""

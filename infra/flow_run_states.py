@@ -1,4 +1,4 @@
-"""How Rollyard's errors, and a cancel, show in a flow run's state: for flows and for workers."""
+"""Translates between Rollyard's errors and Prefect's flow-run states, for flows and workers."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ REFUSED = "Refused"
 
 
 def state_for(error: Exception) -> State[Any]:
-    """A run's parent replaces a job that has crashed, but not one that has failed."""
+    """The state that an error ends in. A run's parent replaces a crashed job, not a failed one."""
     message = str(error) if isinstance(error, RollyardError) else repr(error)
     if isinstance(error, Cancelled):
         return states.Cancelled(message=message)

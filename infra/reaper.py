@@ -1,4 +1,6 @@
-"""Looks after pods that have not started. It runs beside the worker: python -m ... NAMESPACE
+"""Removes or explains Kubernetes pods that have not started.
+
+It runs beside the worker, as `python -m rollyard.infra.reaper NAMESPACE`.
 
 Prefect's worker leaves such a pod for five minutes after its flow run is cancelled, and does not
 tell why a volume or a container cannot be set up. Some pods wait for a Redis, which this provides.
@@ -24,8 +26,8 @@ from rollyard.infra.redis import on_kubernetes
 
 logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 3
-_OURS = "app.kubernetes.io/component=rollyard-job"
-_UNTOLD = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+_JOB_LABEL = "app.kubernetes.io/component=rollyard-job"
+_UNREPORTED_REASONS = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
 
 
 class Reaper:
@@ -34,20 +36,23 @@ class Reaper:
         self._prefect = prefect
         self._core: Any = kubernetes.client.CoreV1Api()
         self._batch: Any = kubernetes.client.BatchV1Api()
-        self._told: dict[str, str] = {}
+        self._reported: dict[str, str] = {}
         self._refusals: dict[str, str] = {}
 
     def provide_redis(self) -> None:
         self._refusals = on_kubernetes.provide(self._namespace, _ROUND_SECONDS)
 
-    def look(self) -> None:
+    def check_pending_pods(self) -> None:
+        """Deletes the pending pods of cancelled flow runs, and logs why the others wait."""
         pods = self._core.list_namespaced_pod(
             self._namespace,
-            label_selector=_OURS,
+            label_selector=_JOB_LABEL,
             field_selector="status.phase=Pending",
             _request_timeout=30,
         ).items
-        self._told = {pod.metadata.name: self._told.get(pod.metadata.name, "") for pod in pods}
+        self._reported = {
+            pod.metadata.name: self._reported.get(pod.metadata.name, "") for pod in pods
+        }
         for pod in pods:
             flow_run = UUID(pod.metadata.labels["prefect.io/flow-run-id"])
             try:
@@ -70,14 +75,14 @@ class Reaper:
             field_selector=f"involvedObject.name={name},type=Warning",
             _request_timeout=30,
         ).items
-        causes = [event.message for event in events if event.reason in _UNTOLD]
+        causes = [event.message for event in events if event.reason in _UNREPORTED_REASONS]
         for container in pod.status.container_statuses or []:
             waiting = container.state.waiting
             if waiting and waiting.reason in ("CreateContainerConfigError", "InvalidImageName"):
                 causes.append(waiting.message)
         if refusal := self._refusals.get(pod.metadata.labels.get(on_kubernetes.RUN)):
             causes.append(f"its Redis is refused: {refusal}")
-        if causes and causes[-1] != self._told[name]:
+        if causes and causes[-1] != self._reported[name]:
             log = LogCreate(
                 name="kubernetes",
                 level=logging.WARNING,
@@ -86,7 +91,7 @@ class Reaper:
                 flow_run_id=flow_run,
             )
             self._prefect.create_logs([log])
-            self._told[name] = causes[-1]
+            self._reported[name] = causes[-1]
 
 
 def main(namespace: str) -> None:
@@ -94,9 +99,9 @@ def main(namespace: str) -> None:
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
-            for chore in (reaper.look, reaper.provide_redis):
+            for task in (reaper.check_pending_pods, reaper.provide_redis):
                 try:
-                    chore()
+                    task()
                 except (httpx.HTTPError, kubernetes.client.ApiException) as error:
                     logger.warning("Trying again after: %s", error)
                     time.sleep(_ROUND_SECONDS)

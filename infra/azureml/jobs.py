@@ -14,15 +14,17 @@ from rollyard.infra.azureml.node import FAILED, REFUSED
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration
 
 DELETED = "Deleted"
-"""In place of a status."""
+"""The status of a job that no longer exists."""
 _NODE_LOG = re.compile(r"user_logs/std_log\D*(\d*)\.txt")
 _ENDED = ("Completed", "Failed", "Canceled", DELETED)
 _STUCK = ("NotResponding", "Paused")  # the SDK calls them ended, but they may hold their nodes
-_PATIENCE_SECONDS = 3600
+_OUTAGE_SECONDS = 3600
 _LAST_LINES = 20
 
 
 class CommandJob:
+    """An AzureML command job. The SDK's errors become errors that name the fix."""
+
     def __init__(self, name: str, settings: AzureMLJobConfiguration) -> None:
         require_extra("azureml", "The worker", "azure", "azure.ai", "azure.ai.ml", "azure.identity")
         from azure.ai.ml import MLClient
@@ -47,7 +49,7 @@ class CommandJob:
             ).jobs
 
     def submit(self) -> str:
-        """Returns its page in the studio. With the name given, a repeated request is harmless."""
+        """Submits the job, and returns its studio URL. Its fixed name makes a repeat harmless."""
         from azure.ai.ml import Input, PyTorchDistribution, command
         from azure.ai.ml.entities import Environment, ManagedIdentityConfiguration
 
@@ -59,13 +61,13 @@ class CommandJob:
                 experiment_name=settings.experiment,
                 tags=settings.labels,
                 compute=settings.compute,
-                environment=_bare(image)
+                environment=_without_prefix(image)
                 if image.startswith("azureml:")
                 else Environment(image=image),
                 command=settings.node_command(),
                 environment_variables=settings.open_variables(),
                 inputs={
-                    key: Input(type="uri_folder", path=_bare(asset), mode="ro_mount")
+                    key: Input(type="uri_folder", path=_without_prefix(asset), mode="ro_mount")
                     for key, asset in settings.inputs.items()
                 },
                 identity=ManagedIdentityConfiguration(client_id=settings.identity or None),
@@ -91,7 +93,7 @@ class CommandJob:
             self._jobs.begin_cancel(self.name, polling=False)
 
     def new_lines(self, has_ended: bool) -> Iterator[tuple[int, str]]:
-        """Each with its node's rank."""
+        """The log lines since the last call, each with its node's rank."""
         with self._explained():
             # `jobs.stream` only prints, only for rank 0, and nothing once a job has ended.
             details = self._jobs._runs_operations.get_run_details(self.name)
@@ -99,14 +101,14 @@ class CommandJob:
             self.error = " ".join((error.message or "").split()) if error else ""
             for path, url in sorted((details.log_files or {}).items()):
                 if found := _NODE_LOG.fullmatch(path):
-                    data = self._beyond(url, self._read.get(path, 0))
+                    data = self._read_from(url, self._read.get(path, 0))
                     data = data if has_ended else data[: data.rfind(b"\n") + 1]
                     self._read[path] = self._read.get(path, 0) + len(data)
                     for line in data.decode(errors="replace").splitlines():
                         yield int(found[1] or 0), line
 
-    def _beyond(self, url: str, offset: int) -> bytes:
-        """The URL is signed, so it stays out of messages."""
+    def _read_from(self, url: str, offset: int) -> bytes:
+        """The rest of a log file. The URL is signed, so it stays out of messages."""
         from azure.core.exceptions import AzureError
         from azure.core.rest import HttpRequest
 
@@ -143,18 +145,20 @@ class CommandJob:
             raise LostError(f"{where} does not answer. {said}") from None
 
 
-def _bare(asset: str) -> str:
+def _without_prefix(asset: str) -> str:
     """The SDK does not expect the prefix before NAME@latest."""
     return asset if "://" in asset else asset.removeprefix("azureml:")
 
 
-class Watch:
+class JobMonitor:
+    """Follows a job to its end: its status, its nodes' output, and why it failed."""
+
     def __init__(self, job: CommandJob, logger: "logging.LoggerAdapter[Any]") -> None:
         self._job = job
         self._logger = logger
         self._status = ""
         self._heard = time.monotonic()
-        self._troubles: set[str] = set()
+        self._warned_of: set[str] = set()
         self._is_cancelled = False
         self._tails: dict[int, collections.deque[str]] = {}
 
@@ -162,8 +166,8 @@ class Watch:
     def has_ended(self) -> bool:
         return self._status in _ENDED or (self._status in _STUCK and self._is_cancelled)
 
-    def look(self, cancel: bool) -> None:
-        """While Azure is away, what is known just stays as it was."""
+    def poll(self, cancel: bool) -> None:
+        """Reads the status and new output. While Azure is unreachable, the last status stands."""
         job = self._job
         try:
             before, self._status = self._status, job.status()
@@ -174,24 +178,24 @@ class Watch:
                 self._is_cancelled = True
             self._heard = time.monotonic()
         except RollyardError as error:
-            if time.monotonic() - self._heard > _PATIENCE_SECONDS:
+            if time.monotonic() - self._heard > _OUTAGE_SECONDS:
                 raise
-            self._complain("status", error)
+            self._warn_once("status", error)
             return
-        self._troubles.discard("status")
+        self._warned_of.discard("status")
         try:
             for rank, line in job.new_lines(self.has_ended) if self._status != DELETED else ():
                 print(f"{job.name}[{rank}] {line}", flush=True)
                 self._tails.setdefault(rank, collections.deque(maxlen=_LAST_LINES)).append(line)
         except Exception as error:  # the job matters more than its logs
-            self._complain("logs", error)
+            self._warn_once("logs", error)
 
     def last_lines(self) -> str:
         tails = sorted(self._tails.items())
         return "\n".join(f"[{rank}] {line}" for rank, tail in tails for line in tail)
 
     def cause(self) -> RollyardError:
-        """For a flow run that could not say how it ended. One node's failure stops the others."""
+        """The error for a flow run that could not report its end, from the nodes' last lines."""
         lines = [line for _, tail in sorted(self._tails.items()) for line in tail]
         subject = f"The AzureML job {self._job.name} is {self._status}."
         if refusals := [line for line in lines if line.startswith(REFUSED)]:
@@ -201,7 +205,7 @@ class Watch:
         said = [*dict.fromkeys(told)][:3] or last
         return LostError(" ".join(filter(None, [subject, *said, self._job.error])))
 
-    def _complain(self, what: str, error: Exception) -> None:
-        if what not in self._troubles:
+    def _warn_once(self, what: str, error: Exception) -> None:
+        if what not in self._warned_of:
             self._logger.warning("Cannot follow the %s of %s. %s", what, self._job.name, error)
-        self._troubles.add(what)
+        self._warned_of.add(what)

@@ -1,4 +1,4 @@
-"""What every node of an AzureML job runs. Rank 0 heads a Ray cluster, and runs the flow run."""
+"""The program on each node of an AzureML job. Rank 0 heads a Ray cluster and runs the flow run."""
 
 import argparse
 import contextlib
@@ -30,13 +30,15 @@ REFUSED = "Node refused: "
 
 @dataclass(frozen=True)
 class Node:
+    """One machine's part in the job's Ray cluster."""
+
     rank: int
     head: str
     port: int
 
     @classmethod
     def from_environment(cls) -> Self:
-        """AzureML's PyTorch distribution says who is who. Torch must not take it for its own."""
+        """Reads the variables of AzureML's PyTorch distribution, and hides them from Torch."""
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)
         try:
@@ -51,8 +53,8 @@ class Node:
 
     @contextlib.contextmanager
     def running_ray(self, deadline: float) -> Iterator[None]:
-        """In a session of its own, so that it outlives a signal to the job while the step saves."""
-        options = [f"--node-name={_name(self.rank)}", "--dashboard-agent-listen-port=0"]
+        """Runs Ray in its own session, so that it outlives a signal while the step saves."""
+        options = [f"--node-name={_node_name(self.rank)}", "--dashboard-agent-listen-port=0"]
         if self.rank:
             options += [f"--address={self.address}"]
         else:
@@ -69,7 +71,9 @@ class Node:
             # Until it is reaped, no other process can be given its group's id.
             unreaped = os.WEXITED | os.WNOHANG | os.WNOWAIT
             while not (end := os.waitid(os.P_PID, starter.pid, unreaped)):
-                _pause(deadline, f"Ray did not start on node {self.rank} in time (join_seconds).")
+                _sleep_or_time_out(
+                    deadline, f"Ray did not start on node {self.rank} in time (join_seconds)."
+                )
             if end.si_status:
                 raise LostError(f"Ray failed to start on node {self.rank}. Its log says why.")
             yield
@@ -85,9 +89,9 @@ class Node:
         try:
             while True:
                 alive = {node["NodeName"] for node in ray.nodes() if node["Alive"]}
-                if not (absent := [str(r) for r in range(nodes) if _name(r) not in alive]):
+                if not (absent := [str(r) for r in range(nodes) if _node_name(r) not in alive]):
                     return
-                _pause(
+                _sleep_or_time_out(
                     deadline,
                     f"Only {nodes - len(absent)} of {nodes} nodes joined in time (join_seconds). "
                     f"Missing: node {', '.join(absent)}.",
@@ -97,20 +101,22 @@ class Node:
 
     def await_head(self, deadline: float) -> None:
         while not self._is_head_up():
-            _pause(
+            _sleep_or_time_out(
                 deadline,
                 f"Node {self.rank} could not reach the head at {self.address} in time "
                 "(join_seconds).",
             )
 
-    def outlast_head(self) -> None:
+    def await_end_of_head(self) -> None:
         heard = time.monotonic()
         while (is_up := self._is_head_up()) is not False:
             heard = time.monotonic() if is_up else heard
-            _pause(heard + _SILENCE_SECONDS, f"Node {self.rank} no longer hears the head.")
+            _sleep_or_time_out(
+                heard + _SILENCE_SECONDS, f"Node {self.rank} no longer hears the head."
+            )
 
     def _is_head_up(self) -> bool | None:
-        """None, if there is no answer either way."""
+        """Whether the head's port is open, or None if there is no answer either way."""
         try:
             socket.create_connection((self.head, self.port), timeout=5).close()
         except ConnectionRefusedError:
@@ -120,18 +126,18 @@ class Node:
         return True
 
 
-def _name(rank: int) -> str:
+def _node_name(rank: int) -> str:
     return f"node-{rank}"
 
 
-def _pause(deadline: float, complaint: str) -> None:
+def _sleep_or_time_out(deadline: float, message: str) -> None:
     if time.monotonic() > deadline:
-        raise LostError(complaint)
+        raise LostError(message)
     time.sleep(0.5)
 
 
 def read_secrets(url: str, names: dict[str, str], identity: str) -> dict[str, str]:
-    """From each variable's name in the vault, to its value."""
+    """Reads each variable's secret from Key Vault, as the node's managed identity."""
     require_extra("azureml", "The job's image", "azure", "azure.identity", "azure.keyvault")
     from azure.core.exceptions import AzureError, ClientAuthenticationError
     from azure.identity import ManagedIdentityCredential
@@ -183,7 +189,7 @@ def _serve(given: argparse.Namespace) -> int:
     if os.environ["RAY_USAGE_STATS_ENABLED"] == "0":  # or Ray reports that it does not report
         os.environ.setdefault("RAY_USAGE_STATS_REPORT_URL", "")
     require_extra("azureml", "The job's image", "ray")
-    _link(dict(given.input))
+    _link_inputs(dict(given.input))
 
     deadline = time.monotonic() + given.join_seconds
     if node.rank:
@@ -192,15 +198,15 @@ def _serve(given: argparse.Namespace) -> int:
         if node.rank:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the head may need it to save
             print(f"Node {node.rank} has joined {node.address}.", flush=True)
-            node.outlast_head()
+            node.await_end_of_head()
             return 0
         node.await_others(given.nodes, deadline)
         print(f"The cluster at {node.address} has all {given.nodes} of its nodes.", flush=True)
         return _run(given.run, {"RAY_ADDRESS": node.address, ON_CLUSTER: "1"})
 
 
-def _link(mounts: dict[str, str]) -> None:
-    """A mount's own path differs from job to job."""
+def _link_inputs(mounts: dict[str, str]) -> None:
+    """Links each mount into ~/inputs, since its own path differs from job to job."""
     for key, mount in mounts.items():
         link = Path.home() / "inputs" / key
         try:
@@ -215,7 +221,7 @@ def _link(mounts: dict[str, str]) -> None:
 
 
 def _run(command: list[str], variables: dict[str, str]) -> int:
-    """In an empty directory, since Prefect and Ray each copy the one that they start in."""
+    """Runs the command in an empty directory, since Prefect and Ray copy their working one."""
     with tempfile.TemporaryDirectory(prefix="rollyard-") as empty:
         try:
             process = subprocess.Popen(command, cwd=empty, env=os.environ | variables)

@@ -1,4 +1,4 @@
-"""An AzureML pool's variables, and what a job may be told."""
+"""An AzureML pool's variables, and which values reach a job openly or through Key Vault."""
 
 import re
 import shlex
@@ -61,13 +61,13 @@ class AzureMLVariables(BaseVariables, _Settings):
 class AzureMLJobConfiguration(BaseJobConfiguration, _Settings):
     @classmethod
     def _base_environment(cls) -> dict[str, str]:
-        """Prefect's own would hold all of the worker's settings, with its passwords."""
+        """Only the API's URL. Prefect's default holds all the worker's settings and passwords."""
         url = get_current_settings().api.url
         return {"PREFECT_API_URL": url} if url else {}
 
     @staticmethod
     def _base_flow_run_command() -> str:
-        """Without Prefect's runner around it, which would kill the job before it has saved."""
+        """Prefect's engine without its runner, which would kill the job before it has saved."""
         return "python -m prefect.engine"
 
     def require_sound(self) -> None:
@@ -109,12 +109,12 @@ class AzureMLJobConfiguration(BaseJobConfiguration, _Settings):
         return {variable: secret for variable, secret in named.items() if secret}
 
     def open_variables(self) -> dict[str, str]:
-        """What the vault does not give."""
+        """The variables that are sent with the job, and not read from the vault."""
         wanted = self.wanted_secrets()
         return {k: value for k, value in self.env.items() if value is not None and k not in wanted}
 
     def node_command(self) -> str:
-        """AzureML puts each mount's path in place of its `${{inputs.KEY}}`."""
+        """The command of each node. AzureML replaces `${{inputs.KEY}}` with the mount's path."""
         return shlex.join(
             [
                 *("python", "-m", "rollyard.infra.azureml.node"),

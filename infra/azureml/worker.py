@@ -14,7 +14,7 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseWorker, BaseWorkerResult
 
 from rollyard.core.errors import RollyardError
-from rollyard.infra.azureml.jobs import DELETED, CommandJob, Watch
+from rollyard.infra.azureml.jobs import DELETED, CommandJob, JobMonitor
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
 from rollyard.infra.flow_run_states import is_cancelled, state_for
 
@@ -54,9 +54,9 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
         if task_status:
             task_status.started(name if job else None)
         if job:
-            watch = Watch(job, logger)
-            await self._follow(flow_run, watch, configuration.grace_seconds)
-            await self._settle(flow_run, watch, name)
+            monitor = JobMonitor(job, logger)
+            await self._follow(flow_run, monitor, configuration.grace_seconds)
+            await self._end_flow_run(flow_run, monitor, name)
         # For any other code, Prefect would replace the flow run's state with a vaguer one.
         return AzureMLResult(identifier=name, status_code=0)
 
@@ -71,20 +71,23 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             raise InfrastructureNotFound(f"There is no AzureML job {infrastructure_pid}.")
         await asyncio.to_thread(job.cancel)
 
-    async def _follow(self, flow_run: FlowRun, watch: Watch, grace_seconds: float) -> None:
-        """Prefect cancels only what has not started, and only if it is told to. A step that has
-        started sees a cancel itself, and is given time to save."""
+    async def _follow(self, flow_run: FlowRun, monitor: JobMonitor, grace_seconds: float) -> None:
+        """Polls the job until it ends, and cancels it if its flow run is cancelled.
+
+        Prefect cancels only what has not started, and only if it is told to. A step that has
+        started sees a cancel itself, and is given time to save.
+        """
         due = None
-        while not watch.has_ended:
+        while not monitor.has_ended:
             await asyncio.sleep(get_current_settings().worker.query_seconds)
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
                 now = await self.client.read_flow_run(flow_run.id)
                 if not due and is_cancelled(now.state):
                     due = time.monotonic() + (grace_seconds if now.start_time else 0)
-            await asyncio.to_thread(watch.look, due is not None and time.monotonic() >= due)
+            await asyncio.to_thread(monitor.poll, due is not None and time.monotonic() >= due)
 
-    async def _settle(self, flow_run: FlowRun, watch: Watch, name: str) -> None:
-        """End a flow run that its job has left unfinished."""
+    async def _end_flow_run(self, flow_run: FlowRun, monitor: JobMonitor, name: str) -> None:
+        """Ends a flow run that its job has left unfinished."""
         with contextlib.suppress(ObjectNotFound):
             now = await self.client.read_flow_run(flow_run.id)
             state = now.state
@@ -95,8 +98,8 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             if state.is_cancelling():
                 ending: State[Any] = states.Cancelled(message=f"The AzureML job {name} has ended.")
             elif state.is_pending() or state.is_running():
-                ending = state_for(watch.cause())
-                if lines := watch.last_lines():
+                ending = state_for(monitor.cause())
+                if lines := monitor.last_lines():
                     self.get_flow_run_logger(flow_run).info("Its nodes' last lines:\n%s", lines)
             else:
                 return

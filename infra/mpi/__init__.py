@@ -1,1 +1,1 @@
-"""MPI: a team of ranks, their launcher, and a worker type for Prefect."""
+"""MPI: the communicator between ranks, their launcher, and a worker type for Prefect."""

@@ -1,4 +1,4 @@
-"""A team over MPI. Importing this module starts MPI, so only ranks do."""
+"""The `Communicator` over MPI. Importing this module starts MPI, so only ranks import it."""
 
 import os
 import time
@@ -16,19 +16,19 @@ from rollyard.core.protocols import Array
 T = TypeVar("T")
 _EAGER_SECONDS = 0.001  # a short wait would be doubled by the shortest sleep
 _LONGEST_SLEEP = 0.02
-_SIGN_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
 class MPICommunicator(Communicator):
-    """MPI's own waits spin. So ranks meet by polling, and block only once all have arrived."""
+    """Collectives that poll until all ranks have arrived, since MPI's own waits spin."""
 
     def __init__(self) -> None:
         self._world = MPI.COMM_WORLD
-        self._signs = self._world.Dup()  # of life, from the followers to the leader
-        self._last_sign = 0.0
+        self._heartbeats = self._world.Dup()  # from the other ranks to rank 0
+        self._last_heartbeat = 0.0
         self.rank, self.size = self._world.rank, self._world.size
         self.on_life: Callable[[], None] = lambda: None
-        """Called during a wait: in the leader as others show life, in a follower all along."""
+        """Called during a wait: in rank 0 on another rank's heartbeat, elsewhere all along."""
         self._await(self._world.Ibarrier())
         _unlink_shared_memory()
 
@@ -52,20 +52,20 @@ class MPICommunicator(Communicator):
         return given
 
     def show_life(self) -> None:
-        if (now := time.monotonic()) > self._last_sign + _SIGN_SECONDS:
-            self._last_sign = now
+        if (now := time.monotonic()) > self._last_heartbeat + _HEARTBEAT_SECONDS:
+            self._last_heartbeat = now
             if self.rank:
-                self._signs.Isend(b"", 0).Free()
+                self._heartbeats.Isend(b"", 0).Free()
             else:
-                self._hear_signs()  # or they would pile up
+                self._receive_heartbeats()  # or they would pile up
 
     def finish(self) -> None:
         self._await(self._world.Ibarrier())
-        self._hear_signs()
+        self._receive_heartbeats()
         MPI.Finalize()
 
     def abort(self) -> NoReturn:
-        """End every rank, from any thread."""
+        """Ends every rank, from any thread."""
         self._world.Abort(1)
 
     def _await(self, request: MPI.Request) -> None:
@@ -74,20 +74,20 @@ class MPICommunicator(Communicator):
             if (waited := time.monotonic() - start) < _EAGER_SECONDS:
                 os.sched_yield()
                 continue
-            if self.rank or self._hear_signs():
+            if self.rank or self._receive_heartbeats():
                 self.on_life()
             time.sleep(min(waited / 20, _LONGEST_SLEEP))
 
-    def _hear_signs(self) -> bool:
+    def _receive_heartbeats(self) -> bool:
         heard = False
-        while sign := self._signs.Improbe():
-            sign.Recv(bytearray())
+        while heartbeat := self._heartbeats.Improbe():
+            heartbeat.Recv(bytearray())
             heard = True
         return heard
 
 
 def _unlink_shared_memory() -> None:
-    """MPICH leaves it behind if a rank dies, and a requeued job, of the same name, fails on it."""
+    """MPICH leaves its shared memory if a rank dies, and a requeued job then fails on it."""
     for region in psutil.Process().memory_maps():
         if region.path.startswith("/dev/shm/mpich_"):
             Path(region.path).unlink(missing_ok=True)

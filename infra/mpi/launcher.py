@@ -23,7 +23,7 @@ _INSTALL = "Install the mpich extra: pip install '.[mpich]' in Rollyard's folder
 
 
 def require_launcher(keys: list[str]) -> None:
-    """If there are any config keys that ask for ranks."""
+    """Refuses the config keys that ask for ranks, if this machine cannot start ranks."""
     try:
         if keys:
             launch_command(1)
@@ -32,7 +32,7 @@ def require_launcher(keys: list[str]) -> None:
 
 
 def launch_command(ranks: int) -> list[str]:
-    """To be followed by the program. Raises InputError if this machine cannot start ranks."""
+    """The launcher's command, without the program. Raises InputError if ranks cannot start here."""
     try:
         name, *options = shlex.split(os.environ.get(LAUNCHER, "")) or ["mpiexec"]
     except ValueError as error:
@@ -55,5 +55,5 @@ def launch_command(ranks: int) -> list[str]:
 
 
 def rank_variables() -> dict[str, str]:
-    """Launchers copy variables to other hosts, where Prefect's password has no business."""
+    """The ranks' variables. Launchers copy them to other hosts, so Prefect's are left out."""
     return _DEFAULTS | {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}

@@ -27,7 +27,7 @@ from rollyard.infra.flow_run_states import is_cancelled, state_for
 T = TypeVar("T")
 _POLL_SECONDS = 2
 _SECONDS_UNEXPLAINED = 10  # that a job may be pending before Ray's reason is passed on
-_SECONDS_OUT_OF_SIGHT = 60
+_OUTAGE_SECONDS = 60
 # Prefect copies the directory that it starts in, which would be wherever Ray was started.
 _IN_AN_EMPTY_FOLDER = 'cd "$(mktemp -d)" && trap \'rmdir "$PWD"\' EXIT && '
 _SECONDS_TO_CONNECT = 5
@@ -35,7 +35,7 @@ _SECONDS_TO_ANSWER = 30
 _DASHBOARD = re.compile(r"https?://[^/@\s]+(/\S*)?")
 
 
-class _Submitting(BaseModel):
+class _Settings(BaseModel):
     address: str = Field(
         default="http://127.0.0.1:8265", description="The cluster's dashboard, which takes jobs."
     )
@@ -47,14 +47,14 @@ class _Submitting(BaseModel):
     )
 
 
-class RayVariables(BaseVariables, _Submitting):
+class RayVariables(BaseVariables, _Settings):
     pass
 
 
-class RayJobConfiguration(BaseJobConfiguration, _Submitting):
+class RayJobConfiguration(BaseJobConfiguration, _Settings):
     @classmethod
     def _base_environment(cls) -> dict[str, str]:
-        """Prefect would add all of the worker's settings, with its password. Ray shows these."""
+        """Few variables, as Ray shows them. Prefect's default would hold the worker's password."""
         return {
             **TELEMETRY,
             "PREFECT_API_URL": str(get_current_settings().api.url),
@@ -99,10 +99,10 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
         address, job = configuration.address, f"rollyard-{uuid.uuid4().hex[:16]}"
         status = task_status or anyio.TASK_STATUS_IGNORED
         try:
-            jobs = await _aside(connect, address)
+            jobs = await _in_thread(_connect, address)
             self._reached.add(address)
-            with asking(address):
-                await _aside(jobs.submit_job, submission_id=job, **configuration.submission())
+            with _explained(address):
+                await _in_thread(jobs.submit_job, submission_id=job, **configuration.submission())
         except RollyardError as error:
             # A cluster that has answered before may come back.
             state = state_for(error if address in self._reached else InputError(str(error)))
@@ -111,31 +111,31 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             status.started(error)
             return RayResult(identifier=job, status_code=1)
         status.started(job)
-        async with anyio.create_task_group() as beside:
-            beside.start_soon(_print_output, jobs, job)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_print_output, jobs, job)
             code = await self._watch(flow_run, jobs, job)
-            beside.cancel_scope.deadline = anyio.current_time() + 2 * _POLL_SECONDS
+            tasks.cancel_scope.deadline = anyio.current_time() + 2 * _POLL_SECONDS
         return RayResult(identifier=job, status_code=code)
 
     async def kill_infrastructure(
         self, infrastructure_pid: str, configuration: RayJobConfiguration, grace_seconds: int = 30
     ) -> None:
-        jobs = await _aside(connect, configuration.address)
-        with asking(configuration.address):
-            await _aside(jobs.stop_job, infrastructure_pid)
+        jobs = await _in_thread(_connect, configuration.address)
+        with _explained(configuration.address):
+            await _in_thread(jobs.stop_job, infrastructure_pid)
 
     async def _watch(self, flow_run: FlowRun, jobs: Any, job: str) -> int:
-        """Until it ends. Whoever waits for the flow run is shown the warnings."""
+        """Polls the job until it ends, and returns its exit code. Warnings go to the flow run."""
         log, address = self.get_flow_run_logger(flow_run), jobs.get_address()
         submitted = seen = time.monotonic()
         is_explained = False
         while True:
             await anyio.sleep(_POLL_SECONDS)
             try:
-                with asking(address):
-                    info = await _aside(jobs.get_job_info, job)
+                with _explained(address):
+                    info = await _in_thread(jobs.get_job_info, job)
             except RollyardError as error:
-                if time.monotonic() - seen < _SECONDS_OUT_OF_SIGHT:
+                if time.monotonic() - seen < _OUTAGE_SECONDS:
                     continue
                 log.error("The Ray job %s is given up. %s", job, error)
                 return 1
@@ -143,8 +143,8 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             if info.status == "SUCCEEDED":
                 return 0
             if info.status.is_terminal():
-                last_words = (info.message or "").strip().rpartition("\n")[2]
-                log.warning("The Ray job %s has %s. %s", job, info.status.lower(), last_words)
+                last_line = (info.message or "").strip().rpartition("\n")[2]
+                log.warning("The Ray job %s has %s. %s", job, info.status.lower(), last_line)
                 return int(info.driver_exit_code or 1)
             if info.status == "PENDING":
                 if await self._is_cancelling(flow_run):  # a job that has started sees that itself
@@ -160,21 +160,21 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
         return False
 
 
-async def _aside(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """Ray's client blocks."""
+async def _in_thread(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Makes a call of Ray's client, which blocks, in a thread."""
     bound = functools.partial(call, *arguments, **options)
     return await anyio.to_thread.run_sync(bound, abandon_on_cancel=True)
 
 
 async def _print_output(jobs: Any, job: str) -> None:
-    """As a process pool's worker does. If the stream breaks, `ray job logs` still has it."""
+    """Prints the job's output. If the stream breaks, `ray job logs` still has it."""
     with contextlib.suppress(Exception):
         async for text in jobs.tail_job_logs(job):
             print(text, end="", flush=True)
 
 
-def connect(address: str) -> Any:
-    """Ray's `JobSubmissionClient`, which has had an answer with this machine's token."""
+def _connect(address: str) -> Any:
+    """A `JobSubmissionClient` with time limits, once the cluster has accepted this machine."""
     if not _DASHBOARD.fullmatch(address):  # it is not shown, since it may hold a password
         raise InputError(
             "The pool's address must be that of Ray's dashboard, with no password in it, such as "
@@ -190,13 +190,13 @@ def connect(address: str) -> Any:
 
     for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):  # Ray prefers these to its argument
         os.environ.pop(name, None)
-    with asking(address):
+    with _explained(address):
         return Client(address)
 
 
 @contextlib.contextmanager
-def asking(address: str) -> Iterator[None]:
-    """Raises InputError if asking again cannot help, and LostError if it may."""
+def _explained(address: str) -> Iterator[None]:
+    """Turns Ray's errors into LostError if a retry may help, and else into InputError."""
     from ray.exceptions import AuthenticationError
 
     try:

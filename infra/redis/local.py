@@ -31,7 +31,7 @@ class LocalRedis:
         self._process = self._start()
 
     def look(self) -> None:
-        """Start it again if it has died."""
+        """Starts the server again if it has died."""
         if self._process.poll() is None:
             return
         assert self._process.stdout

@@ -10,13 +10,13 @@ from typing import Any
 import kubernetes
 
 LABEL = "rollyard-redis"
-"""On a Job, it asks for the Redis of this name. That and its parts have it too."""
+"""The label by which a Job asks for the Redis of this name. The Redis's objects have it too."""
 RUN = "app.kubernetes.io/instance"
 _PORT = 6379
 
 
 def provide(namespace: str, seconds: int) -> dict[str, str]:
-    """Make what is missing, and wait so long for a change: a pod needs its Secret to start.
+    """Creates each Redis that a Job asks for, then waits up to `seconds` for a Job to change.
 
     Returns what Kubernetes has refused, by the run's label.
     """
@@ -72,7 +72,7 @@ def _provide_for(namespace: str, jobs: list[dict[str, Any]]) -> None:
 
 
 def _pod(name: str, like: dict[str, Any]) -> dict[str, Any]:
-    """With the Job's image and confinement, and none of its credentials, volumes or GPUs."""
+    """A pod with the Job's image and security settings, but not its secrets, volumes or GPUs."""
     container = {
         **_kept(like["containers"][0], "image", "imagePullPolicy", "securityContext"),
         "name": "redis",

@@ -1,4 +1,7 @@
-"""One stream to the trainer, and one to each actor. Whatever Redis forgets is made again."""
+"""The Redis streams of a run: one to the trainer, and one to each actor.
+
+A stream that Redis has lost is made again.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -56,8 +59,8 @@ class Streams:
         self._received = b""
 
     def try_out(self) -> None:
-        """Raises Away if nothing answers, and InputError if what answers is of no use."""
-        with self._asking():
+        """Raises RedisUnavailable if nothing answers, and InputError if the server is unfit."""
+        with self._explained():
             about = self._redis.execute_command("HELLO")  # unlike INFO, any user may
         version, is_cluster = about[b"version"].decode(), about[b"mode"] == b"cluster"
         if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION or is_cluster:
@@ -72,8 +75,8 @@ class Streams:
     # The trainer's end
 
     def listen(self) -> None:
-        """Messages go missing only with their stream, and then every session starts anew."""
-        with self._asking():
+        """Creates the trainer's stream if it is missing, and then every session starts anew."""
+        with self._explained():
             if not (self._redis.exists(self._inbox) and self._redis.xinfo_groups(self._inbox)):
                 self.clear()
                 with self._redis.pipeline() as both:
@@ -83,7 +86,7 @@ class Streams:
 
     def receive(self, seconds: float) -> Fields | None:
         """The next message, acknowledged. One whose delivery was cut off comes again first."""
-        with self._asking():
+        with self._explained():
             if not self._is_listening:
                 self.listen()
             found = self._redis.xreadgroup(
@@ -94,43 +97,47 @@ class Streams:
             return None
         [(number, fields)], before = entries, self._received
         self._received = number
-        with contextlib.suppress(RedisUnavailable), self._asking(), self._redis.pipeline() as both:
+        with (
+            contextlib.suppress(RedisUnavailable),
+            self._explained(),
+            self._redis.pipeline() as both,
+        ):
             both.xack(self._inbox, _GROUP, number).xdel(self._inbox, number).execute()
         return None if number == before else fields
 
     def answer(self, session: str, fields: Mapping[str, Any]) -> None:
-        """An actor whose session has gone hears nothing, and opens another."""
-        with self._asking():
+        """Answers an actor. One whose session has gone receives nothing, and opens another."""
+        with self._explained():
             self._redis.xadd(
                 self._session(session), fields, maxlen=1, approximate=False, nomkstream=True
             )
 
     def work_shown(self) -> bytes | None:
-        """Changes whenever an actor shows that it is at work."""
-        with self._asking():
+        """A counter that changes with every actor's heartbeat."""
+        with self._explained():
             shown: bytes | None = self._redis.get(self._work)
             return shown
 
     def end(self, *sessions: str) -> None:
-        with self._asking():
+        with self._explained():
             self._redis.delete(*map(self._session, sessions))
 
     def clear(self) -> None:
-        with self._asking():
+        with self._explained():
             for key in self._redis.scan_iter(f"{self._prefix}:*", count=1000):
                 self._redis.delete(key)
 
     # An actor's end
 
     def open_session(self, session: str) -> bytes:
-        """Returns the number after which its answers come."""
-        with self._asking(), self._redis.pipeline() as both:
+        """Creates an actor's stream, and returns the id after which its answers come."""
+        with self._explained(), self._redis.pipeline() as both:
             key = self._session(session)
             number: bytes = both.xadd(key, {"open": 1}).expire(key, _LIFETIME).execute()[0]
             return number
 
     def send(self, session: str, fields: Mapping[str, Any]) -> None:
-        with self._asking(), self._redis.pipeline() as every:
+        with self._explained(), self._redis.pipeline() as every:
             every.xadd(self._inbox, fields, nomkstream=True)
             every.expire(self._inbox, _LIFETIME).expire(self._session(session), _LIFETIME)
             if not every.execute()[0]:
@@ -140,7 +147,7 @@ class Streams:
         self, session: str, after: bytes, seconds: float
     ) -> tuple[bytes, Fields] | None:
         key = self._session(session)
-        with self._asking():
+        with self._explained():
             for entry in _entries(self._redis.xread({key: after}, 1, _milliseconds(seconds))):
                 return entry
             if self._redis.exists(key, self._inbox) < 2:
@@ -148,14 +155,18 @@ class Streams:
             return None
 
     def show_work(self) -> None:
-        with contextlib.suppress(RedisUnavailable), self._asking(), self._redis.pipeline() as both:
+        with (
+            contextlib.suppress(RedisUnavailable),
+            self._explained(),
+            self._redis.pipeline() as both,
+        ):
             both.incr(self._work).expire(self._work, _LIFETIME).execute()
 
     def _session(self, session: str) -> str:
         return f"{self._prefix}:session:{session}"
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         try:
             yield
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:

@@ -1,4 +1,7 @@
-"""Stores: a directory, or a prefix in an S3 bucket."""
+"""Stores: a directory, or a prefix in an S3 bucket.
+
+To add a kind of store, implement `Backend` in a module here, and give it a scheme in `open_store`.
+"""
 
 import functools
 import os

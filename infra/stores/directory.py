@@ -14,7 +14,7 @@ from typing import BinaryIO
 from rollyard.core.errors import InputError, StoreError
 from rollyard.infra.stores.store import Listed, Outage, Readable, T
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
 _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
 
 
@@ -76,7 +76,7 @@ def _at(key: str) -> Iterator[Path]:
         yield path
     except OSError as error:
         message = f"Cannot use {path}: {error.strerror}."
-        if error.errno in _PASSING:
+        if error.errno in _TRANSIENT:
             raise Outage(message) from error
         if error.errno in _MISCONFIGURED:
             advice = "The store must be a directory that allows writing and hard links."

@@ -1,8 +1,8 @@
 """A store in an S3 bucket, at AWS or at any compatible endpoint."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
 import boto3
 from botocore import exceptions
@@ -23,8 +23,8 @@ _NETWORK_FAULTS = (
     exceptions.CredentialRetrievalError,
 )
 # 409 is S3's answer to two conditional writes in flight; it asks for the request again.
-_PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
-_PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
+_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
+_TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
 
 
 class Bucket:
@@ -68,26 +68,26 @@ class Bucket:
         return list(found - {""})  # consoles mark a folder with an object of the folder's name
 
     def files(self, folder: str, recursive: bool) -> list[Listed]:
-        prefix, delimiter = f"{folder}/" if folder else "", "" if recursive else "/"
-        paginator = self._s3.get_paginator("list_objects_v2")
+        prefix = f"{folder}/" if folder else ""
         with self._explained(folder):
             return [
                 Listed(item["Key"][len(prefix) :], item["Size"], item["LastModified"].timestamp())
-                for page in paginator.paginate(
-                    Bucket=self._name, Prefix=prefix, Delimiter=delimiter
-                )
+                for page in self._pages(prefix, "" if recursive else "/")
                 for item in page.get("Contents", [])
                 if not item["Key"].endswith("/")
             ]
 
     def delete(self, key: str) -> None:
         with self._explained(key):
-            for doomed in [*self._list(f"{key}/", ""), key]:
-                self._s3.delete_object(Bucket=self._name, Key=doomed)
+            for one in [*self._list(f"{key}/", ""), key]:
+                self._s3.delete_object(Bucket=self._name, Key=one)
+
+    def _pages(self, prefix: str, delimiter: str) -> Iterable[Any]:
+        paginator = self._s3.get_paginator("list_objects_v2")
+        return paginator.paginate(Bucket=self._name, Prefix=prefix, Delimiter=delimiter)
 
     def _list(self, prefix: str, delimiter: str) -> Iterator[str]:
-        paginator = self._s3.get_paginator("list_objects_v2")
-        for page in paginator.paginate(Bucket=self._name, Prefix=prefix, Delimiter=delimiter):
+        for page in self._pages(prefix, delimiter):
             yield from (item["Key"] for item in page.get("Contents", []))
             yield from (item["Prefix"] for item in page.get("CommonPrefixes", []))
 
@@ -112,7 +112,7 @@ class Bucket:
             return InputError(
                 f"The bucket {self._name} does not exist. Create it, or name another."
             )
-        if status in _PASSING_STATUSES or code in _PASSING_CODES:
+        if status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
             return Outage(message)
         if status in (401, 403):
             return InputError(f"{message} Check the AWS_* variables and the bucket's policy.")

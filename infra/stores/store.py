@@ -1,4 +1,4 @@
-"""A folder in a store, with the rules that hold for every kind of store."""
+"""`Store`, a folder with the rules that hold in every store, and the `Backend` below it."""
 
 import io
 import logging
@@ -21,7 +21,7 @@ _is_reader = ContextVar("is_reader", default=False)
 
 
 def at_once(read: Callable[[Item], T], items: Collection[Item]) -> list[T]:
-    """In order, several at a time: a request to S3 is mostly waiting. Readers start no more."""
+    """Maps `read` over the items in threads, as S3 is mostly waiting. Nested calls are serial."""
     if len(items) < 2 or _is_reader.get():
         return [read(item) for item in items]
     with ThreadPoolExecutor(_READERS, initializer=_is_reader.set, initargs=(True,)) as threads:
@@ -33,6 +33,8 @@ class Outage(StoreError):
 
 
 class Listed(NamedTuple):
+    """A file in a listing."""
+
     key: str
     size: int
     time: float
@@ -44,30 +46,32 @@ class Readable(Protocol):
 
 
 class Backend(Protocol):
-    """Whole files by key. A reader never sees part of one, and a write is durable on return."""
+    """Stores whole files by key. No reader sees part of one, and a write is durable on return."""
 
     root: str
-    """What stands before a key to make its URI."""
+    """The prefix that makes a key a URI."""
 
     def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
-        """What `consume` makes of the file, or None if there is none."""
+        """Passes the open file to `consume`, and returns its result, or None without a file."""
 
     def write(self, key: str, source: BinaryIO) -> None: ...
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write unless the key exists. Of several racing writers, exactly one succeeds."""
+        """Writes unless the key exists. Of several racing writers, exactly one succeeds."""
 
     def names(self, folder: str) -> list[str]: ...
 
     def files(self, folder: str, recursive: bool) -> list[Listed]:
-        """With keys below the folder; also the hidden files that `names` leaves out."""
+        """Lists files with keys relative to the folder, and the hidden ones that `names` omits."""
 
     def delete(self, key: str) -> None:
-        """Remove a file, or a folder with all that it holds, if it exists."""
+        """Removes a file, or a folder with all that it holds, if it exists."""
 
 
 @dataclass(frozen=True)
 class Store:
+    """A folder in a store. `store / "name"` is a folder inside it."""
+
     backend: Backend
     path: str
     patience: float = 0
@@ -98,34 +102,34 @@ class Store:
         return self.scan(key, lambda source: source.read())
 
     def scan(self, key: str, consume: Callable[[Readable], T]) -> T | None:
-        """For a file that need not fit in memory. After an outage, `consume` starts again."""
-        return self._persist(lambda: self.backend.scan(self._inside(key), consume))
+        """Streams a file to `consume`, which starts again after an outage."""
+        return self._retrying(lambda: self.backend.scan(self._inside(key), consume))
 
     def write(self, key: str, data: bytes | Path) -> None:
         def send() -> None:
             with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as source:
                 self.backend.write(self._inside(key), source)
 
-        self._persist(send)
+        self._retrying(send)
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write unless the key exists, and say whether it now holds `data`."""
-        created = self._persist(lambda: self.backend.create(self._inside(key), data))
+        """Writes unless the key exists, and says whether it now holds `data`."""
+        created = self._retrying(lambda: self.backend.create(self._inside(key), data))
         # A conflict may be with our own write, repeated because its reply was lost.
         return created or self.read(key) == data
 
     def names(self) -> list[str]:
         """The files and folders directly in this folder, sorted."""
-        return sorted(self._persist(lambda: self.backend.names(self.path)))
+        return sorted(self._retrying(lambda: self.backend.names(self.path)))
 
     def files(self, recursive: bool = True) -> list[Listed]:
-        return sorted(self._persist(lambda: self.backend.files(self.path, recursive)))
+        return sorted(self._retrying(lambda: self.backend.files(self.path, recursive)))
 
     def delete(self, key: str) -> None:
-        self._persist(lambda: self.backend.delete(self._inside(key)))
+        self._retrying(lambda: self.backend.delete(self._inside(key)))
 
     def probe(self) -> None:
-        """Make sure that the store can be written to, and that it honours create-if-absent."""
+        """Makes sure that the store can be written to, and that it honours create-if-absent."""
         key = f"_probe-{uuid.uuid4().hex}"
         honoured = self.create(key, b"first") and not self.create(key, b"second")
         self.delete(key)
@@ -140,7 +144,7 @@ class Store:
             raise InputError(f"The path {key!r} does not stay inside {self.uri}.")
         return f"{self.path}/{key}" if self.path else key
 
-    def _persist(self, operation: Callable[[], T]) -> T:
+    def _retrying(self, operation: Callable[[], T]) -> T:
         deadline = time.monotonic() + self.patience
         delay = 0.5
         while True:

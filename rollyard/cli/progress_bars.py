@@ -19,7 +19,7 @@ _LINE_SECONDS = 10
 @contextlib.contextmanager
 def progress_bars(console: Console) -> Iterator[None]:
     if not console.is_terminal:
-        with listening(_Lines(console).show):
+        with listening(_LogLines(console).show):
             yield
         return
     columns = (
@@ -32,7 +32,7 @@ def progress_bars(console: Console) -> Iterator[None]:
 
         def show(progress: Progress) -> None:
             """A group's member has one row, for whatever it is doing, while it is at work."""
-            member = _member(progress)
+            member = _member_prefix(progress)
             key = member or progress.activity
             if key not in rows:
                 rows[key] = display.add_task(progress.activity, text="")
@@ -41,7 +41,7 @@ def progress_bars(console: Console) -> Iterator[None]:
                 description=progress.activity,
                 completed=progress.done,
                 total=progress.total,
-                text=f"{member}{_words(progress)}",
+                text=f"{member}{_progress_text(progress)}",
             )
             if isinstance(progress, MemberProgress) and progress.has_left:
                 display.remove_task(rows.pop(key))
@@ -50,7 +50,7 @@ def progress_bars(console: Console) -> Iterator[None]:
             yield
 
 
-class _Lines:
+class _LogLines:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._due: dict[str, float] = {}
@@ -58,20 +58,20 @@ class _Lines:
     def show(self, progress: Progress) -> None:
         if isinstance(progress, MemberProgress) and progress.has_left:
             return
-        member = _member(progress)
+        member = _member_prefix(progress)
         # The first line waits until there is a return and a speed to tell.
         due = self._due.setdefault(member, time.monotonic() + 3)
         last = progress.activity == "train" and progress.done >= progress.total
         if last or time.monotonic() >= due:
-            self._console.print(Text(f"{member}{progress.activity} {_words(progress)}"))
+            self._console.print(Text(f"{member}{progress.activity} {_progress_text(progress)}"))
             self._due[member] = time.monotonic() + _LINE_SECONDS
 
 
-def _member(progress: Progress) -> str:
+def _member_prefix(progress: Progress) -> str:
     return f"[{progress.member}] " if isinstance(progress, MemberProgress) else ""
 
 
-def _words(progress: Progress) -> str:
+def _progress_text(progress: Progress) -> str:
     words = [f"{progress.done:,}/{progress.total:,}"]
     if progress.mean_return is not None:
         words.append(f"return {progress.mean_return:.5g}")
