@@ -2,7 +2,9 @@
 
 import re
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,7 +82,7 @@ def test_the_commands_promote_reject_and_roll_back(store, shelf, tmp_path):
     assert re.search(r"walker +1 +2", rollyard("models"))
 
 
-def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken):
+def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken, monkeypatch):
     store, source = open_store(any_store), open_store(unbroken.uri)
     for file in source.files():
         store.write(f"{unbroken.run}/{file.key}", source.read(file.key))
@@ -92,6 +94,10 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken):
 
     registered = (store / "_models").files()
     store.write(leftover := f"_models/walker/history/.{'0' * 32}.part", b"12345")
+    later = time.time() + 3700  # gc leaves what a starting command may be using for an hour
+    monkeypatch.setattr(
+        "rollyard.tasks.runs.garbage_collection.time", SimpleNamespace(time=lambda: later)
+    )
     removed = collect(store, RunIndex(store).all(), 0, False).removed
     assert removed == [f"{store.uri}/{leftover}"]
     store.delete(unbroken.run)
