@@ -2,6 +2,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,10 +13,10 @@ import typer.main
 
 from rollyard.cli.app import app
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.groups.request import requested
-from rollyard.tasks.models.config import GateSettings
 from tests.support.pipelines import ROOT, TOY, command, finish, stored_run
 from tests.support.sites import until
 
@@ -24,6 +25,8 @@ pytestmark = pytest.mark.xdist_group("docs")  # groups start first, so these are
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
 # The example in extending.md needs its own package, which test_example_agent.py installs and runs.
 GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "extending"]
+# The other guides open with the README's commands, or need a server, Redis, MPI or Ray.
+LOCAL_GUIDES = ["running", "environments", "ppo", "world-models", "mlsh", "sweeps", "reports"]
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -55,33 +58,67 @@ def test_the_index_lists_every_page():
     assert {target for target, _ in links_of(index)} >= set(PAGES) - {index}
 
 
-def check_commands(text):
+def test_every_page_that_the_code_names_exists():
+    pattern = r"docs/[a-z/-]+\.(md|svg|png)"
+    search = ["git", "grep", "--only-matching", "--no-color", "-hE", pattern]
+    named = subprocess.check_output(search, cwd=ROOT, text=True).split()
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def blocks_of(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def validated_commands(text):
     """Parses each `rollyard` command of the shell examples, and validates its config.
 
-    Nothing is trained. A YAML example that starts with `# NAME.yaml` is written to the working
-    directory first. Returns the number of commands.
+    A YAML example that starts with `# NAME.yaml` is written to the working directory first.
+    Returns each command's name and arguments.
     """
-    for content, name in re.findall(r"```yaml\n(# (\S+\.yaml)\n.*?)```", text, re.DOTALL):
-        Path(name).write_text(content, encoding="utf-8")
-    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    for block in blocks_of(text, "yaml"):
+        if named := re.match(r"# (\S+\.yaml)\n", block):
+            Path(named[1]).write_text(block, encoding="utf-8")
+    shell = "".join(blocks_of(text, "sh")).replace("\\\n", "")
     lines = re.findall(r"^(?:\w+=\S+ )*rollyard (.*)", shell, re.MULTILINE)
+    commands = []
     for name, *words in (shlex.split(line, comments=True) for line in lines):
-        given = COMMANDS[name].make_context(name, words).params
+        given = COMMANDS[name].make_context(name, list(words)).params  # it empties the list
         if name in ("run", "check"):
             requested(given["config"] or [], None, open_store("runs"), given["seeds"] or None)
         elif name in ("deploy", "up"):
             validate_as(SiteConfig, combine(given["site"] or []))
         elif name in ("compare", "promote"):
             validate_as(GateSettings, combine(given["settings"] or []))
-    return len(lines)
+        commands.append((name, words))
+    return commands
+
+
+def opening_of(guide):
+    return guide.read_text(encoding="utf-8").partition("\n## ")[0]
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
-def test_a_guide_opens_with_an_example_and_its_commands_are_valid(guide, tmp_path, monkeypatch):
+def test_a_guide_opens_with_an_example_and_its_examples_are_valid(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    assert validated_commands(opening_of(guide))
     text = guide.read_text(encoding="utf-8")
-    assert check_commands(text.partition("\n## ")[0]) > 0
-    check_commands(text)
+    validated_commands(text)
+    for block in blocks_of(text, "python"):
+        compile(block, guide.name, "exec")
+    for block in blocks_of(text, "yaml"):
+        if not block.startswith("# "):  # a part of a run's config
+            Path("part.yaml").write_text(block, encoding="utf-8")
+            requested(["cartpole", "part.yaml"], None, open_store("runs"))
+
+
+@pytest.mark.parametrize("name", LOCAL_GUIDES)
+def test_a_local_guide_opens_with_a_run_that_passes_rollyard_check(name, tmp_path, monkeypatch):
+    """`rollyard check` builds and plays the environment, and fits the agent to it."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "examples/warehouse.py", tmp_path)
+    commands = validated_commands(opening_of(ROOT / f"docs/guides/{name}.md"))
+    arguments = next(words for verb, words in commands if verb == "run")
+    command("check", *arguments, "--store", "runs", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +133,7 @@ def test_a_guide_opens_with_an_example_and_its_commands_are_valid(guide, tmp_pat
 def test_a_wrong_example_would_be_noticed(line, complaint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(Exception, match=complaint):
-        check_commands(f"```sh\nrollyard {line}\n```")
+        validated_commands(f"```sh\nrollyard {line}\n```")
 
 
 def follow(text, folder):
