@@ -13,6 +13,7 @@ from rollyard.envs.spaces import Spaces
 
 VECTOR = "vector"
 _LONGEST_VECTOR = 100_000
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Features:
@@ -45,8 +46,10 @@ class Features:
         """The shape of one row of each of `inputs`."""
         # In float32, a large offset would leave nothing of the variation around it.
         wide = {leaf.name for leaf in spaces.leaves if spaces.version > 1 and _is_wide(leaf)}
-        self._types = {key: "f8" if name in wide else "f4" for key, name in self._images.items()}
-        self._types[VECTOR] = "f8" if wide - set(spaces.images) else "f4"
+        self._types = {
+            key: _FLOAT64 if name in wide else _FLOAT32 for key, name in self._images.items()
+        }
+        self._types[VECTOR] = _FLOAT64 if wide - set(spaces.images) else _FLOAT32
 
     def inputs(self, observation: Arrays) -> Arrays:
         """Return a network's inputs: the images, and the vector unless it is empty."""
@@ -55,13 +58,13 @@ class Features:
 
     def vector(self, observation: Arrays) -> Array:
         """Return `[batch, size]` of float32: numbers as they are, discrete values one-hot."""
-        return self._vector(observation, "f4")
+        return self._vector(observation, _FLOAT32)
 
     def pictures(self, observation: Arrays) -> Arrays:
         """Return `image_N: [batch, height, width, channel]`. Bytes stay bytes, to save memory."""
         pictures = {key: self._picture(observation, key) for key in self._images}
         return {
-            key: batch if batch.dtype == np.uint8 else batch.astype("f4", copy=False)
+            key: batch if batch.dtype == np.uint8 else batch.astype(_FLOAT32, copy=False)
             for key, batch in pictures.items()
         }
 
@@ -89,9 +92,9 @@ class Features:
         return np.repeat(is_float, [_size(leaf) for leaf in self._flat])
 
     def _vector(self, observation: Arrays, dtype: DTypeLike) -> Array:
+        if len(self._flat) == 1:
+            return _flat(self._flat[0], observation[self._flat[0].name], dtype)
         parts = [_flat(leaf, observation[leaf.name], dtype) for leaf in self._flat]
-        if len(parts) == 1:
-            return parts[0]
         batch = len(observation[self.spaces.leaves[0].name])
         return np.concatenate([np.zeros((batch, 0), dtype), *parts], axis=1)
 
@@ -109,7 +112,7 @@ def _size(leaf: Leaf) -> int:
 
 
 def _flat(leaf: Leaf, batch: Array, dtype: DTypeLike) -> Array:
-    rows = batch.reshape(len(batch), -1)
+    rows = batch if len(leaf.shape) == 1 else batch.reshape(len(batch), -1)
     if leaf.categories is None:
         return rows.astype(dtype, copy=False)
     (entry, value), rows = leaf.columns, rows.astype(np.int64)

@@ -163,7 +163,8 @@ class NumPyLayers(Layers):
         initializer: Initializer = "glorot",
     ) -> Tensor:
         kernel, bias = self._dense[name]
-        x = x.dot(kernel) + bias
+        x = x.dot(kernel)
+        x += bias
         return getattr(NUMPY, activation)(x) if activation else x
 
 

@@ -25,6 +25,7 @@ from rollyard.agents.nn.layers import (
     Layers,
     NumPyLayers,
     Shape,
+    Tensor,
     Tensors,
     WeightLayout,
     WeightRecorder,
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 
 Forward: TypeAlias = Callable[[Layers, Tensors], Any]
 """A forward pass: from the layers and named inputs `[row, ...]` to one tensor or several."""
+# Below this size, splitting one vector costs a compiled call less than taking many arguments does.
+_FEW_WEIGHTS = 200_000
 
 
 class Network:
@@ -69,7 +72,8 @@ class Network:
         import_quietly("keras")
         from rollyard.agents.nn.backend import to_device
 
-        in_keras = functools.partial(self._compiled, to_device(weights))
+        packed = self.layout.flatten(weights) if self.layout.size < _FEW_WEIGHTS else weights
+        in_keras = functools.partial(self._compiled, to_device(packed))
 
         def run(inputs: Arrays) -> Any:
             is_traced = not all(isinstance(x, np.ndarray) for x in inputs.values())
@@ -94,12 +98,13 @@ class Network:
         return SGD(name, self.layout, weights, loss, terms, max_norm, self.convolutional, limit)
 
     @functools.cached_property
-    def _compiled(self) -> Callable[[Tensors, Arrays], Any]:
+    def _compiled(self) -> Callable[[Tensor | Tensors, Arrays], Any]:
         from keras import ops
 
         from rollyard.agents.nn.backend import compiled
 
-        def run(weights: Tensors, inputs: Tensors) -> Any:
+        def run(packed: Tensor | Tensors, inputs: Tensors) -> Any:
+            weights = packed if isinstance(packed, dict) else self.layout.unflatten(packed, ops=ops)
             return self.forward(Layers(weights, ops), inputs)
 
         return compiled(run, convolutional=True)

@@ -76,7 +76,7 @@ class Normalizer:
 
     def scores(self, batch: Array) -> Array:
         """Return standard scores, unclipped and in the batch's float type."""
-        centre = self.mean if batch.dtype == np.float64 else self._centre
+        centre = self.mean if batch.dtype.itemsize == 8 else self._centre
         scores: Array = (batch - centre) * self._precision
         return scores
 

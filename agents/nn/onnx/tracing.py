@@ -110,6 +110,9 @@ class Symbol(NDArrayOperatorsMixin):
             auto_pad="SAME_UPPER" if padding == "same" else "VALID",
         ).transpose((0, 2, 3, 1))
 
+    def __iadd__(self, other: Any) -> Any:
+        return self + other
+
     def __len__(self) -> int:
         return 1
 
