@@ -7,10 +7,10 @@ from pydantic import Field
 
 from rollyard.agents.config import AgentConfig
 from rollyard.core.config import Section
-from rollyard.core.seeds import Purpose
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, Episode
+    from rollyard.core.seeds import Purpose
     from rollyard.envs.collector import Collector
     from rollyard.envs.player import EpisodeSpec
     from rollyard.envs.spaces import Spaces
@@ -80,7 +80,12 @@ class EvaluationContext(Protocol):
 
 class Evaluator(Protocol):
     def evaluate(
-        self, context: EvaluationContext, weights: "Arrays", seed: int, purpose: Purpose, count: int
+        self,
+        context: EvaluationContext,
+        weights: "Arrays",
+        seed: int,
+        purpose: "Purpose",
+        count: int,
     ) -> Evaluated:
         """Adapts to the tasks, and plays `count` episodes that `seed` and `purpose` draw."""
 

@@ -76,7 +76,7 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
     clip_rewards: Literal["none", "tanh"] = "none"
     """Squash rewards before they are learned."""
     free_nats: NonNegativeFloat = 1.0
-    """The KL below which nothing is gained."""
+    """Free nats: the KL below which the loss stops falling."""
     kl_scale: NonNegativeFloat = 1.0
     """The weight of the KL."""
     kl_balance: bool = True
@@ -86,13 +86,13 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
     pcont: bool = True
     """Learn where episodes terminate. Without it, imagined ones never do."""
     pcont_scale: NonNegativeFloat = 1.0
-    """The weight of that loss."""
+    """The weight of the continue head's loss."""
     model_lr: PositiveFloat = 3e-3
     """The world model's learning rate."""
     actor_lr: PositiveFloat = 1e-3
-    """The actor's."""
+    """The actor's learning rate."""
     value_lr: PositiveFloat = 3e-3
-    """The value head's."""
+    """The value head's learning rate."""
     grad_clip: PositiveFloat = 100.0
     """Each optimiser's gradient is shortened to this norm."""
     weight_decay: float = Field(default=0.0, ge=0, lt=1)
@@ -101,9 +101,9 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
     horizon: PositiveInt = 10
     """Steps that are imagined."""
     imagine_starts: PositiveInt = 64
-    """From how many of a batch's states, at most."""
+    """The most states of a batch from which trajectories are imagined."""
     discount: float = Field(default=0.98, ge=0, le=1)
-    """For each decision."""
+    """The discount for each decision."""
     disclam: float = Field(default=0.95, ge=0, le=1)
     """The λ of the imagined returns."""
     value_scale: PositiveFloat = 10.0
@@ -119,9 +119,9 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
     expl_amount: NonNegativeFloat = 0.0
     """While collecting: the spread of noise on an action, or the chance of a random option."""
     expl_decay: NonNegativeFloat = 0.0
-    """If above 0, the steps in which that amount halves."""
+    """If above 0, the steps in which `expl_amount` halves."""
     expl_min: NonNegativeFloat = 0.0
-    """The least that it decays to."""
+    """The least that `expl_amount` decays to."""
     log_images: bool = True
     """Draw the model's predictions at the end of each round, if it sees images."""
 
@@ -213,18 +213,18 @@ class TIAConfig(DreamerConfig):
     disen_deter_size: PositiveInt | None = None
     """The size of the distractor model's recurrent state. By default, as the task's."""
     disen_stoch_size: PositiveInt | None = None
-    """The size of its sampled state. Likewise."""
+    """The size of the distractor model's sampled state. By default, as the task's."""
     disen_cnn_depth: PositiveInt | None = None
-    """The depth of its convolutions. Likewise."""
+    """The depth of the distractor model's convolutions. By default, as the task's."""
     disen_kl_scale: NonNegativeFloat = 1.0
-    """The weight of its KL."""
+    """The weight of the distractor model's KL."""
     disen_rec_scale: NonNegativeFloat = 1.5
     """The weight of reconstructing the observation from the distractor state alone."""
     disen_neg_rew_scale: NonNegativeFloat = 1.0
-    """The weight of hiding the reward from that state. It has to grow with the number of pixels."""
+    """The weight of hiding the reward from the distractor state. Raise it with the pixel count."""
     crisp_mask: bool = True
     """Start the mask near 0, and bound both pictures, so that none can shine through a low mask."""
     disen_reward_lr: PositiveFloat = 3e-3
-    """The learning rate of the adversary, which looks for the reward in that state."""
+    """The learning rate of the adversary, which predicts the reward from the distractor state."""
     num_reward_opt_iters: PositiveInt = 20
     """The adversary's steps in each update."""

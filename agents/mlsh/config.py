@@ -1,4 +1,4 @@
-"""MLSH's settings. Those that the paper's code has keep its names."""
+"""MLSH's settings. Keys that the paper's code also has keep its names."""
 
 from typing import TYPE_CHECKING, Self
 
@@ -55,13 +55,13 @@ class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
     learning_rate: PositiveFloat = 1e-3
     """Adam's step size for the sub-policies."""
     n_epochs: PositiveInt = 4
-    """Their passes over an iteration's steps."""
+    """The sub-policies' passes over an iteration's steps."""
     n_minibatches: PositiveInt = 8
-    """Their gradient steps in each pass."""
+    """The sub-policies' gradient steps in each pass."""
     gae_lambda: float = Field(0.9, ge=0, le=1)
-    """How far their advantages trust sampled rewards over the critic."""
+    """How far the sub-policies' advantages trust sampled rewards over the critic."""
     ent_coef: NonNegativeFloat = 0.01
-    """The weight of their entropy bonus."""
+    """The weight of the sub-policies' entropy bonus."""
     master_learning_rate: PositiveFloat = 0.03
     """As `learning_rate`, for the masters."""
     master_n_epochs: PositiveInt = 4

@@ -34,17 +34,17 @@ class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads
     def own_experience(
         self, env: "EnvConfig", spaces: "Spaces", step: int, workers: Workers
     ) -> "Experience":
-        from rollyard.agents.rllib.runners import Runners
+        from rollyard.agents.rllib.env_runners import EnvRunnerExperience
 
-        return Runners(env, spaces, step, workers)  # type: ignore[return-value]
+        return EnvRunnerExperience(env, spaces, step, workers)  # type: ignore[return-value]
 
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
     ) -> "Trainer":
-        from rollyard.agents.rllib.runners import Runners
+        from rollyard.agents.rllib.env_runners import EnvRunnerExperience
         from rollyard.agents.rllib.trainer import RLlibTrainer
 
-        assert isinstance(experience, Runners)
+        assert isinstance(experience, EnvRunnerExperience)
         filtered = {"normalize_observations": self.normalization(spaces).observations}
         return RLlibTrainer(self.model_copy(update=filtered), spaces, experience, seed)
 

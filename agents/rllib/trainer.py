@@ -19,12 +19,17 @@ from ray.rllib.utils.metrics import (
 )
 
 from rollyard.agents.rllib import observation_filter
-from rollyard.agents.rllib.adapter import ENDINGS, RLlibEnv, report_ending, stop_training_mode
 from rollyard.agents.rllib.algorithm_config import algorithm_config, refusing
 from rollyard.agents.rllib.config import RLlibConfig
+from rollyard.agents.rllib.env_runners import (
+    ENDINGS,
+    EnvRunnerExperience,
+    RLlibEnv,
+    report_ending,
+    stop_training_mode,
+)
 from rollyard.agents.rllib.export import Exporter
 from rollyard.agents.rllib.policy import GRAPH, GraphPolicy
-from rollyard.agents.rllib.runners import Runners
 from rollyard.agents.rllib.startup import ray_running
 from rollyard.core.errors import NonFiniteError, RollyardError
 from rollyard.core.protocols import Arrays, Pause, State
@@ -38,8 +43,10 @@ _LEARNER_VALUES = ("curr_log_alpha", "curr_kl_coeffs_per_module", "last_update_t
 
 
 class RLlibTrainer:
-    def __init__(self, config: RLlibConfig, spaces: Spaces, runners: Runners, seed: int) -> None:
-        self._config, self._spaces, self._runners = config, spaces, runners
+    def __init__(
+        self, config: RLlibConfig, spaces: Spaces, experience: EnvRunnerExperience, seed: int
+    ) -> None:
+        self._config, self._spaces, self._experience = config, spaces, experience
         self._seed = seed
         self._exporter = Exporter(config, spaces)
         self._resources = contextlib.ExitStack()
@@ -60,7 +67,7 @@ class RLlibTrainer:
         endings = force_list(result.get(ENV_RUNNER_RESULTS, {}).get(ENDINGS))  # one is no list
         if faults := [ending for ending in endings if isinstance(ending, Exception)]:
             raise faults[0]
-        self._runners.add(_steps_sampled(self.algorithm) - before, endings)
+        self._experience.add(_steps_sampled(self.algorithm) - before, endings)
         learned = result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
         means = {key: float(x) for key, x in learned.items() if isinstance(x, numbers.Real)}
         return {key: mean for key, mean in means.items() if math.isfinite(mean)}
@@ -76,11 +83,11 @@ class RLlibTrainer:
             )
             if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
                 raise NonFiniteError(
-                    f"RLlib's {bad[0]} became non-finite before step {self._runners.step:,}. Try "
-                    "a lower learning rate, and agent.normalize_observations."
+                    f"RLlib's {bad[0]} became non-finite before step {self._experience.step:,}. "
+                    "Try a lower learning rate, and agent.normalize_observations."
                 )
             self._weights = {
-                GRAPH: self._exporter.export(module, seen, self._runners.observation),
+                GRAPH: self._exporter.export(module, seen, self._experience.observation),
                 **{_MODULE + name: np.array(array) for name, array in module.items()},
                 **observation_filter.as_weights(seen),
             }
@@ -109,7 +116,7 @@ class RLlibTrainer:
     @functools.cached_property
     def algorithm(self) -> Any:
         """The `Algorithm`, which is built, with Ray, when it is first needed."""
-        factory, workers = self._runners.factory, self._runners.workers
+        factory, workers = self._experience.factory, self._experience.workers
         config = algorithm_config(self._config)
         config.environment(RLlibEnv, env_config={"factory": factory, "spaces": self._spaces})
         config.env_runners(
@@ -124,7 +131,7 @@ class RLlibTrainer:
         with refusing(f"RLlib cannot build {self._config.algorithm}"):
             algorithm = config.build_algo()
         self._resources.callback(algorithm.stop)
-        self._runners.require_same_environment(algorithm.env_runner_group)
+        self._experience.require_same_environment(algorithm.env_runner_group)
         algorithm.env_runner_group.foreach_env_runner(stop_training_mode)
         return algorithm
 
