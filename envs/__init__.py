@@ -1,1 +1,1 @@
-"""Building, stepping, checking and restoring environments."""
+"""Building, stepping, checking and restoring environments. Start at `vec_env/interface.py`."""

@@ -1,4 +1,4 @@
-"""The one translation from what agents choose to what environments take.
+"""Translates between the actions that agents choose and those that environments take.
 
 An agent's action is a flat row: numbers of about -1 to 1 for a Box, and otherwise one index
 from zero for each part of the action. Training, evaluation and exports all pass through here.
@@ -19,7 +19,7 @@ _INTEGER_EXTREMES = 2.0 ** np.array([31, 63])
 
 
 class Continuous:
-    """A Box. -1 to 1 spans an entry that has two bounds; any other entry is only shifted."""
+    """Box actions. -1 to 1 spans an entry that has two bounds; any other is only shifted."""
 
     def __init__(self, space: gs.Box, version: int = VERSION) -> None:
         self._space = space
@@ -56,7 +56,7 @@ class Continuous:
 
 
 class Choices:
-    """A Discrete, MultiDiscrete or MultiBinary: parts that each choose one of a few options."""
+    """Discrete, MultiDiscrete or MultiBinary actions, whose parts each choose one option."""
 
     def __init__(self, space: gs.Space[Any]) -> None:
         self._space = space
@@ -94,7 +94,7 @@ def actions_of(space: gs.Space[Any], version: int = VERSION) -> Continuous | Cho
 
 
 def _largest(dtype: np.dtype[Any]) -> float:
-    """The type's extreme. Infinity for bytes and int16, whose whole range is a usual one."""
+    """The type's largest value, or infinity for bytes and int16, whose whole range is in use."""
     if dtype.kind == "f":
         return float(np.finfo(dtype).max)
     return float(np.iinfo(dtype).max) if dtype.itemsize > 2 else np.inf
@@ -109,7 +109,7 @@ def _means_infinity(high: Array, low: Array, largest: float) -> Array:
 
 
 def _is_round(bound: Array) -> Array:
-    """1e9, 1e10 and so on, also as float32 has them; 999999999; and an integer type's extreme."""
+    """Which bounds are close to 1e9, 1e10 and so on, or to an integer type's extreme."""
     bound = bound.clip(_LARGE / 2, _HUGE)
     is_power_of_ten = np.isclose(np.log10(bound), np.rint(np.log10(bound)), 0, 1e-7)
     is_extreme = np.isclose(bound[:, None], _INTEGER_EXTREMES, 1e-7).any(axis=1)

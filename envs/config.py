@@ -19,7 +19,7 @@ from rollyard.core.config import HOUSEKEEPING, Section
 Reduction: TypeAlias = Literal["last", "sum", "mean", "max", "min"]
 BUILT_IN_METRICS = ("return", "length")
 VERSION = 2
-"""Of the rules by which spaces are read and scaled. A run and its snapshots keep theirs for good.
+"""The version of the rules by which spaces are read and scaled. A run keeps the one it began with.
 
 Under version 1 (stored formats 1 to 4) no action bound of 1e9 or more counts, every image is scaled
 by its bounds, observations are standardised in float32 with their outliers, and normalising
@@ -35,21 +35,21 @@ class MetricConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_people_write_it(cls, given: Any) -> Any:
+    def _from_short_form(cls, given: Any) -> Any:
         if isinstance(given, dict) and isinstance(given.get("missing"), bool):
             return given | {"missing": float(given["missing"])}
         return {"reduce": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _numbers_are_finite(self) -> Self:
-        """In place of `Section`'s rule: the time to a goal that is never reached is `inf`."""
+        """Replaces `Section`'s rule to allow `inf`, the time to a goal that is never reached."""
         if self.missing is not None and math.isnan(self.missing):
             raise self.refusal("missing", "must be a number; got nan.")
         return self
 
     @model_serializer
-    def _in_short(self) -> Any:
-        """A rollout's folder is named for a hash of this form."""
+    def _to_short_form(self) -> Any:
+        """This form must stay, because a rollout's folder is named for a hash of it."""
         return self.reduce if self.missing is None else dict(self)
 
 
@@ -115,7 +115,7 @@ class EnvConfig(Section):
     @field_validator("images", mode="before")
     @classmethod
     def _keys_as_text(cls, given: Any) -> Any:
-        """A Tuple's keys are numbers."""
+        """Accepts numbers too, which are the keys of a Tuple."""
         keys = given if isinstance(given, list | tuple) else [given]
         return [str(key) if type(key) is int else key for key in keys]
 

@@ -1,4 +1,4 @@
-"""Checksums of the code that an environment is made from."""
+"""Checksums of the source files and libraries that an environment is made from."""
 
 import contextlib
 from collections.abc import Callable, Collection

@@ -1,4 +1,8 @@
-"""The paths in an environment's arguments, and where a job finds those that it was sent."""
+"""The files that an environment's arguments name, and finding them on another machine.
+
+A job on a pool is sent a copy of the working directory and of the files outside it. A file at an
+absolute path may also be the machine's own, which then has to match.
+"""
 
 import json
 import os
@@ -11,18 +15,18 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.checksums import checksum
 
 SENT = ".rollyard-inputs"
-"""In a job's working directory: the inputs from outside the user's, laid out as they were."""
+"""The folder in a job's working directory that holds inputs from outside the user's."""
 INDEX = f"{SENT}.json"
-"""The files that were sent for each path, as it is written."""
+"""The file that lists, for each path as it is written, the files that were sent for it."""
 
 
 def arguments(config: EnvConfig) -> list[Any]:
-    """The environment's, and then each wrapper's."""
+    """The environment's keyword arguments, and then each wrapper's."""
     return [config.kwargs, *(wrapper.kwargs for wrapper in config.wrappers)]
 
 
 def named_paths(config: EnvConfig) -> list[str]:
-    """As written: the files and folders that any argument names."""
+    """The files and folders that any argument names, as they are written there."""
     return sorted({text for text in _texts(arguments(config)) if _exists(text)})
 
 
@@ -37,7 +41,7 @@ def sent_as(text: str) -> Path:
 
 
 def located(text: str) -> str:
-    """The path, or that of the copy which was sent. What this machine has itself comes first."""
+    """The path to open: this machine's own file if it has one, or else the copy that was sent."""
     if not is_outside(text) or not Path(INDEX).is_file():
         return text
     needed = json.loads(Path(INDEX).read_bytes()).get(text)
@@ -69,12 +73,12 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def absolute_checksums(paths: Iterable[str]) -> dict[str, str]:
-    """This machine's checksums of those that it has."""
+    """The checksums of the files at absolute paths that this machine has."""
     absolute = (path for path in paths if path.startswith(("/", "~")))
     return {path: found for path in absolute if (found := checksum(Path(path)))}
 
 
 def require_same_files(expected: dict[str, str], found: dict[str, str], where: str = "") -> None:
-    """A file that is missing is left for the environment to miss: it may have been sent a copy."""
+    """Raises InputError for files that differ. A missing one passes: a copy may have been sent."""
     if names := [name for name in sorted(found) if found[name] != expected.get(name, found[name])]:
         raise InputError(f"{where}These are not as where the job runs: {', '.join(names)}.")

@@ -1,4 +1,4 @@
-"""Observations as flat dicts of arrays, one entry for each leaf of the space."""
+"""Observations as flat dicts with an array for each leaf of the space, and which are images."""
 
 import functools
 import math
@@ -14,14 +14,14 @@ from rollyard.core.protocols import Array, Arrays
 
 
 class Leaf:
-    """A space that holds no further spaces, and the way to it through Dicts and Tuples."""
+    """A space that holds no further spaces, with its path through Dicts and Tuples."""
 
     def __init__(self, path: tuple[str | int, ...], space: gs.Space[Any]) -> None:
         self.path = path
         self.space = space
         self.name = ".".join(["observation", *map(str, path)])
         self.key = self.name.removeprefix("observation.")
-        """As a config names it."""
+        """The name by which a config refers to the leaf."""
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self.categories = categories_of(space)
@@ -72,7 +72,7 @@ class Leaf:
         return cast
 
     def _reshaped(self, batch: Array) -> Array:
-        """Forgive axes of length one, such as a bare number for a Box of shape (1,)."""
+        """Adds or drops axes of length one, as for a bare number for a Box of shape (1,)."""
         if [n for n in batch.shape[1:] if n != 1] != [n for n in self.shape if n != 1]:
             raise ValueError(f"its shape is {batch.shape[1:]}")
         return batch.reshape(len(batch), *self.shape)
@@ -96,6 +96,8 @@ _SMALLEST_SIDE = 8
 
 @dataclass(frozen=True)
 class Image:
+    """How a leaf that is an image is laid out and scaled."""
+
     shape: tuple[int, int, int]
     """Height, width, channels."""
     axes: tuple[int, ...]
@@ -104,13 +106,13 @@ class Image:
     high: float
     """The values that networks see as 0 and 1."""
     standardized: bool = False
-    """Whether an agent that standardises observations does so here too. Bytes stay as they are."""
+    """Whether an agent that standardises observations does so for this image. Never for bytes."""
 
 
 def images_of(
     leaves: Sequence[Leaf], named: Sequence[str] | None, standardized: bool
 ) -> dict[str, Image]:
-    """By leaf: those that `env.images` has `named`, or else those that look like images."""
+    """The images by leaf name: the leaves that `env.images` names, or else those that look so."""
     if named is None:
         chosen = [leaf for leaf in leaves if _looks_like_an_image(leaf)]
     else:
@@ -134,7 +136,7 @@ def _named_leaf(leaves: Sequence[Leaf], key: str) -> Leaf:
 
 
 def _looks_like_an_image(leaf: Leaf) -> bool:
-    """Grey bytes, channels last or first, or a stack of frames; bounded, and not too small."""
+    """An image is bounded and not too small: grey bytes, channels last or first, or frames."""
     is_grey = len(leaf.shape) == 2 and leaf.dtype == np.uint8
     if not (is_grey or len(leaf.shape) in (3, 4)) or not _bounds(leaf):
         return False

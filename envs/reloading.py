@@ -1,4 +1,4 @@
-"""Importing an environment's modules again, if they were edited after this process loaded them."""
+"""Imports an environment's modules again, if they were edited after this process loaded them."""
 
 import contextlib
 import importlib
@@ -49,7 +49,7 @@ def reload_edited(config: EnvConfig) -> None:
 
 
 def _require_new(old: list[object], config: EnvConfig) -> None:
-    """A class that the script registered by hand stays the one that it was given."""
+    """Refuses an edited class that a script has registered by hand, since no import replaces it."""
     for name in (definition.__module__ for definition in old):
         file_accesses.log_of(name).call(
             importlib.import_module, name
@@ -89,7 +89,7 @@ def _has_changed(path: str, imported: set[str]) -> bool:
 
 
 def _may_predate_its_source(path: Path) -> bool:
-    """For a module that was imported before the audit hook, its compiled file tells."""
+    """Judges a module that was imported before the audit hook by the time of its compiled file."""
     status = path.stat()
     if status.st_mtime < psutil.Process().create_time() - 1 or is_installed(path):
         return False

@@ -1,4 +1,4 @@
-"""Rendering without a display."""
+"""Chooses and checks the graphics library for rendering without a display."""
 
 import ctypes.util
 import os
@@ -26,7 +26,7 @@ def headless_variables() -> dict[str, str]:
 
 
 def require_renderer() -> None:
-    """Name the library that rendering would miss. The user's own MUJOCO_GL stands."""
+    """Raises InputError if a library for rendering is missing. The user's MUJOCO_GL is kept."""
     chosen = os.environ.get("MUJOCO_GL", "").lower()
     if chosen in _LIBRARIES and not ctypes.util.find_library(_LIBRARIES[chosen][0]):
         library, package = _LIBRARIES[chosen]

@@ -22,20 +22,20 @@ _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
 
 @dataclass(frozen=True, eq=False)
 class Spaces:
-    """What an environment shows and takes. Raises InputError for what no agent could use."""
+    """An environment's observation and action spaces. Raises InputError if they are unusable."""
 
     observation: Space
     action: Space
     action_mask: str | None = None
     tasks: int | None = None
-    """How many there are, if the environment is a family of tasks."""
+    """The number of tasks, if the environment is a family of tasks."""
     named_images: Sequence[str] | None = None
-    """`env.images`."""
+    """The value of `env.images`."""
     removed_wrappers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The normalising wrappers that were taken out, for the `observation` and the `reward`."""
     version: int = VERSION
     kept_normalizers: Sequence[str] = ()
-    """What wrappers still normalise, under version 1. Only a built environment can tell."""
+    """The values that wrappers still normalise, under version 1. This is not stored."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.action, LEAVES) or 0 in (self.action.shape or ()):
@@ -63,7 +63,7 @@ class Spaces:
 
     @functools.cached_property
     def images(self) -> dict[str, Image]:
-        """By the name of the leaf."""
+        """The leaves that are images, by name."""
         return images_of(self.leaves, self.named_images, standardized=self.version > 1)
 
     @property
@@ -106,7 +106,7 @@ class Spaces:
         )
 
     def require_same(self, other: Self, whose: str) -> None:
-        """Refuse to go on if `other`, which a policy was made for, differs from these."""
+        """Raises InputError if `other`, which a policy was made for, differs from these spaces."""
         ours, theirs = self.describe(), other.describe()
         older, newer = sorted((self, other), key=lambda spaces: spaces.version)
         if older.version < newer.version and newer.wants_normalized_observations:
@@ -137,7 +137,7 @@ class Spaces:
         return {leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def nested(self, leaves: Mapping[str, Any]) -> Any:
-        """The leaves, by name, in the Dicts and Tuples in which the environment gave them."""
+        """Puts leaves back into the Dicts and Tuples in which the environment gave them."""
         return _nested(self.observation, leaves, "observation")
 
     def first_of(self, batch: Arrays) -> Any:

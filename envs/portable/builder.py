@@ -1,4 +1,4 @@
-"""Looking up the names in a config, and building an environment from what they name."""
+"""Looks up `env.id` and `env.wrappers`, and builds a Gymnasium environment from them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ Env = gym.Env[Any, Any]
 
 @dataclass(frozen=True)
 class EnvBuilder:
+    """The environment and the wrappers that a config names, imported and ready to be built."""
+
     name: str
     maker: EnvSpec | Callable[..., Any]
     wrappers: list[tuple[str, Callable[..., Any]]]
@@ -62,7 +64,7 @@ class EnvBuilder:
 
 
 def search_working_directory() -> None:
-    """Let imports find the user's modules there."""
+    """Lets imports find the user's modules in the working directory."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
 
@@ -74,7 +76,7 @@ def find_wrappers(names: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
 def find_maker(
     name: str, register: Callable[[], None] = lambda: None
 ) -> EnvSpec | Callable[..., Any]:
-    """`register` adds ids, once the user's module has had its turn."""
+    """Finds what `env.id` names. `register` adds ids, after the user's module is imported."""
     module, _, registered = name.rpartition(":")
     if module:
         imported = _import(module, "env.id")

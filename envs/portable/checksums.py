@@ -19,7 +19,7 @@ _known: dict[tuple[int, ...], str] = {}
 
 
 def checksum(path: Path) -> str:
-    """Empty for anything but a readable file with content. An unchanged file is read once."""
+    """A file's SHA-256, or empty unless it is readable and has content. Results are cached."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = path.expanduser()
         status = path.stat()
@@ -33,7 +33,7 @@ def checksum(path: Path) -> str:
 
 
 def listing_checksum(folder: Path) -> str:
-    """Of the names in a folder, less hidden files and editors' backups."""
+    """The checksum of the names in a folder, without hidden files and editors' backups."""
     try:
         names = sorted(path.name for path in folder.expanduser().iterdir())
     except (OSError, ValueError, RuntimeError):
@@ -42,12 +42,12 @@ def listing_checksum(folder: Path) -> str:
 
 
 def entry_checksum(name: str) -> str:
-    """Of a file or, if the name ends in a slash, of a folder's listing."""
+    """The checksum of a file or, if the name ends in a slash, of a folder's listing."""
     return listing_checksum(Path(name)) if name.endswith("/") else checksum(Path(name))
 
 
 def library_checksum(name: str) -> str:
-    """Of an installed top-level module: its version, and its source as far as that is short."""
+    """The checksum of an installed top-level module's version and, if it is short, its source."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

@@ -45,12 +45,15 @@ _OWN = (
 
 
 class Accesses(TypedDict):
-    """Paths are relative if they lie in the working directory. A folder's ends in a slash."""
+    """The files and libraries that an environment has used.
+
+    A path is relative if it lies in the working directory, and a folder's ends in a slash.
+    """
 
     read: dict[str, list[str]]
     """The checksums that each file, or each folder's listing, had when it was read."""
     recent: list[str]
-    """Those that had just been written when they were first read, as by a simulator's process."""
+    """The files that had just been written when they were first read, as by a subprocess."""
     written: list[str]
     libraries: list[str]
     """The top-level names of installed modules."""
@@ -62,20 +65,20 @@ class Load(NamedTuple):
     checksum: str
     time: float
     is_edited: bool
-    """Whether the execution before it was of another source."""
+    """Whether the source had changed since the execution before."""
     read: dict[str, str]
     """The files that it read or executed meanwhile, with their checksums."""
 
 
 loads: dict[str, Load] = {}
-"""By the absolute path of the module's source."""
+"""The latest execution of each module, by the absolute path of its source."""
 _logs: dict[tuple[str, str, str], AccessLog] = {}
 _thread_logs: weakref.WeakKeyDictionary[Any, AccessLog] = weakref.WeakKeyDictionary()
 _in_hook = threading.local()
 
 
 class AccessLog:
-    """What all instances of one environment have used in this process."""
+    """The files and modules that all instances of one environment have used in this process."""
 
     def __init__(self, modules: set[str], libraries: set[str]) -> None:
         self.modules, self.libraries = modules, libraries
@@ -97,7 +100,7 @@ class AccessLog:
             self._is_building = False
 
     def restart(self) -> None:
-        """Forget the files that have changed since an earlier run in this process read them."""
+        """Forgets the files that have changed since an earlier run in this process read them."""
         self._since = time.time()
         self.read = {
             path: versions[-1:]
@@ -109,7 +112,7 @@ class AccessLog:
     def outdated(self) -> list[str]:
         """The files that an earlier build read, and that have changed without being read again."""
         built = self._read_in_build.items()
-        return [shown(path) for path, old in built if entry_checksum(path) not in (old, "")]
+        return [_relative(path) for path, old in built if entry_checksum(path) not in (old, "")]
 
     def report(self, sources: Iterable[str]) -> Accesses:
         """`sources` are the paths of the modules that the environment is known to import."""
@@ -122,12 +125,12 @@ class AccessLog:
         read.update(self.read)
         return Accesses(
             read={
-                shown(path): list(versions)
+                _relative(path): list(versions)
                 for path, versions in read.items()
                 if path not in known and path not in self.written
             },
-            recent=sorted(map(shown, set(self._recent))),
-            written=sorted(map(shown, set(self.written))),
+            recent=sorted(map(_relative, set(self._recent))),
+            written=sorted(map(_relative, set(self.written))),
             libraries=sorted(set(self.libraries)),
         )
 
@@ -151,7 +154,7 @@ class AccessLog:
 
 
 def log_of(name: str, arguments: object = None) -> AccessLog:
-    """A module loads once for all of an environment's arguments, so those logs share modules."""
+    """An environment's log. Logs for different arguments share modules, which load only once."""
     _install()
     if (key := (str(Path.cwd()), name, repr(arguments))) not in _logs:
         shared = None if arguments is None else log_of(name)
@@ -166,7 +169,7 @@ def restart_logs() -> None:
 
 
 def forget_module(path: str) -> None:
-    """It is about to be imported again."""
+    """Forgets a module that is about to be imported again."""
     loads.pop(path, None)
 
 
@@ -184,7 +187,7 @@ def merged(reports: Iterable[Accesses]) -> Accesses:
     )
 
 
-def shown(path: str) -> str:
+def _relative(path: str) -> str:
     root = f"{Path.cwd()}/"
     return path[len(root) :] if path.startswith(root) else path
 
@@ -294,7 +297,7 @@ def _is_importer(frame: FrameType | None) -> bool:
 
 
 def _is_the_users(path: str) -> bool:
-    """Not a file of the system, of Python or of Rollyard, a cache, or a program's own settings."""
+    """False for files of the system, Python or Rollyard, for caches and for programs' settings."""
     return _is_the_users_in(path, str(Path.cwd()))
 
 

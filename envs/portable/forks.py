@@ -1,4 +1,4 @@
-"""The child processes that an environment starts, with os.fork or multiprocessing.
+"""Supervises the child processes that an environment starts with os.fork or multiprocessing.
 
 A forked child gets the signal handlers that it would have had without Rollyard. A child that is
 left running ends with this process, and does not keep this process from ending.
@@ -31,7 +31,7 @@ _TERMINATE_SECONDS = 2
 
 
 class _Children:
-    """Those that one process starts inside `supervising`."""
+    """The children that one process starts inside `supervising`."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
@@ -62,7 +62,7 @@ class _Children:
             child.kill()
 
     def close_writer(self) -> None:
-        """In a forked child."""
+        """Call it in a forked child, so that only the parent holds the pipe open."""
         if self._writer is not None:
             os.close(self._writer)
             self._writer = None
@@ -90,7 +90,7 @@ _prints_stacks = False
 
 
 def supervise() -> _Children:
-    """For the rest of this process's life."""
+    """Does what `supervising` does, for the rest of this process's life."""
     global _children
     reset_handlers_in_children()
     with _lock:
@@ -127,7 +127,7 @@ def follow_parent() -> None:
 
 
 def exit_if_forked(pid: int, error: BaseException) -> None:
-    """For an error out of an environment that was built in the process `pid`.
+    """Exits if an environment that was built in the process `pid` has raised in another.
 
     A child of os.fork that raises or calls sys.exit would otherwise go on as a copy of the run.
     """

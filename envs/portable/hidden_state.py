@@ -1,4 +1,8 @@
-"""Checksums of an environment's attributes, which show state that outlives an episode."""
+"""Finds the state of an environment that its seed does not determine.
+
+Checksums of its attributes show state that outlives an episode. Watching random generators shows
+draws that no reset seeds, which a replay would notice only if they altered a recorded step.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
+_WATCHED_STEPS = 1000
+_ENOUGH_DRAWS = 3  # another thread may draw from `random` during a step
+_SYSTEM_ENTROPY = range(2**100, 2**128)  # what NumPy takes when it is given no seed
 _DEPTH = 3
 _MOST_ITEMS = 4096
 _OF_THE_PROCESS = re.compile(r"(^|_)(pid|port|fd|uuid)$", re.IGNORECASE)
@@ -25,7 +33,7 @@ _LOGGING = re.compile(r"print|debug|info|warn|log|write|add_scalar")
 
 
 def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
-    """By dotted name: the numbers, arrays and generators that the layers' own code reads."""
+    """Checksums, by dotted name, of the numbers, arrays and generators that the layers read."""
     found: dict[str, int] = {}
     for layer in layers:
         found.update(_checksums(layer, type(layer).__name__, frozenset(), _DEPTH))
@@ -48,13 +56,13 @@ def _checksums(owner: Any, path: str, read: frozenset[str], depth: int) -> Itera
 
 
 def _differs_between_processes(key: str, value: Any) -> bool:
-    """`start_time` does, and the whole number `total_timesteps` does not."""
+    """True for a `pid` or a `start_time`, and false for a whole number `total_timesteps`."""
     is_count = isinstance(value, (int, np.integer)) and _A_COUNT.search(key)
     return bool(_OF_THE_PROCESS.search(key) or (_OF_THE_CLOCK.search(key) and not is_count))
 
 
 def _as_bytes(value: Any, depth: int) -> bytes | None:
-    """None for anything that is not small, plain data."""
+    """The value as bytes, or None for anything that is not small, plain data."""
     if value is None or isinstance(value, (int, float, np.number, np.bool_)):
         return repr(value).encode()
     if isinstance(value, str):  # a word, unlike a path or an id
@@ -81,7 +89,7 @@ def _is_the_users(kind: type) -> bool:
 
 @functools.cache
 def _attributes_read(kind: type) -> frozenset[str]:
-    """A counter that is only raised, printed or logged cannot change what the environment does."""
+    """The attributes that a class reads. A counter that is only raised or logged is not one."""
     try:
         return frozenset(_loads(ast.parse(textwrap.dedent(inspect.getsource(kind)))))
     except (OSError, TypeError, SyntaxError):  # as for a class in a notebook
@@ -103,14 +111,8 @@ def _loads(node: ast.AST) -> Iterator[str]:
         yield from _loads(child)
 
 
-T = TypeVar("T")
-_WATCHED_STEPS = 1000
-_ENOUGH_DRAWS = 3  # another thread may draw from `random` during a step
-_SYSTEM_ENTROPY = range(2**100, 2**128)  # what NumPy takes when it is given no seed
-
-
 class _Position(NamedTuple):
-    """Of a Mersenne Twister. A seed changes `block`, and so does every 624th draw."""
+    """The position of a Mersenne Twister. A seed changes `block`, as does every 624th draw."""
 
     block: int
     drawn: int
@@ -136,7 +138,7 @@ class GlobalDraws:
         return self._has_drawn_from_numpy or self._python_draws >= _ENOUGH_DRAWS
 
     def rebuilt(self) -> None:
-        """The environment's constructor may have drawn, which is no fault."""
+        """Call it after a build. The environment's constructor may draw, which is no fault."""
         self._numpy, self._resets = None, 0
 
     def reset(self, reset: Callable[[], T]) -> T:
@@ -155,7 +157,7 @@ class GlobalDraws:
         return outcome
 
     def step(self, step: Callable[[], T]) -> T:
-        """Call it while there are `steps_to_watch`."""
+        """Watches one step. Call it only while there are `steps_to_watch`."""
         self.steps_to_watch -= 1
         before = _python_position()
         outcome = step()

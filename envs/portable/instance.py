@@ -1,4 +1,4 @@
-"""One built environment, with what is learned about it while it runs."""
+"""One built environment with its wrappers, and what is learned about it while it runs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .hidden_state import GlobalDraws, attribute_checksums, has_unseeded_generat
 from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
 from .sources import Sources, find_sources
 
+_SLOW_BUILD_SECONDS = 0.5
+_ALWAYS_USED = ("gymnasium", "numpy")
 _STATELESS = tuple(
     getattr(gym.wrappers, name)
     for name in (
@@ -61,7 +63,7 @@ class WrapperStack:
         return min((timer._max_episode_steps for timer in timers), default=None)
 
     def can_save_state(self) -> bool:
-        """An unknown wrapper may remember things, as a stack does."""
+        """False if a layer has no `get_state` and may have state, as a frame stack has."""
         return all(
             _offers_state(layer) or isinstance(layer, (TimeLimit, *_STATELESS))
             for layer in self.all
@@ -95,15 +97,11 @@ def _offers_state(layer: object) -> bool:
     return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
 
 
-_SLOW_BUILD_SECONDS = 0.5
-_ALWAYS = ("gymnasium", "numpy")
-
-
 class Instance:
     """Builds an environment, and watches its files, attributes and generators as it is called."""
 
     _first_reset: tuple[dict[str, Any], dict[str, int]] | None
-    """Its keywords and, if the environment is slow to build, the attributes after it."""
+    """The first reset's keywords and, if building is slow, the attributes after that reset."""
 
     def __init__(
         self,
@@ -133,7 +131,7 @@ class Instance:
         return self._log.call(self.env.step, action)
 
     def renew(self) -> str | None:
-        """Become an environment that has played no episode.
+        """Makes the environment as it was before its first episode, by building it again.
 
         One that is slow to build is kept if its first reset, repeated, leaves every attribute as
         it did then. If an attribute prevents that, its name is returned.
@@ -152,18 +150,18 @@ class Instance:
         return next(iter(kept), None)
 
     def changed_attributes(self) -> dict[str, int]:
-        """The checksums of those that are no longer as they were built."""
+        """The checksums of the attributes that are no longer as they were built."""
         return dict(self._attributes().items() - self._as_built.items())
 
     def draws_unseeded(self) -> bool:
-        """Whether it has drawn from a generator that no reset seeds."""
+        """Whether the environment has drawn from a generator that no reset seeds."""
         return self._draws.seen or has_unseeded_generator(self.layers.all)
 
     def accesses(self) -> file_accesses.Accesses:
         sources = self._sources
         logs = [self._log, *map(file_accesses.log_of, sources.named)]
         report = file_accesses.merged(log.report(map(str, sources.files.values())) for log in logs)
-        report["libraries"] = sorted({*report["libraries"], *sources.libraries, *_ALWAYS})
+        report["libraries"] = sorted({*report["libraries"], *sources.libraries, *_ALWAYS_USED})
         return report
 
     def outdated_files(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Taking Gymnasium's `NormalizeObservation` and `NormalizeReward` out of an environment.
+"""Takes Gymnasium's `NormalizeObservation` and `NormalizeReward` out of an environment.
 
 Their running statistics are in no checkpoint or snapshot, and a normalised reward is not the
 environment's own. So the environment gives raw values, and the agent normalises them.
@@ -46,13 +46,13 @@ class Meter(gym.Wrapper):  # type: ignore[type-arg]
         return outcome
 
     def take_reward(self) -> float:
-        """The sum since the last call."""
+        """The sum of the rewards since the last call."""
         total, self._total = self._total, 0.0
         return total
 
 
 class PassThroughCheck(gym.Wrapper):  # type: ignore[type-arg]
-    """Around a wrapper that was written for a normalised value, and must leave the raw one alone.
+    """Checks that a wrapper which was written for a normalised value leaves the raw one alone.
 
     Only playing can tell a wrapper that adds to `info` or ends episodes from one that rescales.
     """
@@ -88,11 +88,11 @@ class Unwrapped(NamedTuple):
     removed: dict[str, list[str]]
     """The names of the wrappers that were taken out, for `OBSERVATION` and `REWARD`."""
     meter: Meter | None
-    """Below a `NormalizeReward` that was kept."""
+    """The meter below a `NormalizeReward` that was kept, if there is one."""
 
 
 def without_normalizers(env: Any, kept: Sequence[str]) -> Unwrapped:
-    """A normaliser goes together with the clips above it. Those of the `kept` values stay.
+    """Removes each normaliser and the clips above it, except those of the `kept` values.
 
     Raises InputError for a wrapper that would do something else on raw values.
     """
@@ -105,7 +105,7 @@ def without_normalizers(env: Any, kept: Sequence[str]) -> Unwrapped:
     for wrapper in wrappers:
         if wrapper.env is not env:
             wrapper.env = env
-        if value := next((v for v in _NORMALIZERS if _goes(wrapper, v, kept, removed)), None):
+        if value := next((v for v in _NORMALIZERS if _is_removed(wrapper, v, kept, removed)), None):
             removed.setdefault(value, []).append(type(wrapper).__name__)
             continue
         if meter is None and _normalizer_class(wrapper, REWARD):
@@ -118,11 +118,11 @@ def without_normalizers(env: Any, kept: Sequence[str]) -> Unwrapped:
 
 
 def normalized_values(wrappers: Sequence[Any]) -> list[str]:
-    """`OBSERVATION`, `REWARD`, both or neither."""
+    """Which of `OBSERVATION` and `REWARD` the wrappers normalise."""
     return [value for value in _NORMALIZERS if any(_normalizer_class(w, value) for w in wrappers)]
 
 
-def _goes(wrapper: Any, value: str, kept: Sequence[str], removed: Container[str]) -> bool:
+def _is_removed(wrapper: Any, value: str, kept: Sequence[str], removed: Container[str]) -> bool:
     """Whether the wrapper normalises the value, or clips it after one that was `removed`."""
     if value in kept:
         return False

@@ -1,4 +1,7 @@
-"""Messages between interpreters. Only built-in types cross: NumPy's pickles vary by release."""
+"""Spaces and values as built-in types, for stored manifests and for another interpreter.
+
+Nothing of NumPy's or Gymnasium's is pickled, because their pickles vary between releases.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from gymnasium import spaces as gs
 from numpy.typing import NDArray
 
 LEAVES = (gs.Box, gs.Discrete, gs.MultiDiscrete, gs.MultiBinary)
+_PROTOCOL = 4
 
 
 def describe(space: gs.Space[Any]) -> dict[str, Any]:
@@ -57,17 +61,14 @@ def rebuild(stored: dict[str, Any]) -> gs.Space[Any]:
 
 
 def _bound(bound: NDArray[Any]) -> list[Any]:
-    """Flat; one entry if all are equal; infinities as text, since JSON has none."""
+    """A flat list, of one entry if all are equal. Infinities are text, since JSON has none."""
     flat = bound.ravel()
     values = flat[:1] if np.all(flat == flat[:1]) else flat
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
-_PROTOCOL = 4
-
-
 def dumps(message: Any, convert: Callable[[Any], Any]) -> bytes:
-    """`convert` is given each value of another type, and returns one to send instead."""
+    """Serialises plain values and arrays. `convert` gives a substitute for any other value."""
 
     def plain(value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str, bytes):
@@ -109,7 +110,7 @@ def _restored(node: Any) -> Any:
 
 
 def as_data(value: Any) -> Any:
-    """For observations, which may be anything that NumPy reads. The rest crosses as a name."""
+    """Converts anything that NumPy reads, as an observation may be. The rest becomes a name."""
     if isinstance(value, tuple):
         return tuple(value)
     array = np.asarray(value)

@@ -1,4 +1,4 @@
-"""Finding the user's source files, and their checksums."""
+"""Finds the user's source files that an environment or an agent is made from."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def find_sources(builder: EnvBuilder) -> Sources:
 
 
 def sources_of(named: list[str]) -> Sources:
-    """Imports are read from the source, so it does not matter what else this process has loaded."""
+    """Follows imports in the modules' source, whatever else this process has loaded."""
     packages = {name.partition(".")[0] for name in named}
     sources = Sources({}, {}, set(), named)
     paths: dict[str, Path | None] = {"__main__": None, "": None}

@@ -18,14 +18,14 @@ _FAMILIES = {
 
 
 def register() -> None:
-    """Make them known to Gymnasium, except under an id that someone else has taken."""
+    """Registers the families with Gymnasium, except under an id that is taken."""
     for name, (entry_point, limit) in _FAMILIES.items():
         if name not in gym.registry:
             gym.register(name, f"{__name__}:{entry_point}", max_episode_steps=limit)
 
 
 class Family(gym.Env[Any, int], abc.ABC):
-    """The task is never shown. Unless it is given, here or to `reset`, each episode draws one."""
+    """A family whose task is never observed. Unless a task is given, each episode draws one."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
     task_count: int
@@ -46,7 +46,7 @@ class Family(gym.Env[Any, int], abc.ABC):
 
     @abc.abstractmethod
     def _start(self) -> Any:
-        """Begin an episode of `_task`, and return its first observation."""
+        """Begins an episode of `_task`, and returns its first observation."""
 
 
 _FIELD = 400
@@ -55,7 +55,10 @@ _BANDIT_MOVES = ((0, 0), (20, 0), (-20, 0), (0, 20), (0, -20))
 
 
 class MovementBandits(Family):
-    """It shows its own place and both goals', in units of the field's side. There are no walls."""
+    """Two goals at random places in an open field. The task says which of them pays.
+
+    The observation is the agent's place and both goals', in units of the field's side.
+    """
 
     task_count = 2
     observation_space = gym.spaces.Box(-np.inf, np.inf, (6,), np.float32)
@@ -113,11 +116,14 @@ _NUMBERS = {cell: number for number, cell in enumerate(CELLS)}
 NEIGHBOURS = [
     [_NUMBERS.get((r + down, c + across)) for down, across in _GRID_MOVES] for r, c in CELLS
 ]
-"""By cell and action: where it leads, or None for a wall."""
+"""The cell that each action leads to from each cell, or None for a wall."""
 
 
 class Fourrooms(Family):
-    """It shows the number of its cell. A move may be followed by a second, at random."""
+    """A slippery grid, in which the task says which of four cells pays.
+
+    The observation is the number of the agent's cell. A move may be followed by a random one.
+    """
 
     task_count = len(GOALS)
     observation_space = gym.spaces.Discrete(len(CELLS))

@@ -1,4 +1,4 @@
-"""What shows behind a control task. Each episode's background follows from its seed."""
+"""Noise and video backgrounds for control tasks. An episode's seed decides its background."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def noise(rng: np.random.Generator, size: int) -> Iterator[Array]:
 
 
 def video(rng: np.random.Generator, size: int, clips: tuple[Path, ...]) -> Iterator[Array]:
-    """One clip in grey, from somewhere inside it, and round again at its end."""
+    """The grey frames of a random clip, from a random start and in a loop."""
     frames = _frames(clips[rng.integers(len(clips))], size, _MOST_FRAMES)
     return (frames[i % len(frames)] for i in itertools.count(int(rng.integers(len(frames)))))
 
@@ -56,7 +56,7 @@ def _checked_clips(folder: Path) -> tuple[Path, ...]:
 
 @functools.lru_cache(maxsize=8)
 def _frames(clip: Path, size: int, most: int) -> Array:
-    """`[time, size, size, 1]`."""
+    """A clip's first frames in grey, `[time, size, size, 1]`."""
     options = ["-vf", f"scale={size}:{size}", "-frames:v", str(most)]
     try:
         reader = imageio_ffmpeg.read_frames(clip, "gray", output_params=options, bits_per_pixel=8)
