@@ -1,5 +1,6 @@
 """Collects training experience from a `VecEnv`. It can be saved between any two steps."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +13,18 @@ from rollyard.envs.portable import file_accesses
 from rollyard.envs.restoring import blank_trace, extended, restore_episodes
 from rollyard.envs.vec_env import VecEnv
 
+PER_ENV_KEYS = ("started", "tasks", "tapes", "lanes")
+"""The lists in a collector's state that have an entry for each environment."""
+
 
 class Collector:
     """Steps the environments with a policy, and starts a new episode wherever one has ended.
 
     In its state, `lanes` holds each environment's own state, and `tapes` each `EpisodeTrace`.
     """
+
+    goal: tuple[float, float] = (math.inf, math.inf)
+    """The step, and the count of episodes, at which training would pause."""
 
     def __init__(
         self, envs: VecEnv, seed: int, step: int, communicator: Communicator = ALONE
@@ -160,6 +167,36 @@ def take_accesses(state: State) -> file_accesses.Accesses:
     return file_accesses.merged(
         env.pop("accesses") for env in state.get("lanes", ()) if "accesses" in env
     )
+
+
+def share_of(state: State, communicator: Communicator) -> State:
+    """One rank's or actor's part of the state of a collector with all the environments."""
+    own = communicator.share(len(state["started"]))
+    rows = slice(own.start, own.stop)
+    rngs = state["rng"] if isinstance(state["rng"], list) else [state["rng"]]
+    return {
+        **state,
+        **{key: state[key][rows] for key in PER_ENV_KEYS if key in state},
+        "outcomes": [] if communicator.rank else state["outcomes"],
+        "due": [own.index(i) for i in state["due"] if i in own],
+        "observation": _cut(state["observation"], rows),
+        "memory": _cut(state["memory"], rows),
+        "rows": _cut(state["rows"], (slice(None), rows)),
+        "rng": rngs[communicator.rank] if len(rngs) == communicator.size else None,
+    }
+
+
+def joined(parts: Sequence[Any], axis: int) -> Any:
+    """Concatenates arrays, or nested dicts of arrays."""
+    if isinstance(parts[0], dict):
+        return {key: joined([part[key] for part in parts], axis) for key in parts[0]}
+    return None if parts[0] is None else np.concatenate(parts, axis)
+
+
+def _cut(whole: Any, index: Any) -> Any:
+    if isinstance(whole, dict):
+        return {key: _cut(value, index) for key, value in whole.items()}
+    return None if whole is None else whole[index]
 
 
 def _stacked(rows: Sequence[Any]) -> Any:

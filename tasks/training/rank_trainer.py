@@ -4,9 +4,10 @@ from typing import Any
 
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
 from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
+from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.rank_collector import RankCollector
 from rollyard.envs.vec_env import open_vec_env
+from rollyard.tasks.distributed.mpi.collector import RankCollector
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import sha256
@@ -62,4 +63,5 @@ def _experience(context: StepContext, run: str, step: int) -> Experience:
     factory = Factory.of(env, context.spaces.version).for_learning()
     envs = context.resources.enter_context(open_vec_env(factory, count, context.beat))
     envs.require_spaces(context.spaces, f"the run {run}")
-    return RankCollector(envs, context.config.seed, step, communicator)
+    kind = RankCollector if communicator.size > 1 else Collector
+    return kind(envs, context.config.seed, step, communicator)

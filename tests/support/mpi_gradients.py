@@ -10,10 +10,11 @@ import keras
 import numpy as np
 
 from rollyard.core.communicator import ALONE
+from rollyard.envs.collector import joined
 from rollyard.envs.factory import Factory
-from rollyard.envs.rank_collector import RankCollector, joined
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.mpi.communicator import MPICommunicator
+from rollyard.tasks.distributed.mpi.collector import RankCollector
 from tests.support.pipelines import config_of
 
 UPDATES = 2

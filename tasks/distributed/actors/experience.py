@@ -13,7 +13,7 @@ import numpy as np
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
-from rollyard.envs.rank_collector import joined
+from rollyard.envs.collector import joined
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import Fields, RedisUnavailable, Streams
 from rollyard.infra.stores import Store

@@ -1,1 +1,1 @@
-"""Steps on MPI ranks, as the job that starts the ranks sees them."""
+"""Steps on MPI ranks: starting the ranks, and collecting experience on them."""
