@@ -141,12 +141,12 @@ def segments(draw):
     count = draw(st.integers(1, 3))
     clocks, made = np.zeros(count, int), []
     for _ in range(draw(st.integers(1, 8))):
-        lanes = np.array(sorted(draw(st.sets(st.integers(0, count - 1), min_size=1))))
+        envs = np.array(sorted(draw(st.sets(st.integers(0, count - 1), min_size=1))))
         rows = []
         for _ in range(draw(st.integers(1, 4))):
-            first = np.array([draw(st.integers(0, 4)) == 0 for _ in lanes]) | (clocks[lanes] == 0)
-            clocks[lanes] += 1 + 10 * first
-            rows.append((first, np.stack([lanes, clocks[lanes]], axis=1)))
+            first = np.array([draw(st.integers(0, 4)) == 0 for _ in envs]) | (clocks[envs] == 0)
+            clocks[envs] += 1 + 10 * first
+            rows.append((first, np.stack([envs, clocks[envs]], axis=1)))
         first, after = map(np.array, zip(*rows, strict=True))
         made.append(
             {
@@ -156,7 +156,7 @@ def segments(draw):
                 "reward": after[..., 1],
                 "first": first,
                 "terminated": np.zeros_like(first),
-                "lanes": lanes,
+                "env_indices": envs,
             }
         )
     return made

@@ -75,7 +75,7 @@ class Replay:
     def add_segment(self, segment: Segment) -> None:
         """For each time, add a row for every episode that starts, and then one for every step."""
         starts = segment["first"]
-        envs = segment.get("lanes", np.arange(starts.shape[1]))
+        envs = segment.get("env_indices", np.arange(starts.shape[1]))
         known = np.zeros(0, np.int64) if self._last is None else self._last
         self._last = np.append(known, np.full(max(0, envs.max() + 1 - len(known)), self._count - 1))
 

@@ -64,7 +64,7 @@ class Segment(TypedDict):
     terminated: Array
     notes: NotRequired[Arrays]
     """The entries of the policy's state that `TakesNotes` names."""
-    lanes: NotRequired[Array]
+    env_indices: NotRequired[Array]
     """The environments' indices, if these are not all of them, as from an asynchronous actor."""
 
 

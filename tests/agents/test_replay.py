@@ -10,7 +10,7 @@ LAYOUT = {"observation": ((), np.dtype(int)), "action": ((), np.dtype(int))}
 
 
 def play(replay, steps, lengths=(3, 5)):
-    """Lane L shows 1000 L + 100 * episode + age, and pays for a step the age that it leads to."""
+    """Environment E shows 1000 E + 100 * episode + age, and pays the age that a step leads to."""
     for time in steps:
         age = np.array([time % length for length in lengths])
         seen = 1000 * np.arange(2) + 100 * (time // np.array(lengths)) + age

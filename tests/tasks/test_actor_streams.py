@@ -187,7 +187,7 @@ def test_a_slow_actor_holds_nobody_up_and_its_stale_batch_is_made_again(rig):
         both.learn(6)
         may_send.set()
         segments = both.trainer.segments
-        until(lambda: both.learn(1) and sum(s["lanes"][0] == 2 for s in segments) > 2, "more")
+        until(lambda: both.learn(1) and sum(s["env_indices"][0] == 2 for s in segments) > 2, "more")
     assert both.experience.batch_counts.discarded["stale"] >= 1
     assert 1 <= both.experience.take_metrics(0)["actors"]["most_policy_lag"] <= 4
 

@@ -125,7 +125,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, 
     assert len(segments) == batches["committed"] == (loose["steps"] - 100) / 32
     assert len({segment["reward"].tobytes() for segment in segments}) == len(segments)
     for env_index in (0, 2):  # each batch goes on exactly where the one before has ended
-        own = [segment for segment in segments if segment["lanes"][0] == env_index]
+        own = [segment for segment in segments if segment["env_indices"][0] == env_index]
         for before, after in itertools.pairwise(own):
             ended, began = before["next_observation"]["observation"][-1], after["observation"]
             assert ((ended == began["observation"][0]).all(axis=1) | after["first"][0]).all()

@@ -228,7 +228,7 @@ class ActorExperience:
             segment: Segment = joined([one.segment for one in arrivals], axis=1)
             return segment
         [(head, _, segment)] = arrivals
-        segment["lanes"] = head.actor * self._envs_per_actor + np.arange(self._envs_per_actor)
+        segment["env_indices"] = np.arange(self._envs_per_actor) + head.actor * self._envs_per_actor
         return segment
 
     def _discard(self, head: BatchHeader, cause: Cause) -> None:

@@ -218,9 +218,8 @@ def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, 
         raise ValueError("a reward or an action is not finite")
     if isinstance(actions, Choices) and ((action < 0) | (action >= actions.options.sum(1))).any():
         raise ValueError("an action is outside its space")
-    if {len(batch.started), len(batch.lanes)} != {num_envs} or max(
-        batch.due, default=0
-    ) >= num_envs:
+    lengths = {len(batch.started), len(batch.lanes)}
+    if lengths != {num_envs} or max(batch.due, default=0) >= num_envs:
         raise ValueError(f"its state is not that of {num_envs} environments")
 
 
