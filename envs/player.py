@@ -53,11 +53,12 @@ class Player:
         if self.spaces.tasks:
             envs.set_tasks([spec.task for spec in specs], indices)
         first = envs.reset([spec.seed for spec in specs], indices)
-        episodes = [_LiveEpisode(self, specs[i], _batch_of_one(first, i)) for i in indices]
+        episodes = [_LiveEpisode(self, *pair) for pair in zip(specs, _rows(first), strict=True)]
         while live:
-            steps = envs.step(np.array([episodes[i].act() for i in live]), live)
-            for row, index in enumerate(live):
-                episodes[index].add(steps, row)
+            actions = [episodes[i].act() for i in live]
+            steps = envs.step(np.concatenate(actions) if len(live) > 1 else actions[0], live)
+            for row, observation in enumerate(_rows(steps.observation)):
+                episodes[live[row]].add(observation, steps, row)
             live = [i for i in live if not episodes[i].is_over]
         return list(map(_LiveEpisode.finish, episodes, envs.outcomes(indices)))
 
@@ -86,36 +87,35 @@ class _LiveEpisode:
         self._frames_left = min(player.max_frames, spec.max_frames or player.max_frames)
         self._is_recorded = player.record or spec.record
         self._observation, self._observations = observation, [observation]
-        self._rows: list[tuple[Any, ...]] = []
+        self._steps: list[tuple[Any, ...]] = []
         self.is_over = self._is_capped = False
 
     def act(self) -> Array:
-        """The next action, in the environment's own space."""
+        """The next action `[1, ...]`, in the environment's own space."""
         player = self._player
         player.on_step()
         chosen, self._memory = self._policy.act(
             self._observation, self._memory, self._rng, player.deterministic
         )
-        action: Array = player.spaces.actions.to_env(chosen)[0]
-        self._action = action
-        return action
+        self._action = player.spaces.actions.to_env(chosen)
+        return self._action
 
-    def add(self, steps: Steps, row: int) -> None:
+    def add(self, observation: Arrays, steps: Steps, row: int) -> None:
         self._frames_left -= steps.frames.item(row)
         self.is_over = row in steps.ended or self._frames_left <= 0
         self._is_capped = self.is_over and row not in steps.ended
-        self._observation = _batch_of_one(steps.observation, row)
+        self._observation = observation
         if self._is_recorded:
             flags = steps.terminated[row], steps.truncated[row] or self._is_capped
             notes = (self._memory[key][0] for key in self._noted)
             self._observations.append(self._observation)
-            self._rows.append((self._action, steps.reward[row], *flags, *notes))
+            self._steps.append((self._action[0], steps.reward[row], *flags, *notes))
 
     def finish(self, outcome: Outcome) -> Episode:
         episode = Episode(outcome=outcome, capped=self._is_capped)
         if self._is_recorded:
             names = ("action", "reward", "terminated", "truncated", *self._noted)
-            columns = map(np.array, zip(*self._rows, strict=True))
+            columns = map(np.array, zip(*self._steps, strict=True))
             steps = concatenate(self._observations) | dict(zip(names, columns, strict=True))
             episode["steps"] = steps | (
                 {} if self._task is None else {"task": np.array(self._task)}
@@ -123,5 +123,8 @@ class _LiveEpisode:
         return episode
 
 
-def _batch_of_one(batch: Arrays, row: int) -> Arrays:
-    return {name: rows[row : row + 1].copy() for name, rows in batch.items()}
+def _rows(batch: Arrays) -> list[Arrays]:
+    """A batch of one for each row."""
+    if (count := len(next(iter(batch.values())))) == 1:
+        return [batch]
+    return [{name: rows[i : i + 1].copy() for name, rows in batch.items()} for i in range(count)]

@@ -1,4 +1,4 @@
-"""Run on every rank: a team learns, and then its leader learns alone from the very same steps.
+"""Run on every rank: the ranks learn together, and then rank 0 learns alone from the same steps.
 
 Each argument is a config, as a JSON list. For each, the leader prints one line of JSON.
 """
