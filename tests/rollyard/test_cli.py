@@ -145,7 +145,7 @@ def test_verify_names_every_damaged_file(unbroken, store):
     patterns = [
         "log/*1.json",
         "prefill/*/*/*",
-        "evaluations/*/*",
+        "evaluations/*/*.json",
         "snapshots/*/w*",
         "rollouts/*/*/*",
     ]
