@@ -5,10 +5,10 @@ import uuid
 import pytest
 
 import rollyard
-from rollyard.flows import foreground
-from tests.support import direct, servers
+from rollyard.flows import foreground, temporary_server
+from tests.support import command_server, direct, servers
 from tests.support.environments import Meter
-from tests.support.pipelines import TOY
+from tests.support.pipelines import TOY, command_variables
 
 RUN_IN_PREFECT = foreground.run_in_foreground
 
@@ -30,6 +30,7 @@ def pytest_configure(config):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
     foreground.run_in_foreground = direct.run_in_foreground
+    direct.skip_fsync()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,6 +39,12 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_commands():
+    with command_server.serving(command_variables()):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +82,13 @@ def any_store(request, tmp_path):
 def with_prefect(monkeypatch):
     """Makes runs in this process Prefect flows, as they are for users."""
     monkeypatch.setattr(foreground, "run_in_foreground", RUN_IN_PREFECT)
+
+
+@pytest.fixture
+def shared_server(monkeypatch):
+    """Lets commands use this process's temporary Prefect server, in place of starting one each."""
+    server = temporary_server.start()
+    monkeypatch.setenv(direct.SHARED_SERVER, f"{server.url} {server.password}")
 
 
 @pytest.fixture

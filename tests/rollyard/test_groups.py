@@ -34,6 +34,7 @@ from tests.support.sites import is_alive, until
 
 GATED = [*TOY, "env.id=tests.support.gated:GatedWalk", "sweep={seeds: 0-2, concurrency: 2}"]
 slow = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("shared_server")
 
 
 @pytest.fixture(scope="module")

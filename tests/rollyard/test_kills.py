@@ -55,7 +55,7 @@ def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
     whole = rollyard.run(*WORLD, store=tmp_path / "whole")
     arguments = ("run", *WORLD, "--store", store, "--json")
     # Between a chunk of the replay and the checkpoint that would have named it.
-    _, errors = command(*arguments, fault="SIGKILL@state.safetensors@3", status=-9)
+    _, errors = command(*arguments, fault="SIGKILL@state.safetensors@3", status=-9, under=())
     assert "oneDNN" not in errors
     assert stored_run(store, whole.run).newest_checkpoint().step == 800
     resumed = rollyard.run(*WORLD, store=store)

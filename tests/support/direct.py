@@ -4,10 +4,13 @@ As a program, this module is the `rollyard` command with that change.
 """
 
 import json
+import os
 import sys
 
 from rollyard.agents.capabilities import preload
 from rollyard.cli import app
+
+SHARED_SERVER = "TEST_SHARED_SERVER"
 
 
 class DirectExecutor:
@@ -41,11 +44,21 @@ def run_in_foreground(plan):
             run_rounds(job, DirectExecutor(job))
 
 
-def main():
-    if sys.argv[1] == "run":
-        import rollyard.flows.foreground
+def skip_fsync():
+    """No test cuts the power, and waiting for the disk takes a third of a small run."""
+    os.fsync = lambda descriptor: None
 
-        rollyard.flows.foreground.run_in_foreground = run_in_foreground
+
+def main():
+    skip_fsync()
+    if sys.argv[1] == "run":
+        from rollyard.flows import foreground, temporary_server
+
+        foreground.run_in_foreground = run_in_foreground
+        if address := os.environ.get(SHARED_SERVER):
+            temporary_server.start = lambda: temporary_server.TemporaryServer(
+                *address.split(), None
+            )
     app.main()
 
 

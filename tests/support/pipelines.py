@@ -15,6 +15,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.lookup import RunIndex
+from tests.support import command_server
 
 ROOT = Path(__file__).parents[2]
 ENVS = "tests.support.environments"
@@ -83,26 +84,34 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def start(*arguments, cwd=None, fault=None, umask=-1, under=(), prefect=False, **variables):
+def command_variables(**more):
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
+    return os.environ | {"PYTHONPATH": paths} | {name: str(value) for name, value in more.items()}
+
+
+def start(*arguments, cwd=None, fault=None, umask=-1, under=None, prefect=False, **variables):
     """Starts the `rollyard` command; with a fault from `faults.py`, if one is named.
 
-    A single run uses the direct executor, unless `prefect` is set or a server is named.
+    A single run uses the direct executor, unless `prefect` is set or a server is named. The
+    process is forked from a `command_server`, unless it is to run `under` a program, or `()`.
     """
     prefect = prefect or "PREFECT_API_URL" in variables
-    program = ["-P", "-m", "rollyard" if prefect else "tests.support.direct"]
+    module, arguments = "rollyard" if prefect else "tests.support.direct", list(map(str, arguments))
     if fault:
-        program = ["-m", "tests.support.faults", "prefect" if prefect else "direct", fault]
-    paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
-    return subprocess.Popen(
-        [*under, sys.executable, *program, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": paths} | {k: str(v) for k, v in variables.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        umask=umask,
-        start_new_session=True,
-    )
+        module = "tests.support.faults"
+        arguments = ["prefect" if prefect else "direct", fault, *arguments]
+    options = {
+        "cwd": cwd,
+        "env": command_variables(**variables),
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "umask": umask,
+        "start_new_session": True,
+    }
+    if under is None:
+        return command_server.start_module(module, arguments, **options)
+    return subprocess.Popen([*under, sys.executable, "-P", "-m", module, *arguments], **options)
 
 
 def finish(process, status=0):

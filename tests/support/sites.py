@@ -20,7 +20,7 @@ import pytest
 from rollyard.core.errors import InputError
 from rollyard.tasks.dependencies.provenance import KERNEL_VARIABLES
 from rollyard.tasks.records.metrics import read_rows
-from tests.support import pipelines, servers
+from tests.support import command_server, pipelines, servers
 from tests.support.pipelines import ROOT, curve, stored_run
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
@@ -105,6 +105,8 @@ class Site:
             for server in (self.minio, self.server):
                 stack.callback(server.start().stop)
             stack.callback(lambda: [self.stop_worker(pool) for pool in list(self.workers)])
+            variables = pipelines.command_variables(**self.variables)
+            stack.enter_context(command_server.serving(variables))
             self.enter(patch)
             boto3.Session().client("s3").create_bucket(Bucket="site")
             patch.undo()
