@@ -3,18 +3,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt
 PYTEST = PATH="$(CURDIR)/.tools/minio/bin:$$PATH:$(CURDIR)/.tools/redis/bin" $(BIN)/pytest
 
-.PHONY: demo test test-cluster lint setup peers constraints
+IN_PARALLEL := --numprocesses 2 --dist loadgroup
+
+.PHONY: demo test test-integration test-cluster lint setup peers constraints
 
 demo: .venv/.core
 	$(BIN)/rollyard run cartpole
 
 test: setup
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not integration and not slow' $(ARGS)
+
+# Kills, faults, ranks and other back ends. The tests of pools are in test-cluster.
+test-integration: setup
+	$(PYTEST) $(IN_PARALLEL) -m 'integration and not slow' --ignore tests/pools $(ARGS)
 
 # With TEST_CLUSTER_IMAGE, the cluster is your kubeconfig's. Without, a private one is started.
 test-cluster: setup
 ifdef TEST_CLUSTER_IMAGE
-	$(PYTEST) tests/pools $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not slow' tests/pools $(ARGS)
 else
 	.ci/with-cluster $(MAKE) test-cluster
 endif

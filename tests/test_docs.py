@@ -142,6 +142,7 @@ def follow(text, folder):
     assert (folder / "policy.onnx").exists() and (folder / "report.html").exists()
 
 
+@pytest.mark.integration
 def test_the_readme_runs_as_it_is_written(tmp_path, monkeypatch):
     """`.ci/check-install` runs its `make demo`."""
     text = (ROOT / "README.md").read_text()
@@ -158,6 +159,7 @@ def test_the_first_run_goes_as_it_is_written(tmp_path):
     follow(text, tmp_path)
 
 
+@pytest.mark.integration
 def test_the_slurm_script_saves_requeues_and_resumes(store, tmp_path):
     """With stand-ins: `srun` is MPICH's launcher, and `scontrol` notes its arguments."""
     for name, line in {"srun": 'shift 2; exec mpiexec "$@"', "scontrol": "echo $@ >asked"}.items():
@@ -182,6 +184,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(store, tmp_path):
     assert stored_run(store, "slurm-7").newest_checkpoint().step == steps
 
 
+@pytest.mark.integration
 def test_the_example_learns(store):
     result, _ = command("run", "warehouse.yaml", "--store", store, "--json", cwd=ROOT / "examples")
     assert result["metrics"]["success"] > 0.9 and len(result["videos"]) == 1

@@ -138,10 +138,10 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
     ("algorithm", "resources"),
     [
         ("DQN", "{}"),
-        pytest.param("IMPALA", "{}", marks=pytest.mark.slow),
+        pytest.param("IMPALA", "{}", marks=pytest.mark.integration),
         pytest.param("APPO", "{}", marks=pytest.mark.slow),
-        pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.slow),
-        pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.slow),
+        pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.integration),
+        pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.integration),
     ],
 )
 def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resources):
@@ -247,7 +247,7 @@ def test_a_snapshot_acts_without_ray_or_torch(ray, store):
     assert session.run(None, {"observation": np.float32([[0.5, 0.1]])})[0] == [int(action)]
 
 
-@pytest.mark.parametrize("env_runners", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("env_runners", [0, pytest.param(1, marks=pytest.mark.integration)])
 def test_an_environments_error_ends_the_run_with_its_seed(ray, store, env_runners):
     faulty = [f"env.id={ENVS}:Faulty", "env.kwargs.fault=raise", "prefill.steps=4"]
     with pytest.raises(rollyard.RollyardError, match=r"(?s)with seed \d+.*cannot reach"):
@@ -256,7 +256,7 @@ def test_an_environments_error_ends_the_run_with_its_seed(ray, store, env_runner
         )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_an_env_runner_with_another_input_file_refuses(ray, tmp_path):
     (table := tmp_path / "table.txt").write_text("1")
     env = ["env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}"]
@@ -300,13 +300,14 @@ def test_missing_torch_is_named(store, monkeypatch):
         rollyard.run(*RLLIB, store=store)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_seeds_train_side_by_side(store):
     group = rollyard.run_group(*sources("SAC", "steps=400"), seeds=range(2), store=store)
     assert [run.status for run in group.runs] == ["completed", "completed"]
     assert len({run.weights_sha256 for run in group.runs}) == 2
 
 
+@pytest.mark.integration
 def test_the_sac_preset_s_critics_tell_states_apart(ray, store):
     brief = ("steps=2500", "evaluate.episodes=1", "rollout={episodes: 1, videos: 0}")
     run = rollyard.run("rllib-pendulum", *brief, store=store)

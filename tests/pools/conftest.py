@@ -1,15 +1,25 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support import clusters
 from tests.support.sites import Site
 
+ON_KUBERNETES = {"test_actor_pools", "test_kubernetes", "test_matrix"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One test process starts the installation, and runs all that need it."""
+    """All tests of pools are integration tests.
+
+    A file's tests stay in one process, which has an installation of its own. So do all tests that
+    use Kubernetes.
+    """
     for item in items:
-        if "installation" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("installation"))
+        if item.path.parent == Path(__file__).parent:
+            group = "kubernetes" if item.path.stem in ON_KUBERNETES else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.integration)
 
 
 @pytest.fixture(scope="package")

@@ -33,7 +33,6 @@ from tests.support.pipelines import (
 from tests.support.sites import is_alive, until
 
 GATED = [*TOY, "env.id=tests.support.gated:GatedWalk", "sweep={seeds: 0-2, concurrency: 2}"]
-slow = pytest.mark.slow
 pytestmark = pytest.mark.usefixtures("shared_server")
 
 
@@ -121,10 +120,12 @@ def test_a_member_is_the_run_that_its_config_gives_alone(finished, unbroken, run
     "agent",
     [
         pytest.param(PPO, id="ppo"),
-        pytest.param(WORLD, id="dreamer", marks=slow),
-        pytest.param(MLSH, id="mlsh", marks=slow),
-        pytest.param([*PPO, "env.parallel=process"], id="subprocesses", marks=slow),
-        pytest.param([*PPO, "train.resources.ranks=2"], id="ranks", marks=slow),
+        pytest.param(WORLD, id="dreamer", marks=pytest.mark.slow),
+        pytest.param(MLSH, id="mlsh", marks=pytest.mark.slow),
+        pytest.param(
+            [*PPO, "env.parallel=process"], id="subprocesses", marks=pytest.mark.integration
+        ),
+        pytest.param([*PPO, "train.resources.ranks=2"], id="ranks", marks=pytest.mark.integration),
     ],
 )
 def test_a_forked_agent_ends_on_the_weights_that_it_would_alone(agent, store, tmp_path):
@@ -230,7 +231,7 @@ def test_ctrl_c_saves_every_member_and_starts_no_other(store, gate):
     assert stopped.runs[2].steps == 0 and stopped.report is None
 
 
-@pytest.mark.parametrize("look_seconds", [pytest.param(0.1, marks=slow), 3600])
+@pytest.mark.parametrize("look_seconds", [pytest.param(0.1, marks=pytest.mark.integration), 3600])
 def test_cancel_stops_the_members_at_work_and_those_that_wait(
     store, gate, monkeypatch, look_seconds
 ):
@@ -246,7 +247,7 @@ def test_cancel_stops_the_members_at_work_and_those_that_wait(
     assert result["runs"][2]["steps"] == 0 and "not confirmed" not in errors
 
 
-@slow
+@pytest.mark.integration
 def test_a_cancel_also_holds_for_members_that_a_sigterm_reached_first(store, gate):
     process = start("run", *GATED, "--name", "g", "--store", store, "--json")
     await_held(store)
@@ -256,7 +257,7 @@ def test_a_cancel_also_holds_for_members_that_a_sigterm_reached_first(store, gat
     assert {result["status"], *(run["status"] for run in result["runs"])} == {"cancelled"}
 
 
-@slow
+@pytest.mark.integration
 @pytest.mark.parametrize("to_all", [False, True])
 def test_sigterm_saves_and_says_how_to_go_on(any_store, gate, finished, to_all):
     process = start("run", *GATED, "--name", "g", "--store", any_store, "--json")
@@ -271,7 +272,7 @@ def test_sigterm_saves_and_says_how_to_go_on(any_store, gate, finished, to_all):
     assert_resumes(any_store, gate, finished)
 
 
-@slow
+@pytest.mark.integration
 def test_cancelling_one_member_leaves_the_others_and_gives_exit_1(store, gate, finished):
     process = start("run", *GATED, "--name", "g", "--store", store)
     await_held(store)
@@ -284,7 +285,7 @@ def test_cancelling_one_member_leaves_the_others_and_gives_exit_1(store, gate, f
     assert_resumes(store, gate, finished)
 
 
-@slow
+@pytest.mark.integration
 def test_a_second_command_takes_the_group_over(store, gate, finished):
     older = start("run", *GATED, "--name", "g", "--store", store)
     await_held(store)
@@ -294,7 +295,7 @@ def test_a_second_command_takes_the_group_over(store, gate, finished):
     assert [run["weights_sha256"] for run in finish(newer)[0]["runs"][:2]] == weights(finished)
 
 
-@slow
+@pytest.mark.integration
 def test_an_edit_does_not_reach_the_members_that_wait(store, gate, tmp_path, monkeypatch):
     source = tmp_path / "edited.py"
     source.write_text("from tests.support.gated import GatedWalk\n")
@@ -313,7 +314,7 @@ def test_an_edit_does_not_reach_the_members_that_wait(store, gate, tmp_path, mon
     assert accepted.status == "completed"
 
 
-@slow
+@pytest.mark.integration
 def test_fresh_keeps_the_old_group_and_takes_none_of_its_runs(store):
     old = rollyard.run_group(*TOY, seeds="0-1", name="g", store=store)
     with pytest.raises(rollyard.InputError, match="n_steps was 16 and is now 8"):
@@ -326,7 +327,7 @@ def test_fresh_keeps_the_old_group_and_takes_none_of_its_runs(store):
     assert weights(kept) == weights(old) != weights(new)
 
 
-@slow
+@pytest.mark.integration
 def test_a_wider_grid_trains_only_what_is_new_and_local_ignores_pools(store):
     options = {"store": store, "local": True}
     config = [*TOY, "train.pool=nowhere"]

@@ -4,6 +4,7 @@ A forked command is a child of the test's process, with its own session, folder,
 pipes, so a test treats it like any other `Popen`. As a program, this module is the server.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -133,7 +134,8 @@ def _serve(connection):
 
 
 def _main():
-    given = dict(os.environ)
+    given, statuses = dict(os.environ), []
+    atexit.register(_exit_quickly, statuses)  # before any other, so that it runs last
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
@@ -152,7 +154,20 @@ def _main():
         os.umask(request["umask"])
     sys.modules["numpy"].random.seed()  # or every fork would draw the same numbers
     sys.argv = request["argv"]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        statuses.append(ending.code or 0)
+        raise
+
+
+def _exit_quickly(statuses):
+    """Taking TensorFlow's modules apart would last longer than most commands."""
+    if statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        ctypes.CDLL(None).fflush(None)
+        os._exit(statuses[0])
 
 
 if __name__ == "__main__":

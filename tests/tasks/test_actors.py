@@ -58,7 +58,7 @@ def redis(monkeypatch):
     server.stop()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, store, tmp_path):
     calm = rollyard.run(*HELD, "train.actors.max_lag=0", store=store)
     hold = tmp_path / "hold"
@@ -138,7 +138,7 @@ def test_two_runs_share_a_redis_and_a_bucket_through_every_fault(redis, bucket, 
         assert redis.password.encode() not in stored
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_its_own_redis_is_started_again_and_ends_with_a_killed_trainer(store, tmp_path):
     (hold := tmp_path / "hold").touch()
     arguments = ["run", *HELD, "train.actors.logs=true", "--store", store, "--name", "own"]
@@ -206,7 +206,7 @@ def test_an_environment_that_raises_in_an_actor_ends_the_run_with_its_seed(run):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("die", "exit code 7"), pytest.param("hang", "no progress", marks=pytest.mark.slow)],
+    [("die", "exit code 7"), pytest.param("hang", "no progress", marks=pytest.mark.integration)],
 )
 def test_an_actor_that_is_lost_again_and_again_ends_the_run(run, fault, cause):
     faulty = f"env={{id: '{ENVS}:Faulty', kwargs: {{fault: {fault}}}}}"

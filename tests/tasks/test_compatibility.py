@@ -108,7 +108,7 @@ def test_format_4_is_whole_and_acts_as_it_did(fourth, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k == "tia")) for k in KINDS]
+    "kind", [pytest.param(k, marks=[pytest.mark.integration] * (k == "tia")) for k in KINDS]
 )
 def test_format_4_resumes(fourth, kind):
     before = curve(fourth / kind)

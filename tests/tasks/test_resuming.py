@@ -133,7 +133,7 @@ def test_state_that_outlives_an_episode_is_kept_between_two_episodes(run, tmp_pa
         ["env.time_limit=11"],
         ["env.wrappers={id: gymnasium.wrappers:FrameStackObservation, kwargs: {stack_size: 3}}"],
         ["env.action_repeat=3", "env.metrics={left: sum}"],
-        pytest.param(["env.parallel=process", "env.restore=replay"], marks=pytest.mark.slow),
+        pytest.param(["env.parallel=process", "env.restore=replay"], marks=pytest.mark.integration),
     ],
 )
 def test_what_surrounds_an_environment_is_restored_too(run, meter, tmp_path, overrides):
