@@ -5,6 +5,9 @@ connection is writing at that moment, or has written since the read, SQLite fail
 once, whatever its busy timeout, and the server answers 503. A transaction that takes the write
 lock as it begins cannot fail in that way.
 
+This is the only module that uses Prefect's database layer, which has no public interface. That is
+why pyproject.toml allows one minor release of Prefect.
+
 As a program, this module is the `prefect` command with that setup.
 """
 
@@ -12,10 +15,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from prefect.server.database import provide_database_interface
 from prefect.server.database.configurations import SQLITE_BEGIN_MODE, AioSqliteConfiguration
 from prefect.server.database.dependencies import set_database_config
 from prefect.settings import PREFECT_API_DATABASE_CONNECTION_URL
 from sqlalchemy.ext.asyncio import AsyncSession, AsyncSessionTransaction
+from sqlalchemy.orm import configure_mappers
+from sqlalchemy.schema import CreateIndex, CreateTable
 
 
 class _SerializedSqlite(AioSqliteConfiguration):
@@ -65,6 +71,17 @@ def serialize_transactions() -> None:
     url = PREFECT_API_DATABASE_CONNECTION_URL.value()
     if url.startswith("sqlite"):
         set_database_config(_SerializedSqlite(url))
+
+
+async def create_tables() -> None:
+    """Makes a new database straight from the models. Prefect's migrations would take seconds."""
+    database = provide_database_interface()
+    async with (await database.engine()).begin() as connection:
+        for table in database.Base.metadata.tables.values():
+            await connection.execute(CreateTable(table))
+            for index in filter(lambda index: index.unique, table.indexes):
+                await connection.execute(CreateIndex(index, if_not_exists=True))
+    configure_mappers()  # now, while the run is still importing, and not at its first request
 
 
 if __name__ == "__main__":

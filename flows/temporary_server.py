@@ -30,7 +30,7 @@ class TemporaryServer:
 
 @functools.cache
 def start() -> TemporaryServer:
-    """Returns at once. The socket is listening already, so a client that comes early waits."""
+    """Starts the server without waiting. Its socket listens already, so an early client waits."""
     password = f"rollyard:{secrets.token_urlsafe()}"
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -48,7 +48,7 @@ def start() -> TemporaryServer:
 
 
 def stop() -> None:
-    """Only to free its memory early: it ends with this process in any case."""
+    """Ends the server early, to free its memory. It ends with this process in any case."""
     if start.cache_info().currsize:
         start().process.communicate(b"\n")  # a forked child may hold the pipe open
         start.cache_clear()
@@ -73,35 +73,20 @@ async def _serve(listener: socket.socket) -> None:
     with importing():
         import uvicorn
         from prefect.server.api.server import create_app
-        from sqlalchemy.orm import configure_mappers
 
-        from rollyard.flows.database import serialize_transactions
+        from rollyard.flows import database
 
-        serialize_transactions()
-        await _create_tables()
-        configure_mappers()  # now, while the run is still importing, and not at its first request
+        database.serialize_transactions()
+        await database.create_tables()
         app = create_app(ephemeral=True, webserver_only=True)
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: object) -> None:
-            """Uvicorn would otherwise take SIGTERM back."""
+            """Ignores the signal. Uvicorn would otherwise stop at SIGTERM."""
 
     await Server(uvicorn.Config(app, log_level="critical", timeout_keep_alive=3600)).serve(
         [listener]
     )
-
-
-async def _create_tables() -> None:
-    """Straight from the models: replaying Prefect's migrations would take seconds."""
-    from prefect.server.database import provide_database_interface
-    from sqlalchemy.schema import CreateIndex, CreateTable
-
-    database = provide_database_interface()
-    async with (await database.engine()).begin() as connection:
-        for table in database.Base.metadata.tables.values():
-            await connection.execute(CreateTable(table))
-            for index in filter(lambda index: index.unique, table.indexes):
-                await connection.execute(CreateIndex(index, if_not_exists=True))
 
 
 def _end_with_parent(home: str) -> None:

@@ -1,12 +1,17 @@
 """Heavy libraries load only where they are needed."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 
 import rollyard
+from tests.support.pipelines import ROOT
 
 KERAS, PREFECT = {"keras", "tensorflow"}, {"prefect"}
 READ_A_CONFIG = "from rollyard.api import requested; requested(['cartpole'], None, None)"
@@ -56,3 +61,27 @@ def test_telemetry_is_off_unless_the_user_has_chosen():
 
 def test_every_public_name_loads():
     assert [getattr(rollyard, name).__name__ for name in rollyard.__all__] == rollyard.__all__
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
+    lines = [line for group in (project["dependencies"], *extras) for line in group]
+    declared = {re.match(r"[\w-]+", line)[0] for line in lines}
+    declared |= {"botocore", "mujoco", "pydantic-core"}  # which boto3, an extra and pydantic pin
+
+    imported = set()
+    for folder in ("rollyard", "agents", "envs", "flows", "infra", "tasks"):
+        for path in (ROOT / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.Import):
+                    imported |= {alias.name.partition(".")[0] for alias in node.names}
+                elif isinstance(node, ast.ImportFrom) and not node.level:
+                    imported.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    undeclared = {
+        name
+        for name in imported - sys.stdlib_module_names - {"rollyard"}
+        if not declared & {one.lower().replace("_", "-") for one in providers.get(name, [name])}
+    }
+    assert undeclared == set()
