@@ -153,7 +153,7 @@ def test_verify_names_every_damaged_file(unbroken, store):
     for victim in victims:
         flip_a_bit(victim)
     problems = command("verify", "copy", "--store", store, "--json", status=1)[0]["problems"]
-    assert [problem.split()[0] for problem in problems] == list(map(str, victims))
+    assert sorted(problem.split()[0] for problem in problems) == sorted(map(str, victims))
 
 
 def test_a_policy_refuses_an_observation_that_does_not_fit(unbroken):

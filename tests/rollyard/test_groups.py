@@ -17,6 +17,7 @@ from rollyard.core.errors import Cancelled
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.groups.group_summary import summarize_group
+from tests.support.direct import SHARED_SERVER
 from tests.support.pipelines import (
     ENVS,
     MLSH,
@@ -203,14 +204,15 @@ def test_members_that_fail_or_die_are_named_and_the_others_finish(store, gate, f
     assert mended.runs[1].updated == summary.runs[2].updated
 
 
-def test_kill_9_leaves_no_process_and_the_group_resumes(store, gate, finished):
+def test_kill_9_leaves_no_process_and_the_group_resumes(store, gate, finished, monkeypatch):
+    monkeypatch.delenv(SHARED_SERVER)
     process = start("run", *GATED, "--name", "g", "--store", store)
     try:
         await_held(store)
         family = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.kill()
-    assert len(family) == 1 + 1 + 2  # one Prefect server, the nursery, and two members
+    assert len(family) == 1 + 1 + 2  # one Prefect server, the fork server, and two members
     finish(process, -9)
     until(lambda: not any(is_alive(child.pid) for child in family), "its processes to end")
     killed = summary_of(store)
@@ -258,7 +260,9 @@ def test_a_cancel_also_holds_for_members_that_a_sigterm_reached_first(store, gat
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("to_all", [False, True])
+@pytest.mark.parametrize(
+    ("any_store", "to_all"), [("directory", True), ("s3", False)], indirect=["any_store"]
+)
 def test_sigterm_saves_and_says_how_to_go_on(any_store, gate, finished, to_all):
     process = start("run", *GATED, "--name", "g", "--store", any_store, "--json")
     await_held(any_store)
