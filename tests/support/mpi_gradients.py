@@ -53,7 +53,8 @@ def learned(trainer):
     for _ in range(UPDATES):
         trainer.advance(lambda: False)
     everything = {"weights": trainer.weights(), "state": trainer.state()}
-    return {"/".join(map(str, path)): x for path, x in keras.tree.flatten_with_path(everything)}
+    leaves = keras.tree.flatten_with_path(everything)
+    return {"/".join(map(str, path)): x for path, x in leaves if x is not None}
 
 
 def compare(communicator, config):
