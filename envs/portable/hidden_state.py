@@ -127,11 +127,15 @@ class GlobalDraws:
     A generator that a reset seeds is left to the comparison of two episodes.
     """
 
+    _builds = 0
+    """Of all environments in this process, which share the generators."""
+
     def __init__(self) -> None:
         self.steps_to_watch = _WATCHED_STEPS
         self._resets = self._python_draws = 0
         self._has_drawn_from_numpy = self._is_python_seeded = False
         self._numpy: _Position | None = None
+        self._builds_seen = 0
 
     @property
     def seen(self) -> bool:
@@ -139,7 +143,8 @@ class GlobalDraws:
 
     def rebuilt(self) -> None:
         """Call it after a build. The environment's constructor may draw, which is no fault."""
-        self._numpy, self._resets = None, 0
+        GlobalDraws._builds += 1
+        self._resets = 0
 
     def reset(self, reset: Callable[[], T]) -> T:
         self._resets += 1
@@ -148,9 +153,10 @@ class GlobalDraws:
         numpy, python = _numpy_position(), _python_position()
         outcome = reset()
         numpy_after, python_after = _numpy_position(), _python_position()
-        has_moved = self._numpy not in (None, numpy) and numpy == numpy_after
+        is_comparable = self._builds_seen == GlobalDraws._builds
+        has_moved = is_comparable and self._numpy != numpy == numpy_after
         self._has_drawn_from_numpy |= has_moved or numpy_after.follows(numpy)
-        self._numpy = numpy_after
+        self._numpy, self._builds_seen = numpy_after, GlobalDraws._builds
         if self.steps_to_watch:
             self._python_draws += python_after.follows(python)
             self._is_python_seeded = python_after.block != python.block
