@@ -1,4 +1,4 @@
-"""The base of every agent's config, and the lookup of an agent by its kind."""
+"""The base of every agent's config, and the lookup of an agent by its entry point."""
 
 import abc
 import functools

@@ -30,7 +30,7 @@ from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.distributed.actors import messages, redis_connection
 from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
 from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
-from rollyard.tasks.records.batch_counts import BatchCounts
+from rollyard.tasks.records.actor_batch_counts import BatchCounts
 from rollyard.tasks.runs.lease import new_id
 
 BRIEF = ["evaluate={every: 1e9, episodes: 1}", "rollout={episodes: 1, videos: 0}"]

@@ -9,8 +9,8 @@ import numpy as np
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.envs.episode_restore import blank_trace, extended, restore_episodes
 from rollyard.envs.portable import file_accesses
-from rollyard.envs.restoring import blank_trace, extended, restore_episodes
 from rollyard.envs.vec_env import VecEnv
 
 PER_ENV_KEYS = ("started", "tasks", "tapes", "lanes")

@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollyard.envs import input_paths
 from rollyard.envs.config import VERSION, EnvConfig
-from rollyard.envs.portable import variables
+from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.runner import RunnerSettings
@@ -43,7 +43,7 @@ class Factory:
         """Resolves the variables and paths in the config, as this machine has them."""
         config = self.config
         return RunnerSettings(
-            arguments=variables.resolve(input_paths.relocated(input_paths.arguments(config))),
+            arguments=env_variables.resolve(input_paths.relocated(input_paths.arguments(config))),
             time_limit=config.time_limit,
             action_repeat=config.action_repeat,
             metrics={key: (rule.reduce, rule.missing) for key, rule in config.metrics.items()},
@@ -51,7 +51,7 @@ class Factory:
             render=render,
             kept_normalizers=self._kept_normalizers(),
             normalized_rewards=self.normalized_rewards,
-            redactor=variables.redactor(config),
+            redactor=env_variables.redactor(config),
         )
 
     def _kept_normalizers(self) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable.sources import EnvSource
+from rollyard.envs.portable.source_files import EnvSource
 from rollyard.envs.vec_env.workers import InterpreterWorker
 
 

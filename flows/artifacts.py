@@ -12,8 +12,8 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
-from rollyard.core.background import repeating
 from rollyard.core.errors import Interrupted
+from rollyard.core.periodic import repeating
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
@@ -23,7 +23,7 @@ from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import TaskResult, mean_texts
 from rollyard.tasks.reports import publishing, tables
 from rollyard.tasks.reports.charts import COLOURS, Curve, line_chart
-from rollyard.tasks.reports.report import Report, build_report
+from rollyard.tasks.reports.report_data import Report, build_report
 from rollyard.tasks.reports.sections.curves import evaluation_curve
 from rollyard.tasks.reports.sections.scores import winner_text
 from rollyard.tasks.runs.run import Run

@@ -17,8 +17,8 @@ from prefect.client.schemas.objects import State
 from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
 from prefect.runtime import flow_run
 
-from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, Interrupted, RollyardError
+from rollyard.core.periodic import repeating
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.infra.flow_run_states import is_cancelled, state_for

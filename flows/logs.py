@@ -10,8 +10,8 @@ from typing import Any
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
-from rollyard.core.credentials import masked_text
-from rollyard.envs.portable import variables
+from rollyard.core.secret_detection import masked_text
+from rollyard.envs.portable import env_variables
 from rollyard.flows.server import has_own_server
 from rollyard.tasks.config.run_config import RunConfig
 
@@ -51,7 +51,7 @@ class _Printed(io.TextIOWrapper):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(io.FileIO(sys.stdout.fileno(), "w", closefd=False), line_buffering=True)
-        self._redact = variables.redactor(config)
+        self._redact = env_variables.redactor(config)
         self._begun = ""
         self._lines = 0
 

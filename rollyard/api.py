@@ -160,7 +160,7 @@ def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
         plan.require_launcher()
     logger.info("Starting %s in %s.", plan.run.name, plan.run.folder.uri)
     if detached:
-        from rollyard.flows.detach import detach
+        from rollyard.flows.submit_detached import detach
 
         detach(plan)
     else:
@@ -185,7 +185,7 @@ def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
         plan.require_startable()
     logger.info("Starting the group %s in %s.", group.name, group.store.uri)
     if detached:
-        from rollyard.flows.detach import detach_group
+        from rollyard.flows.submit_detached import detach_group
 
         detach_group(plan)
     else:

@@ -14,9 +14,9 @@ from gymnasium.wrappers import TimeLimit
 
 from . import file_accesses
 from .builder import Env, EnvBuilder
-from .hidden_state import GlobalDraws, attribute_checksums, has_unseeded_generator
 from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
-from .sources import Sources, find_sources
+from .source_files import Sources, find_sources
+from .unseeded_state import GlobalDraws, attribute_checksums, has_unseeded_generator
 
 _SLOW_BUILD_SECONDS = 0.5
 _ALWAYS_USED = ("gymnasium", "numpy")

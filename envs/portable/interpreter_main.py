@@ -23,7 +23,7 @@ def main() -> None:
     # Only the portable modules get loaded, and Rollyard's own dependencies stay out of sight.
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [core_parent, envs_parent]
-    _load("envs.portable.forks").follow_parent()
+    _load("envs.portable.env_subprocesses").follow_parent()
     with _load("core.child_process").connect_to_parent() as parent:
         setup, problem = parent.recv_bytes(), _gymnasium_problem()
         server = None if problem else _load("envs.portable.server")

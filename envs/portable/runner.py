@@ -12,11 +12,11 @@ import numpy as np
 
 from ...core.errors import EnvError, InputError, NonFiniteError, RollyardError
 from .builder import Env, EnvBuilder
+from .env_variables import Redactor
 from .file_accesses import Accesses
 from .instance import Instance
 from .normalizers import REWARD
 from .serialization import describe
-from .variables import Redactor
 
 if TYPE_CHECKING:
     from ...core.protocols import Array, Outcome, State

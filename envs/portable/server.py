@@ -14,11 +14,11 @@ from typing import Any
 
 from ...core.child_process import connect_to_parent
 from ...core.errors import EnvError, InputError, RollyardError
-from . import forks, serialization
+from . import env_subprocesses, serialization
 from .builder import EnvBuilder, find_maker, find_wrappers
+from .env_variables import Redactor
 from .runner import EnvRunner, RunnerSettings, format_trace
-from .sources import EnvSource
-from .variables import Redactor
+from .source_files import EnvSource
 
 
 def serve(
@@ -35,7 +35,7 @@ def serve(
             target = target or build()
             send(getattr(target, method)(*arguments))
         except Exception as error:
-            forks.exit_if_forked(pid, error)
+            env_subprocesses.exit_if_forked(pid, error)
             send(error)
     if isinstance(target, EnvRunner):
         target.close()
@@ -91,7 +91,7 @@ def _refuse_state(value: Any) -> None:
 
 
 def main() -> None:
-    forks.follow_parent()
+    env_subprocesses.follow_parent()
     with connect_to_parent() as parent:
         sys.path[:], pickled = parent.recv()
         serve(lambda: EnvRunner(*pickle.loads(pickled)), parent.recv, parent.send)

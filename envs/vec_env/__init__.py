@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable import forks
+from rollyard.envs.portable import env_subprocesses
 from rollyard.envs.vec_env.interface import Steps, VecEnv
 from rollyard.envs.vec_env.kinds import (
     InterpreterVecEnv,
@@ -30,13 +30,16 @@ def open_vec_env(
 ) -> Iterator[VecEnv]:
     """`on_open` is called after each environment, for a watchdog."""
     kind = _kind(factory, factory.config.parallel)
-    with forks.supervising(), contextlib.closing(kind(factory, num_envs, on_open)) as envs:
+    with (
+        env_subprocesses.supervising(),
+        contextlib.closing(kind(factory, num_envs, on_open)) as envs,
+    ):
         yield envs
 
 
 def single_env(factory: Factory) -> VecEnv:
     """One environment, whatever `env.parallel` says, for a library that runs several itself."""
-    forks.reset_handlers_in_children()
+    env_subprocesses.reset_handlers_in_children()
     return _kind(factory, "none")(factory, 1)
 
 

@@ -14,7 +14,7 @@ from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Outcome, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.observations import concatenate
-from rollyard.envs.portable import file_accesses, forks
+from rollyard.envs.portable import env_subprocesses, file_accesses
 from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition
 from rollyard.envs.portable.serialization import rebuild
 from rollyard.envs.spaces import Spaces
@@ -47,7 +47,7 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
                 self._add_runner()
                 on_open()
         except BaseException as error:
-            forks.exit_if_forked(self._pid, error)
+            env_subprocesses.exit_if_forked(self._pid, error)
             self.close()
             raise
 
@@ -166,7 +166,7 @@ class SerialVecEnv(RunnerVecEnv[EnvRunner]):
         try:
             return [method(*row) for row in zip(self._chosen(indices), *columns, strict=True)]
         except BaseException as error:
-            forks.exit_if_forked(self._pid, error)
+            env_subprocesses.exit_if_forked(self._pid, error)
             raise
 
 

@@ -17,10 +17,10 @@ from rollyard.core import child_process
 from rollyard.core.child_process import SocketChild, error_from, python_command
 from rollyard.core.errors import EnvError, InputError
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable import interpreter_main, serialization, server, variables
+from rollyard.envs.portable import env_variables, interpreter_main, serialization, server
 from rollyard.envs.portable.builder import EnvBuilder
 from rollyard.envs.portable.runner import EnvRunner, EpisodePosition, RunnerSettings
-from rollyard.envs.portable.sources import import_paths
+from rollyard.envs.portable.source_files import import_paths
 from rollyard.envs.rendering import headless_variables
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ class InterpreterWorker(_SubprocessWorker):
         except EnvError as error:
             raise (EnvError(f"In {self._position}: {error}") if self._position else error) from None
         self._position = position and EpisodePosition(*position)
-        return error_from(kind, variables.redact(answer, self._config)) if kind else answer
+        return error_from(kind, env_variables.redact(answer, self._config)) if kind else answer
 
     def _send_plain(self, message: Any) -> None:
         self._child.send(serialization.dumps(message, serialization.as_data))
@@ -180,7 +180,7 @@ class InterpreterWorker(_SubprocessWorker):
 
     def _executable(self) -> str:
         """Links are not followed: a virtual environment is known by the path of its link."""
-        given = variables.resolve(self._config.python)
+        given = env_variables.resolve(self._config.python)
         path: str = os.path.expanduser(given)  # noqa: PTH111 (keeps a "./")
         if found := shutil.which(path):
             return found
@@ -193,7 +193,7 @@ class InterpreterWorker(_SubprocessWorker):
 
     def _unfit(self, problem: str) -> InputError:
         config = self._config
-        return InputError(f"env.python: {config.python} {variables.redact(problem, config)}")
+        return InputError(f"env.python: {config.python} {env_variables.redact(problem, config)}")
 
 
 def _child_variables(settings: RunnerSettings | None) -> dict[str, str]:

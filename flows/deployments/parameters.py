@@ -27,7 +27,7 @@ def lasting_store(uri: str) -> Store:
         raise InputError("No store is named. Give `store`, or set ROLLYARD_STORE for the worker.")
     store = open_store(uri)
     is_there = uri.startswith(("/", "~", "file:")) and Path(store.uri).is_dir()
-    if not is_there and not store.uri.startswith("s3://"):
+    if store.is_directory and not is_there:
         raise InputError(
             f"The store {uri} cannot be seen from this pool. It must be on S3, or be the "
             "absolute path of a directory that exists here."

@@ -13,10 +13,10 @@ from prefect import flow, states
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 
-from rollyard.core.background import repeating
 from rollyard.core.child_process import describe_exit
 from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreError, SupersededError
 from rollyard.core.libraries import usable_cores
+from rollyard.core.periodic import repeating
 from rollyard.flows.artifacts import show_report
 from rollyard.flows.errors_and_cancellation import (
     cancel_was_pressed,

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from rollyard.core.child_process import SocketChild, connect_to_parent, ignore_sigterm
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.libraries import importing
-from rollyard.envs.portable.forks import follow_parent
+from rollyard.envs.portable.env_subprocesses import follow_parent
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import exit_despite_threads
 

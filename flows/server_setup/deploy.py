@@ -13,7 +13,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from pydantic_core import to_jsonable_python
 
-from rollyard.core import credentials
+from rollyard.core import secret_detection
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
 from rollyard.flows.deployments.parameters import DEPLOYED_CODE
@@ -135,7 +135,7 @@ def _keeping_deployed(
     if found.parameters.get("store") != spec["parameters"].get("store"):
         unset = unset - {"code"}  # which lies in that store
     parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unset}
-    if any(credentials.secret_settings(parameters)):
+    if any(secret_detection.secret_settings(parameters)):
         logger.warning(
             "The deployed %s.config holds a password or token, so its runs will be refused. "
             "Deploy it again with ${env:NAME} in that place.",

@@ -157,7 +157,7 @@ def _job_template(name: str, pool: PoolConfig, store: Store) -> dict[str, Any]:
     known = template["variables"]["properties"]
     defaults: dict[str, Any] = {**pool.variables, **({"env": pool.env} if pool.env else {})}
     if pool.claim or pool.nfs:
-        if "volumes" not in known or store.uri.startswith("s3://"):
+        if "volumes" not in known or not store.is_directory:
             raise InputError(
                 f"pools.{name}: claim and nfs are for a directory store on a Kubernetes pool."
             )

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import temporary_settings
 
-from rollyard.core.background import repeating
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
+from rollyard.core.periodic import repeating
 from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
 from rollyard.flows.work_pools import requirements
 from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun

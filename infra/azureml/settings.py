@@ -7,8 +7,8 @@ from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables
 from pydantic import BaseModel, Field
 
-from rollyard.core.credentials import holds_password
 from rollyard.core.errors import InputError
+from rollyard.core.secret_detection import holds_password
 
 _REQUIRED = ("subscription", "resource_group", "workspace", "compute", "image", "key_vault")
 _RAY_TOKEN = "RAY_AUTH_TOKEN"

@@ -83,6 +83,11 @@ class Store:
         return self.backend.root + self.path
 
     @property
+    def is_directory(self) -> bool:
+        """Whether the store is in a file system, which another machine may not see."""
+        return "://" not in self.uri
+
+    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 

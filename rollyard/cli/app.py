@@ -51,10 +51,10 @@ for name, command in _COMMANDS.items():
 
 
 def main() -> None:
-    from rollyard.envs.portable import forks
+    from rollyard.envs.portable import env_subprocesses
     from rollyard.tasks.jobs.watchdog import exit_despite_threads
 
-    forks.supervise()
+    env_subprocesses.supervise()
     received: list[Interrupted] = []
 
     def interrupt(number: int, _frame: object) -> None:

@@ -6,13 +6,13 @@ from rich.text import Text
 
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
-from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
+from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
-from rollyard.tasks.planning import observation_scaling
+from rollyard.tasks.planning import scaling_summary
 
 
 def summary(group: GroupSummary, with_causes: bool = True) -> Output:
@@ -90,7 +90,7 @@ def check(plan: GroupPlan) -> Output:
     """In the text, the findings are comments, so that the whole output is a config file."""
     runs, rows, entries = [], [], []
     for member, run_plan in plan.members:
-        own_entries = observation_scaling.entries(run_plan.config.agent, run_plan.spaces)
+        own_entries = scaling_summary.entries(run_plan.config.agent, run_plan.spaces)
         entries += own_entries
         rows.append([run_plan.run.name, label(member.overrides, member.seed), run_plan.action])
         runs.append(
@@ -108,7 +108,7 @@ def check(plan: GroupPlan) -> Output:
     lines = [
         *(f"{key}: {value}" for key, value in findings.items()),
         printing.table(["run", "member", "would"], rows).plain,
-        *dict.fromkeys(observation_scaling.entry_lines(entries)),
+        *dict.fromkeys(scaling_summary.entry_lines(entries)),
     ]
     config = masked(plan.config)
     return Output({**findings, "runs": runs, "config": config}, printing.config_file(config, lines))

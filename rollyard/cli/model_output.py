@@ -8,7 +8,7 @@ from rich.text import Text
 
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
-from rollyard.core.credentials import masked
+from rollyard.core.secret_detection import masked
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.model_registry import Comparison, Model, Version

@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.text import Text
 
 from rollyard.core import strict_json
-from rollyard.core.credentials import masked, masked_text
 from rollyard.core.errors import Interrupted, RollyardError
+from rollyard.core.secret_detection import masked, masked_text
 
 
 class Output(NamedTuple):

@@ -10,7 +10,7 @@ from rollyard.cli.printing import Output, Printer
 from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
-    from rollyard.tasks.reports.report import Report
+    from rollyard.tasks.reports.report_data import Report
 
 
 def report(
@@ -33,7 +33,7 @@ def report(
     with Printer(json) as printer:
         from rollyard.tasks.reports import publishing
         from rollyard.tasks.reports.publishing import select
-        from rollyard.tasks.reports.report import build_report
+        from rollyard.tasks.reports.report_data import build_report
 
         folder, name = publishing.destination(out)
         built = build_report(*select(open_store(store), names), metric, goal)

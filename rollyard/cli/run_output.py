@@ -8,9 +8,9 @@ from rich.text import Text
 
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
-from rollyard.core.credentials import masked
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
-from rollyard.tasks.planning import observation_scaling
+from rollyard.core.secret_detection import masked
+from rollyard.tasks.planning import scaling_summary
 from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.scores import Score, mean_texts
@@ -123,8 +123,8 @@ def check(plan: RunPlan, env_check: EnvCheck) -> Output:
         ],
     }
     config = masked(plan.config.plain())
-    listed = observation_scaling.entries(plan.config.agent, plan.spaces)
-    lines = [*(f"{k}: {v}" for k, v in findings.items()), *observation_scaling.entry_lines(listed)]
+    listed = scaling_summary.entries(plan.config.agent, plan.spaces)
+    lines = [*(f"{k}: {v}" for k, v in findings.items()), *scaling_summary.entry_lines(listed)]
     return Output(
         {**findings, "entries": listed, "config": config}, printing.config_file(config, lines)
     )

@@ -4,7 +4,7 @@ import difflib
 import signal
 from collections.abc import Iterable
 
-from .credentials import masked_text
+from .secret_detection import masked_text
 
 
 class RollyardError(Exception):

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollyard.core.config import Section
-from rollyard.core.credentials import masked_text
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.secret_detection import masked_text
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.sweep import spelled_out

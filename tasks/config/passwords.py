@@ -6,17 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rollyard.core import credentials
-from rollyard.core.credentials import VARIABLE, SecretSetting
+from rollyard.core import secret_detection
 from rollyard.core.errors import InputError
+from rollyard.core.secret_detection import VARIABLE, SecretSetting
 
 
 def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Raise InputError if the config holds a password that its `stored` version does not."""
-    old = credentials.secret_values(stored)
+    old = secret_detection.secret_values(stored)
     new = [
         setting
-        for setting in credentials.secret_settings(config)
+        for setting in secret_detection.secret_settings(config)
         if not old.issuperset(setting.values)
     ]
     if not new:
@@ -39,7 +39,7 @@ def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None
 
 def differs_only_in_passwords(old: Any, new: Any) -> bool:
     """Whether `new` is `old` with `${env:NAME}` in the place of some of its passwords."""
-    by_path = {setting.path: setting for setting in credentials.secret_settings(old)}
+    by_path = {setting.path: setting for setting in secret_detection.secret_settings(old)}
 
     def is_same(was: Any, now: Any, path: tuple[str | int, ...]) -> bool:
         if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
@@ -55,8 +55,11 @@ def _stands_for(setting: SecretSetting, text: str) -> bool:
     """Whether `text` has variables for the passwords, or for a URL to the same place."""
     hidden = setting.masked
     if whole := VARIABLE.fullmatch(text):
-        return hidden in (credentials.MASK, credentials.masked(os.environ.get(whole[1], "")))
-    pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(credentials.MASK)))
+        return hidden in (
+            secret_detection.MASK,
+            secret_detection.masked(os.environ.get(whole[1], "")),
+        )
+    pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(secret_detection.MASK)))
     return bool(re.fullmatch(pattern, text))
 
 
@@ -66,12 +69,12 @@ def _key_of(setting: SecretSetting) -> str:
 
 def _line_for(setting: SecretSetting, names: dict[str, str]) -> str:
     """Return the line to write, with variables. `names` gathers each secret's variable."""
-    own = credentials.words_of(re.sub(r"\[\d+\]", "", _key_of(setting)).rpartition(".")[2])
+    own = secret_detection.words_of(re.sub(r"\[\d+\]", "", _key_of(setting)).rpartition(".")[2])
     for value, secret in zip(setting.values, setting.secrets, strict=True):
-        kind = credentials.words_of(secret.name.rpartition(".")[2])
+        kind = secret_detection.words_of(secret.name.rpartition(".")[2])
         name = (own if own.endswith(kind) else f"{own}_{kind}").upper()
         name = re.sub(r"^(?=PWD$|\d)", "SIM_", name)  # the shell sets PWD itself
         names.setdefault(value, f"{name}_{len(names) + 1}" if name in names.values() else name)
     variables = [f"${{env:{names[value]}}}" for value in setting.values]
-    text = credentials.replaced(setting.text, setting.secrets, variables)
+    text = secret_detection.replaced(setting.text, setting.secrets, variables)
     return f"{_key_of(setting)}: {json.dumps(text, ensure_ascii=False)}"

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import HOUSEKEEPING, Section
-from rollyard.core.credentials import VARIABLE
 from rollyard.core.errors import suggest
+from rollyard.core.secret_detection import VARIABLE
 
 Step: TypeAlias = Literal["prefill", "train", "evaluate", "snapshot", "rollout"]
 STEPS: tuple[Step, ...] = get_args(Step)

@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
 from rollyard.core.config import Section
-from rollyard.core.credentials import holds_password, secret_settings
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.secret_detection import holds_password, secret_settings
 from rollyard.tasks.config.gate import GateConfig, check_model_name
 from rollyard.tasks.config.placement import POOL_NAME, as_text
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rollyard.core.errors import InputError
 from rollyard.envs.input_paths import INDEX, SENT
-from rollyard.envs.portable.sources import import_paths
+from rollyard.envs.portable.source_files import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.secret_files import (
     IGNORE_FILE,

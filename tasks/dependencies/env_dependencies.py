@@ -16,14 +16,14 @@ from pathlib import PurePath
 from typing import Any
 
 from rollyard.agents.nn.sampling import RandomPolicy
-from rollyard.core.credentials import VARIABLE, words_of
 from rollyard.core.errors import InputError
+from rollyard.core.secret_detection import VARIABLE, words_of
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs import input_paths, recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums
-from rollyard.envs.portable import variables
+from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.checksums import entry_checksum
 from rollyard.envs.portable.file_accesses import MOST_FILES, Accesses
 from rollyard.envs.recorded_episodes import RecordedEpisode
@@ -232,7 +232,7 @@ class _TrackedPaths:
         self._known = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
 
     def __call__(self, opened: str) -> str:
-        return self._known.get(_absolute(opened)) or variables.redact(opened, self._env)
+        return self._known.get(_absolute(opened)) or env_variables.redact(opened, self._env)
 
 
 def _checksum(path: str) -> str:
@@ -246,7 +246,7 @@ def _absolute(path: str) -> str:
 
 def _located(path: str) -> str:
     try:
-        return input_paths.located(variables.resolve(path))
+        return input_paths.located(env_variables.resolve(path))
     except InputError:  # its variable is not set, which building the environment reports
         return path
 

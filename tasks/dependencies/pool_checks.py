@@ -7,7 +7,7 @@ from pathlib import Path
 from rollyard.core.errors import InputError
 from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.input_paths import is_outside
-from rollyard.envs.portable.sources import import_paths
+from rollyard.envs.portable.source_files import import_paths
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance

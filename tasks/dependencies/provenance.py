@@ -18,7 +18,7 @@ from rollyard.core.libraries import usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.portable.checksums import checksum
-from rollyard.envs.portable.sources import sources_of
+from rollyard.envs.portable.source_files import sources_of
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.records.commits import digest, sha256
 

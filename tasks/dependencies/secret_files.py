@@ -20,8 +20,8 @@ from pathlib import Path, PurePath
 
 import pathspec
 
-from rollyard.core import credentials
-from rollyard.core.credentials import Syntax
+from rollyard.core import secret_detection
+from rollyard.core.secret_detection import Syntax
 
 IGNORE_FILE = ".rollyardignore"
 MOST_BYTES = 100 * 2**20
@@ -176,12 +176,12 @@ def is_key_file(text: str) -> bool:
     content = path.read_text("utf-8", "replace").strip() if is_small else ""
     if not content or re.fullmatch(r"[-+.\deE_]+", content):  # a number
         return False
-    words = credentials.words_of(path.stem)
+    words = secret_detection.words_of(path.stem)
     if _TOKEN_FILE.search(words) and not re.search(r"[\s,]", content):
         return True
-    if _SIGN_IN_FILE.search(words) and credentials.secrets_in(content, Syntax.SETTINGS):
+    if _SIGN_IN_FILE.search(words) and secret_detection.secrets_in(content, Syntax.SETTINGS):
         return True
-    return content.startswith("-----BEGIN") or credentials.looks_random(content)
+    return content.startswith("-----BEGIN") or secret_detection.looks_random(content)
 
 
 def _archive_members(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
@@ -199,13 +199,13 @@ def _archive_members(name: str, data: bytes) -> Iterator[tuple[str, bytes]]:
 
 
 def _why_one_file(path: PurePath, data: bytes) -> str | None:
-    lowered, stem = path.name.lower(), credentials.words_of(path.stem)
+    lowered, stem = path.name.lower(), secret_detection.words_of(path.stem)
     is_source = bool(_SOURCE.search(lowered))
     is_named_freely = is_source or _NAMED_FREELY.search(lowered)
     if not is_named_freely and (
         _CREDENTIAL_FILE.search(lowered)
         or _CREDENTIAL_WORDS.search(stem)
-        or credentials.always_names_a_secret(stem)
+        or secret_detection.always_names_a_secret(stem)
         or any(folder.lower() in _CREDENTIAL_FOLDERS for folder in path.parts[:-1])
     ):
         return _BY_NAME
@@ -213,15 +213,19 @@ def _why_one_file(path: PurePath, data: bytes) -> str | None:
     # `keys.json` and `door_key.txt` are a game's, unless they hold something like a generated key.
     may_be_one = re.search(r"(^|_)(key|token|secret)s?(_|$)", f"{path.parent.name}_{stem}".lower())
     is_small = len(text) < 8192 and not is_named_freely
-    if may_be_one and is_small and any(map(credentials.looks_random, re.split(r"[\s\"',:]", text))):
+    if (
+        may_be_one
+        and is_small
+        and any(map(secret_detection.looks_random, re.split(r"[\s\"',:]", text)))
+    ):
         return _BY_NAME
     if lowered.endswith((".csv", ".tsv")):
         header, _, rows = text.partition("\n")
         columns = re.split(r"[,;\t]", header[:10_000])
-        if rows.strip() and any(map(credentials.always_names_a_secret, columns)):
+        if rows.strip() and any(map(secret_detection.always_names_a_secret, columns)):
             return "it has a column of passwords or tokens"
     syntax = Syntax.SETTINGS if _SETTINGS.search(lowered) else Syntax.PROSE
-    if found := credentials.secrets_in(text, Syntax.SOURCE if is_source else syntax):
+    if found := secret_detection.secrets_in(text, Syntax.SOURCE if is_source else syntax):
         line = text.count("\n", 0, found[0].start) + 1
         is_key = text.startswith("-----BEGIN", found[0].start)
         return f"line {line} holds {'a private key' if is_key else 'a password or token'}"

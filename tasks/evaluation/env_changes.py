@@ -5,7 +5,7 @@ import logging
 from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.fingerprint import code_fingerprint, library_checksums
-from rollyard.envs.reloading import reload_edited
+from rollyard.envs.module_reload import reload_edited
 from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import behaviour, listed
 from rollyard.tasks.dependencies.provenance import differing_in_common

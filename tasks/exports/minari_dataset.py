@@ -17,12 +17,12 @@ import numpy as np
 from gymnasium import spaces as gs
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from rollyard.core.credentials import secret_settings
 from rollyard.core.errors import InputError, Interrupted
 from rollyard.core.libraries import require_extra
+from rollyard.core.secret_detection import secret_settings
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable import variables
+from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.builder import Env
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.exports.saved_rollouts import SavedRollout
@@ -160,7 +160,7 @@ def _verified_spec(saved: SavedRollout) -> EnvSpec | None:
     except Interrupted:
         raise
     except Exception as error:  # whatever the user's code raises, the episodes are worth having
-        reason = variables.redact(str(error).removesuffix(".") or repr(error), config)
+        reason = env_variables.redact(str(error).removesuffix(".") or repr(error), config)
         logger.info("The dataset will not offer recover_environment(): %s.", reason)
         return None
     return spec

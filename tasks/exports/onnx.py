@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rollyard.agents.capabilities import forcing
 from rollyard.agents.nn.onnx.contract import ACTION, NEXT_STATE, STATE, TASK, Exportable
-from rollyard.core.credentials import masked
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import MultiTaskPolicy
+from rollyard.core.secret_detection import masked
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError, RollyardError
+from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress

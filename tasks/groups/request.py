@@ -13,8 +13,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from rollyard.core.config import Section
-from rollyard.core.credentials import masked
 from rollyard.core.errors import InputError
+from rollyard.core.secret_detection import masked
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import Source, combine, is_override, validate, validate_as
 from rollyard.tasks.config.merging import expanded, leaves, merged

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from rollyard.core.background import repeating
 from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.errors import DamagedError, RollyardError
+from rollyard.core.periodic import repeating
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.placement import STEPS

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from rollyard.core.errors import EnvError, Interrupted
-from rollyard.envs.portable import forks
+from rollyard.envs.portable import env_subprocesses
 
 # Signals belong to the whole process, and so does this: each one's number and when it came.
 _received: list[tuple[int, float]] = []
@@ -18,12 +18,12 @@ _received: list[tuple[int, float]] = []
 def deferred() -> Iterator[None]:
     """Inside, a signal only makes `pending` true. Nest it wherever a library sets handlers."""
     if threading.current_thread() is not threading.main_thread():
-        with forks.supervising():
+        with env_subprocesses.supervising():
             yield
         return
     previous = {number: signal.signal(number, _note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        with forks.supervising():
+        with env_subprocesses.supervising():
             yield
     finally:
         for number, handler in previous.items():

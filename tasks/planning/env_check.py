@@ -24,7 +24,7 @@ from rollyard.tasks.dependencies.env_dependencies import (
 )
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.planning.observation_scaling import report_removed_wrappers
+from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
 

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 
 from rollyard.agents.capabilities import HasSchedules
-from rollyard.core.credentials import masked
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.core.secret_detection import masked
 from rollyard.envs.portable.normalizers import REWARD
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.merging import expanded, merged

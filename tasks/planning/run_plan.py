@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from rollyard.envs.fingerprint import require_importable
-from rollyard.envs.reloading import reload_edited
+from rollyard.envs.module_reload import reload_edited
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import Store

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from rollyard.envs.config import Metrics
-from rollyard.tasks.records.batch_counts import BatchCounts
+from rollyard.tasks.records.actor_batch_counts import BatchCounts
 from rollyard.tasks.records.commits import File, Link, Manifest, Part
 from rollyard.tasks.records.score_ranges import TrainingRanges
 from rollyard.tasks.records.scores import Score

@@ -1,5 +1,5 @@
 """The report: one HTML page that shows a run, or compares recipes over their seeds.
 
-`report.py` groups and scores the runs, `sections/` holds the parts of the page, and `publishing.py`
-writes it.
+`report_data.py` groups and scores the runs, `sections/` holds the parts of the page, and
+`publishing.py` writes it.
 """

@@ -9,7 +9,7 @@ import jinja2
 from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.scores import count_text
 from rollyard.tasks.reports import charts, formatting, tables
-from rollyard.tasks.reports.report import Report
+from rollyard.tasks.reports.report_data import Report
 from rollyard.tasks.reports.sections import config, curves, scores, time_spent, videos
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
 

@@ -10,7 +10,7 @@ from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
-from rollyard.tasks.reports.report import Report, build_report
+from rollyard.tasks.reports.report_data import Report, build_report
 from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run

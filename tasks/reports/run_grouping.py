@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rollyard.core.credentials import masked
+from rollyard.core.secret_detection import masked
 from rollyard.envs.config import EnvConfig
 from rollyard.tasks.config.merging import leaves
 from rollyard.tasks.records.commits import digest

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from rollyard.tasks.evaluation.rollout_csv import csv_line
 from rollyard.tasks.reports.formatting import number, span
-from rollyard.tasks.reports.report import Report
+from rollyard.tasks.reports.report_data import Report
 from rollyard.tasks.reports.sections.scores import overall, pair_comparisons
 from rollyard.tasks.reports.statistics import Estimate
 

@@ -16,7 +16,6 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import model_validator
 
-from rollyard.core.credentials import masked_text, secret_values
 from rollyard.core.errors import (
     Cancelled,
     InputError,
@@ -25,6 +24,7 @@ from rollyard.core.errors import (
     RollyardError,
     SupersededError,
 )
+from rollyard.core.secret_detection import masked_text, secret_values
 from rollyard.tasks.records.append_log import AppendLog
 from rollyard.tasks.records.commits import Part, Record
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
-from rollyard.tasks.records.batch_counts import batch_totals
+from rollyard.tasks.records.actor_batch_counts import batch_totals
 from rollyard.tasks.records.commits import find
 from rollyard.tasks.records.manifests import Prefill, Rollout
 from rollyard.tasks.runs.run import Run

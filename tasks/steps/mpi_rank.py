@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rollyard.core import errors
-from rollyard.core.background import repeating
 from rollyard.core.child_process import forward_logs, parse_message, write_message
 from rollyard.core.errors import InputError, Interrupted, RollyardError
+from rollyard.core.periodic import repeating
 from rollyard.envs import input_paths
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.communicator import MPICommunicator

@@ -15,7 +15,7 @@ from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.heartbeats import SilenceTimer, read_heartbeat
 from rollyard.tasks.runs.state import RunState
 from rollyard.tasks.training.checkpoints import recover
-from rollyard.tasks.training.stopping import stop_rule
+from rollyard.tasks.training.stop_rules import stop_rule
 
 _POLL_SECONDS = 0.5
 _MOST_PENDING_ROUNDS = 2  # finished rounds that may wait for snapshots while the next one trains

@@ -8,7 +8,7 @@ from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.records.manifests import Checkpoint
-from rollyard.tasks.training.stopping import limit_reached
+from rollyard.tasks.training.stop_rules import limit_reached
 from rollyard.tasks.training.training import Training
 
 _REPORT_SECONDS = 0.25

@@ -11,7 +11,7 @@ from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics, replay_chunks
 from rollyard.tasks.records.commits import Link, Stored, commit
 from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
-from rollyard.tasks.training.stopping import stop_rule
+from rollyard.tasks.training.stop_rules import stop_rule
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from rollyard.tasks.groups.group import GroupState, Member, groups_of
 from rollyard.tasks.reports import publishing
 from rollyard.tasks.reports.html_page import render
 from rollyard.tasks.reports.publishing import select
-from rollyard.tasks.reports.report import build_report
+from rollyard.tasks.reports.report_data import build_report
 from rollyard.tasks.reports.sections import time_spent
 from rollyard.tasks.runs.garbage_collection import collect
 from rollyard.tasks.runs.lease import Attempt

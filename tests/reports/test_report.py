@@ -11,7 +11,7 @@ from rollyard.core.errors import InputError
 from rollyard.tasks.records.commits import Link
 from rollyard.tasks.reports import tables
 from rollyard.tasks.reports.html_page import render
-from rollyard.tasks.reports.report import build_report
+from rollyard.tasks.reports.report_data import build_report
 from rollyard.tasks.reports.sections import time_spent, videos
 from rollyard.tasks.reports.sections.config import settings
 from rollyard.tasks.reports.sections.curves import evaluation_curve, training_curve

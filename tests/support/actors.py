@@ -12,7 +12,7 @@ from rollyard.tasks.distributed.actors.actor import Actor
 from rollyard.tasks.distributed.actors.experience import ActorExperience, PolicyVersions
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.batch_counts import BatchCounts
+from rollyard.tasks.records.actor_batch_counts import BatchCounts
 from rollyard.tasks.runs.lease import new_id
 from tests.support.pipelines import TOY, config_of
 from tests.support.sites import ranks_of

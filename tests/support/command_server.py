@@ -22,7 +22,7 @@ PRELOADED = (
     "rollyard.cli.app",
     "rollyard.api",
     "rollyard.flows.foreground",
-    "rollyard.flows.detach",
+    "rollyard.flows.submit_detached",
     "rollyard.flows.pipeline",
     "boto3",
     "keras",

@@ -12,7 +12,7 @@ from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.envs.collector import Collector
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import batch_totals
+from rollyard.tasks.records.actor_batch_counts import batch_totals
 from tests.support import servers
 from tests.support.actors import Rig
 from tests.support.pipelines import ENVS, TOY, trainer_for

@@ -11,8 +11,8 @@ import yaml
 
 import rollyard
 from rollyard import InputError, api
-from rollyard.core import credentials
-from rollyard.envs.portable import variables
+from rollyard.core import secret_detection
+from rollyard.envs.portable import env_variables
 from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate_as
@@ -59,7 +59,7 @@ def test_a_password_is_refused_with_the_line_to_write(given, line):
     with pytest.raises(InputError) as caught:
         refuse_passwords({"env": {"kwargs": given}})
     assert line in str(caught.value) and SECRET not in str(caught.value)
-    assert SECRET not in json.dumps(credentials.masked(given))
+    assert SECRET not in json.dumps(secret_detection.masked(given))
     [advised] = yaml.safe_load(str(caught.value).partition("\n")[2]).values()
     refuse_passwords({"env": {"kwargs": {next(iter(given)): advised}}})
 
@@ -79,7 +79,7 @@ def test_ordinary_settings_are_not_taken_for_passwords():
     }
     config = config_of(*TOY, {"env": {"kwargs": kwargs, "metrics": {"pass": "sum"}}}).plain()
     refuse_passwords(config)
-    assert credentials.masked(config) == config
+    assert secret_detection.masked(config) == config
 
 
 @pytest.mark.parametrize(
@@ -119,14 +119,14 @@ def test_no_deployment_is_given_one(settings, store):
 def test_the_password_inside_a_variable_is_hidden_in_errors(monkeypatch):
     monkeypatch.setenv("DB", f"pg://ann:{SECRET}%21@db")
     config = config_of(*TOY, "evaluate.env.kwargs.url=${env:DB}")
-    assert variables.redact(f"{SECRET}! was refused", config) == "*** was refused"
+    assert env_variables.redact(f"{SECRET}! was refused", config) == "*** was refused"
 
 
 @contextlib.contextmanager
 def as_an_older_release():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(credentials, "secret_settings", lambda *_: [])
-        patch.setattr(credentials, "secrets_in", lambda *_: [])
+        patch.setattr(secret_detection, "secret_settings", lambda *_: [])
+        patch.setattr(secret_detection, "secrets_in", lambda *_: [])
         yield
 
 

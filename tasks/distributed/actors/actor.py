@@ -21,7 +21,7 @@ from rollyard.tasks.distributed.actors import messages, redis_connection
 from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import write_sent_count
+from rollyard.tasks.records.actor_batch_counts import write_sent_count
 from rollyard.tasks.records.commits import read_file
 from rollyard.tasks.runs.lease import new_id
 

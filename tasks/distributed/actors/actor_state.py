@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollyard.core.communicator import Communicator
 from rollyard.core.protocols import Segment, State
 from rollyard.envs.collector import joined, share_of
-from rollyard.envs.restoring import blank_trace, extended
+from rollyard.envs.episode_restore import blank_trace, extended
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.distributed.actors.messages import Assignment, Batch, BatchHeader
 

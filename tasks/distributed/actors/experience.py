@@ -28,7 +28,7 @@ from rollyard.tasks.distributed.actors.actor_state import (
 )
 from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.batch_counts import BatchCounts, Cause
+from rollyard.tasks.records.actor_batch_counts import BatchCounts, Cause
 from rollyard.tasks.records.commits import File, sha256
 
 logger = logging.getLogger(__name__)

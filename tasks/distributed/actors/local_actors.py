@@ -14,7 +14,6 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from rollyard.core.background import repeating
 from rollyard.core.child_process import (
     StdioChild,
     error_from,
@@ -23,7 +22,8 @@ from rollyard.core.child_process import (
     write_message,
 )
 from rollyard.core.errors import LostError, RollyardError, may_pass
-from rollyard.envs.portable.forks import follow_parent
+from rollyard.core.periodic import repeating
+from rollyard.envs.portable.env_subprocesses import follow_parent
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.distributed.actors.messages import ASSIGNMENTS_AFTER_A_BATCH

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from rollyard.core.errors import InputError, LostError
 from rollyard.core.libraries import require_extra
 from rollyard.envs.fingerprint import require_importable
-from rollyard.envs.portable import variables
+from rollyard.envs.portable import env_variables
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.local import LocalRedis, require_server
 from rollyard.infra.stores import Store
@@ -28,7 +28,7 @@ _MOST_BYTES = 500 * 10**6  # Redis takes 512 MiB in one value
 
 def named_url(config: RunConfig) -> str | None:
     given = config.train.actors.redis
-    return str(variables.resolve(given)).strip() if given else os.environ.get(URL_VARIABLE)
+    return str(env_variables.resolve(given)).strip() if given else os.environ.get(URL_VARIABLE)
 
 
 def open_streams(url: str, run: str, trainer: str) -> "Streams":

@@ -10,7 +10,7 @@ from rollyard.infra.redis.local import LocalRedis
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.distributed.actors.local_actors import LocalActors
 from rollyard.tasks.jobs.job import Job
-from rollyard.tasks.records.batch_counts import BatchCounts
+from rollyard.tasks.records.actor_batch_counts import BatchCounts
 
 if TYPE_CHECKING:
     from rollyard.tasks.distributed.actors.experience import ActorExperience

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollyard.tasks.reports.report import Environment, Recipe, Report
+from rollyard.tasks.reports.report_data import Environment, Recipe, Report
 from rollyard.tasks.reports.run_grouping import Keys, flattened, shown
 from rollyard.tasks.reports.run_results import RunResult
 

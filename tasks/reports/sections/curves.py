@@ -7,7 +7,7 @@ import numpy as np
 
 from rollyard.tasks.reports.charts import COLOURS, Axis, Chart, Line, Marker
 from rollyard.tasks.reports.formatting import number
-from rollyard.tasks.reports.report import OVERSHOOT, Arm, Environment
+from rollyard.tasks.reports.report_data import OVERSHOOT, Arm, Environment
 from rollyard.tasks.reports.run_results import MOST_POINTS, Points, RunResult, subsample
 from rollyard.tasks.reports.statistics import interquartile_mean
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from rollyard.tasks.reports.charts import Axis
-from rollyard.tasks.reports.report import Environment, Recipe, Report
+from rollyard.tasks.reports.report_data import Environment, Recipe, Report
 from rollyard.tasks.reports.statistics import Estimate, improvement, interquartile_mean, is_better
 
 MOST_COMPARED = 8

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
 from rollyard.tasks.config.placement import STEPS, Step
-from rollyard.tasks.reports.report import Arm, Report
+from rollyard.tasks.reports.report_data import Arm, Report
 from rollyard.tasks.reports.run_results import (
     RunResult,
     TimeSpent,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.commits import File, read_file
-from rollyard.tasks.reports.report import Arm, Environment, Objective, Report
+from rollyard.tasks.reports.report_data import Arm, Environment, Objective, Report
 from rollyard.tasks.reports.run_results import RunResult
 
 MOST_BYTES = 12 * 2**20

@@ -15,7 +15,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.builder import EnvBuilder
 from rollyard.envs.portable.checksums import checksum, entry_checksum
-from rollyard.envs.portable.sources import definitions, find_sources, is_installed
+from rollyard.envs.portable.source_files import definitions, find_sources, is_installed
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import os
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...core.credentials import SHORTEST, VARIABLE, masked_text, secret_values
 from ...core.errors import InputError
+from ...core.secret_detection import SHORTEST, VARIABLE, masked_text, secret_values
 
 if TYPE_CHECKING:
     from ...core.config import Section
