@@ -5,7 +5,8 @@ Every process of a run goes through the same loop, and executes the steps that a
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import MethodType
 
 from prefect import flow, task
 
@@ -17,6 +18,7 @@ from rollyard.flows.work_pools.supervisor import supervising
 from rollyard.tasks.distributed.mpi.launcher import on_ranks
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job, open_job
+from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
 from rollyard.tasks.steps.evaluate import evaluate
 from rollyard.tasks.steps.prefill import prefill
@@ -24,8 +26,6 @@ from rollyard.tasks.steps.rollout import rollout
 from rollyard.tasks.steps.scheduler import Scheduler
 from rollyard.tasks.steps.snapshot import snapshot
 from rollyard.tasks.steps.train import train
-
-TASKS = (task(prefill), task(train), task(evaluate), task(snapshot), task(rollout))
 
 
 @flow(name="rollyard", flow_run_name="{handle[run]}", persist_result=False)
@@ -39,12 +39,12 @@ def pipeline(handle: RunHandle) -> object:
 def run_rounds(job: Job, executor: Executor) -> None:
     """Executes each of the job's steps whenever it is ready, until none has work left."""
     scheduler = Scheduler(job)
-    tasks = [task(on_ranks(one.fn)) if job.ranks(one.name) else one for one in TASKS]
+    tasks = [task(_bind(step, job)) for step in (prefill, train, evaluate, snapshot, rollout)]
     while scheduler.has_more():
         for step_task in tasks:
             if step := scheduler.start(step_task.name):
                 execute = executor.prepare(step_task, step.result_key)
-                result = execute(job, *map(executor.read, step.input_keys))
+                result = execute(*map(executor.read, step.input_keys))
                 executor.keep(step.result_key, result)
                 scheduler.finish(step)
 
@@ -62,3 +62,11 @@ def open_parent_job(handle: RunHandle) -> Iterator[Job]:
         watching_cancel_button(job),
     ):
         yield job
+
+
+def _bind(step: Callable[..., Ref], job: Job) -> Callable[..., Ref]:
+    """Gives a step its job, and its ranks if it has any.
+
+    The job is no parameter of the task, since Prefect's graph repeats an edge for each parameter.
+    """
+    return MethodType(on_ranks(step) if job.ranks(step.__name__) else step, job)

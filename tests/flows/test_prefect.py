@@ -88,7 +88,8 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
     names = [task["name"].partition("-")[0] for task in tasks]
     assert names == ["prefill", *["train", "evaluate", "snapshot"] * 4, "rollout"]
     for earlier, later in zip(tasks, tasks[1:], strict=False):  # noqa: RUF007
-        assert earlier["id"] in json.dumps(later["task_inputs"])
+        [[parent]] = later["task_inputs"].values()
+        assert parent["id"] == earlier["id"]
 
     results = open_store(summary["uri"]) / "results"
     stored = json.loads(results.read(tasks[-1]["state"]["data"]["storage_key"]))
