@@ -188,7 +188,8 @@ def test_an_unfit_environment_is_refused(python, name, kwargs, message):
 
 def test_what_is_loaded_there_is_written_for_python_3_9():
     core = [
-        ROOT / f"rollyard/core/{name}.py" for name in ("child_process", "credentials", "errors")
+        ROOT / f"rollyard/core/{name}.py"
+        for name in ("child_process", "errors", "secret_detection")
     ]
     for path in [*(ROOT / "envs/portable").glob("*.py"), *core]:
         tree = ast.parse(path.read_text(), feature_version=(3, 9))
