@@ -41,29 +41,29 @@ from rollyard.tasks.steps.train import train
 _STEPS: dict[str, Callable[..., Ref]] = {
     step.__name__: step for step in (prefill, train, evaluate, rollout)
 }
-_OF_THE_RUN = (errors.StoreError, errors.SupersededError, Interrupted)  # and not of one rank
-_LEADERS_GRACE = 2  # seconds, in which a follower that is stuck says so itself
+_ERRORS_OF_THE_RUN = (errors.StoreError, errors.SupersededError, Interrupted)  # and not of one rank
+_RANK_0_GRACE_SECONDS = 2  # in which a follower that is stuck says so itself
 
 
 class Rank:
     def __init__(self, resources: contextlib.ExitStack) -> None:
         self._resources = resources
         self._communicator = MPICommunicator()
-        self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._job: Job | None = None
-        # The line is taken out of the environments' reach, whose prints go to standard error.
-        self._output, orders = os.dup(1), os.fdopen(os.dup(0), "rb")
+        # Only messages use standard input and output. An environment's prints go to stderr.
+        self._output, requests = os.dup(1), os.fdopen(os.dup(0), "rb")
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if self._communicator.rank:
-            orders.close()
+            requests.close()
         else:
-            threading.Thread(target=self._listen, args=[orders], daemon=True).start()
+            threading.Thread(target=self._listen, args=[requests], daemon=True).start()
         forward_logs(self._output, logging.INFO)
 
     def work(self) -> None:
         communicator = self._communicator
-        self._say(rank=communicator.rank, process=os.getpid(), host=socket.gethostname())
+        self._send(rank=communicator.rank, process=os.getpid(), host=socket.gethostname())
         try:
             self._follow() if communicator.rank else self._lead()
         except BaseException as error:
@@ -72,45 +72,45 @@ class Rank:
         communicator.finish()
 
     def _lead(self) -> None:
-        communicator, order = self._communicator, self._orders.get()
-        if communicator.size != order["ranks"]:
+        communicator, request = self._communicator, self._requests.get()
+        if communicator.size != request["ranks"]:
             raise InputError(
-                f"{order['ranks']} ranks were started, but MPI sees {communicator.size}. "
+                f"{request['ranks']} ranks were started, but MPI sees {communicator.size}. "
                 "The launcher does not belong to the MPI library that mpi4py has loaded, or srun "
                 "needs --mpi."
             )
         self._resources.enter_context(
-            repeating(lambda: self._say(alive=True), 0.25, exit_seconds=0)
+            repeating(lambda: self._send(alive=True), 0.25, exit_seconds=0)
         )
-        pool_checks.require_release(order["release"])
-        sys.path[:] = order["paths"]
-        run = open_run_handle(order["handle"])
+        pool_checks.require_release(request["release"])
+        sys.path[:] = request["paths"]
+        run = open_run_handle(request["handle"])
         pool_checks.require_in_sight(run.folder)
         config = run.config
-        watchdog = self._watchdog(config.stall_seconds + _LEADERS_GRACE)
+        watchdog = self._watchdog(config.stall_seconds + _RANK_0_GRACE_SECONDS)
         self._job = job = Job(
-            run, order["handle"]["attempt"], watchdog, self._resources, communicator
+            run, request["handle"]["attempt"], watchdog, self._resources, communicator
         )
-        communicator.broadcast((run.state.config, run.manifest.spaces, run.state.code, order))
-        self._settle(order, lambda: bundles.bundle_of(run), config, run.state.code)
+        communicator.broadcast((run.state.config, run.manifest.spaces, run.state.code, request))
+        self._enter_folder(request, lambda: bundles.bundle_of(run), config, run.state.code)
 
-        with listening(lambda progress: self._say(progress=dataclasses.asdict(progress))):
-            for order in self._steps_ordered(job):
-                watchdog.activity = f"The {order['step']} step"
+        with listening(lambda progress: self._send(progress=dataclasses.asdict(progress))):
+            for request in self._step_requests(job):
+                watchdog.activity = f"The {request['step']} step"
                 job.refresh()
-                if order["step"] == "train":
+                if request["step"] == "train":
                     job.follow_checkpoints()
-                self._say(result=_STEPS[order["step"]](job, *order["inputs"]))
+                self._send(result=_STEPS[request["step"]](job, *request["inputs"]))
         communicator.broadcast(None)
 
     def _follow(self) -> None:
         given: Any = self._communicator.broadcast(None)
-        plain, spaces, code, order = given
-        pool_checks.require_release(order["release"])
-        sys.path[:] = order["paths"]
+        plain, spaces, code, request = given
+        pool_checks.require_release(request["release"])
+        sys.path[:] = request["paths"]
         config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
-        self._settle(order, lambda: None, config, code)
+        self._enter_folder(request, lambda: None, config, code)
         follow(
             StepContext(
                 config,
@@ -121,22 +121,22 @@ class Rank:
             )
         )
 
-    def _settle(
+    def _enter_folder(
         self,
-        order: dict[str, Any],
+        request: dict[str, Any],
         bundle: Callable[[], bytes | None],
         config: RunConfig,
         code: dict[str, str],
     ) -> None:
         """Work in the job's folder or, on a host that lacks it, in a copy of the run's code."""
-        is_there = Path(order["folder"]).is_dir()
+        is_there = Path(request["folder"]).is_dir()
         sent = (
             None
             if all(self._communicator.gather(is_there))
             else self._communicator.broadcast(bundle())
         )
         if is_there:
-            os.chdir(order["folder"])
+            os.chdir(request["folder"])
         else:
             self._resources.enter_context(bundles.working_in(sent))
         if names := differing(code, provenance.env_code(config)):
@@ -150,24 +150,24 @@ class Rank:
         self._communicator.on_life = watchdog.beat
         return watchdog
 
-    def _steps_ordered(self, job: Job) -> Iterator[dict[str, Any]]:
+    def _step_requests(self, job: Job) -> Iterator[dict[str, Any]]:
         while True:
             job.beat()
             with contextlib.suppress(queue.Empty):
-                order = self._orders.get(timeout=0.25)
-                if "leave" in order:
+                request = self._requests.get(timeout=0.25)
+                if "leave" in request:
                     return
-                yield order
+                yield request
 
-    def _listen(self, orders: Iterator[bytes]) -> None:
-        for order in filter(None, map(parse_message, orders)):
-            if "stop" in order:
+    def _listen(self, requests: Iterator[bytes]) -> None:
+        for request in filter(None, map(parse_message, requests)):
+            if "stop" in request:
                 os.kill(os.getpid(), signal.SIGTERM)
                 if self._job:
-                    self._job.watchdog.hurry(order["stop"])
+                    self._job.watchdog.hurry(request["stop"])
                 continue
-            self._orders.put(order)
-            if "leave" in order:
+            self._requests.put(request)
+            if "leave" in request:
                 return
         self._communicator.abort()  # the job has died, or has given the step up
 
@@ -175,14 +175,14 @@ class Rank:
         text = str(error)
         if not isinstance(error, RollyardError):
             text = "".join(traceback.format_exception(error))
-        if not isinstance(error, _OF_THE_RUN):
+        if not isinstance(error, _ERRORS_OF_THE_RUN):
             text = f"Rank {self._communicator.rank} on {socket.gethostname()}: {text}"
         with contextlib.suppress(OSError):  # behind what the environment last printed
             write_message(2, error=type(error).__name__, text=text)
         time.sleep(3)  # the job ends all ranks once it has read that; sooner, it might be lost
         self._communicator.abort()
 
-    def _say(self, **message: Any) -> None:
+    def _send(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
             write_message(self._output, **message)
 

@@ -130,7 +130,7 @@ def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
 def test_actors_on_a_pool_outlast_their_trainer_and_are_replaced(site, local):
     placed = (TWO, "train.actors={pool: process, logs: true}", "jobs.silence_seconds=15")
     parent, state = site.start_held("pooled", *placed)
-    killed, stopped = (order.attempt.pid for order in state.jobs)
+    killed, stopped = (job.attempt.pid for job in state.jobs)
     os.kill(killed, signal.SIGKILL)
     await_checkpoint(site, "pooled")
     os.kill(stopped, signal.SIGSTOP)
@@ -144,5 +144,5 @@ def test_actors_on_a_pool_outlast_their_trainer_and_are_replaced(site, local):
     assert summary["exact"] and summary["weights_sha256"] == local["weights_sha256"]
     assert "[actor 1] Sent batch" in errors
     after = stored_run(site.store, "pooled").state
-    assert [order.id for order in after.jobs] == [order.id for order in state.jobs]
+    assert [job.id for job in after.jobs] == [job.id for job in state.jobs]
     site.assert_nothing_runs("pooled")

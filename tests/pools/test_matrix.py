@@ -61,7 +61,7 @@ def run_on(pool, kind, site, name):
     more = [f"{step}.resources.ranks=1" for step in STEPS if pool == "mpi"]
     placed = [f"{step}.pool={pool}" for step in STEPS]
     summary, _ = site.command("run", *AGENTS[kind], *placed, *more, "--name", name, "--json")
-    assert [order.pool for order in stored_run(site.store, name).state.jobs] == [pool]
+    assert [job.pool for job in stored_run(site.store, name).state.jobs] == [pool]
     return summary
 
 

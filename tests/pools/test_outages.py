@@ -32,7 +32,7 @@ def site(own, monkeypatch):
 
 
 def trainers(state):
-    return [order.attempt.id for order in state.jobs if order.attempt]
+    return [job.attempt.id for job in state.jobs if job.attempt]
 
 
 def start_both(site, name):
