@@ -5,7 +5,7 @@ error is raised.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
@@ -21,7 +21,7 @@ from rollyard.core.communicator import Communicator
 # Weights times rows. Below it, sharing a step saves less time than summing its gradient takes.
 _WORK_WORTH_SHARING = 25_000_000
 
-_Strategy: TypeAlias = Callable[[Sequence[Minibatches]], Sequence[SGDState]]
+_Strategy: TypeAlias = Callable[[Sequence[Minibatches]], Iterable[SGDState]]
 
 
 class ParallelSGD:
@@ -37,7 +37,7 @@ class ParallelSGD:
         self._run: _Strategy
         if communicator.size == 1:
             threads = ThreadPoolExecutor(len(optimizers), "sgd")
-            self._run = lambda data: list(threads.map(SGD.run, optimizers, data))
+            self._run = functools.partial(threads.map, SGD.run, optimizers)
         elif convolutional or has_spare_ranks:
             self._run = _GradientAveraging(optimizers, communicator, convolutional)
         else:

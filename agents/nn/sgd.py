@@ -70,7 +70,7 @@ class SGD:
         self._name, self._layout, self._loss = name, layout, loss
         self._terms = [*terms, f"{name}_gradient_norm"]
         self._max_norm, self._limit = max_norm, limit
-        self._compiled = backend.compiled(self._all_steps, convolutional=convolutional)
+        self._compiled = backend.jit(self._all_steps, xla=backend.suits_xla(convolutional))
 
     def update(self, batch: Batch, learning_rate: float, steps: int = 1) -> dict[str, float]:
         """Take one step on each of `steps` equal parts of the batch. Returns the terms' means."""
@@ -97,7 +97,7 @@ class SGD:
 
     def run(self, minibatches: Minibatches) -> SGDState:
         """Compute a whole update. Nothing changes until its result is given to `commit`."""
-        end: SGDState = self._compiled(self.start(), minibatches)
+        end: SGDState = backend.to_host(self._compiled(self.start(), minibatches))
         return end
 
     def start(self) -> SGDState:
