@@ -177,13 +177,14 @@ class Instance:
     def _build(self) -> None:
         start = time.monotonic()
         arguments = copy.deepcopy(self._arguments)  # which the environment may change
-        built = self._log.build(lambda a: self._builder.build(a, *self._options), arguments)
+        built = self._draws.build(
+            lambda: self._log.build(lambda a: self._builder.build(a, *self._options), arguments)
+        )
         self.layers = WrapperStack(built, self._kept_normalizers)
         self.env: Env = self.layers.env
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
         self._first_reset = None
-        self._draws.rebuilt()
 
     def _attributes(self) -> dict[str, int]:
         return attribute_checksums(self.layers.all)

@@ -127,8 +127,8 @@ class GlobalDraws:
     A generator that a reset seeds is left to the comparison of two episodes.
     """
 
-    _builds = 0
-    """Of all environments in this process, which share the generators."""
+    _drawing_builds = 0
+    """The builds in this process that have moved NumPy's generator, which environments share."""
 
     def __init__(self) -> None:
         self.steps_to_watch = _WATCHED_STEPS
@@ -141,10 +141,13 @@ class GlobalDraws:
     def seen(self) -> bool:
         return self._has_drawn_from_numpy or self._python_draws >= _ENOUGH_DRAWS
 
-    def rebuilt(self) -> None:
-        """Call it after a build. The environment's constructor may draw, which is no fault."""
-        GlobalDraws._builds += 1
-        self._resets = 0
+    def build(self, build: Callable[[], T]) -> T:
+        """A constructor may draw, which is no fault. No environment compares across such a draw."""
+        before = _numpy_position()
+        built = build()
+        GlobalDraws._drawing_builds += _numpy_position() != before
+        self._numpy, self._resets = None, 0
+        return built
 
     def reset(self, reset: Callable[[], T]) -> T:
         self._resets += 1
@@ -153,10 +156,10 @@ class GlobalDraws:
         numpy, python = _numpy_position(), _python_position()
         outcome = reset()
         numpy_after, python_after = _numpy_position(), _python_position()
-        is_comparable = self._builds_seen == GlobalDraws._builds
-        has_moved = is_comparable and self._numpy != numpy == numpy_after
+        is_comparable = self._builds_seen == GlobalDraws._drawing_builds
+        has_moved = is_comparable and self._numpy not in (None, numpy) and numpy == numpy_after
         self._has_drawn_from_numpy |= has_moved or numpy_after.follows(numpy)
-        self._numpy, self._builds_seen = numpy_after, GlobalDraws._builds
+        self._numpy, self._builds_seen = numpy_after, GlobalDraws._drawing_builds
         if self.steps_to_watch:
             self._python_draws += python_after.follows(python)
             self._is_python_seeded = python_after.block != python.block
