@@ -89,10 +89,6 @@ class Choices:
         return indices
 
 
-def actions_of(space: gs.Space[Any], version: int = VERSION) -> Continuous | Choices:
-    return Continuous(space, version) if isinstance(space, gs.Box) else Choices(space)
-
-
 def _largest(dtype: np.dtype[Any]) -> float:
     """The type's largest value, or infinity for bytes and int16, whose whole range is in use."""
     if dtype.kind == "f":

@@ -103,11 +103,10 @@ class Collector:
             self._rng.bit_generator.state = state["rng"]
         self.assign(state.get("tasks", self._tasks))
         rows = state["rows"]
-        self._rows = [_row(rows, time) for time in range(len(rows["reward"]))] if rows else []
+        self._rows = [_cut(rows, time) for time in range(len(rows["reward"]))] if rows else []
 
-        traces = self._traces
-        if rows:
-            traces = extended(traces, rows, self._envs.config.replay_limit)
+        limit = self._envs.config.replay_limit
+        traces = extended(self._traces, rows, limit) if rows else self._traces
         reasons = restore_episodes(
             self._envs, state["lanes"], traces, self.observation, state["due"], on_step
         )
@@ -203,9 +202,3 @@ def _stacked(rows: Sequence[Any]) -> Any:
     if isinstance(rows[0], dict):
         return {key: _stacked([row[key] for row in rows]) for key in rows[0]}
     return np.array(rows)
-
-
-def _row(stacked: Any, index: int) -> Any:
-    if isinstance(stacked, dict):
-        return {key: _row(value, index) for key, value in stacked.items()}
-    return stacked[index]

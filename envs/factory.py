@@ -42,8 +42,9 @@ class Factory:
     def runner_settings(self, render: bool = False) -> RunnerSettings:
         """Resolves the variables and paths in the config, as this machine has them."""
         config = self.config
+        located = env_variables.map_texts(input_paths.located, input_paths.arguments(config))
         return RunnerSettings(
-            arguments=env_variables.resolve(input_paths.relocated(input_paths.arguments(config))),
+            arguments=env_variables.resolve(located),
             time_limit=config.time_limit,
             action_repeat=config.action_repeat,
             metrics={key: (rule.reduce, rule.missing) for key, rule in config.metrics.items()},

@@ -50,15 +50,6 @@ def located(text: str) -> str:
     return str(sent_as(text).absolute()) + ("/" if text.endswith("/") else "")
 
 
-def relocated(value: Any) -> Any:
-    """A deep copy of `value` in which every path is `located`."""
-    if isinstance(value, dict):
-        return {key: relocated(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [relocated(item) for item in value]
-    return located(value) if isinstance(value, str) else value
-
-
 def _exists(text: str) -> bool:
     """Unlike `Path`, this takes any text, however long or odd."""
     return "\0" not in text and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111

@@ -37,7 +37,7 @@ def reload_edited(config: EnvConfig) -> None:
         # Python trusts compiled code whose source has the same size and the same second.
         with contextlib.suppress(OSError):
             Path(importlib.util.cache_from_source(path)).unlink()
-        file_accesses.forget_module(path)
+        file_accesses.loads.pop(path, None)
     for name in names:
         module, (package, _, own) = sys.modules.pop(name), name.rpartition(".")
         if getattr(sys.modules.get(package), own, None) is module:
@@ -50,10 +50,8 @@ def reload_edited(config: EnvConfig) -> None:
 
 def _require_new(old: list[object], config: EnvConfig) -> None:
     """Refuses an edited class that a script has registered by hand, since no import replaces it."""
-    for name in (definition.__module__ for definition in old):
-        file_accesses.log_of(name).call(
-            importlib.import_module, name
-        )  # which may register its ids again
+    for name in (definition.__module__ for definition in old):  # each may register its ids again
+        file_accesses.log_of(name).call(importlib.import_module, name)
     builder = Factory.of(config).builder
     if builder and (kept := [one for one in definitions(builder) if one in old]):
         raise InputError(

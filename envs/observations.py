@@ -91,6 +91,11 @@ def concatenate(batches: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
+def as_rows(arrays: Arrays) -> Arrays:
+    """Reshapes `[time, env, ...]` to `[row, ...]`."""
+    return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in arrays.items()}
+
+
 _SMALLEST_SIDE = 8
 
 

@@ -117,9 +117,8 @@ class _LiveEpisode:
             names = ("action", "reward", "terminated", "truncated", *self._noted)
             columns = map(np.array, zip(*self._steps, strict=True))
             steps = concatenate(self._observations) | dict(zip(names, columns, strict=True))
-            episode["steps"] = steps | (
-                {} if self._task is None else {"task": np.array(self._task)}
-            )
+            task = {} if self._task is None else {"task": np.array(self._task)}
+            episode["steps"] = steps | task
         return episode
 
 

@@ -58,9 +58,8 @@ def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
     rewards, ends = [0.0, *steps["reward"].tolist()], [False, *steps["terminated"].tolist()]
     observation = {leaf.name: steps[leaf.name] for leaf in spaces.leaves}
     rows = [_summary(observation, row, reward, ends[row]) for row, reward in enumerate(rewards)]
-    return _episode(
-        seed, int(steps["task"]) if "task" in steps else None, steps["action"], rows, False
-    )
+    task = int(steps["task"]) if "task" in steps else None
+    return _episode(seed, task, steps["action"], rows, False)
 
 
 def record(

@@ -10,7 +10,7 @@ from gymnasium import spaces as gs
 
 from rollyard.core.errors import EnvError, InputError, suggest
 from rollyard.core.protocols import Arrays
-from rollyard.envs.actions import Choices, Continuous, actions_of
+from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.config import VERSION
 from rollyard.envs.observations import Image, Leaf, images_of
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
@@ -59,7 +59,8 @@ class Spaces:
 
     @functools.cached_property
     def actions(self) -> Continuous | Choices:
-        return actions_of(self.action, self.version)
+        space = self.action
+        return Continuous(space, self.version) if isinstance(space, gs.Box) else Choices(space)
 
     @functools.cached_property
     def images(self) -> dict[str, Image]:

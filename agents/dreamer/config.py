@@ -199,9 +199,8 @@ class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Pr
         from rollyard.agents.dreamer.policy import DreamerPolicy
         from rollyard.agents.dreamer.preprocessing import DreamerInputs
 
-        return DreamerPolicy(
-            self, DreamerInputs.trained(self, spaces, weights), weights, exploration
-        )
+        inputs = DreamerInputs.trained(self, spaces, weights)
+        return DreamerPolicy(self, inputs, weights, exploration)
 
 
 class InverseConfig(DreamerConfig):

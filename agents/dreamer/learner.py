@@ -37,10 +37,8 @@ class Learner:
     def __init__(self, config: DreamerConfig, shapes: Shapes) -> None:
         self.config = c = config
         self.model = losses.model_for(config, shapes)
-        rates = dict.fromkeys(_MODEL_GROUPS, c.model_lr) | {
-            "actor": c.actor_lr,
-            "value": c.value_lr,
-        }
+        rates = dict.fromkeys(_MODEL_GROUPS, c.model_lr)
+        rates |= {"actor": c.actor_lr, "value": c.value_lr}
         rates |= {_ADVERSARY: c.disen_reward_lr} if isinstance(c, TIAConfig) else {}
         self._recorder = WeightRecorder(ops)
         backend.dry_run(functools.partial(self._use_every_weight, self._recorder, shapes))
@@ -71,9 +69,8 @@ class Learner:
         continues, heads = pick(batch["continues"]), self.model.heads
 
         def imagine(actor: Tensors) -> losses.Trajectories:
-            return losses.imagine_trajectories(
-                slow.replacing(actor), heads, start, continues, noise
-            )
+            acting = slow.replacing(actor)
+            return losses.imagine_trajectories(acting, heads, start, continues, noise)
 
         actor_critic, more, imagined = self._update_actor_critic(old, layers, imagine)
 

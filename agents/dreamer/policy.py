@@ -64,9 +64,8 @@ class DreamerPolicy:
 
     def _continuous(self, actor: Array, rng: np.random.Generator | None) -> Array:
         mean, std = self._heads.before_tanh(NUMPY, actor)
-        action: Array = np.tanh(
-            mean + std * rng.standard_normal(mean.shape, np.float32) if rng else mean
-        )
+        drawn = mean + std * rng.standard_normal(mean.shape, np.float32) if rng else mean
+        action: Array = np.tanh(drawn)
         if rng and self._exploration:
             noise = self._exploration * rng.standard_normal(mean.shape, np.float32)
             action = np.clip(action + noise, -1, 1)

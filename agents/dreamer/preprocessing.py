@@ -13,7 +13,7 @@ from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
-from rollyard.envs.observations import Image
+from rollyard.envs.observations import Image, as_rows
 from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 1e-10
@@ -119,9 +119,7 @@ class DreamerInputs:
 
     def batch(self, sequences: Arrays) -> Arrays:
         """Turn the replay's sequences `[time, batch, ...]` into a batch `[time * batch, ...]`."""
-        rows = {
-            name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in sequences.items()
-        }
+        rows = as_rows(sequences)
         return {
             **self.observation(rows),
             "action": self.action(rows["action"]),

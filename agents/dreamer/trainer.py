@@ -22,6 +22,7 @@ from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
+from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
 
 _PIECE_BYTES = 16 * 2**20
@@ -111,10 +112,8 @@ class DreamerTrainer:
         drawn = self.replay.sample(rng, 20 * visualization.SEQUENCES, visualization.LENGTH)
         # A new episode cannot be predicted, so the sequences with the fewest resets are shown.
         shown = drawn["first"][1:].sum(axis=0).argsort(kind="stable")[: visualization.SEQUENCES]
-        rows = {name: column[:, shown] for name, column in drawn.items()}
-        return visualization.draw_predictions(
-            self._learner, self._state.groups, self._inputs.batch(rows)
-        )
+        batch = self._inputs.batch({name: column[:, shown] for name, column in drawn.items()})
+        return visualization.draw_predictions(self._learner, self._state.groups, batch)
 
     @property
     def _collected_to(self) -> int:
@@ -155,8 +154,7 @@ class DreamerTrainer:
         if self._outliers.largest_reward is not None:
             self._outliers.observe_rewards(segment["reward"])
         if self._inputs.is_fitted:
-            seen = {name: np.concatenate(x) for name, x in segment["next_observation"].items()}
-            self._inputs.statistics.cleaned([seen], self._outliers)
+            self._inputs.statistics.cleaned([as_rows(segment["next_observation"])], self._outliers)
 
     def _batch(self, update: int) -> Tensors:
         c, rng = self._config, generator(self._seed, "update", update)

@@ -66,9 +66,7 @@ def _strips(*rows: Array) -> Array:
     """Tile frames `[time * sequence, height, width, channel]`, from -0.5 to 0.5, into one image."""
     coloured = [x if x.shape[-1] == 3 else np.repeat(x[..., -1:], 3, axis=-1) for x in rows]
     framed = np.pad(coloured, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=0.5)
-    grid = framed.reshape(len(rows), LENGTH, SEQUENCES, *framed.shape[2:]).transpose(
-        2, 0, 3, 1, 4, 5
-    )
-    flat = grid.reshape(-1, LENGTH * framed.shape[3], 3)
+    grid = framed.reshape(len(rows), LENGTH, SEQUENCES, *framed.shape[2:])
+    flat = grid.transpose(2, 0, 3, 1, 4, 5).reshape(-1, LENGTH * framed.shape[3], 3)
     picture: Array = np.rint(255 * np.clip(flat + 0.5, 0, 1)).astype(np.uint8)
     return picture

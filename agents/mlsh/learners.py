@@ -78,9 +78,8 @@ class EnsembleLearner:
         if not measured:
             return {}
         # Another kind of CPU may round Adam's arithmetic in another way.
-        self.parameters, self.moments = self._communicator.broadcast(
-            (self.parameters, self.moments)
-        )
+        own = self.parameters, self.moments
+        self.parameters, self.moments = self._communicator.broadcast(own)
         means = np.concatenate(measured).mean(axis=0).tolist()
         return {f"{self._name}_{term}": mean for term, mean in zip(TERMS, means, strict=True)}
 
@@ -176,11 +175,8 @@ class SubpolicyLearner(EnsembleLearner):
         self, segment: Segment, read: MLSHInputs, is_joint: Array, rng: np.random.Generator
     ) -> dict[str, float]:
         """Learn from the environments for which `is_joint [env]` is true."""
-        acting, first, subpolicies = (
-            segment["notes"]["subpolicy"],
-            segment["first"],
-            self.ensemble(),
-        )
+        acting, first = segment["notes"]["subpolicy"], segment["first"]
+        subpolicies = self.ensemble()
         successor = acting.copy()
         successor[:-1] = np.where(first[1:], acting[:-1], acting[1:])
         observation = _picked(segment["observation"], slice(None))

@@ -116,9 +116,8 @@ class Hierarchy:
         state["subpolicy"][:] = (logits + noise).argmax(axis=1)
         if self.override:
             is_overridden = rng.random(batch) < self.override
-            state["subpolicy"][is_overridden] = rng.integers(
-                logits.shape[1], size=is_overridden.sum()
-            )
+            drawn = rng.integers(logits.shape[1], size=is_overridden.sum())
+            state["subpolicy"][is_overridden] = drawn
             state["sampled"] &= ~is_overridden
         return state
 

@@ -12,6 +12,7 @@ from rollyard.agents.nn.optimizers import Moments
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import derive, generator
+from rollyard.envs.observations import as_rows
 
 
 class MLSHTrainer:
@@ -59,8 +60,7 @@ class MLSHTrainer:
         if (is_warm := age == config.warmup_time - 1).any():
             metrics["favourite_share"] = self._favourite_share(segment["notes"], is_warm)
         # The statistics change only now, so that learning saw the same inputs as acting.
-        seen = {name: np.concatenate(leaf) for name, leaf in segment["observation"].items()}
-        self._normalization.observe(seen)
+        self._normalization.observe(as_rows(segment["observation"]))
         self._iteration += 1
         self._replace_masters()
         metrics |= self._normalization.outliers.metrics()

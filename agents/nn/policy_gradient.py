@@ -38,9 +38,8 @@ def standardized(advantage: Array, communicator: Communicator, mask: Array | Non
     """Standardise each row of `[minibatch, sample]`, over the unmasked samples of all ranks."""
     weight = np.ones(advantage.shape) if mask is None else mask.astype(float)
     weighted = weight * advantage
-    count, total, squares = communicator.sum(
-        np.sum([weight, weighted, weighted * advantage], axis=2)
-    )
+    own = np.sum([weight, weighted, weighted * advantage], axis=2)
+    count, total, squares = communicator.sum(own)
     mean, square = (x[:, None] / np.maximum(count[:, None], 1) for x in (total, squares))
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
     return np.asarray((advantage - mean) / (deviation + 1e-8), np.float32)

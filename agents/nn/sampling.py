@@ -68,8 +68,7 @@ class RandomPolicy:
         actions, batch = self._spaces.actions, len(next(iter(observation.values())))
         if isinstance(actions, Continuous):
             shape = (batch, actions.size)
-            return np.where(
-                actions.bounded, rng.uniform(-1, 1, shape), rng.normal(size=shape)
-            ), state
+            uniform, normal = rng.uniform(-1, 1, shape), rng.normal(size=shape)
+            return np.where(actions.bounded, uniform, normal), state
         logits = np.zeros((batch, *actions.options.shape))
         return choose(logits, allowed_options(self._spaces, observation), rng), state

@@ -136,10 +136,8 @@ class SGD:
 
     def commit(self, end: SGDState) -> dict[str, float]:
         """Keep the result of an update, unless it is not finite. Returns the terms' means."""
-        for name, value in [
-            *zip(self._terms, end.terms, strict=True),
-            (self._name, end.parameters),
-        ]:
+        terms = zip(self._terms, end.terms, strict=True)
+        for name, value in [*terms, (self._name, end.parameters)]:
             if not np.isfinite(value).all():
                 raise NonFiniteError(f"{name} became non-finite")
         taken = {f"{self._name}_gradient_steps": int(end.moments.steps - self._moments.steps)}

@@ -19,6 +19,7 @@ from rollyard.agents.ppo.policy import PPOPolicy
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
+from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that the forward passes over a segment take
@@ -62,9 +63,9 @@ class PPOTrainer:
         if segment is None:
             return None
         networks, statistics = self._networks, self._normalization.statistics()
-        observation, action = _rows(segment["observation"]), np.concatenate(segment["action"])
+        observation, action = as_rows(segment["observation"]), np.concatenate(segment["action"])
         inputs = networks.inputs(observation, statistics)
-        next_inputs = networks.inputs(_rows(segment["next_observation"]), statistics)
+        next_inputs = networks.inputs(as_rows(segment["next_observation"]), statistics)
         batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
         log_p, value, next_value = self._forward_in_parts(batch, next_inputs)
 
@@ -161,11 +162,6 @@ class PPOTrainer:
         rng = generator(self._seed, "shuffle", self._updates, *self._communicator.stream)
         epochs = [rng.permutation(rows)[: rows - rows % size] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)
-
-
-def _rows(arrays: Arrays) -> Arrays:
-    """Reshape `[time, env, ...]` to `[row, ...]`."""
-    return {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in arrays.items()}
 
 
 def _part(batches: tuple[Batch, ...], rows: slice) -> tuple[Batch, ...]:

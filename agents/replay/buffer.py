@@ -44,9 +44,8 @@ def with_bookkeeping(layout: Layout) -> Layout:
 
 
 def row_bytes(layout: Layout) -> int:
-    return sum(
-        math.prod(shape) * kind.itemsize for shape, kind in with_bookkeeping(layout).values()
-    )
+    entries = with_bookkeeping(layout).values()
+    return sum(math.prod(shape) * kind.itemsize for shape, kind in entries)
 
 
 class Replay:

@@ -132,10 +132,7 @@ class OldStackPolicy:
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
         self._spaces = spaces
         self._policy = Policy.from_checkpoint(str(folder / checkpoint_files.OLD_POLICY))
-        if any(
-            config.model.get(key)
-            for key in ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
-        ):
+        if any(map(config.model.get, ("lstm_use_prev_reward", "attention_use_n_prev_rewards"))):
             raise _needs_rewards()
         trained = self._policy.observation_space
         _require_fit(spaces.observation, getattr(trained, "original_space", trained))

@@ -40,9 +40,8 @@ def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str)
         raise InputError(f"{uri} holds no checkpoint: its {MARK} is missing or damaged.") from None
     if mark.get("type", "Algorithm") != "Algorithm":
         raise refusal(f"the checkpoint of a {mark['type']} alone, without its algorithm")
-    if mark.get("format") == "msgpack" or any(
-        key.endswith((".msgpck", ".msgpack")) for key in keys
-    ):
+    has_msgpack_files = any(key.endswith((".msgpck", ".msgpack")) for key in keys)
+    if mark.get("format") == "msgpack" or has_msgpack_files:
         raise refusal("a msgpack checkpoint")
     version = str(mark.get("checkpoint_version"))
     if version[:2] not in ("1.", "2."):
@@ -53,11 +52,8 @@ def needed(keys: Collection[str], read: Callable[[str], bytes | None], uri: str)
     policies = {key.removeprefix(parent).partition("/") for key in keys if key.startswith(parent)}
     if others := sorted({name for name, slash, _ in policies if slash} - {"default_policy"}):
         raise refusal(f"a checkpoint of several agents ({', '.join(others)})")
-    core = (
-        [OLD_STATE, f"{policy}/policy_state.pkl"]
-        if is_old
-        else [NEW_CONFIG, f"{policy}/module_state.pkl"]
-    )
+    state = f"{policy}/policy_state.pkl" if is_old else f"{policy}/module_state.pkl"
+    core = [OLD_STATE if is_old else NEW_CONFIG, state]
     if missing := [key for key in core if key not in keys]:
         raise InputError(f"{uri} is not a whole checkpoint: it lacks {missing[0]}.")
     parts = (policy, *NEW_CONNECTORS)

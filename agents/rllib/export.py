@@ -147,10 +147,8 @@ class Exporter:
         return graph
 
     def _check(self, graph: Array, statistics: Any, observation: Arrays) -> None:
-        spaces, inputs = (
-            self._rllib.spaces,
-            observation_filter.applied(statistics, self._rllib(observation)),
-        )
+        spaces = self._rllib.spaces
+        inputs = observation_filter.applied(statistics, self._rllib(observation))
         with torch.no_grad():
             out = self._module.forward_inference({Columns.OBS: torch.tensor(inputs)})
         if (own := out.get(Columns.ACTIONS)) is None:

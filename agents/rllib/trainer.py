@@ -77,10 +77,8 @@ class RLlibTrainer:
 
     def weights(self) -> Arrays:
         if self._weights is None:
-            module, seen = (
-                _module_weights(self.algorithm),
-                observation_filter.statistics_of(self.algorithm),
-            )
+            module = _module_weights(self.algorithm)
+            seen = observation_filter.statistics_of(self.algorithm)
             if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
                 raise NonFiniteError(
                     f"RLlib's {bad[0]} became non-finite before step {self._experience.step:,}. "
@@ -98,10 +96,7 @@ class RLlibTrainer:
 
     def load(self, weights: Arrays, state: State | None) -> None:
         if state is None:
-            named = (name for name in weights if name.startswith(_MODULE))
-            _set_module_weights(
-                self.algorithm, {n.removeprefix(_MODULE): weights[n] for n in named}
-            )
+            _set_module_weights(self.algorithm, weights)
         else:
             self._iterations = state["iterations"]
             _load_pickled_state(self.algorithm, state["pickle"])
@@ -149,7 +144,8 @@ def _module_weights(algorithm: Any) -> Arrays:
     return arrays
 
 
-def _set_module_weights(algorithm: Any, module: Arrays) -> None:
+def _set_module_weights(algorithm: Any, weights: Arrays) -> None:
+    module = {k.removeprefix(_MODULE): x for k, x in weights.items() if k.startswith(_MODULE)}
     learners = algorithm.learner_group
     learners.set_weights({DEFAULT_MODULE_ID: module})
     algorithm.env_runner_group.sync_weights(
@@ -169,9 +165,8 @@ def _pickled_state(algorithm: Any) -> bytes:
 def _load_pickled_state(algorithm: Any, saved: bytes) -> None:
     state, values, replay = pickle.loads(saved)
     algorithm.set_state(state)
-    for result in algorithm.learner_group.foreach_learner(
-        functools.partial(_set_learner_values, values)
-    ):
+    set_values = functools.partial(_set_learner_values, values)
+    for result in algorithm.learner_group.foreach_learner(set_values):
         if not result.ok:
             raise result.get()
     if replay is not None:

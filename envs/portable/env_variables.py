@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core.errors import InputError
@@ -40,11 +41,16 @@ def redact(text: str, config: Section) -> str:
 
 def resolve(value: Any) -> Any:
     """A deep copy of `value` in which every variable is replaced."""
+    return map_texts(lambda text: VARIABLE.sub(_lookup, text), value)
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """A deep copy of `value` in which `change` has been applied to every text."""
     if isinstance(value, dict):
-        return {key: resolve(item) for key, item in value.items()}
+        return {key: map_texts(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [resolve(item) for item in value]
-    return VARIABLE.sub(_lookup, value) if isinstance(value, str) else value
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _lookup(match: re.Match[str]) -> str:

@@ -168,11 +168,6 @@ def restart_logs() -> None:
             log.restart()
 
 
-def forget_module(path: str) -> None:
-    """Forgets a module that is about to be imported again."""
-    loads.pop(path, None)
-
-
 def merged(reports: Iterable[Accesses]) -> Accesses:
     reports = list(reports)
     read: dict[str, list[str]] = {}

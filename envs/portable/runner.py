@@ -130,7 +130,7 @@ class EnvRunner:
                 given = action.copy() if action.ndim else action  # it may be changed in place
                 observation, reward, terminated, truncated, info = self._instance.step(given)
                 total += reward if type(reward) is float else float(np.asarray(reward).item())
-                if self._metrics:
+                if self._settings.metrics:
                     self._metrics.add(info)
                 if terminated or truncated or frames == self._repeat:
                     break
@@ -151,7 +151,7 @@ class EnvRunner:
             "seed": self._seed,
             "reward": self._reward,
             "frames": self._frames,
-            "metrics": self._metrics.reduced() if self._metrics else {},
+            "metrics": self._metrics.reduced(),
         }
 
     def position(self) -> EpisodePosition:
@@ -163,7 +163,7 @@ class EnvRunner:
             "seed": self._seed,
             "frames": self._frames,
             "reward": self._reward,
-            "info": dict(self._metrics.totals) if self._metrics else {},
+            "info": dict(self._metrics.totals),
             "env": self._guarded(layers.get_state) if self._saves_state else None,
             "ended": bool(self._ended),
             "attributes": self.changed_attributes(),
@@ -176,8 +176,7 @@ class EnvRunner:
         self.reset(state["seed"])
         self._guarded(lambda: self._instance.layers.set_state(state["env"]))
         self._frames, self._reward = state["frames"], state["reward"]
-        if self._metrics:
-            self._metrics.totals = dict(state["info"])
+        self._metrics.totals = dict(state["info"])
         return True
 
     def changed_attributes(self) -> dict[str, int]:
@@ -209,7 +208,7 @@ class EnvRunner:
 
     def _begin_episode(self, seed: int) -> None:
         self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
-        self._metrics = EpisodeMetrics(self._settings.metrics) if self._settings.metrics else None
+        self._metrics = EpisodeMetrics(self._settings.metrics)
 
     def _guarded(self, call: Callable[[], T]) -> T:
         try:

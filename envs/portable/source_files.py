@@ -146,9 +146,8 @@ def _parsed_imports(path: Path, package: str) -> Iterator[str]:
             yield str(node.value).partition(":")[0]  # as given to `gym.register` or `gym.make`
         elif isinstance(node, ast.ImportFrom):
             with contextlib.suppress(ImportError):
-                module = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), package
-                )
+                written = "." * node.level + (node.module or "")
+                module = importlib.util.resolve_name(written, package)
                 yield from [module, *(f"{module}.{alias.name}" for alias in node.names)]
 
 

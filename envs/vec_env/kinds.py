@@ -225,11 +225,10 @@ class InterpreterVecEnv(WorkerVecEnv):
         return [worker.call(method, *arguments) for worker, *arguments in rows]
 
     def _env_spaces(self, indices: Indices) -> list[EnvSpaces]:
+        described = self._call(EnvRunner.described_spaces, indices)
         return [
             EnvSpaces(rebuild(observation), rebuild(action), tasks, removed, kept)
-            for observation, action, tasks, removed, kept in self._call(
-                EnvRunner.described_spaces, indices
-            )
+            for observation, action, tasks, removed, kept in described
         ]
 
 

@@ -64,10 +64,6 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
-    def show_stacks(self) -> None:
-        self.send_signal(STACKS_SIGNAL)
-        time.sleep(0.2)
-
     def close_input(self) -> None:
         """To the child, this looks like the death of its parent."""
         with contextlib.suppress(OSError):
@@ -111,7 +107,8 @@ class SocketChild(ChildProcess):
             self.kill()
             raise EOFError from None
         except errors.StallError:
-            self.show_stacks()
+            self.send_signal(STACKS_SIGNAL)
+            time.sleep(0.2)  # for it to print them
             raise
 
     def kill(self) -> None:

@@ -5,7 +5,6 @@ import pytest
 from gymnasium import spaces as gs
 
 from rollyard.core.errors import EnvError, NonFiniteError
-from rollyard.envs.actions import actions_of
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import ACTIONS, OBSERVATIONS
 
@@ -36,13 +35,14 @@ def test_leaves_are_named_by_path_in_the_space_s_order():
     ],
 )
 def test_actions_reach_the_environment_in_its_own_terms(name, chosen, expected):
-    [action] = actions_of(ACTIONS[name]).to_env(np.array([chosen]))
+    [action] = Spaces(gs.Discrete(2), ACTIONS[name]).actions.to_env(np.array([chosen]))
     assert action.tolist() == expected and action.dtype == ACTIONS[name].dtype
 
 
 def test_the_largest_float_is_no_bound_to_scale_by():
     largest = np.finfo(np.float32).max
-    assert actions_of(gs.Box(-largest, largest, (1,))).to_env(np.array([[0.5]])) == 0.5
+    actions = Spaces(gs.Discrete(2), gs.Box(-largest, largest, (1,))).actions
+    assert actions.to_env(np.array([[0.5]])) == 0.5
 
 
 @pytest.mark.parametrize(

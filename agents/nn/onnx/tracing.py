@@ -54,12 +54,8 @@ class Symbol(NDArrayOperatorsMixin):
     ) -> None:
         if tuple(shape[:1]) != (1,):
             raise TypeError(f"{name} has lost its batch axis: its shape is {shape}.")
-        self.builder, self.name, self.shape, self.dtype = (
-            builder,
-            name,
-            tuple(shape),
-            np.dtype(dtype),
-        )
+        self.builder, self.name = builder, name
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
 
     @property
     def example(self) -> Array:

@@ -63,16 +63,12 @@ class ControlTask(gym.Env[Arrays, Array]):
         self._background, self._size = background, image_size
         self._camera = _CAMERAS.get(domain, 0) if camera is None else camera
         self._clips = {}
-        for key, folder in {
-            "video_dir_train": video_dir_train,
-            "video_dir_test": video_dir_test,
-        }.items():
-            if background == "video":
-                if not (folder or video_dir):
+        if background == "video":
+            folders = {"video_dir_train": video_dir_train, "video_dir_test": video_dir_test}
+            for key, own in folders.items():
+                if not (folder := own or video_dir):
                     raise InputError(f"env.kwargs.{key} is required for a video background.")
-                self._clips[key] = backgrounds.clips_in(
-                    str(folder or video_dir), key if folder else "video_dir"
-                )
+                self._clips[key] = backgrounds.clips_in(str(folder), key if own else "video_dir")
 
         self._env = suite.load(domain, task, {"random": 0})
         model = self._env.physics.model
@@ -118,13 +114,8 @@ class ControlTask(gym.Env[Arrays, Array]):
     def step(self, action: Array) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
         result = self._env.step(action)
         terminated = result.last() and result.discount == 0
-        return (
-            self._observed(result),
-            float(result.reward),
-            terminated,
-            result.last() and not terminated,
-            {},
-        )
+        truncated = result.last() and not terminated
+        return self._observed(result), float(result.reward), terminated, truncated, {}
 
     def render(self) -> Array:  # type: ignore[override]
         return self._picture()

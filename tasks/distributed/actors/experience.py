@@ -115,13 +115,13 @@ class ActorExperience:
         spent, self._seconds = self._seconds, collections.defaultdict(float)
         lags, self._lags = self._lags, []
         times = {name: spent[name] for name in ("collect", "transfer", "wait")}
+        counts = self.batch_counts
         return {
             "time": times | {"learn": max(0, seconds - spent["inside"])},
             "actors": {
                 **({"policy_lag": fmean(lags), "most_policy_lag": max(lags)} if lags else {}),
-                "discarded": sum(self.batch_counts.discarded.values()),
-                "malformed": self.batch_counts.discarded.get("malformed", 0)
-                + self.batch_counts.strays,
+                "discarded": sum(counts.discarded.values()),
+                "malformed": counts.discarded.get("malformed", 0) + counts.strays,
             },
         }
 
@@ -184,9 +184,8 @@ class ActorExperience:
         try:
             with self._timing("transfer"):
                 shape, body = (assignment.length, self._envs_per_actor), fields.get(b"body", b"")
-                actor.arrival = ReceivedBatch(
-                    head, *messages.unpack_batch(body, self._spaces, policy, shape)
-                )
+                batch, segment = messages.unpack_batch(body, self._spaces, policy, shape)
+            actor.arrival = ReceivedBatch(head, batch, segment)
             actor.malformed_in_a_row = actor.stale_in_a_row = 0
         except ValueError as error:
             problem = f"A batch of actor {head.actor} is malformed: {str(error)[:300]}."

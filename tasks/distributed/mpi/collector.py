@@ -45,13 +45,10 @@ class RankCollector(Collector):
         def column(key: str) -> list[Any]:
             return [part[key] for part in parts]
 
-        each = self._envs.num_envs
+        each, lists = self._envs.num_envs, (*PER_ENV_KEYS, "outcomes")
         return {
             **parts[0],
-            **{
-                key: [one for part in column(key) for one in part]
-                for key in (*PER_ENV_KEYS, "outcomes")
-            },
+            **{key: [one for part in column(key) for one in part] for key in lists},
             "due": [rank * each + i for rank, due in enumerate(column("due")) for i in due],
             "observation": joined(column("observation"), axis=0),
             "memory": joined(column("memory"), axis=0),

@@ -62,11 +62,7 @@ class WorkerPool:
         context.resources.callback(self._close)
 
     def spread(
-        self,
-        call: BuildCall,
-        own: Any,
-        method: Callable[[Any, Any], Any],
-        items: Iterable[Any],
+        self, call: BuildCall, own: Any, method: Callable[[Any, Any], Any], items: Iterable[Any]
     ) -> Iterator[Any]:
         """Yields the results in order. An item's error is raised where its result would come.
 
@@ -79,9 +75,8 @@ class WorkerPool:
         waiting: collections.deque[int] = collections.deque()
         done: dict[int, Any] = {}
         for awaited in itertools.count():
-            for index, item in itertools.islice(
-                upcoming, max(0, 1 + _LOOKAHEAD * len(self._slots) - len(begun))
-            ):
+            room = max(0, 1 + _LOOKAHEAD * len(self._slots) - len(begun))
+            for index, item in itertools.islice(upcoming, room):
                 begun[index] = item
                 waiting.append(index)
             if not begun:
