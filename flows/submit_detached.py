@@ -1,5 +1,6 @@
 """`--detach`: hands a whole run, or a group, over to the pipeline deployment."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -9,19 +10,16 @@ from rollyard.flows import server
 from rollyard.flows.groups.flow import enqueue, pack_bundles
 from rollyard.flows.work_pools import requirements
 from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
-from rollyard.flows.work_pools.requirements import require_pools
 from rollyard.flows.work_pools.supervisor import claim_with_pools
 from rollyard.infra.flow_run_states import error_for
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.pool_checks import bundle_for
 from rollyard.tasks.groups import lifecycle
-from rollyard.tasks.groups.group import GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.runs.lease import Attempt, new_id
+from rollyard.tasks.runs.lease import Attempt, Leased, S, new_id
 from rollyard.tasks.runs.run import open_run_handle
-from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 60
@@ -33,15 +31,7 @@ def detach(plan: RunPlan) -> None:
     owner = new_id()
     handle = claim_with_pools(plan, _bundle(plan), owner, queued=True)
     run, attempt = open_run_handle(handle), handle["attempt"]
-
-    def note(flow_run: str | None) -> None:
-        run.update(lambda state: state.queue_as(flow_run, attempt))
-
-    def read() -> RunState:
-        run.refresh()
-        return run.state
-
-    _hand_over(run.name, plan.store, owner, note, read, lambda e: run.release(attempt, e))
+    _hand_over(run, plan.store, owner, attempt, functools.partial(run.release, attempt))
 
 
 def detach_group(plan: GroupPlan) -> None:
@@ -51,22 +41,8 @@ def detach_group(plan: GroupPlan) -> None:
         attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.
         lifecycle.requeue(group, owner, Attempt(id="", host="", pid=0))
-
-    def note(flow_run: str | None) -> None:
-        group.update(lambda state: state.queue_as(flow_run, attempt))
-
-    def read() -> GroupState:
-        group.refresh()
-        return group.state
-
-    _hand_over(
-        group.name,
-        group.store,
-        owner,
-        note,
-        read,
-        lambda e: lifecycle.record_ending(group, attempt, e),
-    )
+    fail = functools.partial(lifecycle.record_ending, group, attempt)
+    _hand_over(group, group.store, owner, attempt, fail)
 
 
 def _require_pipeline() -> None:
@@ -76,27 +52,22 @@ def _require_pipeline() -> None:
 
 
 def _bundle(plan: RunPlan) -> bytes | None:
-    require_pools(plan)
+    requirements.require_pools(plan)
     return bundle_for(plan.config, plan.code, plan.store)
 
 
 def _hand_over(
-    name: str,
-    store: Store,
-    owner: str,
-    note: Callable[[str | None], None],
-    read: Callable[[], RunState | GroupState],
-    fail: Callable[[RollyardError], None],
+    queued: Leased[S], store: Store, owner: str, attempt: str, fail: Callable[[RollyardError], None]
 ) -> None:
-    """`note` records the flow run's id, `read` gives the state now, and `fail` ends the wait."""
-    deadline = time.monotonic() + _CONFIRM_SECONDS
+    """Submits the flow run, and waits for its start. If it ends first, `fail` records why."""
+    name, deadline = queued.name, time.monotonic() + _CONFIRM_SECONDS
     with server.impatient_client() as client:
         child = PoolFlowRun(client, "parent")
         parameters: dict[str, object] = {"name": name, "store": store.uri}
         parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
         child.submit(requirements.PIPELINE, owner, flow_run_name=name, parameters=parameters)
-        note(child.id)
-        while (entry := read()).status == "queued" and time.monotonic() < deadline:
+        queued.update(lambda state: state.queue_as(child.id, attempt))
+        while (entry := queued.refresh()).status == "queued" and time.monotonic() < deadline:
             if child.has_ended:
                 state, subject = child.state, "Handing the run over"
                 error = RollyardError(f"{subject} failed: {child.cause()}")
