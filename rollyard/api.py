@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeAlias
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.loading import Source
-from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.groups.request import GroupRequest, requested
 
 if TYPE_CHECKING:
@@ -77,7 +76,10 @@ def run_group(
     request = requested(config, name, opened, seeds)
     if not isinstance(request, GroupRequest):
         raise InputError("A group needs `seeds`, or a sweep section with seeds, a grid or sets.")
-    return execute_group(plan_group(request, name, opened, fresh, accept_changes, local), detach)
+
+    from rollyard.tasks.groups.group_plan import plan_group
+
+    return execute_group(plan_group(request, opened, name, fresh, accept_changes, local), detach)
 
 
 def load_policy(
@@ -120,36 +122,13 @@ def plan_run(
         raise InputError(
             "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
         )
-    return plan_config(request, name, store, fresh, accept_changes, local)
 
-
-def plan_config(
-    config: RunConfig,
-    name: str | None,
-    store: Store,
-    fresh: bool,
-    accept_changes: bool,
-    local: bool,
-) -> "RunPlan":
     from rollyard.tasks.planning.run_plan import plan
 
-    return replace(plan(config, store, name, fresh, accept_changes), local=local)
+    return replace(plan(request, store, name, fresh, accept_changes), local=local)
 
 
-def plan_group(
-    request: GroupRequest,
-    name: str | None,
-    store: Store,
-    fresh: bool,
-    accept_changes: bool,
-    local: bool,
-) -> "GroupPlan":
-    from rollyard.tasks.groups import group_plan
-
-    return group_plan.plan_group(request, store, name, fresh, accept_changes, local)
-
-
-def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
+def execute(plan: "RunPlan", detached: bool) -> "RunSummary":
     from rollyard.tasks.runs.run_summary import summarize
 
     _require_one_place(plan.local, detached)
@@ -170,7 +149,7 @@ def execute(plan: "RunPlan", detached: bool = False) -> "RunSummary":
     return summarize(plan.reopened())
 
 
-def execute_group(plan: "GroupPlan", detached: bool = False) -> "GroupSummary":
+def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
     from rollyard.tasks.groups.group_summary import summarize_group
     from rollyard.tasks.groups.lifecycle import settle
     from rollyard.tasks.reports.publishing import publish

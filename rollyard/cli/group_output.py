@@ -6,6 +6,7 @@ from rich.text import Text
 
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
+from rollyard.cli.run_output import columns
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
@@ -21,16 +22,7 @@ def summary(group: GroupSummary, with_causes: bool = True) -> Output:
         ("status", f"{group.status}; {_completed(group)} runs have completed"),
         ("report", group.report),
     ]
-    rows = [
-        [
-            run.run,
-            label(run.overrides, run.seed),
-            run.status,
-            f"{run.steps:,}",
-            printing.number(run.mean_return),
-        ]
-        for run in group.runs
-    ]
+    rows = [[run.run, label(run.overrides, run.seed), *columns(run)] for run in group.runs]
     rows += [[name, "", "missing", "", ""] for name in group.missing]
     means = [
         [

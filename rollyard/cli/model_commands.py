@@ -39,12 +39,10 @@ def compare(
         gate = _gate(settings, episodes)
 
         from rollyard.cli import model_output
-        from rollyard.tasks.registry.gate import comparison
+        from rollyard.tasks.registry.gate.comparison import compare
 
         with printer.progress_bars():
-            stored = comparison.compare(
-                (candidate, incumbent), open_store(store), gate, trust, imports or []
-            )
+            stored = compare((candidate, incumbent), open_store(store), gate, trust, imports or [])
         printer.result(model_output.comparison(stored))
 
 
@@ -63,12 +61,11 @@ def promote(
 
         from rollyard.cli import model_output
         from rollyard.tasks.records.model_registry import Model
-        from rollyard.tasks.registry import promotion
-        from rollyard.tasks.registry.promotion import find_candidate
+        from rollyard.tasks.registry.promotion import find_candidate, promote
 
         opened = Model(open_store(store), _without_prefix(model))
         with printer.progress_bars():
-            result = promotion.promote(find_candidate(ref, opened.store, trust), opened, gate)
+            result = promote(find_candidate(ref, opened.store, trust), opened, gate)
         printer.result(model_output.promotion(result, opened))
     if result.decision.verdict != "promote":
         raise typer.Exit(_NOT_PROMOTED)
@@ -77,8 +74,7 @@ def promote(
 def rollback(
     model: Annotated[str, typer.Argument(help="The model's name.")],
     to: Annotated[
-        str | None,
-        typer.Option(metavar="VERSION", help="Any version, a withdrawn one too."),
+        str | None, typer.Option(metavar="VERSION", help="Any version, a withdrawn one too.")
     ] = None,
     store: StoreUri = None,
     json: Json = False,

@@ -35,9 +35,8 @@ def rollback(model: Model, withdrawn: Sequence[Version]) -> Output:
     assert model.production
     data = json_summaries.of_model(model) | {"withdrawn": [version.number for version in withdrawn]}
     names = ", ".join(map(model.ref, withdrawn)) or None
-    return Output(
-        data, printing.facts([("production", model.ref(model.production)), ("withdrawn", names)])
-    )
+    facts = [("production", model.ref(model.production)), ("withdrawn", names)]
+    return Output(data, printing.facts(facts))
 
 
 def listing(models: Sequence[Model], store: str) -> Output:
@@ -87,9 +86,8 @@ def card(model: Model, version: Version) -> Output:
     ]
     config = masked(validate(data["config"]).learning_keys(defaults=False))
     scores = _scores("score", data["scores"])
-    return Output(
-        data, printing.paragraphs(printing.facts(lines), scores, printing.config_file(config))
-    )
+    text = printing.paragraphs(printing.facts(lines), scores, printing.config_file(config))
+    return Output(data, text)
 
 
 def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
@@ -104,21 +102,13 @@ def _verdict(data: dict[str, Any], *more: tuple[str, str | None]) -> Text:
 
 
 def _scores(title: str, scores: dict[str, dict[str, Any]]) -> Text:
-    rows = [
-        [
-            name,
-            str(score["episodes"]),
-            printing.mean(score["mean_return"], score["interval"]),
-            _means(score),
-        ]
-        for name, score in scores.items()
-    ]
+    rows = []
+    for name, score in scores.items():
+        texts = mean_texts(score["metrics"], score["reported"])
+        others = ", ".join(f"{key} {text}" for key, text in texts.items() if key != "return")
+        mean_return = printing.mean(score["mean_return"], score["interval"])
+        rows.append([name, str(score["episodes"]), mean_return, others])
     return printing.table([title, "episodes", "return", "means"], rows)
-
-
-def _means(score: dict[str, Any]) -> str:
-    texts = mean_texts(score["metrics"], score["reported"])
-    return ", ".join(f"{name} {text}" for name, text in texts.items() if name != "return")
 
 
 def _limit(limit: dict[str, Any]) -> str:

@@ -8,7 +8,6 @@ import sys
 import textwrap
 from collections.abc import Iterable
 from datetime import datetime
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import typer
@@ -47,9 +46,7 @@ class Printer:
         logger.handlers = [_LogHandler(self._stderr)]
         return self
 
-    def __exit__(
-        self, _kind: object, error: BaseException | None, _traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._stdout:
             if isinstance(error, KeyboardInterrupt):
                 error = Interrupted(signal.SIGINT)
@@ -57,10 +54,8 @@ class Printer:
                 return
             if self._partial.text and not self._as_json:
                 self.result(self._partial)
-            stopped = isinstance(error, Interrupted)
-            self._stderr.print(
-                Text.assemble(("" if stopped else "Error: ", "bold red"), str(error))
-            )
+            prefix = "" if isinstance(error, Interrupted) else "Error: "
+            self._stderr.print(Text.assemble((prefix, "bold red"), str(error)))
             if self._advice:
                 self._stderr.print(Text(self._advice))
             if self._as_json:

@@ -32,11 +32,10 @@ def report(
     """Write one HTML page that shows a run, or compares recipes over their seeds."""
     with Printer(json) as printer:
         from rollyard.tasks.reports import publishing
-        from rollyard.tasks.reports.publishing import select
         from rollyard.tasks.reports.report_data import build_report
 
         folder, name = publishing.destination(out)
-        built = build_report(*select(open_store(store), names), metric, goal)
+        built = build_report(*publishing.select(open_store(store), names), metric, goal)
         printer.result(_output(built, publishing.write(built, folder, name)))
 
 

@@ -1,6 +1,7 @@
 """The commands for runs and groups: run, check, presets, list, show, verify, cancel and gc."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -107,10 +108,9 @@ def check(
 def presets(json: Json = False) -> None:
     """List the configs that ship with Rollyard."""
     with Printer(json) as printer:
-        from rollyard.tasks.config.loading import preset_description
-        from rollyard.tasks.config.loading import presets as preset_files
+        from rollyard.tasks.config.loading import preset_description, presets
 
-        described = {name: preset_description(path) for name, path in preset_files().items()}
+        described = {name: preset_description(path) for name, path in presets().items()}
         data = [{"name": name, "description": text} for name, text in described.items()]
         printer.result(Output({"presets": data}, printing.facts(described.items())))
 
@@ -216,11 +216,8 @@ def gc(
             group = find_group(opened, name)
             runs += group.runs() if group else [known.get(name)]
         runs = list({run.name: run for run in runs}.values())
-        printer.result(
-            run_output.garbage(
-                garbage_collection.collect(opened, runs, older_than, dry_run), dry_run
-            )
-        )
+        collected = garbage_collection.collect(opened, runs, older_than, dry_run)
+        printer.result(run_output.garbage(collected, dry_run))
 
 
 def _plan(
@@ -232,14 +229,17 @@ def _plan(
     accept_changes: bool,
     local: bool,
 ) -> "RunPlan | GroupPlan":
-    from rollyard import api
     from rollyard.tasks.groups.request import GroupRequest, requested
 
     opened = open_store(store)
     request = requested(config or [], name, opened, seeds or None)
+
+    from rollyard.tasks.groups.group_plan import plan_group
+    from rollyard.tasks.planning.run_plan import plan
+
     if isinstance(request, GroupRequest):
-        return api.plan_group(request, name, opened, fresh, accept_changes, local)
-    return api.plan_config(request, name, opened, fresh, accept_changes, local)
+        return plan_group(request, opened, name, fresh, accept_changes, local)
+    return replace(plan(request, opened, name, fresh, accept_changes), local=local)
 
 
 def _try_pools(plans: list["RunPlan"]) -> None:

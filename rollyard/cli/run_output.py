@@ -25,9 +25,7 @@ def summary(run: RunSummary) -> Output:
     exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
     rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
     baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
-    score = (
-        None if run.mean_return is None else printing.mean(run.mean_return, run.interval) + baseline
-    )
+    score = None if run.mean_return is None else printing.mean(run.mean_return, run.interval)
     facts = [
         ("run", run.run),
         ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
@@ -36,7 +34,7 @@ def summary(run: RunSummary) -> Output:
         ("batches", _batches(**run.batches) if run.batches else None),
         ("weights", run.weights_sha256),
         ("snapshot", run.snapshot),
-        ("return", score),
+        ("return", score and score + baseline),
         *(item for item in mean_texts(run.metrics, run.reported).items() if item[0] != "return"),
         *(("video", video) for video in run.videos),
     ]
@@ -92,17 +90,13 @@ def details(run: Run) -> Output:
     return Output(data, text)
 
 
+def columns(run: RunSummary) -> list[str]:
+    """A run's status, steps and return, for a row of a table."""
+    return [run.status, f"{run.steps:,}", printing.number(run.mean_return)]
+
+
 def listing(summaries: Sequence[RunSummary], store: str) -> Output:
-    rows = [
-        [
-            run.run,
-            run.status,
-            f"{run.steps:,}",
-            printing.number(run.mean_return),
-            printing.time(run.updated),
-        ]
-        for run in summaries
-    ]
+    rows = [[run.run, *columns(run), printing.time(run.updated)] for run in summaries]
     table = printing.table(["run", "status", "steps", "return", "updated"], rows)
     data = {"runs": [run.model_dump(mode="json") for run in summaries]}
     return Output(data, table or Text(f"There are no runs in {store}."))
@@ -125,22 +119,14 @@ def check(plan: RunPlan, env_check: EnvCheck) -> Output:
     config = masked(plan.config.plain())
     listed = scaling_summary.entries(plan.config.agent, plan.spaces)
     lines = [*(f"{k}: {v}" for k, v in findings.items()), *scaling_summary.entry_lines(listed)]
-    return Output(
-        {**findings, "entries": listed, "config": config}, printing.config_file(config, lines)
-    )
+    data = {**findings, "entries": listed, "config": config}
+    return Output(data, printing.config_file(config, lines))
 
 
 def verification(name: str, findings: Findings) -> Output:
-    data = {
-        "run": name,
-        "ok": not findings.problems,
-        "files": findings.files,
-        "problems": findings.problems,
-    }
-    return Output(
-        data,
-        Text("\n".join(findings.problems) or f"All {findings.files} files of {name} are whole."),
-    )
+    files, problems = findings.files, findings.problems
+    data = {"run": name, "ok": not problems, "files": files, "problems": problems}
+    return Output(data, Text("\n".join(problems) or f"All {files} files of {name} are whole."))
 
 
 def garbage(collected: Collected, dry_run: bool) -> Output:

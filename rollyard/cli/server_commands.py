@@ -81,19 +81,14 @@ def _changes_output(changes: Sequence["Change"]) -> Output:
 
 
 def _server_output(server: "LocalServer") -> Output:
-    data = {
-        "url": server.url,
-        "variables_file": str(server.variables_file),
-        "workers": server.workers,
-    }
+    variables_file = str(server.variables_file)
+    data = {"url": server.url, "variables_file": variables_file, "workers": server.workers}
     facts = [
         ("UI", server.url),
         ("password", server.password),
         ("workers", ", ".join(server.workers)),
-        ("in a shell", f"source {shlex.quote(str(server.variables_file))}"),
+        ("in a shell", f"source {shlex.quote(variables_file)}"),
     ]
     changes, table = _changes_output(server.changes)
-    return Output(
-        data | changes,
-        printing.paragraphs(table, printing.facts(facts), Text("Ctrl-C stops it all.")),
-    )
+    text = printing.paragraphs(table, printing.facts(facts), Text("Ctrl-C stops it all."))
+    return Output(data | changes, text)

@@ -74,10 +74,8 @@ def rollout(
     with Printer(json) as printer:
         from rollyard.tasks.evaluation.standalone import open_evaluator
 
-        chosen = _rollout_overrides(task=task, subpolicy=subpolicy, csv=csv or None)
-        opened = open_evaluator(
-            ref, open_store(store), [*(overrides or []), *chosen], seed, trust, imports or []
-        )
+        changes = _with_flags(overrides, task=task, subpolicy=subpolicy, csv=csv or None)
+        opened = open_evaluator(ref, open_store(store), changes, seed, trust, imports or [])
         with opened as evaluator, printer.progress_bars():
             stored = evaluator.rollout(episodes, steps, videos, out)
         printer.result(_score_output(evaluator.snapshot, stored.manifest.score, stored))
@@ -109,7 +107,7 @@ def export(
 ) -> None:
     """Export a snapshot as an ONNX model, or its rollout as a Minari dataset."""
     with Printer(json) as printer:
-        changes = [*(overrides or []), *_rollout_overrides(task=task, subpolicy=subpolicy)]
+        changes = _with_flags(overrides, task=task, subpolicy=subpolicy)
         if onnx is None and minari is None:
             raise InputError("Say what to export: --onnx FILE, --minari ID, or both.")
         if onnx is None and changes:
@@ -128,17 +126,15 @@ def export(
             saved = saved_rollouts.find_saved_rollout(ref, opened)
         if onnx is not None:
             require_onnx()
-            folder, name = destination(onnx)
+            target = destination(onnx)
             if saved_rollouts.rollout_at(ref):
                 raise InputError(f"--onnx needs a snapshot, and {ref} is a rollout. Name its run.")
             with open_evaluator(ref, opened, changes, None, trust) as evaluator:
-                if evaluator.snapshot.folder.key_of((folder / name).uri):
+                if evaluator.snapshot.folder.key_of(target.uri):
                     raise InputError(f"--onnx: {onnx} is inside the snapshot, which never changes.")
                 exported = export_onnx(evaluator)
-            folder.write(name, exported.model)
-            outputs.append(
-                _onnx_output(exported, (folder / name).uri, evaluator.snapshot.folder.uri)
-            )
+            target.parent.write(target.name, exported.model)
+            outputs.append(_onnx_output(exported, target.uri, evaluator.snapshot.folder.uri))
         if minari is not None:
             dataset = minari_dataset.export_minari(saved, minari)
             outputs.append(_minari_output(dataset, saved.rollout.folder.uri))
@@ -146,8 +142,9 @@ def export(
         printer.result(Output(data, printing.paragraphs(*(output.text for output in outputs))))
 
 
-def _rollout_overrides(**flags: int | None) -> list[str]:
-    return [f"rollout.{key}={value}" for key, value in flags.items() if value is not None]
+def _with_flags(overrides: list[str] | None, **flags: int | None) -> list[str]:
+    given = (f"rollout.{key}={value}" for key, value in flags.items() if value is not None)
+    return [*(overrides or []), *given]
 
 
 def _score_output(
@@ -192,6 +189,5 @@ def _port_text(port: "Port") -> str:
 def _minari_output(dataset: "Dataset", rollout: str) -> Output:
     data = {"rollout": rollout, "dataset": dataset.id, "path": str(dataset.path)}
     counts = {"episodes": dataset.episodes, "steps": dataset.steps}
-    return Output(
-        data | counts, printing.facts([*data.items(), *((k, f"{n:,}") for k, n in counts.items())])
-    )
+    facts = [*data.items(), *((key, f"{count:,}") for key, count in counts.items())]
+    return Output(data | counts, printing.facts(facts))

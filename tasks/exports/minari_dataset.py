@@ -54,9 +54,8 @@ def vacant_folder(dataset_id: str) -> Path:
         folder: Path = get_dataset_path(dataset_id).absolute()
         namespaces = dataset_id.split("/")[:-1]
         # Minari takes any folder that holds a `data` for a dataset, and looks no deeper.
-        if "data" in namespaces or any(
-            (p / "data").exists() for p in folder.parents[: len(namespaces)]
-        ):
+        above = folder.parents[: len(namespaces)]
+        if "data" in namespaces or any((parent / "data").exists() for parent in above):
             raise InputError(
                 f"--minari: Minari would not list {dataset_id}. Choose a namespace that is neither "
                 "called data nor a dataset."

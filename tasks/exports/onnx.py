@@ -130,11 +130,9 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
     weights = evaluator.snapshot.arrays(WEIGHTS)
     policy = forcing(config.agent, config.rollout.subpolicy).policy(context.spaces, weights)
     tasks = policy.tasks if isinstance(policy, MultiTaskPolicy) else []
+    exported = policy
     if isinstance(policy, MultiTaskPolicy) and config.rollout.task is not None:
-        tasks = [config.rollout.task]
-        exported = policy.for_task(config.rollout.task)
-    else:
-        exported = policy
+        exported, tasks = policy.for_task(config.rollout.task), [config.rollout.task]
     if not isinstance(exported, Exportable):
         raise InputError(
             f"{evaluator.snapshot.folder.uri} cannot be exported: its policy, a "
@@ -150,8 +148,8 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
     return Export(model.SerializeToString(), metadata, len(steps))
 
 
-def destination(file: str) -> tuple[Store, str]:
-    """The folder and the name of a path or an S3 URI that a model could be written to."""
+def destination(file: str) -> Store:
+    """Opens a path or an S3 URI, and refuses one that a model could not be written to."""
     target = open_store(file or ".")
     is_local = target.uri.startswith("/")
     if file.endswith("/") or not target.name or (is_local and not _is_writable(Path(target.uri))):
@@ -159,7 +157,7 @@ def destination(file: str) -> tuple[Store, str]:
             f"--onnx: cannot write a file at {file!r}. Name one in a folder that you may write to, "
             "such as policy.onnx."
         )
-    return target.parent, target.name
+    return target
 
 
 def _is_writable(path: Path) -> bool:

@@ -42,9 +42,8 @@ def real_steps(
     context, steps = evaluator.context, list[Step]()
     eval_envs, least = context.warm(warm_evaluation_envs), max(_LEAST_EPISODES, len(tasks))
     frames = -(-_STEPS // least) * context.config.evaluation_env.action_repeat
-    for number, episode in enumerate(
-        episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks), 1
-    ):
+    planned = episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks)
+    for number, episode in enumerate(planned, 1):
         recorder = _RecordingPolicy(policy, episode.task)
         next(eval_envs.player(recorder).play(eval_envs.envs, [episode._replace(max_frames=frames)]))
         steps += recorder.steps

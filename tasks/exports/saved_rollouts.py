@@ -54,12 +54,11 @@ def find_saved_rollout(ref: str, store: Store) -> SavedRollout:
         )
 
     snapshot = find_snapshot(ref, store).manifest
+    weights = snapshot.files[WEIGHTS].sha256
     for run in reversed(names.generations(snapshot.run.partition("~")[0])):
         folder = run.folder / "rollouts"
         rollouts = filter(None, (find(folder / name, Rollout) for name in folder.names()))
-        if own := [
-            r for r in rollouts if r.manifest.weights_sha256 == snapshot.files[WEIGHTS].sha256
-        ]:
+        if own := [rollout for rollout in rollouts if rollout.manifest.weights_sha256 == weights]:
             return SavedRollout(max(own, key=lambda rollout: rollout.manifest.time), run)
     raise InputError(
         f"{store.uri} holds no rollout of {ref}. Make one with rollyard rollout, and export the "

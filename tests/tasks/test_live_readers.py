@@ -14,6 +14,7 @@ from rollyard.tasks.evaluation.policies import Policy
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import verify_group
+from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.lookup import RunIndex, find_snapshot
@@ -114,7 +115,7 @@ def test_a_damaged_snapshot_is_still_refused(overtaken, store):
 
 def test_a_starting_groups_members_are_not_missed_before_they_are_created(store):
     request = api.requested([*TOY, "sweep.seeds=0-1"], "pair", open_store(store))
-    plan = api.plan_group(request, "pair", open_store(store), False, False, False)
+    plan = plan_group(request, open_store(store), "pair", False, False, False)
     lifecycle.claim(plan, "owner", False)
     assert verify_group(plan.group).problems == []
     plan.group.update(lambda state: state.but(status="failed"))

@@ -19,6 +19,7 @@ from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.groups import lifecycle
+from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.group_summary import summarize_group
 from rollyard.tasks.groups.request import requested
 from rollyard.tasks.planning.claim import claim
@@ -179,7 +180,7 @@ def test_an_older_runs_passwords_are_in_nothing_that_is_shown_or_exported(store,
     with as_an_older_release():
         work(claim(planned(store, *PPO, LOGIN, {"env.wrappers": [wrapper]}, "steps=300")))
         request = requested([*TOY, "steps=300", sweep], "both", opened := open_store(store))
-        plan = api.plan_group(request, "both", opened, False, False, True)
+        plan = plan_group(request, opened, "both", False, False, True)
         lifecycle.claim(plan, "owner", False)
         for _, member in plan.pending:
             work(claim(member))

@@ -17,6 +17,7 @@ from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.dependencies import bundles, pool_checks
+from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.request import requested
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run import open_run_handle
@@ -167,7 +168,7 @@ def test_a_sweep_names_what_it_leaves_out_once(store, caplog):
     write({"id_rsa": "x"})
     sources = ["corridor.yaml", "agent.kind=toy", "sweep.grid={steps: [100, 200]}"]
     request = requested(sources, None, opened := open_store(store))
-    plan = api.plan_group(request, None, opened, False, False, False)
+    plan = plan_group(request, opened, None, False, False, False)
     assert (
         len(pack_bundles(plan, lambda its: pool_checks.bundle_for(its.config, its.code, opened)))
         == 2
