@@ -169,12 +169,9 @@ def show_report(
 
 def _show_summary(artifacts: Artifacts, report: Report, uri: str) -> None:
     """Descriptions are markdown, so none holds a user's text."""
-    facts = {
-        **report.objective._asdict(),
-        "runs": len(report.results),
-        "winner": winner_text(report),
-    }
-    artifacts.show_table({"report": uri, **facts, "notes": " ".join(report.notes) or None})
+    facts = {"report": uri, **report.objective._asdict(), "runs": len(report.results)}
+    notes = " ".join(report.notes) or None
+    artifacts.show_table(facts | {"winner": winner_text(report), "notes": notes})
     artifacts.show_rows(tables.as_text(tables.recipe_rows(report)), "Scores", "scores")
     artifacts.show_rows(tables.partial_rows(report), "Metrics that some episodes lack", "partial")
     overall = tables.as_text(tables.overall_rows(report))

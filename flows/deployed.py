@@ -12,9 +12,9 @@ from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import importing
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.deployments import scheduled_runs
 from rollyard.flows.deployments.parameters import lasting_store, open_ref, require_ranges
 from rollyard.flows.deployments.parent import run_as_parent, run_or_group_as_parent
+from rollyard.flows.deployments.scheduled_runs import name_and_seed, skip_if_busy
 from rollyard.flows.errors_and_cancellation import errors_as_states, watching_cancel_button
 from rollyard.flows.executor import PrefectExecutor
 from rollyard.flows.logs import logging_prints
@@ -89,11 +89,9 @@ def nightly(
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
     opened = lasting_store(store)
-    name, seed = scheduled_runs.name_and_seed(prefix, flow_run.get_scheduled_start_time())
+    name, seed = name_and_seed(prefix, flow_run.get_scheduled_start_time())
     sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
-    return scheduled_runs.skip_if_busy(opened, prefix, name) or run_as_parent(
-        sources, name, opened, code
-    )
+    return skip_if_busy(opened, prefix, name) or run_as_parent(sources, name, opened, code)
 
 
 @deployable
@@ -123,9 +121,8 @@ def retrain(
             "Give a model, with a preset or overrides. For the schedule: "
             "rollyard deploy retrain.model=NAME retrain.config=FILE"
         )
-    from rollyard.flows.deployments.retrain import (
-        retrain_and_promote,  # slow, and jobs do without
-    )
+    # It is slow to import, and jobs do without it.
+    from rollyard.flows.deployments.retrain import retrain_and_promote
 
     rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
     config = combine([_source(preset), overrides])

@@ -19,6 +19,7 @@ HEARTBEAT = 30
 """Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
 IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
 """One retry, for a user's own server on SQLite: it answers 503 when two writes meet."""
+_HEARTBEATS: dict[Any, Any] = {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)
@@ -56,18 +57,15 @@ def require_answer() -> None:
         ) from None
 
 
-@contextlib.contextmanager
-def impatient_client() -> Iterator[SyncPrefectClient]:
-    """Opens a client for polling, which fails fast. The flow's own retries for a minute."""
+def impatient_client() -> SyncPrefectClient:
+    """Returns a client for polling, which fails fast. The flow's own retries for a minute."""
     api = settings.get_current_settings().api
-    client = _ImpatientClient(
+    return _ImpatientClient(
         str(api.url),
         auth_string=api.auth_string.get_secret_value() if api.auth_string else None,
         api_key=api.key.get_secret_value() if api.key else None,
         httpx_settings={"timeout": _ANSWER_SECONDS},
     )
-    with client:
-        yield client
 
 
 @contextlib.contextmanager
@@ -75,9 +73,7 @@ def connection() -> Iterator[None]:
     """Inside, Prefect's settings name the user's server, or else a temporary one."""
     if has_own_server():
         try:
-            with settings.temporary_settings(
-                {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
-            ):
+            with settings.temporary_settings(_HEARTBEATS):
                 yield
         except (httpx.HTTPError, RuntimeError) as error:
             # Prefect's check of the server's version wraps the error in one of its own.

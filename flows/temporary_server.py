@@ -42,9 +42,8 @@ def start() -> TemporaryServer:
             env=inherited | {"PREFECT_SERVER_API_AUTH_STRING": password},
             start_new_session=True,
         )
-        return TemporaryServer(
-            f"http://127.0.0.1:{listener.getsockname()[1]}/api", password, process
-        )
+        port = listener.getsockname()[1]
+    return TemporaryServer(f"http://127.0.0.1:{port}/api", password, process)
 
 
 def stop() -> None:
@@ -84,9 +83,8 @@ async def _serve(listener: socket.socket) -> None:
         def handle_exit(self, sig: int, frame: object) -> None:
             """Ignores the signal. Uvicorn would otherwise stop at SIGTERM."""
 
-    await Server(uvicorn.Config(app, log_level="critical", timeout_keep_alive=3600)).serve(
-        [listener]
-    )
+    config = uvicorn.Config(app, log_level="critical", timeout_keep_alive=3600)
+    await Server(config).serve([listener])
 
 
 def _end_with_parent(home: str) -> None:

@@ -108,9 +108,8 @@ def run_or_group_as_parent(
         if existing and _has_held(existing, owner):
             group, attempt = existing, lifecycle.take_up(existing, owner)
         else:
-            group, attempt = _plan_and_enqueue(
-                sources, name, store, _group_bundle(existing, store, code), owner
-            )
+            bundle = _group_bundle(existing, store, code)
+            group, attempt = _plan_and_enqueue(sources, name, store, bundle, owner)
         with lifecycle.holding(group, attempt):
             _rename_flow_run(group.name)
             _run_group(group, attempt)
@@ -149,9 +148,8 @@ def _run_group(group: Group, attempt: str) -> None:
     waiting = [run for run in group.runs() if run.state.status == "queued"]
     for run in waiting:
         pool_checks.require_release(run.state.release)
-    with open_forkserver(
-        member_imports([run.config for run in waiting], local=False)
-    ) as forkserver:
+    imports = member_imports([run.config for run in waiting], local=False)
+    with open_forkserver(imports) as forkserver:
         forkserver.await_imports()
         run_members(group, attempt, forkserver, MemberOptions(group.store.uri, on_pool=True))
 

@@ -53,6 +53,7 @@ def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
 def _emit_verdict(result: dict[str, Any], store: Store) -> None:
     """Emits the verdict. A retry's event has the same id, so the server stores it only once."""
     outcome = {"promote": "promoted", "reject": "rejected"}.get(result["verdict"], "inconclusive")
+    identity = f"{store.uri} {result['run']} {outcome} {result['onnx']}"
     emit_event(
         f"rollyard.model.{outcome}",
         resource={
@@ -60,9 +61,7 @@ def _emit_verdict(result: dict[str, Any], store: Store) -> None:
             "prefect.resource.name": result["model"],
         },
         payload=_brief(result),
-        id=uuid.uuid5(
-            uuid.NAMESPACE_URL, f"{store.uri} {result['run']} {outcome} {result['onnx']}"
-        ),
+        id=uuid.uuid5(uuid.NAMESPACE_URL, identity),
     )
 
 

@@ -42,10 +42,9 @@ def _starting_before_us() -> str | None:
         {"deployment_id": {"any_": [ours.deployment_id]}, "state": {"type": {"any_": ["RUNNING"]}}}
     )
     with get_client(sync_client=True) as client:
-        running = client.read_flow_runs(flow_run_filter=only)
-    running = [
-        run for run in running if run.parameters.get("model") == ours.parameters.get("model")
-    ]
+        firings = client.read_flow_runs(flow_run_filter=only)
+    model = ours.parameters.get("model")
+    running = [run for run in firings if run.parameters.get("model") == model]
     since = {run.id: run.state.timestamp for run in running if run.state}
     our_start = since.get(ours.id, now())
     earlier = (run for run in running if our_start - _STARTING < since[run.id] < our_start)

@@ -35,7 +35,6 @@ from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import MemberProgress
-from rollyard.tasks.groups.lifecycle import close
 from rollyard.tasks.groups.request import label, sweep_of
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import report
@@ -108,7 +107,7 @@ def run_members(group: Group, attempt: str, forkserver: Forkserver, options: Mem
             raise
         watcher.poll()  # the members may have seen a cancel, and left, since the last poll
         watcher.raise_ending()
-        close(group, attempt, show_report)
+        lifecycle.close(group, attempt, show_report)
 
 
 class _GroupWatcher:
@@ -167,18 +166,13 @@ class _MemberQueue:
         self._working: dict[str, _MemberRun] = {}
         self._total = len(group.state.members)
         configs = [member_run.run.config for member_run in self._waiting]
-        self._concurrency = sweep_of(group.state.config).concurrency or _default_concurrency(
-            configs, options.local
-        )
+        asked = sweep_of(group.state.config).concurrency
+        self._concurrency = asked or _default_concurrency(configs, options.local)
 
     def run_all(self, raise_ending: Callable[[], None]) -> None:
         count = len(self._waiting)
-        logger.info(
-            "%d of %d runs are to do, %d at a time.",
-            count,
-            self._total,
-            min(count, self._concurrency),
-        )
+        at_once = min(count, self._concurrency)
+        logger.info("%d of %d runs are to do, %d at a time.", count, self._total, at_once)
         try:
             while self._waiting or self._working:
                 raise_ending()
@@ -196,9 +190,8 @@ class _MemberQueue:
         run = member_run.run
         handle = RunHandle(run=run.name, uri=run.folder.uri, attempt=self._owner)
         self._working[run.name] = member_run
-        self._forkserver.start(
-            run.name, functools.partial(member.work, handle, self._options, self._parent)
-        )
+        work = functools.partial(member.work, handle, self._options, self._parent)
+        self._forkserver.start(run.name, work)
         self._report()
 
     def _receive(self) -> None:
@@ -230,10 +223,8 @@ class _MemberQueue:
         except StoreError as trouble:  # the others may still come through
             logger.warning("[%s] %s", member_run.label, member_run.error or trouble)
             return
-        if summary.status == "completed" and summary.mean_return is not None:
-            logger.info(
-                "[%s] Completed, with a return of %.5g.", member_run.label, summary.mean_return
-            )
+        if summary.status == "completed" and (score := summary.mean_return) is not None:
+            logger.info("[%s] Completed, with a return of %.5g.", member_run.label, score)
         else:
             level = logging.INFO if isinstance(error, Interrupted) else logging.WARNING
             logger.log(level, "[%s] %s", member_run.label, summary.error or error)

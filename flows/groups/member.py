@@ -89,10 +89,7 @@ class ParentFlowRun:
 
 
 def work(
-    handle: RunHandle,
-    options: MemberOptions,
-    parent: ParentFlowRun,
-    send: Callable[[object], None],
+    handle: RunHandle, options: MemberOptions, parent: ParentFlowRun, send: Callable[[object], None]
 ) -> None:
     """Runs one member, and sends any error to the parent. `handle` names the group's owner."""
     np.random.seed()  # or every fork would draw the same numbers

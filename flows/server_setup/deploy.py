@@ -43,20 +43,14 @@ def deploy(desired: DesiredState, store_is_named: bool = True) -> list[Change]:
             if not store_is_named:
                 _require_same_store(client, desired.store)
             desired.store.probe()
-            return [
-                *(Change("pool", pool.name, _pool(client, pool)) for pool in desired.pools),
-                Change("result storage", desired.results.uri, _results(client, desired.results)),
-                *([_code(desired.store, desired.bundle)] if desired.bundle else []),
-                *(
-                    Change(
-                        "deployment",
-                        f"{flow}/{spec['name']}",
-                        _deployment(client, flow, spec, desired.unset[spec["entrypoint"]]),
-                    )
-                    for flow, spec in desired.deployments
-                ),
-                _automation(client),
-            ]
+            changes = [Change("pool", pool.name, _pool(client, pool)) for pool in desired.pools]
+            changes.append(_results(client, desired.results))
+            if desired.bundle:
+                changes.append(_code(desired.store, desired.bundle))
+            for flow, spec in desired.deployments:
+                outcome = _deployment(client, flow, spec, desired.unset[spec["entrypoint"]])
+                changes.append(Change("deployment", f"{flow}/{spec['name']}", outcome))
+            return [*changes, _automation(client)]
     except httpx.HTTPError as error:
         refusal = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
         raise RollyardError(f"Prefect's server did not take it all: {refusal[:500]}") from None
@@ -85,13 +79,13 @@ def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:
     return "updated"
 
 
-def _results(client: SyncPrefectClient, folder: Store) -> Outcome:
+def _results(client: SyncPrefectClient, folder: Store) -> Change:
     try:
         client.read_block_document_by_name(block_name(folder), RollyardStore.get_block_type_slug())
     except ObjectNotFound:
         RollyardStore.saved(folder)
-        return "created"
-    return "unchanged"
+        return Change("result storage", folder.uri, "created")
+    return Change("result storage", folder.uri, "unchanged")
 
 
 def _code(store: Store, bundle: bytes) -> Change:

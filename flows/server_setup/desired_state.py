@@ -114,6 +114,7 @@ def _deployment(
     if isinstance(given, RetrainConfig):
         own = {"model", "seconds", "gate"}
         parameters |= given.model_dump(mode="json", include=own, exclude_none=True)
+    schedules = [_schedule(standard, given) for standard in entry["schedules"]] if given else []
     return flow.name, {
         "name": entry["name"],
         "entrypoint": entry["entrypoint"],
@@ -122,9 +123,7 @@ def _deployment(
         "job_variables": variables,
         "parameters": parameters,
         "parameter_openapi_schema": schema,
-        "schedules": [_schedule(standard, given) for standard in entry["schedules"]]
-        if given
-        else [],
+        "schedules": schedules,
         "pull_steps": [],
     }
 
@@ -191,13 +190,12 @@ def dead_runs() -> AutomationCore:
     It covers only Rollyard's flows: other flows' heartbeats may be too slow for its window.
     """
     seconds = 4 * HEARTBEAT
+    flow_runs = {"prefect.resource.id": "prefect.flow-run.*"}
     ours = {"prefect.resource.role": "flow", "prefect.resource.name": ["rollyard", STEP_FLOW]}
     return AutomationCore(
         name="Rollyard: mark dead runs as crashed",
         trigger=EventTrigger(
-            match=ResourceSpecification.model_validate(
-                {"prefect.resource.id": "prefect.flow-run.*"}
-            ),
+            match=ResourceSpecification.model_validate(flow_runs),
             match_related=ResourceSpecification.model_validate(ours),
             after={"prefect.flow-run.heartbeat"},
             expect={"prefect.flow-run.*"},

@@ -25,7 +25,7 @@ from rollyard.core.libraries import TELEMETRY
 from rollyard.flows import server
 from rollyard.flows.server_setup.deploy import Change, deploy
 from rollyard.flows.server_setup.desired_state import DesiredState
-from rollyard.flows.work_pools import requirements
+from rollyard.flows.work_pools.requirements import lack_of_worker
 from rollyard.tasks.runs.lease import STOP_SECONDS
 
 _START_SECONDS = 300
@@ -131,11 +131,9 @@ def up(desired: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
         env |= {name: os.environ[name] for name in TELEMETRY} | {"PREFECT_HOME": str(home)}
 
         def start(
-            programs: dict[str, list[str]],
-            variables: dict[str, str],
-            stop: Callable[[Program], None],
+            programs: dict[str, list[str]], extra: dict[str, str], stop: Callable[[Program], None]
         ) -> list[Program]:
-            started = [Program(k, v, home, env | variables) for k, v in programs.items()]
+            started = [Program(k, v, home, env | extra) for k, v in programs.items()]
             for action in (Program.await_end, stop):  # undone last to first
                 for program in started:
                     stack.callback(action, program)
@@ -170,10 +168,7 @@ def up(desired: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
                 {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_ENABLE_CANCELLATION": "true"},
                 Program.drain,
             )
-            _await_ready(
-                lambda: not any(requirements.lack_of_worker(client, pool) for pool in local),
-                workers,
-            )
+            _await_ready(lambda: not any(lack_of_worker(client, pool) for pool in local), workers)
         names = [pool.name for pool in local]
         yield LocalServer(url, password, home / "env", changes, names, [api, *workers])
 

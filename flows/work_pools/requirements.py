@@ -75,7 +75,8 @@ def require_redis_in_reach(config: RunConfig) -> None:
         pools = [client.read_work_pool(name) for name in (actors.pool, config.train.pool) if name]
     if all(pool.type != "kubernetes" for pool in pools):
         return
-    if len(pools) < 2 or len({(pool.type, _default(pool, "namespace")) for pool in pools}) > 1:
+    places = {(pool.type, _variables(pool).get("namespace", {}).get("default")) for pool in pools}
+    if len(pools) < 2 or len(places) > 1:
         raise InputError(
             "train.actors.redis is required unless the trainer and its actors are all on "
             "Kubernetes, in one namespace, or none of them is."
@@ -96,7 +97,6 @@ def require_server(what: str) -> None:
 
 def require_ready(placements: list[Placement], needs_workers: bool = True) -> None:
     for placement in (placement for placement in placements if not placement.actor):
-        key = placement.key
         try:
             require_server("Without --local, it")
             with get_client(sync_client=True) as client:
@@ -104,7 +104,7 @@ def require_ready(placements: list[Placement], needs_workers: bool = True) -> No
                 if needs_workers:
                     _require_worker(client, pool)
         except InputError as error:
-            raise InputError(f"{key}.pool: {error}") from None
+            raise InputError(f"{placement.key}.pool: {error}") from None
         _require_fit(pool, placement)
 
 
@@ -129,10 +129,6 @@ def lack_of_worker(client: SyncPrefectClient, pool: WorkPool) -> str | None:
 def _variables(pool: WorkPool) -> dict[str, Any]:
     known: dict[str, Any] = pool.base_job_template.get("variables", {}).get("properties", {})
     return known
-
-
-def _default(pool: WorkPool, variable: str) -> Any:
-    return _variables(pool).get(variable, {}).get("default")
 
 
 def _provides_redis(pool: WorkPool) -> bool:

@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Self
 
 from rollyard.core.errors import InputError, Interrupted, LostError, RollyardError
@@ -111,9 +110,8 @@ class Node:
         heard = time.monotonic()
         while (is_up := self._is_head_up()) is not False:
             heard = time.monotonic() if is_up else heard
-            _sleep_or_time_out(
-                heard + _SILENCE_SECONDS, f"Node {self.rank} no longer hears the head."
-            )
+            deadline = heard + _SILENCE_SECONDS
+            _sleep_or_time_out(deadline, f"Node {self.rank} no longer hears the head.")
 
     def _is_head_up(self) -> bool | None:
         """Whether the head's port is open, or None if there is no answer either way."""
@@ -240,7 +238,7 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
-def _interrupt(number: int, _frame: FrameType | None) -> None:
+def _interrupt(number: int, _frame: object) -> None:
     raise Interrupted(number)
 
 

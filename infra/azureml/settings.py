@@ -115,18 +115,14 @@ class AzureMLJobConfiguration(BaseJobConfiguration, _Settings):
 
     def node_command(self) -> str:
         """The command of each node. AzureML replaces `${{inputs.KEY}}` with the mount's path."""
-        return shlex.join(
-            [
-                *("python", "-m", "rollyard.infra.azureml.node"),
-                f"--nodes={self.nodes}",
-                f"--join-seconds={self.join_seconds:g}",
-                f"--vault={self.key_vault}",
-                f"--identity={self.identity}",
-                *(
-                    f"--secret={variable}={name}"
-                    for variable, name in self.wanted_secrets().items()
-                ),
-                *(f"--input={key}=${{{{inputs.{key}}}}}" for key in self.inputs),
-                f"--run={self.command}",
-            ]
-        )
+        command = [
+            *("python", "-m", "rollyard.infra.azureml.node"),
+            f"--nodes={self.nodes}",
+            f"--join-seconds={self.join_seconds:g}",
+            f"--vault={self.key_vault}",
+            f"--identity={self.identity}",
+            *(f"--secret={variable}={name}" for variable, name in self.wanted_secrets().items()),
+            *(f"--input={key}=${{{{inputs.{key}}}}}" for key in self.inputs),
+            f"--run={self.command}",
+        ]
+        return shlex.join(command)

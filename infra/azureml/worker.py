@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import time
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
+from anyio.abc import TaskStatus
 from prefect import states
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import InfrastructureNotFound, ObjectNotFound
@@ -18,15 +19,8 @@ from rollyard.infra.azureml.jobs import DELETED, CommandJob, JobMonitor
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
 from rollyard.infra.flow_run_states import is_cancelled, state_for
 
-if TYPE_CHECKING:
-    from anyio.abc import TaskStatus
 
-
-class AzureMLResult(BaseWorkerResult):
-    pass
-
-
-class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureMLResult]):
+class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWorkerResult]):
     type = "azureml"
     job_configuration = AzureMLJobConfiguration
     job_configuration_variables = AzureMLVariables
@@ -38,8 +32,8 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
         self,
         flow_run: FlowRun,
         configuration: AzureMLJobConfiguration,
-        task_status: "TaskStatus[Any] | None" = None,
-    ) -> AzureMLResult:
+        task_status: TaskStatus[Any] | None = None,
+    ) -> BaseWorkerResult:
         name = f"rollyard-{uuid.uuid4().hex[:16]}"
         logger = self.get_flow_run_logger(flow_run)
         job = None
@@ -58,7 +52,7 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, AzureM
             await self._follow(flow_run, monitor, configuration.grace_seconds)
             await self._end_flow_run(flow_run, monitor, name)
         # For any other code, Prefect would replace the flow run's state with a vaguer one.
-        return AzureMLResult(identifier=name, status_code=0)
+        return BaseWorkerResult(identifier=name, status_code=0)
 
     async def kill_infrastructure(
         self,

@@ -55,11 +55,8 @@ class RayJobConfiguration(BaseJobConfiguration, _Settings):
     @classmethod
     def _base_environment(cls) -> dict[str, str]:
         """Few variables, as Ray shows them. Prefect's default would hold the worker's password."""
-        return {
-            **TELEMETRY,
-            "PREFECT_API_URL": str(get_current_settings().api.url),
-            ON_CLUSTER: "1",
-        }
+        url = str(get_current_settings().api.url)
+        return {**TELEMETRY, "PREFECT_API_URL": url, ON_CLUSTER: "1"}
 
     def submission(self) -> dict[str, Any]:
         size = self.memory and TypeAdapter(ByteSize).validate_python(self.memory.rstrip("B") + "B")
@@ -74,11 +71,7 @@ class RayJobConfiguration(BaseJobConfiguration, _Settings):
         }
 
 
-class RayResult(BaseWorkerResult):
-    pass
-
-
-class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
+class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, BaseWorkerResult]):
     type = "ray"
     job_configuration = RayJobConfiguration
     job_configuration_variables = RayVariables
@@ -95,7 +88,7 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
         flow_run: FlowRun,
         configuration: RayJobConfiguration,
         task_status: anyio.abc.TaskStatus[Any] | None = None,
-    ) -> RayResult:
+    ) -> BaseWorkerResult:
         address, job = configuration.address, f"rollyard-{uuid.uuid4().hex[:16]}"
         status = task_status or anyio.TASK_STATUS_IGNORED
         try:
@@ -109,13 +102,13 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, RayResult]):
             self._logger.error("%s", error)
             await self.client.set_flow_run_state(flow_run.id, state)
             status.started(error)
-            return RayResult(identifier=job, status_code=1)
+            return BaseWorkerResult(identifier=job, status_code=1)
         status.started(job)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_print_output, jobs, job)
             code = await self._watch(flow_run, jobs, job)
             tasks.cancel_scope.deadline = anyio.current_time() + 2 * _POLL_SECONDS
-        return RayResult(identifier=job, status_code=code)
+        return BaseWorkerResult(identifier=job, status_code=code)
 
     async def kill_infrastructure(
         self, infrastructure_pid: str, configuration: RayJobConfiguration, grace_seconds: int = 30

@@ -97,11 +97,7 @@ class Streams:
             return None
         [(number, fields)], before = entries, self._received
         self._received = number
-        with (
-            contextlib.suppress(RedisUnavailable),
-            self._explained(),
-            self._redis.pipeline() as both,
-        ):
+        with contextlib.suppress(RedisUnavailable), self._pipeline() as both:
             both.xack(self._inbox, _GROUP, number).xdel(self._inbox, number).execute()
         return None if number == before else fields
 
@@ -131,13 +127,13 @@ class Streams:
 
     def open_session(self, session: str) -> bytes:
         """Creates an actor's stream, and returns the id after which its answers come."""
-        with self._explained(), self._redis.pipeline() as both:
+        with self._pipeline() as both:
             key = self._session(session)
             number: bytes = both.xadd(key, {"open": 1}).expire(key, _LIFETIME).execute()[0]
             return number
 
     def send(self, session: str, fields: Mapping[str, Any]) -> None:
-        with self._explained(), self._redis.pipeline() as every:
+        with self._pipeline() as every:
             every.xadd(self._inbox, fields, nomkstream=True)
             every.expire(self._inbox, _LIFETIME).expire(self._session(session), _LIFETIME)
             if not every.execute()[0]:
@@ -155,15 +151,16 @@ class Streams:
             return None
 
     def show_work(self) -> None:
-        with (
-            contextlib.suppress(RedisUnavailable),
-            self._explained(),
-            self._redis.pipeline() as both,
-        ):
+        with contextlib.suppress(RedisUnavailable), self._pipeline() as both:
             both.incr(self._work).expire(self._work, _LIFETIME).execute()
 
     def _session(self, session: str) -> str:
         return f"{self._prefix}:session:{session}"
+
+    @contextlib.contextmanager
+    def _pipeline(self) -> Iterator[Any]:
+        with self._explained(), self._redis.pipeline() as commands:
+            yield commands
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

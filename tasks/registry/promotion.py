@@ -111,10 +111,8 @@ def promote(
         version = None
         if decision.verdict == "promote":
             judged = comparison.manifest
-            input_files.keep(
-                input_files.storable(judged.inputs, [EnvConfig.model_validate(judged.env)]),
-                model.folder,
-            )
+            env = EnvConfig.model_validate(judged.env)
+            input_files.keep(input_files.storable(judged.inputs, [env]), model.folder)
             version = Version(
                 number=len(model.versions) + 1,
                 weights_sha256=candidate.weights_sha256,
@@ -197,9 +195,8 @@ def _unattended_result(candidate: Candidate, model: Model) -> PromotionResult | 
         reason = f"It was trained on from version {parent.number}, which has been withdrawn."
         return PromotionResult(Decision(verdict="reject", reason=reason))
     if version and version == parent:
-        return PromotionResult(
-            Decision(verdict="inconclusive", reason="Training has changed no weight.")
-        )
+        reason = "Training has changed no weight."
+        return PromotionResult(Decision(verdict="inconclusive", reason=reason))
     return None
 
 
@@ -210,10 +207,8 @@ def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Compa
     and a promotion that is killed, or runs beside another, draws no others.
     """
     production = model.production
-    pair = [
-        candidate.weights_sha256[:16],
-        production.weights_sha256[:16] if production else "first",
-    ]
+    theirs = production.weights_sha256[:16] if production else "first"
+    pair = [candidate.weights_sha256[:16], theirs]
     folder = model.folder / "verdicts" / "-".join(pair)
     if production and (gate.floor is not None or gate.incumbent):
         logger.info("gate.floor and gate.incumbent are for a first version, and do not apply.")
@@ -233,9 +228,8 @@ def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Compa
         seed = int(digest([model.name, *pair])[:16], 16)
         ours = gate_env.competitor(own.name, own, model.store)
         ours = replace(ours, extremes=ours.extremes.including(candidate.card.extremes))
-        comparison = commit(
-            folder, play_comparison(gate_env, ours, incumbent, gate, seed, model.store)
-        )
+        played = play_comparison(gate_env, ours, incumbent, gate, seed, model.store)
+        comparison = commit(folder, played)
     asked = GateConfig.model_validate(comparison.manifest.gate)
     if keys := differing(dict(asked), dict(gate)):
         logger.warning(

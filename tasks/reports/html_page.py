@@ -20,23 +20,20 @@ def render(report: Report) -> bytes:
     comparisons = scores.pair_comparisons(report)
     pairs = [*comparisons, *(comparison.reversed() for comparison in comparisons)]
     is_single = len(report.results) == 1 and not report.missing
-    text = (
-        _templates()
-        .get_template("page.html")
-        .render(
-            report=report,
-            metric=report.objective.metric,
-            single_run=report.results[0] if is_single else None,
-            unscored=report.unscored(),
-            comparisons={(comparison.ours, comparison.theirs): comparison for comparison in pairs},
-            winner=scores.winner_text(report),
-            overall=scores.overall(report),
-            videos=videos.choose(report),
-            timings=time_spent.timings(report),
-            settings=config.settings(report),
-            table=tables.run_table(report),
-            written=now(),
-        )
+    page = _templates().get_template("page.html")
+    text = page.render(
+        report=report,
+        metric=report.objective.metric,
+        single_run=report.results[0] if is_single else None,
+        unscored=report.unscored(),
+        comparisons={(comparison.ours, comparison.theirs): comparison for comparison in pairs},
+        winner=scores.winner_text(report),
+        overall=scores.overall(report),
+        videos=videos.choose(report),
+        timings=time_spent.timings(report),
+        settings=config.settings(report),
+        table=tables.run_table(report),
+        written=now(),
     )
     return text.encode(errors="replace")
 

@@ -3,7 +3,6 @@
 import fnmatch
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
@@ -18,14 +17,8 @@ from rollyard.tasks.runs.run import Run
 _MOST_NAMES_IN_A_TITLE = 3
 
 
-class Selection(NamedTuple):
-    title: str
-    runs: list[Run]
-    missing: dict[str, str]
-
-
-def select(store: Store, words: Sequence[str]) -> Selection:
-    """Finds the runs that the words name. Each word is a run, a group or a shell pattern."""
+def select(store: Store, words: Sequence[str]) -> tuple[str, list[Run], dict[str, str]]:
+    """A title, the runs and the missing members that the words name: runs, groups or patterns."""
     words, names = list(dict.fromkeys(words)), RunIndex(store)
     runs: list[Run] = []
     missing: dict[str, str] = {}
@@ -43,7 +36,7 @@ def select(store: Store, words: Sequence[str]) -> Selection:
         else:
             runs.append(names.get(word))  # which says what is wrong with the name
     shown, rest = words[:_MOST_NAMES_IN_A_TITLE], words[_MOST_NAMES_IN_A_TITLE:]
-    return Selection(", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing)
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing
 
 
 def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:

@@ -52,9 +52,8 @@ def improvement(ours: Strata, theirs: Strata) -> Estimate:
         return Estimate(value, None)
     fewer = [min(len(x), len(y)) for x, y in zip(ours, theirs, strict=True)]
     count = len(fewer) ** 2 / sum(1 / n for n in fewer)
-    return Estimate(
-        value, (_wilson(value - step / 2, count), 1 - _wilson(1 - value - step / 2, count))
-    )
+    low, high = _wilson(value - step / 2, count), 1 - _wilson(1 - value - step / 2, count)
+    return Estimate(value, (low, high))
 
 
 def is_better(ours: Strata, theirs: Strata, pairs: int = 1) -> bool:

@@ -63,9 +63,8 @@ class CallablePolicy:
         if not isinstance(actions, Continuous):
             return actions.from_env(batch)
         # In double precision, so that the environment is given the very numbers again.
-        chosen: Array = (batch.reshape(1, -1) - actions.centre) / np.where(
-            actions.radius > 0, actions.radius, 1
-        )
+        radius = np.where(actions.radius > 0, actions.radius, 1)
+        chosen: Array = (batch.reshape(1, -1) - actions.centre) / radius
         return chosen
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:

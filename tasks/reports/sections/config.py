@@ -54,9 +54,8 @@ def _keys(result: RunResult) -> Keys:
     keys = flattened(result.run.config.plain())
     keys |= {f"version of {name}": version for name, version in versions.items()}
     if manifest.git:
-        keys["git commit"] = (
-            f"{manifest.git['commit']}{', edited' if manifest.git['dirty'] else ''}"
-        )
+        edited = ", edited" if manifest.git["dirty"] else ""
+        keys["git commit"] = f"{manifest.git['commit']}{edited}"
     if manifest.origin:
         keys["started from"] = manifest.origin.uri
     return keys

@@ -111,9 +111,8 @@ def _compare(ours: Recipe, theirs: Recipe, scores: SignedScores, pairs: int) -> 
         return all(is_better(x, strata(other), pairs) for x in (strata(recipe), own))
 
     shown = ours if wins(ours, theirs) else theirs if wins(theirs, ours) else None
-    return PairComparison(
-        ours, theirs, improvement(strata(ours), strata(theirs)), len(shared), shown
-    )
+    probability = improvement(strata(ours), strata(theirs))
+    return PairComparison(ours, theirs, probability, len(shared), shown)
 
 
 def _signed_scores(report: Report) -> SignedScores:
