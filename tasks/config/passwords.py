@@ -8,17 +8,14 @@ from typing import Any
 
 from rollyard.core import secret_detection
 from rollyard.core.errors import InputError
-from rollyard.core.secret_detection import VARIABLE, SecretSetting
+from rollyard.core.secret_detection import MASK, VARIABLE, SecretSetting, masked
 
 
 def refuse_passwords(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Raise InputError if the config holds a password that its `stored` version does not."""
     old = secret_detection.secret_values(stored)
-    new = [
-        setting
-        for setting in secret_detection.secret_settings(config)
-        if not old.issuperset(setting.values)
-    ]
+    found = secret_detection.secret_settings(config)
+    new = [setting for setting in found if not old.issuperset(setting.values)]
     if not new:
         return
     keys = ", ".join(dict.fromkeys(map(_key_of, new)))
@@ -55,11 +52,8 @@ def _stands_for(setting: SecretSetting, text: str) -> bool:
     """Whether `text` has variables for the passwords, or for a URL to the same place."""
     hidden = setting.masked
     if whole := VARIABLE.fullmatch(text):
-        return hidden in (
-            secret_detection.MASK,
-            secret_detection.masked(os.environ.get(whole[1], "")),
-        )
-    pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(secret_detection.MASK)))
+        return hidden in (MASK, masked(os.environ.get(whole[1], "")))
+    pattern = VARIABLE.pattern.join(map(re.escape, hidden.split(MASK)))
     return bool(re.fullmatch(pattern, text))
 
 

@@ -17,12 +17,8 @@ from rollyard.core.errors import InputError
 from rollyard.envs.input_paths import INDEX, SENT
 from rollyard.envs.portable.source_files import import_paths
 from rollyard.infra.stores import Store
-from rollyard.tasks.dependencies.secret_files import (
-    IGNORE_FILE,
-    MOST_BYTES,
-    FileFilter,
-    why_content_is_credential,
-)
+from rollyard.tasks.dependencies import secret_files
+from rollyard.tasks.dependencies.secret_files import IGNORE_FILE, MOST_BYTES, FileFilter
 from rollyard.tasks.records.commits import File, read_file, sha256
 from rollyard.tasks.runs.run import Run
 
@@ -139,7 +135,8 @@ def _without_credentials(bundle: bytes, destination: str) -> bytes:
         for entry in old.infolist():
             name, data = entry.filename, old.read(entry)
             judged = Path(name).name if name.startswith(SENT) else name
-            why = why_content_is_credential(judged, data) or file_filter.why_credential(name, False)
+            why = secret_files.why_content_is_credential(judged, data)
+            why = why or file_filter.why_credential(name, False)
             if why and name != INDEX and not file_filter.is_allowed(name):
                 withheld[name] = why
             else:
@@ -213,10 +210,9 @@ def _not_git_ignored(folder: Path) -> list[Path]:
 
 
 def _git(folder: Path, *arguments: str) -> str:
+    command = ["git", *arguments]
     try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, capture_output=True, timeout=30, check=True
-        )
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError) as error:
         cause = os.fsdecode(getattr(error, "stderr", None) or str(error)).strip()
         raise InputError(

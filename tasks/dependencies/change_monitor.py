@@ -6,12 +6,11 @@ from pathlib import Path
 
 from rollyard.core.errors import DamagedError
 from rollyard.core.protocols import Episode
-from rollyard.envs import recorded_episodes
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums, source_paths
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.file_accesses import Accesses
-from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
+from rollyard.envs.recorded_episodes import Difference, RecordedEpisode, first_difference, recorded
 from rollyard.envs.vec_env import VecEnv
 from rollyard.tasks.dependencies import env_dependencies, input_files, provenance
 from rollyard.tasks.jobs.job import Job
@@ -44,10 +43,6 @@ class Monitor:
         libraries = self._library_checksums(TRAINING, names)
         return libraries | env_dependencies.variable_checksums(self._envs[TRAINING])
 
-    def at_checkpoint(self, accesses: Accesses) -> Callable[[RunState], RunState]:
-        """Return the transition to commit with a checkpoint."""
-        return self._compare_files(TRAINING, accesses)
-
     def check(self, envs: VecEnv) -> None:
         """Compare the scoring environment with its record, and commit what has changed."""
         difference = self._replay(envs, self._random_episodes())
@@ -61,11 +56,7 @@ class Monitor:
         """Return the episodes that are known to repeat, including the one just `played`."""
         job = self._job
         changes = job.run.state.changes
-        own = (
-            [recorded_episodes.recorded(played["outcome"]["seed"], played["steps"], job.spaces)]
-            if played
-            else []
-        )
+        own = [recorded(played["outcome"]["seed"], played["steps"], job.spaces)] if played else []
         difference = self._replay(envs, own)
         self._check_files(envs)
         known = job.run.state.dependencies.get(self._scoring)
@@ -83,18 +74,17 @@ class Monitor:
         return known.cpu != provenance.cpu() or bool(known.libraries.items() - libraries.items())
 
     def _check_files(self, envs: VecEnv) -> None:
-        self._job.record(self._compare_files(self._scoring, envs.accesses()))
+        self._job.record(self.compare_files(self._scoring, envs.accesses()))
 
-    def _compare_files(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
+    def compare_files(self, key: str, accesses: Accesses) -> Callable[[RunState], RunState]:
         """Take the checksums once, and return a transition that also fits a newer state."""
         job, env = self._job, self._envs[key]
         state = job.run.state
         if not (known := state.dependencies.get(key)):
             return lambda state: state
         now = env_dependencies.with_accesses(known, env, accesses)
-        changed = {
-            p: c for p, c in env_dependencies.changed_files(now).items() if p not in state.outputs
-        }
+        found = env_dependencies.changed_files(now)
+        changed = {p: c for p, c in found.items() if p not in state.outputs}
         # Native code writes unseen. A named file that nothing was seen to read is such an output.
         outputs = [] if state.checkpoints else [path for path in now.unopened if path in changed]
         for path in outputs:
@@ -112,9 +102,8 @@ class Monitor:
                 logger.warning("%s. The run is no longer exact.", reason)
         libraries = self._library_checksums(key, accesses["libraries"])
         if new := now.files.keys() - known.files.keys():
-            input_files.keep(
-                input_files.storable(state.files | now.files, [env]), job.run.folder, new
-            )
+            storable = input_files.storable(state.files | now.files, [env])
+            input_files.keep(storable, job.run.folder, new)
 
         def transition(state: RunState) -> RunState:
             own = env_dependencies.with_accesses(state.dependencies[key], env, accesses)
@@ -133,7 +122,7 @@ class Monitor:
         known = job.run.state.dependencies.get(self._scoring)
         if not known or not known.recording or self._envs[self._scoring].restore == "reset":
             return None
-        return recorded_episodes.first_difference(envs, episodes, job.tick, _REPLAY_SECONDS)
+        return first_difference(envs, episodes, job.tick, _REPLAY_SECONDS)
 
     def _random_episodes(self) -> list[RecordedEpisode]:
         run = self._job.run

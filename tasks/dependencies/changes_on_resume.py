@@ -117,9 +117,8 @@ class _EnvComparison:
         if record in review.cleared or is_handed_over(self._run):
             review.edits += self._changed_files()
             return
-        libraries = differing_in_common(
-            known.libraries, library_checksums(Factory.of(env), known.libraries)
-        )
+        installed = library_checksums(Factory.of(env), known.libraries)
+        libraries = differing_in_common(known.libraries, installed)
         variables = differing_in_common(known.variables, env_dependencies.variable_checksums(env))
         difference, has_failed = None, False
         try:
@@ -165,15 +164,12 @@ class _EnvComparison:
         """Replay the episodes, and note the files that the environment uses today."""
         if not self._replays:
             return None
-        env, spaces = self._env, self._spaces
-        with env_dependencies.open_env(self._config, env, spaces, "Replaying episodes") as (
-            envs,
-            beat,
-        ):
+        env = self._env
+        opening = env_dependencies.open_env(self._config, env, self._spaces, "Replaying episodes")
+        with opening as (envs, beat):
             difference = recorded_episodes.first_difference(envs, self._episodes(), beat, seconds)
-            self._now = env_dependencies.with_accesses(
-                self._known, env, env_dependencies.current_accesses(envs)
-            )
+            accesses = env_dependencies.current_accesses(envs)
+            self._now = env_dependencies.with_accesses(self._known, env, accesses)
         return difference
 
     def _changed_files(self) -> list[str]:
@@ -211,6 +207,5 @@ def _last_evaluated(run: Run) -> Iterator[RecordedEpisode]:
     evaluations = run.evaluations((run.folder / "snapshots").names()[-1:])
     for name, evaluation in evaluations.items():
         if evaluation.conditions == run.conditions() and RECORDING in evaluation.files:
-            yield from array_trees.unpack(
-                load(run.folder / "snapshots" / name, Snapshot).read(RECORDING)
-            )
+            snapshot = load(run.folder / "snapshots" / name, Snapshot)
+            yield from array_trees.unpack(snapshot.read(RECORDING))

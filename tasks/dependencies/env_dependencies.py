@@ -90,7 +90,7 @@ def renewed(known: Dependencies | None, env: EnvConfig, outputs: Iterable[str]) 
 
 def with_accesses(known: Dependencies, env: EnvConfig, accesses: Accesses) -> Dependencies:
     """Add the files that the environment has read since, and remove those that it has written."""
-    name = _TrackedPaths(known, env)
+    name = _tracked_paths(known, env)
     read = {name(path): versions[0] for path, versions in accesses["read"].items()}
     written = set(map(name, accesses["written"]))
     written |= set(map(name, accesses["recent"])) - known.files.keys()
@@ -127,7 +127,7 @@ def changed_files(known: Dependencies) -> dict[str, str]:
 
 def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Accesses) -> list[str]:
     """Return the files that were read with other content, though they may be back as before."""
-    name = _TrackedPaths(known, env)
+    name = _tracked_paths(known, env)
     return [
         path
         for opened, versions in accesses["read"].items()
@@ -194,7 +194,7 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
 def open_env(
     config: RunConfig, env: EnvConfig, spaces: Spaces, activity: str
 ) -> Iterator[tuple[VecEnv, Callable[[], None]]]:
-    """One environment, and what to call at each of its steps."""
+    """Open one environment, and yield it with the function to call at each of its steps."""
     with (
         Watchdog(config.stall_seconds, activity) as watchdog,
         open_vec_env(Factory.of(env, spaces.version), 1, watchdog.beat) as envs,
@@ -224,15 +224,10 @@ def warn_of_randomness(env: EnvConfig) -> None:
     )
 
 
-class _TrackedPaths:
-    """Maps an opened file to the path that it is tracked by, which holds no variable's value."""
-
-    def __init__(self, known: Dependencies, env: EnvConfig) -> None:
-        self._env = env
-        self._known = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
-
-    def __call__(self, opened: str) -> str:
-        return self._known.get(_absolute(opened)) or env_variables.redact(opened, self._env)
+def _tracked_paths(known: Dependencies, env: EnvConfig) -> Callable[[str], str]:
+    """Return a map from an opened file to its tracked path, which holds no variable's value."""
+    tracked = {_absolute(_located(path)): path for path in [*known.outputs, *known.files]}
+    return lambda opened: tracked.get(_absolute(opened)) or env_variables.redact(opened, env)
 
 
 def _checksum(path: str) -> str:
@@ -298,9 +293,8 @@ def _random_episodes(
 
     for index in itertools.count():
         seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
-        episodes.append(
-            recorded_episodes.record(envs, RandomPolicy(envs.spaces), seed, task, goes_on)
-        )
+        policy = RandomPolicy(envs.spaces)
+        episodes.append(recorded_episodes.record(envs, policy, seed, task, goes_on))
         if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
             break
     return episodes

@@ -1,6 +1,5 @@
 """An environment's input files: finding them, storing them with a run, sending them to pools."""
 
-import functools
 import itertools
 import json
 import logging
@@ -34,18 +33,16 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".xml", ".ini", ".cfg")
 
 def named_paths(config: RunConfig) -> list[str]:
     """Return the files and folders that the arguments of the run's environments name."""
-    return sorted(
-        {*input_paths.named_paths(config.env), *input_paths.named_paths(config.evaluation_env)}
-    )
+    envs = (config.env, config.evaluation_env)
+    return sorted({path for env in envs for path in input_paths.named_paths(env)})
 
 
 def named_inputs(config: RunConfig) -> dict[str, str]:
     """Return checksums of the files that arguments name, and of config files in named folders."""
     paths = named_paths(config)
-    withheld = functools.partial(FileFilter().why_withheld, by_content=False)
-    members = [
-        member for text in paths for member in _config_files_in(text) if not withheld(member)
-    ]
+    file_filter = FileFilter()
+    found_in_folders = (member for text in paths for member in _config_files_in(text))
+    members = [m for m in found_in_folders if not file_filter.why_withheld(m, by_content=False)]
     tracked = itertools.filterfalse(is_key_file, paths + members)
     return {text: found for text in tracked if (found := checksum(Path(text)))}
 

@@ -213,11 +213,8 @@ def _why_one_file(path: PurePath, data: bytes) -> str | None:
     # `keys.json` and `door_key.txt` are a game's, unless they hold something like a generated key.
     may_be_one = re.search(r"(^|_)(key|token|secret)s?(_|$)", f"{path.parent.name}_{stem}".lower())
     is_small = len(text) < 8192 and not is_named_freely
-    if (
-        may_be_one
-        and is_small
-        and any(map(secret_detection.looks_random, re.split(r"[\s\"',:]", text)))
-    ):
+    words = re.split(r"[\s\"',:]", text) if may_be_one and is_small else []
+    if any(map(secret_detection.looks_random, words)):
         return _BY_NAME
     if lowered.endswith((".csv", ".tsv")):
         header, _, rows = text.partition("\n")
@@ -275,8 +272,7 @@ def _is_tracked(path: Path) -> bool:
     """Whether git tracks the file, and so does not ignore it. False if git is not installed."""
     command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", path.name]
     try:
-        return not subprocess.run(
-            command, cwd=path.parent, capture_output=True, timeout=30
-        ).returncode
+        done = subprocess.run(command, cwd=path.parent, capture_output=True, timeout=30)
     except (OSError, subprocess.SubprocessError):
         return False
+    return done.returncode == 0

@@ -2,10 +2,10 @@
 
 import logging
 
-from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.fingerprint import code_fingerprint, library_checksums
 from rollyard.envs.module_reload import reload_edited
+from rollyard.envs.recorded_episodes import first_difference
 from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import behaviour, listed
 from rollyard.tasks.dependencies.provenance import differing_in_common
@@ -42,9 +42,7 @@ class Changes:
             names = differing_in_common(snapshot.manifest.code, code)
             known = snapshot.manifest.dependencies
             if known and known.settings == settings:
-                names += _in_the_same_environment(
-                    snapshot, known, eval_envs, is_explained=bool(names)
-                )
+                names += _in_the_same_environment(snapshot, known, eval_envs, bool(names))
             self._warn(since, names)
 
     def after_playing(self, eval_envs: EvaluationEnvs) -> list[str]:
@@ -70,22 +68,15 @@ class Changes:
 def _in_the_same_environment(
     snapshot: Stored[Snapshot], known: Dependencies, eval_envs: EvaluationEnvs, is_explained: bool
 ) -> list[str]:
-    env, difference = eval_envs.factory.config, None
-    replays = RECORDING in snapshot.manifest.files and env.restore != "reset"
-    if replays:
+    env, envs, difference = eval_envs.factory.config, eval_envs.envs, None
+    if RECORDING in snapshot.manifest.files and env.restore != "reset":
         episodes = array_trees.unpack(snapshot.read(RECORDING))
-        difference = recorded_episodes.first_difference(
-            eval_envs.envs, episodes, eval_envs.tick, _REPLAY_SECONDS
-        )
-    now = env_dependencies.with_accesses(
-        known, env, env_dependencies.current_accesses(eval_envs.envs)
-    )
+        difference = first_difference(envs, episodes, eval_envs.tick, _REPLAY_SECONDS)
+    now = env_dependencies.with_accesses(known, env, env_dependencies.current_accesses(envs))
     files = [path for path in env_dependencies.changed_files(now) if path in known.files]
-    others = differing_in_common(
-        known.variables | known.libraries,
-        env_dependencies.variable_checksums(env)
-        | library_checksums(eval_envs.factory, known.libraries),
-    )
+    libraries = library_checksums(eval_envs.factory, known.libraries)
+    variables = env_dependencies.variable_checksums(env)
+    others = differing_in_common(known.variables | known.libraries, variables | libraries)
     differs = difference and not (difference.is_random or difference.is_rounding)
     if differs and not (files or is_explained):
         return [behaviour(env, difference, others)]

@@ -67,9 +67,8 @@ def open_evaluation_envs(
 
 
 def warm_evaluation_envs(context: StepContext) -> EvaluationEnvs:
-    return context.resources.enter_context(
-        open_evaluation_envs(context.config, context.spaces, context.tick)
-    )
+    opening = open_evaluation_envs(context.config, context.spaces, context.tick)
+    return context.resources.enter_context(opening)
 
 
 @functools.cache

@@ -48,9 +48,8 @@ def random_player(context: StepContext) -> RankPlayer:
     factory = Factory.of(config.env, context.spaces.version).for_learning()
     envs = resources.enter_context(open_vec_env(factory, 1))
     policy, most = RandomPolicy(context.spaces), config.prefill.steps
-    return RankPlayer(
-        Player(policy, context.spaces, False, most, True, context.tick), envs, resources
-    )
+    player = Player(policy, context.spaces, False, most, True, context.tick)
+    return RankPlayer(player, envs, resources)
 
 
 class Players:

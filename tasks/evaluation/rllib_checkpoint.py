@@ -15,7 +15,7 @@ from rollyard.core.protocols import Arrays
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.commits import File, Stored, sha256
+from rollyard.tasks.records.commits import File, Stored
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.scores import Score
 
@@ -58,13 +58,11 @@ def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheck
     if checkpoint_files.MARK not in names and (newest := checkpoint_files.newest_in_trial(names)):
         folder = folder / newest
     files = {key: np.frombuffer(content, np.uint8) for key, content in _files(folder).items()}
-    agent, weights = (
-        CheckpointAgent(kind="rllib", imports=tuple(imports)),
-        array_trees.pack_arrays(files),
-    )
+    agent = CheckpointAgent(kind="rllib", imports=tuple(imports))
+    weights = array_trees.pack_arrays(files)
     config = validate({"agent": {"kind": "rllib"}, "steps": 10**9, **agent.sections(files)})
     manifest = Snapshot(
-        files={WEIGHTS: File(path=WEIGHTS, sha256=sha256(weights), size=len(weights))},
+        files={WEIGHTS: File.of(WEIGHTS, weights)},
         run=folder.name,
         step=0,
         config=config.plain(),
@@ -78,7 +76,6 @@ def open_checkpoint(ref: str, imports: Sequence[str], trust: bool) -> RLlibCheck
 def _files(folder: Store) -> dict[str, bytes]:
     keys = checkpoint_files.needed([file.key for file in folder.files()], folder.read, folder.uri)
     contents = {key: folder.read(key) for key in keys}
-    contents[checkpoint_files.PARAMS] = folder.read(checkpoint_files.PARAMS) or folder.parent.read(
-        checkpoint_files.PARAMS
-    )
+    params = checkpoint_files.PARAMS
+    contents[params] = folder.read(params) or folder.parent.read(params)
     return {key: content for key, content in contents.items() if content is not None}

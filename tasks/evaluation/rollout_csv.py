@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from rollyard.core.protocols import Arrays
-from rollyard.envs.observations import Leaf
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.records.scores import Score
 
@@ -29,9 +28,7 @@ def episode_table(score: Score, metrics: Sequence[str]) -> bytes:
     lines = [csv_line([*own, *(f"info.{name}" if name in own else name for name in metrics)])]
     episodes = zip(score.seeds, score.returns, score.lengths, strict=True)
     for index, (seed, total, length) in enumerate(episodes):
-        measured = (
-            score.metrics[name][index] if name in score.metrics else None for name in metrics
-        )
+        measured = (column[index] if column else None for column in map(score.metrics.get, metrics))
         lines.append(_line([index, seed, total, length, total / length, *measured]))
     return b"".join(lines)
 
@@ -77,7 +74,8 @@ def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
     """The shapes of the arrays that get columns: no images, and the smallest others that fit."""
     shapes = {"action": tuple(spaces.action.shape or ())}
     shapes |= {leaf.name: leaf.shape for leaf in spaces.leaves}
-    left_out = [leaf.name for leaf in spaces.leaves if _is_huge_or_image(leaf, spaces)]
+    huge = {leaf.name for leaf in spaces.leaves if math.prod(leaf.shape) > MOST_COLUMNS}
+    left_out = [name for name in shapes if name in huge or name in spaces.images]
     room = MOST_COLUMNS
     for size, name in sorted((math.prod(shapes[n]), n) for n in shapes if n not in left_out):
         room -= size
@@ -88,10 +86,6 @@ def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
             *(f"{MOST_COLUMNS:,}", ", ".join(left_out)),
         )
     return {name: shape for name, shape in shapes.items() if name not in left_out}
-
-
-def _is_huge_or_image(leaf: Leaf, spaces: Spaces) -> bool:
-    return math.prod(leaf.shape) > MOST_COLUMNS or leaf.name in spaces.images
 
 
 def _column_names(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:

@@ -58,11 +58,8 @@ def roll_out(
     recorded: list[int] = []
     table = StepTable(context.spaces) if choice.csv else None
     total = 0
-    with (
-        contextlib.closing(VideoRecorder(eval_envs.factory))
-        if videos
-        else contextlib.nullcontext() as recorder
-    ):
+    filming = contextlib.closing(VideoRecorder(eval_envs.factory)) if videos else None
+    with filming or contextlib.nullcontext() as recorder:
         for episode in players.play_for(planned, frames) if frames else players.play(planned):
             name, steps = _episode_name(len(played)), episode.pop("steps")
             files |= write_files(folder, {name: _npz(steps)}, below)

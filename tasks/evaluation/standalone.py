@@ -143,9 +143,8 @@ def open_evaluator(
 def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
     for override in overrides:
         key = override.partition("=")[0].strip()
-        if not is_override(override) or not f"{key}.".startswith(
-            tuple(f"{k}." for k in _CHANGEABLE)
-        ):
+        is_changeable = any(f"{key}.".startswith(f"{own}.") for own in _CHANGEABLE)
+        if not (is_override(override) and is_changeable):
             raise InputError(
                 f"{key} cannot be set for a trained policy. Give key=value for a key of env, "
                 f"or for {', '.join(_CHANGEABLE[1:])}."

@@ -74,7 +74,6 @@ def _record(envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
-
         captions = itertools.chain(episode.captions, episode.captions[-1:])
 
         def add_frame() -> None:
@@ -87,9 +86,8 @@ def _record(envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
             if encoder is None:
                 encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
             picture = np.ascontiguousarray(picture[..., :3], np.uint8)
-            encoder.send(
-                _captioned(picture, caption) if (caption := next(captions, "")) else picture
-            )
+            caption = next(captions, "")
+            encoder.send(_captioned(picture, caption) if caption else picture)
 
         list(replace(player, on_step=add_frame, record=False).play(envs, [episode.spec]))
         add_frame()

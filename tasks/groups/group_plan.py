@@ -13,13 +13,7 @@ from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
-from rollyard.tasks.groups.request import (
-    GroupRequest,
-    SweepPoint,
-    label,
-    plain,
-    require_within_limit,
-)
+from rollyard.tasks.groups.request import GroupRequest, label, plain, require_within_limit
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.commits import digest
@@ -96,10 +90,11 @@ def plan_group(
 
     members: list[tuple[Member, RunPlan]] = []
     for recipe in request.recipes:
+        tag = f"-{digest(recipe.overrides)[:6]}" if recipe.overrides else ""
         sibling = None
         for seed in seeds:
             config = recipe.config.model_copy(update={"seed": seed})
-            own = _member_name(name, recipe, seed) if has_own_names else None
+            own = f"{name}{tag}-s{seed}" if has_own_names else None
             known = [own] if own else names.starting_with(default_name(config, {}))
             folders = {run.folder.name for run in map(names.newest, known) if run}
             is_fresh = fresh or bool(folders and folders <= retired)
@@ -110,9 +105,8 @@ def plan_group(
             except RollyardError as error:
                 if not recipe.overrides:
                     raise
-                raise type(error)(
-                    f"In the sweep, with {label(recipe.overrides)}: {error}"
-                ) from None
+                where = label(recipe.overrides)
+                raise type(error)(f"In the sweep, with {where}: {error}") from None
             sibling = plan if plan.env_check or not sibling or sibling.finished else sibling
             member = Member(folder=plan.run.folder.name, seed=seed, overrides=recipe.overrides)
             members.append((member, replace(plan, local=local)))
@@ -141,11 +135,6 @@ def _default_name(request: GroupRequest, default_names: list[str]) -> str:
         hashed += sorted(digest(recipe.overrides) for recipe in request.recipes)
     word = "sweep" if len(default_names) > 1 else "seeds"
     return f"{kinds.pop() if len(kinds) == 1 else 'mixed'}-{word}-{digest(hashed)[:8]}"
-
-
-def _member_name(group: str, recipe: SweepPoint, seed: int) -> str:
-    tag = f"-{digest(recipe.overrides)[:6]}" if recipe.overrides else ""
-    return f"{group}{tag}-s{seed}"
 
 
 def _seeds(request: GroupRequest, existing: Group | None) -> list[int]:

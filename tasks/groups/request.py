@@ -62,9 +62,8 @@ def requested(
     base = {key: value for key, value in given.items() if key != "sweep"}
     if not sweep.makes_a_group:
         return requested_config([base], name, store)
-    require_within_limit(
-        max(1, len(sweep.sets)) * math.prod(map(len, sweep.grid.values())), len(sweep.seeds) or 1
-    )
+    count = max(1, len(sweep.sets)) * math.prod(map(len, sweep.grid.values()))
+    require_within_limit(count, len(sweep.seeds) or 1)
     changes = list(_changes(sweep))
     _refuse_swept_overrides(sources, changes, bool(sweep.seeds))
     recipes: dict[str, SweepPoint] = {}
@@ -122,9 +121,8 @@ def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
 
 def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
     """Yield each recipe's overrides, as nested sections."""
-    for one, values in itertools.product(
-        sweep.sets or [{}], itertools.product(*sweep.grid.values())
-    ):
+    points = itertools.product(*sweep.grid.values())
+    for one, values in itertools.product(sweep.sets or [{}], points):
         point = dict(zip(sweep.grid, values, strict=True))
         if key := min(one.keys() & point.keys(), default=None):
             raise InputError(f"sweep: {key} is given twice, in sets and in grid. Remove one.")
@@ -140,9 +138,8 @@ def _recipe(base: dict[str, Any], change: dict[str, Any]) -> SweepPoint:
     except InputError as error:
         if not change:
             raise
-        raise InputError(
-            f"In the sweep, with {label(plain(dict(leaves(change))))}: {error}"
-        ) from None
+        where = label(plain(dict(leaves(change))))
+        raise InputError(f"In the sweep, with {where}: {error}") from None
     return SweepPoint(dict(leaves(_picked(config.plain(), change))), config)
 
 

@@ -75,9 +75,8 @@ class Job(StepContext):
         self.is_parent = spec is None
         self.actor = spec.actor if spec else None
         self.steps = spec.steps if spec else [step for step in STEPS if step not in placed]
-        self.heartbeat = HeartbeatSender(
-            run.reopened(patience=0), attempt, watchdog, spec is not None
-        )
+        impatient = run.reopened(patience=0)
+        self.heartbeat = HeartbeatSender(impatient, attempt, watchdog, spec is not None)
         self.checkpoint: Stored[Checkpoint] | None = None
         """The newest undamaged checkpoint. Only the job that trains has it."""
 
@@ -135,9 +134,6 @@ class Job(StepContext):
         """Names a checkpoint's evaluation and snapshot. Other weights or rules get another name."""
         tag = digest([checkpoint.weights_sha256, self.run.conditions()])
         return f"{checkpoint.step:012d}-{tag[:8]}"
-
-    def inexact_with(self, *reasons: str | None) -> list[str]:
-        return list(dict.fromkeys(filter(None, [*self.run.state.inexact, *reasons])))
 
 
 @contextlib.contextmanager

@@ -17,18 +17,16 @@ _received: list[tuple[int, float]] = []
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Inside, a signal only makes `pending` true. Nest it wherever a library sets handlers."""
-    if threading.current_thread() is not threading.main_thread():
-        with env_subprocesses.supervising():
-            yield
-        return
-    previous = {number: signal.signal(number, _note) for number in (signal.SIGINT, signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    previous = {number: signal.signal(number, _note) for number in numbers}
     try:
         with env_subprocesses.supervising():
             yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        if previous[signal.SIGINT] is not _note:
+        if is_main and previous[signal.SIGINT] is not _note:
             _received.clear()
 
 

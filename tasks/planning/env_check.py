@@ -15,13 +15,8 @@ from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies import input_files
-from rollyard.tasks.dependencies.env_dependencies import (
-    Discovery,
-    discover,
-    environments,
-    from_config,
-)
+from rollyard.tasks.dependencies import env_dependencies, input_files
+from rollyard.tasks.dependencies.env_dependencies import Discovery, discover, environments
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
@@ -49,7 +44,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     The two take turns, as in training, so that a generator which they share shows too.
     """
     before = input_files.named_inputs(config)
-    named = {key: from_config(env) for key, env in environments(config).items()}
+    named = {key: env_dependencies.from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)
     report_removed_wrappers(config.agent, spaces)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
@@ -69,9 +64,8 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     repeatable &= all(found.repeatable for found in discoveries.values())
     outputs = {path for found in discoveries.values() for path in found.dependencies.outputs}
     unchanged = sorted(before.items() & input_files.named_inputs(config).items())
-    return EnvCheck(
-        spaces, repeatable, {p: c for p, c in unchanged if p not in outputs}, discoveries
-    )
+    inputs = {path: checksum for path, checksum in unchanged if path not in outputs}
+    return EnvCheck(spaces, repeatable, inputs, discoveries)
 
 
 def _try_set_state(envs: VecEnv, spaces: Spaces, played: Episode, compare: bool) -> None:

@@ -57,9 +57,8 @@ def resumed_state(
     sources = differing(state.code | state.inputs, code | inputs)
     edited = review.to_accept(sources)
     if edited and not accept_changes:
-        subject = (
-            "agent" if set(edited) <= state.agent_code.keys() - state.code.keys() else "environment"
-        )
+        agents_own = state.agent_code.keys() - state.code.keys()
+        subject = "agent" if set(edited) <= agents_own else "environment"
         raise InputError(
             f"The {subject} of {run.name} has changed since it last ran: {listed(edited)}. "
             "Add --fresh to start anew (the old run is kept), "
@@ -71,9 +70,8 @@ def resumed_state(
         if names != sources:  # other checksums of code and inputs already set the scores apart
             state = state.outdate_scores()
     if config.steps != stored.steps:
-        state = state.extend(
-            Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
-        )
+        extension = Extension(at_step=step, old_steps=stored.steps, new_steps=config.steps)
+        state = state.extend(extension)
     return state
 
 
@@ -103,12 +101,8 @@ def rediscover(
     is_new = is_handed_over(run)
     for key, env in env_dependencies.environments(config).items():
         known = state.dependencies.get(key)
-        if (
-            has_changed
-            or is_new
-            or not known
-            or known.settings != env_dependencies.settings_of(env)
-        ):
+        is_recorded = known and known.settings == env_dependencies.settings_of(env)
+        if has_changed or is_new or not is_recorded:
             named = env_dependencies.renewed(known, env, changes.outputs)
             discoveries[key] = env_dependencies.discover(config, key, spaces, named)
     return discoveries

@@ -13,25 +13,15 @@ from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import env_dependencies
-from rollyard.tasks.dependencies.changes_on_resume import (
-    ChangeReview,
-    listed,
-    review,
-)
+from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, listed, review
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery
 from rollyard.tasks.dependencies.input_files import current_inputs
 from rollyard.tasks.dependencies.provenance import agent_code, env_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.planning import resume
+from rollyard.tasks.planning import resume, warm_start
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
-from rollyard.tasks.planning.warm_start import (
-    require_fit,
-    spaces_version,
-    warm_source,
-    warn_of_a_moved_source,
-)
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.runs.lookup import RunIndex, check_run_name, default_name
@@ -84,14 +74,11 @@ class RunPlan:
     def resumed_state(self, run: Run) -> RunState:
         """Return the newest state of `run`, with this plan's changes."""
         state = resume.resumed_state(run, self.config, self.code, self.accept_changes, self.review)
-        found = state.dependencies | {
-            key: own.dependencies for key, own in self.discoveries.items()
-        }
-        keys = env_dependencies.environments(self.config).keys() & found.keys()
+        renewed = {key: own.dependencies for key, own in self.discoveries.items()}
+        found = state.dependencies | renewed
+        keys = sorted(env_dependencies.environments(self.config).keys() & found.keys())
         repeats = all(own.repeatable for own in self.discoveries.values())
-        state = state.track(
-            {key: found[key] for key in sorted(keys)}, agent_code(self.config.agent)
-        )
+        state = state.track({key: found[key] for key in keys}, agent_code(self.config.agent))
         return state.mark_inexact(*self.review.doubts, *([] if repeats else [UNREPEATABLE]))
 
     def reopened(self) -> Run:
@@ -128,9 +115,9 @@ def plan(
     if sibling and sibling.env_check:
         env_check, source = sibling.env_check, sibling.source
     else:
-        source = warm_source(config, store)
-        env_check = check_environments(config, spaces_version(source))
-        require_fit(config, env_check.spaces, source)
+        source = warm_start.warm_source(config, store)
+        env_check = check_environments(config, warm_start.spaces_version(source))
+        warm_start.require_fit(config, env_check.spaces, source)
         store.probe()
     name = name or (existing.name if existing else default_name(config, env_check.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
@@ -152,12 +139,11 @@ def _plan_resume(
 ) -> RunPlan:
     spaces = Spaces.from_description(run.manifest.spaces)
     resumed_config = resume.resumed_config(run, config)
-    changes = review(
-        run, resumed_config, spaces, accept_changes, sibling.review if sibling else ChangeReview()
-    )
+    reviewed = sibling.review if sibling else ChangeReview()
+    changes = review(run, resumed_config, spaces, accept_changes, reviewed)
     resumed = resume.resumed_state(run, config, code, accept_changes, changes)
     plan = RunPlan(store, run, config, spaces, code, accept_changes, review=changes)
-    warn_of_a_moved_source(run, store)
+    warm_start.warn_of_a_moved_source(run, store)
     if resumed.config["steps"] != config.steps and (checkpoint := run.newest_checkpoint()):
         logger.warning("%s has already trained for %s steps.", run.name, f"{checkpoint.step:,}")
     if resume.has_nothing_to_do(run, resumed):
@@ -170,9 +156,8 @@ def _plan_resume(
         store.probe()
     if changes.upgrades:
         logger.warning("Changed: %s. Earlier scores no longer count.", listed(changes.upgrades))
-    return replace(
-        plan, discoveries=resume.rediscover(run, resumed, resumed_config, spaces, changes)
-    )
+    discoveries = resume.rediscover(run, resumed, resumed_config, spaces, changes)
+    return replace(plan, discoveries=discoveries)
 
 
 def _load_code(config: RunConfig) -> dict[str, str]:
@@ -180,10 +165,9 @@ def _load_code(config: RunConfig) -> dict[str, str]:
     for env in env_dependencies.environments(config).values():
         reload_edited(env)
     agent_code(config.agent)  # refuses an edited one before a run is made
+    has_own_python = config.evaluation_env.python or config.env.python
     watchdog = Watchdog(config.stall_seconds, "Starting env.python")
-    with (
-        watchdog if config.evaluation_env.python or config.env.python else contextlib.nullcontext()
-    ):
+    with watchdog if has_own_python else contextlib.nullcontext():
         return env_code(config)
 
 

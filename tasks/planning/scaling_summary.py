@@ -47,13 +47,10 @@ def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
     instead = "Training normalises in their place."
     if normalization_of(agent, spaces) is None:
         instead = f"The agent {agent.kind} is given those, and has to normalise them itself."
+    raw = " and ".join(f"{value}s" for value in spaces.removed_wrappers)
     logger.warning(
         "Taken out of the environment: %s. Scores, snapshots and exports use its raw %s. %s",
-        *(
-            ", ".join(names),
-            " and ".join(f"{value}s" for value in spaces.removed_wrappers),
-            instead,
-        ),
+        *(", ".join(names), raw, instead),
     )
 
 

@@ -65,10 +65,9 @@ class Record(Part):
 
     def encode(self) -> bytes:
         content = self.model_dump(mode="json")
+        content["sha256"] = digest(content)
         # A NaN, which only a config can hold, has to be read back for the checksum to match.
-        return strict_json.dumps(
-            {**content, "sha256": digest(content)}, indent=1, nan="NaN"
-        ).encode()
+        return strict_json.dumps(content, indent=1, nan="NaN").encode()
 
     @classmethod
     def decode(cls, data: bytes, uri: str) -> Self:
@@ -129,9 +128,8 @@ def read_file(folder: Store, file: File) -> bytes:
 
 def check_file(folder: Store, file: File, copy: Path | None = None) -> None:
     """Verify a file piece by piece, and write it to `copy` if that is given."""
-    _require_whole(
-        folder, file, folder.scan(file.path, lambda source: _stream_checksum(source, copy))
-    )
+    checksum = folder.scan(file.path, lambda source: _stream_checksum(source, copy))
+    _require_whole(folder, file, checksum)
 
 
 def _require_whole(folder: Store, file: File, checksum: str | None) -> None:

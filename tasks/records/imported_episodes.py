@@ -16,6 +16,7 @@ from rollyard.tasks.records.commits import find
 from rollyard.tasks.records.manifests import Rollout
 
 _MOST_BYTES = 2 * 2**30  # of one episode, unpacked
+_UNUSABLE = (ValueError, EnvError, NonFiniteError, OSError, zipfile.BadZipFile, zlib.error)
 
 
 def episode_files(source: str) -> list[str]:
@@ -34,17 +35,9 @@ def read_episodes(source: str, names: Sequence[str], spaces: Spaces) -> Iterator
     for name in names:
         try:
             yield _checked(_arrays(folder.read(name) or b""), spaces)
-        except (
-            ValueError,
-            EnvError,
-            NonFiniteError,
-            OSError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
-            raise InputError(
-                f"prefill.episodes: cannot use {folder.uri}/{name}: {error}."
-            ) from None
+        except _UNUSABLE as error:
+            uri = f"{folder.uri}/{name}"
+            raise InputError(f"prefill.episodes: cannot use {uri}: {error}.") from None
 
 
 def _arrays(data: bytes) -> Arrays:
@@ -93,11 +86,9 @@ def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
         chosen = one_hot.argmax(axis=-1)
     terminated = _entry(arrays, "discount", reward.shape)[1:] == 0
     is_last = np.arange(len(terminated)) == len(terminated) - 1
+    keys = {leaf.name: leaf.name.partition(".")[2] or "image" for leaf in spaces.leaves}
     return {
-        **{
-            leaf.name: _entry(arrays, leaf.name.partition(".")[2] or "image")
-            for leaf in spaces.leaves
-        },
+        **{name: _entry(arrays, key) for name, key in keys.items()},
         "action": actions.to_env(chosen)[1:],
         "reward": reward[1:],
         "terminated": terminated,

@@ -41,10 +41,8 @@ def decode_rows(data: bytes) -> list[Row]:
 def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> None:
     if rows:
         run.write(f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows))
-        run.write(
-            f"tensorboard/events.out.tfevents.{step:012d}{suffix}",
-            _encode_events(list(map(_summary, rows))),
-        )
+        events = _encode_events(list(map(_summary, rows)))
+        run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", events)
 
 
 def withdraw_after(run: Store, step: int) -> None:
@@ -89,9 +87,8 @@ def publish_pictures(run: Store, step: int, pictures: Arrays) -> None:
         run.write(f"pictures/{step:012d}-{name}.png", buffer.getvalue())
         height, width, colours = picture.shape
         size = {"height": height, "width": width, "colorspace": colours}
-        values.append(
-            {"tag": f"model/{name}", "image": size | {"encoded_image_string": buffer.getvalue()}}
-        )
+        image = size | {"encoded_image_string": buffer.getvalue()}
+        values.append({"tag": f"model/{name}", "image": image})
     if values:
         events = _encode_events([(time.time(), step, values)])
         run.write(f"tensorboard/events.out.tfevents.{step:012d}_pictures", events)

@@ -11,18 +11,9 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 from rollyard.core.errors import DamagedError, InputError, suggest
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import MODEL_NAME, REF_PREFIX, check_model_name
+from rollyard.tasks.records import commits
 from rollyard.tasks.records.append_log import AppendLog
-from rollyard.tasks.records.commits import (
-    File,
-    Link,
-    M,
-    Manifest,
-    Part,
-    Record,
-    Stored,
-    load,
-    read_file,
-)
+from rollyard.tasks.records.commits import File, Link, M, Manifest, Part, Record, Stored
 from rollyard.tasks.records.manifests import Origin, Snapshot
 from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges
 from rollyard.tasks.records.scores import Score
@@ -206,11 +197,11 @@ class Model:
         return self.follow(version.snapshot, Snapshot)
 
     def card(self, version: Version) -> Card:
-        return load(self.folder / version.snapshot.path, Card).manifest
+        return commits.load(self.folder / version.snapshot.path, Card).manifest
 
     def bundle(self, version: Version) -> bytes | None:
         file = self.card(version).bundle
-        return read_file(self.folder, file) if file else None
+        return commits.read_file(self.folder, file) if file else None
 
     def export_folder(self, version: Version) -> Store:
         return self.folder / "exports" / str(version.number)
@@ -219,7 +210,7 @@ class Model:
         return Link(path=str(self.folder.key_of(stored.folder.uri)), sha256=stored.sha256)
 
     def follow(self, link: Link, kind: type[M]) -> Stored[M]:
-        return load(self.folder / link.path, kind, link.sha256)
+        return commits.load(self.folder / link.path, kind, link.sha256)
 
 
 def model_names(store: Store) -> list[str]:

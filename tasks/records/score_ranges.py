@@ -1,13 +1,11 @@
 """The lowest and highest values that episodes have had. The gate allows for them to recur."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from rollyard.core.protocols import Outcome
 from rollyard.envs.config import EnvConfig
 from rollyard.tasks.records.commits import Part, digest
-from rollyard.tasks.records.scores import Score
 
 Ranges: TypeAlias = dict[str, tuple[float, float]]
 """The lowest and highest value of `return`, `length` and each metric."""
@@ -34,10 +32,6 @@ class ScoreRanges(Part):
             if values := [value for value in column if value is not None and not math.isnan(value)]:
                 ranges[name] = (float(min(values)), float(max(values)))
         return cls(by_env={env: ranges} if ranges else {})
-
-    @classmethod
-    def of_outcomes(cls, env: str, outcomes: Sequence[Outcome]) -> "ScoreRanges":
-        return cls.of(env, Score.of_outcomes(outcomes).columns())
 
     def including(self, *others: "ScoreRanges") -> "ScoreRanges":
         by_env = dict(self.by_env)

@@ -8,16 +8,8 @@ from datetime import timedelta
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Listed, Store
-from rollyard.tasks.records import replay_chunks
+from rollyard.tasks.records import manifests, replay_chunks
 from rollyard.tasks.records.commits import Manifest, find, now
-from rollyard.tasks.records.manifests import (
-    Checkpoint,
-    Chunk,
-    Evaluation,
-    Prefill,
-    Rollout,
-    Snapshot,
-)
 from rollyard.tasks.records.model_registry import MODELS
 from rollyard.tasks.runs.run import Run
 
@@ -44,10 +36,10 @@ _DISPOSABLE = re.compile(
     rf"|(pulses)/{_ATTEMPT}\.json"
 )
 _KINDS: dict[str, type[Manifest]] = {
-    "prefill": Chunk,
-    "evaluations": Evaluation,
-    "snapshots": Snapshot,
-    "rollouts": Rollout,
+    "prefill": manifests.Chunk,
+    "evaluations": manifests.Evaluation,
+    "snapshots": manifests.Snapshot,
+    "rollouts": manifests.Rollout,
 }
 
 
@@ -80,28 +72,27 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Colle
     for file in (store / MODELS).files():
         if _PART.fullmatch(file.key):
             remove(store / MODELS, file)
+    skipped = collected.skipped
     for run in runs:
         try:
             state = run.state
             if run.log.slots():
                 run.log.read(max(run.log.slots()))  # a damaged head may have named more
             if state.is_live:
-                collected.skipped[run.name] = (
-                    f"It is {state.status}. If it has died, cancel it first."
-                )
+                skipped[run.name] = f"It is {state.status}. If it has died, cancel it first."
                 continue
             is_recent = now() - state.time < timedelta(hours=1) and state.status != "completed"
             if is_recent and any(attempt.may_be_alive() for attempt in state.attempts):
-                collected.skipped[run.name] = "It has ended, but a job may still be saving."
+                skipped[run.name] = "It has ended, but a job may still be saving."
                 continue
             for file in list(_unreferenced(run)):
                 run.refresh()
                 if run.state is not state and run.log.head:
-                    collected.skipped[run.name] = "It has just been resumed."
+                    skipped[run.name] = "It has just been resumed."
                     break
                 remove(run.folder, file, is_by_a_job=bool(_WRITTEN_BY_JOBS.match(file.key)))
         except (DamagedError, InputError) as error:
-            collected.skipped[run.name] = str(error)
+            skipped[run.name] = str(error)
     return collected
 
 
@@ -109,12 +100,12 @@ def _unreferenced(run: Run) -> Iterator[Listed]:
     state, files = run.state, run.folder.files()
     links = [*state.checkpoints, *(round_.checkpoint for round_ in state.rounds), state.rollout]
     folders = {link.path for link in links if link}
-    if prefill := find(run.folder / "prefill", Prefill):
+    if prefill := find(run.folder / "prefill", manifests.Prefill):
         folders |= {f"prefill/{chunk}" for chunk in prefill.manifest.chunks}
     if (run.folder / "replay").names():
         for link in state.checkpoints:
-            chunks = replay_chunks.chunks(run.folder, run.follow(link, Checkpoint).manifest.replay)
-            folders |= {run.link(chunk).path for chunk in chunks}
+            tail = run.follow(link, manifests.Checkpoint).manifest.replay
+            folders |= {run.link(chunk).path for chunk in replay_chunks.chunks(run.folder, tail)}
     kept = {state.bundle.path} if state.bundle else set()
     committed = set()
     for file in files:
@@ -123,7 +114,7 @@ def _unreferenced(run: Run) -> Iterator[Listed]:
         if kind and name == kind.filename and (stored := find(run.folder / folder, kind)):
             committed.add(folder)
             kept |= {f"{folder}/{named.path}" for named in stored.manifest.files.values()}
-            if isinstance(stored.manifest, Rollout):
+            if isinstance(stored.manifest, manifests.Rollout):
                 folders.add(f"snapshots/{stored.manifest.snapshot}")
     # A manifest decides for its folder. If one is named but missing, the whole folder is kept.
     whole_folders = folders - committed

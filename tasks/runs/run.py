@@ -106,14 +106,14 @@ class Run(Leased[RunState]):
             except DamagedError as error:
                 logger.warning("%s It is left out.", error)
 
+        wanted = folder.names() if names is None else names
+        unread = [name for name in wanted if name not in self._evaluations]
         if names is None:
-            names = folder.names()
-            at_once(read, [name for name in names if name not in self._evaluations])
+            at_once(read, unread)
         else:  # a job asks for a few: in its own thread, a signal can end a wait for the store
-            for name in names:
-                if name not in self._evaluations:
-                    read(name)
-        known = [(name, self._evaluations[name]) for name in names if name in self._evaluations]
+            for name in unread:
+                read(name)
+        known = [(name, self._evaluations[name]) for name in wanted if name in self._evaluations]
         return dict(sorted(known, key=lambda item: (item[1].step, item[1].time)))
 
     def scores(self, names: list[str] | None = None) -> dict[str, Score]:

@@ -4,7 +4,7 @@ A transition is a method that returns the next state. `Run.update` commits one, 
 again if another process has committed first. No other module sets a field.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from rollyard.core.errors import RollyardError, may_pass
@@ -287,7 +287,6 @@ class RunState(LeasedState):
     def update_dependencies(self, env_key: str, dependencies: Dependencies) -> Self:
         return self.but(dependencies=self.dependencies | {env_key: dependencies})
 
-    def drop_inputs(self, paths: Iterable[str]) -> Self:
+    def drop_inputs(self, paths: Collection[str]) -> Self:
         """Stop tracking named files that have turned out to be outputs."""
-        dropped = set(paths)
-        return self.but(inputs={p: c for p, c in self.inputs.items() if p not in dropped})
+        return self.but(inputs={p: c for p, c in self.inputs.items() if p not in paths})

@@ -10,7 +10,6 @@ from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Store
 from rollyard.tasks.records import manifests, replay_chunks
 from rollyard.tasks.records.commits import File, Manifest, Stored, check_file, find, load
-from rollyard.tasks.records.manifests import INPUTS_FOLDER
 from rollyard.tasks.runs.run import Run
 
 _MOST_PASSES = 8
@@ -84,7 +83,7 @@ def _check_permanent(run: Run) -> Findings:
                     findings.check_files(load(prefill.folder / chunk, manifests.Chunk))
     findings.check_folders(run.folder / "evaluations", manifests.Evaluation)
     findings.check_folders(run.folder / "rollouts", manifests.Rollout)
-    for file in (copies := run.folder / INPUTS_FOLDER).files():
+    for file in (copies := run.folder / manifests.INPUTS_FOLDER).files():
         if found := re.fullmatch(r"([0-9a-f]{64})/[^.].*", file.key):
             findings.check_file(copies, File(path=file.key, sha256=found[1], size=file.size))
     if head := run.log.head:

@@ -25,7 +25,6 @@ from rollyard.infra.mpi.communicator import MPICommunicator
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, pool_checks, provenance
-from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.context import StepContext, follow
 from rollyard.tasks.jobs.job import Job
@@ -79,18 +78,16 @@ class Rank:
                 "The launcher does not belong to the MPI library that mpi4py has loaded, or srun "
                 "needs --mpi."
             )
-        self._resources.enter_context(
-            repeating(lambda: self._send(alive=True), 0.25, exit_seconds=0)
-        )
+        alive = repeating(lambda: self._send(alive=True), 0.25, exit_seconds=0)
+        self._resources.enter_context(alive)
         pool_checks.require_release(request["release"])
         sys.path[:] = request["paths"]
         run = open_run_handle(request["handle"])
         pool_checks.require_in_sight(run.folder)
         config = run.config
         watchdog = self._watchdog(config.stall_seconds + _RANK_0_GRACE_SECONDS)
-        self._job = job = Job(
-            run, request["handle"]["attempt"], watchdog, self._resources, communicator
-        )
+        attempt = request["handle"]["attempt"]
+        self._job = job = Job(run, attempt, watchdog, self._resources, communicator)
         communicator.broadcast((run.state.config, run.manifest.spaces, run.state.code, request))
         self._enter_folder(request, lambda: bundles.bundle_of(run), config, run.state.code)
 
@@ -105,21 +102,14 @@ class Rank:
 
     def _follow(self) -> None:
         given: Any = self._communicator.broadcast(None)
-        plain, spaces, code, request = given
+        plain, description, code, request = given
         pool_checks.require_release(request["release"])
         sys.path[:] = request["paths"]
         config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
         self._enter_folder(request, lambda: None, config, code)
-        follow(
-            StepContext(
-                config,
-                Spaces.from_description(spaces),
-                watchdog,
-                self._resources,
-                self._communicator,
-            )
-        )
+        spaces = Spaces.from_description(description)
+        follow(StepContext(config, spaces, watchdog, self._resources, self._communicator))
 
     def _enter_folder(
         self,
@@ -130,16 +120,13 @@ class Rank:
     ) -> None:
         """Work in the job's folder or, on a host that lacks it, in a copy of the run's code."""
         is_there = Path(request["folder"]).is_dir()
-        sent = (
-            None
-            if all(self._communicator.gather(is_there))
-            else self._communicator.broadcast(bundle())
-        )
+        is_everywhere = all(self._communicator.gather(is_there))
+        sent = None if is_everywhere else self._communicator.broadcast(bundle())
         if is_there:
             os.chdir(request["folder"])
         else:
             self._resources.enter_context(bundles.working_in(sent))
-        if names := differing(code, provenance.env_code(config)):
+        if names := provenance.differing(code, provenance.env_code(config)):
             raise InputError(f"These are not as where the run was started: {', '.join(names)}.")
         paths = self._job.input_files() if self._job else ()
         files: Any = self._communicator.broadcast(input_paths.absolute_checksums(paths))

@@ -1,7 +1,5 @@
 """Snapshot: the evaluated policy, on its own, and shown to act as it did in training."""
 
-from typing import Any
-
 from rollyard.core.protocols import Arrays
 from rollyard.tasks.dependencies.env_dependencies import scoring_key
 from rollyard.tasks.evaluation import action_check
@@ -33,8 +31,10 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     scored = (evaluated.manifest.step, evaluated.manifest.weights_sha256)
     trained = next(c for c in pending if (c.manifest.step, c.manifest.weights_sha256) == scored)
     folder = run.folder / "snapshots" / evaluated.folder.name
-    is_adapted = WEIGHTS in evaluated.manifest.files
-    contents = _contents(evaluated if is_adapted else trained)
+    source = evaluated if WEIGHTS in evaluated.manifest.files else trained  # adapted, or as trained
+    weights = source.arrays(WEIGHTS)
+    graphs = {name: graph.tobytes() for name, graph in weights.items() if name.endswith(".onnx")}
+    contents: dict[str, bytes | Arrays] = {WEIGHTS: weights, PROBE: source.read(PROBE), **graphs}
     if RECORDING in evaluated.manifest.files:
         contents[RECORDING] = evaluated.read(RECORDING)
     known = run.state.dependencies.get(scoring_key(job.config))
@@ -53,12 +53,6 @@ def _write(job: Job, evaluated: Stored[Evaluation]) -> Stored[Snapshot]:
     written = Stored(folder, manifest, sha256="")
     action_check.check(policy_of(written), written.read(PROBE), f"The snapshot at {folder.uri}")
     return commit(folder, manifest)
-
-
-def _contents(source: Stored[Any]) -> dict[str, bytes | Arrays]:
-    weights = source.arrays(WEIGHTS)
-    graphs = {name: graph.tobytes() for name, graph in weights.items() if name.endswith(".onnx")}
-    return {WEIGHTS: weights, PROBE: source.read(PROBE), **graphs}
 
 
 def _apply_retention(job: Job, newest: str) -> None:

@@ -57,6 +57,5 @@ def train(job: Job, after: Ref) -> Ref:
 def _episodes_due(config: RunConfig, saved: int) -> float:
     """Returns the count of episodes that calls for the next checkpoint."""
     every = config.train.checkpoint_episodes
-    return min(
-        (saved // every + 1) * every if every else math.inf, config.stop.episodes or math.inf
-    )
+    next_multiple = (saved // every + 1) * every if every else math.inf
+    return min(next_multiple, config.stop.episodes or math.inf)

@@ -10,7 +10,7 @@ from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics, replay_chunks
 from rollyard.tasks.records.commits import Link, Stored, commit
-from rollyard.tasks.records.manifests import METRICS, Checkpoint, ReplayTail, Snapshot
+from rollyard.tasks.records.manifests import METRICS, TRAINING, Checkpoint, ReplayTail, Snapshot
 from rollyard.tasks.training.stop_rules import stop_rule
 
 logger = logging.getLogger(__name__)
@@ -23,14 +23,9 @@ def commit_checkpoint(
     run = job.run
     stored = commit(folder, checkpoint)
     link = run.link(stored)
-    monitored = job.warm(Monitor).at_checkpoint(accesses)
-    job.record(
-        lambda state: (
-            monitored(state)
-            .add_checkpoint(link, checkpoint.ends_round, job.config.train.keep)
-            .mark_inexact(*inexact)
-        )
-    )
+    monitored = job.warm(Monitor).compare_files(TRAINING, accesses)
+    ends, keep = checkpoint.ends_round, job.config.train.keep
+    job.record(lambda s: monitored(s).add_checkpoint(link, ends, keep).mark_inexact(*inexact))
     job.checkpoint = stored
 
     # Names start with the step. No attempt can still commit one from before the oldest that is
@@ -71,9 +66,8 @@ def _newest_whole(job: Job) -> Stored[Checkpoint] | None:
         try:
             stored = job.run.follow(link, Checkpoint).verify()
             # Every kept checkpoint needs the older chunks, so those are only checked as they load.
-            shared = (
-                oldest.stop if stored.manifest.replay and (oldest := _oldest_replay(job)) else 0
-            )
+            oldest = _oldest_replay(job) if stored.manifest.replay else None
+            shared = oldest.stop if oldest else 0
             for chunk in replay_chunks.chunks(job.run.folder, stored.manifest.replay, since=shared):
                 chunk.verify()
                 job.watchdog.beat()

@@ -12,7 +12,6 @@ from rollyard.envs.collector import take_accesses
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
-from rollyard.tasks.dependencies.provenance import differing_in_common
 from rollyard.tasks.distributed.actors.trainer_setup import open_actors
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.jobs.context import Replicated
@@ -123,9 +122,8 @@ class Training:
         }
         tail = job.checkpoint.manifest.replay if job.checkpoint else None
         if isinstance(trainer, KeepsReplay):
-            tail = replay_chunks.save(
-                job.run.folder, job.attempt, trainer.replay, tail, job.watchdog.beat
-            )
+            beat = job.watchdog.beat
+            tail = replay_chunks.save(job.run.folder, job.attempt, trainer.replay, tail, beat)
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
         checkpoint = Checkpoint(
             files=write_files(folder, contents),
@@ -141,7 +139,8 @@ class Training:
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
             metrics.publish_pictures(job.run.folder, checkpoint.step, trainer.pictures())
-        inexact = job.inexact_with(*self._inexact, *(self._actors.inexact if self._actors else []))
+        reasons = [*self._inexact, *(self._actors.inexact if self._actors else [])]
+        inexact = list(filter(None, reasons))
         stored = commit_checkpoint(job, folder, checkpoint, inexact, accesses)
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
         self._rows = []
@@ -158,10 +157,8 @@ class Training:
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._ranks.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
-            imported = [episode["steps"] for episode in episodes if "outcome" not in episode]
-            self._note(
-                ScoreRanges.of(UNKNOWN_ENV, {"return": [s["reward"].sum() for s in imported]})
-            )
+            imported = [e["steps"]["reward"].sum() for e in episodes if "outcome" not in e]
+            self._note(ScoreRanges.of(UNKNOWN_ENV, {"return": imported}))
 
     def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
@@ -176,20 +173,19 @@ class Training:
                 replay_chunks.restore(job.run.folder, self.trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
-        reasons = sorted(
-            set().union(*self._ranks.call(RankTrainer.restore_episodes, state["experience"]))
-        )
+        by_rank = self._ranks.call(RankTrainer.restore_episodes, state["experience"])
+        reasons = sorted(set().union(*by_rank))
         for reason in reasons:
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
         changed = sorted(dict(machine.items() ^ self._machine.items()))
-        versions = differing_in_common(checkpoint.manifest.versions, self._versions)
+        versions = provenance.differing_in_common(checkpoint.manifest.versions, self._versions)
         if changed := list(dict.fromkeys(changed + versions)):
             reasons.append(f"it resumed with a change in: {', '.join(changed)}")
         self._inexact += reasons
 
     def _note_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes:
-            self._note(ScoreRanges.of_outcomes(self._env_key, outcomes))
+            self._note(ScoreRanges.of(self._env_key, Score.of_outcomes(outcomes).columns()))
 
     def _note(self, extremes: ScoreRanges) -> None:
         self._seen = self._seen.but(extremes=self._seen.extremes.including(extremes))

@@ -17,7 +17,7 @@ from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx
-from rollyard.tasks.planning import resume, run_plan
+from rollyard.tasks.planning import resume, warm_start
 from tests.support import gate_policies
 from tests.support.pipelines import ROOT, curve, stored_run
 from tests.support.scales import HERE
@@ -99,7 +99,7 @@ def test_scores_are_true_and_the_snapshot_and_its_export_act_on_raw_observations
 
 def test_an_earlier_releases_run_goes_on_inexactly_and_competes_as_it_acted(store, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(run_plan, "spaces_version", lambda _: 1)
+        patched.setattr(warm_start, "spaces_version", lambda _: 1)
         patched.setattr(resume, "noting_normalizers", lambda state, _: state)
         rollyard.run(*RUN, "steps=700", name="old", store=store)
     before = stored_run(store, "old").conditions()
