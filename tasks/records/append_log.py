@@ -48,17 +48,17 @@ class AppendLog(Generic[R]):
 
     def refresh(self) -> None:
         """Read what other writers have appended."""
-        while (data := self.folder.read(slot_key(self.length))) is not None:
-            self._adopt(self.length, data)
-            self.length += 1
+        slot = self.length  # counted apart, or two threads that read one slot would skip the next
+        while (data := self.folder.read(slot_key(slot))) is not None:
+            self._adopt(slot, data)
+            self.length = slot = slot + 1
 
     def append(self, record: R) -> bool:
         """Write the record to the next slot. Returns False if another writer took it first."""
-        record = record.but(time=now(), format=FORMAT)
-        if not self.folder.create(slot_key(self.length), record.encode()):
+        record, slot = record.but(time=now(), format=FORMAT), self.length
+        if not self.folder.create(slot_key(slot), record.encode()):
             return False
-        self.length += 1
-        self.head = record
+        self.head, self.length = record, slot + 1
         return True
 
     def update(self, next_record: Callable[[], R | None]) -> None:

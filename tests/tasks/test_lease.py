@@ -10,7 +10,7 @@ from rollyard.core.errors import (
     Revoked,
     SupersededError,
 )
-from rollyard.infra.stores import open_store
+from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import Group, GroupState
 from rollyard.tasks.records.append_log import AppendLog, slot_key
 from rollyard.tasks.runs.lease import Attempt
@@ -79,3 +79,20 @@ def test_a_damaged_newest_entry_is_skipped_unless_the_log_is_strict(reopen):
     assert reopen().state.status == "running" and reopen().log.length == 2
     with pytest.raises(DamagedError, match=r"00000001\.json"):
         AppendLog(held.log.folder, type(held.state), strict=True)
+
+
+def test_refreshes_that_overlap_leave_no_gap_in_the_log(reopen, monkeypatch):
+    """A group's watcher is polled once more while its thread may still wait for a slow store."""
+    ours, read = reopen(), Store.read
+    attempt = ours.state.attempt.id
+    reopen().update(lambda state: state.queue_as("flow run", attempt))
+
+    def read_during_another_refresh(store, key):
+        monkeypatch.setattr(Store, "read", read)
+        data = read(store, key)
+        ours.refresh()
+        return data
+
+    monkeypatch.setattr(Store, "read", read_during_another_refresh)
+    ours.cancel()
+    assert ours.log.slots() == [0, 1, 2]
