@@ -12,6 +12,7 @@ import pytest
 
 import rollyard
 from rollyard.core.errors import EnvError, NonFiniteError, StallError
+from rollyard.core.seeds import Purpose, purpose_of
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records.commits import load
@@ -62,9 +63,11 @@ def test_training_evaluation_and_rollout_share_no_seed(run, store, monkeypatch):
     evaluated = {seed for e in stored.evaluations().values() for seed in e.score.seeds}
     rolled = set(stored.follow(stored.state.rollout, Rollout).manifest.score.seeds)
     assert (len(evaluated), len(rolled), len(evaluated & rolled)) == (3, 4, 0)
-    assert [seeds.count(seed) for seed in evaluated] == [4] * 3
+    assert sorted(map(seeds.count, evaluated)) == [4, 4, 8]  # each round replays its first episode
     assert [seeds.count(seed) for seed in rolled] == [1] * 4
-    assert len(set(seeds)) == len(seeds) - 9 - 1  # nor do two training episodes; one trial repeats
+    trained = [seed for seed in seeds if purpose_of(seed) is Purpose.TRAIN]
+    assert not {*trained} & (evaluated | rolled)
+    assert len(set(trained)) == len(trained) - 1  # only the environment check repeats its seed
 
 
 @pytest.mark.parametrize(
