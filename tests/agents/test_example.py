@@ -73,13 +73,13 @@ def contract(path, *arguments):
     ).stdout
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_its_author_can_hold_it_to_the_contract(installed_example):
     output = contract([installed_example])
     assert "13 passed" in output and output.count("linear cannot see images") == 2, output
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong", "test"),
     [

@@ -42,7 +42,7 @@ def test_gradients_equal_one_processs_and_take_one_sum_for_each_step():
     assert grouped["sums"] == (2 + (2 + 2)) / 2  # a warm-up, and then one group's joint phase
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_they_do_on_jax_too():
     [averaged] = on_three_ranks(IMAGES, KERAS_BACKEND="jax")
     assert averaged["sums"] == 3 + 1

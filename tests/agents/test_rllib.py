@@ -138,9 +138,9 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
     ("algorithm", "resources"),
     [
         ("DQN", "{}"),
-        pytest.param("IMPALA", "{}", marks=pytest.mark.integration),
+        pytest.param("IMPALA", "{}", marks=pytest.mark.slow),
         pytest.param("APPO", "{}", marks=pytest.mark.slow),
-        pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.integration),
+        pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.slow),
         pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.integration),
     ],
 )
@@ -300,7 +300,7 @@ def test_missing_torch_is_named(store, monkeypatch):
         rollyard.run(*RLLIB, store=store)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_seeds_train_side_by_side(store):
     group = rollyard.run_group(*sources("SAC", "steps=400"), seeds=range(2), store=store)
     assert [run.status for run in group.runs] == ["completed", "completed"]

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("rllib checkpoint
 MODULE = "tests.support.plain_rllib"
 
 
-@pytest.fixture(scope="module", params=["new", "old"])
+@pytest.fixture(scope="module", params=["new", pytest.param("old", marks=pytest.mark.slow)])
 def trial(request, tmp_path_factory):
     """Its folder, and the return that RLlib's own evaluation found."""
     script = [sys.executable, ROOT / "tests/support/plain_rllib.py", request.param]
@@ -52,6 +52,7 @@ def test_a_trial_rolls_out_at_its_trained_score(trial, tmp_path):
     assert [len(episode["action"]) for episode in episodes] == [10, 10, 10, 10, 5]
 
 
+@pytest.mark.slow
 def test_a_clusters_nodes_play_it_too(trial, tmp_path):
     options = ("--trust", "--import", MODULE, "--episodes", 3, "--json")
     result, _ = command("evaluate", trial[0], *options, cwd=tmp_path, **{ON_CLUSTER: 1})

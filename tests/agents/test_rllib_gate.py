@@ -9,7 +9,7 @@ from tests.agents.test_rllib import ray, sources  # noqa: F401
 from tests.agents.test_rllib_checkpoints import MODULE, trial  # noqa: F401
 from tests.support.gate_policies import ask, gate_of
 
-pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("rllib")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("rllib")]
 
 
 def test_a_snapshot_is_registered_with_its_graph_and_meets_another_agent(ray, run, store):  # noqa: F811

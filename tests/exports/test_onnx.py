@@ -73,12 +73,10 @@ def test_the_other_python_holds_only_onnxruntime_gymnasium_and_their_needs(elsew
         pytest.param([*PPO, *MASKED], id="ppo"),
         pytest.param([*WORLD, *SWINGING], id="dreamer"),
         pytest.param(
-            [*WORLD, "env.id=CartPole-v1", "agent.kind=tia"],
-            id="tia",
-            marks=pytest.mark.integration,
+            [*WORLD, "env.id=CartPole-v1", "agent.kind=tia"], id="tia", marks=pytest.mark.slow
         ),
-        pytest.param([*WORLD, "agent.kind=inverse"], id="inverse", marks=pytest.mark.integration),
-        pytest.param(rllib("PPO", *SWINGING), id="rllib", marks=pytest.mark.integration),
+        pytest.param([*WORLD, "agent.kind=inverse"], id="inverse", marks=pytest.mark.slow),
+        pytest.param(rllib("PPO", *SWINGING), id="rllib", marks=pytest.mark.slow),
     ],
 )
 def test_a_model_earns_its_snapshot_s_return_in_each_episode(elsewhere, store, tmp_path, sources):
@@ -224,7 +222,7 @@ def test_what_cannot_be_a_file_is_refused(tmp_path, monkeypatch, file):
         destination(file)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_jax_exports_the_same_model(tmp_path):
     for name, agent in {"ppo": PPO, "dreamer": WORLD}.items():
         with playback_of(tmp_path / name, *agent, *MASKED) as playback:

@@ -12,6 +12,7 @@ from tests.pools.conftest import in_process
 from tests.support.pipelines import finish, stored_run
 from tests.support.sites import is_alive, until
 
+slow = pytest.mark.slow
 TWO = "train.actors.count=2"
 IN_PODS = ("train.pool=kubernetes", "train.actors={count: 2, pool: kubernetes}")
 KINDS = "deployments,replicasets,services,endpointslices,secrets,jobs,pods"
@@ -43,9 +44,8 @@ def await_checkpoint(site, name):
     return site.await_state(name, lambda now: before not in now.checkpoints, "more checkpoints")
 
 
-@pytest.mark.parametrize(
-    "volume", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["s3", "volume"]
-)
+@slow
+@pytest.mark.parametrize("volume", [False, True], ids=["s3", "volume"])
 def test_pods_learn_cartpole_and_leave_nothing_behind(site, cluster, volume, request):
     name, store = (
         f"pole-{request.node.callspec.id}",
@@ -71,6 +71,7 @@ def test_pods_learn_cartpole_and_leave_nothing_behind(site, cluster, volume, req
     assert stored_run(store, name).state.status == "completed"
 
 
+@slow
 def test_pods_end_as_processes_do_through_the_loss_of_each(site, cluster, local):
     with leaving_nothing(cluster):
         parent, state = site.start_held("pods", *IN_PODS)
@@ -90,6 +91,7 @@ def test_pods_end_as_processes_do_through_the_loss_of_each(site, cluster, local)
     assert stored_run(site.store, "pods").state.jobs[2].id == state.jobs[2].id
 
 
+@slow
 @pytest.mark.parametrize("ending", ["cancel", "failure", "half-made", "launcher-killed"])
 def test_every_ending_leaves_nothing_behind(site, cluster, ending):
     with leaving_nothing(cluster):
@@ -117,6 +119,7 @@ def test_pods_are_refused_a_redis_that_they_might_not_reach(site, cluster):
     assert "train.actors.redis is required" in site.command("run", *arguments, status=2)[1]
 
 
+@slow
 def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
     cluster.kubectl("create", "quota", "tight", "--hard", "count/deployments.apps=1")
     try:
@@ -127,6 +130,7 @@ def test_a_redis_that_kubernetes_refuses_is_named(site, cluster):
         cluster.kubectl("delete", "quota", "tight")
 
 
+@slow
 def test_actors_on_a_pool_outlast_their_trainer_and_are_replaced(site, local):
     placed = (TWO, "train.actors={pool: process, logs: true}", "jobs.silence_seconds=15")
     parent, state = site.start_held("pooled", *placed)

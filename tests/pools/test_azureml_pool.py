@@ -17,6 +17,7 @@ from tests.support.pipelines import combine, finish, stored_run
 from tests.support.pools import azureml_pool, open_pool
 from tests.support.sites import Site, until
 
+slow = pytest.mark.slow
 TRAIN = ("agent.kind=toy", "train={pool: azureml, resources: {nodes: 2}}")
 
 
@@ -63,6 +64,7 @@ def await_end(job):
     return job.status
 
 
+@slow
 def test_train_and_rollout_on_two_nodes_give_the_result_of_one_process(azure, site, toy):
     resources = "{pool: azureml, resources: {nodes: 2, image: 'registry.example/rl:2'}}"
     placed = ("agent.kind=toy", f"train={resources}", f"rollout={resources}")
@@ -98,6 +100,7 @@ def test_every_status_is_relayed_and_only_the_last_ones_end_a_flow_run(azure, si
         until(lambda r=flow_run, ls=lines: all(map(logs_of(site, r).count, ls)), "each status")
 
 
+@slow
 def test_throttling_loses_no_job_and_a_cancel_reaches_one_in_the_queue(azure, site):
     azure.scripts["throttled"] = ["Queued"]
     azure.faults = {
@@ -114,6 +117,7 @@ def test_throttling_loses_no_job_and_a_cancel_reaches_one_in_the_queue(azure, si
     assert not any(azure.faults.values())
 
 
+@slow
 def test_a_job_that_the_workspace_refuses_is_not_retried(azure, site):
     state = site.ending_of(submit(site, "misplaced", compute="clutser"))
     assert state["name"] == "Refused" and "Unknown compute target clutser" in state["message"]
@@ -136,6 +140,7 @@ def test_a_node_whose_head_never_comes_gives_up(azure, site):
     assert "The nodes exited with [1]" in state["message"]
 
 
+@slow
 def test_a_node_that_never_joins_is_named(azure, site):
     azure.absent = {1}
     state = site.ending_of(submit(site, "short", nodes=3, join_seconds=45))
@@ -144,6 +149,7 @@ def test_a_node_that_never_joins_is_named(azure, site):
     assert await_end(first_job(azure, "short")) == "Failed"
 
 
+@slow
 def test_the_command_has_all_nodes_a_token_and_its_inputs_and_its_failure_is_told(azure, site):
     azure.assets["maps:3"] = site.project / "maps"
     code = """
@@ -178,6 +184,7 @@ def test_the_command_has_all_nodes_a_token_and_its_inputs_and_its_failure_is_tol
     await_end(job)
 
 
+@slow
 def test_a_job_that_azure_stops_saves_and_one_that_is_killed_is_replaced(azure, site, toy):
     parent = site.start("run", *site.corridor("evicted", *TRAIN, "train.checkpoint_seconds=1e4"))
     site.gate.order = "hold"
@@ -205,6 +212,7 @@ def test_a_job_that_azure_stops_saves_and_one_that_is_killed_is_replaced(azure, 
     assert ends == ["Canceled", "Failed", "Completed"]
 
 
+@slow
 def test_a_cancelled_step_saves_and_frees_its_nodes_by_itself(azure, site):
     parent, _ = site.start_held("recalled", *TRAIN)
     flow_run, job = site.flow_runs("recalled")[-1], first_job(azure, "recalled-train")
@@ -214,6 +222,7 @@ def test_a_cancelled_step_saves_and_frees_its_nodes_by_itself(azure, site):
     assert site.ending_of(flow_run)["type"] == "CANCELLED" and not job.cancels
 
 
+@slow
 def test_a_flow_run_that_ignores_its_cancel_has_its_job_cancelled(azure, site):
     flow_run = submit(site, "deaf", command="sleep 1000", grace_seconds=1)
     job = first_job(azure, "deaf")
@@ -224,6 +233,7 @@ def test_a_flow_run_that_ignores_its_cancel_has_its_job_cancelled(azure, site):
     assert await_end(job) == "Canceled"
 
 
+@slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # hundreds, from the SDK's schemas
 def test_prefect_can_have_a_job_cancelled_by_its_name(azure, monkeypatch):
     for name, value in azure.worker_variables.items():
@@ -237,6 +247,7 @@ def test_prefect_can_have_a_job_cancelled_by_its_name(azure, monkeypatch):
         asyncio.run(AzureMLWorker("azureml").kill_infrastructure("nobody", settings))
 
 
+@slow
 def test_an_environments_error_keeps_its_own_message(azure, site):
     parent, _ = site.start_held("sunk", *TRAIN)
     site.gate.order = "raise"
@@ -247,6 +258,7 @@ def test_an_environments_error_keeps_its_own_message(azure, site):
     assert "the floor gave way" in site.ending_of(flow_run)["message"]
 
 
+@slow
 def test_a_run_starts_from_a_snapshot_in_a_mounted_data_asset(tmp_path, monkeypatch):
     with Site(tmp_path, "127.0.0.1").running() as site, Azure(tmp_path).running() as azure:
         site.enter(monkeypatch)

@@ -20,6 +20,8 @@ from tests.support import pipelines
 from tests.support.pipelines import ROOT, stored_run
 from tests.support.sites import Gate, Site, is_alive, until
 
+slow = pytest.mark.slow
+
 
 def corridor(site, **more):
     return {**pipelines.combine([site.project / "corridor.yaml", "agent.kind=toy"]), **more}
@@ -50,6 +52,7 @@ def test_deploying_again_changes_nothing(site):
     assert "cartpole" in form["definitions"]["Preset"]["enum"] and not form.get("required")
 
 
+@slow
 def test_what_a_deploy_leaves_out_stays(site):
     site.deploy("nightly={cron: '30 4 1 1 *', timezone: Europe/Oslo, config: pendulum}")
     before = holdings(site)
@@ -58,6 +61,7 @@ def test_what_a_deploy_leaves_out_stays(site):
     assert f"The deployments use the store {site.store}" in errors and holdings(site) == before
 
 
+@slow
 def test_prefect_deployment_run_trains_the_users_code_and_plays_its_snapshot(site, toy):
     overrides = json.dumps(corridor(site, **{"train.pool": "process"}))
     arguments = ("--param", f"overrides={overrides}", "--param", "name=asked", "--watch")
@@ -75,6 +79,7 @@ def test_prefect_deployment_run_trains_the_users_code_and_plays_its_snapshot(sit
     assert site.ending_of(mistaken)["message"] == "stepz: unknown key. Did you mean steps?"
 
 
+@slow
 def test_a_schedule_fires_never_overlaps_and_a_retry_resumes(site):
     site.gate.order = "hold"
     config = json.dumps(["corridor.yaml", "agent.kind=toy", f"env.kwargs.gate={site.gate.url}"])
@@ -106,6 +111,7 @@ def test_a_schedule_fires_never_overlaps_and_a_retry_resumes(site):
     assert any(log["message"].startswith("Resuming from step") for log in logs)
 
 
+@slow
 def test_a_parent_that_gets_sigterm_saves_and_its_worker_starts_it_again(site, toy):
     site.gate.order = "hold"
     overrides = corridor(site, **{"env.kwargs.gate": site.gate.url})
@@ -120,6 +126,7 @@ def test_a_parent_that_gets_sigterm_saves_and_its_worker_starts_it_again(site, t
     assert "AwaitingRetry" in names and "Crashed" not in names
 
 
+@slow
 def test_prefect_yaml_deploys_with_prefects_own_command(tmp_path, monkeypatch):
     with Site(tmp_path, "127.0.0.1").running() as site:
         site.enter(monkeypatch)
@@ -165,6 +172,7 @@ def up(folder):
             process.kill()
 
 
+@slow
 def test_stopping_up_saves_a_detached_run_which_resumes_with_the_next_start(tmp_path, toy):
     project = shutil.copytree(ROOT / "tests/support/project", tmp_path / "project")
     gate = Gate("127.0.0.1")
@@ -189,6 +197,7 @@ def yard(tmp_path):
         yield running
 
 
+@slow
 def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 

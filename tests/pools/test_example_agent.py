@@ -7,6 +7,7 @@ import pytest
 from tests.support import example_agent
 from tests.support.pipelines import ROOT, curve
 
+pytestmark = pytest.mark.slow
 CARTPOLE = ["env.id=CartPole-v1", "agent.kind=linear", "steps=50_000", "rollout.episodes=10"]
 STEPS = ("prefill", "train", "evaluate", "snapshot", "rollout")
 

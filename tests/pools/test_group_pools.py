@@ -11,6 +11,8 @@ from tests.support import pipelines
 from tests.support.pipelines import finish
 from tests.support.sites import is_alive, until
 
+pytestmark = pytest.mark.slow
+
 
 def arguments(site, name, *overrides):
     return ["run", *site.corridor(name, "agent.kind=toy", *overrides), "--seeds", "0,1", "--json"]

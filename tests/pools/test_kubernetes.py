@@ -8,6 +8,7 @@ from rollyard.infra.stores import open_store
 from tests.support.pipelines import finish, stored_run
 from tests.support.sites import PASSWORD, until
 
+slow = pytest.mark.slow
 IN_A_POD = "train.pool=kubernetes"
 
 
@@ -50,6 +51,7 @@ def test_a_deleted_pod_saves_and_is_replaced_and_no_credential_shows(site, clust
         assert not [text for text in seen if secret in text]
 
 
+@slow
 @pytest.mark.parametrize(
     ("resources", "cause"),
     [
@@ -69,6 +71,7 @@ def test_a_pod_that_cannot_start_ends_the_run_with_the_cause(
     cluster.assert_nothing_runs()
 
 
+@slow
 def test_a_volume_that_cannot_be_mounted_is_named(site, cluster):
     volumes = "[{name: maps, configMap: {name: no-such-maps}}]"
     mounts = "[{name: maps, mountPath: /maps}]"
@@ -82,6 +85,7 @@ def test_a_volume_that_cannot_be_mounted_is_named(site, cluster):
     cluster.assert_nothing_runs()
 
 
+@slow
 def test_running_out_of_memory_is_retried_and_then_named(site, cluster):
     placed = (IN_A_POD, "train.resources.memory=300Mi", "jobs.retries=1")
     _, errors = site.command("run", *site.corridor("memory", *placed), status=1)
@@ -90,6 +94,7 @@ def test_running_out_of_memory_is_retried_and_then_named(site, cluster):
     cluster.assert_nothing_runs()
 
 
+@slow
 def test_a_cancel_stops_a_pod_and_a_late_one_cannot_revive_the_run(site, cluster):
     late = "evaluate={pool: kubernetes, resources: {node_selector: {late: arrival}}}"
     parent, state = site.start_held("late", IN_A_POD, late)
@@ -110,6 +115,7 @@ def test_a_cancel_stops_a_pod_and_a_late_one_cannot_revive_the_run(site, cluster
     assert stored_run(site.store, "late").state == saved
 
 
+@slow
 def test_a_directory_store_is_refused_until_its_claim_is_mounted(site, cluster, ppo):
     store = site.folder / "volume"
     store.mkdir()
@@ -123,6 +129,7 @@ def test_a_directory_store_is_refused_until_its_claim_is_mounted(site, cluster, 
         site.assert_same(site.command("run", *arguments, umask=0)[0], ppo)
 
 
+@slow
 def test_a_detached_parent_in_a_deleted_pod_starts_again(site, cluster, ppo):
     [pipeline] = [d for d in site.post("deployments/filter") if d["name"] == "pipeline"]
     site.http.patch(f"deployments/{pipeline['id']}", json={"work_pool_name": "kubernetes"})

@@ -107,6 +107,7 @@ def test_mlsh_on_two_ranks_gives_what_it_gives_without_a_pool(pool, site, in_pro
     assert_like(site.command("run", *arguments)[0], in_process("mlsh", ranks))
 
 
+@pytest.mark.slow
 def test_one_pipeline_spans_kubernetes_mpi_and_ray(site, in_process, request):
     ranks = "train.resources.ranks=2"
     places = dict(zip(STEPS, ["kubernetes", "mpi", "ray", "kubernetes", "ray"], strict=True))

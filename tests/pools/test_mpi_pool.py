@@ -21,6 +21,7 @@ def on_two(installation):
         yield in_process(installation, "two", *TWO)
 
 
+@pytest.mark.slow
 def test_a_lost_rank_or_job_leaves_no_ranks_and_the_retry_is_exact(on_two, site):
     site.gate.order = "hold"
     sources = [site.project / "corridor.yaml", *TWO, f"env.kwargs.gate={site.gate.url}"]
@@ -50,6 +51,7 @@ def test_a_lost_rank_or_job_leaves_no_ranks_and_the_retry_is_exact(on_two, site)
     site.assert_nothing_runs("ranked")
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_and_not_retried(on_two, site):
     parent, _ = site.start_held("sinking", *TWO, "train.pool=mpi")
     site.gate.order = "raise"

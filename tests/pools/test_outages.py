@@ -7,6 +7,7 @@ import pytest
 from tests.support.pipelines import finish, stored_run
 from tests.support.sites import Site, is_alive, until
 
+pytestmark = pytest.mark.slow
 APART = (
     "agent.kind=toy",
     "train.pool=process",

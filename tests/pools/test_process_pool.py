@@ -13,12 +13,14 @@ from tests.support.sites import is_alive, until
 
 STEPS = ("prefill", "train", "evaluate", "snapshot", "rollout")
 APART = ("agent.kind=toy", "train.pool=process", "evaluate.pool=second")
+slow = pytest.mark.slow
 
 
 def trainer(state):
     return state.jobs[0].attempt
 
 
+@slow
 def test_five_steps_on_one_pool_are_one_job_that_reports_to_the_terminal(site, ppo):
     placed = [f"{step}.pool=process" for step in STEPS]
     summary, errors = site.command("run", *site.corridor("whole", *placed), "--json")
@@ -44,6 +46,7 @@ def test_five_steps_on_one_pool_are_one_job_that_reports_to_the_terminal(site, p
     site.assert_nothing_runs("whole")
 
 
+@slow
 def test_a_step_reads_its_input_from_prefects_result_storage_in_s3(site, toy):
     site.http.patch("work_pools/second", json={"concurrency_limit": 0}).raise_for_status()
     try:
@@ -71,6 +74,7 @@ def test_a_step_reads_its_input_from_prefects_result_storage_in_s3(site, toy):
     site.assert_same(site.command("run", "--name", "relay", "--local", "--json")[0], toy)
 
 
+@slow
 def test_a_killed_job_is_replaced_and_a_killed_parent_attaches_again(site, toy):
     parent, state = site.start_held("killed", *APART)
     os.kill(trainer(state).pid, signal.SIGKILL)
@@ -96,7 +100,10 @@ def test_a_killed_job_is_replaced_and_a_killed_parent_attaches_again(site, toy):
     site.assert_nothing_runs("killed")
 
 
-@pytest.mark.parametrize("how", ["command", "parent", "child", "SIGINT"])
+@pytest.mark.parametrize(
+    "how",
+    ["command", *(pytest.param(how, marks=slow) for how in ("parent", "child", "SIGINT"))],
+)
 def test_a_cancel_stops_every_job_after_a_checkpoint(site, toy, how):
     name = f"cancel-{how}"
     site.gate.order = "hold"
@@ -128,6 +135,7 @@ def test_a_cancel_stops_every_job_after_a_checkpoint(site, toy, how):
     site.assert_same(site.command("run", "--name", name, "--local", "--json")[0], toy)
 
 
+@slow
 def test_a_detached_run_needs_neither_the_command_nor_its_folder(site, toy):
     site.gate.order = "hold"
     arguments = site.corridor("away", "agent.kind=toy", "evaluate.pool=second")
@@ -150,6 +158,7 @@ def test_a_pool_without_a_worker_is_refused_before_anything_is_stored(site):
     assert "idle" not in open_store(site.store).names()
 
 
+@slow
 def test_an_environments_error_is_not_retried_and_ends_the_other_jobs(site):
     parent, _ = site.start_held("floor", *APART)
     site.gate.order = "raise"
@@ -159,6 +168,7 @@ def test_an_environments_error_is_not_retried_and_ends_the_other_jobs(site):
     site.assert_nothing_runs("floor")
 
 
+@slow
 def test_a_job_that_is_killed_with_its_worker_is_replaced(site, toy):
     parent, state = site.start_held("both", *APART, "jobs.silence_seconds=15")
     site.stop_worker("process")
@@ -176,6 +186,7 @@ def test_a_job_that_is_killed_with_its_worker_is_replaced(site, toy):
     }
 
 
+@slow
 def test_a_worker_that_goes_before_it_takes_the_job_is_named_at_the_deadline(site):
     site.deploy("pools.leaving.type=process")
     site.post(
@@ -189,6 +200,7 @@ def test_a_worker_that_goes_before_it_takes_the_job_is_named_at_the_deadline(sit
     assert [run["state_type"] for run in site.flow_runs("left")] == ["FAILED", "CANCELLED"]
 
 
+@slow
 def test_check_tries_the_store_from_each_pool(site):
     checked, _ = site.command("check", *site.corridor("checked", *APART), "--json")
     assert [job["pool"] for job in checked["jobs"]] == ["process", "second"]
@@ -204,6 +216,7 @@ def test_check_tries_the_store_from_each_pool(site):
     assert not [name for name in open_store(site.store).names() if name.startswith("_probe")]
 
 
+@slow
 def test_a_pool_with_another_release_does_no_work(site, tmp_path):
     other = tmp_path / "rollyard-9.9.dist-info"
     other.mkdir()

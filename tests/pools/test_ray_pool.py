@@ -20,6 +20,7 @@ from tests.support.pools import ray_pool
 from tests.support.ray_cluster import free_port
 from tests.support.sites import is_alive, until
 
+slow = pytest.mark.slow
 ON_RAY = ("agent.kind=toy", "evaluate.pool=ray", "rollout.pool=ray")
 
 
@@ -103,6 +104,7 @@ def assert_jobs_end(ray):
     until(lambda: all(job["status"] in ended for job in ray.jobs()), "the end of Ray's jobs")
 
 
+@slow
 def test_both_nodes_play_and_losing_one_loses_no_episode(ray, site, station, toy):
     station.order("hold-evaluate", "hold-rollout")
     overrides = pipelines.combine([site.project / "corridor.yaml", *ON_RAY, station.setting])
@@ -141,8 +143,8 @@ def test_both_nodes_play_and_losing_one_loses_no_episode(ray, site, station, toy
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("astray", "cannot reach the Ray cluster at http://127.0.0.1:"),
-        ("locked", "lacks the token of the Ray cluster at http://"),
+        pytest.param("astray", "cannot reach the Ray cluster at http://127.0.0.1:", marks=slow),
+        pytest.param("locked", "lacks the token of the Ray cluster at http://", marks=slow),
     ],
 )
 def test_a_cluster_that_cannot_be_used_is_named_and_not_retried(head, site, fault, message):
@@ -160,6 +162,7 @@ def test_a_cluster_that_cannot_be_used_is_named_and_not_retried(head, site, faul
         site.stop_worker(fault)
 
 
+@slow
 def test_an_environments_error_names_its_seed_and_is_not_retried(ray, site, station):
     station.order("raise-second")
     _, errors = site.command("run", *site.corridor("fire", *ON_RAY, station.setting), status=1)
@@ -172,6 +175,7 @@ def test_an_environments_error_names_its_seed_and_is_not_retried(ray, site, stat
     assert_jobs_end(ray)
 
 
+@slow
 def test_with_every_player_lost_the_job_plays_itself(ray, site, station, toy):
     station.order("hold-evaluate")
     joined = {ON_CLUSTER: 1, "RAY_ADDRESS": ray.address, "RAY_AUTH_TOKEN": ray.token}
@@ -185,6 +189,7 @@ def test_with_every_player_lost_the_job_plays_itself(ray, site, station, toy):
     assert_same_episodes(summary, toy)
 
 
+@slow
 def test_an_episode_that_hangs_is_a_stall(ray, site, station):
     """Its environment is installed, so the folder that reaches the nodes is empty."""
     station.order("hold-evaluate")
@@ -197,6 +202,7 @@ def test_an_episode_that_hangs_is_a_stall(ray, site, station):
     assert_jobs_end(ray)
 
 
+@slow
 def test_a_cancel_ends_the_job_and_its_players(ray, site, station):
     station.order("hold-evaluate")
     parent = site.start("run", *site.corridor("halted", *ON_RAY, station.setting))
@@ -208,6 +214,7 @@ def test_a_cancel_ends_the_job_and_its_players(ray, site, station):
     assert [site.ending_of(run)["type"] for run in site.flow_runs("halted")] == ["CANCELLED"] * 2
 
 
+@slow
 def test_a_job_that_is_stopped_or_dies_is_replaced(ray, site, station, toy):
     station.order("hold-evaluate")
     parent = site.start("run", *site.corridor("frail", *ON_RAY, station.setting), "--json")
@@ -229,6 +236,7 @@ def test_a_job_that_is_stopped_or_dies_is_replaced(ray, site, station, toy):
         assert job["submission_id"] in cause
 
 
+@slow
 def test_a_job_that_no_node_fits_says_so_and_is_withdrawn(ray, site):
     asked = ("train.pool=ray", "train.resources={gpus: 1, memory: 1Gi}", "jobs.start_seconds=30")
     _, errors = site.command("run", *site.corridor("greedy", "agent.kind=toy", *asked), status=1)
@@ -241,6 +249,7 @@ def test_a_job_that_no_node_fits_says_so_and_is_withdrawn(ray, site):
     ray.kill("gpu")
 
 
+@slow
 def test_adaptation_trials_and_code_in_src_reach_the_nodes(ray, site, station, tmp_path_factory):
     folder = tmp_path_factory.mktemp("laid-out")
     (folder / "src").mkdir()
@@ -257,6 +266,7 @@ def test_adaptation_trials_and_code_in_src_reach_the_nodes(ray, site, station, t
         assert {begun.node for begun in station.begun(purpose)} == {"head", "second"}
 
 
+@slow
 def test_the_deployments_that_play_a_snapshot_use_the_cluster(ray, site, station, tmp_path_factory):
     site.command("run", *site.corridor("played", "agent.kind=toy", station.setting))
     out = tmp_path_factory.mktemp("played") / "out"
@@ -284,6 +294,7 @@ def test_the_deployments_that_play_a_snapshot_use_the_cluster(ray, site, station
     assert sorted(node for node, _ in players) == ["head", "head", "second", "second"]
 
 
+@slow
 def test_rllibs_env_runners_get_the_users_code_on_the_cluster(ray, site):
     """Each node has one CPU, so the two runners need both."""
     config = [

@@ -18,6 +18,7 @@ from tests.support.gate_policies import HERE, ask
 from tests.support.pipelines import ROOT, combine, stored_run
 from tests.support.sites import until
 
+slow = pytest.mark.slow
 FIRST, SECOND = "2026-01-01T03:00:00Z", "2026-01-02T03:00:00Z"
 GUIDE = ROOT / "docs/guides/deployments.md"
 
@@ -97,6 +98,7 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
     assert shot(site, "archer") == first
 
 
+@slow
 def test_a_scheduled_firing_starts_from_scratch_and_its_retries_train_and_gate_once(site, tmp_path):
     assert not deployment(site)["schedules"][0]["active"]
     (tmp_path / "hold").touch()
@@ -136,6 +138,7 @@ def test_a_scheduled_firing_starts_from_scratch_and_its_retries_train_and_gate_o
     assert deployment(site)["parameters"]["gate"]["incumbent"] == "by_eye:aim"
 
 
+@slow
 def test_changed_spaces_and_a_missing_model_are_refused_and_a_version_keeps_its_code(site, toy):
     placed = site.corridor("placed-model", "agent.kind=toy", "train.pool=process")
     site.command("run", *placed)
