@@ -9,6 +9,8 @@ import pytest
 from rollyard.infra.mpi.launcher import launch_command, rank_variables
 from tests.support.pipelines import ENVS, MLSH, PPO, ROOT
 
+pytestmark = pytest.mark.integration
+
 # Minibatches hold all the rows, since ranks shuffle theirs in another way than one process.
 VECTORS = [*PPO, "env.count=6", "agent={batch_size: 96, n_epochs: 3, final_learning_rate: null}"]
 IMAGES = [*VECTORS, f"env.id={ENVS}:Lamp"]

@@ -141,7 +141,7 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
         pytest.param("IMPALA", "{}", marks=pytest.mark.slow),
         pytest.param("APPO", "{}", marks=pytest.mark.slow),
         pytest.param("APPO", "{env_runners: 1}", marks=pytest.mark.slow),
-        pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.integration),
+        pytest.param("PPO", "{env_runners: 2, learners: 1}", marks=pytest.mark.slow),
     ],
 )
 def test_it_trains_resumes_and_starts_another_warm(ray, store, algorithm, resources):

@@ -239,7 +239,7 @@ def test_low_precision_gives_about_the_same_losses(precision):
     assert {group.vector.dtype.name for group in new.groups.values()} == {"float32"}
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_jax_learns_with_the_same_code_and_acts_on_the_same_weights(tmp_path):
     """Both ways: each back end acts on what the other has learned."""
     code = (

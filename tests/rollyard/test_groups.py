@@ -123,10 +123,8 @@ def test_a_member_is_the_run_that_its_config_gives_alone(finished, unbroken, run
         pytest.param(PPO, id="ppo"),
         pytest.param(WORLD, id="dreamer", marks=pytest.mark.slow),
         pytest.param(MLSH, id="mlsh", marks=pytest.mark.slow),
-        pytest.param(
-            [*PPO, "env.parallel=process"], id="subprocesses", marks=pytest.mark.integration
-        ),
-        pytest.param([*PPO, "train.resources.ranks=2"], id="ranks", marks=pytest.mark.integration),
+        pytest.param([*PPO, "env.parallel=process"], id="subprocesses", marks=pytest.mark.slow),
+        pytest.param([*PPO, "train.resources.ranks=2"], id="ranks", marks=pytest.mark.slow),
     ],
 )
 def test_a_forked_agent_ends_on_the_weights_that_it_would_alone(agent, store, tmp_path):

@@ -13,6 +13,8 @@ import rollyard
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import PPO, TOY, WORLD, command, curve, finish, start, stored_run
 
+pytestmark = pytest.mark.integration
+
 ROUND, REPLAY = 400, 4 * 30
 
 
@@ -22,7 +24,7 @@ def unbroken_ppo(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "any_store", [pytest.param("directory", marks=pytest.mark.integration), "s3"], indirect=True
+    "any_store", [pytest.param("directory", marks=pytest.mark.slow), "s3"], indirect=True
 )
 def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_path, unbroken_ppo):
     rng, meter = random.Random(any_store[:3]), tmp_path / "meter"
@@ -50,7 +52,6 @@ def test_kill_9_costs_at_most_one_interval_and_changes_no_bit(any_store, tmp_pat
     assert verify(stored_run(any_store, result["run"])).problems == []
 
 
-@pytest.mark.integration
 def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
     whole = rollyard.run(*WORLD, store=tmp_path / "whole")
     arguments = ("run", *WORLD, "--store", store, "--json")
@@ -64,7 +65,6 @@ def test_a_killed_world_model_comes_back_with_its_replay(store, tmp_path):
     assert verify(stored_run(store, whole.run)).problems == []
 
 
-@pytest.mark.integration
 def test_ppo_does_not_depend_on_where_rounds_and_checkpoints_fall(store, unbroken_ppo):
     other = rollyard.run(*PPO, "evaluate.every=333", "train.checkpoint_seconds=1e-4", store=store)
     assert other.weights_sha256 == unbroken_ppo.weights_sha256
@@ -139,7 +139,7 @@ def test_a_killed_run_leaves_no_process_behind(store):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, unbroken):
     monkeypatch.delenv("PREFECT_HOME")
     started = [
@@ -152,7 +152,6 @@ def test_five_runs_at_once_under_one_new_home_all_finish(tmp_path, monkeypatch, 
     assert results[0]["weights_sha256"] == unbroken.weights_sha256
 
 
-@pytest.mark.integration
 def test_two_processes_on_one_run_never_mix_their_work(any_store, unbroken):
     arguments = ("run", *TOY, "--store", any_store, "--json")
     older = start(*arguments, fault="SIGSTOP@step@600")

@@ -17,6 +17,8 @@ from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, TOY, command, curve, start, stored_run
 from tests.support.sites import is_alive, ranks_of, until
 
+pytestmark = pytest.mark.integration
+
 TWO = [f"env.id={ENVS}:RankedWalk", "train.resources.ranks=2"]
 AWAY = ("prefill", "evaluate", "rollout")
 
@@ -60,7 +62,7 @@ def test_shared_episodes_are_those_of_one_process(run, unbroken, store):
         ("1@raise@330", r"(?s)Rank 1 on .*seed \d+.*the axle broke"),
         ("0@raise@330", r"(?s)Rank 0 on .*the axle broke"),
         ("1@kill@330", r"Rank 1 \(process \d+ on .*\) was lost"),
-        pytest.param("1@hang@330", r"Rank 1 on .*no progress", marks=pytest.mark.integration),
+        ("1@hang@330", r"Rank 1 on .*no progress"),
     ],
 )
 def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
@@ -112,8 +114,11 @@ def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
     assert stored_run(store, summary.run).state.inexact == ["it resumed with a change in: ranks"]
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("agent", [[*PPO, "agent.final_learning_rate="], MLSH], ids=["ppo", "mlsh"])
+@pytest.mark.parametrize(
+    "agent",
+    [[*PPO, "agent.final_learning_rate="], pytest.param(MLSH, marks=pytest.mark.slow)],
+    ids=["ppo", "mlsh"],
+)
 def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     config = [*agent, "train.resources.ranks=2", "steps=500"]
     whole = rollyard.run(*config, store=tmp_path / "whole")
@@ -123,7 +128,7 @@ def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     assert curve(parts.uri) == curve(whole.uri)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_twelve_ranks_share_three_groups(store, capfd):
     """Each checkpoint is refused unless all ranks have the same weights."""
     config = [*MLSH, "env.count=12", "agent.num_groups=3", "steps=900", "evaluate.every=900"]
@@ -147,7 +152,6 @@ def test_ranks_whose_weights_differ_commit_nothing(run, store, monkeypatch):
     assert stored_run(store, "split").state.checkpoints == []
 
 
-@pytest.mark.integration
 @pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
 def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
     (tmp_path / "private").mkdir()
@@ -159,7 +163,6 @@ def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
     assert summary["exact"] and summary["weights_sha256"] == on_two.weights_sha256
 
 
-@pytest.mark.integration
 @pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
 def test_a_host_with_another_input_file_refuses(tmp_path):
     (tmp_path / "private").mkdir()

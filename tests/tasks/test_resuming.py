@@ -50,6 +50,7 @@ def test_another_seed_is_another_run(run, unbroken):
     assert summary.run != unbroken.run and summary.weights_sha256 != unbroken.weights_sha256
 
 
+@pytest.mark.integration
 def test_a_crash_before_any_write_loses_nothing(store, unbroken, monkeypatch):
     """Each attempt dies at the first write that no earlier attempt has died at."""
 
@@ -133,7 +134,7 @@ def test_state_that_outlives_an_episode_is_kept_between_two_episodes(run, tmp_pa
         ["env.time_limit=11"],
         ["env.wrappers={id: gymnasium.wrappers:FrameStackObservation, kwargs: {stack_size: 3}}"],
         ["env.action_repeat=3", "env.metrics={left: sum}"],
-        pytest.param(["env.parallel=process", "env.restore=replay"], marks=pytest.mark.integration),
+        pytest.param(["env.parallel=process", "env.restore=replay"], marks=pytest.mark.slow),
     ],
 )
 def test_what_surrounds_an_environment_is_restored_too(run, meter, tmp_path, overrides):
