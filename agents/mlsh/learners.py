@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from rollyard.agents.mlsh.losses import TERMS, ensemble_loss
-from rollyard.agents.mlsh.networks import ActorCritic, Ensemble, MLSHInputs, MLSHNetworks
+from rollyard.agents.mlsh.networks import Ensemble, MLSHActorCritic, MLSHInputs, MLSHNetworks
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.layers import NUMPY, Tensor, Tensors
 from rollyard.agents.nn.optimizers import Moments, adam
@@ -39,7 +39,7 @@ class EnsembleLearner:
     def __init__(
         self,
         name: str,
-        network: ActorCritic,
+        network: MLSHActorCritic,
         size: int,
         settings: PPOSettings,
         communicator: Communicator,
@@ -206,7 +206,7 @@ class SubpolicyLearner(EnsembleLearner):
 
 @functools.cache
 def _compiled_gradient(
-    network: ActorCritic, settings: PPOSettings
+    network: MLSHActorCritic, settings: PPOSettings
 ) -> Callable[[Arrays, Array, Array], Array]:
     def gradient_and_terms(batch: Tensors, old: Tensor, parameters: Tensor) -> Tensor:
         loss = functools.partial(

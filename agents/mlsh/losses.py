@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from rollyard.agents.mlsh.networks import ActorCritic
+from rollyard.agents.mlsh.networks import MLSHActorCritic
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.policy_gradient import categorical, clipped_objective, gaussian
 
@@ -10,7 +10,7 @@ TERMS = ("policy_loss", "value_loss", "entropy")
 
 
 def ensemble_loss(
-    network: ActorCritic, clip: float, ent_coef: float, batch: Tensors, old: Tensor, new: Tensor
+    network: MLSHActorCritic, clip: float, ent_coef: float, batch: Tensors, old: Tensor, new: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the sum of the members' losses at `new [member, parameter]`, and `[member, term]`.
 
@@ -33,7 +33,7 @@ def ensemble_loss(
 
 
 def _log_prob_and_entropy(
-    network: ActorCritic, layers: Layers, batch: Tensors
+    network: MLSHActorCritic, layers: Layers, batch: Tensors
 ) -> tuple[Tensor, Tensor]:
     head = network.forward(layers, "actor", batch["inputs"])
     if network.gaussian:

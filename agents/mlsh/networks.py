@@ -36,7 +36,7 @@ _RAW_SIZES = (1e-3, 30)  # a master reads an entry unscaled if its size lies bet
 
 
 @dataclass(frozen=True)
-class ActorCritic:
+class MLSHActorCritic:
     """The forward passes of one master or sub-policy, with all that determines their shapes."""
 
     inputs: int
@@ -78,7 +78,7 @@ class ActorCritic:
 class Ensemble:
     """Networks of one shape with fixed weights, in NumPy. Each row is run by one member."""
 
-    def __init__(self, network: ActorCritic, parameters: Array) -> None:
+    def __init__(self, network: MLSHActorCritic, parameters: Array) -> None:
         self._network = network
         self.weights = network.layout.unflatten(parameters)
         self._layers = [NumPyLayers(self.weights_of(i)) for i in range(len(parameters))]
@@ -106,8 +106,8 @@ class MLSHNetworks:
     def __init__(self, config: MLSHConfig, spaces: Spaces) -> None:
         self.config, self.spaces = config, spaces
         self.features = features = Features(spaces)
-        self.subpolicy = ActorCritic(features.size, config.net_arch, head_shape(spaces))
-        self.master = ActorCritic(features.size, config.net_arch, (1, config.num_subs))
+        self.subpolicy = MLSHActorCritic(features.size, config.net_arch, head_shape(spaces))
+        self.master = MLSHActorCritic(features.size, config.net_arch, (1, config.num_subs))
 
 
 class MLSHInputs:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollyard.agents.mlsh.networks import ActorCritic, Ensemble, MLSHInputs, MLSHNetworks
+from rollyard.agents.mlsh.networks import Ensemble, MLSHActorCritic, MLSHInputs, MLSHNetworks
 from rollyard.agents.nn.layers import NumPyLayers, Tensor, Tensors
 from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.onnx.contract import TASK
@@ -185,6 +185,6 @@ class MLSHPolicy:
             yield networks.master.layout.unflatten(master.parameters[0].copy(), f"task.{task}.")
 
 
-def _actor_by_row(network: ActorCritic, weights: Tensors, x: Tensor) -> Tensor:
+def _actor_by_row(network: MLSHActorCritic, weights: Tensors, x: Tensor) -> Tensor:
     """Run the actor on `[row, input]`, with weights that may differ from row to row."""
     return network.forward(NumPyLayers(weights), "actor", x[:, None])[:, 0]

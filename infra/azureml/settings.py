@@ -24,7 +24,7 @@ _NEVER_SENT = (
 _ASSET = re.compile(r"(azureml:)?(?!azureml:)[\w.-]+(:[\w.-]+|@latest)|azureml://[^?]+")
 
 
-class _Settings(BaseModel):
+class _AzureMLSettings(BaseModel):
     subscription: str = Field(default="", description="The id of the workspace's subscription.")
     resource_group: str = Field(default="", description="The workspace's resource group.")
     workspace: str = Field(default="", description="The AzureML workspace.")
@@ -54,11 +54,11 @@ class _Settings(BaseModel):
     )
 
 
-class AzureMLVariables(BaseVariables, _Settings):
+class AzureMLVariables(BaseVariables, _AzureMLSettings):
     pass
 
 
-class AzureMLJobConfiguration(BaseJobConfiguration, _Settings):
+class AzureMLJobConfiguration(BaseJobConfiguration, _AzureMLSettings):
     @classmethod
     def _base_environment(cls) -> dict[str, str]:
         """Only the API's URL. Prefect's default holds all the worker's settings and passwords."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from rollyard.infra.mpi.launcher import HOSTFILE, LAUNCHER
 
 
-class _Settings(BaseModel):
+class _MPISettings(BaseModel):
     launcher: str | None = Field(
         default=None,
         description="The command that starts ranks, without -n. By default, mpiexec.",
@@ -19,11 +19,11 @@ class _Settings(BaseModel):
     )
 
 
-class MPIVariables(ProcessVariables, _Settings):
+class MPIVariables(ProcessVariables, _MPISettings):
     pass
 
 
-class MPIJobConfiguration(ProcessJobConfiguration, _Settings):
+class MPIJobConfiguration(ProcessJobConfiguration, _MPISettings):
     def prepare_for_flow_run(self, *arguments: Any, **options: Any) -> None:
         super().prepare_for_flow_run(*arguments, **options)
         given = {LAUNCHER: self.launcher, HOSTFILE: self.hostfile}

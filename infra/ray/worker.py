@@ -35,7 +35,7 @@ _SECONDS_TO_ANSWER = 30
 _DASHBOARD = re.compile(r"https?://[^/@\s]+(/\S*)?")
 
 
-class _Settings(BaseModel):
+class _RaySettings(BaseModel):
     address: str = Field(
         default="http://127.0.0.1:8265", description="The cluster's dashboard, which takes jobs."
     )
@@ -47,11 +47,11 @@ class _Settings(BaseModel):
     )
 
 
-class RayVariables(BaseVariables, _Settings):
+class RayVariables(BaseVariables, _RaySettings):
     pass
 
 
-class RayJobConfiguration(BaseJobConfiguration, _Settings):
+class RayJobConfiguration(BaseJobConfiguration, _RaySettings):
     @classmethod
     def _base_environment(cls) -> dict[str, str]:
         """Few variables, as Ray shows them. Prefect's default would hold the worker's password."""

@@ -9,7 +9,7 @@ import pytest
 import rollyard
 from rollyard.agents.mlsh.learners import EnsembleLearner
 from rollyard.agents.mlsh.losses import ensemble_loss
-from rollyard.agents.mlsh.networks import ActorCritic
+from rollyard.agents.mlsh.networks import MLSHActorCritic
 from rollyard.core.errors import NonFiniteError
 from tests.support.pipelines import ENVS, MLSH, command, config_of, curve, stored_run, trainer_for
 
@@ -104,7 +104,7 @@ def test_a_forced_subpolicy_is_all_that_learns():
 
 
 def test_padding_adds_nothing_however_unlikely_its_action():
-    network = ActorCritic(1, (), (1,))
+    network = MLSHActorCritic(1, (), (1,))
     old = np.zeros((1, 5), np.float32)
     new = np.float32([[0, 0, 0, 0, 1]])  # the last is the log standard deviation
     batch = {"inputs": np.zeros((1, 2, 1), "f"), "action": np.float32([[[0], [99]]])}

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from traceback import extract_stack
 
 import gymnasium as gym
 
@@ -18,7 +19,9 @@ class Reporting(gym.Wrapper):
         self.station, self.node = Path(station), os.environ.get("NODE")
 
     def reset(self, *, seed=None, options=None):
-        self.purpose = self.node and PURPOSES.get(seed % 4)
+        # A job also replays episodes, in its own process, to notice a change.
+        is_replay = any(f.filename.endswith("recorded_episodes.py") for f in extract_stack())
+        self.purpose = self.node and not is_replay and PURPOSES.get(seed % 4)
         if self.purpose:
             node = "job" if "prefect" in sys.modules else self.node  # no actor may load it
             (self.station / f"{self.purpose}_{node}_{seed}_{os.getpid()}").touch()
