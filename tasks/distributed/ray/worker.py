@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import os
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -43,6 +45,7 @@ class BuildCall(NamedTuple):
 class PlayWorker:
     def __init__(self, spec: WorkerSpec, host: str) -> None:
         self._spec, self._host = spec, host
+        self._folder = Path.cwd()
         self._resources = contextlib.ExitStack()
         self._context: StepContext | None = None
         self._call: BuildCall | None = None
@@ -50,6 +53,8 @@ class PlayWorker:
 
     def work(self, call: BuildCall, method: Callable[[Any, Any], Any], item: Any) -> Any:
         """Returns the result for one item, or the error if it has a message for the user."""
+        # A node that shares Ray's temporary folder with this one unpacks the working copy anew.
+        os.chdir(self._folder)
         try:
             with Watchdog(self._spec.stall_seconds, "It") as watchdog:
                 context = self._context = self._context or self._open_context(watchdog)
