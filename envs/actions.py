@@ -67,6 +67,8 @@ class Choices:
         self.start, sizes = categories or (np.zeros(parts, np.int64), np.full(parts, 2))
         self.options: Array = np.arange(sizes.max()) < sizes[:, None]
         """`[part, option]`: which options exist. Parts are padded to the longest."""
+        self.is_padded = not self.options.all()
+        self._is_shifted = bool(self.start.any())
         self.mask_size = parts if binary else int(sizes.sum())
         # For each option: its entry in a mask, and whether it needs none, as a switch's "off".
         counted = self.options.cumsum().reshape(self.options.shape) - 1
@@ -81,7 +83,7 @@ class Choices:
 
     def to_env(self, actions: Array) -> Array:
         """`[batch, part]` to `[batch, *space.shape]`."""
-        shifted: Array = actions + self.start
+        shifted: Array = actions + self.start if self._is_shifted else actions
         return shifted.astype(self._space.dtype).reshape(len(actions), *self._shape)
 
     def from_env(self, actions: Array) -> Array:

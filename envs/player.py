@@ -53,13 +53,15 @@ class Player:
         if self.spaces.tasks:
             envs.set_tasks([spec.task for spec in specs], indices)
         first = envs.reset([spec.seed for spec in specs], indices)
-        episodes = [_LiveEpisode(self, *pair) for pair in zip(specs, _rows(first), strict=True)]
-        while live:
-            actions = [episodes[i].act() for i in live]
-            steps = envs.step(np.concatenate(actions) if len(live) > 1 else actions[0], live)
-            for row, observation in enumerate(_rows(steps.observation)):
-                episodes[live[row]].add(observation, steps, row)
+        episodes = [_LiveEpisode(self, spec, _row(first, i)) for i, spec in enumerate(specs)]
+        while len(live) > 1:
+            steps = envs.step(np.concatenate([episodes[i].act() for i in live]), live)
+            for row, i in enumerate(live):
+                episodes[i].add(_row(steps.observation, row), steps, row)
             live = [i for i in live if not episodes[i].is_over]
+        while live and not (last := episodes[live[0]]).is_over:
+            steps = envs.step(last.act(), live)
+            last.add(steps.observation, steps, 0)
         return list(map(_LiveEpisode.finish, episodes, envs.outcomes(indices)))
 
 
@@ -122,8 +124,6 @@ class _LiveEpisode:
         return episode
 
 
-def _rows(batch: Arrays) -> list[Arrays]:
-    """A batch of one for each row."""
-    if (count := len(next(iter(batch.values())))) == 1:
-        return [batch]
-    return [{name: rows[i : i + 1].copy() for name, rows in batch.items()} for i in range(count)]
+def _row(batch: Arrays, row: int) -> Arrays:
+    """Returns one row as a batch of one."""
+    return {name: rows[row : row + 1].copy() for name, rows in batch.items()}

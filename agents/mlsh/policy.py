@@ -88,7 +88,7 @@ class Hierarchy:
         if self.forced is None:
             task = trace.input(TASK, (), np.int64) if by_task else self.groups
             logits = _actor_by_row(networks.master, self.masters.weights_of(task), for_master)
-            chosen = choose(logits, np.array(True), rng).astype(np.int32)
+            chosen = choose(logits, None, rng).astype(np.int32)
             is_due = self._is_due(state)
             acting = np.where(is_due, chosen, state["subpolicy"])
             state = {"subpolicy": acting, "age": np.where(is_due, 0, state["age"]) + 1}

@@ -30,10 +30,12 @@ def action_batch(spaces: Spaces, observation: Arrays, action: Array) -> Arrays:
     return {"action": action.astype(np.int32), "allowed": np.broadcast_to(allowed, shape)}
 
 
-def choose(logits: Array, allowed: Array, rng: np.random.Generator | None) -> Array:
+def choose(logits: Array, allowed: Array | None, rng: np.random.Generator | None) -> Array:
     """Return `[batch, part]`: a sample of the softmax or, without `rng`, its likeliest option."""
     scores = logits if rng is None else logits + rng.gumbel(size=logits.shape)
-    chosen: Array = np.where(allowed, scores, -np.inf).argmax(axis=-1)
+    if allowed is not None:
+        scores = np.where(allowed, scores, -np.inf)
+    chosen: Array = scores.argmax(axis=-1)
     return chosen
 
 
@@ -47,7 +49,8 @@ def sample_action(
     """Sample from flat logits or a Gaussian's mean. Without `rng`, return the likeliest action."""
     if isinstance(spaces.actions, Choices):
         logits = head.reshape(-1, *spaces.actions.options.shape)
-        return choose(logits, allowed_options(spaces, observation), rng)
+        is_limited = spaces.mask or spaces.actions.is_padded
+        return choose(logits, allowed_options(spaces, observation) if is_limited else None, rng)
     if rng is None or std is None:
         return head
     return head + std * rng.standard_normal(head.shape, np.float32)

@@ -222,18 +222,24 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _origin(frame: FrameType | None) -> tuple[AccessLog | None, str | None]:
-    """The log that an event belongs to, and the user's module that is being imported."""
-    importing = None
+    """The log that an event belongs to, and the user's module that is being imported.
+
+    Reading `f_code` is itself an audit event, so it is avoided for events that belong to no log.
+    """
+    log, inner = _thread_logs.get(threading.current_thread()), []
     while frame:
-        code = frame.f_code
-        if code is AccessLog.call.__code__:
-            return frame.f_locals["self"], importing
-        if frame.f_globals.get("__name__") in ("logging", "linecache", "importlib.metadata"):
+        name = frame.f_globals.get("__name__")
+        if name == __name__ and frame.f_code is AccessLog.call.__code__:
+            log = frame.f_locals["self"]
+            break
+        if name in ("logging", "linecache", "importlib.metadata"):
             return None, None
-        if code.co_name == "<module>" and code.co_filename in loads:
-            importing = importing or code.co_filename
+        inner.append(frame)
         frame = frame.f_back
-    return _thread_logs.get(threading.current_thread()), None
+    if not (log and frame):
+        return log, None
+    modules = (code.co_filename for f in inner if (code := f.f_code).co_name == "<module>")
+    return log, next((path for path in modules if path in loads), None)
 
 
 def _note(frame: FrameType | None, given: Any, writes: bool = False, suffix: str = "") -> None:

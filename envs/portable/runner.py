@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+Step = tuple[Any, float, bool, bool, int]
+"""The unchecked observation, the reward, terminated, truncated and the frames."""
 
 
 class RunnerSettings(NamedTuple):
@@ -121,8 +123,7 @@ class EnvRunner:
         except (Exception, SystemExit) as error:
             raise self._explained(error) from None
 
-    def step(self, action: Array) -> tuple[Any, float, bool, bool, int]:
-        """Returns the unchecked observation, the reward, terminated, truncated and the frames."""
+    def step(self, action: Array) -> Step:
         total, frames = 0.0, 0
         try:
             while True:
@@ -140,9 +141,11 @@ class EnvRunner:
             self._frames += frames
             raise self._explained(error) from None
         self._frames += frames
-        raw = self._instance.layers.metered_reward() if self._is_metered else total
-        self._reward += raw
-        total = total if self._settings.normalized_rewards else raw
+        if self._is_metered:
+            self._reward += (raw := self._instance.layers.metered_reward())
+            total = total if self._settings.normalized_rewards else raw
+        else:
+            self._reward += total
         self._ended = terminated or truncated
         return observation, total, bool(terminated), bool(truncated), frames
 

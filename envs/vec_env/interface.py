@@ -13,7 +13,7 @@ Indices: TypeAlias = Sequence[int] | None
 
 
 class Steps(NamedTuple):
-    """One step of several environments. Every array is `[env, ...]`."""
+    """One step of several environments. Every array is `[env, ...]`, and may be read-only."""
 
     observation: Arrays
     """Where an episode has ended, this is its true last observation."""

@@ -15,7 +15,7 @@ from rollyard.core.protocols import Array, Arrays, Outcome, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.observations import concatenate
 from rollyard.envs.portable import env_subprocesses, file_accesses
-from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition
+from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition, Step
 from rollyard.envs.portable.serialization import rebuild
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env.interface import Indices, Steps, VecEnv
@@ -73,19 +73,14 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
         return self._read(self._call(EnvRunner.reset, indices, seeds), indices, [])
 
     def step(self, actions: Array, indices: Indices = None) -> Steps:
-        steps = self._call(EnvRunner.step, indices, actions)
+        steps = self._step(actions, indices)
         observations, reward, terminated, truncated, frames = zip(*steps, strict=True)
-        ended = []
         if True in terminated or True in truncated:
             ended = [row for row in range(len(steps)) if terminated[row] or truncated[row]]
-        return Steps(
-            self._read(observations, indices, ended),
-            np.array(reward),
-            np.array(terminated),
-            np.array(truncated),
-            np.array(frames),
-            ended,
-        )
+            columns = np.array(terminated), np.array(truncated), np.array(frames)
+        else:
+            ended, columns = [], _columns_without_an_end(len(steps), frames[0])
+        return Steps(self._read(observations, indices, ended), np.array(reward), *columns, ended)
 
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         return self._call(EnvRunner.outcome, indices)
@@ -124,6 +119,9 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
             for runner in self._runners:
                 stack.callback(runner.close)
             self._runners = []
+
+    def _step(self, actions: Array, indices: Indices) -> list[Step]:
+        return self._call(EnvRunner.step, indices, actions)
 
     def _chosen(self, indices: Indices) -> list[Runner]:
         return self._runners if indices is None else [self._runners[i] for i in indices]
@@ -165,6 +163,15 @@ class SerialVecEnv(RunnerVecEnv[EnvRunner]):
     def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
         try:
             return [method(*row) for row in zip(self._chosen(indices), *columns, strict=True)]
+        except BaseException as error:
+            env_subprocesses.exit_if_forked(self._pid, error)
+            raise
+
+    def _step(self, actions: Array, indices: Indices) -> list[Step]:
+        """Does what `_call` would. Its generality costs a tenth of a step of CartPole."""
+        runners = self._chosen(indices)
+        try:
+            return [runner.step(actions[row]) for row, runner in enumerate(runners)]
         except BaseException as error:
             env_subprocesses.exit_if_forked(self._pid, error)
             raise
@@ -230,6 +237,12 @@ class InterpreterVecEnv(WorkerVecEnv):
             EnvSpaces(rebuild(observation), rebuild(action), tasks, removed, kept)
             for observation, action, tasks, removed, kept in described
         ]
+
+
+@functools.cache
+def _columns_without_an_end(rows: int, frames: int) -> tuple[Array, Array, Array]:
+    """Returns `terminated`, `truncated` and `frames`, read-only because most steps share them."""
+    return np.broadcast_to(False, rows), np.broadcast_to(False, rows), np.broadcast_to(frames, rows)
 
 
 @functools.cache
