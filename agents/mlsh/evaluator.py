@@ -49,14 +49,17 @@ class MLSHEvaluator:
         adapted = list(context.map(self.train_master, weights, fresh))
 
         per_task = list(episode_specs(seed, purpose, -(-count // len(tasks))))
+        forced = [
+            self._forced(context, weights, subpolicy, tasks, per_task)
+            for subpolicy in range(self.config.num_subs)
+        ]
         scores = []
         best: Arrays = {}
         for task in tasks:
             masters = adapted[task :: len(tasks)]
-            on_task = [spec._replace(task=task) for spec in per_task]
-            scores.append(_task_score(task, masters, self._forced(context, weights, on_task)))
-            scored = [master for master in masters if master.episodes] or masters[:1]
-            best |= max(scored, key=lambda master: _mean_return(master.episodes) or 0).weights
+            scores.append(_task_score(task, masters, [returns[task] for returns in forced]))
+            scored = [master for master in masters if master.episodes]  # the first always has some
+            best |= max(scored, key=lambda master: _mean_return(master.episodes)).weights
         episodes = [adapted[i % size].episodes[i // size] for i in range(count)]
         return Evaluated(episodes, scores, best)
 
@@ -81,12 +84,17 @@ class MLSHEvaluator:
         return AdaptedMaster(master, curve, collector.step, episodes)
 
     def _forced(
-        self, context: EvaluationContext, weights: Arrays, specs: list[EpisodeSpec]
+        self,
+        context: EvaluationContext,
+        weights: Arrays,
+        subpolicy: int,
+        tasks: range,
+        specs: list[EpisodeSpec],
     ) -> list[float]:
-        """The mean return of each sub-policy when it acts alone."""
-        agents = map(self.config.forcing, range(self.config.num_subs))
-        played = (context.play(agent, weights, specs) for agent in agents)
-        return [fmean(episode["outcome"]["reward"] for episode in episodes) for episodes in played]
+        """The mean return on each task of a sub-policy that acts alone."""
+        on_tasks = [spec._replace(task=task) for spec in specs for task in tasks]
+        episodes = context.play(self.config.forcing(subpolicy), weights, on_tasks)
+        return [_mean_return(episodes[task :: len(tasks)]) for task in tasks]
 
 
 def _task_score(task: int, masters: Sequence[AdaptedMaster], forced: list[float]) -> TaskScore:
@@ -104,5 +112,5 @@ def _task_score(task: int, masters: Sequence[AdaptedMaster], forced: list[float]
     )
 
 
-def _mean_return(episodes: Sequence[Episode]) -> float | None:
-    return fmean(episode["outcome"]["reward"] for episode in episodes) if episodes else None
+def _mean_return(episodes: Sequence[Episode]) -> float:
+    return fmean(episode["outcome"]["reward"] for episode in episodes)
