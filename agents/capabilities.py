@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
+from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, BatchPolicy, Experience
@@ -49,6 +50,13 @@ class StepsOwnEnvs(abc.ABC):
     ) -> "Experience":
         """The trainer's `experience`, in which it counts the steps and episodes that it takes."""
 
+    def why_no_ranks(self) -> str:
+        """The reason that a user is given when `train.resources.ranks` is refused."""
+        return (
+            "this agent steps its own environments, and cannot use ranks. "
+            "Use train.resources.env_runners."
+        )
+
 
 class Adapts(abc.ABC):
     """The agent learns sub-policies for a family of tasks, and adapts to a task to be scored."""
@@ -58,7 +66,11 @@ class Adapts(abc.ABC):
 
     @abc.abstractmethod
     def forcing(self, subpolicy: int) -> Self:
-        """The config whose policy acts with one sub-policy. InputError if it has no such."""
+        """The config whose policy acts with one sub-policy.
+
+        Raises InputError if there is no such sub-policy. The message gives only the reason, and
+        the caller adds the name of the key or argument.
+        """
 
 
 class Normalization(NamedTuple):
@@ -111,6 +123,9 @@ def normalization_of(agent: AgentConfig, spaces: "Spaces") -> Normalization | No
 
 def forcing(agent: AgentConfig, subpolicy: int | None) -> AgentConfig:
     """The agent, held to a sub-policy if one is chosen."""
-    if subpolicy is not None and isinstance(agent, Adapts):
+    if subpolicy is None or not isinstance(agent, Adapts):
+        return agent
+    try:
         return agent.forcing(subpolicy)
-    return agent
+    except InputError as error:
+        raise InputError(f"subpolicy: {error}") from None

@@ -125,7 +125,7 @@ class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
 
     def forcing(self, subpolicy: int) -> Self:
         if subpolicy not in range(count := self.num_subs):
-            raise InputError(f"subpolicy: the sub-policies are 0 to {count - 1}; got {subpolicy}.")
+            raise InputError(f"the sub-policies are 0 to {count - 1}; got {subpolicy}.")
         return self.model_copy(update={"force_subpolicy": subpolicy})
 
     def preload(self) -> None:

@@ -38,6 +38,9 @@ class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads
 
         return EnvRunnerExperience(env, spaces, step, workers)  # type: ignore[return-value]
 
+    def why_no_ranks(self) -> str:
+        return "RLlib runs on Ray, and not on ranks. Use train.resources.env_runners."
+
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
     ) -> "Trainer":

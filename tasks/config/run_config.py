@@ -20,13 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from rollyard.agents.capabilities import (
-    Adapts,
-    LearnsFromActors,
-    StepsOwnEnvs,
-    TrainsOnRanks,
-    forcing,
-)
+from rollyard.agents.capabilities import Adapts, LearnsFromActors, StepsOwnEnvs, TrainsOnRanks
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.config import HOUSEKEEPING, Section
@@ -245,10 +239,11 @@ class RunConfig(Section):
         for key in ("task", "subpolicy"):
             if getattr(self.rollout, key) is not None and not isinstance(self.agent, Adapts):
                 raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")
-        try:
-            forcing(self.agent, self.rollout.subpolicy)
-        except InputError as error:
-            raise self.refusal("rollout.subpolicy", str(error).partition(": ")[2]) from None
+        if self.rollout.subpolicy is not None and isinstance(self.agent, Adapts):
+            try:
+                self.agent.forcing(self.rollout.subpolicy)
+            except InputError as error:
+                raise self.refusal("rollout.subpolicy", str(error)) from None
         return self
 
     @model_validator(mode="after")
@@ -273,5 +268,5 @@ def _why_not_on(agent: AgentConfig, ranks: int) -> str | None:
     if isinstance(agent, TrainsOnRanks):
         return agent.why_not_on(ranks)
     if isinstance(agent, StepsOwnEnvs):
-        return "RLlib runs on Ray, and not on ranks. Use train.resources.env_runners."
+        return agent.why_no_ranks()
     return f"{agent.kind} trains in one process, and cannot use {ranks} ranks. Remove the key."

@@ -147,7 +147,7 @@ def test_a_snapshot_acts_for_each_task_like_any_policy(trained):
     assert {action(subpolicy=0), action(subpolicy=1)} == {action(task=0), action(task=1)}
     with pytest.raises(rollyard.InputError, match="for the tasks 0, 1, and none for 2"):
         action(task=2)
-    with pytest.raises(rollyard.InputError, match="the sub-policies are 0 to 1; got 2"):
+    with pytest.raises(rollyard.InputError, match=r"^subpolicy: the sub-.* 0 to 1; got 2"):
         action(subpolicy=2)
 
 

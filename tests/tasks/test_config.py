@@ -4,7 +4,8 @@ import pytest
 
 import rollyard
 from rollyard.core.errors import DamagedError, InputError
-from rollyard.tasks.config.loading import preset_description, presets
+from rollyard.extending import Adapts, AgentConfig, StepsOwnEnvs
+from rollyard.tasks.config.loading import preset_description, presets, validate
 from tests.support.pipelines import config_of
 
 CLEAN = "env:\n  id: CartPole-v1\nagent:\n  kind: ppo\n  learning_rate: 0.0001\nsteps: 1000000\n"
@@ -103,6 +104,36 @@ def test_anchors_and_merge_keys_work(file):
 def test_bad_input_names_its_key_and_the_fix(override, message):
     with pytest.raises(InputError, match=message):
         config_of(*BASE, override)
+
+
+class OutsideConfig(AgentConfig, StepsOwnEnvs, Adapts):
+    """An outside agent that is only ever validated."""
+
+    def unused(self, *arguments):
+        raise NotImplementedError
+
+    trainer = policy = steps_per_update = own_experience = evaluator = unused
+
+    def forcing(self, subpolicy):
+        raise InputError(f"there is no skill {subpolicy}.")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"train": {"resources": {"ranks": 2}}},
+            "train.resources.ranks: this agent steps its own environments, and cannot use ranks. "
+            "Use train.resources.env_runners.",
+        ),
+        ({"rollout": {"subpolicy": 3}}, "rollout.subpolicy: there is no skill 3."),
+    ],
+)
+def test_a_refusal_is_true_of_an_outside_agent(keys, message):
+    agent = OutsideConfig(kind="outside")
+    with pytest.raises(InputError) as refusal:
+        validate({"env": {"id": "CartPole-v1"}, "agent": agent, "steps": 5000, **keys})
+    assert str(refusal.value) == message
 
 
 @pytest.mark.parametrize("missing", BASE)
