@@ -68,11 +68,8 @@ def restore_episodes(
         else:
             actions = envs.spaces.actions.to_env(np.concatenate(trace["actions"]))
             replays[index] = _Replay(state, trace, actions, _row(observation, index))
-    try:
-        _replay_all(envs, replays, on_step)
-    except (EnvError, NonFiniteError):  # where an episode went another way, actions may be illegal
-        return reasons | dict.fromkeys(replays, _MISMATCH)
-    repeated = [index for index, replay in replays.items() if replay.has_repeated()]
+    finished = _replay_those_that_run(envs, replays, on_step)
+    repeated = [index for index, replay in finished.items() if replay.has_repeated()]
     reasons |= {index: _MISMATCH for index in replays if index not in repeated}
     for index, now in zip(repeated, envs.changed_attributes(repeated), strict=True):
         if lost := sorted(dict(states[index].get("attributes", {}).items() - now.items())):
@@ -83,13 +80,13 @@ def restore_episodes(
 class _Replay:
     """The replay of one episode, which compares what it sees with the episode's trace."""
 
-    observation: Arrays
-
     def __init__(self, state: State, trace: EpisodeTrace, actions: Array, last: Arrays) -> None:
         self.seed: int = state["seed"]
         self.actions = actions
-        self.has_ended = False
         self._state, self._trace, self._last = state, trace, last
+
+    def start(self, observation: Arrays) -> None:
+        self.observation, self.has_ended = observation, False
         self._length = 0
         self._checksums: dict[str, int] = {}
 
@@ -108,6 +105,30 @@ class _Replay:
         )
 
 
+def _replay_those_that_run(
+    envs: VecEnv, replays: Mapping[int, _Replay], on_step: Callable[[], object]
+) -> Mapping[int, _Replay]:
+    """Runs the replays, and returns those that finished without an error.
+
+    An error loses the whole batch's step, and does not say which environment raised. So each
+    episode is then tried alone. Those that pass are replayed together once more, because an
+    environment that is left out of a step loses its episode.
+    """
+
+    def runs(chosen: Mapping[int, _Replay]) -> bool:
+        try:
+            _replay_all(envs, chosen, on_step)
+        except (EnvError, NonFiniteError):  # in an episode that went astray, actions may be illegal
+            return False
+        return True
+
+    if runs(replays):
+        return replays
+    passed = {index: replay for index, replay in replays.items() if runs({index: replay})}
+    is_explained = len(passed) < len(replays)  # if not, any environment may be the unreliable one
+    return passed if is_explained and runs(passed) else {}
+
+
 def _replay_all(
     envs: VecEnv, replays: Mapping[int, _Replay], on_step: Callable[[], object]
 ) -> None:
@@ -117,7 +138,7 @@ def _replay_all(
         if starting := [i for i, one in replays.items() if len(one.actions) == left]:
             first = envs.reset([replays[i].seed for i in starting], starting)
             for row, index in enumerate(starting):
-                replays[index].observation = _row(first, row)
+                replays[index].start(_row(first, row))
         if live := [
             i for i, one in replays.items() if len(one.actions) >= left and not one.has_ended
         ]:

@@ -98,6 +98,35 @@ def test_a_collector_that_is_restored_goes_on_as_the_one_that_was_saved(kind, na
         assert restored.take_outcomes() == saved.take_outcomes() != []
 
 
+def resumed_beside_an_error(kind, brittle, times):
+    """The next segments of a saved collector and a restored one, where one replay raises."""
+
+    def collect(collector):
+        return collector.collect(RandomPolicy(original.spaces), 5, lambda: False)
+
+    with two("BrittleWalk", SERIAL, kwargs={"seed": 0, "times": 0}) as original:
+        collect(saved := Collector(original, 0, 0))
+        state = array_trees.unpack(array_trees.pack(saved.state()))
+        kwargs = {"seed": state["lanes"][brittle]["seed"], "times": times}
+        with two("BrittleWalk", kind, kwargs=kwargs) as envs:
+            [reason] = (restored := Collector(envs, 0, 0)).load(state, lambda: None)
+            assert "did not repeat an episode" in reason
+            return collect(saved), collect(restored)
+
+
+@every_kind
+@pytest.mark.parametrize(("brittle", "other"), [(0, 1), (1, 0)])
+def test_only_the_episode_whose_replay_raises_starts_anew(kind, brittle, other):
+    saved, restored = resumed_beside_an_error(kind, brittle, times=100)
+    assert np.flatnonzero(restored["first"][0]).tolist() == [brittle]
+    assert restored["reward"][:, other].tolist() == saved["reward"][:, other].tolist()
+
+
+def test_all_episodes_start_anew_if_an_error_in_a_replay_does_not_come_again():
+    _, restored = resumed_beside_an_error(SERIAL, 0, times=1)
+    assert restored["first"][0].all()
+
+
 @every_kind
 def test_the_files_that_an_environment_reads_are_reported(kind, tmp_path):
     (table := tmp_path / "table.txt").write_text("1")

@@ -121,6 +121,20 @@ class SeedlessWalk(Walk):
         return self.observe(), {}
 
 
+class BrittleWalk(Walk):
+    """Raises at the third step of the episode with one seed, the first `times` times."""
+
+    def __init__(self, seed, times):
+        super().__init__()
+        self.brittle_seed, self.times = seed, times
+
+    def step(self, action):
+        if self.np_random_seed == self.brittle_seed and self.age == 2 and self.times:
+            self.times -= 1
+            raise ValueError("that action is illegal here")
+        return super().step(action)
+
+
 class BlindWalk(Walk):
     def __init__(self):
         super().__init__()
