@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import keras
@@ -27,6 +27,7 @@ from rollyard.envs.spaces import Spaces
 
 _PIECE_BYTES = 16 * 2**20
 _IN_FLIGHT = 2  # updates that the device may lag behind the host
+_SAMPLERS_FOR_A_GPU = 3  # one thread copies a batch of images more slowly than a GPU learns it
 
 
 class DreamerTrainer:
@@ -41,7 +42,8 @@ class DreamerTrainer:
         self._outliers = Outliers(spaces.version)
         self._learner = learner = learner_for(config, self._inputs.shapes)
         self._state = backend.to_device(learner.initial_state(learner.initial_weights(seed)))
-        self._sampler = ThreadPoolExecutor(1, "sampler")
+        self._samplers = _SAMPLERS_FOR_A_GPU if backend.has_gpu() else 1
+        self._sampler = ThreadPoolExecutor(self._samplers, "sampler")
         self.replay = Replay(row_layout(spaces), config.replay_capacity)
 
         self._first_step = experience.step
@@ -122,23 +124,23 @@ class DreamerTrainer:
         return self._first_step + (self._updates_due - c.pretrain) * c.train_every // c.train_steps
 
     def _burst(self, pause: Pause) -> bool:
-        """Make the updates that are due, each while the next batch is sampled. False if paused."""
+        """Make the updates that are due, while the next batches are sampled. False if paused."""
         running: collections.deque[dict[str, Any]] = collections.deque()
-        coming = None
+        coming: collections.deque[Future[Tensors]] = collections.deque()
         while self._updates < self._updates_due and not pause():
             self._fit_scales()
-            batch = coming.result() if coming else self._batch(self._updates)
+            last = min(self._updates + self._samplers, self._updates_due - 1)
+            for update in range(self._updates + len(coming), last + 1):
+                coming.append(self._sampler.submit(self._batch, update))
+            batch = coming.popleft().result()
             self._updates += 1
-            is_last = self._updates == self._updates_due
-            coming = None if is_last else self._sampler.submit(self._batch, self._updates)
             self._state, metrics = self._learner.update(self._state, batch)
             running.append(metrics)
             if len(running) > _IN_FLIGHT:
                 self._add_metrics(running.popleft())
         while running:
             self._add_metrics(running.popleft())
-        if coming:
-            coming.result()  # so that nothing reads the replay while it changes
+        wait(coming)  # so that nothing reads the replay while it changes
         return self._updates == self._updates_due
 
     def _fit_scales(self) -> None:

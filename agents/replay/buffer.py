@@ -105,7 +105,8 @@ class Replay:
             previous = self._ring["previous"][numbers[time] % self._capacity]
             cut[time] = previous < span.start
             numbers[time - 1] = np.where(cut[time], numbers[time - 1], previous)
-        rows = {name: ring[numbers % self._capacity] for name, ring in self._ring.items()}
+        places = numbers % self._capacity
+        rows = {name: ring.take(places, axis=0) for name, ring in self._ring.items()}
         del rows["previous"]
         return rows | {"first": rows["first"] | cut}
 
