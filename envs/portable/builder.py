@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from ...core.errors import InputError, RollyardError, suggest
-from . import file_accesses
+from . import file_accesses, mistakes
 
 Env = gym.Env[Any, Any]
 
@@ -32,7 +32,8 @@ class EnvBuilder:
 
     def build(self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool) -> Env:
         """`arguments` are the environment's, and then each wrapper's."""
-        what = f"env.id: cannot build {self.name} from env.kwargs"
+        what = f"env.id: cannot build {self.name}{' from env.kwargs' if arguments[0] else ''}"
+        env = None
         try:
             env = self._make(arguments[0], limit, render)
             for (name, wrap), kwargs in zip(self.wrappers, arguments[1:]):
@@ -41,8 +42,15 @@ class EnvBuilder:
         except RollyardError:
             raise
         except (Exception, SystemExit) as error:
-            raise InputError(f"{what}: {_one_line(error)}") from None
-        return env
+            problem = (env is not None and mistakes.wrong_space(env)) or mistakes.in_one_line(error)
+        else:
+            what, problem = "env.id", mistakes.wrong_space(env) or ""
+            if not problem:
+                return env
+        if env is not None:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                env.close()
+        raise InputError(f"{what}: {problem}")
 
     def _make(self, kwargs: dict[str, Any], limit: int | None, render: bool) -> Env:
         if render and self._takes_render_mode():
@@ -120,30 +128,15 @@ def _import(name: str, key: str) -> ModuleType:
     except RollyardError:  # a signal, during a slow import
         raise
     except (Exception, SystemExit) as error:
-        advice = ""
+        problem, advice = mistakes.in_one_line(error), ""
         if name.startswith("gymnasium.envs.mujoco") and __name__.startswith("rollyard."):
             advice = " Install the mujoco extra: pip install '.[mujoco]' in Rollyard's folder."
         elif name.endswith(".py") or "/" in name:
             advice = " Name a module as you would import it: dots, and no .py."
-        raise InputError(f"{key}: cannot import {name}: {_one_line(error)}.{advice}") from None
+        raise InputError(f"{key}: cannot import {name}: {problem}.{advice}") from None
 
 
 def _checked(env: object, name: str) -> Env:
     if not isinstance(env, gym.Env):
-        raise InputError(f"{name} must return a gymnasium.Env, but gave {type(env).__name__}.")
+        raise InputError(mistakes.not_an_env(env, name))
     return env
-
-
-def _one_line(error: BaseException) -> str:
-    """The error, with the last place in the user's own code that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if frame.filename != __file__ and not any(p in frame.filename for p in _LIBRARY_PATHS)
-    ]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-_LIBRARY_PATHS = ("importlib", "/gymnasium/")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from . import file_accesses
+from ...core.errors import EnvError
+from . import file_accesses, mistakes
 from .builder import Env, EnvBuilder
 from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
 from .source_files import Sources, find_sources
@@ -118,10 +119,12 @@ class Instance:
         self._build()
 
     def reset(self, keywords: dict[str, Any]) -> Any:
-        observation, _info = self._draws.reset(
+        observation, info = self._draws.reset(
             lambda: self._log.call(lambda given: self.env.reset(**given), keywords)
         )
         if self._first_reset is None:
+            if not (info is None or isinstance(info, Mapping)):  # an observation of two entries
+                raise EnvError(mistakes.wrong_reset(self.layers.all))
             self._first_reset = (keywords, self._attributes() if self._is_slow else {})
         return observation
 

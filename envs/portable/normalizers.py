@@ -42,7 +42,8 @@ class Meter(gym.Wrapper):  # type: ignore[type-arg]
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
         self.observation = copy.copy(outcome[0])
-        self._total += float(np.asarray(outcome[1]).item())
+        reward = outcome[1]
+        self._total += float(np.asarray(reward).item())
         return outcome
 
     def take_reward(self) -> float:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...core.errors import EnvError, InputError, NonFiniteError, RollyardError
+from . import mistakes
 from .builder import Env, EnvBuilder
 from .env_variables import Redactor
 from .file_accesses import Accesses
@@ -224,6 +225,8 @@ class EnvRunner:
             return type(error)(f"In {self.position()}: {str(error).removesuffix('.')}.")
         if isinstance(error, RollyardError):
             return error
+        if mistake := mistakes.behind(error, self._instance.layers.all):
+            return self._explained(EnvError(mistake))
         trace = self._settings.redactor(format_trace(error))
         return EnvError(f"The environment raised in {self.position()}:\n{trace}")
 

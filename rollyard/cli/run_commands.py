@@ -91,16 +91,21 @@ def check(
         plan = _plan(config, name, seeds, store, False, False, local)
 
         from rollyard.cli import group_output, run_output
+        from rollyard.tasks.dependencies.env_dependencies import environments
         from rollyard.tasks.groups.group_plan import GroupPlan
-        from rollyard.tasks.planning.env_check import check_environments
+        from rollyard.tasks.planning.env_check import check_environments, play_to_an_end
 
         if isinstance(plan, GroupPlan):
             plan.require_startable()
-            _try_pools([member_plan for _, member_plan in plan.members])
+            plans = [member_plan for _, member_plan in plan.members]
+            for one in {repr(environments(one.config)): one for one in plans}.values():
+                play_to_an_end(one.config, one.spaces)
+            _try_pools(plans)
             printer.result(group_output.check(plan))
         else:
             plan.require_launcher()
             env_check = plan.env_check or check_environments(plan.config, plan.spaces.version)
+            play_to_an_end(plan.config, plan.spaces)
             _try_pools([plan])
             printer.result(run_output.check(plan, env_check))
 

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.secret_detection import masked_text
+from rollyard.tasks.config import rl_zoo
 from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.sweep import spelled_out
@@ -106,6 +107,11 @@ def _explain(details: ErrorDetails) -> str:
         cut = path.index("kwargs") + 1
         path = (*path[:cut], *(part for part in path[cut:] if part not in ("dict", "list")))
     key = ".".join(map(str, path))
+    is_unknown = details["msg"].startswith("unknown key.")
+    if is_unknown and (hint := rl_zoo.hint_for_key(str(path[-1]))):
+        return f"{key}: unknown key. {hint}"
+    if hint := rl_zoo.hint_for_value(key, details["input"]):
+        return f"{key}: must be a number; got {_shown(details)}. {hint}"
     match details["type"]:
         case "refused":
             return f"{key}: {details['msg']}"

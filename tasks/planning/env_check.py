@@ -1,6 +1,8 @@
 """The environment check: playing a config's environments briefly, before a run is created."""
 
 import logging
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.envs import recorded_episodes
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
@@ -25,6 +28,7 @@ from rollyard.tasks.records.imported_episodes import episode_files, read_episode
 
 logger = logging.getLogger(__name__)
 _FRAMES = 4
+_SECONDS_TO_AN_END, _STEPS_TO_AN_END = 10, 100_000
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,33 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     unchanged = sorted(before.items() & input_files.named_inputs(config).items())
     inputs = {path: checksum for path, checksum in unchanged if path not in outputs}
     return EnvCheck(spaces, repeatable, inputs, discoveries)
+
+
+def play_to_an_end(config: RunConfig, spaces: Spaces) -> None:
+    """Play a random episode to its end, and reset. Only `check` spends the seconds on this."""
+    task = 0 if config.evaluator else None
+    for env in environments(config).values():
+        if env.restore != "reset":  # it may be hardware
+            with env_dependencies.open_env(config, env, spaces, "Playing an episode") as opened:
+                _play_one_episode(*opened, episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
+
+
+def _play_one_episode(envs: VecEnv, beat: Callable[[], None], seed: int, task: int | None) -> None:
+    steps, deadline = 0, time.monotonic() + _SECONDS_TO_AN_END
+
+    def goes_on() -> bool:
+        nonlocal steps
+        beat()
+        steps += 1
+        return steps < _STEPS_TO_AN_END and time.monotonic() < deadline
+
+    if recorded_episodes.record(envs, RandomPolicy(envs.spaces), seed, task, goes_on)["has_ended"]:
+        envs.reset([seed], [0])
+    else:
+        logger.warning(
+            "An episode of %s had not ended after %s random steps, so its end was not checked.",
+            *(envs.config.id, f"{steps:,}"),
+        )
 
 
 def _try_set_state(envs: VecEnv, spaces: Spaces, played: Episode, compare: bool) -> None:
