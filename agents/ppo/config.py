@@ -58,6 +58,8 @@ class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSch
     """Standardise observations, other than images of bytes, by their running mean and variance."""
     normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
+    clip_rewards: PositiveFloat | None = None
+    """If set, learning sees rewards clipped to plus or minus this. Returns stay unclipped."""
     net_arch: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the hidden layers. Actor and critic each have their own."""
     activation: Literal["tanh", "relu"] = "tanh"

@@ -133,6 +133,8 @@ class PPOTrainer:
         return [log_p, model.critic(layers, batch["inputs"]), model.critic(layers, next_inputs)]
 
     def _rewards(self, segment: Segment) -> Array:
+        if most := self._config.clip_rewards:
+            segment = {**segment, "reward": segment["reward"].clip(-most, most)}
         if self._scales_rewards and self._normalization.rewards:
             return self._normalization.rewards.scaled(segment)
         return segment["reward"].astype(np.float32)

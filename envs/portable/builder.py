@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +16,18 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ...core.errors import InputError, RollyardError, suggest
 from . import file_accesses, mistakes
 
 Env = gym.Env[Any, Any]
+_REGISTERED_BY = {
+    "ale_py": r"ALE/.*|\w+NoFrameskip-v[04]|(Pong|Breakout|Qbert|Seaquest|SpaceInvaders)-v[04]",
+    "minigrid": r"(MiniGrid|BabyAI)-.*",
+}
+"""Well-known ids, by the module whose import registers them."""
+_EXTRAS = {"ale_py": "atari", "gymnasium.envs.mujoco": "mujoco"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class EnvBuilder:
             env = self._make(arguments[0], limit, render)
             for (name, wrap), kwargs in zip(self.wrappers, arguments[1:]):
                 what = f"env.wrappers: cannot apply {name}"
-                env = _checked(wrap(env, **kwargs), name)
+                env = _checked(wrap(env, **_with_tuples(wrap, kwargs)), name)
         except RollyardError:
             raise
         except (Exception, SystemExit) as error:
@@ -56,10 +64,14 @@ class EnvBuilder:
         if render and self._takes_render_mode():
             kwargs["render_mode"] = "rgb_array"
         if isinstance(self.maker, EnvSpec):
+            entry = self.maker.entry_point
+            kwargs = _with_tuples(
+                load_env_creator(entry) if isinstance(entry, str) else entry, kwargs
+            )
             if limit:
                 kwargs["max_episode_steps"] = limit
             return gym.make(self.maker, **{"disable_env_checker": True, **kwargs})
-        env = _checked(self.maker(**kwargs), self.name)
+        env = _checked(self.maker(**_with_tuples(self.maker, kwargs)), self.name)
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
     def _takes_render_mode(self) -> bool:
@@ -95,8 +107,15 @@ def find_maker(
     try:
         spec = gym.spec(registered)
     except gym.error.Error as error:
+        if not module and (owner := _registering_module(name)):
+            advice = "" if importlib.util.find_spec(owner) else _installation(owner)
+            raise InputError(
+                f"env.id: {name} is registered by importing {owner}. "
+                f"Write env.id={owner}:{name}.{advice}"
+            ) from None
         raise InputError(
             f"env.id: unknown environment {name}. {error} "
+            "For an id that a package registers, write module:id. "
             "For an environment of your own, write module:callable."
         ) from None
     if isinstance(spec.entry_point, str):
@@ -129,11 +148,40 @@ def _import(name: str, key: str) -> ModuleType:
         raise
     except (Exception, SystemExit) as error:
         problem, advice = mistakes.in_one_line(error), ""
-        if name.startswith("gymnasium.envs.mujoco") and __name__.startswith("rollyard."):
-            advice = " Install the mujoco extra: pip install '.[mujoco]' in Rollyard's folder."
+        if name.startswith((*_EXTRAS, *_REGISTERED_BY)):
+            advice = _installation(name)
         elif name.endswith(".py") or "/" in name:
             advice = " Name a module as you would import it: dots, and no .py."
         raise InputError(f"{key}: cannot import {name}: {problem}.{advice}") from None
+
+
+def _registering_module(env_id: str) -> str | None:
+    return next((name for name, ids in _REGISTERED_BY.items() if re.fullmatch(ids, env_id)), None)
+
+
+def _installation(module: str) -> str:
+    extra = next((extra for name, extra in _EXTRAS.items() if module.startswith(name)), None)
+    if extra and __name__.startswith("rollyard."):  # and not under `env.python`
+        return f" Install the {extra} extra: pip install '.[{extra}]' in Rollyard's folder."
+    return f" Install {module}." if module in _REGISTERED_BY else ""
+
+
+def _with_tuples(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A config has only lists. A parameter gets a tuple if its type or its default asks for one."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a compiled class may have no signature
+        return kwargs
+    tuples = {}
+    for parameter in (parameters[key] for key in kwargs if key in parameters):
+        kinds = re.findall(r"tuple|list|sequence|iterable", str(parameter.annotation).lower())
+        if set(kinds) == {"tuple"} or (not kinds and isinstance(parameter.default, tuple)):
+            tuples[parameter.name] = _as_tuple(kwargs[parameter.name])
+    return {**kwargs, **tuples}
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
 
 
 def _checked(env: object, name: str) -> Env:

@@ -201,3 +201,16 @@ def test_a_run_in_two_parts_equals_one_in_one_in_mujoco(run, tmp_path):
     parts = run(*hopper)
     assert parts.exact and parts.weights_sha256 == whole.weights_sha256
     assert curve(parts.uri) == curve(whole.uri)
+
+
+def test_clipped_rewards_are_for_learning_and_not_for_returns():
+    weights, returns = [], []
+    for scale in (1000, 4000):
+        keys = f"env.kwargs.scale={scale}", "agent={clip_rewards: 1e-3, normalize_rewards: false}"
+        with trainer_for(*keys) as (trainer, collector):
+            for _ in range(2):
+                trainer.advance(lambda: False)
+            weights.append(trainer.weights())
+            returns.append(sum(outcome["reward"] for outcome in collector.take_outcomes()))
+    np.testing.assert_equal(*weights)
+    assert returns[1] == pytest.approx(4 * returns[0]) and returns[0] != 0

@@ -257,7 +257,7 @@ def test_only_keys_that_affect_learning_are_marked_so():
 
 def test_every_preset_is_complete_and_survives_being_stored():
     assert set(presets()) == {
-        *("acrobot", "cartpole", "halfcheetah", "hopper", "pendulum", "debug"),
+        *("acrobot", "atari", "cartpole", "halfcheetah", "hopper", "pendulum", "debug"),
         *("dreamer-cartpole", "dreamer-pendulum", "dreamer-dmc", "inverse-dmc", "tia-dmc"),
         *("mlsh-bandits", "mlsh-fourrooms", "rllib-cartpole", "rllib-pendulum"),
     }
