@@ -8,9 +8,10 @@ from typing import Any
 
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import Purpose
+from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.vec_env import open_vec_env
+from rollyard.envs.vec_env import BatchedVecEnv, open_training_envs
 from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
@@ -23,7 +24,7 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 class Bare:
     config: RunConfig
     trainer: Any
-    collector: Collector
+    collector: Collector | BatchCollector
     context: StepContext
     seconds: float = 0
 
@@ -57,7 +58,7 @@ def bare(*sources: Source) -> Iterator[Bare]:
     """Prefilled as a run would be."""
     config = validate(combine(sources))
     with contextlib.ExitStack() as resources:
-        envs = resources.enter_context(open_vec_env(Factory.of(config.env), config.env.count))
+        envs = resources.enter_context(open_training_envs(Factory.of(config.env), config.env.count))
         spaces = envs.spaces
         context = StepContext(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
         with contextlib.closing(Players(context, random_player)) as players:
@@ -65,7 +66,11 @@ def bare(*sources: Source) -> Iterator[Bare]:
                 players.play_for(prefill_episode_specs(config.seed), config.prefill.steps)
             )
         played = sum(episode["outcome"]["frames"] for episode in episodes)
-        collector = Collector(envs, config.seed, played)
+        collector = (
+            BatchCollector(envs, config.seed, played)
+            if isinstance(envs, BatchedVecEnv)
+            else Collector(envs, config.seed, played)
+        )
         trainer = config.agent.trainer(spaces, collector, config.seed, config.steps)
         while episodes:
             trainer.prefill(episodes.pop(0)["steps"])

@@ -1,8 +1,9 @@
 """Collects training experience from a `VecEnv`. It can be saved between any two steps."""
 
+import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,14 +12,15 @@ from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.episode_restore import blank_trace, extended, restore_episodes
 from rollyard.envs.portable import file_accesses
-from rollyard.envs.vec_env import VecEnv
+from rollyard.envs.vec_env import BaseVecEnv, VecEnv
 
+Envs = TypeVar("Envs", bound=BaseVecEnv)
 PER_ENV_KEYS = ("started", "tasks", "tapes", "lanes")
 """The lists in a collector's state that have an entry for each environment."""
 
 
-class Collector:
-    """Steps the environments with a policy, and starts a new episode wherever one has ended.
+class BaseCollector(abc.ABC, Generic[Envs]):
+    """Gathers steps into segments. A subclass steps the environments, and restores them.
 
     In its state, `lanes` holds each environment's own state, and `tapes` each `EpisodeTrace`.
     """
@@ -27,7 +29,7 @@ class Collector:
     """The step, and the count of episodes, at which training would pause."""
 
     def __init__(
-        self, envs: VecEnv, seed: int, step: int, communicator: Communicator = ALONE
+        self, envs: Envs, seed: int, step: int, communicator: Communicator = ALONE
     ) -> None:
         count = envs.num_envs
         self.communicator = communicator
@@ -57,16 +59,14 @@ class Collector:
                 return None
             self._rows.append(self._step(policy))
         segment: Segment = _stacked(self._rows)
-        self._traces = extended(self._traces, segment, self._envs.config.replay_limit)
+        self._end_segment(segment, policy)
         self._rows = []
         self._segments += 1
         self._rng = self._segment_rng()
         return segment
 
-    def assign(self, tasks: Sequence[int | None]) -> None:
-        changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]
-        self._envs.set_tasks([tasks[i] for i in changed], changed)
-        self._tasks, self._due = list(tasks), sorted({*self._due, *changed})
+    @abc.abstractmethod
+    def assign(self, tasks: Sequence[int | None]) -> None: ...
 
     def take_outcomes(self) -> list[Outcome]:
         """The episodes that have ended since the last call."""
@@ -74,7 +74,7 @@ class Collector:
         return outcomes
 
     def state(self) -> State:
-        states = self._envs.state()
+        states = self._env_states()
         states[0]["accesses"] = self._envs.accesses()
         return {
             "step": self.step,
@@ -104,8 +104,41 @@ class Collector:
         self.assign(state.get("tasks", self._tasks))
         rows = state["rows"]
         self._rows = [_cut(rows, time) for time in range(len(rows["reward"]))] if rows else []
+        return self._restore(state, on_step)
 
-        limit = self._envs.config.replay_limit
+    @abc.abstractmethod
+    def _step(self, policy: BatchPolicy) -> dict[str, Any]:
+        """The next row of a `Segment`."""
+
+    @abc.abstractmethod
+    def _end_segment(self, segment: Segment, policy: BatchPolicy) -> None: ...
+
+    @abc.abstractmethod
+    def _env_states(self) -> list[State]: ...
+
+    @abc.abstractmethod
+    def _restore(self, state: State, on_step: Callable[[], object]) -> set[str]: ...
+
+    def _segment_rng(self) -> np.random.Generator:
+        return generator(self._seed, "act", self._segments, *self.communicator.stream)
+
+
+class Collector(BaseCollector[VecEnv]):
+    """Steps the environments with a policy, and starts a new episode wherever one has ended."""
+
+    def assign(self, tasks: Sequence[int | None]) -> None:
+        changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]
+        self._envs.set_tasks([tasks[i] for i in changed], changed)
+        self._tasks, self._due = list(tasks), sorted({*self._due, *changed})
+
+    def _end_segment(self, segment: Segment, policy: BatchPolicy) -> None:
+        self._traces = extended(self._traces, segment, self._envs.config.replay_limit)
+
+    def _env_states(self) -> list[State]:
+        return self._envs.state()
+
+    def _restore(self, state: State, on_step: Callable[[], object]) -> set[str]:
+        rows, limit = state["rows"], self._envs.config.replay_limit
         traces = extended(self._traces, rows, limit) if rows else self._traces
         reasons = restore_episodes(
             self._envs, state["lanes"], traces, self.observation, state["due"], on_step
@@ -142,9 +175,6 @@ class Collector:
             "terminated": steps.terminated,
             **({"notes": notes} if notes else {}),
         }
-
-    def _segment_rng(self) -> np.random.Generator:
-        return generator(self._seed, "act", self._segments, *self.communicator.stream)
 
     def _start_episodes(self, due: list[int]) -> Arrays:
         own = self.communicator.share(self.count)

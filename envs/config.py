@@ -93,6 +93,9 @@ class EnvConfig(Section):
     """Wrappers, innermost first: each a `module:callable`, or `{id, kwargs}`."""
     count: int = Field(8, ge=1, le=4096)
     """How many environments train side by side."""
+    batched: bool | None = None
+    """Whether `id` gives one `VectorEnv` of `count` environments. By default, if it takes
+    `num_envs`. For a Gymnasium id, `true` chooses its vector entry point."""
     action_repeat: PositiveInt = 1
     """Frames for which each action is held. Their rewards are added up."""
     time_limit: PositiveInt | None = None
@@ -123,3 +126,11 @@ class EnvConfig(Section):
     @classmethod
     def _one_wrapper(cls, given: Any) -> Any:
         return [given] if isinstance(given, str | dict) else given
+
+    @model_validator(mode="after")
+    def _batches_run_in_this_python(self) -> Self:
+        if self.batched and self.python:
+            raise self.refusal(
+                "python", "cannot run a batched simulator. Install it beside Rollyard."
+            )
+        return self

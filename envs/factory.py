@@ -8,6 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rollyard.envs import input_paths
+from rollyard.envs.batched.builder import BatchedBuilder, is_batched
 from rollyard.envs.config import VERSION, EnvConfig
 from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
@@ -33,7 +34,13 @@ class Factory:
         if config.python:
             return cls(config, None, version)
         wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
-        return cls(config, EnvBuilder(config.id, _maker(config.id), wrappers), version)
+        if not is_batched(config, maker := _maker(config.id)):
+            return cls(config, EnvBuilder(config.id, maker, wrappers), version)
+        return cls(config, BatchedBuilder.of(config, maker, wrappers), version)
+
+    @property
+    def is_batched(self) -> bool:
+        return isinstance(self.builder, BatchedBuilder)
 
     def for_learning(self) -> Self:
         """An agent that began with normalised rewards, under version 1, goes on with them."""

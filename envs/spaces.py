@@ -127,11 +127,15 @@ class Spaces:
     def read(self, observations: Sequence[Any], ended: Sequence[int] = ()) -> Arrays:
         """A checked batch. The rows in `ended` end their episodes, so their masks may be empty."""
         batch = {leaf.name: leaf.read(observations) for leaf in self.leaves}
+        if self.mask:
+            self.require_an_action(batch, ended)
+        return batch
+
+    def require_an_action(self, batch: Arrays, ended: Sequence[int]) -> None:
         if self.mask and isinstance(self.actions, Choices):
             can_act = np.all(np.any(self.actions.allowed(batch[self.mask]), axis=2), axis=1)
             if not can_act.all() and set(np.flatnonzero(~can_act)) - set(ended):
                 raise EnvError(f"{self.mask} allows no action")
-        return batch
 
     def zeros(self, count: int) -> Arrays:
         """A batch of observations that are all zero."""

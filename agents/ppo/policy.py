@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class PPOPolicy:
+    is_on_policy = True
+
     def __init__(self, networks: PPONetworks, weights: Arrays) -> None:
         self._networks, self._spaces = networks, networks.spaces
         self._statistics = ObservationStatistics.from_weights(networks.features, weights)

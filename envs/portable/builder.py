@@ -185,6 +185,12 @@ def _as_tuple(value: Any) -> Any:
 
 
 def _checked(env: object, name: str) -> Env:
+    if isinstance(env, gym.vector.VectorEnv):
+        env.close()
+        raise InputError(
+            f"{name} gave a VectorEnv. To train on it as a batch, give the callable of env.id a "
+            "parameter num_envs, or set env.batched=true. That cannot be used with env.python."
+        )
     if not isinstance(env, gym.Env):
         raise InputError(mistakes.not_an_env(env, name))
     return env

@@ -98,6 +98,14 @@ def _offers_state(layer: object) -> bool:
     return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
 
 
+def accesses_of(log: file_accesses.AccessLog, sources: Sources) -> file_accesses.Accesses:
+    """The files and libraries that an environment, and the modules that it names, have used."""
+    logs = [log, *map(file_accesses.log_of, sources.named)]
+    report = file_accesses.merged(one.report(map(str, sources.files.values())) for one in logs)
+    report["libraries"] = sorted({*report["libraries"], *sources.libraries, *_ALWAYS_USED})
+    return report
+
+
 class Instance:
     """Builds an environment, and watches its files, attributes and generators as it is called."""
 
@@ -161,11 +169,7 @@ class Instance:
         return self._draws.seen or has_unseeded_generator(self.layers.all)
 
     def accesses(self) -> file_accesses.Accesses:
-        sources = self._sources
-        logs = [self._log, *map(file_accesses.log_of, sources.named)]
-        report = file_accesses.merged(log.report(map(str, sources.files.values())) for log in logs)
-        report["libraries"] = sorted({*report["libraries"], *sources.libraries, *_ALWAYS_USED})
-        return report
+        return accesses_of(self._log, self._sources)
 
     def outdated_files(self) -> list[str]:
         return self._log.outdated()

@@ -35,9 +35,15 @@ _LOGGING = re.compile(r"print|debug|info|warn|log|write|add_scalar")
 def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
     """Checksums, by dotted name, of the numbers, arrays and generators that the layers read."""
     found: dict[str, int] = {}
-    for layer in layers:
+    for layer in _with_simulators(layers):
         found.update(_checksums(layer, type(layer).__name__, frozenset(), _DEPTH))
     return found
+
+
+def _with_simulators(layers: Iterable[Any]) -> list[Any]:
+    """The layers, and those of a batched simulator that one of them stands for."""
+    layers = list(layers)
+    return [*layers, *getattr(layers[-1], "simulator_layers", ())] if layers else []
 
 
 def _checksums(owner: Any, path: str, read: frozenset[str], depth: int) -> Iterator[Any]:
@@ -141,6 +147,14 @@ class GlobalDraws:
     def seen(self) -> bool:
         return self._has_drawn_from_numpy or self._python_draws >= _ENOUGH_DRAWS
 
+    def seen_since_reset(self) -> bool:
+        """Like `seen`, for a simulator that is reset only once. Any draw from NumPy's counts."""
+        is_comparable = self._builds_seen == GlobalDraws._drawing_builds
+        now = _numpy_position()
+        self._has_drawn_from_numpy |= is_comparable and self._numpy not in (None, now)
+        self._numpy, self._builds_seen = now, GlobalDraws._drawing_builds
+        return self.seen
+
     def build(self, build: Callable[[], T]) -> T:
         """A constructor may draw, which is no fault. No environment compares across such a draw."""
         before = _numpy_position()
@@ -176,7 +190,7 @@ class GlobalDraws:
 
 def has_unseeded_generator(layers: Iterable[Any]) -> bool:
     """Whether an attribute is a NumPy generator that was made without a seed, and has been used."""
-    for value in (value for layer in layers for value in vars(layer).values()):
+    for value in (value for layer in _with_simulators(layers) for value in vars(layer).values()):
         if isinstance(value, (np.random.Generator, np.random.RandomState)):
             bits: Any = value._bit_generator  # type: ignore[union-attr]
             entropy = getattr(bits._seed_seq, "entropy", None)

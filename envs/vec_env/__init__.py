@@ -6,7 +6,8 @@ from typing import Any
 
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
-from rollyard.envs.vec_env.interface import Steps, VecEnv
+from rollyard.envs.vec_env.batched import BatchedVecEnv
+from rollyard.envs.vec_env.interface import BaseVecEnv, Steps, VecEnv
 from rollyard.envs.vec_env.kinds import (
     InterpreterVecEnv,
     ProcessVecEnv,
@@ -15,7 +16,16 @@ from rollyard.envs.vec_env.kinds import (
     ThreadVecEnv,
 )
 
-__all__ = ["Steps", "VecEnv", "open_vec_env", "rendering_env", "single_env"]
+__all__ = [
+    "BaseVecEnv",
+    "BatchedVecEnv",
+    "Steps",
+    "VecEnv",
+    "open_training_envs",
+    "open_vec_env",
+    "rendering_env",
+    "single_env",
+]
 
 _BY_PARALLEL: dict[str, type[RunnerVecEnv[Any]]] = {
     "none": SerialVecEnv,
@@ -28,13 +38,32 @@ _BY_PARALLEL: dict[str, type[RunnerVecEnv[Any]]] = {
 def open_vec_env(
     factory: Factory, num_envs: int, on_open: Callable[[], None] = lambda: None
 ) -> Iterator[VecEnv]:
-    """`on_open` is called after each environment, for a watchdog."""
+    """`on_open` is called after each environment, for a watchdog.
+
+    A batched simulator is built once for each environment, so that each episode has its own seed.
+    """
     kind = _kind(factory, factory.config.parallel)
     with (
         env_subprocesses.supervising(),
         contextlib.closing(kind(factory, num_envs, on_open)) as envs,
     ):
         yield envs
+
+
+@contextlib.contextmanager
+def open_training_envs(
+    factory: Factory, num_envs: int, on_open: Callable[[], None] = lambda: None
+) -> Iterator[VecEnv | BatchedVecEnv]:
+    """Like `open_vec_env`, except that a batched simulator is built as one batch."""
+    if not factory.is_batched:
+        with open_vec_env(factory, num_envs, on_open) as envs:
+            yield envs
+        return
+    with (
+        env_subprocesses.supervising(),
+        contextlib.closing(BatchedVecEnv(factory, num_envs)) as batch,
+    ):
+        yield batch
 
 
 def single_env(factory: Factory) -> VecEnv:

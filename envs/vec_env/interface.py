@@ -26,14 +26,10 @@ class Steps(NamedTuple):
     """The rows that are terminated or truncated."""
 
 
-class VecEnv(Protocol):
-    """Several copies of one environment, stepped as a batch.
+class BaseVecEnv(Protocol):
+    """Several copies of one environment, stepped as a batch: a `VecEnv`, or a `BatchedVecEnv`.
 
-    No environment resets by itself. Observations are checked against the spaces, and an error
-    names the episode that it came from.
-
-    Callers reset an environment that they have left out of a `step` before they step it again. So
-    a kind that can only step its whole batch may give such an environment any action.
+    Observations are checked against the spaces, and an error names where it came from.
     """
 
     config: EnvConfig
@@ -45,6 +41,18 @@ class VecEnv(Protocol):
 
     def require_spaces(self, expected: Spaces, whose: str) -> None:
         """Raises InputError unless every environment has the spaces that `whose` was made for."""
+
+    def accesses(self) -> Accesses:
+        """The files and libraries that the environments have used."""
+
+    def close(self) -> None: ...
+
+
+class VecEnv(BaseVecEnv, Protocol):
+    """Environments that are each reset with a seed of their own, and never by themselves.
+
+    Callers reset an environment that they have left out of a `step` before they step it again.
+    """
 
     def time_limit(self) -> int | None:
         """The frames after which a wrapper is certain to end an episode, if there is one."""
@@ -73,9 +81,6 @@ class VecEnv(Protocol):
     def changed_attributes(self, indices: Indices = None) -> list[dict[str, int]]:
         """Checksums of the attributes that have changed since the build, if no state holds them."""
 
-    def accesses(self) -> Accesses:
-        """The files and libraries that the environments have used."""
-
     def outdated_files(self) -> list[str]:
         """The files that have changed since an earlier build in the same process read them."""
 
@@ -84,5 +89,3 @@ class VecEnv(Protocol):
 
     def render(self) -> tuple[Array | None, float]:
         """The first environment's picture, if it draws one, and the pictures in a second."""
-
-    def close(self) -> None: ...

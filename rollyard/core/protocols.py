@@ -78,6 +78,12 @@ class BatchPolicy(Protocol):
         """Actions `[batch, part]`, as `envs.actions` defines them, and the next state."""
 
 
+class OnPolicy(Protocol):
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether a segment may hold only this policy's steps, even if others must be dropped."""
+
+
 class TakesNotes(Protocol):
     @property
     def noted(self) -> tuple[str, ...]:

@@ -4,10 +4,11 @@ from typing import Any
 
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
 from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
+from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.vec_env import open_vec_env
-from rollyard.tasks.distributed.mpi.collector import RankCollector
+from rollyard.envs.vec_env import BatchedVecEnv, open_training_envs
+from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import sha256
@@ -61,7 +62,9 @@ def _experience(context: StepContext, run: str, step: int) -> Experience:
         return agent.own_experience(env, context.spaces, step, workers)
     count = len(communicator.share(env.count))
     factory = Factory.of(env, context.spaces.version).for_learning()
-    envs = context.resources.enter_context(open_vec_env(factory, count, context.beat))
+    envs = context.resources.enter_context(open_training_envs(factory, count, context.beat))
     envs.require_spaces(context.spaces, f"the run {run}")
-    kind = RankCollector if communicator.size > 1 else Collector
-    return kind(envs, context.config.seed, step, communicator)
+    arguments, is_shared = (context.config.seed, step, communicator), communicator.size > 1
+    if isinstance(envs, BatchedVecEnv):
+        return (RankBatchCollector if is_shared else BatchCollector)(envs, *arguments)
+    return (RankCollector if is_shared else Collector)(envs, *arguments)

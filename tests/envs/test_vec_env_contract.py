@@ -10,14 +10,14 @@ import pytest
 
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError, NonFiniteError, StallError
-from rollyard.envs.collector import Collector
+from rollyard.envs.collector import Collector, joined
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records import array_trees
-from tests.support.pipelines import ENVS, ROOT
+from tests.support.pipelines import ENVS, ROOT, collecting
 
 SERIAL = {}
 SUBPROCESSES = {
@@ -30,6 +30,39 @@ every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 every_subprocess_kind = pytest.mark.parametrize("kind", SUBPROCESSES.values(), ids=SUBPROCESSES)
 STAY = np.array([1, 1])
 
+BATCHED = "tests.support.batched"
+MODES = ("NEXT_STEP", "SAME_STEP", "DISABLED")
+LADDERS = {
+    **{name: {"id": f"{BATCHED}:Ladder", "time_limit": 4, **kind} for name, kind in KINDS.items()},
+    **{
+        f"{name}-{mode}": {"id": f"{BATCHED}:{maker}", "kwargs": {"mode": mode, **more}}
+        for name, maker, more in [
+            ("sync", "ladders", {}),
+            ("async", "ladders", {"is_async": True}),
+            ("native", "Ladders", {}),
+            ("saving", "SavingLadders", {}),
+        ]
+        for mode in MODES
+    },
+    **{
+        f"our-limit-{maker}-{mode}": {
+            "id": f"{BATCHED}:{maker}",
+            "kwargs": {"mode": mode, "limit": 50},
+            "time_limit": 4,
+        }
+        for maker, mode in [*(("ladders", mode) for mode in MODES), ("Ladders", "DISABLED")]
+    },
+    "wrapped": {
+        "id": f"{BATCHED}:ladders",
+        "kwargs": {"mode": "NEXT_STEP"},
+        "wrappers": "gymnasium.wrappers.vector:RecordEpisodeStatistics",
+    },
+}
+"""One task with a time limit of 4, through every kind and in every autoreset mode."""
+every_ladder = pytest.mark.parametrize("ladder", LADDERS.values(), ids=LADDERS)
+BATCHES = {name: keys for name, keys in LADDERS.items() if name not in KINDS}
+every_batch = pytest.mark.parametrize("ladder", BATCHES.values(), ids=BATCHES)
+
 
 @pytest.fixture(autouse=True)
 def in_the_repository(monkeypatch):
@@ -39,6 +72,57 @@ def in_the_repository(monkeypatch):
 def two(name, kind, **keys):
     env_id = name if ":" in name else f"{ENVS}:{name}"
     return open_vec_env(Factory.of(EnvConfig(id=env_id, **kind, **keys)), 2)
+
+
+@every_ladder
+def test_every_row_is_a_transition_and_a_time_limit_keeps_the_last_observation(ladder):
+    metrics = {"age": "sum", "kpi.high": {"missing": 0}}
+    with collecting(3, metrics=metrics, **ladder) as (collector, collect):
+        whole = joined([collect(7) for _ in range(6)], axis=0)
+        outcomes = collector.take_outcomes()
+    seen, following = whole["observation"], whole["next_observation"]
+    age, top = seen["observation.age"], seen["observation.rest.0"]
+    np.testing.assert_equal(following, seen | {"observation.age": age + 1})
+    np.testing.assert_equal(whole["reward"], age + 1 + whole["action"][..., 0])
+    np.testing.assert_equal(whole["first"], age == 0)
+    np.testing.assert_equal(whole["terminated"], age + 1 == top)
+    ended = age + 1 == np.minimum(top, 4)
+    np.testing.assert_equal(age[1:], np.where(ended, 0, age + 1)[:-1])
+    assert (ended & ~whole["terminated"]).any() and whole["terminated"].any()
+    assert len(np.unique(seen["observation.rest.1"])) == whole["first"].sum()
+
+    assert collector.step == age.size and collector.episodes == len(outcomes) >= ended.sum()
+    for outcome in outcomes:
+        ages = sum(range(outcome["frames"] + 1))
+        assert 2 <= outcome["frames"] <= 4 and 0 <= outcome["reward"] - ages <= outcome["frames"]
+        assert outcome["metrics"] == {"age": ages, "kpi.high": outcome["frames"] == 4}
+
+
+@every_batch
+def test_a_batch_goes_on_exactly_from_the_middle_of_a_segment(ladder):
+    pauses = iter([False] * 5 + [True])
+    with collecting(2, **ladder) as (saved, collect), collecting(2, **ladder) as (restored, again):
+        collect(30)
+        assert collect(9, lambda: next(pauses)) is None
+        state = array_trees.unpack(array_trees.pack(saved.state()))
+        assert restored.load(state, lambda: None) == set()
+        assert not any(env.get("draws_unseeded") for env in state["lanes"])
+        np.testing.assert_equal([again(9), again(20)], [collect(9), collect(20)])
+        assert restored.take_outcomes() == saved.take_outcomes() != []
+
+
+@every_batch
+def test_a_played_episode_of_a_batched_simulator_depends_on_its_seed_alone(ladder):
+    specs = [EpisodeSpec(1), EpisodeSpec(4), EpisodeSpec(3)]
+    with open_vec_env(Factory.of(EnvConfig(**ladder, metrics="age")), 2) as envs:
+        player = Player(RandomPolicy(envs.spaces), envs.spaces, False, 9, True)
+        episodes = list(player.play(envs, specs))
+        np.testing.assert_equal(list(player.play(envs, specs[::-1]))[::-1], episodes)
+    for episode in episodes:
+        steps, top = episode["steps"], episode["steps"]["observation.rest.0"][0]
+        assert steps["observation.age"].tolist() == list(range(min(top, 4) + 1))
+        assert (steps["terminated"][-1], steps["truncated"][-1]) == (top <= 4, top >= 4)
+        assert episode["outcome"]["metrics"] == {"age": min(top, 4)}
 
 
 @every_kind

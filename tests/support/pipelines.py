@@ -7,10 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
+from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable.runner import EnvRunner
-from rollyard.envs.vec_env import open_vec_env
+from rollyard.envs.vec_env import BatchedVecEnv, open_training_envs, open_vec_env
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.records.metrics import read_rows
@@ -65,6 +68,15 @@ def trainer_for(*overrides, base=(*PPO, "agent.final_learning_rate=")):
         spaces = envs.spaces
         collector = Collector(envs, config.seed, 0)
         yield config.agent.trainer(spaces, collector, config.seed, config.steps), collector
+
+
+@contextlib.contextmanager
+def collecting(count, **keys):
+    """A collector as training has it, and a function that collects a segment at random."""
+    with open_training_envs(Factory.of(EnvConfig(**keys)), count) as envs:
+        collector = (BatchCollector if isinstance(envs, BatchedVecEnv) else Collector)(envs, 0, 0)
+        policy = RandomPolicy(envs.spaces)
+        yield collector, lambda length, pause=bool: collector.collect(policy, length, pause)
 
 
 def stored_run(store, name):

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from rollyard.core.protocols import BatchPolicy, Outcome, Pause, Segment, State
-from rollyard.envs.collector import PER_ENV_KEYS, Collector, joined, share_of
+from rollyard.envs.batch_collector import BatchCollector
+from rollyard.envs.collector import PER_ENV_KEYS, BaseCollector, Collector, Envs, joined, share_of
+from rollyard.envs.vec_env import BatchedVecEnv, VecEnv
 
 _STRIDE_SECONDS = 0.25  # after each stride, all ranks wait for the slowest
 
 
-class RankCollector(Collector):
+class _OnRanks(BaseCollector[Envs]):
     """The ranks synchronise only between strides of many steps, where rank 0's `pause` decides.
 
     Its state is that of one collector with all the environments, so any number of ranks resumes it.
@@ -68,3 +70,11 @@ class RankCollector(Collector):
             (episodes - self.episodes) / self.count,
         )
         return max(1, int(most))
+
+
+class RankCollector(_OnRanks[VecEnv], Collector):
+    """One rank's collector."""
+
+
+class RankBatchCollector(_OnRanks[BatchedVecEnv], BatchCollector):
+    """One rank's collector, with a batched simulator of its own."""

@@ -1,0 +1,1 @@
+"""Batched simulators: Gymnasium's `VectorEnv`s, and envpool's."""

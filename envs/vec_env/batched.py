@@ -1,0 +1,169 @@
+"""The kind of `VecEnv` for a batched simulator, whose environments can only step together."""
+
+import functools
+import operator
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rollyard.core.errors import EnvError, NonFiniteError
+from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.envs.batched.builder import BatchedBuilder
+from rollyard.envs.batched.runner import BatchRunner
+from rollyard.envs.factory import Factory
+from rollyard.envs.portable import env_subprocesses
+from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env.interface import BaseVecEnv
+
+T = TypeVar("T")
+_MOST_REPLAY_BYTES = 64 * 2**20  # every checkpoint holds the actions
+_NO_STATE = "the batched simulator has no get_state and set_state"
+
+
+class BatchSteps(NamedTuple):
+    """One step of a whole batch. Every array is `[env, ...]`."""
+
+    observation: Arrays
+    """Where an episode has ended, this is its true last observation."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    is_reset: Array
+    """Where the step was spent on a reset. It is no transition, and `observation` is a first."""
+    following: Arrays | None
+    """`observation` with the next episodes' first, if episodes have ended and those have begun."""
+    outcomes: list[Outcome]
+    """Of the episodes that have ended. Their seed is the batch's."""
+
+
+class BatchedVecEnv(BaseVecEnv):
+    """Is seeded once as a whole, and from then on starts its episodes by itself.
+
+    A simulator that cannot save its state is restored by a replay of all its steps.
+    """
+
+    def __init__(self, factory: Factory, num_envs: int) -> None:
+        assert isinstance(factory.builder, BatchedBuilder)
+        self.config, self.num_envs = factory.config, num_envs
+        self._factory, self._pid = factory, os.getpid()
+        self._runner = BatchRunner(factory.builder, factory.runner_settings(), num_envs)
+        self._seed: int | None = None
+        self._actions: list[Array] | None = None  # since the reset, while a replay can use them
+        self._checksum = 0
+
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        found = self._call(BatchRunner.spaces)
+        return Spaces(
+            **found._asdict(),
+            action_mask=self.config.action_mask,
+            named_images=self.config.images,
+            version=self._factory.version,
+        )
+
+    def require_spaces(self, expected: Spaces, whose: str) -> None:
+        self.spaces.require_same(expected, whose)
+
+    def reset(self, seed: int) -> Arrays:
+        """Starts an episode in every environment, and returns the first observations."""
+        is_replayed = self.config.restore != "reset" and not self._call(BatchRunner.can_save_state)
+        self._seed, self._actions, self._checksum = seed, [] if is_replayed else None, 0
+        observation = self._read(self._call(BatchRunner.reset, seed), None)
+        self._add_to_checksum(*observation.values())
+        return observation
+
+    def step(self, actions: Array) -> BatchSteps:
+        """Takes actions `[env, ...]` of the environment's own space."""
+        step = self._call(BatchRunner.step, actions)
+        observation = self._read(step.observation, step.terminated | step.truncated)
+        following = None if step.following is None else self._read(step.following, None)
+        if self._actions is not None:
+            self._record(actions)
+            seen = (*observation.values(), *(following or {}).values())
+            self._add_to_checksum(*seen, step.reward, step.terminated, step.truncated)
+        return BatchSteps(*step._replace(observation=observation, following=following))
+
+    def state(self) -> State:
+        """Holds the simulator's own state, or else the actions to replay, or neither."""
+        actions = np.array(self._actions) if self._actions is not None else None
+        return {
+            "seed": self._seed,
+            "count": self.num_envs,
+            "runner": None if self._seed is None else self._call(BatchRunner.state),
+            "actions": actions,
+            "checksum": self._checksum,
+            "draws_unseeded": self._call(BatchRunner.draws_unseeded),
+        }
+
+    def restore(self, state: State, on_step: Callable[[], object]) -> str | None:
+        """Brings every episode back. Returns why that failed, if it did."""
+        if self.config.restore == "reset":
+            return "env.restore is reset"
+        if state["count"] != self.num_envs:
+            return "the batched simulator was saved with another number of environments"
+        if state["runner"] and self._call(BatchRunner.can_save_state):
+            self._call(BatchRunner.restore, state["seed"], state["runner"])
+            self._seed, self._actions = state["seed"], None
+            return None
+        if state["runner"]:
+            return "the batched simulator was saved by get_state, which is no longer used"
+        if state["actions"] is None:
+            return f"{_NO_STATE}, and has taken too many steps to replay (env.replay_limit)"
+        if not self._replay(state, on_step):
+            return "the batched simulator did not repeat its steps from its seed and actions"
+        return None
+
+    def accesses(self) -> Accesses:
+        return self._call(BatchRunner.accesses)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _call(self, method: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return method(self._runner, *arguments)
+        except BaseException as error:
+            env_subprocesses.exit_if_forked(self._pid, error)
+            raise
+
+    def _replay(self, state: State, on_step: Callable[[], object]) -> bool:
+        dtype = self.spaces.action.dtype
+        try:
+            self.reset(state["seed"])
+            for actions in state["actions"]:
+                on_step()
+                self.step(actions.astype(dtype))
+        except (EnvError, NonFiniteError):  # in a batch that went astray, actions may be illegal
+            return False
+        return self._actions is not None and self._checksum == state["checksum"]
+
+    def _record(self, actions: Array) -> None:
+        assert self._actions is not None
+        is_small = actions.dtype.kind in "iu" and 0 <= actions.min() <= actions.max() < 256
+        self._actions.append(actions.astype(np.uint8 if is_small else actions.dtype))
+        steps, size = len(self._actions), self._actions[-1].nbytes
+        if steps > self.config.replay_limit or steps * size > _MOST_REPLAY_BYTES:
+            self._actions = None
+
+    def _add_to_checksum(self, *arrays: Array) -> None:
+        for array in arrays:
+            self._checksum = zlib.crc32(np.ascontiguousarray(array).data, self._checksum)
+
+    def _read(self, observation: Any, ended: Array | None) -> Arrays:
+        spaces = self.spaces
+        try:
+            batch = {
+                leaf.name: leaf.checked(functools.reduce(operator.getitem, leaf.path, observation))
+                for leaf in spaces.leaves
+            }
+            if spaces.mask:
+                spaces.require_an_action(
+                    batch, [] if ended is None else np.flatnonzero(ended).tolist()
+                )
+        except (EnvError, NonFiniteError) as error:
+            raise type(error)(f"In {self._call(BatchRunner.position)}: {error}.") from None
+        return batch

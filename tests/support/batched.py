@@ -1,0 +1,140 @@
+"""One task with known answers: as a single environment, and as batched simulators."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+OBSERVATION = spaces.Dict(
+    age=spaces.Box(0, 99, (), np.float32),
+    rest=spaces.Tuple([spaces.Discrete(99), spaces.Box(0, 1, (1,), np.float32)]),
+)
+RESET_REWARD = -1000.0
+
+
+class Ladder(gym.Env):
+    """Shows its age, and the age of 2 to 6 at which it terminates. A step pays age + action."""
+
+    observation_space = OBSERVATION
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age, self.top = 0, int(self.np_random.integers(2, 7))
+        self.luck = self.np_random.random(1, np.float32)
+        return self.observe(), {"age": -1}
+
+    def step(self, action):
+        self.age += 1
+        info = {"age": self.age} | ({"kpi.high": 1} if self.age == 4 else {})
+        return self.observe(), float(self.age + action), self.age == self.top, False, info
+
+    def observe(self):
+        return {"age": np.float32(self.age), "rest": (self.top, self.luck)}
+
+
+def ladders(num_envs, mode, limit=4, is_async=False):
+    """Gymnasium's own vector environments."""
+    kind = AsyncVectorEnv if is_async else SyncVectorEnv
+    makers = [lambda: gym.wrappers.TimeLimit(Ladder(), limit)] * num_envs
+    return kind(makers, autoreset_mode=AutoresetMode[mode])
+
+
+class Ladders(VectorEnv):
+    """`Ladder` on arrays, with one generator and reused buffers. Only DISABLED obeys a mask."""
+
+    single_observation_space = OBSERVATION
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, mode="NEXT_STEP", limit=4, fault=""):
+        self.num_envs, self.mode, self.limit, self.fault = num_envs, mode, limit, fault
+        self.metadata = {} if fault == "undeclared" else {"autoreset_mode": AutoresetMode[mode]}
+        self.age, self.top = np.zeros(num_envs, np.float32), np.zeros(num_envs, np.int64)
+        self.luck, self.done = np.zeros((num_envs, 1), np.float32), np.zeros(num_envs, bool)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        obeys = options and self.mode == "DISABLED" and self.fault != "ignores-mask"
+        self.begin(options["reset_mask"] if obeys else np.ones(self.num_envs, bool))
+        return self.observe(), {}
+
+    def step(self, actions):
+        assert self.mode == "NEXT_STEP" or not self.done.any()
+        resetting = self.done.copy()
+        self.age += 1
+        self.begin(resetting)
+        reward = np.where(resetting, RESET_REWARD, self.age + actions)
+        if self.fault == "unseeded":
+            reward += np.random.random()
+        if self.fault == "nan":
+            reward[-1] = np.nan
+        if self.fault == "die" and self.num_envs > 1 and self.np_random.random() < 0.05:
+            os._exit(7)
+        terminated, truncated = self.age == self.top, self.age == self.limit
+        self.done = terminated | truncated
+        info = {"age": self.age.copy(), "kpi": {"high": np.ones(self.num_envs)}}
+        info["_kpi"] = self.age == 4
+        if self.mode == "SAME_STEP" and self.done.any():
+            last = {"age": self.age.copy(), "rest": (self.top.copy(), self.luck.copy())}
+            if self.fault != "no-final":
+                info |= {"final_obs": last, "_final_obs": self.done.copy()}
+            self.begin(self.done.copy())
+        return self.observe(), reward, terminated, truncated, info
+
+    def begin(self, rows):
+        self.age[rows], self.done[rows] = 0, False
+        self.top[rows] = self.np_random.integers(2, 7, rows.sum())
+        self.luck[rows] = self.np_random.random((rows.sum(), 1))
+        if self.fault == "uneven":
+            self.top[:] = [2, 98]
+
+    def observe(self):
+        return {"age": self.age, "rest": (self.top, self.luck)}
+
+
+class SavingLadders(Ladders):
+    def get_state(self):
+        return [self.age, self.top, self.luck, self.done]
+
+    def set_state(self, state):
+        self.age, self.top, self.luck, self.done = state
+
+
+class MaskedLadders(Ladders):
+    """Allows one action at each age, and none in an episode's last observation."""
+
+    single_observation_space = spaces.Dict(age=OBSERVATION["age"], can=spaces.MultiBinary(2))
+
+    def step(self, actions):
+        assert np.all((actions == self.age % 2) | self.done)
+        return super().step(actions)
+
+    def observe(self):
+        can = np.eye(2, dtype=np.int8)[self.age.astype(int) % 2]
+        return {"age": self.age, "can": can * ~self.done[:, None]}
+
+
+def always_four(num_envs):
+    return Ladders(4)
+
+
+def without_a_count():
+    return Ladders(4)
+
+
+def with_dict_actions(num_envs):
+    env = Ladders(num_envs)
+    env.single_action_space = spaces.Dict(a=spaces.Discrete(2))
+    return env
+
+
+def normalized_inside(num_envs):
+    return gym.make_vec("CartPole-v1", num_envs, "sync", wrappers=[gym.wrappers.NormalizeReward])
+
+
+def pool(num_envs, **keywords):
+    import envpool
+
+    return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, **keywords)
