@@ -2,27 +2,34 @@
 
 import contextlib
 import io
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
 import numpy as np
 
 from rollyard.agents.capabilities import forcing
+from rollyard.core.errors import DamagedError
 from rollyard.core.protocols import Arrays, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.player import episode_specs
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import EvaluateConfig
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.played_episodes import PlayedEpisodes
 from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.evaluation.rollout_csv import StepTable, episode_table
 from rollyard.tasks.evaluation.scoring import StepEvaluationContext
 from rollyard.tasks.evaluation.video import VideoEpisode, VideoRecorder
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
-from rollyard.tasks.records.commits import File, Stored, commit, read_file, write_files
+from rollyard.tasks.records.commits import File, Stored, check_file, commit, read_file, write_files
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
 from rollyard.tasks.records.scores import Score
+
+logger = logging.getLogger(__name__)
 
 
 def roll_out(
@@ -36,10 +43,12 @@ def roll_out(
     videos: int,
     below: str = "",
     rules: EvaluateConfig | None = None,
+    kept: PlayedEpisodes | None = None,
 ) -> Stored[Rollout]:
     """Commits a rollout of `episodes` or of `frames`, whichever is reached first.
 
-    `rules` say which episode is the best, for the videos. By default, the snapshot's do.
+    `rules` say which episode is the best, for the videos. By default, the snapshot's do. `kept` has
+    the first `episodes`, if an earlier attempt has played any, and gets the rest.
     """
     eval_envs, choice = context.warm(warm_evaluation_envs), context.config.rollout
     weights = snapshot.arrays(WEIGHTS)
@@ -52,7 +61,11 @@ def roll_out(
     player = players.own.player
     held = player.policy.tasks if isinstance(player.policy, MultiTaskPolicy) else []
     tasks = held if choice.task is None else [choice.task]
-    planned = episode_specs(seed, Purpose.ROLLOUT, episodes, tasks)
+    kept = kept or PlayedEpisodes()
+    earlier = _with_whole_files(kept, folder, context.beat)
+    planned = itertools.islice(
+        episode_specs(seed, Purpose.ROLLOUT, episodes, tasks), len(earlier), None
+    )
     files: dict[str, File] = {}
     played: list[Episode] = []
     recorded: list[int] = []
@@ -60,10 +73,10 @@ def roll_out(
     total = 0
     filming = contextlib.closing(VideoRecorder(eval_envs.factory)) if videos else None
     with filming or contextlib.nullcontext() as recorder:
-        for episode in players.play_for(planned, frames) if frames else players.play(planned):
-            name, steps = _episode_name(len(played)), episode.pop("steps")
-            files |= write_files(folder, {name: _npz(steps)}, below)
-            for part in table.add(len(played), steps) if table else ():
+        new = players.play_for(planned, frames) if frames else players.play(planned)
+        for episode, file in itertools.chain(earlier, _stored(new, kept, folder, below)):
+            files[_episode_name(len(played))] = file
+            for part in table.add(len(played), _steps(folder, file)) if table else ():
                 files |= write_files(folder, part, below)
                 context.beat()
             played.append(episode)
@@ -78,10 +91,11 @@ def roll_out(
         if recorder:
             rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
             chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
-            saved = (read_file(folder, files[_episode_name(index)]) for index in chosen)
             to_record = (
-                VideoEpisode.of(played[index]["outcome"], np.load(io.BytesIO(npz)))
-                for index, npz in zip(chosen, saved, strict=True)
+                VideoEpisode.of(
+                    played[index]["outcome"], _steps(folder, files[_episode_name(index)])
+                )
+                for index in chosen
             )
             for index, video in zip(chosen, recorder.record(player, to_record), strict=False):
                 files |= write_files(folder, {f"video-{len(recorded):05d}.mp4": video}, below)
@@ -99,6 +113,37 @@ def roll_out(
         video_episodes=recorded,
     )
     return commit(folder, rollout)
+
+
+def _stored(
+    episodes: Iterable[Episode], kept: PlayedEpisodes, folder: Store, below: str
+) -> Iterator[tuple[Episode, File]]:
+    """Moves each episode's steps to a file."""
+    for episode in episodes:
+        name = _episode_name(len(kept.episodes))
+        file = write_files(folder, {name: _npz(episode.pop("steps"))}, below)[name]
+        kept.add({**episode, "file": file.model_dump()})
+        yield episode, file
+
+
+def _with_whole_files(
+    kept: PlayedEpisodes, folder: Store, beat: Callable[[], None]
+) -> list[tuple[Episode, File]]:
+    """The kept episodes with their files, or none if a file is damaged."""
+    earlier = [(episode, File(**episode["file"])) for episode in kept.episodes]
+    try:
+        for _, file in earlier:
+            check_file(folder, file)
+            beat()
+    except DamagedError as error:
+        logger.warning("%s The rollout starts again.", error)
+        kept.clear()
+        return []
+    return earlier
+
+
+def _steps(folder: Store, file: File) -> Arrays:
+    return dict(np.load(io.BytesIO(read_file(folder, file))))
 
 
 def _notable(score: Score, rules: EvaluateConfig) -> list[int]:

@@ -13,6 +13,7 @@ from rollyard.envs.player import EpisodeSpec, episode_specs
 from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.distributed.ray.replicated import RayReplicated
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.played_episodes import PlayedEpisodes
 from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
@@ -35,18 +36,22 @@ def score_weights(
     purpose: Purpose,
     count: int,
     record: bool = False,
+    played: PlayedEpisodes | None = None,
 ) -> Scored:
+    """`played` has the first episodes, if an earlier attempt has kept any, and gets the rest."""
     eval_envs = context.warm(warm_evaluation_envs)
     if evaluator := context.config.evaluator:
         found = evaluator.evaluate(StepEvaluationContext(context), weights, seed, purpose, count)
         tasks = [TaskResult(**task) for task in found.tasks]
         return Scored(eval_envs.scored(found.episodes).but(tasks=tasks), found.weights)
-    episodes: list[Episode] = []
+    played = played or PlayedEpisodes()
     specs = list(episode_specs(seed, purpose, count))
     specs[0] = specs[0]._replace(record=record)
-    for episode in Players(context, trained_player, context.config.agent, weights).play(specs):
-        episodes.append(episode)
-        report(Progress("evaluate", len(episodes), count))
+    players = Players(context, trained_player, context.config.agent, weights)
+    for episode in players.play(specs[len(played.episodes) :]):
+        played.add(episode)
+        report(Progress("evaluate", len(played.episodes), count))
+    episodes = played.episodes[:count]
     return Scored(eval_envs.scored(episodes), {}, episodes[0] if record else None)
 
 

@@ -17,6 +17,7 @@ EPISODES = "episodes.safetensors"
 RECORDING = "recording.safetensors"
 REPORT_FILE = "report.html"
 INPUTS_FOLDER = "inputs"
+PLAYED_FOLDER = "played"
 
 TRAINING, EVALUATION = "env", "evaluate.env"
 """The keys of a run's environments. The second exists only if the config sets it."""
@@ -81,7 +82,7 @@ class RunManifest(Manifest):
 
 
 class Chunk(Manifest):
-    """A part of the prefill: consecutive episodes, in the file `EPISODES`."""
+    """Consecutive episodes of a prefill, or of a step that is unfinished, in `EPISODES`."""
 
     episodes: int
     frames: int

@@ -117,6 +117,8 @@ def _unreferenced(run: Run) -> Iterator[Listed]:
             if isinstance(stored.manifest, manifests.Rollout):
                 folders.add(f"snapshots/{stored.manifest.snapshot}")
     # A manifest decides for its folder. If one is named but missing, the whole folder is kept.
+    if (run.folder / manifests.PLAYED_FOLDER / "rollout").files():  # a rerun goes on from these
+        folders |= {f"rollouts/{name}" for name in (run.folder / "rollouts").names()}
     whole_folders = folders - committed
     for file in files:
         if found := _DISPOSABLE.fullmatch(file.key):

@@ -8,6 +8,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.evaluation import action_check
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.played_episodes import PlayedEpisodes, keeping_episodes
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics
@@ -22,7 +23,10 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
     trained = job.open(checkpoint, Checkpoint)
     job.warm(Monitor).check(job.warm(warm_evaluation_envs).envs)
     folder = job.run.folder / "evaluations" / job.round_name(trained.manifest)
-    evaluation = job.done(folder, Evaluation) or commit(folder, _play(job, trained, folder))
+    evaluation = job.done(folder, Evaluation)
+    if not evaluation:
+        with keeping_episodes(job, "evaluate", folder.name) as played:
+            evaluation = commit(folder, _play(job, trained, folder, played))
 
     step = trained.manifest.step
     score = evaluation.manifest.score_under(job.config.evaluation_env.metrics)
@@ -36,12 +40,16 @@ def evaluate(job: Job, checkpoint: Ref) -> Ref:
     return evaluation.ref
 
 
-def _play(job: Job, trained: Stored[Checkpoint], folder: Store) -> Evaluation:
+def _play(
+    job: Job, trained: Stored[Checkpoint], folder: Store, played: PlayedEpisodes
+) -> Evaluation:
     config, weights = job.config, trained.arrays(WEIGHTS)
     conditions, count = job.run.conditions(), config.evaluate.episodes
     score, added, first = score_weights(
-        job, weights, config.seed, Purpose.EVALUATE, count, record=True
+        job, weights, config.seed, Purpose.EVALUATE, count, record=True, played=played
     )
+    if job.run.conditions() != conditions:  # it would not repeat
+        first = None
     contents: dict[str, bytes | Arrays] = {}
     if added:  # the snapshot acts as the adapted policy does, so the trained one is checked here
         bare, adapted = (config.agent.policy(job.spaces, weights | more) for more in ({}, added))

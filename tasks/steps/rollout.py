@@ -5,6 +5,7 @@ import logging
 from rollyard.core.errors import DamagedError
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.played_episodes import keeping_episodes
 from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.commits import Ref, Stored, digest, load
@@ -23,16 +24,20 @@ def rollout(job: Job, last_snapshot: Ref) -> Ref:
     settings = [best.folder.name, rules, config.evaluation_env.model_dump()["metrics"]]
     settings += filter(None, [job.run.state.changes])
     folder = job.run.folder / "rollouts" / f"{step:012d}-{digest(settings)[:8]}"
-    stored = job.done(folder, Rollout) or roll_out(
-        job,
-        best,
-        folder,
-        seed=config.seed,
-        episodes=config.rollout.episodes,
-        videos=config.rollout.videos,
-        below=job.attempt,
-        rules=config.evaluate,
-    )
+    stored = job.done(folder, Rollout)
+    if not stored:
+        with keeping_episodes(job, "rollout", folder.name) as played:
+            stored = roll_out(
+                job,
+                best,
+                folder,
+                seed=config.seed,
+                episodes=config.rollout.episodes,
+                videos=config.rollout.videos,
+                below=job.attempt,
+                rules=config.evaluate,
+                kept=played,
+            )
     job.warm(Monitor).check(job.warm(warm_evaluation_envs).envs)
     link = job.run.link(stored)
     job.record(lambda state: state.complete(link))

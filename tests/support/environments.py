@@ -62,6 +62,22 @@ class Walk(gym.Env):
         return np.full((21, 33, 3), 8 * self.age % 256, np.uint8)
 
 
+class WatchedWalk(Walk):
+    """Notes the seeds of this process's episodes, and can run a hook as one of them starts."""
+
+    seeds, hooks = [], {}
+
+    def reset(self, *, seed=None, options=None):
+        note_seed(seed)
+        return super().reset(seed=seed)
+
+
+def note_seed(seed):
+    """Outside the class, whose own attributes would count as state that outlives an episode."""
+    WatchedWalk.seeds.append(seed)
+    WatchedWalk.hooks.pop(seed, lambda: None)()
+
+
 class SavingWalk(Walk):
     def get_state(self):
         return {"place": (self.x, np.int16(self.age)), 7: b"bytes"}
