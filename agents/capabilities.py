@@ -111,6 +111,20 @@ class Preloads(abc.ABC):
         """Imports what training needs."""
 
 
+class TakesMixedActions(abc.ABC):  # noqa: B024
+    """The agent can act in a Dict or Tuple that has both discrete parts and Boxes."""
+
+
+def check_agent(agent: AgentConfig, spaces: "Spaces", env_count: int) -> None:
+    """Raises InputError if the agent cannot work with that environment."""
+    if spaces.choices and spaces.continuous and not isinstance(agent, TakesMixedActions):
+        raise InputError(
+            f"agent.kind: {agent.kind} cannot take actions that mix discrete and continuous parts, "
+            f"as {spaces.action} does. Choose ppo, dreamer, tia or inverse."
+        )
+    agent.check(spaces, env_count)
+
+
 def preload(agent: AgentConfig) -> None:
     if isinstance(agent, Preloads):
         agent.preload()

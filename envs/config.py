@@ -22,8 +22,8 @@ VERSION = 2
 """The version of the rules by which spaces are read and scaled. A run keeps the one it began with.
 
 Under version 1 (stored formats 1 to 4) no action bound of 1e9 or more counts, every image is scaled
-by its bounds, observations are standardised in float32 with their outliers, and normalising
-wrappers stay in.
+by its bounds, observations are standardised in float32 with their outliers, normalising
+wrappers stay in, and `action_masks()` is obeyed only if `env.action_mask` names it.
 """
 
 
@@ -72,6 +72,15 @@ Metrics: TypeAlias = Annotated[
 ]
 
 
+def _by_dotted_key(given: Any, path: tuple[str, ...]) -> dict[str, Any]:
+    """Flattens mappings and lists, less their nulls. Numbers, the keys of a Tuple, become text."""
+    if isinstance(given, dict | list | tuple):
+        items = given.items() if isinstance(given, dict) else enumerate(given)
+        inner = (_by_dotted_key(value, (*path, str(key))) for key, value in items)
+        return {key: value for flat in inner for key, value in flat.items()}
+    return {} if given is None else {".".join(path): str(given) if type(given) is int else given}
+
+
 class WrapperConfig(Section):
     id: str
     """`module:callable`. It is given the environment and returns the wrapped one."""
@@ -100,8 +109,12 @@ class EnvConfig(Section):
     """Frames for which each action is held. Their rewards are added up."""
     time_limit: PositiveInt | None = None
     """Frames after which an episode is truncated, in place of a Gymnasium id's own limit."""
-    action_mask: str | None = None
-    """The observation key (dotted, if nested) that is 1 for each allowed action."""
+    action_mask: str | dict[str, str] | None = None
+    """What is 1 for each allowed action: an observation key, `info.KEY` or `action_masks()`; or
+    `{PART: KEY}` for Dict and Tuple actions. By default, `action_masks()` if it exists; `{}` for
+    no mask."""
+    ignore: tuple[str, ...] = ()
+    """The observation keys (dotted, if nested) that the agent is not given, such as a text."""
     images: tuple[str, ...] | None = None
     """The observation keys that are images, in place of the guess; `[]` for none."""
     parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
@@ -115,12 +128,22 @@ class EnvConfig(Section):
     replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000
     """The most actions of one episode that are kept for replay. A longer one starts anew."""
 
-    @field_validator("images", mode="before")
+    @field_validator("images", "ignore", mode="before")
     @classmethod
     def _keys_as_text(cls, given: Any) -> Any:
         """Accepts numbers too, which are the keys of a Tuple."""
         keys = given if isinstance(given, list | tuple) else [given]
         return [str(key) if type(key) is int else key for key in keys]
+
+    @field_validator("action_mask", mode="before")
+    @classmethod
+    def _masks_by_dotted_part(cls, given: Any) -> Any:
+        found = _by_dotted_key(given, ())
+        if not all(isinstance(key, str) and key for key in found.values()):
+            raise ValueError(
+                "must be a key, or a key for each masked part, as in {order: can_order}"
+            )
+        return found.get("", found)
 
     @field_validator("wrappers", mode="before")
     @classmethod

@@ -60,6 +60,7 @@ class Factory:
             kept_normalizers=self._kept_normalizers(),
             normalized_rewards=self.normalized_rewards,
             redactor=env_variables.redactor(config),
+            action_mask=config.action_mask if self.version > 1 else config.action_mask or {},
         )
 
     def _kept_normalizers(self) -> list[str]:

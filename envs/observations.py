@@ -16,11 +16,13 @@ from rollyard.core.protocols import Array, Arrays
 class Leaf:
     """A space that holds no further spaces, with its path through Dicts and Tuples."""
 
-    def __init__(self, path: tuple[str | int, ...], space: gs.Space[Any]) -> None:
+    def __init__(
+        self, path: tuple[str | int, ...], space: gs.Space[Any], root: str = "observation"
+    ) -> None:
         self.path = path
         self.space = space
-        self.name = ".".join(["observation", *map(str, path)])
-        self.key = self.name.removeprefix("observation.")
+        self.name = ".".join([root, *map(str, path)])
+        self.key = self.name.removeprefix(f"{root}.")
         """The name by which a config refers to the leaf."""
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)

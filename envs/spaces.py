@@ -1,19 +1,24 @@
 """The spaces that Rollyard supports, and their stored form."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium import spaces as gs
 
-from rollyard.core.errors import EnvError, InputError, suggest
-from rollyard.core.protocols import Arrays
-from rollyard.envs.actions import Choices, Continuous
-from rollyard.envs.config import VERSION
+from rollyard.core.errors import InputError, suggest
+from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Actions, Choices, Continuous, Mixed, actions_of
+from rollyard.envs.config import VERSION, EnvConfig
+from rollyard.envs.masks import ActionMask
 from rollyard.envs.observations import Image, Leaf, images_of
+from rollyard.envs.portable import nesting
+from rollyard.envs.portable.action_rows import ActionRows
+from rollyard.envs.portable.mask_sources import MaskSetting, mask_sources
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
+from rollyard.envs.portable.runner import EnvSpaces
 from rollyard.envs.portable.serialization import LEAVES, describe, rebuild
 
 Space: TypeAlias = gs.Space[Any]
@@ -25,8 +30,9 @@ class Spaces:
     """An environment's observation and action spaces. Raises InputError if they are unusable."""
 
     observation: Space
+    """Without the entries that `env.ignore` names."""
     action: Space
-    action_mask: str | None = None
+    action_mask: MaskSetting = None
     tasks: int | None = None
     """The number of tasks, if the environment is a family of tasks."""
     named_images: Sequence[str] | None = None
@@ -38,34 +44,83 @@ class Spaces:
     """The values that wrappers still normalise, under version 1. This is not stored."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.action, LEAVES) or 0 in (self.action.shape or ()):
+        for root, leaves in {"action": self.action_leaves, "observation": self.observed}.items():
+            names = [leaf.name for leaf in leaves]
+            if not names or len(set(names)) < len(names):
+                raise InputError(
+                    f"The {root} space {getattr(self, root)} is not supported: "
+                    "it needs at least one entry, and no two with the same dotted path."
+                )
+        _ = self.mask, self.images  # which check env.action_mask and env.images
+
+    @classmethod
+    def of(cls, found: EnvSpaces, config: EnvConfig, version: int) -> Self:
+        """The spaces of a built environment, read as its config says."""
+        found = found._replace(observation=_without(found.observation, config.ignore))
+        return cls(**found._asdict(), named_images=config.images, version=version)
+
+    @functools.cached_property
+    def observed(self) -> tuple[Leaf, ...]:
+        """The leaves of the observation space, which are what networks read."""
+        found = nesting.leaves(self.observation)
+        if unreadable := [(path, space) for path, space in found if not isinstance(space, LEAVES)]:
+            keys = [nesting.dotted(path) for path, _ in unreadable]
+            where = f" at {keys[0]}" if keys[0] else ""
+            remedy = f"Leave it out with env.ignore=[{', '.join(keys)}], or add" if where else "Add"
             raise InputError(
-                f"The action space {self.action} is not supported. "
-                f"Add a wrapper (env.wrappers) that presents it as a {_LEAF_NAMES}."
+                f"The observation space {type(unreadable[0][1]).__name__}{where} is not supported. "
+                f"{remedy} a wrapper (env.wrappers) that turns it into a {_LEAF_NAMES}."
             )
-        names = [leaf.name for leaf in self.leaves]
-        if not names or len(set(names)) < len(names):
-            raise InputError(
-                f"The observation space {self.observation} is not supported: "
-                "it needs at least one entry, and no two with the same dotted path."
-            )
-        if self.action_mask is not None:
-            self._check_mask()
-        _ = self.images  # which checks env.images
+        return tuple(Leaf(path, space) for path, space in found)
 
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
-        return tuple(_leaves(self.observation, ()))
+        """The arrays of a batch of observations: the `observed`, and any masks outside those."""
+        return (*self.observed, *self.outside_masks)
 
     @functools.cached_property
-    def actions(self) -> Continuous | Choices:
-        space = self.action
-        return Continuous(space, self.version) if isinstance(space, gs.Box) else Choices(space)
+    def outside_masks(self) -> tuple[Leaf, ...]:
+        """The masks that come from `action_masks()` or `info`."""
+        return tuple(self.mask.outside) if self.mask else ()
+
+    @functools.cached_property
+    def action_leaves(self) -> tuple[Leaf, ...]:
+        """`action`, or `action.KEY` for each leaf of a Dict or Tuple."""
+        found = nesting.leaves(self.action)
+        for path, space in found:
+            if not isinstance(space, LEAVES) or 0 in (space.shape or ()):
+                where = f" at {nesting.dotted(path)}" if path else ""
+                raise InputError(
+                    f"The action space {space}{where} is not supported. "
+                    f"Add a wrapper (env.wrappers) that presents it as a {_LEAF_NAMES}."
+                )
+        return tuple(Leaf(path, space, "action") for path, space in found)
+
+    @functools.cached_property
+    def actions(self) -> Actions:
+        return actions_of(self.action, self.version)
+
+    @functools.cached_property
+    def choices(self) -> Choices | None:
+        """The discrete parts of the actions, if they have any."""
+        found = self.actions.choices if isinstance(self.actions, Mixed) else self.actions
+        return found if isinstance(found, Choices) else None
+
+    @functools.cached_property
+    def continuous(self) -> Continuous | None:
+        """The Boxes of the actions, if they have any."""
+        found = self.actions.continuous if isinstance(self.actions, Mixed) else self.actions
+        return found if isinstance(found, Continuous) else None
+
+    @functools.cached_property
+    def action_rows(self) -> ActionRows | None:
+        """For a Dict or Tuple of actions, the layout of the rows that `actions.to_env` gives."""
+        return ActionRows.of(self.action)
 
     @functools.cached_property
     def images(self) -> dict[str, Image]:
         """The leaves that are images, by name."""
-        return images_of(self.leaves, self.named_images, standardized=self.version > 1)
+        return images_of(self.observed, self.named_images, standardized=self.version > 1)
 
     @property
     def wants_normalized_observations(self) -> bool:
@@ -78,9 +133,11 @@ class Spaces:
         return REWARD in self.removed_wrappers
 
     @functools.cached_property
-    def mask(self) -> str | None:
-        """The name of the leaf that holds the action mask."""
-        return None if self.action_mask is None else f"observation.{self.action_mask}"
+    def mask(self) -> ActionMask | None:
+        if not (sources := mask_sources(self.action_mask, self.observation, self.action)):
+            return None
+        assert self.choices
+        return ActionMask(sources, self.observed, self.action, self.choices)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -125,17 +182,20 @@ class Spaces:
             raise InputError(f"{key}: there is no task {task}. The environment has {known}.")
 
     def read(self, observations: Sequence[Any], ended: Sequence[int] = ()) -> Arrays:
-        """A checked batch. The rows in `ended` end their episodes, so their masks may be empty."""
-        batch = {leaf.name: leaf.read(observations) for leaf in self.leaves}
-        if self.mask:
-            self.require_an_action(batch, ended)
-        return batch
+        """A checked batch. The rows in `ended` end their episodes, so their masks may be empty.
 
-    def require_an_action(self, batch: Arrays, ended: Sequence[int]) -> None:
-        if self.mask and isinstance(self.actions, Choices):
-            can_act = np.all(np.any(self.actions.allowed(batch[self.mask]), axis=2), axis=1)
-            if not can_act.all() and set(np.flatnonzero(~can_act)) - set(ended):
-                raise EnvError(f"{self.mask} allows no action")
+        With `outside_masks`, each observation is a pair, as `OutsideMasks` gives it.
+        """
+        if not self.mask:
+            return {leaf.name: leaf.read(observations) for leaf in self.observed}
+        outside = {}
+        if self.outside_masks:
+            observations, masks = zip(*observations, strict=True)
+            columns = zip(self.outside_masks, zip(*masks, strict=True), strict=True)
+            outside = {leaf.name: np.array(rows) for leaf, rows in columns}
+        batch = {leaf.name: leaf.read(observations) for leaf in self.observed} | outside
+        self.mask.require_an_action(batch, ended)
+        return batch
 
     def zeros(self, count: int) -> Arrays:
         """A batch of observations that are all zero."""
@@ -143,46 +203,47 @@ class Spaces:
 
     def nested(self, leaves: Mapping[str, Any]) -> Any:
         """Puts leaves back into the Dicts and Tuples in which the environment gave them."""
-        return _nested(self.observation, leaves, "observation")
+        return nesting.nested(self.observation, (leaves[leaf.name] for leaf in self.observed))
 
     def first_of(self, batch: Arrays) -> Any:
         """A copy of a batch's first observation, as the environment gave it."""
         return self.nested({name: rows[0].copy() for name, rows in batch.items()})
 
-    def _check_mask(self) -> None:
-        shapes = {leaf.name: leaf.shape for leaf in self.leaves}
-        if self.mask not in shapes:
-            keys = [name.partition(".")[2] for name in shapes if "." in name]
-            hint = suggest(str(self.action_mask), keys) or "Make the observation a Dict."
-            raise InputError(f"env.action_mask: the observation has no {self.action_mask}. {hint}")
-        if isinstance(self.actions, Continuous):
-            raise InputError("env.action_mask: a Box of actions cannot be masked. Remove the key.")
-        size = int(np.prod(shapes[self.mask]))
-        if size != self.actions.mask_size:
-            raise InputError(
-                f"env.action_mask: {self.action_mask} has {size} entries, "
-                f"but {self.action} needs {self.actions.mask_size}."
-            )
+    def split_actions(self, actions: Array) -> Arrays:
+        """What `actions.to_env` gives, as `[batch, *shape]` for each of `action_leaves`."""
+        batches = self.action_rows.split(actions) if self.action_rows else [actions]
+        return {leaf.name: x for leaf, x in zip(self.action_leaves, batches, strict=True)}
+
+    def join_actions(self, leaves: Arrays) -> Array:
+        """The actions that `split_actions` turns into these leaves."""
+        batches = [leaves[leaf.name] for leaf in self.action_leaves]
+        return self.action_rows.join(batches) if self.action_rows else batches[0]
+
+    def nested_action(self, leaves: Mapping[str, Any]) -> Any:
+        """Puts `action_leaves` into the Dicts and Tuples in which the environment takes them."""
+        return nesting.nested(self.action, (leaves[leaf.name] for leaf in self.action_leaves))
+
+    def env_action(self, action: Array) -> Any:
+        """One row of what `actions.to_env` gives, as a member of the action space."""
+        return self.action_rows.action(action) if self.action_rows else action
 
 
-def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
-    if isinstance(space, gs.Dict | gs.Tuple):
-        children = space.spaces.items() if isinstance(space, gs.Dict) else enumerate(space.spaces)
-        for key, child in children:
-            yield from _leaves(child, (*path, key))
-    elif isinstance(space, LEAVES):
-        yield Leaf(path, space)
-    else:
-        where = f" at {'.'.join(map(str, path))}" if path else ""
-        raise InputError(
-            f"The observation space {type(space).__name__}{where} is not supported. "
-            f"Add a wrapper (env.wrappers) that turns it into a {_LEAF_NAMES}."
-        )
+def _without(observation: Space, ignored: Collection[str]) -> Space:
+    """The space less those entries. In a Tuple, an empty Tuple takes an entry's place."""
+    keys = [nesting.dotted(path) for path, _ in nesting.entries(observation) if path]
+    if unknown := [key for key in ignored if key not in keys]:
+        known = f"Its entries are {', '.join(keys)}." if keys else "It is no Dict or Tuple."
+        hint = suggest(unknown[0], keys) or known
+        raise InputError(f"env.ignore: the observation has no entry {unknown[0]}. {hint}")
 
+    def pruned(space: Space, path: nesting.Path) -> Space:
+        kept = {
+            key: pruned(child, (*path, key))
+            for key, child in nesting.children(space)
+            if nesting.dotted((*path, key)) not in ignored
+        }
+        if isinstance(space, gs.Tuple):
+            return gs.Tuple(kept.get(index, gs.Tuple(())) for index in range(len(space)))
+        return gs.Dict(list(kept.items())) if isinstance(space, gs.Dict) else space  # type: ignore[arg-type]
 
-def _nested(space: Space, leaves: Mapping[str, Any], name: str) -> Any:
-    if isinstance(space, gs.Dict):
-        return {key: _nested(part, leaves, f"{name}.{key}") for key, part in space.items()}
-    if isinstance(space, gs.Tuple):
-        return tuple(_nested(part, leaves, f"{name}.{i}") for i, part in enumerate(space))
-    return leaves[name]
+    return pruned(observation, ()) if ignored else observation

@@ -38,21 +38,42 @@ def without(env, removed):
     return env
 
 
+def mask_for(port, guide, env, info):
+    """A flat mask from action_masks() or from info, with an entry for every option."""
+    key = guide["spaces"]["action_mask"]
+    key = key[".".join(map(str, port["path"]))] if port["path"] else key
+    if key == "action_masks()":
+        return env.get_wrapper_attr("action_masks")()
+    return functools.reduce(operator.getitem, key.split(".")[1:], info)
+
+
+def action_in(space, outputs, name="action"):
+    """The first action of the batch, in the space's Dicts and Tuples."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: action_in(part, outputs, f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(action_in(part, outputs, f"{name}.{i}") for i, part in enumerate(space))
+    return outputs[name][0]
+
+
 def play(session, guide, env, seed, task=None):
-    observation, _ = env.reset(seed=seed, options=None if task is None else {"task": task})
+    observation, info = env.reset(seed=seed, options=None if task is None else {"task": task})
     inputs = {port["name"]: np.zeros([1, *port["shape"]], port["dtype"]) for port in guide["state"]}
     if guide["task"]:
         inputs["task"] = np.array([task], np.int64)
-    wanted = ["action", *(port["next"] for port in guide["state"])]
+    wanted = [output.name for output in session.get_outputs()]
     total, frames = 0.0, 0
     while frames < guide["max_frames"]:
         for port in guide["observations"]:
             leaf = functools.reduce(operator.getitem, port["path"], observation)
             inputs[port["name"]] = np.asarray(leaf, port["dtype"]).reshape(1, *port["shape"])
-        action, *state = session.run(wanted, inputs)
-        inputs |= {port["name"]: x for port, x in zip(guide["state"], state, strict=True)}
+        for port in guide.get("action_masks", []):
+            inputs[port["name"]] = np.asarray(mask_for(port, guide, env, info), bool).reshape(1, -1)
+        outputs = dict(zip(wanted, session.run(wanted, inputs), strict=True))
+        inputs |= {port["name"]: outputs[port["next"]] for port in guide["state"]}
+        action = action_in(env.action_space, outputs)
         for _ in range(guide["env"]["action_repeat"]):
-            observation, reward, terminated, truncated, _ = env.step(action[0])
+            observation, reward, terminated, truncated, info = env.step(action)
             total, frames = total + float(reward), frames + 1
             if terminated or truncated:
                 return total

@@ -12,6 +12,7 @@ from rollyard.agents.capabilities import (
     Normalizes,
     Preloads,
     StepsOwnEnvs,
+    TakesMixedActions,
     TrainsOnRanks,
 )
 from rollyard.agents.config import AgentConfig
@@ -68,6 +69,7 @@ __all__ = [
     "Spaces",
     "State",
     "StepsOwnEnvs",
+    "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",
     "allowed_options",

@@ -17,6 +17,7 @@ from rollyard.agents.capabilities import (
     Normalization,
     Normalizes,
     Preloads,
+    TakesMixedActions,
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
@@ -30,7 +31,9 @@ Activation: TypeAlias = Literal["elu", "relu", "swish", "leaky_relu"]
 _SHAPING = ("_size", "_depth", "_units", "_layers", "_act", "pcont", "normalize", "_std", "_mask")
 
 
-class DreamerConfig(AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Preloads):
+class DreamerConfig(
+    AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Preloads, TakesMixedActions
+):
     deter_size: PositiveInt = 32
     """The size of the recurrent state."""
     stoch_size: PositiveInt = 8

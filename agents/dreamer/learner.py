@@ -125,7 +125,7 @@ class Learner:
     ) -> tuple[Groups, Tensors, losses.Trajectories]:
         heads, step = self.model.heads, self.optimizer.step
         # REINFORCE needs no gradient through the trajectories.
-        fixed = imagine({}) if heads.shapes.options else None
+        fixed = None if heads.shapes.numbers else imagine({})
 
         def actor_loss(weights: Tensors) -> tuple[Tensor, Any]:
             imagined, current = fixed or imagine(weights), layers.replacing(weights)

@@ -106,11 +106,11 @@ class Inverse(Dreamer):
             layers, "model.action", pairs, c.action_layers, shapes.action, "glorot"
         )
         action, not_first = batch["action"][step:], batch["not_first"][step:]
-        if shapes.options:
-            error = -action * log_probabilities(shapes, predicted)
-        else:
-            error = 0.5 * ops.square(predicted - action)
-        terms = {"action_loss": Term(ops.mean(ops.sum(not_first * error, axis=-1)))}
+        (one_hot, numbers), (logits, means) = shapes.split(action), shapes.split(predicted)
+        errors = [-one_hot * log_probabilities(shapes, logits)] if shapes.options else []
+        errors += [0.5 * ops.square(means - numbers)] if shapes.numbers else []
+        loss = _added([ops.sum(not_first * error, axis=-1) for error in errors])
+        terms = {"action_loss": Term(ops.mean(loss))}
         return terms | self._task_terms(layers, batch, seen), seen
 
 
@@ -223,19 +223,24 @@ def actor_loss(
 ) -> tuple[Tensor, Tensor]:
     """Return the actor's loss and its entropy.
 
-    Discrete actions learn by REINFORCE, and continuous ones by gradients through the dynamics.
+    Discrete parts learn by REINFORCE, and continuous ones by gradients through the dynamics.
     """
     c, shapes = heads.config, heads.shapes
-    actor = heads.actor(layers, ops.stop_gradient(as_rows(imagined.states)))
+    logits, rest = shapes.split(heads.actor(layers, ops.stop_gradient(as_rows(imagined.states))))
+    entropies, objectives = [], []
     if shapes.options:
-        log_p = log_probabilities(shapes, actor, UNIFORM_SHARE)
-        entropy = -ops.sum(existing_options(shapes).ravel() * ops.exp(log_p) * log_p, axis=-1)
-        taken = ops.sum(log_p * layers.to_float32(as_rows(imagined.actions)), axis=-1)
-        objective = taken * ops.stop_gradient(as_rows(imagined.returns - imagined.baselines)[:, 0])
-    else:
-        std = heads.before_tanh(ops, actor).std
-        entropy = ops.sum(ops.log(std) + 0.5 * math.log(math.tau * math.e), axis=-1)
-        objective = as_rows(imagined.returns)[:, 0]
+        log_p = log_probabilities(shapes, logits, UNIFORM_SHARE)
+        exists = existing_options(shapes).ravel()
+        entropies.append(-ops.sum(exists * ops.exp(log_p) * log_p, axis=-1))
+        one_hot, _ = shapes.split(layers.to_float32(as_rows(imagined.actions)))
+        taken = ops.sum(log_p * one_hot, axis=-1)
+        advantage = ops.stop_gradient(as_rows(imagined.returns - imagined.baselines)[:, 0])
+        objectives.append(taken * advantage)
+    if shapes.numbers:
+        std = heads.before_tanh(ops, rest).std
+        entropies.append(ops.sum(ops.log(std) + 0.5 * math.log(math.tau * math.e), axis=-1))
+        objectives.append(as_rows(imagined.returns)[:, 0])
+    entropy, objective = _added(entropies), _added(objectives)
     if c.normalize_returns:
         objective /= ops.maximum(return_range, 1.0)
     weights = as_rows(imagined.weights)[:, 0]
@@ -246,6 +251,10 @@ def value_loss(layers: Layers, heads: Heads, imagined: Trajectories) -> Tensor:
     states, returns = (ops.stop_gradient(as_rows(x)) for x in (imagined.states, imagined.returns))
     error = heads.value(layers, states) - returns / heads.config.value_scale
     return 0.5 * ops.mean(as_rows(imagined.weights) * ops.square(error))
+
+
+def _added(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
 
 
 def _gaussian_nll(predicted: Tensor, true: Tensor) -> Tensor:

@@ -155,8 +155,8 @@ class Heads:
         return self.head(layers, "value.head", state, self.config.value_layers)
 
     def actor(self, layers: Layers, state: Tensor) -> Tensor:
-        """Return logits or, for continuous actions, the input of `before_tanh`."""
-        size = self.shapes.action * (1 if self.shapes.options else 2)
+        """Return the logits, and then the input of `before_tanh`. `Shapes.split` parts them."""
+        size = self.shapes.one_hot + 2 * self.shapes.numbers
         return self.head(layers, "actor.head", state, self.config.actor_layers, size)
 
     def before_tanh(self, ops: Any, actor: Tensor) -> Normal:

@@ -17,8 +17,9 @@ from rollyard.agents.dreamer.networks import (
 from rollyard.agents.dreamer.preprocessing import DreamerInputs, Shapes
 from rollyard.agents.nn.layers import NUMPY, Layers, Tensor, Tensors
 from rollyard.agents.nn.network import Network, trace_policy
-from rollyard.agents.nn.sampling import allowed_options, choose
+from rollyard.agents.nn.sampling import allowed_options, choose, split_head
 from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.actions import Mixed
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -44,14 +45,21 @@ class DreamerPolicy:
         draw = np.zeros if deterministic else rng.standard_normal
         noise = {"noise": draw(state["stoch"].shape, np.float32)}
         (deter, stoch), actor = self._step(self._inputs.observation(observation) | state | noise)
-        if self._shapes.options:
-            action = self._discrete(actor, observation, None if deterministic else rng)
-        else:
-            action = self._continuous(actor, None if deterministic else rng)
+        action = self._sample(actor, observation, None if deterministic else rng)
         return action, {"deter": deter, "stoch": stoch, "action": self._inputs.action(action)}
 
     def graph(self, deterministic: bool) -> "ModelProto":
         return trace_policy(self, self._inputs.spaces, deterministic)
+
+    def _sample(self, actor: Array, observation: Arrays, rng: np.random.Generator | None) -> Array:
+        actions = self._inputs.spaces.actions
+        if isinstance(actions, Mixed):
+            logits, rest = split_head(actor, self._shapes.one_hot)
+            indices = self._discrete(logits, observation, rng)
+            return actions.join(indices, self._continuous(rest, rng))
+        if self._shapes.options:
+            return self._discrete(actor, observation, rng)
+        return self._continuous(actor, rng)
 
     def _discrete(
         self, actor: Array, observation: Arrays, rng: np.random.Generator | None

@@ -9,10 +9,11 @@ import numpy as np
 
 from rollyard.agents.dreamer.config import DreamerConfig
 from rollyard.agents.nn.features import VECTOR, Features
+from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.actions import Continuous
+from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.observations import Image, as_rows
 from rollyard.envs.spaces import Spaces
 
@@ -30,9 +31,25 @@ class Shapes:
     vector: int
     images: tuple[Image, ...]
     options: tuple[int, ...]
-    """How many options each part of a discrete action has. Empty for a continuous one."""
-    action: int
-    """The length of an action's vector: its parts one-hot, each padded to the longest."""
+    """How many options each discrete part of an action has."""
+    numbers: int
+    """How many continuous entries an action has."""
+
+    @property
+    def one_hot(self) -> int:
+        """The length of an action's discrete parts, each one-hot and padded to the longest."""
+        return len(self.options) * max(self.options, default=0)
+
+    @property
+    def action(self) -> int:
+        """The length of an action's vector: its one-hot parts, and then its numbers."""
+        return self.one_hot + self.numbers
+
+    def split(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the discrete and the continuous columns of an action's vector or of a head."""
+        if self.options and self.numbers:
+            return columns[..., : self.one_hot], columns[..., self.one_hot :]
+        return (columns, None) if self.options else (None, columns)
 
     @property
     def named_images(self) -> dict[str, Image]:
@@ -73,11 +90,10 @@ class DreamerInputs:
 
     @property
     def shapes(self) -> Shapes:
-        features, actions = self.features, self.spaces.actions
-        if isinstance(actions, Continuous):
-            return Shapes(features.size, features.images, (), actions.size)
-        options = tuple(actions.options.sum(axis=1).tolist())
-        return Shapes(features.size, features.images, options, actions.options.size)
+        choices, continuous = self.spaces.choices, self.spaces.continuous
+        options = tuple(choices.sizes.tolist()) if choices else ()
+        numbers = continuous.size if continuous else 0
+        return Shapes(self.features.size, self.features.images, options, numbers)
 
     def weights(self) -> Arrays:
         return {**self.statistics.weights(), "reward.size": np.array(self.reward_size)}
@@ -114,8 +130,10 @@ class DreamerInputs:
         actions = self.spaces.actions
         if isinstance(actions, Continuous):
             return chosen.astype(np.float32)
-        one_hot: Array = chosen[..., None] == np.arange(actions.options.shape[1])
-        return one_hot.reshape(len(chosen), -1).astype(np.float32)
+        if isinstance(actions, Choices):
+            return _one_hot(chosen, actions)
+        indices, numbers = actions.split(chosen.astype(np.float32))
+        return actions.join(_one_hot(indices.astype(np.int64), actions.choices), numbers)
 
     def batch(self, sequences: Arrays) -> Arrays:
         """Turn the replay's sequences `[time, batch, ...]` into a batch `[time * batch, ...]`."""
@@ -130,6 +148,11 @@ class DreamerInputs:
 
     def _squashed(self, reward: Array) -> Array:
         return np.tanh(reward) if self.config.clip_rewards == "tanh" else reward
+
+
+def _one_hot(indices: Array, choices: Choices) -> Array:
+    one_hot: Array = indices[..., None] == np.arange(choices.options.shape[1])
+    return one_hot.reshape(len(indices), -1).astype(np.float32)
 
 
 def _features(config: DreamerConfig, spaces: Spaces) -> Features:

@@ -95,8 +95,9 @@ def imagine(layers: Layers, heads: Heads, start: Latent, noise: Noise) -> tuple[
         deter = rssm.advance(layers, before[0], action)
         return sample_latent(layers, deter, rssm.prior(layers, deter), noises[1]), action
 
-    draw = noise.gumbel if shapes.options else noise.normal
-    noises = [draw(*steps, shapes.action), noise.normal(*steps, rssm.stoch_size)]
+    draws = [noise.gumbel(*steps, shapes.one_hot)] if shapes.options else []
+    draws += [noise.normal(*steps, shapes.numbers)] if shapes.numbers else []
+    noises = [_joined(draws), noise.normal(*steps, rssm.stoch_size)]
     no_action = ops.zeros((steps[1], shapes.action), layers.dtype)
     latents, actions = backend.scan(step, (start, no_action), noises)
     return ops.concatenate([feature(layers, start)[None], feature(layers, latents)]), actions
@@ -128,12 +129,20 @@ def as_rows(sequences: Tensor) -> Tensor:
 
 
 def _sample_action(heads: Heads, actor: Tensor, noise: Tensor) -> Tensor:
-    """Return a squashed Gaussian's sample or, from Gumbel noise, one-hot options."""
-    if not heads.shapes.options:
-        mean, std = heads.before_tanh(ops, actor)
-        return ops.tanh(mean + std * noise)
-    parts, options = existing_options(heads.shapes).shape
-    scores = log_probabilities(heads.shapes, actor, UNIFORM_SHARE) + noise
-    chosen = ops.argmax(ops.reshape(scores, (-1, parts, options)), axis=-1)
-    one_hot = chosen[..., None] == np.arange(options, dtype=np.int32)
-    return ops.cast(ops.reshape(one_hot, scores.shape), "float32")
+    """Return one-hot options from Gumbel noise, and then a squashed Gaussian's sample."""
+    shapes, sampled = heads.shapes, []
+    (logits, rest), (gumbel, normal) = shapes.split(actor), shapes.split(noise)
+    if shapes.options:
+        parts, options = existing_options(shapes).shape
+        scores = log_probabilities(shapes, logits, UNIFORM_SHARE) + gumbel
+        chosen = ops.argmax(ops.reshape(scores, (-1, parts, options)), axis=-1)
+        one_hot = chosen[..., None] == np.arange(options, dtype=np.int32)
+        sampled.append(ops.cast(ops.reshape(one_hot, scores.shape), "float32"))
+    if shapes.numbers:
+        mean, std = heads.before_tanh(ops, rest)
+        sampled.append(ops.tanh(mean + std * normal))
+    return _joined(sampled)
+
+
+def _joined(columns: list[Tensor]) -> Tensor:
+    return ops.concatenate(columns, axis=-1) if len(columns) > 1 else columns[0]

@@ -151,7 +151,7 @@ class MasterLearner(EnsembleLearner):
         )
         batch = {
             "inputs": inputs,
-            "action": _rows(notes["subpolicy"])[starts, None],
+            "indices": _rows(notes["subpolicy"])[starts, None],
             "advantage": advantage[:, 0],
             "target": (value + advantage)[:, 0],
         }

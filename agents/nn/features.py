@@ -23,7 +23,7 @@ class Features:
         """To standardise images, give the two standard scores that networks see as 0 and 1."""
         self.spaces = spaces
         self._images = {f"image_{index}": name for index, name in enumerate(spaces.images)}
-        self._flat = [leaf for leaf in spaces.leaves if leaf.name not in spaces.images]
+        self._flat = [leaf for leaf in spaces.observed if leaf.name not in spaces.images]
         self.standardized_images = {
             key: replace(spaces.images[name], low=image_scores[0], high=image_scores[1])
             for key, name in self._images.items()

@@ -51,16 +51,16 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
 
 
 def gaussian(mean: Tensor, log_std: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """Return the log-probability of `batch["action"]` and the entropy, for means `[..., size]`."""
-    z = (batch["action"] - mean) * ops.exp(-log_std)
+    """Return the log-probability of `batch["numbers"]` and the entropy, for means `[..., size]`."""
+    z = (batch["numbers"] - mean) * ops.exp(-log_std)
     log_p = -0.5 * (ops.square(z) + _LOG_TAU) - log_std
     return ops.sum(log_p, axis=-1), ops.sum(log_std + 0.5 * (1 + _LOG_TAU), axis=-1)
 
 
 def categorical(logits: Tensor, shape: Shape, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """Return the same for flat logits of the shape `(part, option)`, within `batch["allowed"]`."""
+    """Return the same of `batch["indices"]`, for flat logits and the `allowed` options."""
     logits = ops.reshape(logits, (*logits.shape[:-1], *shape))
-    action = ops.one_hot(batch["action"], shape[1])
+    action = ops.one_hot(batch["indices"], shape[1])
     logits = ops.where(batch.get("allowed", True), logits, _FORBIDDEN)
     logits -= ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True))
     log_p = logits - ops.log(ops.sum(ops.exp(logits), axis=-1, keepdims=True))

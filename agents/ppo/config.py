@@ -10,6 +10,7 @@ from rollyard.agents.capabilities import (
     Normalization,
     Normalizes,
     Preloads,
+    TakesMixedActions,
     TrainsOnRanks,
 )
 from rollyard.agents.config import AgentConfig
@@ -21,7 +22,15 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 
-class PPOConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, Normalizes, HasSchedules, Preloads):
+class PPOConfig(
+    AgentConfig,
+    TrainsOnRanks,
+    LearnsFromActors,
+    Normalizes,
+    HasSchedules,
+    Preloads,
+    TakesMixedActions,
+):
     n_steps: PositiveInt = 256
     """Steps that each environment takes between updates."""
     batch_size: int = Field(64, ge=2)

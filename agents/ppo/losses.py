@@ -39,6 +39,13 @@ def critic_loss(
 def log_prob_and_entropy(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return the log-probability of the batch's actions and the policy's entropy, each `[row]`."""
     head = model.actor(layers, batch["inputs"])
-    if model.gaussian:
-        return gaussian(head, ops.zeros_like(head) + layers.weights[LOG_STD], batch)
-    return categorical(head, model.head_shape, batch)
+    if not model.means:
+        return categorical(head, model.options, batch)
+    mean = head[:, model.logits :] if model.logits else head
+    log_p, entropy = gaussian(mean, ops.zeros_like(mean) + layers.weights[LOG_STD], batch)
+    if model.logits:  # the parts of an action are independent
+        discrete_log_p, discrete_entropy = categorical(
+            head[:, : model.logits], model.options, batch
+        )
+        return log_p + discrete_log_p, entropy + discrete_entropy
+    return log_p, entropy

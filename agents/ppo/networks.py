@@ -11,7 +11,6 @@ from rollyard.agents.nn.features import Features
 from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors, WeightLayout
 from rollyard.agents.nn.network import Network
 from rollyard.agents.nn.normalization import ObservationStatistics, clipped
-from rollyard.agents.nn.sampling import head_shape
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import derive
@@ -31,16 +30,19 @@ class ActorCritic:
     images: tuple[Image, ...]
     widths: tuple[int, ...]
     activation: str
-    head_shape: Shape
+    options: Shape
+    """`(part, option)` of the discrete parts of an action, or `()` if it has none."""
+    means: int
+    """The number of an action's continuous entries."""
 
     @property
-    def gaussian(self) -> bool:
-        return len(self.head_shape) == 1
+    def logits(self) -> int:
+        return math.prod(self.options) if self.options else 0
 
     def actor(self, layers: Layers, inputs: Tensors) -> Tensor:
-        """Return a Gaussian's mean or flat logits, `[row, output]`."""
+        """Return flat logits and then a Gaussian's means, `[row, output]`."""
         x = self._hidden(layers, "actor", inputs)
-        return layers.dense("action", x, math.prod(self.head_shape))
+        return layers.dense("action", x, self.logits + self.means)
 
     def critic(self, layers: Layers, inputs: Tensors) -> Tensor:
         """Return the value, `[row]`."""
@@ -63,8 +65,10 @@ class PPONetworks:
         self.features = features = Features(spaces, (0, 1) if normalized else None)
         self.has_statistics = normalized and bool(features.size or features.standardized_images)
         shapes = tuple(features.shapes.items())
+        options = spaces.choices.options.shape if spaces.choices else ()
+        means = spaces.continuous.size if spaces.continuous else 0
         self.model = ActorCritic(
-            shapes, features.images, config.net_arch, config.activation, head_shape(spaces)
+            shapes, features.images, config.net_arch, config.activation, options, means
         )
         self.actor, self.critic = _networks(self.model)
 
@@ -91,7 +95,7 @@ class PPONetworks:
 def _networks(model: ActorCritic) -> tuple[Network, Network]:
     """A network holds no weights, so one serves every policy of its shape, compiled once."""
     actor, critic = (Network(x, dict(model.input_shapes)) for x in (model.actor, model.critic))
-    log_std = {LOG_STD: model.head_shape} if model.gaussian else {}
+    log_std: dict[str, Shape] = {LOG_STD: (model.means,)} if model.means else {}
     actor.layout = WeightLayout(_in_stored_order(actor.layout.shapes) | log_std)
     critic.layout = WeightLayout(_in_stored_order(critic.layout.shapes))
     return actor, critic

@@ -21,7 +21,7 @@ class PPOPolicy:
         self._networks, self._spaces = networks, networks.spaces
         self._statistics = ObservationStatistics.from_weights(networks.features, weights)
         self._actor = networks.actor.bind(weights)
-        self._std = np.exp(weights[LOG_STD]) if networks.model.gaussian else None
+        self._std = np.exp(weights[LOG_STD]) if networks.model.means else None
 
     def initial_state(self, batch: int) -> Arrays:
         return {}

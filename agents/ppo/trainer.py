@@ -117,7 +117,7 @@ class PPOTrainer:
             self._normalization.prefill(episode)
 
     def _forward_in_parts(self, batch: Batch, next_inputs: Arrays) -> list[Array]:
-        rows = len(batch["action"])
+        rows = len(next(iter(next_inputs.values())))
         size = _IMAGES_AT_ONCE if self._networks.features.images else rows
         parameters = (self._actor.parameters, self._critic.parameters)
         parts = (_part((batch, next_inputs), slice(at, at + size)) for at in range(0, rows, size))

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rollyard.core.protocols import Array, Arrays, Segment, State
-from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
 
 Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
@@ -22,11 +21,8 @@ Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
 
 def row_layout(spaces: Spaces) -> Layout:
     """Return the layout of the observation's leaves and of `action`."""
-    actions = spaces.actions
-    if isinstance(actions, Continuous):
-        action: Layout = {"action": ((actions.size,), np.dtype(np.float32))}
-    else:
-        action = {"action": (actions.options.shape[:1], np.dtype(np.int32))}
+    dtype = np.dtype(np.float32 if spaces.continuous else np.int32)
+    action: Layout = {"action": ((spaces.actions.width,), dtype)}
     return {**{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}, **action}
 
 

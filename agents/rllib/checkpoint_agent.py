@@ -36,6 +36,7 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.rllib import checkpoint_files
 from rollyard.agents.rllib.algorithm_config import refusing
+from rollyard.agents.rllib.spaces import require_plain_actions
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.envs.portable.builder import search_working_directory
@@ -57,6 +58,9 @@ class CheckpointAgent(AgentConfig):
                 Path(folder, name).write_bytes(content.tobytes())
             kind = OldStackPolicy if checkpoint_files.OLD_STATE in weights else NewStackPolicy
             return kind(spaces, _config(weights), Path(folder))
+
+    def check(self, spaces: Spaces, env_count: int) -> None:
+        require_plain_actions(spaces)
 
     def sections(self, weights: Arrays) -> dict[str, Any]:
         """Return the sections of a run's config with which the checkpoint would have evaluated."""

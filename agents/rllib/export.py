@@ -50,7 +50,7 @@ class TorchPolicy(torch.nn.Module):  # type: ignore[misc]
     def forward(self, noise: Tensor, *leaves: Tensor) -> Tensor:
         """`noise` is standard normal for a Box, or else Gumbel. Zeros give the likeliest action."""
         out = self.module.forward_inference({Columns.OBS: self._inputs(leaves)})
-        actions, space = self._rllib.spaces.actions, self._rllib.spaces.action
+        actions, space = self._rllib.actions, self._rllib.spaces.action
         if isinstance(actions, Continuous):
             action = self._scaled(actions, self._sampled(out[Columns.ACTION_DIST_INPUTS], noise))
         elif Columns.ACTIONS in out:  # DQN chooses by itself
@@ -80,7 +80,7 @@ class TorchPolicy(torch.nn.Module):  # type: ignore[misc]
 
     def _scaled(self, actions: Continuous, action: Tensor) -> Tensor:
         scaled = torch.tensor(actions.centre) + torch.tensor(actions.radius) * action.double()
-        scaled = scaled.round() if actions.whole else scaled
+        scaled = scaled.round() if actions.whole.any() else scaled
         return scaled.maximum(torch.tensor(actions.low)).minimum(torch.tensor(actions.high))
 
 
@@ -124,7 +124,7 @@ class Exporter:
         return self._graph(statistics, observation)
 
     def _graph(self, statistics: Any, observation: Arrays) -> Array:
-        actions, inputs = self._rllib.spaces.actions, map(torch.tensor, observation.values())
+        actions, inputs = self._rllib.actions, map(torch.tensor, observation.values())
         width = actions.size if isinstance(actions, Continuous) else actions.options.sum()
         noise, file = np.zeros((1, width), np.float32), io.BytesIO()
         with warnings.catch_warnings(action="ignore"):

@@ -16,6 +16,7 @@ from rollyard.core.protocols import State
 from rollyard.envs.batched.simulator import Simulator, info_column, is_from_envpool, map_leaves
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.builder import Env, EnvBuilder
+from rollyard.envs.portable.mask_sources import MaskSetting, mask_sources
 from rollyard.envs.portable.mistakes import in_one_line
 
 
@@ -38,7 +39,7 @@ class BatchedBuilder(EnvBuilder):
     """Its wrappers are vector wrappers."""
 
     metrics: tuple[str, ...]
-    allows_unused_masks: bool
+    action_mask: MaskSetting
 
     @classmethod
     def of(
@@ -52,9 +53,7 @@ class BatchedBuilder(EnvBuilder):
                 "env.action_repeat: the environments of a batched simulator cannot stop repeating "
                 "one by one. Remove the key, and repeat actions inside the simulator."
             )
-        return cls(
-            config.id, maker, wrappers, tuple(config.metrics), config.action_mask is not None
-        )
+        return cls(config.id, maker, wrappers, tuple(config.metrics), config.action_mask)
 
     def build(self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool) -> Env:
         """One environment, in a simulator of its own.
@@ -107,7 +106,13 @@ class BatchedBuilder(EnvBuilder):
                 f"env.time_limit: {self.name} resets its environments itself, so only it can end "
                 "an episode. Give it the limit in env.kwargs, or use the autoreset mode DISABLED."
             )
-        if simulator.has_action_masks() and not self.allows_unused_masks:
+        spaces = simulator.observation_space, simulator.action_space
+        if outside := [x.key for x in mask_sources(self.action_mask, *spaces) if x.is_outside]:
+            raise InputError(
+                f"env.action_mask: a batched simulator cannot give its masks by {outside[0]}. Put "
+                "them into the observation, or give env.id a single environment."
+            )
+        if simulator.has_action_masks() and self.action_mask is None:
             raise InputError(
                 f"env.action_mask: {self.name} has action_masks(), which a batched simulator "
                 "cannot use. Name a key of the observation, or set env.action_mask={} for no mask."
@@ -144,7 +149,9 @@ class _SingleEnv(gym.Env[Any, Any]):
         return self._only(self._simulator.reset(seed)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        step = self._simulator.step(np.asarray(action)[None])
+        step = self._simulator.step(
+            map_leaves(lambda x: np.asarray(x)[None], self.action_space, action)
+        )
         values = {key: info_column(step, key).item() for key in self._metrics}
         info = {key: value for key, value in values.items() if not math.isnan(value)}
         ends = step.terminated.item(), step.truncated.item()

@@ -13,6 +13,7 @@ from rollyard.core.protocols import Array, Arrays, Outcome, State
 from rollyard.envs.batched.builder import BatchedBuilder
 from rollyard.envs.batched.simulator import BatchStep, info_column
 from rollyard.envs.portable import file_accesses
+from rollyard.envs.portable.action_rows import ActionRows
 from rollyard.envs.portable.instance import accesses_of
 from rollyard.envs.portable.runner import EnvSpaces, RunnerSettings, format_trace
 from rollyard.envs.portable.source_files import find_sources
@@ -51,12 +52,13 @@ class BatchRunner:
             self._simulator = self._draws.build(lambda: self._log.build(build, arguments))
         except InputError as error:
             raise InputError(settings.redactor(str(error))) from None
+        self._rows = ActionRows.of(self._simulator.action_space)
         self._limit = settings.time_limit if self._simulator.can_reset_some else None
         self._begin(seed=0)
 
     def spaces(self) -> EnvSpaces:
-        simulator = self._simulator
-        return EnvSpaces(simulator.observation_space, simulator.action_space, None, {}, [])
+        simulator, mask = self._simulator, self._settings.action_mask or None
+        return EnvSpaces(simulator.observation_space, simulator.action_space, None, {}, [], mask)
 
     def can_save_state(self) -> bool:
         return self._settings.restore == "auto" and self._simulator.can_save_state()
@@ -108,7 +110,7 @@ class BatchRunner:
 
     def _step(self, actions: Array) -> RunnerStep:
         self._steps += 1
-        step = self._simulator.step(actions)
+        step = self._simulator.step(self._rows.nested(actions) if self._rows else actions)
         is_reset, self._resetting = self._resetting, np.zeros(self._count, bool)
         for column in (step.reward, step.terminated, step.truncated):
             column[is_reset] = 0

@@ -11,7 +11,6 @@ from gymnasium.wrappers import vector as wrappers
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, State
-from rollyard.envs.portable.serialization import LEAVES
 
 _NORMALIZERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _STATELESS = (wrappers.TransformAction, wrappers.TransformObservation, wrappers.TransformReward)
@@ -75,8 +74,10 @@ class Simulator:
         self._latest = self._copied(observation)
         return self._latest
 
-    def step(self, actions: Array) -> BatchStep:
-        observation, reward, terminated, truncated, info = self.env.step(actions.copy())
+    def step(self, actions: Any) -> BatchStep:
+        """Takes actions that are nested like their space, with `[env, ...]`."""
+        actions = map_leaves(np.copy, self.action_space, actions)
+        observation, reward, terminated, truncated, info = self.env.step(actions)
         self._latest = observation = self._copied(observation)
         reward = self._column(reward, "reward", np.float64)
         terminated = self._column(terminated, "terminated", bool)
@@ -199,12 +200,6 @@ class Simulator:
 
     def _require_supported(self) -> None:
         core = self.layers[-1]
-        if not isinstance(self.action_space, LEAVES):
-            raise self._refusal(
-                f"has the action space {self.action_space}. A batched simulator's must be a Box, "
-                "Discrete, MultiDiscrete or MultiBinary: flatten it with a vector wrapper, or give "
-                "env.id a single environment."
-            )
         if self._is_envpool and (core.is_async or core.config["max_num_players"] > 1):
             raise self._refusal("must step all environments at once. Remove its batch_size.")
         for attribute, wrapper in _NORMALIZERS.items():

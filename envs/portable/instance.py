@@ -14,7 +14,10 @@ from gymnasium.wrappers import TimeLimit
 
 from ...core.errors import EnvError
 from . import file_accesses, mistakes
+from .action_rows import RowActions
 from .builder import Env, EnvBuilder
+from .mask_sources import MaskSetting, OutsideMasks, mask_sources, setting_for
+from .nesting import CONTAINERS
 from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
 from .source_files import Sources, find_sources
 from .unseeded_state import GlobalDraws, attribute_checksums, has_unseeded_generator
@@ -106,6 +109,16 @@ def accesses_of(log: file_accesses.AccessLog, sources: Sources) -> file_accesses
     return report
 
 
+def _adapted(layers: WrapperStack, action_mask: MaskSetting) -> Env:
+    """The environment, which takes each action as an array and gives all its masks as it steps."""
+    env: Env = layers.env
+    if action_mask:
+        sources = mask_sources(action_mask, env.observation_space, env.action_space)
+        if outside := [source for source in sources if source.is_outside]:
+            env = OutsideMasks(env, outside, layers.all)
+    return RowActions(env) if isinstance(getattr(env, "action_space", None), CONTAINERS) else env
+
+
 class Instance:
     """Builds an environment, and watches its files, attributes and generators as it is called."""
 
@@ -119,9 +132,10 @@ class Instance:
         limit: int | None,
         render: bool,
         kept: Sequence[str] = (),
+        action_mask: MaskSetting = None,
     ) -> None:
         self._builder, self._arguments, self._options = builder, arguments, (limit, render)
-        self._kept_normalizers = kept
+        self._kept_normalizers, self._configured_mask = kept, action_mask
         self._log = file_accesses.log_of(builder.name, arguments)
         self._draws = GlobalDraws()
         self._build()
@@ -188,7 +202,12 @@ class Instance:
             lambda: self._log.build(lambda a: self._builder.build(a, *self._options), arguments)
         )
         self.layers = WrapperStack(built, self._kept_normalizers)
-        self.env: Env = self.layers.env
+        self.action_mask = setting_for(self._configured_mask, self.layers.all)
+        try:
+            self.env = _adapted(self.layers, self.action_mask)
+        except BaseException:
+            self.layers.env.close()
+            raise
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
         self._first_reset = None

@@ -16,6 +16,8 @@ from .builder import Env, EnvBuilder
 from .env_variables import Redactor
 from .file_accesses import Accesses
 from .instance import Instance
+from .mask_sources import MaskSetting
+from .nesting import look_up
 from .normalizers import REWARD
 from .serialization import describe
 
@@ -42,6 +44,7 @@ class RunnerSettings(NamedTuple):
     kept_normalizers: list[str]
     normalized_rewards: bool
     redactor: Redactor
+    action_mask: MaskSetting
 
 
 class EnvSpaces(NamedTuple):
@@ -52,6 +55,7 @@ class EnvSpaces(NamedTuple):
     tasks: int | None
     removed_wrappers: dict[str, list[str]]
     kept_normalizers: list[str]
+    action_mask: MaskSetting
 
 
 class EpisodePosition(NamedTuple):
@@ -75,7 +79,7 @@ class EnvRunner:
         self._repeat = settings.action_repeat
         options = settings.time_limit, settings.render, settings.kept_normalizers
         try:
-            self._instance = Instance(builder, settings.arguments, *options)
+            self._instance = Instance(builder, settings.arguments, *options, settings.action_mask)
         except InputError as error:
             raise InputError(settings.redactor(str(error))) from None
         self._is_metered = REWARD in self._instance.layers.kept
@@ -92,7 +96,8 @@ class EnvRunner:
         layers = self._instance.layers
         observation = getattr(self.env, "observation_space", None)
         action = getattr(self.env, "action_space", None)
-        return EnvSpaces(observation, action, layers.tasks(), layers.removed, layers.kept)
+        mask = self._instance.action_mask
+        return EnvSpaces(observation, action, layers.tasks(), layers.removed, layers.kept, mask)
 
     def described_spaces(self) -> EnvSpaces:
         """The spaces as plain values, for another interpreter."""
@@ -264,12 +269,12 @@ class EpisodeMetrics:
 
 
 def _number_in(info: Mapping[str, Any], key: str) -> float:
-    if info.get(key) is None:
+    if (value := look_up(info, key)) is None:
         return math.nan
     try:
-        return float(np.asarray(info[key]).item())
+        return float(np.asarray(value).item())
     except (TypeError, ValueError):
-        kind = type(info[key]).__name__
+        kind = type(value).__name__
         raise EnvError(f"env.metrics needs a number in info[{key!r}], not a {kind}") from None
 
 

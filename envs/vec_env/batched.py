@@ -57,13 +57,7 @@ class BatchedVecEnv(BaseVecEnv):
 
     @functools.cached_property
     def spaces(self) -> Spaces:
-        found = self._call(BatchRunner.spaces)
-        return Spaces(
-            **found._asdict(),
-            action_mask=self.config.action_mask,
-            named_images=self.config.images,
-            version=self._factory.version,
-        )
+        return Spaces.of(self._call(BatchRunner.spaces), self.config, self._factory.version)
 
     def require_spaces(self, expected: Spaces, whose: str) -> None:
         self.spaces.require_same(expected, whose)
@@ -131,7 +125,7 @@ class BatchedVecEnv(BaseVecEnv):
             raise
 
     def _replay(self, state: State, on_step: Callable[[], object]) -> bool:
-        dtype = self.spaces.action.dtype
+        dtype = np.float64 if self.spaces.action_rows else self.spaces.action.dtype
         try:
             self.reset(state["seed"])
             for actions in state["actions"]:
@@ -161,7 +155,7 @@ class BatchedVecEnv(BaseVecEnv):
                 for leaf in spaces.leaves
             }
             if spaces.mask:
-                spaces.require_an_action(
+                spaces.mask.require_an_action(
                     batch, [] if ended is None else np.flatnonzero(ended).tolist()
                 )
         except (EnvError, NonFiniteError) as error:

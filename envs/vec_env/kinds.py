@@ -130,12 +130,7 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
         return self._call(EnvRunner.spaces, indices)
 
     def _checked(self, found: EnvSpaces) -> Spaces:
-        return Spaces(
-            **found._asdict(),
-            action_mask=self.config.action_mask,
-            named_images=self.config.images,
-            version=self._factory.version,
-        )
+        return Spaces.of(found, self.config, self._factory.version)
 
     def _read(self, observations: Sequence[Any], indices: Indices, ended: list[int]) -> Arrays:
         spaces = self.spaces
@@ -234,8 +229,8 @@ class InterpreterVecEnv(WorkerVecEnv):
     def _env_spaces(self, indices: Indices) -> list[EnvSpaces]:
         described = self._call(EnvRunner.described_spaces, indices)
         return [
-            EnvSpaces(rebuild(observation), rebuild(action), tasks, removed, kept)
-            for observation, action, tasks, removed, kept in described
+            found._replace(observation=rebuild(found.observation), action=rebuild(found.action))
+            for found in map(EnvSpaces._make, described)
         ]
 
 

@@ -168,8 +168,9 @@ def _score_output(
 
 def _onnx_output(exported: "Export", uri: str, snapshot: str) -> Output:
     metadata = exported.metadata
-    inputs: list[Port] = [*metadata.observations, *metadata.state, *filter(None, [metadata.task])]
-    outputs = [metadata.action, *(port.but(name=port.next) for port in metadata.state)]
+    seen = [*metadata.observations, *metadata.action_masks]
+    inputs: list[Port] = [*seen, *metadata.state, *filter(None, [metadata.task])]
+    outputs = [*metadata.actions, *(port.but(name=port.next) for port in metadata.state)]
     facts = [
         ("snapshot", snapshot),
         ("model", uri),

@@ -200,7 +200,9 @@ def _rolled_out(run: Run, spaces: Spaces) -> Iterator[RecordedEpisode]:
     stored = run.follow(run.state.rollout, Rollout)
     names = sorted(name for name in stored.manifest.files if name.endswith(".npz"))
     for seed, name in zip(stored.manifest.score.seeds, names, strict=False):
-        yield recorded_episodes.recorded(seed, dict(np.load(io.BytesIO(stored.read(name)))), spaces)
+        steps = dict(np.load(io.BytesIO(stored.read(name))))
+        steps["action"] = spaces.join_actions(steps)
+        yield recorded_episodes.recorded(seed, steps, spaces)
 
 
 def _last_evaluated(run: Run) -> Iterator[RecordedEpisode]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rollyard.agents.capabilities import ChecksMachine
+from rollyard.agents.capabilities import ChecksMachine, check_agent
 from rollyard.core.protocols import BatchPolicy, Episode
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
@@ -88,7 +88,7 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
         if config.evaluate.env:
             with open_vec_env(Factory.of(config.evaluation_env, version), 1) as envs:
                 spaces.require_same(envs.spaces, "evaluate.env")
-    config.agent.check(spaces, config.env.count)
+    check_agent(config.agent, spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     if isinstance(config.agent, ChecksMachine) and not config.train.pool:
         config.agent.check_machine(spaces)

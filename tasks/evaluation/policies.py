@@ -53,12 +53,21 @@ class Policy:
         self.observation_space = self._spaces.observation
         self.action_space = self._spaces.action
 
-    def act(self, observation: Any, state: Any = None) -> tuple[Any, Any]:
-        """The action for one observation, and the state to pass next; None starts an episode."""
+    def act(self, observation: Any, state: Any = None, action_mask: Any = None) -> tuple[Any, Any]:
+        """The action for one observation, and the state to pass next; None starts an episode.
+
+        `action_mask` is needed if training took masks from `action_masks()` or `info`. It is that
+        mask or, if `env.action_mask` names parts, a dict of those masks by the same names.
+        """
+        spaces = self._spaces
+        if spaces.mask and spaces.outside_masks:
+            observation = observation, spaces.mask.read_outside(action_mask)
+        elif action_mask is not None:
+            raise InputError("Cannot act: this policy has no mask outside its observation.")
         try:
-            batch = self._spaces.read([observation])
+            batch = spaces.read([observation])
         except (EnvError, NonFiniteError) as error:
             raise InputError(f"Cannot act: {error}.") from None
         memory = self._policy.initial_state(1) if state is None else state.arrays
         chosen, memory = self._policy.act(batch, memory, self._rng, self._deterministic)
-        return self._spaces.actions.to_env(chosen)[0], _Memory(memory)
+        return spaces.env_action(spaces.actions.to_env(chosen)[0]), _Memory(memory)

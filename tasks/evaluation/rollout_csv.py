@@ -41,14 +41,14 @@ class StepTable:
 
     def __init__(self, spaces: Spaces, part_bytes: int = PART_BYTES) -> None:
         self._shapes = _shapes(spaces)
-        self._leaves = {leaf.name for leaf in spaces.leaves}
+        self._leaves = {leaf.name for leaf in (*spaces.action_leaves, *spaces.leaves)}
         self._part_bytes = part_bytes
         self._part, self._parts = io.BytesIO(), 0
 
     def add(self, episode: int, steps: Arrays) -> Iterator[dict[str, bytes]]:
         """Yields each part that gets full, by its name."""
         length = len(steps["reward"])
-        notes = [name for name in steps if name not in (*_FIRST, "action", *self._leaves)]
+        notes = [name for name in steps if name not in (*_FIRST, *self._leaves)]
         shapes = {name: steps[name].shape[1:] for name in (*_FIRST, *notes)} | self._shapes
         columns = [
             steps[name] if steps[name].ndim else np.full(length, steps[name]) for name in shapes
@@ -72,8 +72,7 @@ class StepTable:
 
 def _shapes(spaces: Spaces) -> dict[str, tuple[int, ...]]:
     """The shapes of the arrays that get columns: no images, and the smallest others that fit."""
-    shapes = {"action": tuple(spaces.action.shape or ())}
-    shapes |= {leaf.name: leaf.shape for leaf in spaces.leaves}
+    shapes = {leaf.name: leaf.shape for leaf in (*spaces.action_leaves, *spaces.leaves)}
     huge = {leaf.name for leaf in spaces.leaves if math.prod(leaf.shape) > MOST_COLUMNS}
     left_out = [name for name in shapes if name in huge or name in spaces.images]
     room = MOST_COLUMNS

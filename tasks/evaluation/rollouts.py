@@ -14,6 +14,7 @@ from rollyard.core.errors import DamagedError
 from rollyard.core.protocols import Arrays, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.player import episode_specs
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import EvaluateConfig
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
@@ -74,7 +75,9 @@ def roll_out(
     filming = contextlib.closing(VideoRecorder(eval_envs.factory)) if videos else None
     with filming or contextlib.nullcontext() as recorder:
         new = players.play_for(planned, frames) if frames else players.play(planned)
-        for episode, file in itertools.chain(earlier, _stored(new, kept, folder, below)):
+        for episode, file in itertools.chain(
+            earlier, _stored(new, context.spaces, kept, folder, below)
+        ):
             files[_episode_name(len(played))] = file
             for part in table.add(len(played), _steps(folder, file)) if table else ():
                 files |= write_files(folder, part, below)
@@ -116,12 +119,14 @@ def roll_out(
 
 
 def _stored(
-    episodes: Iterable[Episode], kept: PlayedEpisodes, folder: Store, below: str
+    episodes: Iterable[Episode], spaces: Spaces, kept: PlayedEpisodes, folder: Store, below: str
 ) -> Iterator[tuple[Episode, File]]:
     """Moves each episode's steps to a file."""
     for episode in episodes:
         name = _episode_name(len(kept.episodes))
-        file = write_files(folder, {name: _npz(episode.pop("steps"))}, below)[name]
+        steps = episode.pop("steps")
+        steps |= spaces.split_actions(steps.pop("action"))
+        file = write_files(folder, {name: _npz(steps)}, below)[name]
         kept.add({**episode, "file": file.model_dump()})
         yield episode, file
 

@@ -22,7 +22,7 @@ from rollyard.core.libraries import require_extra
 from rollyard.core.secret_detection import secret_settings
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable import env_variables
+from rollyard.envs.portable import env_variables, nesting
 from rollyard.envs.portable.builder import Env
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.exports.saved_rollouts import SavedRollout
@@ -111,26 +111,24 @@ def _buffers(saved: SavedRollout) -> Iterator[Any]:
             seed=seed,
             options={"task": int(steps["task"])} if "task" in steps else None,
             observations=saved.spaces.nested(steps),
-            actions=steps["action"],
+            actions=saved.spaces.nested_action(steps),
             rewards=steps["reward"],
             terminations=steps["terminated"],
             truncations=steps["truncated"],
-            infos={},
+            infos={leaf.name: steps[leaf.name] for leaf in saved.spaces.outside_masks},
         )
 
 
 def _require_plain_keys(spaces: Spaces) -> None:
-    """Refuses observation keys that cannot name a group in Minari's HDF5 file."""
-    for leaf in spaces.leaves:
-        space: Any = spaces.observation
-        for key in leaf.path:
-            is_plain = isinstance(key, str) and "/" not in key and key not in ("", ".")
-            if isinstance(space, gs.Dict) and not is_plain:
+    """Refuses keys that cannot name a group in Minari's HDF5 file."""
+    for root, whole in {"observation": spaces.observation, "action": spaces.action}.items():
+        dicts = (space for _, space in nesting.entries(whole) if isinstance(space, gs.Dict))
+        for key in (key for space in dicts for key in space.spaces):
+            if not isinstance(key, str) or "/" in key or key in ("", "."):
                 raise InputError(
-                    f"Minari cannot store the observation's key {key!r}: it takes only text "
+                    f"Minari cannot store the {root}'s key {key!r}: it takes only text "
                     "without a slash. Rename the key with a wrapper (env.wrappers)."
                 )
-            space = space[key]
 
 
 @contextlib.contextmanager
@@ -192,10 +190,11 @@ def _replay(env: Env, saved: SavedRollout) -> None:
     (seed, steps), spaces = next(saved.episodes()), saved.spaces
     options: Any = {"options": {"task": int(steps["task"])}} if "task" in steps else {}
     first, _ = copy.deepcopy(env.reset(seed=seed, **options))  # it may reuse its buffers
+    actions = map(spaces.env_action, spaces.join_actions(steps))
     seen, reward, terminated, truncated, _ = zip(
-        *(copy.deepcopy(env.step(action)) for action in steps["action"]), strict=True
+        *(copy.deepcopy(env.step(action)) for action in actions), strict=True
     )
-    found = {leaf.name: leaf.read([first, *seen]) for leaf in spaces.leaves}
+    found = {leaf.name: leaf.read([first, *seen]) for leaf in spaces.observed}
     found |= {"reward": np.ravel(reward), "terminated": np.array(terminated)}
     if not saved.rollout.manifest.score.capped:
         found["truncated"] = np.array(truncated)

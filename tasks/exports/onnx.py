@@ -1,6 +1,7 @@
 """Exports a snapshot as an ONNX model, with metadata that says how to feed it without Rollyard."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import MultiTaskPolicy
 from rollyard.core.secret_detection import masked
+from rollyard.envs.observations import Leaf
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
@@ -34,7 +36,7 @@ class Port(Part):
     shape: list[int]
 
 
-class ObservationPort(Port):
+class LeafPort(Port):
     path: list[str | int]
     """The keys that lead to this entry through Dicts and Tuples."""
 
@@ -57,17 +59,26 @@ class OnnxMetadata(Record):
     max_frames: int
     spaces: dict[str, Any]
     deterministic: bool
-    observations: list[ObservationPort]
+    observations: list[LeafPort]
+    action_masks: list[LeafPort] = []
+    """The masks that are outside the observation. A path leads to the masked part of the action."""
     state: list[StatePort]
     task: Port | None
     tasks: list[int]
     """The tasks that a meta-learner has a master for."""
-    action: Port
+    action: Port | None
+    """None for a Dict or Tuple."""
+    actions: list[LeafPort] = []
+    """Each leaf of the action."""
 
     @classmethod
     def of(cls, model: "ModelProto", evaluator: StandaloneEvaluator, tasks: list[int]) -> Self:
         snapshot, context = evaluator.snapshot.manifest, evaluator.context
         ports = {x.name: _port(x) for x in (*model.graph.input, *model.graph.output)}
+
+        def ports_of(leaves: Sequence[Leaf]) -> list[LeafPort]:
+            return [LeafPort(**ports[leaf.name], path=list(leaf.path)) for leaf in leaves]
+
         return cls(
             time=snapshot.time,  # so that a snapshot always gives the same bytes
             run=snapshot.run,
@@ -79,10 +90,8 @@ class OnnxMetadata(Record):
             max_frames=context.warm(warm_evaluation_envs).max_frames,
             spaces=context.spaces.describe(),
             deterministic=context.config.evaluate.deterministic,
-            observations=[
-                ObservationPort(**ports[leaf.name], path=list(leaf.path))
-                for leaf in context.spaces.leaves
-            ],
+            observations=ports_of(context.spaces.observed),
+            action_masks=ports_of(context.spaces.outside_masks),
             state=[
                 StatePort(**port, next=NEXT_STATE + name.removeprefix(STATE))
                 for name, port in ports.items()
@@ -90,7 +99,8 @@ class OnnxMetadata(Record):
             ],
             task=Port(**ports[TASK]) if TASK in ports else None,
             tasks=tasks,
-            action=Port(**ports[ACTION]),
+            action=Port(**ports[ACTION]) if ACTION in ports else None,
+            actions=ports_of(context.spaces.action_leaves),
         )
 
 

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from gymnasium import spaces as gs
 
-from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE, TASK
+from rollyard.agents.nn.onnx.contract import DRAW, NEXT_STATE, STATE, TASK
 from rollyard.core.errors import RollyardError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, MultiTaskPolicy
 from rollyard.core.seeds import Purpose, generator
+from rollyard.envs.actions import Continuous
 from rollyard.envs.observations import concatenate
 from rollyard.envs.player import episode_specs
+from rollyard.envs.spaces import Spaces
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
 from rollyard.tasks.jobs.context import StepContext, batched
@@ -57,12 +60,12 @@ def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> No
 
     Each step starts from the policy's own state, so that rounding does not build up.
     """
-    flipped = 0
+    flipped, boxes = 0, _boxes(context.spaces)
     for step, found in zip(steps, _model_outputs(model, steps), strict=True):
         context.tick()
         wanted = _policy_outputs(step, found, context)
         differing = [
-            name for name, x in wanted.items() if not _is_same(name, found[name], x, context)
+            name for name, x in wanted.items() if not _is_same(found[name], x, boxes.get(name))
         ]
         # Amounts that follow from another choice differ too, and prove nothing more.
         choices = [name for name in differing if wanted[name].dtype.kind != "f"]
@@ -81,16 +84,25 @@ def _policy_outputs(step: Step, found: Arrays, context: StepContext) -> Arrays:
     rng: Any = generator(0) if deterministic else _RepeatedDraws(found)
     chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
     kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
-    return kept | {ACTION: context.spaces.actions.to_env(chosen)}
+    return kept | context.spaces.split_actions(context.spaces.actions.to_env(chosen))
 
 
-def _is_same(name: str, found: Array, wanted: Array, context: StepContext) -> bool:
+def _boxes(spaces: Spaces) -> dict[str, Continuous]:
+    """The scale of each Box among the action's leaves, by the name of its output."""
+    return {
+        leaf.name: Continuous(leaf.space, spaces.version)
+        for leaf in spaces.action_leaves
+        if isinstance(leaf.space, gs.Box)
+    }
+
+
+def _is_same(found: Array, wanted: Array, box: Continuous | None) -> bool:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return False
     if wanted.dtype.kind != "f":
         return np.array_equal(found, wanted)
-    if name == ACTION:  # in the agent's units, so that the tolerance fits any bounds
-        found, wanted = map(context.spaces.actions.from_env, (found, wanted))
+    if box:  # in the agent's units, so that the tolerance fits any bounds
+        found, wanted = map(box.from_env, (found, wanted))
     return np.allclose(found, wanted, _TOLERANCE, _TOLERANCE)
 
 

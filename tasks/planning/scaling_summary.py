@@ -9,7 +9,7 @@ import numpy as np
 
 from rollyard.agents.capabilities import Normalization, normalization_of
 from rollyard.agents.config import AgentConfig
-from rollyard.envs.actions import Continuous
+from rollyard.envs.actions import Choices, Continuous, actions_of
 from rollyard.envs.observations import Leaf
 from rollyard.envs.spaces import Spaces
 
@@ -30,8 +30,8 @@ def entries(agent: AgentConfig, spaces: Spaces) -> list[EntryScaling]:
     if normalization:
         reward = "divided by the spread that is seen" if normalization.rewards else "none"
     return [
-        *(_observation(leaf, spaces, normalization) for leaf in spaces.leaves),
-        *_actions(spaces),
+        *(_observation(leaf, spaces, normalization) for leaf in spaces.observed),
+        *(entry for leaf in spaces.action_leaves for entry in _actions(leaf, spaces)),
         EntryScaling(name="reward", read_as="a number", scaling=reward),
     ]
 
@@ -65,25 +65,28 @@ def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None
         read_as = f"a one-hot vector of {leaf.categories[1].sum()}"
     else:
         read_as = f"a vector of {math.prod(leaf.shape)}"
-    if leaf.name == spaces.mask:
+    if spaces.mask and leaf.name in spaces.mask.names:
         read_as += ", and the action mask"
     scaling = scaling if normalization else _BY_THE_AGENT
     return EntryScaling(name=leaf.name, read_as=read_as, scaling=scaling)
 
 
-def _actions(spaces: Spaces) -> list[EntryScaling]:
-    """Describe the actions. Neighbours in a flattened Box that are scaled alike share a line."""
-    actions = spaces.actions
-    if not isinstance(actions, Continuous):
-        sizes = " and ".join(f"one of {n}" for n in actions.options.sum(axis=1))
-        return [EntryScaling(name="action", read_as=f"a choice of {sizes}", scaling="none")]
-    read_as = "whole numbers" if actions.whole else "numbers"
+def _actions(leaf: Leaf, spaces: Spaces) -> list[EntryScaling]:
+    """Describe a leaf of the action. Neighbours in a Box that are scaled alike share a line."""
+    actions = actions_of(leaf.space, spaces.version)
+    if isinstance(actions, Choices):
+        read_as = "a choice of " + " and ".join(f"one of {n}" for n in actions.sizes)
+        if spaces.mask and (source := spaces.mask.source_of(leaf.path)):
+            read_as += f", masked by {source}"
+        return [EntryScaling(name=leaf.name, read_as=read_as, scaling="none")]
+    assert isinstance(actions, Continuous)
+    read_as = "whole numbers" if actions.whole.all() else "numbers"
     scalings = [_action_scaling(actions, index) for index in range(actions.size)]
     listed, start = [], 0
     for scaling, alike in itertools.groupby(scalings):
         stop = start + len(list(alike))
         index = f"[{start}]" if stop == start + 1 else f"[{start}:{stop}]"
-        name = "action" if stop - start == actions.size else f"action{index}"
+        name = leaf.name if stop - start == actions.size else leaf.name + index
         listed.append(EntryScaling(name=name, read_as=read_as, scaling=scaling))
         start = stop
     return listed

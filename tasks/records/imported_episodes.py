@@ -9,7 +9,7 @@ import numpy as np
 
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.actions import Continuous
+from rollyard.envs.actions import Continuous, Mixed
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.commits import find
@@ -56,24 +56,25 @@ def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
     checked = {}
     for leaf in spaces.leaves:
         checked[leaf.name] = leaf.checked(_entry(steps, leaf.name, (length + 1, *leaf.shape)))
-    action = _entry(steps, "action", (length, *(spaces.action.shape or ())))
+    given = {x.name: _entry(steps, x.name, (length, *x.shape)) for x in spaces.action_leaves}
+    action = spaces.join_actions(given)
     reward = _entry(steps, "reward", (length,)).astype(np.float64)
     if not (np.isfinite(action).all() and np.isfinite(reward).all()):
         raise ValueError("an action or a reward is not finite")
     actions = spaces.actions
     chosen = actions.from_env(action)
-    exists = isinstance(actions, Continuous) or np.all(
-        (chosen >= 0) & (chosen < actions.options.sum(axis=1))
-    )
-    if not exists or not np.allclose(actions.to_env(chosen), action, 1e-3, 1e-3):
+    repeated = actions.to_env(chosen)
+    if not actions.exist(chosen) or not np.allclose(repeated, action, 1e-3, 1e-3):
         raise ValueError(f"an action is outside {spaces.action}")
     flags = {key: _entry(steps, key, (length,)).astype(bool) for key in ("terminated", "truncated")}
-    return checked | flags | {"action": action.astype(spaces.action.dtype), "reward": reward}
+    return checked | flags | {"action": action.astype(repeated.dtype), "reward": reward}
 
 
 def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
     """Convert Dreamer's form: row 0 is blank, and actions span -1 to 1 or are one-hot."""
     reward, actions = _entry(arrays, "reward").ravel(), spaces.actions
+    if isinstance(actions, Mixed):
+        raise ValueError("it has no terminated, and Dreamer's form cannot hold mixed actions")
     if isinstance(actions, Continuous):
         chosen = _entry(arrays, "action", (len(reward), actions.size)).astype(np.float32)
         if np.any(np.abs(chosen[:, actions.bounded]) > 1.001):
@@ -86,10 +87,10 @@ def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:
         chosen = one_hot.argmax(axis=-1)
     terminated = _entry(arrays, "discount", reward.shape)[1:] == 0
     is_last = np.arange(len(terminated)) == len(terminated) - 1
-    keys = {leaf.name: leaf.name.partition(".")[2] or "image" for leaf in spaces.leaves}
+    keys = {leaf.name: leaf.name.partition(".")[2] or "image" for leaf in spaces.observed}
     return {
         **{name: _entry(arrays, key) for name, key in keys.items()},
-        "action": actions.to_env(chosen)[1:],
+        **spaces.split_actions(actions.to_env(chosen)[1:]),
         "reward": reward[1:],
         "terminated": terminated,
         "truncated": is_last & ~terminated,

@@ -107,7 +107,7 @@ def test_padding_adds_nothing_however_unlikely_its_action():
     network = MLSHActorCritic(1, (), (1,))
     old = np.zeros((1, 5), np.float32)
     new = np.float32([[0, 0, 0, 0, 1]])  # the last is the log standard deviation
-    batch = {"inputs": np.zeros((1, 2, 1), "f"), "action": np.float32([[[0], [99]]])}
+    batch = {"inputs": np.zeros((1, 2, 1), "f"), "numbers": np.float32([[[0], [99]]])}
     batch |= {"advantage": -np.ones((1, 2), "f"), "target": np.zeros((1, 2), "f")}
     loss, _ = ensemble_loss(network, 0.2, 0, batch | {"weight": np.float32([[1, 0]])}, old, new)
     assert float(loss) == pytest.approx(0.8)

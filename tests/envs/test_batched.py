@@ -127,7 +127,7 @@ def test_a_mask_in_the_observation_is_obeyed_across_reset_steps():
         ({"action_repeat": 2}, InputError, "env.action_repeat: "),
         ({"id": f"{BATCHED}:always_four"}, InputError, "given num_envs=2, but .* num_envs=4"),
         ({"id": f"{BATCHED}:without_a_count"}, InputError, "a parameter num_envs"),
-        ({"id": f"{BATCHED}:with_dict_actions"}, InputError, "has the action space Dict"),
+        ({"action_mask": "info.can"}, InputError, "cannot give its masks by info.can"),
         ({"id": f"{BATCHED}:normalized_inside"}, InputError, "has a NormalizeReward"),
         ({"id": f"{BATCHED}:Ladder", "batched": True}, InputError, "cannot build .* num_envs=2"),
         (

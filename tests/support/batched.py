@@ -124,12 +124,6 @@ def without_a_count():
     return Ladders(4)
 
 
-def with_dict_actions(num_envs):
-    env = Ladders(num_envs)
-    env.single_action_space = spaces.Dict(a=spaces.Discrete(2))
-    return env
-
-
 def normalized_inside(num_envs):
     return gym.make_vec("CartPole-v1", num_envs, "sync", wrappers=[gym.wrappers.NormalizeReward])
 

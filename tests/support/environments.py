@@ -297,7 +297,6 @@ ACTIONS = {
 }
 UNSUPPORTED = {
     "text": spaces.Dict(name=spaces.Text(5)),
-    "dict": spaces.Dict(a=spaces.Discrete(2)),
     "huge": spaces.Discrete(10**9),
 }
 

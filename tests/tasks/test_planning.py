@@ -30,7 +30,7 @@ SPACED = f"env.id={ENVS}:Spaced"
         (["env.wrappers=[gymnasium.wrappers.ClipAction]"], "env.wrappers: write .* with a colon"),
         (["env.kwargs.token=${env:NOT_SET_ANYWHERE}"], "NOT_SET_ANYWHERE is not set"),
         ([SPACED, "env.kwargs.observation=text"], "space Text at name is not supported"),
-        ([SPACED, "env.kwargs.action=dict"], "action space Dict.* is not supported"),
+        ([SPACED, "env.kwargs.action=text"], "action space Text.* at name is not supported"),
         ([*PPO, SPACED, "env.kwargs.observation=huge"], "the limit is 100,000"),
         ([SPACED, "env.action_mask=mask"], "env.action_mask: the observation has no mask"),
         ([SPACED, "env.kwargs.mask=[1, 1]", "env.action_mask=legal.now"], "has 2 entries"),

@@ -19,5 +19,6 @@ class Exportable(Protocol):
         """One step of acting, for any number of environments.
 
         It takes each leaf of the observation, `state.KEY` (zeros at an episode's start) and
-        perhaps the `task`. It gives the `action` in the environment's space, and `next_state.KEY`.
+        perhaps the `task`. It gives `next_state.KEY` and, in the environment's space, the `action`
+        or each leaf of it, `action.KEY`.
         """

@@ -229,7 +229,7 @@ class Trace:
 
     def model(self, chosen: Tensor, state: dict[str, Tensor]) -> onnx.ModelProto:
         """Finish the graph with the action and the state that the policy's `act` returned."""
-        outputs: dict[str, Tensor] = {ACTION: self._spaces.actions.to_env(chosen)}
+        outputs: dict[str, Tensor] = self._spaces.split_actions(self._spaces.actions.to_env(chosen))
         return self._model(outputs | {NEXT_STATE + key: x for key, x in state.items()})
 
     def around(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> onnx.ModelProto:

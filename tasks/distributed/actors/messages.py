@@ -13,7 +13,6 @@ from typing_extensions import TypedDict
 
 from rollyard.core.errors import EnvError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, Segment
-from rollyard.envs.actions import Choices
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import File
@@ -198,10 +197,7 @@ def _fresh(first: Array) -> Array:
 def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, int]) -> None:
     actions, num_envs, memory = spaces.actions, shape[1], policy.initial_state(1)
     steps: _Layout = {"reward": ((), np.floating), "first": ((), bool), "terminated": ((), bool)}
-    if isinstance(actions, Choices):
-        steps["action"] = ((len(actions.options),), np.integer)
-    else:
-        steps["action"] = ((actions.size,), np.floating)
+    steps["action"] = ((actions.width,), np.floating if spaces.continuous else np.integer)
     _require_layout(batch.steps, shape, steps)
     leaves: _Layout = {leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves}
     _require_layout(batch.following, shape, leaves)
@@ -216,7 +212,7 @@ def _check(batch: Batch, spaces: Spaces, policy: BatchPolicy, shape: tuple[int, 
     action = batch.steps["action"]
     if not (np.isfinite(batch.steps["reward"]).all() and np.isfinite(action).all()):
         raise ValueError("a reward or an action is not finite")
-    if isinstance(actions, Choices) and ((action < 0) | (action >= actions.options.sum(1))).any():
+    if not actions.exist(action):
         raise ValueError("an action is outside its space")
     lengths = {len(batch.started), len(batch.lanes)}
     if lengths != {num_envs} or max(batch.due, default=0) >= num_envs:

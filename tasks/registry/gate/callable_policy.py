@@ -10,8 +10,6 @@ import numpy as np
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.actions import Continuous
-from rollyard.envs.observations import Leaf
 from rollyard.envs.portable.builder import search_working_directory
 from rollyard.envs.spaces import Spaces
 
@@ -38,7 +36,6 @@ class CallablePolicy:
 
     def __init__(self, name: str, spaces: Spaces) -> None:
         self._name, self._found, self._spaces = name, find_callable(name), spaces
-        self._action = Leaf((), spaces.action)
 
     def initial_state(self, batch: int) -> Arrays:
         actor = np.empty(1, object)
@@ -53,19 +50,14 @@ class CallablePolicy:
 
     def _in_agent_units(self, action: Any) -> Array:
         try:
-            batch = self._action.read([action])
+            leaves = {leaf.name: leaf.read([action]) for leaf in self._spaces.action_leaves}
         except RollyardError:
             raise InputError(
                 f"{self._name} returned {action!r:.200}, which is not an action of "
                 f"{self._spaces.action}."
             ) from None
-        actions = self._spaces.actions
-        if not isinstance(actions, Continuous):
-            return actions.from_env(batch)
         # In double precision, so that the environment is given the very numbers again.
-        radius = np.where(actions.radius > 0, actions.radius, 1)
-        chosen: Array = (batch.reshape(1, -1) - actions.centre) / radius
-        return chosen
+        return self._spaces.actions.from_env(self._spaces.join_actions(leaves), np.float64)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
