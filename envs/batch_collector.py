@@ -10,7 +10,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.collector import BaseCollector
-from rollyard.envs.vec_env import BatchedVecEnv
+from rollyard.envs.vec_env import BatchedVecEnv, CrashError
 
 _LONGEST_QUEUE = 64
 
@@ -36,7 +36,12 @@ class BatchCollector(BaseCollector[BatchedVecEnv]):
 
     def _step(self, policy: BatchPolicy) -> dict[str, Any]:
         while not self._queues.has_row():
-            row, is_transition = self._step_simulator(policy)
+            try:
+                row, is_transition = self._step_simulator(policy)
+            except CrashError as crash:
+                self.dropped += 0 if self._due else len(crash.lost)
+                self._due = crash.lost
+                continue
             if self._queues.is_empty() and is_transition.all():
                 break
             self._queues.push(row, is_transition)

@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rollyard.core.communicator import ALONE, Communicator
-from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs.episode_restore import blank_trace, extended, restore_episodes
 from rollyard.envs.portable import file_accesses
-from rollyard.envs.vec_env import BaseVecEnv, VecEnv
+from rollyard.envs.vec_env import BaseVecEnv, CrashError, Steps, VecEnv
 
 Envs = TypeVar("Envs", bound=BaseVecEnv)
 PER_ENV_KEYS = ("started", "tasks", "tapes", "lanes")
@@ -37,6 +37,8 @@ class BaseCollector(abc.ABC, Generic[Envs]):
         self.step = step
         self.frames_per_step = self.count * envs.config.action_repeat
         self.episodes = 0
+        self.dropped = 0
+        """The episodes that were lost to a simulator's crash. They have no outcome."""
         self.observation = envs.spaces.zeros(count)
         """What every environment saw last, `[env, ...]`."""
         self._envs = envs
@@ -76,9 +78,11 @@ class BaseCollector(abc.ABC, Generic[Envs]):
     def state(self) -> State:
         states = self._env_states()
         states[0]["accesses"] = self._envs.accesses()
+        states[0]["restarts"] = self._envs.restarts
         return {
             "step": self.step,
             "episodes": self.episodes,
+            "dropped": self.dropped,
             "observation": self.observation,
             "outcomes": self._outcomes,
             "started": self._started,
@@ -95,6 +99,7 @@ class BaseCollector(abc.ABC, Generic[Envs]):
     def load(self, state: State, on_step: Callable[[], object]) -> set[str]:
         """Goes on from a saved state. Returns why episodes had to start anew, if any had to."""
         self.step, self.episodes = state["step"], state["episodes"]
+        self.dropped = state.get("dropped", 0)
         self.observation, self._outcomes = state["observation"], state["outcomes"]
         self._started, self._memory = state["started"], state["memory"]
         self._traces, self._segments = state["tapes"], state["segments"]
@@ -157,15 +162,22 @@ class Collector(BaseCollector[VecEnv]):
             self._memory = _with_rows(self._memory, due, policy.initial_state(len(due)))
             self._due = []
 
+        memory = self._memory
+        action, self._memory = policy.act(self.observation, memory, self._rng, False)
+        try:
+            steps = envs.step(envs.spaces.actions.to_env(action))
+        except CrashError as crash:
+            steps, action = self._step_after_a_crash(crash.lost, policy, memory, action, first)
         observation = self.observation
-        action, self._memory = policy.act(observation, self._memory, self._rng, False)
         notes = {key: self._memory[key] for key in getattr(policy, "noted", ())}
-        steps = envs.step(envs.spaces.actions.to_env(action))
         self.step += sum(steps.frames.tolist())
         self.observation, self._due = steps.observation, steps.ended
         if steps.ended:
-            self._outcomes += envs.outcomes(steps.ended)
-            self.episodes += len(steps.ended)
+            try:
+                self._outcomes += envs.outcomes(steps.ended)
+                self.episodes += len(steps.ended)
+            except CrashError:
+                self.dropped += len(steps.ended)
         return {
             "observation": observation,
             "next_observation": self.observation,
@@ -176,12 +188,37 @@ class Collector(BaseCollector[VecEnv]):
             **({"notes": notes} if notes else {}),
         }
 
+    def _step_after_a_crash(
+        self, lost: list[int], policy: BatchPolicy, memory: Arrays, action: Array, first: Array
+    ) -> tuple[Steps, Array]:
+        """The lost environments take the first step of new episodes instead, as `first` then says.
+
+        The rows before stay as they are, so a dropped episode looks cut off, and never terminated.
+        """
+        envs, action = self._envs, action.copy()
+        while True:
+            self.dropped += len(lost)
+            first.put(lost, True)
+            self.observation = _with_rows(self.observation, lost, self._start_episodes(lost))
+            memory = _with_rows(memory, lost, policy.initial_state(len(lost)))
+            chosen, remembered = policy.act(self.observation, memory, self._rng, False)
+            action[lost] = chosen[lost]
+            self._memory = _with_rows(self._memory or {}, lost, _cut(remembered, lost))
+            try:
+                return envs.step(envs.spaces.actions.to_env(action)), action
+            except CrashError as crash:
+                lost = crash.lost
+
     def _start_episodes(self, due: list[int]) -> Arrays:
         own = self.communicator.share(self.count)
-        seeds = [episode_seed(self._seed, Purpose.TRAIN, own[i], self._started[i]) for i in due]
-        for i in due:
-            self._started[i] += 1
-        return self._envs.reset(seeds, due)
+        while True:
+            seeds = [episode_seed(self._seed, Purpose.TRAIN, own[i], self._started[i]) for i in due]
+            for i in due:
+                self._started[i] += 1
+            try:
+                return self._envs.reset(seeds, due)
+            except CrashError:  # which the seed may have caused, so the next one is tried
+                continue
 
 
 def _with_rows(arrays: Arrays, indices: list[int], rows: Arrays) -> Arrays:

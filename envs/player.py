@@ -1,17 +1,22 @@
 """Plays whole episodes in a `VecEnv` with a frozen policy."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollyard.core.errors import EnvError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, Episode, MultiTaskPolicy, Outcome
-from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.core.seeds import Purpose, episode_seed, generator, purpose_of
 from rollyard.envs.observations import concatenate
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Steps, VecEnv
+from rollyard.envs.vec_env import CrashError, Steps, VecEnv
+
+logger = logging.getLogger(__name__)
+_OTHER_SEEDS = 8
 
 
 class EpisodeSpec(NamedTuple):
@@ -45,7 +50,30 @@ class Player:
         """The episodes in order, as many at a time as there are environments."""
         waiting = iter(specs)
         while batch := list(itertools.islice(waiting, envs.num_envs)):
-            yield from self._play_batch(envs, batch)
+            try:
+                episodes: Iterable[Episode] = self._play_batch(envs, batch)
+            except CrashError:
+                episodes = (self._play_after_a_crash(envs, spec) for spec in batch)
+            yield from episodes
+
+    def _play_after_a_crash(self, envs: VecEnv, spec: EpisodeSpec) -> Episode:
+        """Plays the episode again or, if that crashes the simulator too, one with another seed."""
+        purpose = purpose_of(spec.seed)
+        others = [episode_seed(spec.seed, purpose, "crash", n) for n in range(_OTHER_SEEDS)]
+        for seed in (spec.seed, spec.seed, *others):
+            try:
+                [episode] = self._play_batch(envs, [spec._replace(seed=seed)])
+            except CrashError as error:
+                crash = str(error)
+                continue
+            if seed != spec.seed:
+                logger.warning(
+                    "The episode with seed %d keeps crashing the simulator. It is not scored, and "
+                    "the one with seed %d takes its place.",
+                    *(spec.seed, seed),
+                )
+            return episode
+        raise EnvError(f"{crash} It has crashed in {_OTHER_SEEDS + 2} episodes in a row.")
 
     def _play_batch(self, envs: VecEnv, specs: list[EpisodeSpec]) -> list[Episode]:
         indices = live = list(range(len(specs)))

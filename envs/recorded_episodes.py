@@ -4,6 +4,7 @@ This notices a change of any origin, such as in a variable, a server, or a file 
 reads, provided that it alters one of the recorded steps.
 """
 
+import contextlib
 import functools
 import math
 import time
@@ -16,7 +17,7 @@ import numpy as np
 from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import Steps, VecEnv
+from rollyard.envs.vec_env import CrashError, Steps, VecEnv
 
 _ROUNDING = 1e-5
 _FIRST = (0,)  # the environment that plays
@@ -65,16 +66,23 @@ def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
 def record(
     envs: VecEnv, policy: BatchPolicy, seed: int, task: int | None, goes_on: Callable[[], bool]
 ) -> RecordedEpisode:
-    """Plays an episode in a renewed environment, for as long as `goes_on` says after each step."""
-    envs.renew(_FIRST)
-    envs.set_tasks([task], _FIRST)
+    """Plays an episode in a renewed environment, for as long as `goes_on` says after each step.
+
+    If the simulator crashes, the recording ends before that step.
+    """
     rng, memory = generator(seed, "act"), policy.initial_state(1)
-    observation = envs.reset([seed], _FIRST)
+    try:
+        observation = _start(envs, seed, task)
+    except CrashError:
+        observation = _start(envs, seed, task)
     actions, rows = [], [_summary(observation, 0, 0.0, False)]
     while True:
         chosen, memory = policy.act(observation, memory, rng, False)
         actions.append(envs.spaces.actions.to_env(chosen))
-        steps = envs.step(actions[-1], _FIRST)
+        try:
+            steps = envs.step(actions[-1], _FIRST)
+        except CrashError:
+            return _episode(seed, task, np.concatenate(actions)[:-1], rows, False)
         observation = steps.observation
         rows.append(_step_summary(steps))
         if not goes_on() or steps.ended:
@@ -90,9 +98,9 @@ def first_difference(
     """Replays each episode in a renewed environment, for at most `seconds` in all."""
     deadline = time.monotonic() + seconds
     for episode in episodes:
-        envs.renew(_FIRST)
+        _renew(envs)
         if first := _replay(envs, episode, on_step, deadline):
-            envs.renew(_FIRST)
+            _renew(envs)
             second = _replay(envs, episode, on_step, time.monotonic() + 2 * seconds)
             return first._replace(is_random=second != first)
         if time.monotonic() > deadline:
@@ -108,6 +116,16 @@ def depends_on_earlier_episodes(
 
 
 def _replay(
+    envs: VecEnv, episode: RecordedEpisode, on_step: Callable[[], None], deadline: float
+) -> Difference | None:
+    """A replay that crashes the simulator twice has matched as far as it could be compared."""
+    for _ in range(2):
+        with contextlib.suppress(CrashError):
+            return _replay_once(envs, episode, on_step, deadline)
+    return None
+
+
+def _replay_once(
     envs: VecEnv, episode: RecordedEpisode, on_step: Callable[[], None], deadline: float
 ) -> Difference | None:
     envs.set_tasks([episode["task"]], _FIRST)
@@ -129,6 +147,17 @@ def _replay(
             return None
     is_longer = episode["has_ended"] and not has_ended
     return Difference(episode["seed"], row, 1, False) if is_longer else None
+
+
+def _start(envs: VecEnv, seed: int, task: int | None) -> Arrays:
+    _renew(envs)
+    envs.set_tasks([task], _FIRST)
+    return envs.reset([seed], _FIRST)
+
+
+def _renew(envs: VecEnv) -> None:
+    with contextlib.suppress(CrashError):  # a restarted environment is a new one too
+        envs.renew(_FIRST)
 
 
 def _episode(

@@ -23,6 +23,7 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 
 from ...core import child_process
+from ...core.errors import EnvError
 
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 # Handlers from these packages are reset. Those that the user's own code installs are inherited.
@@ -121,6 +122,7 @@ def follow_parent() -> None:
     global _prints_stacks
     supervise()
     child_process.ignore_sigterm()
+    faulthandler.enable()
     faulthandler.register(child_process.STACKS_SIGNAL)
     _prints_stacks = True
     child_process.die_with_parent()
@@ -133,13 +135,33 @@ def exit_if_forked(pid: int, error: BaseException) -> None:
     """
     if os.getpid() == pid:
         return
+    cause = exit_behind(error)
+    is_silent = cause or isinstance(error, KeyboardInterrupt)
+    lines = [] if is_silent else traceback.format_exception(type(error), error, error.__traceback__)
+    _exit(cause.code if cause else 1, "".join(lines))
+
+
+def exit_if_asked(method: str, error: BaseException) -> None:
+    """Ends an environment's own subprocess if it called sys.exit as it played, as a crash would."""
+    if (
+        method in ("reset", "step")
+        and isinstance(error, EnvError)
+        and (cause := exit_behind(error))
+    ):
+        _exit(cause.code, f"{error}\n")
+
+
+def exit_behind(error: BaseException) -> SystemExit | None:
+    """The call of sys.exit that an error stands for, if there is one."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, SystemExit):
         cause = cause.__context__
-    code = cause.code if isinstance(cause, SystemExit) else 1
+    return cause if isinstance(cause, SystemExit) else None
+
+
+def _exit(code: object, text: str) -> None:
     try:
-        if not cause and not isinstance(error, KeyboardInterrupt):
-            traceback.print_exception(type(error), error, error.__traceback__)
+        sys.stderr.write(text)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

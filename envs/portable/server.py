@@ -18,17 +18,22 @@ from . import env_subprocesses, serialization
 from .builder import EnvBuilder, find_maker, find_wrappers
 from .env_variables import Redactor
 from .runner import EnvRunner, RunnerSettings, format_trace
+from .shared_memory import SharedMemory
 from .source_files import EnvSource
 
 
 def serve(
-    build: Callable[[], object], receive: Callable[[], Any], send: Callable[[Any], None]
+    build: Callable[[], Any],
+    receive: Callable[[], Any],
+    send: Callable[[Any], None],
+    owns_process: bool = True,
 ) -> None:
     """Calls methods of the object that `build` makes at the first request, until None arrives.
 
     A request holds a method's name and its arguments. The answer is the result, or the error.
     """
-    target, pid = None, os.getpid()
+    target: Any = None
+    pid = os.getpid()
     while request := receive():
         method, arguments = request
         try:
@@ -36,8 +41,10 @@ def serve(
             send(getattr(target, method)(*arguments))
         except Exception as error:
             env_subprocesses.exit_if_forked(pid, error)
+            if owns_process:
+                env_subprocesses.exit_if_asked(method, error)
             send(error)
-    if isinstance(target, EnvRunner):
+    if target and not isinstance(target, EnvSource):
         target.close()
 
 
@@ -93,8 +100,14 @@ def _refuse_state(value: Any) -> None:
 def main() -> None:
     env_subprocesses.follow_parent()
     with connect_to_parent() as parent:
-        sys.path[:], pickled = parent.recv()
-        serve(lambda: EnvRunner(*pickle.loads(pickled)), parent.recv, parent.send)
+        sys.path[:], descriptor, pickled = parent.recv()
+        os.set_inheritable(descriptor, False)
+        memory = SharedMemory(descriptor)
+        serve(
+            lambda: pickle.loads(pickled)(),
+            parent.recv,
+            lambda answer: parent.send_bytes(memory.dumps(answer)),
+        )
 
 
 if __name__ == "__main__":

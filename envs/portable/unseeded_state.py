@@ -40,6 +40,19 @@ def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
     return found
 
 
+def shared_checksums(layers: Iterable[Any]) -> dict[str, int]:
+    """Checksums of the variables of the layers' classes and modules, which instances share."""
+    kinds = {kind for one in _with_simulators(layers) for kind in type(one).__mro__}
+    owners: list[Any] = list(filter(_is_the_users, kinds))
+    owners += [sys.modules[kind.__module__] for kind in owners]
+    return {
+        f"{owner.__name__}.{key}": zlib.crc32(_as_bytes(value, _DEPTH) or b"")
+        for owner in owners
+        for key, value in vars(owner).items()
+        if not key.startswith("__")
+    }
+
+
 def _with_simulators(layers: Iterable[Any]) -> list[Any]:
     """The layers, and those of a batched simulator that one of them stands for."""
     layers = list(layers)

@@ -7,18 +7,16 @@ from typing import Any
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
 from rollyard.envs.vec_env.batched import BatchedVecEnv
+from rollyard.envs.vec_env.crashes import RESTARTED, CrashError, explaining_a_crash
 from rollyard.envs.vec_env.interface import BaseVecEnv, Steps, VecEnv
-from rollyard.envs.vec_env.kinds import (
-    InterpreterVecEnv,
-    ProcessVecEnv,
-    RunnerVecEnv,
-    SerialVecEnv,
-    ThreadVecEnv,
-)
+from rollyard.envs.vec_env.kinds import RunnerVecEnv, SerialVecEnv, ThreadVecEnv
+from rollyard.envs.vec_env.subprocesses import InterpreterVecEnv, ProcessVecEnv
 
 __all__ = [
+    "RESTARTED",
     "BaseVecEnv",
     "BatchedVecEnv",
+    "CrashError",
     "Steps",
     "VecEnv",
     "open_training_envs",
@@ -45,6 +43,7 @@ def open_vec_env(
     kind = _kind(factory, factory.config.parallel)
     with (
         env_subprocesses.supervising(),
+        explaining_a_crash(factory.config),
         contextlib.closing(kind(factory, num_envs, on_open)) as envs,
     ):
         yield envs
@@ -61,6 +60,7 @@ def open_training_envs(
         return
     with (
         env_subprocesses.supervising(),
+        explaining_a_crash(factory.config),
         contextlib.closing(BatchedVecEnv(factory, num_envs)) as batch,
     ):
         yield batch

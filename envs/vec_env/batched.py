@@ -17,7 +17,9 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
 from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env.crashes import CrashError, Restarts, advise_if_exited
 from rollyard.envs.vec_env.interface import BaseVecEnv
+from rollyard.envs.vec_env.workers import ProcessWorker
 
 T = TypeVar("T")
 _MOST_REPLAY_BYTES = 64 * 2**20  # every checkpoint holds the actions
@@ -43,14 +45,15 @@ class BatchSteps(NamedTuple):
 class BatchedVecEnv(BaseVecEnv):
     """Is seeded once as a whole, and from then on starts its episodes by itself.
 
-    A simulator that cannot save its state is restored by a replay of all its steps.
+    A simulator that cannot save its state is restored by a replay of all its steps. With
+    `env.parallel: process` the whole batch is in one subprocess, and needs a reset after a crash.
     """
 
     def __init__(self, factory: Factory, num_envs: int) -> None:
-        assert isinstance(factory.builder, BatchedBuilder)
         self.config, self.num_envs = factory.config, num_envs
         self._factory, self._pid = factory, os.getpid()
-        self._runner = BatchRunner(factory.builder, factory.runner_settings(), num_envs)
+        self._restarts = Restarts(factory.config.max_restarts)
+        self._runner = self._new_runner()
         self._seed: int | None = None
         self._actions: list[Array] | None = None  # since the reset, while a replay can use them
         self._checksum = 0
@@ -58,6 +61,10 @@ class BatchedVecEnv(BaseVecEnv):
     @functools.cached_property
     def spaces(self) -> Spaces:
         return Spaces.of(self._call(BatchRunner.spaces), self.config, self._factory.version)
+
+    @property
+    def restarts(self) -> int:
+        return self._restarts.count
 
     def require_spaces(self, expected: Spaces, whose: str) -> None:
         self.spaces.require_same(expected, whose)
@@ -117,11 +124,29 @@ class BatchedVecEnv(BaseVecEnv):
     def close(self) -> None:
         self._runner.close()
 
+    def _new_runner(self) -> BatchRunner | ProcessWorker:
+        builder, settings = self._factory.builder, self._factory.runner_settings()
+        assert isinstance(builder, BatchedBuilder)
+        if self.config.parallel == "process":
+            return ProcessWorker(BatchRunner, builder, settings, self.num_envs)
+        return BatchRunner(builder, settings, self.num_envs)
+
     def _call(self, method: Callable[..., T], *arguments: Any) -> T:
+        if isinstance(worker := self._runner, ProcessWorker):
+            try:
+                return worker.call(method, *arguments)
+            except CrashError as crash:
+                if not worker.has_answered:
+                    raise EnvError(str(crash)) from None
+                self._restarts.add(crash)
+                worker.close()
+                self._runner, self._seed, self._actions = self._new_runner(), None, None
+                raise CrashError(str(crash), list(range(self.num_envs))) from None
         try:
             return method(self._runner, *arguments)
         except BaseException as error:
             env_subprocesses.exit_if_forked(self._pid, error)
+            advise_if_exited(error)
             raise
 
     def _replay(self, state: State, on_step: Callable[[], object]) -> bool:

@@ -39,6 +39,10 @@ class BaseVecEnv(Protocol):
     def spaces(self) -> Spaces:
         """The spaces of one environment."""
 
+    @property
+    def restarts(self) -> int:
+        """How often a subprocess has crashed and was restarted. Each raised a `CrashError`."""
+
     def require_spaces(self, expected: Spaces, whose: str) -> None:
         """Raises InputError unless every environment has the spaces that `whose` was made for."""
 

@@ -1,4 +1,4 @@
-"""The kinds of `VecEnv` that step a separate `EnvRunner` for each environment."""
+"""A `VecEnv` of separate `EnvRunner`s, and its kinds that run in this process."""
 
 import abc
 import contextlib
@@ -16,10 +16,10 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.observations import concatenate
 from rollyard.envs.portable import env_subprocesses, file_accesses
 from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition, Step
-from rollyard.envs.portable.serialization import rebuild
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env.crashes import advise_if_exited
 from rollyard.envs.vec_env.interface import Indices, Steps, VecEnv
-from rollyard.envs.vec_env.workers import InterpreterWorker, ProcessWorker, ThreadWorker, Worker
+from rollyard.envs.vec_env.workers import ThreadWorker, Worker
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -61,6 +61,10 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
     @functools.cached_property
     def spaces(self) -> Spaces:
         return self._checked(self._env_spaces([0])[0])
+
+    @property
+    def restarts(self) -> int:
+        return 0
 
     def require_spaces(self, expected: Spaces, whose: str) -> None:
         for found in self._env_spaces(None):
@@ -116,7 +120,7 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for runner in self._runners:
+            for runner in dict.fromkeys(self._runners):  # a worker may hold several environments
                 stack.callback(runner.close)
             self._runners = []
 
@@ -160,6 +164,7 @@ class SerialVecEnv(RunnerVecEnv[EnvRunner]):
             return [method(*row) for row in zip(self._chosen(indices), *columns, strict=True)]
         except BaseException as error:
             env_subprocesses.exit_if_forked(self._pid, error)
+            advise_if_exited(error)
             raise
 
     def _step(self, actions: Array, indices: Indices) -> list[Step]:
@@ -169,69 +174,26 @@ class SerialVecEnv(RunnerVecEnv[EnvRunner]):
             return [runner.step(actions[row]) for row, runner in enumerate(runners)]
         except BaseException as error:
             env_subprocesses.exit_if_forked(self._pid, error)
+            advise_if_exited(error)
             raise
 
 
-class WorkerVecEnv(RunnerVecEnv[Worker]):
-    """Calls every worker before it waits for any, so that they work at the same time."""
-
-    def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
-        workers = self._chosen(indices)
-        for worker, *arguments in zip(workers, *columns, strict=True):
-            worker.submit(method, *arguments)
-        return [worker.result() for worker in workers]
-
-
-class ThreadVecEnv(WorkerVecEnv):
-    """Steps each environment in a thread of its own."""
+class ThreadVecEnv(RunnerVecEnv[Worker]):
+    """Steps each environment in a thread of its own, all at the same time."""
 
     def _add_runner(self) -> None:
         assert self._factory.builder
         self._runners.append(ThreadWorker(self._factory.builder, self._settings))
 
-
-class ProcessVecEnv(WorkerVecEnv):
-    """Steps each environment in a subprocess of this Python."""
-
-    _is_in_this_process = False
-
-    def _add_runner(self) -> None:
-        assert self._factory.builder
-        self._runners.append(worker := ProcessWorker(self._factory.builder, self._settings))
-        if self._settings.render:
-            worker.submit(EnvRunner.can_render)
-
-
-class InterpreterVecEnv(WorkerVecEnv):
-    """Steps each environment in a subprocess of `env.python`.
-
-    With `env.parallel: none`, only one of them is built or stepped at a time.
-    """
-
-    _is_in_this_process = False
-
-    def outdated_files(self) -> list[str]:
-        return []  # the processes are new
-
-    def _add_runner(self) -> None:
-        self._runners.append(worker := InterpreterWorker(self.config, self._settings))
-        if self._settings.render:
-            worker.submit(EnvRunner.can_render)
-        elif self.config.parallel == "none":
-            worker.call(EnvRunner.position)  # the first call builds the environment
-
     def _call(self, method: Callable[..., T], indices: Indices, *columns: Iterable[Any]) -> list[T]:
-        if self.config.parallel != "none":
-            return super()._call(method, indices, *columns)
-        rows = zip(self._chosen(indices), *columns, strict=True)
-        return [worker.call(method, *arguments) for worker, *arguments in rows]
-
-    def _env_spaces(self, indices: Indices) -> list[EnvSpaces]:
-        described = self._call(EnvRunner.described_spaces, indices)
-        return [
-            found._replace(observation=rebuild(found.observation), action=rebuild(found.action))
-            for found in map(EnvSpaces._make, described)
-        ]
+        workers = self._chosen(indices)
+        for worker, *arguments in zip(workers, *columns, strict=True):
+            worker.submit(method, *arguments)
+        try:
+            return [worker.result() for worker in workers]
+        except EnvError as error:
+            advise_if_exited(error)
+            raise
 
 
 @functools.cache

@@ -1,6 +1,7 @@
-"""Workers, which each run one environment: in a thread, a subprocess or another interpreter."""
+"""Workers, which run environments in a thread, a subprocess or another interpreter."""
 
 import abc
+import functools
 import os
 import pickle
 import queue
@@ -15,13 +16,15 @@ import cloudpickle
 
 from rollyard.core import child_process
 from rollyard.core.child_process import SocketChild, error_from, python_command
-from rollyard.core.errors import EnvError, InputError
+from rollyard.core.errors import InputError
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable import env_variables, interpreter_main, serialization, server
 from rollyard.envs.portable.builder import EnvBuilder
 from rollyard.envs.portable.runner import EnvRunner, EpisodePosition, RunnerSettings
+from rollyard.envs.portable.shared_memory import SharedMemory
 from rollyard.envs.portable.source_files import import_paths
 from rollyard.envs.rendering import headless_variables
+from rollyard.envs.vec_env.crashes import CrashError
 
 T = TypeVar("T")
 Request: TypeAlias = tuple[str, tuple[Any, ...]]
@@ -32,6 +35,8 @@ _OUR_PYTHONS = ("PYTHONPATH", "PYTHONHOME")  # they would bring in the very pack
 class Worker(abc.ABC):
     """Takes one call at a time to `portable.server`. The first call builds the environment."""
 
+    has_answered = False
+    """Whether a call has come back, so that a crash was not one of starting up."""
     _is_busy = False
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> None:
@@ -44,7 +49,7 @@ class Worker(abc.ABC):
     def result(self) -> Any:
         """Waits for the call, and returns or raises what the method did."""
         answer = self._receive()
-        self._is_busy = False
+        self._is_busy, self.has_answered = False, True
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -72,7 +77,9 @@ class ThreadWorker(Worker):
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         arguments = (lambda: EnvRunner(builder, settings), self._requests.get, self._answers.put)
-        self._thread = threading.Thread(target=server.serve, args=arguments, daemon=True)
+        self._thread = threading.Thread(
+            target=server.serve, args=arguments, kwargs={"owns_process": False}, daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
@@ -101,7 +108,9 @@ class _SubprocessWorker(Worker):
         try:
             return self._child.receive()
         except EOFError:
-            raise EnvError(f"The subprocess of {self._id} ended: {self._child.ending()}.") from None
+            raise CrashError(
+                f"The subprocess of {self._id} ended: {self._child.ending()}."
+            ) from None
         except BaseException:  # half an answer may be left in the socket
             self._child.kill()
             raise
@@ -110,23 +119,34 @@ class _SubprocessWorker(Worker):
 class ProcessWorker(_SubprocessWorker):
     """The subprocess is a new Python, never a fork: TensorFlow's threads would not survive one."""
 
-    def __init__(self, builder: EnvBuilder, settings: RunnerSettings) -> None:
+    def __init__(
+        self, kind: Callable[..., object], builder: EnvBuilder, settings: RunnerSettings, *more: Any
+    ) -> None:
+        """Its calls are to `kind(builder, settings, *more)`."""
         try:
-            pickled = cloudpickle.dumps((builder, settings))
+            pickled = cloudpickle.dumps(functools.partial(kind, builder, settings, *more))
         except Exception as error:
             raise InputError(
                 f"env.id: {builder.name} cannot be sent to a subprocess ({error}). "
                 "Move it into a module of its own."
             ) from None
-        child = SocketChild(python_command(server.__name__), env=_child_variables(settings))
+        self._memory = memory = SharedMemory()
+        command = python_command(server.__name__)
+        child = SocketChild(command, [memory.descriptor], env=_child_variables(settings))
         super().__init__(builder.name, child)
-        child.send(pickle.dumps((sys.path, pickled)))
+        child.send(pickle.dumps((sys.path, memory.descriptor, pickled)))
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._memory.close()
 
     def _send(self, request: Request | None) -> None:
         self._child.send(pickle.dumps(request))
 
     def _receive(self) -> Any:
-        return pickle.loads(self._receive_bytes())
+        return self._memory.loads(self._receive_bytes())
 
 
 class InterpreterWorker(_SubprocessWorker):
@@ -160,8 +180,10 @@ class InterpreterWorker(_SubprocessWorker):
     def _receive(self) -> Any:
         try:
             kind, answer, position = serialization.loads(self._receive_bytes())
-        except EnvError as error:
-            raise (EnvError(f"In {self._position}: {error}") if self._position else error) from None
+        except CrashError as error:
+            raise (
+                CrashError(f"In {self._position}: {error}") if self._position else error
+            ) from None
         self._position = position and EpisodePosition(*position)
         return error_from(kind, env_variables.redact(answer, self._config)) if kind else answer
 
@@ -171,7 +193,7 @@ class InterpreterWorker(_SubprocessWorker):
     def _await_start(self) -> None:
         try:
             problem = self._receive_bytes().decode()
-        except EnvError:
+        except CrashError:
             how = self._child.ending()
             problem = f"ended at once ({how}). Name a Python, 3.9 or newer, that has Gymnasium."
         if problem:

@@ -84,11 +84,15 @@ class SocketChild(ChildProcess):
     The child opens its end with `connect_to_parent`.
     """
 
-    def __init__(self, command: Sequence[str], **options: Any) -> None:
+    def __init__(
+        self, command: Sequence[str], pass_fds: Sequence[int] = (), **options: Any
+    ) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             descriptor = theirs.fileno()
-            super().__init__([*command, str(descriptor)], pass_fds=[descriptor], **options)
+            super().__init__(
+                [*command, str(descriptor)], pass_fds=[descriptor, *pass_fds], **options
+            )
 
     def send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # if the child has ended, `receive` reports it

@@ -9,11 +9,13 @@ from statistics import fmean
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome
 from rollyard.envs.collector import take_accesses
+from rollyard.envs.vec_env import RESTARTED
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
 from rollyard.tasks.distributed.actors.trainer_setup import open_actors
 from rollyard.tasks.evaluation import action_check
+from rollyard.tasks.evaluation.players import prefill_episode_specs
 from rollyard.tasks.jobs.context import Replicated
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics, replay_chunks
@@ -84,6 +86,8 @@ class Training:
             "seconds": self.seconds,
             "steps_per_second": self._speed_since(self._last_update),
         }
+        if dropped := getattr(self.collector, "dropped", 0):
+            totals["dropped_episodes"] = dropped
         score = Score.of_outcomes(outcomes, self._job.config.env.metrics)
         groups = metrics.score_groups("episode", score) | {"train": update_metrics, "run": totals}
         if self._actors:
@@ -113,6 +117,8 @@ class Training:
         accesses = take_accesses(state["experience"])
         if any(env.get("draws_unseeded") for env in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
+        if any(env.get("restarts") for env in state["experience"].get("lanes", ())):
+            self._inexact.append(RESTARTED)
         self._note_outcomes(state["experience"].get("outcomes", []))  # ended since the last update
         contents: dict[str, bytes | Arrays] = {
             WEIGHTS: trainer.weights(),
@@ -151,12 +157,16 @@ class Training:
         if birth.manifest.origin:
             self._ranks.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
+        planned = prefill_episode_specs(self._job.config.seed)
         for name in prefill.manifest.chunks:
             try:
                 episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._ranks.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
+            played = [episode["outcome"]["seed"] for episode in episodes if "outcome" in episode]
+            if played != [next(planned).seed for _ in played]:  # others took their place
+                self._inexact.append(RESTARTED)
             imported = [e["steps"]["reward"].sum() for e in episodes if "outcome" not in e]
             self._note(ScoreRanges.of(UNKNOWN_ENV, {"return": imported}))
 

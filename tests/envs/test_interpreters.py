@@ -129,7 +129,12 @@ def test_it_is_filmed(python, tmp_path):
 def test_an_error_or_a_crash_is_reported_with_its_seed(python, monkeypatch, fault, message):
     monkeypatch.setenv("TOKEN", "hunter2")
     with pytest.raises(EnvError, match=message):
-        play("Faulty", kwargs={"fault": fault, "secret": "${env:TOKEN}"}, python=python)
+        play(
+            "Faulty",
+            kwargs={"fault": fault, "secret": "${env:TOKEN}"},
+            python=python,
+            max_restarts=0,
+        )
 
 
 @pytest.mark.parametrize(

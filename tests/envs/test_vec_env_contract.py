@@ -25,7 +25,12 @@ SUBPROCESSES = {
     "interpreter": {"python": sys.executable},
     "parallel-interpreters": {"python": sys.executable, "parallel": "process"},
 }
-KINDS = {"serial": SERIAL, "thread": {"parallel": "thread"}, **SUBPROCESSES}
+KINDS = {
+    "serial": SERIAL,
+    "thread": {"parallel": "thread"},
+    **SUBPROCESSES,
+    "shared-process": {"parallel": "process", "processes": 1},
+}
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 every_subprocess_kind = pytest.mark.parametrize("kind", SUBPROCESSES.values(), ids=SUBPROCESSES)
 STAY = np.array([1, 1])
@@ -52,6 +57,7 @@ LADDERS = {
         }
         for maker, mode in [*(("ladders", mode) for mode in MODES), ("Ladders", "DISABLED")]
     },
+    "in-a-subprocess": {"id": f"{BATCHED}:Ladders", "parallel": "process"},
     "wrapped": {
         "id": f"{BATCHED}:ladders",
         "kwargs": {"mode": "NEXT_STEP"},
@@ -250,7 +256,7 @@ def test_other_spaces_are_refused(kind):
 
 @every_subprocess_kind
 def test_a_crash_says_how_the_process_ended(kind):
-    with two("Faulty", kind, kwargs={"fault": "die"}) as envs:
+    with two("Faulty", kind, kwargs={"fault": "die"}, max_restarts=0) as envs:
         envs.reset([4, 5])
         with pytest.raises(EnvError, match=r"The subprocess of .*Faulty ended: exit code 7\.$"):
             for _ in range(20):

@@ -126,13 +126,13 @@ def test_a_signal_before_or_after_the_work_is_no_traceback(moment, status, said)
 
 def test_a_killed_run_leaves_no_process_behind(store):
     process = start(
-        *("run", *TOY, "env.parallel=process", "--store", store),
+        *("run", *TOY, "env={parallel: process, processes: 2}", "--store", store),
         fault="SIGSTOP@checkpoints@1",
         prefect=True,
     )
     os.waitpid(process.pid, os.WUNTRACED)
     children = psutil.Process(process.pid).children()
-    assert len(children) == 1 + 4  # Prefect's server, and the environments
+    assert len(children) == 1 + 2  # Prefect's server, and the environments
     process.kill()
     finish(process, -9)  # their standard error is the same pipe, which closes with the last of them
     _, alive = psutil.wait_procs(children, timeout=5)

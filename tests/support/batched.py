@@ -28,7 +28,7 @@ class Ladder(gym.Env):
 
     def step(self, action):
         self.age += 1
-        info = {"age": self.age} | ({"kpi.high": 1} if self.age == 4 else {})
+        info = {"age": self.age} | ({"kpi": {"high": 1}} if self.age == 4 else {})
         return self.observe(), float(self.age + action), self.age == self.top, False, info
 
     def observe(self):
@@ -50,6 +50,7 @@ class Ladders(VectorEnv):
 
     def __init__(self, num_envs, mode="NEXT_STEP", limit=4, fault=""):
         self.num_envs, self.mode, self.limit, self.fault = num_envs, mode, limit, fault
+        self.steps = 0
         self.metadata = {} if fault == "undeclared" else {"autoreset_mode": AutoresetMode[mode]}
         self.age, self.top = np.zeros(num_envs, np.float32), np.zeros(num_envs, np.int64)
         self.luck, self.done = np.zeros((num_envs, 1), np.float32), np.zeros(num_envs, bool)
@@ -70,7 +71,8 @@ class Ladders(VectorEnv):
             reward += np.random.random()
         if self.fault == "nan":
             reward[-1] = np.nan
-        if self.fault == "die" and self.num_envs > 1 and self.np_random.random() < 0.05:
+        self.steps += 1
+        if self.fault == "die" and self.steps == 20:
             os._exit(7)
         terminated, truncated = self.age == self.top, self.age == self.limit
         self.done = terminated | truncated

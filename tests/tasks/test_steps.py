@@ -225,7 +225,11 @@ def test_a_metric_added_later_is_said_to_be_missing(run, caplog):
 
 def test_a_subprocess_that_dies_is_reported(run):
     with pytest.raises(EnvError, match="ended: exit code 7"):
-        run(f"env.id={ENVS}:Faulty", "env.kwargs.fault=die", "env.parallel=process")
+        run(
+            f"env.id={ENVS}:Faulty",
+            "env.kwargs.fault=die",
+            "env={parallel: process, max_restarts: 0}",
+        )
 
 
 @pytest.mark.parametrize("parallel", ["none", "thread", "process"])

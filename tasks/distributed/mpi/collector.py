@@ -27,10 +27,12 @@ class _OnRanks(BaseCollector[Envs]):
             stride = self.communicator.broadcast(0 if pause() else min(left, self._stride()))
             if not stride:
                 return None
-            start, before = time.monotonic(), np.array([self.step, self.episodes])
+            start, before = time.monotonic(), np.array([self.step, self.episodes, self.dropped])
             self._rows += [self._step(policy) for _ in range(stride)]
-            gained = self.communicator.sum(np.array([self.step, self.episodes]) - before)
-            self.step, self.episodes = (before + gained).tolist()
+            gained = self.communicator.sum(
+                np.array([self.step, self.episodes, self.dropped]) - before
+            )
+            self.step, self.episodes, self.dropped = (before + gained).tolist()
             self._steps_per_second = stride / (time.monotonic() - start)
         return super().collect(policy, length, pause)
 
