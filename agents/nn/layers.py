@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import generator
@@ -26,6 +27,20 @@ _FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
 
 def _sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _conv(x: Tensor, kernel: Array, stride: int, padding: str, _channels_last: str) -> Tensor:
+    """Convolve as `keras.ops.conv` does, in one product of the images' patches and the kernel."""
+    if not isinstance(x, np.ndarray):
+        return x.conv(kernel, stride, padding)
+    shape, size = conv_output_shape(x.shape, kernel.shape, stride, padding), len(kernel)
+    if padding == "same":
+        sides = zip(x.shape[1:3], shape[1:3], strict=True)
+        missing = [max(0, (new - 1) * stride + size - old) for old, new in sides]
+        x = np.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in missing), (0, 0)])
+    windows = sliding_window_view(x, kernel.shape[:3], (1, 2, 3))[:, ::stride, ::stride]
+    patches = windows.reshape(math.prod(shape[:3]), -1)
+    return patches.dot(kernel.reshape(-1, shape[3])).reshape(shape)
 
 
 NUMPY = SimpleNamespace(
@@ -46,7 +61,7 @@ NUMPY = SimpleNamespace(
     relu=lambda x: np.maximum(x, 0),
     swish=lambda x: x * _sigmoid(x),
     leaky_relu=lambda x: np.maximum(x, 0.2 * x),
-    conv=lambda x, *arguments: x.conv(*arguments),  # only ONNX symbols can convolve
+    conv=_conv,
 )
 """The part of `keras.ops` that forward passes and Adam use, in NumPy."""
 

@@ -18,19 +18,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from rollyard.agents.nn.layers import (
     NUMPY,
     Layers,
     NumPyLayers,
     Shape,
-    Tensor,
     Tensors,
     WeightLayout,
     WeightRecorder,
 )
-from rollyard.core.libraries import import_quietly
+from rollyard.core.libraries import import_quietly, one_blas_thread
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.envs.spaces import Spaces
 
@@ -41,8 +38,9 @@ if TYPE_CHECKING:
 
 Forward: TypeAlias = Callable[[Layers, Tensors], Any]
 """A forward pass: from the layers and named inputs `[row, ...]` to one tensor or several."""
-# Below this size, splitting one vector costs a compiled call less than taking many arguments does.
-_FEW_WEIGHTS = 200_000
+_FEW_WEIGHTS = 50_000  # too few for limiting BLAS to be worth its microseconds
+# Beyond this, Keras is faster. On a single image, oneDNN's AVX2 code is a hundred times slower.
+_MOST_IMAGES_IN_NUMPY = 8
 
 
 class Network:
@@ -62,22 +60,20 @@ class Network:
     def bind(self, weights: Arrays) -> Callable[[Arrays], Any]:
         """Return the forward pass with these weights, as a function of NumPy arrays.
 
-        A call into Keras costs more than a small network does, so only networks that read images
-        run there. The function also takes the symbols of `trace_policy`.
+        It runs in NumPy, unless it is given many images at once. So a score depends on neither the
+        back end nor a GPU's rounding. The function also takes the symbols of `trace_policy`.
         """
         weights = {name: weights[name] for name in self.layout.shapes}
         in_numpy = functools.partial(self.forward, NumPyLayers(weights))
-        if not self.convolutional:
+        if not self.convolutional and self.layout.size < _FEW_WEIGHTS:
             return in_numpy
-        import_quietly("keras")
-        from rollyard.agents.nn.backend import to_device
-
-        packed = self.layout.flatten(weights) if self.layout.size < _FEW_WEIGHTS else weights
-        in_keras = functools.partial(self._compiled, to_device(packed))
+        in_keras = functools.cache(lambda: self._bind_in_keras(weights))
 
         def run(inputs: Arrays) -> Any:
-            is_traced = not all(isinstance(x, np.ndarray) for x in inputs.values())
-            return in_numpy(inputs) if is_traced else in_keras(inputs)
+            if self.convolutional and len(next(iter(inputs.values()))) > _MOST_IMAGES_IN_NUMPY:
+                return in_keras()(inputs)
+            with one_blas_thread():
+                return in_numpy(inputs)
 
         return run
 
@@ -97,17 +93,21 @@ class Network:
 
         return SGD(name, self.layout, weights, loss, terms, max_norm, self.convolutional, limit)
 
+    def _bind_in_keras(self, weights: Arrays) -> Callable[[Arrays], Any]:
+        import_quietly("keras")
+        from rollyard.agents.nn.backend import to_device
+
+        return functools.partial(self._compiled, to_device(weights))
+
     @functools.cached_property
-    def _compiled(self) -> Callable[[Tensor | Tensors, Arrays], Any]:
+    def _compiled(self) -> Callable[[Tensors, Arrays], Any]:
         from keras import ops
 
         from rollyard.agents.nn.backend import compiled
 
-        def run(packed: Tensor | Tensors, inputs: Tensors) -> Any:
-            weights = packed if isinstance(packed, dict) else self.layout.unflatten(packed, ops=ops)
-            return self.forward(Layers(weights, ops), inputs)
-
-        return compiled(run, convolutional=True)
+        return compiled(
+            lambda weights, inputs: self.forward(Layers(weights, ops), inputs), convolutional=True
+        )
 
 
 def trace_policy(policy: BatchPolicy, spaces: Spaces, deterministic: bool) -> "ModelProto":

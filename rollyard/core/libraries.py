@@ -1,13 +1,16 @@
 """Importing heavy libraries: their default settings, and the cores and memory they may use."""
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rollyard.core.errors import InputError
 
@@ -31,6 +34,7 @@ _DEFAULTS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 _START_UP_MESSAGES = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
+_blas_lock = threading.RLock()  # the limit is the whole process's
 
 
 def usable_cores() -> int:
@@ -44,6 +48,23 @@ def usable_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's products on one thread.
+
+    With more, they round differently for each number of cores, and stall on a busy machine.
+    """
+    with _blas_lock, _blas().limit(limits=1):
+        yield
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 def set_defaults() -> None:

@@ -1,5 +1,9 @@
 """One forward pass, written with the network kit, in learning, in acting and in ONNX."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -60,6 +64,35 @@ def test_learning_acting_and_onnx_compute_the_same_function(observation):
     np.testing.assert_allclose(exported, policy.spaces.actions.to_env(action), atol=1e-4)
     error = np.mean(np.square(action - policy.TARGET))
     assert policy.learn()["error"] == pytest.approx(error, rel=1e-3) and error < first / 4
+
+
+@pytest.mark.parametrize("shape", [(8, 10, 3), (9, 15, 1), (37, 40, 4)], ids=str)
+def test_a_few_images_in_numpy_give_what_many_give_in_keras(shape):
+    policy = Regression(gs.Box(0, 255, shape, np.uint8))
+    many, _ = policy.act(policy.seen, {})
+    for rows in (1, 8):
+        few, _ = policy.act({"observation": policy.seen["observation"][:rows]}, {})
+        np.testing.assert_allclose(few, many[:rows], atol=1e-5)
+    assert many.std(axis=0).min() > 1e-3
+
+
+def test_acting_on_the_images_of_a_probe_needs_no_keras_and_ignores_the_number_of_threads():
+    code = """if True:
+        import sys, numpy as np
+        from rollyard.agents.nn.network import Network
+        from rollyard.tasks.evaluation.action_check import _OBSERVATIONS
+        convolve = lambda layers, inputs: layers.conv("conv", inputs["image"], 90, 4, 2, "valid")
+        network = Network(convolve, {"image": (31, 31, 45)})
+        images = np.random.default_rng(0).random((_OBSERVATIONS, 31, 31, 45), np.float32)
+        sys.stdout.buffer.write(network.bind(network.initial_weights(0))({"image": images}).data)
+        assert "keras" not in sys.modules"""
+    one, two = (
+        subprocess.check_output(
+            [sys.executable, "-c", code], env=os.environ | {"OPENBLAS_NUM_THREADS": threads}
+        )
+        for threads in "12"
+    )
+    assert one and one == two
 
 
 def test_an_optimiser_resumes_exactly_from_its_weights_and_state():

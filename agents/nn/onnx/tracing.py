@@ -94,8 +94,8 @@ class Symbol(NDArrayOperatorsMixin):
         """Return `table[self]`. NumPy offers no way to intercept that indexing."""
         return self._result(table[np.zeros(self.shape, int)], "Gather", table, self)
 
-    def conv(self, kernel: Array, stride: int, padding: str, _channels_last: str = "") -> "Symbol":
-        """Convolve as `keras.ops.conv` does, which NumPy cannot."""
+    def conv(self, kernel: Array, stride: int, padding: str) -> "Symbol":
+        """Convolve as `keras.ops.conv` does."""
         _, height, width, channels = conv_output_shape(self.shape, kernel.shape, stride, padding)
         return self._result(
             np.ones((1, channels, height, width), self.dtype),
