@@ -29,6 +29,8 @@ def pytest_configure(config):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
+    # Many tests compile the same update. Workers and commands inherit this cache.
+    os.environ.setdefault("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={home.name}/xla")
     foreground.run_in_foreground = direct.run_in_foreground
     direct.skip_fsync()
 
