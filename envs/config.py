@@ -126,6 +126,8 @@ class EnvConfig(Section):
     """How often a step restarts subprocesses whose environments have crashed, before it fails."""
     python: Annotated[str | None, HOUSEKEEPING] = Field(None, min_length=1)
     """Another Python, 3.9 or newer with Gymnasium, to run the environment and its wrappers in."""
+    single_instance: Annotated[bool | None, HOUSEKEEPING] = None
+    """Never have two environments open at once. By default, if a second one fails to open."""
     metrics: Annotated[Metrics, HOUSEKEEPING] = {}
     """`info` keys to report per episode: a list, `key: sum`, or `key: {reduce, missing}`."""
     restore: Annotated[Literal["auto", "replay", "reset"], HOUSEKEEPING] = "auto"

@@ -42,7 +42,7 @@ class Leaf:
             for key in self.path:
                 observations = [observation[key] for observation in observations]
             return self.checked(np.array(observations))
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:  # as from a tensor
             raise EnvError(f"{self.name} does not fit {self.space}: {error!r}") from None
 
     def checked(self, batch: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
@@ -10,6 +10,7 @@ from rollyard.envs.vec_env.batched import BatchedVecEnv
 from rollyard.envs.vec_env.crashes import RESTARTED, CrashError, explaining_a_crash
 from rollyard.envs.vec_env.interface import BaseVecEnv, Steps, VecEnv
 from rollyard.envs.vec_env.kinds import RunnerVecEnv, SerialVecEnv, ThreadVecEnv
+from rollyard.envs.vec_env.single_instance import OpenedOnDemand
 from rollyard.envs.vec_env.subprocesses import InterpreterVecEnv, ProcessVecEnv
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "single_env",
 ]
 
+Envs = TypeVar("Envs", bound=BaseVecEnv)
 _BY_PARALLEL: dict[str, type[RunnerVecEnv[Any]]] = {
     "none": SerialVecEnv,
     "thread": ThreadVecEnv,
@@ -39,12 +41,14 @@ def open_vec_env(
     """`on_open` is called after each environment, for a watchdog.
 
     A batched simulator is built once for each environment, so that each episode has its own seed.
+    With `env.single_instance` there is one environment, whatever `num_envs` says.
     """
     kind = _kind(factory, factory.config.parallel)
+    count = 1 if factory.config.single_instance else num_envs
     with (
         env_subprocesses.supervising(),
         explaining_a_crash(factory.config),
-        contextlib.closing(kind(factory, num_envs, on_open)) as envs,
+        contextlib.closing(_opened(factory, count, lambda: kind(factory, count, on_open))) as envs,
     ):
         yield envs
 
@@ -61,7 +65,9 @@ def open_training_envs(
     with (
         env_subprocesses.supervising(),
         explaining_a_crash(factory.config),
-        contextlib.closing(BatchedVecEnv(factory, num_envs)) as batch,
+        contextlib.closing(
+            _opened(factory, num_envs, lambda: BatchedVecEnv(factory, num_envs))
+        ) as batch,
     ):
         yield batch
 
@@ -77,7 +83,13 @@ def rendering_env(factory: Factory) -> VecEnv:
 
     It runs in a subprocess, because graphics libraries that find no display may abort.
     """
-    return _kind(factory, "process")(factory, 1, render=True)
+    return _opened(factory, 1, lambda: _kind(factory, "process")(factory, 1, render=True))
+
+
+def _opened(factory: Factory, num_envs: int, open_envs: Callable[[], Envs]) -> Envs:
+    if factory.config.single_instance:
+        return cast(Envs, OpenedOnDemand(factory.config, num_envs, open_envs))
+    return open_envs()
 
 
 def _kind(factory: Factory, parallel: str) -> type[RunnerVecEnv[Any]]:

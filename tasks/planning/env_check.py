@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
@@ -22,6 +20,7 @@ from rollyard.tasks.dependencies import env_dependencies, input_files
 from rollyard.tasks.dependencies.env_dependencies import Discovery, discover, environments
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.planning import single_instance
 from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
@@ -40,19 +39,34 @@ class EnvCheck:
     inputs: dict[str, str]
     """Checksums of the files that the arguments name, less those that the environment writes."""
     discoveries: dict[str, Discovery]
+    is_single_instance: bool
 
 
 def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
-    """Play the same few steps in two new environments and compare them, and then whole episodes.
-
-    The two take turns, as in training, so that a generator which they share shows too.
-    """
+    """Play the same few steps in two new environments and compare them, and then whole episodes."""
+    single_instance.require_fit(config)
     before = input_files.named_inputs(config)
     named = {key: env_dependencies.from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)
     report_removed_wrappers(config.agent, spaces)
     if source := config.prefill.episodes:  # the others are checked as prefill takes them in
         next(read_episodes(source, episode_files(source), spaces))
+    try:
+        repeatable = _repeats(config, spaces, version)
+    except (EnvError, InputError) as error:
+        config = single_instance.diagnosed(config, version, error)
+        repeatable = _repeats(config, spaces, version)
+    _warn_if_too_short(config)
+    discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
+    repeatable &= all(found.repeatable for found in discoveries.values())
+    outputs = {path for found in discoveries.values() for path in found.dependencies.outputs}
+    unchanged = sorted(before.items() & input_files.named_inputs(config).items())
+    inputs = {path: checksum for path, checksum in unchanged if path not in outputs}
+    return EnvCheck(spaces, repeatable, inputs, discoveries, bool(config.env.single_instance))
+
+
+def _repeats(config: RunConfig, spaces: Spaces, version: int) -> bool:
+    """The two take turns, as in training, so that a generator which they share shows too."""
     task = 0 if config.evaluator else None
     game = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
@@ -63,13 +77,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
         first, second = player.play(envs, [game, game])
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
         _try_set_state(envs, spaces, first, compare=repeatable and first["capped"])
-    _warn_if_too_short(config)
-    discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
-    repeatable &= all(found.repeatable for found in discoveries.values())
-    outputs = {path for found in discoveries.values() for path in found.dependencies.outputs}
-    unchanged = sorted(before.items() & input_files.named_inputs(config).items())
-    inputs = {path: checksum for path, checksum in unchanged if path not in outputs}
-    return EnvCheck(spaces, repeatable, inputs, discoveries)
+    return repeatable
 
 
 def play_to_an_end(config: RunConfig, spaces: Spaces) -> None:
@@ -100,25 +108,35 @@ def _play_one_episode(envs: VecEnv, beat: Callable[[], None], seed: int, task: i
 
 
 def _try_set_state(envs: VecEnv, spaces: Spaces, played: Episode, compare: bool) -> None:
-    """Carry the first environment's state to the second, as a resume would, and step both."""
+    """Carry the first environment's state to a new one, as a resume would, and step both."""
     advice = "Correct get_state and set_state, or set env.restore=replay."
     saved = array_trees.unpack(array_trees.pack(envs.state([0])))
+    if saved[0]["env"] is None:
+        return
+    expected = _next_steps(envs, 0, spaces, played) if compare else None
+    last = envs.num_envs - 1
+    if not last:  # there may be no second one
+        envs.renew([last])
     try:
-        if not envs.restore(saved, [1])[0] or not compare:
-            return
+        is_restored = envs.restore(saved, [last])[0]
     except EnvError as error:
         raise InputError(f"set_state failed: {str(error).splitlines()[-1]}. {advice}") from None
+    if is_restored and compare and _next_steps(envs, last, spaces, played) != expected:
+        raise InputError(f"After set_state, the environment goes on differently. {advice}")
+
+
+def _next_steps(envs: VecEnv, index: int, spaces: Spaces, played: Episode) -> list[bytes]:
     policy, rng = RandomPolicy(spaces), generator(0, "trial")
     observation = {leaf.name: played["steps"][leaf.name][-1:] for leaf in spaces.leaves}
+    results = []
     for _ in range(_FRAMES):
         action = spaces.actions.to_env(policy.act(observation, {}, rng, False)[0])
-        steps = envs.step(np.repeat(action, 2, axis=0))
-        outcome = steps.reward, steps.terminated, steps.truncated, steps.frames
-        if any(np.any(pair[0] != pair[1]) for pair in (*steps.observation.values(), *outcome)):
-            raise InputError(f"After set_state, the environment goes on differently. {advice}")
+        steps = envs.step(action, [index])
+        observation, outcome = steps.observation, (steps.reward, steps.terminated, steps.truncated)
+        results.append(array_trees.pack([observation, *outcome, steps.frames]))
         if steps.ended:
-            return
-        observation = {name: pair[:1] for name, pair in steps.observation.items()}
+            break
+    return results
 
 
 def _warn_if_too_short(config: RunConfig) -> None:

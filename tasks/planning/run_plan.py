@@ -20,7 +20,7 @@ from rollyard.tasks.dependencies.provenance import agent_code, env_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.planning import resume, warm_start
+from rollyard.tasks.planning import resume, single_instance, warm_start
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
@@ -109,6 +109,8 @@ def plan(
     names = RunIndex(store)
     existing = names.newest(name) if name else _same_config(names, config, fresh)
     if existing and not fresh:
+        config = single_instance.with_finding(config, existing.config.env.single_instance)
+        single_instance.require_fit(config)
         return _plan_resume(existing, config, store, code, accept_changes, sibling)
 
     refuse_passwords(config.plain())
@@ -119,6 +121,7 @@ def plan(
         env_check = check_environments(config, warm_start.spaces_version(source))
         warm_start.require_fit(config, env_check.spaces, source)
         store.probe()
+    config = single_instance.with_finding(config, env_check.is_single_instance)
     name = name or (existing.name if existing else default_name(config, env_check.inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
     return RunPlan(store, run, config, env_check.spaces, code, env_check=env_check, source=source)

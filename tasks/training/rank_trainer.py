@@ -7,7 +7,7 @@ from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
 from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.vec_env import BatchedVecEnv, open_training_envs
+from rollyard.envs.vec_env import open_training_envs
 from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
@@ -62,9 +62,9 @@ def _experience(context: StepContext, run: str, step: int) -> Experience:
         return agent.own_experience(env, context.spaces, step, workers)
     count = len(communicator.share(env.count))
     factory = Factory.of(env, context.spaces.version).for_learning()
-    envs = context.resources.enter_context(open_training_envs(factory, count, context.beat))
+    envs: Any = context.resources.enter_context(open_training_envs(factory, count, context.beat))
     envs.require_spaces(context.spaces, f"the run {run}")
     arguments, is_shared = (context.config.seed, step, communicator), communicator.size > 1
-    if isinstance(envs, BatchedVecEnv):
+    if factory.is_batched:
         return (RankBatchCollector if is_shared else BatchCollector)(envs, *arguments)
     return (RankCollector if is_shared else Collector)(envs, *arguments)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome
+from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, State
 from rollyard.envs.collector import take_accesses
 from rollyard.envs.vec_env import RESTARTED
+from rollyard.envs.vec_env.single_instance import OpenedOnDemand
 from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
@@ -66,9 +67,14 @@ class Training:
         self._began = self._last_update = (self.collector.step, self.seconds)
         self._has_updated = False
         self._advance_began = 0.0
+        self._closed_at: Stored[Checkpoint] | None = None
+        """The checkpoint at which `env.single_instance` had the environment closed."""
 
     def before_advance(self) -> None:
         """Call this before each `trainer.advance`, and `after_advance` after it."""
+        if checkpoint := self._closed_at:
+            self._closed_at = None
+            self._restore_episodes(array_trees.nested(checkpoint.arrays(STATE))["experience"])
         self._advance_began = time.monotonic()
         self._ranks.start_followers(RankTrainer.follow_advance)
 
@@ -104,7 +110,11 @@ class Training:
 
     def save(self, ends_round: bool) -> Stored[Checkpoint]:
         with self._job.watchdog.saving():
-            return self._save(ends_round)
+            stored = self._save(ends_round)
+        if ends_round and self._job.config.env.single_instance:
+            self._closed_at = stored
+            OpenedOnDemand.close_any()
+        return stored
 
     def _save(self, ends_round: bool) -> Stored[Checkpoint]:
         job, collector, trainer = self._job, self.collector, self.trainer
@@ -183,15 +193,17 @@ class Training:
                 replay_chunks.restore(job.run.folder, self.trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
-        by_rank = self._ranks.call(RankTrainer.restore_episodes, state["experience"])
-        reasons = sorted(set().union(*by_rank))
-        for reason in reasons:
-            logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
+        self._restore_episodes(state["experience"])
         changed = sorted(dict(machine.items() ^ self._machine.items()))
         versions = provenance.differing_in_common(checkpoint.manifest.versions, self._versions)
         if changed := list(dict.fromkeys(changed + versions)):
-            reasons.append(f"it resumed with a change in: {', '.join(changed)}")
-        self._inexact += reasons
+            self._inexact.append(f"it resumed with a change in: {', '.join(changed)}")
+
+    def _restore_episodes(self, experience: State) -> None:
+        by_rank = self._ranks.call(RankTrainer.restore_episodes, experience)
+        for reason in sorted(set().union(*by_rank) - set(self._inexact)):
+            logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
+            self._inexact.append(reason)
 
     def _note_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes:

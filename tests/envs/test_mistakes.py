@@ -76,6 +76,11 @@ def test_a_mistake_is_named_from_another_interpreter():
     assert place("four") in failure("FourValues", {}, python=sys.executable)
 
 
+def test_an_observation_with_a_gradient_is_the_environments_error():
+    message = failure("SeesATensor", {})
+    assert "observation does not fit" in message and "detach()" in message
+
+
 def test_any_other_error_keeps_its_traceback():
     message = failure("OwnFault", {})
     assert "first, second, third = reward" in message and "Gym" not in message

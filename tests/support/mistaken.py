@@ -117,3 +117,10 @@ class PastTheEnd(Sound):
     def step(self, action):
         self.time += 1
         return self.time, 0.0, self.time == 3000, False, {}
+
+
+class SeesATensor(Sound):
+    def step(self, action):
+        import torch
+
+        return torch.zeros(2, requires_grad=True), 0.0, False, False, {}
