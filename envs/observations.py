@@ -99,6 +99,7 @@ def as_rows(arrays: Arrays) -> Arrays:
 
 
 _SMALLEST_SIDE = 8
+_LONGEST_GRID_SIDE = 31
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,21 @@ def _looks_like_an_image(leaf: Leaf) -> bool:
     if not (is_grey or len(leaf.shape) in (3, 4)) or not _bounds(leaf):
         return False
     return min(leaf.shape[axis] for axis in _axes(leaf.shape)[:2]) >= _SMALLEST_SIDE
+
+
+def may_be_a_grid(leaf: Leaf, image: Image) -> bool:
+    """Whether a guessed image is small enough to flatten, and would be scaled by bounds alone."""
+    is_byte = leaf.dtype.kind in "iu" and leaf.dtype.itemsize == 1
+    return is_byte and max(image.shape[:2]) <= _LONGEST_GRID_SIDE
+
+
+def holds_codes(image: Image, batch: Array) -> bool:
+    """Whether the values use a sliver of the bounds, as MiniGrid's 0 to 10 do of its 0 to 255.
+
+    As pixels they would be all but black. One plain colour, as before a first frame, shows nothing.
+    """
+    low, high = int(batch.min()), int(batch.max())
+    return low < high and max(-low, high) <= (image.high - image.low) / 8
 
 
 def _image(leaf: Leaf, standardized: bool) -> Image:

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollyard.agents.capabilities import ChecksMachine, check_agent
 from rollyard.core.protocols import BatchPolicy, Episode
+from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
+from rollyard.envs.observations import holds_codes, may_be_a_grid
 from rollyard.envs.player import Player
 from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.spaces import Spaces
@@ -84,7 +86,7 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     """The environment's spaces, if the agent and the evaluation environment agree with them."""
     with Watchdog(config.stall_seconds, "Building the environment"):
         with open_vec_env(Factory.of(config.env, version), 1) as envs:
-            spaces = envs.spaces
+            spaces = _with_grids_flattened(envs)
         if config.evaluate.env:
             with open_vec_env(Factory.of(config.evaluation_env, version), 1) as envs:
                 spaces.require_same(envs.spaces, "evaluate.env")
@@ -93,3 +95,18 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     if isinstance(config.agent, ChecksMachine) and not config.train.pool:
         config.agent.check_machine(spaces)
     return spaces
+
+
+def _with_grids_flattened(envs: VecEnv) -> Spaces:
+    """Only its values tell a grid of codes from a small image. A run stores what they showed."""
+    spaces = envs.spaces
+    images = {
+        leaf: spaces.images[leaf.name] for leaf in spaces.leaves if leaf.name in spaces.images
+    }
+    small = [leaf for leaf, image in images.items() if may_be_a_grid(leaf, image)]
+    if not small or spaces.version == 1 or spaces.named_images is not None:
+        return spaces
+    first = envs.reset([episode_seed(0, Purpose.TRAIN, "grid")])  # the same for a group's seeds
+    grids = [leaf for leaf in small if holds_codes(images[leaf], first[leaf.name])]
+    kept = [leaf.name for leaf in images if leaf not in grids]
+    return replace(spaces, named_images=kept) if grids else spaces
