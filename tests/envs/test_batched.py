@@ -186,7 +186,7 @@ def test_ppo_learns_the_batched_cartpole(run):
     env = "env={id: CartPole-v1, batched: true, count: 64}"
     rate = "agent.learning_rate=1e-3"
     summary = run(*PPO, env, agent, rate, "steps=300_000", "evaluate.every=100_000")
-    assert summary.exact and summary.best_return == 500
+    assert summary.exact and summary.mean_return == 500
 
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")

@@ -202,3 +202,12 @@ def test_a_launcher_that_fails_is_quoted(run, monkeypatch):
     monkeypatch.setenv("ROLLYARD_MPI_LAUNCHER", "sh -c 'echo no such partition >&2; exit 9'")
     with pytest.raises(rollyard.RollyardError, match=r"(?s)did not start.*status 9.*no such part"):
         run(*TWO)
+
+
+@pytest.mark.slow
+def test_each_rank_has_a_batched_simulator_and_resumes_it_exactly(run, tmp_path):
+    keys = ["env.id=tests.support.batched:Ladders", "train.resources.ranks=2"]
+    whole = run(*keys, "steps=600", store=tmp_path / "whole")
+    run(*keys, "steps=400")
+    parts = run(*keys, "steps=600")
+    assert parts.exact and parts.weights_sha256 == whole.weights_sha256
