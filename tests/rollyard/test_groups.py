@@ -210,7 +210,8 @@ def test_kill_9_leaves_no_process_and_the_group_resumes(store, gate, finished, m
         family = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.kill()
-    assert len(family) == 1 + 1 + 2  # one Prefect server, the fork server, and two members
+    # One Prefect server, the fork server, and two members with the shells that explain a crash.
+    assert len(family) == 1 + 1 + 2 + 2
     finish(process, -9)
     until(lambda: not any(is_alive(child.pid) for child in family), "its processes to end")
     killed = summary_of(store)
