@@ -1,47 +1,81 @@
-"""PPO beside its peers on CartPole-v1: python -m benchmarks.speed [steady|whole|fixed|memory]...
+"""PPO beside its peers: python -m benchmarks.speed [steady|pictures|wide|whole|fixed|memory]...
 
-Everyone takes 8 x 256 steps, then 10 epochs of minibatches of 64, with two 64x64 tanh networks.
-Run it on an otherwise idle machine, after `make peers`.
+Run it from the repository's root on an otherwise idle machine, after `make peers`.
 """
 
 import os
 import statistics
 import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.running import measure, rollyard, rollyard_run
 
 HERE = Path(__file__).parent
 PEERS = Path(os.environ.get("PEERS_PYTHON", HERE / ".peers/bin/python"))
-SETTINGS = ("env.id=CartPole-v1", "agent.kind=ppo")  # the defaults are the settings above
-UPDATE, GRADIENT_STEPS, WARM_UP = 2048, 320, 3
-TURNS = 5
+SETTINGS = ("env.id=CartPole-v1", "agent.kind=ppo")
+TURNS = int(os.environ.get("TURNS", 5))
 
-# Updates to time, chosen so that each takes about ten seconds.
-UPDATES = {"sb3": 8, "sbx": 16, "rllib": 4, "rollyard": 80}
+
+class Work(NamedTuple):
+    """Rollyard's settings, and what every library must do in one update."""
+
+    settings: tuple[str, ...]
+    steps: int
+    gradient_steps: int
+    warm_up: int = 3
+
+
+SMALL = Work(SETTINGS, 8 * 256, 320)
+WIDE = Work(
+    (
+        *SETTINGS,
+        "env={batched: true, count: 256}",
+        "agent={n_steps: 32, batch_size: 2048, n_epochs: 2}",
+    ),
+    steps=256 * 32,
+    gradient_steps=8,
+)
+PICTURES = Work(
+    (
+        "env.id=benchmarks.pictures_env:Pictures",
+        "agent={kind: ppo, n_steps: 128, batch_size: 256, n_epochs: 4, net_arch: []}",
+    ),
+    steps=8 * 128,
+    gradient_steps=16,
+    warm_up=1,
+)
 
 
 def steady() -> None:
-    """Everyone runs in every turn, so that a machine's changing load falls on all alike."""
-    speeds: dict[str, list[float]] = {name: [] for name in UPDATES}
-    for _ in range(TURNS):
-        for name, updates in UPDATES.items():
-            speeds[name].append(
-                _our_speed(updates) if name == "rollyard" else _speed(name, updates)
-            )
-    ours = speeds["rollyard"]
-    for name, theirs in speeds.items():
-        ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
-        print(
-            f"{name:9}{statistics.median(theirs):8,.0f} steps/s; Rollyard is "
-            f"{statistics.median(ratios):.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-        )
+    """CartPole with PPO's defaults. The numbers of updates give each about ten seconds."""
+    peers = {"sb3": 8, "sbx": 16, "rllib": 4}
+    timers = {name: partial(_peer_speed, SMALL, name, count) for name, count in peers.items()}
+    _compare(partial(_our_speed, SMALL, 80), timers)
+
+
+def pictures() -> None:
+    timers = {
+        f"sb3, {n} threads": partial(_peer_speed, PICTURES, "sb3", 3, "pictures", n) for n in "12"
+    }
+    _compare(partial(_our_speed, PICTURES, 6), timers)
+
+
+def wide() -> None:
+    timers = {
+        f"sb3, {envs}, {n} threads": partial(_peer_speed, WIDE, "sb3", updates, envs, n)
+        for envs, updates in (("wide", 30), ("batched", 100))
+        for n in "12"
+    }
+    _compare(partial(_our_speed, WIDE, 300), timers)
 
 
 def whole() -> None:
     """Rollyard also evaluates ten times, and ends with 100 episodes and a video."""
     before = rollyard_run(*SETTINGS, "steps=1e6")[0].seconds
-    theirs = measure([PEERS, HERE / "peers/sb3_ppo.py", "0", str(1_000_000 // UPDATE)]).seconds
+    theirs = measure([PEERS, HERE / "peers/sb3_ppo.py", "0", str(1_000_000 // SMALL.steps)]).seconds
     after = rollyard_run(*SETTINGS, "steps=1e6")[0].seconds
     print(
         f"1M steps: Stable-Baselines3 {theirs:.0f} s, Rollyard {before:.0f} s before it and "
@@ -75,33 +109,46 @@ def memory() -> None:
         print(f"peak memory at {steps:,} steps: {measured.peak_megabytes:,.0f} MB")
 
 
-def _speed(peer: str, updates: int) -> float:
-    result = measure([PEERS, HERE / f"peers/{peer}_ppo.py", str(WARM_UP), str(updates)]).result
-    _require_equal_work(peer, result["steps"], result["gradient_steps"])
+def _compare(ours: Callable[[], float], peers: Mapping[str, Callable[[], float]]) -> None:
+    """Everyone runs in every turn, so that a machine's changing load falls on all alike."""
+    timers = {**peers, "rollyard": ours}
+    turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
+    for name in timers:
+        ratios = sorted(turn["rollyard"] / turn[name] for turn in turns)
+        print(
+            f"{name:24}{statistics.median(turn[name] for turn in turns):8,.0f} steps/s; Rollyard "
+            f"is {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
+
+
+def _peer_speed(work: Work, peer: str, updates: int, *arguments: str) -> float:
+    script = HERE / f"peers/{peer}_ppo.py"
+    result = measure([PEERS, script, str(work.warm_up), str(updates), *arguments]).result
+    _require_equal_work(work, peer, result["steps"], result["gradient_steps"])
     return float(result["steps"] / result["seconds"])
 
 
-def _our_speed(updates: int) -> float:
+def _our_speed(work: Work, updates: int) -> float:
     """From the clock times in a real run's curve, with all of its checks and bookkeeping on."""
-    steps = 1000 + (WARM_UP + updates) * UPDATE
+    steps = 1000 + (work.warm_up + updates) * work.steps
     brief = (f"evaluate.every={steps}", "rollout={episodes: 1, videos: 0}")
-    _, rows = rollyard_run(*SETTINGS, f"steps={steps}", *brief)
-    start, *timed = rows[WARM_UP - 1 :]
+    _, rows = rollyard_run(*work.settings, f"steps={steps}", *brief)
+    start, *timed = rows[work.warm_up - 1 :]
     taken = timed[-1]["step"] - start["step"]
-    for network in ("actor", "critic"):
-        _require_equal_work(
-            "rollyard", taken, sum(r[f"train/{network}_gradient_steps"] for r in timed)
-        )
+    counts = [key for key in start if key.endswith("_gradient_steps")]
+    assert counts, "The curve counts no gradient steps."
+    for key in counts:
+        _require_equal_work(work, "rollyard", taken, sum(row[key] for row in timed))
     return taken / (timed[-1]["time"] - start["time"])
 
 
-def _require_equal_work(name: str, steps: float, gradient_steps: float) -> None:
-    if abs(gradient_steps / steps * UPDATE / GRADIENT_STEPS - 1) > 0.05:
+def _require_equal_work(work: Work, name: str, steps: float, gradient_steps: float) -> None:
+    if abs(gradient_steps / steps * work.steps / work.gradient_steps - 1) > 0.05:
         sys.exit(f"{name} took {gradient_steps} gradient steps for {steps} steps.")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steady, whole, fixed, memory)}
+    parts = {part.__name__: part for part in (steady, pictures, wide, whole, fixed, memory)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
         sys.stdout.flush()

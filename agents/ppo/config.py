@@ -56,9 +56,9 @@ class PPOConfig(
     final_ent_coef: NonNegativeFloat | None = None
     """If set, that weight moves in a straight line to this value at `steps`."""
     vf_coef: NonNegativeFloat = 0.5
-    """The scale of the critic's loss. It matters little: the critic has its own optimiser."""
+    """The weight of the critic's loss. It matters little, unless the two networks share a CNN."""
     max_grad_norm: PositiveFloat = 0.5
-    """The actor's gradient and the critic's are each shortened to this norm."""
+    """Each network's gradient is shortened to this norm. With a shared CNN, they count as one."""
     target_kl: PositiveFloat | None = None
     """If set, the actor's update ends once a minibatch's KL passes 1.5 times this."""
     normalize_advantage: bool = True
@@ -71,6 +71,8 @@ class PPOConfig(
     """If set, learning sees rewards clipped to plus or minus this. Returns stay unclipped."""
     net_arch: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the hidden layers. Actor and critic each have their own."""
+    share_features_extractor: bool = True
+    """Whether actor and critic read images through one CNN, which halves an update's cost."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The hidden layers' activation."""
     log_std_init: float = 0.0
@@ -134,7 +136,8 @@ class PPOConfig(
         }
 
     def misfits(self, source: Self) -> list[str]:
-        keys = ("net_arch", "activation", "normalize_observations", "normalize_rewards")
+        keys = ["net_arch", "activation", "share_features_extractor"]
+        keys += ["normalize_observations", "normalize_rewards"]
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 
     def why_inexact(self) -> str | None:

@@ -1,4 +1,4 @@
-"""PPO's two losses. In a batch, `old_*` is what the networks gave when the steps were collected."""
+"""PPO's losses. In a batch, `old_*` is what the networks gave when the steps were collected."""
 
 from keras import ops
 
@@ -34,6 +34,16 @@ def critic_loss(
         value = batch["old_value"] + ops.clip(value - batch["old_value"], -clip, clip)
     value_loss = ops.mean(ops.square(value - batch["target"]))
     return config.vf_coef * value_loss, [value_loss]
+
+
+def shared_loss(
+    config: PPOConfig, model: ActorCritic, layers: Layers, batch: Batch
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the sum of both losses, for an actor and a critic that share a CNN."""
+    model, inputs = model.after_shared_cnn(layers, batch["inputs"])
+    actor, actor_terms = actor_loss(model, layers, batch | {"inputs": inputs})
+    critic, critic_terms = critic_loss(config, model, layers, batch | {"inputs": inputs})
+    return actor + critic, actor_terms + critic_terms
 
 
 def log_prob_and_entropy(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Tensor]:

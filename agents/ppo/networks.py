@@ -1,13 +1,13 @@
-"""PPO's actor and critic, and their inputs. They share no weights, so they learn in parallel."""
+"""PPO's actor and critic, and their inputs. They share no weights, except those of a CNN."""
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rollyard.agents.nn.encoders import encode
-from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors, WeightLayout
 from rollyard.agents.nn.network import Network
 from rollyard.agents.nn.normalization import ObservationStatistics, clipped
@@ -34,6 +34,8 @@ class ActorCritic:
     """`(part, option)` of the discrete parts of an action, or `()` if it has none."""
     means: int
     """The number of an action's continuous entries."""
+    shares_cnn: bool
+    """Whether the critic reads images through the actor's CNN."""
 
     @property
     def logits(self) -> int:
@@ -49,8 +51,14 @@ class ActorCritic:
         value = layers.dense("value", self._hidden(layers, "critic", inputs), 1)
         return layers.ops.reshape(value, (-1,))
 
+    def after_shared_cnn(self, layers: Layers, inputs: Tensors) -> tuple["ActorCritic", Tensors]:
+        """Apply a shared CNN once. Returns the rest of the model, and its inputs."""
+        if not self.shares_cnn:
+            return self, inputs
+        return replace(self, images=()), {VECTOR: encode(layers, "actor", inputs, self.images)}
+
     def _hidden(self, layers: Layers, name: str, inputs: Tensors) -> Tensor:
-        x = encode(layers, name, inputs, self.images)
+        x = encode(layers, "actor" if self.shares_cnn else name, inputs, self.images)
         for index, width in enumerate(self.widths):
             x = layers.dense(f"{name}_{index}", x, width, self.activation)
         return x
@@ -67,10 +75,12 @@ class PPONetworks:
         shapes = tuple(features.shapes.items())
         options = spaces.choices.options.shape if spaces.choices else ()
         means = spaces.continuous.size if spaces.continuous else 0
+        shares = config.share_features_extractor and bool(features.images) and spaces.version > 1
         self.model = ActorCritic(
-            shapes, features.images, config.net_arch, config.activation, options, means
+            shapes, features.images, config.net_arch, config.activation, options, means, shares
         )
         self.actor, self.critic = _networks(self.model)
+        self.layout = WeightLayout(self.actor.layout.shapes | self.critic.layout.shapes)
 
     def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
         if self.has_statistics:
@@ -82,7 +92,7 @@ class PPONetworks:
         from keras.initializers import Orthogonal
 
         weights = {}
-        for name, shape in (self.actor.layout.shapes | self.critic.layout.shapes).items():
+        for name, shape in self.layout.shapes.items():
             if name.endswith(".kernel"):
                 gain = _GAINS.get(name, math.sqrt(2))
                 weights[name] = np.asarray(Orthogonal(gain, derive(seed, name))(shape))

@@ -2,18 +2,17 @@
 
 import functools
 
-import keras
 import numpy as np
 
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.normalization import RunningNormalization
 from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import action_batch
-from rollyard.agents.nn.sgd import Batch, Minibatches
+from rollyard.agents.nn.sgd import SGD, Batch, Minibatches
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
+from rollyard.agents.ppo.estimates import Estimates
 from rollyard.agents.ppo.networks import PPONetworks
 from rollyard.agents.ppo.policy import PPOPolicy
 from rollyard.core.errors import NonFiniteError
@@ -22,41 +21,24 @@ from rollyard.core.seeds import generator
 from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
 
-_IMAGES_AT_ONCE = 256  # bounds the memory that the forward passes over a segment take
-
 
 class PPOTrainer:
     def __init__(
         self, config: PPOConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
     ) -> None:
-        backend.share_cores(2)
         self._config, self._seed, self._steps = config, seed, steps
         self._experience, self._communicator = experience, experience.communicator
         self._networks = networks = PPONetworks(config, spaces)
+        backend.share_cores(1 if networks.model.shares_cnn else 2)
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
 
         weights = networks.initial_weights(seed, config.log_std_init)
-        self._actor = networks.actor.optimizer(
-            "actor",
-            weights,
-            functools.partial(losses.actor_loss, networks.model),
-            losses.ACTOR_TERMS,
-            max_norm=config.max_grad_norm,
-            limit=("approx_kl", 1.5 * config.target_kl) if config.target_kl else None,
-        )
-        self._critic = networks.critic.optimizer(
-            "critic",
-            weights,
-            functools.partial(losses.critic_loss, config, networks.model),
-            losses.CRITIC_TERMS,
-            max_norm=config.max_grad_norm,
-        )
-        self._sgd = ParallelSGD([self._actor, self._critic], self._communicator, config.batch_size)
-        self._forward = backend.compiled(
-            self._log_p_and_values, convolutional=networks.actor.convolutional
-        )
+        self._optimizers = _optimizers(config, networks, weights)
+        optimizers = list(self._optimizers.values())
+        self._sgd = ParallelSGD(optimizers, self._communicator, config.batch_size)
+        self._estimates = Estimates(networks, optimizers)
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
         segment = self._experience.collect(self.policy(), self._config.n_steps, pause)
@@ -65,9 +47,8 @@ class PPOTrainer:
         networks, statistics = self._networks, self._normalization.statistics()
         observation, action = as_rows(segment["observation"]), np.concatenate(segment["action"])
         inputs = networks.inputs(observation, statistics)
-        next_inputs = networks.inputs(as_rows(segment["next_observation"]), statistics)
         batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
-        log_p, value, next_value = self._forward_in_parts(batch, next_inputs)
+        log_p, value, next_value = self._estimates.of(batch, segment, statistics)
 
         shape = segment["reward"].shape
         advantage = advantages(
@@ -95,19 +76,21 @@ class PPOTrainer:
         return PPOPolicy(self._networks, self.weights())
 
     def weights(self) -> Arrays:
-        return self._actor.weights() | self._critic.weights() | self._normalization.weights()
+        weights: Arrays = {}
+        for optimizer in self._optimizers.values():
+            weights |= optimizer.weights()
+        return weights | self._normalization.weights()
 
     def state(self) -> State:
         return {
-            "actor": self._actor.state(),
-            "critic": self._critic.state(),
+            **{name: optimizer.state() for name, optimizer in self._optimizers.items()},
             **self._normalization.state(),
             "updates": self._updates,
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
-        self._actor.load(weights, state and state["actor"])
-        self._critic.load(weights, state and state["critic"])
+        for name, optimizer in self._optimizers.items():
+            optimizer.load(weights, state and state[name])
         self._normalization.load(weights, state)
         if state is not None:
             self._updates = state["updates"]
@@ -115,22 +98,6 @@ class PPOTrainer:
     def prefill(self, episode: Arrays) -> None:
         if self._networks.has_statistics:
             self._normalization.prefill(episode)
-
-    def _forward_in_parts(self, batch: Batch, next_inputs: Arrays) -> list[Array]:
-        rows = len(next(iter(next_inputs.values())))
-        size = _IMAGES_AT_ONCE if self._networks.features.images else rows
-        parameters = (self._actor.parameters, self._critic.parameters)
-        parts = (_part((batch, next_inputs), slice(at, at + size)) for at in range(0, rows, size))
-        results = [self._forward(*parameters, *part) for part in parts]
-        return [np.concatenate(column) for column in zip(*results, strict=True)]
-
-    def _log_p_and_values(
-        self, actor: Tensor, critic: Tensor, batch: Batch, next_inputs: Arrays
-    ) -> list[Tensor]:
-        """Return the actions' log-probabilities, and the values before and after the actions."""
-        model, layers = self._networks.model, self._critic.layers(critic)
-        log_p, _ = losses.log_prob_and_entropy(model, self._actor.layers(actor), batch)
-        return [log_p, model.critic(layers, batch["inputs"]), model.critic(layers, next_inputs)]
 
     def _rewards(self, segment: Segment) -> Array:
         if most := self._config.clip_rewards:
@@ -147,9 +114,13 @@ class PPOTrainer:
         advantage = advantage[rows]
         if self._config.normalize_advantage:
             advantage = standardized(advantage, self._communicator)
-        actor_data = Minibatches(for_actor, rows, {"advantage": advantage}, scalars)
+        data = {
+            "actor": Minibatches(for_actor, rows, {"advantage": advantage}, scalars),
+            "critic": Minibatches(for_critic, rows, {}, scalars),
+            "shared": Minibatches(for_actor | for_critic, rows, {"advantage": advantage}, scalars),
+        }
         try:
-            means = self._sgd.update([actor_data, Minibatches(for_critic, rows, {}, scalars)])
+            means = self._sgd.update([data[name] for name in self._optimizers])
         except NonFiniteError as error:
             raise NonFiniteError(
                 f"PPO's {error} in the update at step {step:,}. Try a lower "
@@ -166,5 +137,21 @@ class PPOTrainer:
         return np.array(epochs, np.int32).reshape(-1, size)
 
 
-def _part(batches: tuple[Batch, ...], rows: slice) -> tuple[Batch, ...]:
-    return tuple(keras.tree.map_structure(lambda array: array[rows], batches))
+def _optimizers(config: PPOConfig, networks: PPONetworks, weights: Arrays) -> dict[str, SGD]:
+    """Return one optimiser for each network, or one for both if they share a CNN."""
+    model, norm = networks.model, config.max_grad_norm
+    limit = ("approx_kl", 1.5 * config.target_kl) if config.target_kl else None
+    if model.shares_cnn:
+        loss = functools.partial(losses.shared_loss, config, model)
+        terms = (*losses.ACTOR_TERMS, *losses.CRITIC_TERMS)
+        return {"shared": SGD("shared", networks.layout, weights, loss, terms, norm, True, limit)}
+    actor_loss = functools.partial(losses.actor_loss, model)
+    critic_loss = functools.partial(losses.critic_loss, config, model)
+    return {
+        "actor": networks.actor.optimizer(
+            "actor", weights, actor_loss, losses.ACTOR_TERMS, max_norm=norm, limit=limit
+        ),
+        "critic": networks.critic.optimizer(
+            "critic", weights, critic_loss, losses.CRITIC_TERMS, max_norm=norm
+        ),
+    }

@@ -16,6 +16,7 @@ agent:
   clip_range: 0.1
   final_clip_range: 0
   ent_coef: 0.01
+  net_arch: []
   clip_rewards: 1
   normalize_rewards: false
 steps: 10_000_000

@@ -12,10 +12,12 @@ from rollyard.agents.nn import backend
 from rollyard.agents.nn.layers import Layers
 from rollyard.agents.nn.normalization import Normalizer, running_returns
 from rollyard.agents.nn.policy_gradient import advantages
+from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import PPONetworks
 from rollyard.core.errors import NonFiniteError
+from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
 from tests.support.pipelines import ENVS, PPO, curve, trainer_for
 
@@ -79,6 +81,43 @@ def test_the_critic_learns_that_a_time_limit_is_not_the_end(ending, value):
     assert hidden @ weights["value.kernel"] + weights["value.bias"] == pytest.approx(
         value, abs=0.05
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "shares", "cnns"), [(2, True, 1), (2, False, 2), (1, True, 2)], ids=str
+)
+def test_actor_and_critic_share_a_cnn_unless_the_run_began_with_two(version, shares, cnns):
+    image = gym.spaces.Box(0, 255, (8, 8, 1), np.uint8)
+    spaces = Spaces(image, gym.spaces.Discrete(2), version=version)
+    networks = PPONetworks(PPOConfig(kind="ppo", share_features_extractor=shares), spaces)
+    assert sum(name.endswith("image_0_out.bias") for name in networks.layout.shapes) == cnns
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_the_value_after_a_step_is_that_of_its_own_next_image(shares):
+    """Episodes of six steps end inside the segment, and 24 last images need two passes."""
+    spaced = f"env={{id: '{ENVS}:Spaced', count: 8, kwargs: {{observation: image}}}}"
+    with trainer_for(spaced, f"agent={{n_steps: 16, share_features_extractor: {shares}}}") as both:
+        trainer, collector = both
+        segment = collector.collect(trainer.policy(), 16, bool)
+    networks, statistics = trainer._networks, trainer._normalization.statistics()
+    before, after = (as_rows(segment[key]) for key in ("observation", "next_observation"))
+    batch = action_batch(networks.spaces, before, np.concatenate(segment["action"]))
+    batch["inputs"] = networks.inputs(before, statistics)
+    _, *values = trainer._estimates.of(batch, segment, statistics)
+    critic = networks.critic.bind(trainer.weights())
+    for found, observation in zip(values, (before, after), strict=True):
+        assert found.std() > 0.01
+        np.testing.assert_allclose(found, critic(networks.inputs(observation, statistics)), 0, 1e-5)
+
+
+@pytest.mark.parametrize(("vf_coef", "moves"), [(0.5, True), (0, False)])
+def test_the_critics_loss_trains_the_shared_cnn(vf_coef, moves, monkeypatch):
+    monkeypatch.setattr(losses, "clipped_objective", lambda ratio, *_: 0 * ratio)
+    with trainer_for(f"env.id={ENVS}:Lamp", f"agent={{vf_coef: {vf_coef}, ent_coef: 0}}") as both:
+        before = both[0].weights()["actor_image_0_0.kernel"]
+        learn(both[0], 1)
+    assert (both[0].weights()["actor_image_0_0.kernel"] != before).any() == moves
 
 
 def test_the_policy_loss_clips_only_what_would_flatter_it(monkeypatch):
