@@ -114,6 +114,7 @@ class _EnvState(TypedDict):
     attributes: dict[str, int]
     draws_unseeded: bool
     accesses: NotRequired[_Accesses]
+    restarts: NotRequired[int]
 
 
 class Batch(BaseModel):
