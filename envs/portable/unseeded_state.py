@@ -14,6 +14,7 @@ import random
 import re
 import sys
 import textwrap
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +23,7 @@ import numpy as np
 
 T = TypeVar("T")
 _WATCHED_STEPS = 1000
-_ENOUGH_DRAWS = 3  # another thread may draw from `random` during a step
+_TRACED_SECONDS = 10.0  # of the processor, since tracing slows a step in Python severalfold
 _SYSTEM_ENTROPY = range(2**100, 2**128)  # what NumPy takes when it is given no seed
 _DEPTH = 3
 _MOST_ITEMS = 4096
@@ -143,7 +144,8 @@ class _Position(NamedTuple):
 class GlobalDraws:
     """Watches NumPy's global generator between resets, and Python's during the first steps.
 
-    A generator that a reset seeds is left to the comparison of two episodes.
+    A generator that a reset seeds is left to the comparison of two episodes. Prefect's threads draw
+    from Python's too, so once that has moved, calls are traced to see whether they draw themselves.
     """
 
     _drawing_builds = 0
@@ -151,14 +153,15 @@ class GlobalDraws:
 
     def __init__(self) -> None:
         self.steps_to_watch = _WATCHED_STEPS
-        self._resets = self._python_draws = 0
-        self._has_drawn_from_numpy = self._is_python_seeded = False
+        self._resets, self._traced_seconds = 0, 0.0
+        self._has_drawn_from_numpy = self._has_drawn_from_python = False
+        self._has_python_moved = self._is_python_seeded = False
         self._numpy: _Position | None = None
         self._builds_seen = 0
 
     @property
     def seen(self) -> bool:
-        return self._has_drawn_from_numpy or self._python_draws >= _ENOUGH_DRAWS
+        return self._has_drawn_from_numpy or self._has_drawn_from_python
 
     def seen_since_reset(self) -> bool:
         """Like `seen`, for a simulator that is reset only once. Any draw from NumPy's counts."""
@@ -180,25 +183,55 @@ class GlobalDraws:
         self._resets += 1
         if self._resets > 3 and self._resets % 16 and not self.steps_to_watch:
             return reset()
-        numpy, python = _numpy_position(), _python_position()
-        outcome = reset()
-        numpy_after, python_after = _numpy_position(), _python_position()
+        numpy = _numpy_position()
+        if self.steps_to_watch:
+            outcome, self._is_python_seeded = self._watch_python(reset)
+        else:
+            outcome = reset()
+        numpy_after = _numpy_position()
         is_comparable = self._builds_seen == GlobalDraws._drawing_builds
         has_moved = is_comparable and self._numpy not in (None, numpy) and numpy == numpy_after
         self._has_drawn_from_numpy |= has_moved or numpy_after.follows(numpy)
         self._numpy, self._builds_seen = numpy_after, GlobalDraws._drawing_builds
-        if self.steps_to_watch:
-            self._python_draws += python_after.follows(python)
-            self._is_python_seeded = python_after.block != python.block
         return outcome
 
     def step(self, step: Callable[[], T]) -> T:
         """Watches one step. Call it only while there are `steps_to_watch`."""
         self.steps_to_watch -= 1
+        if self._is_python_seeded or self._traced_seconds > _TRACED_SECONDS:
+            return step()
+        return self._watch_python(step)[0]
+
+    def _watch_python(self, call: Callable[[], T]) -> tuple[T, bool]:
+        """Returns the call's result, and whether it may have seeded Python's generator."""
         before = _python_position()
-        outcome = step()
-        self._python_draws += not self._is_python_seeded and _python_position().follows(before)
-        return outcome
+        if self._has_python_moved and not self._has_drawn_from_python:
+            start = time.thread_time()
+            outcome, uses_random = _trace_random(call)
+            self._traced_seconds += time.thread_time() - start
+        else:
+            outcome, uses_random = call(), False
+        if (after := _python_position()).follows(before):
+            self._has_python_moved = True
+            self._has_drawn_from_python |= uses_random
+        return outcome, after.block != before.block
+
+
+def _trace_random(call: Callable[[], T]) -> tuple[T, bool]:
+    """Returns the call's result, and whether this thread may have used `random` meanwhile."""
+    if sys.getprofile():  # a profiler could not be put back
+        return call(), True
+    generator, uses = random.random.__self__, []  # type: ignore[attr-defined]
+
+    def note(_frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and getattr(function, "__self__", None) is generator:
+            uses.append(function)
+
+    sys.setprofile(note)
+    try:
+        return call(), bool(uses)
+    finally:
+        sys.setprofile(None)
 
 
 def has_unseeded_generator(layers: Iterable[Any]) -> bool:
