@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 Forward: TypeAlias = Callable[[Layers, Tensors], Any]
 """A forward pass: from the layers and named inputs `[row, ...]` to one tensor or several."""
-_FEW_WEIGHTS = 50_000  # too few for limiting BLAS to be worth its microseconds
+_FEW_PRODUCTS = 100_000  # BLAS takes one thread for so few, and limiting it costs microseconds
 # Beyond this, Keras is faster. On a single image, oneDNN's AVX2 code is a hundred times slower.
 _MOST_IMAGES_IN_NUMPY = 8
 
@@ -65,12 +65,13 @@ class Network:
         """
         weights = {name: weights[name] for name in self.layout.shapes}
         in_numpy = functools.partial(self.forward, NumPyLayers(weights))
-        if not self.convolutional and self.layout.size < _FEW_WEIGHTS:
-            return in_numpy
+        few_rows = 0 if self.convolutional else _FEW_PRODUCTS // self.layout.size
         in_keras = functools.cache(lambda: self._bind_in_keras(weights))
 
         def run(inputs: Arrays) -> Any:
-            if self.convolutional and len(next(iter(inputs.values()))) > _MOST_IMAGES_IN_NUMPY:
+            if (rows := len(next(iter(inputs.values())))) <= few_rows:
+                return in_numpy(inputs)
+            if self.convolutional and rows > _MOST_IMAGES_IN_NUMPY:
                 return in_keras()(inputs)
             with one_blas_thread():
                 return in_numpy(inputs)
