@@ -189,6 +189,7 @@ def test_ppo_learns_the_batched_cartpole(run):
     assert summary.exact and summary.mean_return == 500
 
 
+@pytest.mark.slow  # envpool takes 740 MB, so CI does not install it
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("wrappers", [[], "gymnasium.wrappers.vector:RecordEpisodeStatistics"])
 def test_envpool_is_seeded_restored_and_never_learned_from_as_it_resets(wrappers):
