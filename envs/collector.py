@@ -169,7 +169,6 @@ class Collector(BaseCollector[VecEnv]):
         except CrashError as crash:
             steps, action = self._step_after_a_crash(crash.lost, policy, memory, action, first)
         observation = self.observation
-        notes = {key: self._memory[key] for key in getattr(policy, "noted", ())}
         self.step += sum(steps.frames.tolist())
         self.observation, self._due = steps.observation, steps.ended
         if steps.ended:
@@ -178,15 +177,17 @@ class Collector(BaseCollector[VecEnv]):
                 self.episodes += len(steps.ended)
             except CrashError:
                 self.dropped += len(steps.ended)
-        return {
+        row = {
             "observation": observation,
             "next_observation": self.observation,
             "action": action,
             "reward": steps.reward,
             "first": first,
             "terminated": steps.terminated,
-            **({"notes": notes} if notes else {}),
         }
+        if noted := getattr(policy, "noted", ()):
+            row["notes"] = {key: self._memory[key] for key in noted}
+        return row
 
     def _step_after_a_crash(
         self, lost: list[int], policy: BatchPolicy, memory: Arrays, action: Array, first: Array

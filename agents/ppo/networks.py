@@ -37,7 +37,7 @@ class ActorCritic:
     shares_cnn: bool
     """Whether the critic reads images through the actor's CNN."""
 
-    @property
+    @functools.cached_property
     def logits(self) -> int:
         return math.prod(self.options) if self.options else 0
 

@@ -1,6 +1,7 @@
 """PPO's loop: collect a segment, estimate its advantages, and update the actor and the critic."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class PPOTrainer:
         optimizers = list(self._optimizers.values())
         self._sgd = ParallelSGD(optimizers, self._communicator, config.batch_size)
         self._estimates = Estimates(networks, optimizers)
+        self._thread = ThreadPoolExecutor(1, "estimates")
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
         segment = self._experience.collect(self.policy(), self._config.n_steps, pause)
@@ -48,13 +50,17 @@ class PPOTrainer:
         observation, action = as_rows(segment["observation"]), np.concatenate(segment["action"])
         inputs = networks.inputs(observation, statistics)
         batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
-        log_p, value, next_value = self._estimates.of(batch, segment, statistics)
+        # The forward passes take one core, and what does not depend on them takes another.
+        estimates = self._thread.submit(self._estimates.of, batch, segment, statistics)
+        reward, rows = self._rewards(segment), self._minibatch_rows(len(action))
+        if networks.has_statistics:  # `inputs` are already scaled, as they were for acting
+            self._normalization.observe(observation)
+        log_p, value, next_value = estimates.result()
 
-        shape = segment["reward"].shape
         advantage = advantages(
-            self._rewards(segment),
-            value.reshape(shape),
-            next_value.reshape(shape),
+            reward,
+            value.reshape(reward.shape),
+            next_value.reshape(reward.shape),
             segment["first"],
             segment["terminated"],
             self._config.gamma,
@@ -63,11 +69,9 @@ class PPOTrainer:
         metrics = self._update(
             for_actor={**batch, "old_log_p": log_p},
             for_critic={"inputs": inputs, "old_value": value, "target": value + advantage},
-            advantage=advantage,
+            advantage=advantage[rows],
+            rows=rows,
         )
-        # The statistics change only now, so that learning saw the same inputs as acting.
-        if networks.has_statistics:
-            self._normalization.observe(observation)
         unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
         metrics |= self._normalization.outliers.metrics()
         return metrics | {"explained_variance": float(1 - unexplained)}
@@ -106,12 +110,13 @@ class PPOTrainer:
             return self._normalization.rewards.scaled(segment)
         return segment["reward"].astype(np.float32)
 
-    def _update(self, for_actor: Batch, for_critic: Batch, advantage: Array) -> dict[str, float]:
+    def _update(
+        self, for_actor: Batch, for_critic: Batch, advantage: Array, rows: Array
+    ) -> dict[str, float]:
+        """`advantage` and `rows` are `[gradient step, row]`."""
         step = self._experience.step
         schedule = self._config.schedules(step / self._steps)
         scalars = {name: np.array(value, np.float32) for name, value in schedule.items()}
-        rows = self._minibatch_rows(len(advantage))
-        advantage = advantage[rows]
         if self._config.normalize_advantage:
             advantage = standardized(advantage, self._communicator)
         data = {

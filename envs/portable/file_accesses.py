@@ -280,17 +280,26 @@ def _on_exec(frame: FrameType | None, code: Any) -> None:
     if path.startswith("<") or code.co_name != "<module>":
         return
     path = os.path.abspath(path)  # noqa: PTH100
-    log, importing = _origin(frame)
     if library := library_of(path):
-        if log:
+        if not _is_imported_by(library, frame) and (log := _origin(frame)[0]):
             log.libraries.add(library)
     elif _is_the_users(path) and (found := checksum(Path(path))):
+        log, importing = _origin(frame)
         is_edited = path in loads and loads[path].checksum != found
         loads[path] = Load(found, time.monotonic(), is_edited, {})
         if log:
             log.modules.add(path)
         if log and importing:
             loads[importing].read[path] = found
+
+
+def _is_imported_by(library: str, frame: FrameType | None) -> bool:
+    """Whether the import comes from a module of the library that is loading, and so is noted."""
+    while frame and str(frame.f_globals.get("__name__")).startswith("importlib."):
+        frame = frame.f_back
+    if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] != library:
+        return False
+    return frame.f_code.co_name == "<module>"
 
 
 def _is_importer(frame: FrameType | None) -> bool:

@@ -199,7 +199,9 @@ class ThreadVecEnv(RunnerVecEnv[Worker]):
 @functools.cache
 def _columns_without_an_end(rows: int, frames: int) -> tuple[Array, Array, Array]:
     """Returns `terminated`, `truncated` and `frames`, read-only because most steps share them."""
-    return np.broadcast_to(False, rows), np.broadcast_to(False, rows), np.broadcast_to(frames, rows)
+    flags, counts = np.zeros(rows, bool), np.full(rows, frames)
+    flags.flags.writeable = counts.flags.writeable = False
+    return flags, flags, counts
 
 
 @functools.cache
