@@ -38,7 +38,7 @@ def on_three_ranks(*configs, **variables):
 
 def test_gradients_equal_one_processs_and_take_one_sum_for_each_step():
     pooled, averaged, grouped = on_three_ranks(VECTORS, IMAGES, GROUPS)
-    assert {"state/actor/first", "state/critic/second"} <= averaged["errors"].keys()
+    assert {"state/shared/first", "state/shared/second"} <= averaged["errors"].keys()
     assert {"state/master_moments/first", "state/masters"} <= grouped["errors"].keys()
     assert (pooled["sums"], averaged["sums"]) == (0, 3 + 1)
     assert grouped["sums"] == (2 + (2 + 2)) / 2  # a warm-up, and then one group's joint phase
@@ -46,5 +46,7 @@ def test_gradients_equal_one_processs_and_take_one_sum_for_each_step():
 
 @pytest.mark.slow
 def test_they_do_on_jax_too():
-    [averaged] = on_three_ranks(IMAGES, KERAS_BACKEND="jax")
+    [averaged] = on_three_ranks(
+        [*IMAGES, "agent.share_features_extractor=false"], KERAS_BACKEND="jax"
+    )
     assert averaged["sums"] == 3 + 1
