@@ -63,6 +63,19 @@ def recorded(seed: int, steps: Arrays, spaces: Spaces) -> RecordedEpisode:
     return _episode(seed, task, steps["action"], rows, False)
 
 
+class StepBudget:
+    """Counts the steps of `record`, and ends it at a number of steps or of seconds."""
+
+    def __init__(self, steps: int, seconds: float, on_step: Callable[[], None]) -> None:
+        self.steps = 0
+        self._most, self._deadline, self._on_step = steps, time.monotonic() + seconds, on_step
+
+    def goes_on(self) -> bool:
+        self._on_step()
+        self.steps += 1
+        return self.steps < self._most and time.monotonic() < self._deadline
+
+
 def record(
     envs: VecEnv, policy: BatchPolicy, seed: int, task: int | None, goes_on: Callable[[], bool]
 ) -> RecordedEpisode:

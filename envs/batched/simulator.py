@@ -11,6 +11,7 @@ from gymnasium.wrappers import vector as wrappers
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, State
+from rollyard.envs.portable.instance import offers_state
 
 _NORMALIZERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _STATELESS = (wrappers.TransformAction, wrappers.TransformObservation, wrappers.TransformReward)
@@ -106,8 +107,8 @@ class Simulator:
 
     def can_save_state(self) -> bool:
         *outer, core = self.layers
-        is_saved = _offers_state(core) or type(core) is CartPoleVectorEnv
-        return is_saved and all(_offers_state(one) or type(one) in _STATELESS for one in outer)
+        is_saved = offers_state(core) or type(core) is CartPoleVectorEnv
+        return is_saved and all(offers_state(one) or type(one) in _STATELESS for one in outer)
 
     def get_state(self) -> State:
         random = self.layers[-1].np_random.bit_generator.state
@@ -115,7 +116,7 @@ class Simulator:
 
     def set_state(self, state: State) -> None:
         for layer, saved in reversed(list(zip(self.layers, state["layers"], strict=True))):
-            if _offers_state(layer):
+            if offers_state(layer):
                 layer.set_state(saved)
             elif type(layer) is CartPoleVectorEnv:
                 vars(layer).update({key: np.array(saved[key]) for key in _CARTPOLE_STATE})
@@ -265,12 +266,8 @@ def _numbers(info: Mapping[str, Any], key: str, count: int) -> Array:
     return np.full(count, np.nan)
 
 
-def _offers_state(layer: object) -> bool:
-    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
-
-
 def _get_state(layer: Any) -> Any:
-    if _offers_state(layer):
+    if offers_state(layer):
         return layer.get_state()
     if type(layer) is CartPoleVectorEnv:
         return {key: np.array(getattr(layer, key)) for key in _CARTPOLE_STATE}

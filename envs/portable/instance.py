@@ -69,8 +69,7 @@ class WrapperStack:
     def can_save_state(self) -> bool:
         """False if a layer has no `get_state` and may have state, as a frame stack has."""
         return all(
-            _offers_state(layer) or isinstance(layer, (TimeLimit, *_STATELESS))
-            for layer in self.all
+            offers_state(layer) or isinstance(layer, (TimeLimit, *_STATELESS)) for layer in self.all
         )
 
     def get_state(self) -> dict[str, Any]:
@@ -84,7 +83,7 @@ class WrapperStack:
         if len(state["layers"]) != len(self.all):
             raise ValueError("the state was saved with other wrappers")
         for layer, saved in reversed(list(zip(self.all, state["layers"]))):
-            if _offers_state(layer):
+            if offers_state(layer):
                 layer.set_state(saved)
             elif isinstance(layer, TimeLimit):
                 layer._elapsed_steps = saved
@@ -92,12 +91,12 @@ class WrapperStack:
 
 
 def _get(layer: Any) -> Any:
-    if _offers_state(layer):
+    if offers_state(layer):
         return layer.get_state()
     return layer._elapsed_steps if isinstance(layer, TimeLimit) else None
 
 
-def _offers_state(layer: object) -> bool:
+def offers_state(layer: object) -> bool:
     return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
 
 

@@ -9,7 +9,6 @@ import itertools
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -283,18 +282,11 @@ def _random_episodes(
 ) -> list[RecordedEpisode]:
     """Record episodes whose seeds are the same for every run, and are not training's."""
     episodes: list[RecordedEpisode] = []
-    steps, deadline = 0, time.monotonic() + _SECONDS
-
-    def goes_on() -> bool:
-        nonlocal steps
-        on_step()
-        steps += 1
-        return steps < _MOST_STEPS and time.monotonic() < deadline
-
+    budget = recorded_episodes.StepBudget(_MOST_STEPS, _SECONDS, on_step)
     for index in itertools.count():
         seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
         policy = RandomPolicy(envs.spaces)
-        episodes.append(recorded_episodes.record(envs, policy, seed, task, goes_on))
-        if steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not goes_on():
+        episodes.append(recorded_episodes.record(envs, policy, seed, task, budget.goes_on))
+        if budget.steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not budget.goes_on():
             break
     return episodes

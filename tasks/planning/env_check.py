@@ -1,7 +1,6 @@
 """The environment check: playing a config's environments briefly, before a run is created."""
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -90,20 +89,14 @@ def play_to_an_end(config: RunConfig, spaces: Spaces) -> None:
 
 
 def _play_one_episode(envs: VecEnv, beat: Callable[[], None], seed: int, task: int | None) -> None:
-    steps, deadline = 0, time.monotonic() + _SECONDS_TO_AN_END
-
-    def goes_on() -> bool:
-        nonlocal steps
-        beat()
-        steps += 1
-        return steps < _STEPS_TO_AN_END and time.monotonic() < deadline
-
-    if recorded_episodes.record(envs, RandomPolicy(envs.spaces), seed, task, goes_on)["has_ended"]:
+    budget = recorded_episodes.StepBudget(_STEPS_TO_AN_END, _SECONDS_TO_AN_END, beat)
+    episode = recorded_episodes.record(envs, RandomPolicy(envs.spaces), seed, task, budget.goes_on)
+    if episode["has_ended"]:
         envs.reset([seed], [0])
     else:
         logger.warning(
             "An episode of %s had not ended after %s random steps, so its end was not checked.",
-            *(envs.config.id, f"{steps:,}"),
+            *(envs.config.id, f"{budget.steps:,}"),
         )
 
 
