@@ -1,4 +1,4 @@
-"""A bounded replay buffer, from which sequences are sampled.
+"""A bounded replay buffer, from which sequences and transitions are sampled.
 
 A row holds an observation with the action and reward that led to it; an episode's `first` row has
 zeros for those. Rows are numbered as they arrive, from whichever environment, and each names the
@@ -54,6 +54,10 @@ class Replay:
             name: np.zeros((capacity, *shape), kind)
             for name, (shape, kind) in with_bookkeeping(layout).items()
         }
+        # How many rows later each row's episode goes on, or 0. It is not stored, as it changes.
+        self._gaps = np.zeros(capacity, np.int32)
+        self.observed = tuple(name for name in layout if name != "action")
+        """The names of the observation's leaves."""
         self._count = 0
         self._last: Array | None = None  # the newest row of each environment
 
@@ -106,6 +110,26 @@ class Replay:
         del rows["previous"]
         return rows | {"first": rows["first"] | cut}
 
+    def draw_starts(self, rng: np.random.Generator, count: int) -> Array:
+        """Return random rows from which a step was taken, each as likely as any other."""
+        span = self.span
+        numbers, unusable = np.zeros(count, np.int64), np.arange(count)
+        while len(unusable):
+            if len(unusable) == count and not self._has_transition():
+                raise ValueError("The replay holds no transition.")
+            numbers[unusable] = drawn = rng.integers(span.start, span.stop, len(unusable))
+            unusable = unusable[self.following(drawn) == drawn]
+        return numbers
+
+    def following(self, numbers: Array) -> Array:
+        """Return the next row of each row's episode, or the row itself if there is none yet."""
+        later: Array = numbers + self._gaps.take(numbers % self._capacity)
+        return later
+
+    def take(self, name: str, numbers: Array) -> Array:
+        """Return one entry of these rows."""
+        return self._ring[name].take(numbers % self._capacity, axis=0)
+
     def pieces(self, rows: range, most_bytes: int) -> Iterator[tuple[range, Arrays]]:
         size = max(1, most_bytes // sum(ring[0].nbytes for ring in self._ring.values()))
         for start in range(rows.start, rows.stop, size):
@@ -119,6 +143,7 @@ class Replay:
         held = numbers >= self.span.start
         for name, ring in self._ring.items():
             ring[numbers[held] % self._capacity] = arrays[name][held]
+        self._link(numbers, arrays)
 
     def state(self) -> State:
         """Return the state without the rows, which `pieces` and `restore` carry."""
@@ -130,7 +155,22 @@ class Replay:
     def _append(self, rows: Arrays) -> None:
         """Write rows to the ring, with zeros for the entries that they lack."""
         count = len(rows["previous"])
-        places = (self._count + np.arange(count))[-self._capacity :] % self._capacity
+        numbers = self._count + np.arange(count)
+        places = numbers[-self._capacity :] % self._capacity
         for name, ring in self._ring.items():
             ring[places] = rows[name][-self._capacity :] if name in rows else 0
         self._count += count
+        self._gaps[places] = 0
+        self._link(numbers, rows)
+
+    def _link(self, numbers: Array, rows: Arrays) -> None:
+        """Note these rows as the ones that follow their `previous`."""
+        goes_on = ~rows["first"] & (rows["previous"] >= self.span.start)
+        previous = rows["previous"][goes_on]
+        self._gaps[previous % self._capacity] = numbers[goes_on] - previous
+
+    def _has_transition(self) -> bool:
+        """The newest row ends a transition, unless the row before has been overwritten."""
+        newest = (self._count - 1) % self._capacity
+        is_held = self._count and self._ring["previous"][newest] >= self.span.start
+        return bool((is_held and not self._ring["first"][newest]) or self._gaps.any())
