@@ -41,11 +41,19 @@ class BatchRunner:
     """The simulator of a `BatchedVecEnv`. It works on whole arrays, except at an episode's end."""
 
     def __init__(self, builder: BatchedBuilder, settings: RunnerSettings, count: int) -> None:
-        self._builder, self._settings, self._count = builder, settings, count
+        self._builder, self._settings = builder, settings
         self._log = file_accesses.log_of(builder.name, settings.arguments)
         self._draws = GlobalDraws()
+        self._build(count)
+
+    def renew(self, count: int) -> None:
+        self.close()
+        self._build(count)
+
+    def _build(self, count: int) -> None:
+        self._count, settings = count, self._settings
         build = functools.partial(
-            builder.simulator, count=count, limit=settings.time_limit, render=False
+            self._builder.simulator, count=count, limit=settings.time_limit, render=settings.render
         )
         try:
             arguments = copy.deepcopy(settings.arguments)  # which the simulator may change
@@ -71,6 +79,15 @@ class BatchRunner:
         if self._draws.steps_to_watch:
             return self._draws.step(lambda: self._guarded(self._step, actions))
         return self._guarded(self._step, actions)
+
+    def take_outcomes(self, rows: Array) -> list[Outcome]:
+        return self._totals.take(rows, self._seed)
+
+    def render(self, row: int) -> tuple[Array | None, float]:
+        env = self._simulator.env
+        pictures: Any = self._guarded(lambda env: env.render(), env)
+        picture = None if pictures is None or row >= len(pictures) else np.asarray(pictures[row])
+        return picture, env.metadata.get("render_fps") or 30
 
     def position(self) -> str:
         name, steps = self._builder.name, self._steps

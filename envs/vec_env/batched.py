@@ -49,9 +49,9 @@ class BatchedVecEnv(BaseVecEnv):
     `env.parallel: process` the whole batch is in one subprocess, and needs a reset after a crash.
     """
 
-    def __init__(self, factory: Factory, num_envs: int) -> None:
+    def __init__(self, factory: Factory, num_envs: int, render: bool = False) -> None:
         self.config, self.num_envs = factory.config, num_envs
-        self._factory, self._pid = factory, os.getpid()
+        self._factory, self._pid, self._renders = factory, os.getpid(), render
         self._restarts = Restarts(factory.config.max_restarts)
         self._runner = self._new_runner()
         self._seed: int | None = None
@@ -87,6 +87,19 @@ class BatchedVecEnv(BaseVecEnv):
             seen = (*observation.values(), *(following or {}).values())
             self._add_to_checksum(*seen, step.reward, step.terminated, step.truncated)
         return BatchSteps(*step._replace(observation=observation, following=following))
+
+    def renew(self, num_envs: int) -> None:
+        """Builds the simulator again, with this many environments. It then needs a reset."""
+        self.num_envs, self._seed, self._actions = num_envs, None, None
+        self._call(BatchRunner.renew, num_envs)
+
+    def take_outcomes(self, rows: Array) -> list[Outcome]:
+        """The outcomes so far of episodes that have not ended, and will not be played on."""
+        return self._call(BatchRunner.take_outcomes, rows)
+
+    def render(self, row: int) -> tuple[Array | None, float]:
+        """One environment's picture, if it draws one, and the pictures in a second."""
+        return self._call(BatchRunner.render, row)
 
     def state(self) -> State:
         """Holds the simulator's own state, or else the actions to replay, or neither."""
@@ -125,9 +138,9 @@ class BatchedVecEnv(BaseVecEnv):
         self._runner.close()
 
     def _new_runner(self) -> BatchRunner | ProcessWorker:
-        builder, settings = self._factory.builder, self._factory.runner_settings()
+        builder, settings = self._factory.builder, self._factory.runner_settings(self._renders)
         assert isinstance(builder, BatchedBuilder)
-        if self.config.parallel == "process":
+        if self.config.parallel == "process" or self._renders:
             return ProcessWorker(BatchRunner, builder, settings, self.num_envs)
         return BatchRunner(builder, settings, self.num_envs)
 
