@@ -1,10 +1,11 @@
 """Plays whole episodes in a `VecEnv` with a frozen policy."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,12 @@ from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import CrashError, Steps, VecEnv
 
 logger = logging.getLogger(__name__)
+ATTEMPTS = 3
+"""How often an episode is begun before its simulator's crash is taken to belong to it."""
 _OTHER_SEEDS = 8
+OnCrash: TypeAlias = Literal["fail", "mark", "replace"]
+"""For an episode that keeps crashing the simulator: raise EnvError, give an empty episode that is
+marked `crashed`, or give one of another seed with that mark."""
 
 
 class EpisodeSpec(NamedTuple):
@@ -28,6 +34,10 @@ class EpisodeSpec(NamedTuple):
     """A cap for this episode, if it is lower than the player's."""
     record: bool = False
     """Whether this episode's steps are kept, even if the player keeps no others."""
+    series: int = 0
+    """The seed from which this episode's and its neighbours' seeds derive."""
+    number: int = 0
+    """The episode's place in its series, which decides its block in a batched simulator."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Player:
     """An episode that has not ended by then is capped."""
     record: bool = False
     on_step: Callable[[], None] = lambda: None
+    on_crash: OnCrash = "fail"
 
     def play(self, envs: VecEnv, specs: Iterable[EpisodeSpec]) -> Iterator[Episode]:
         """The episodes in order, as many at a time as there are environments."""
@@ -53,27 +64,35 @@ class Player:
             try:
                 episodes: Iterable[Episode] = self._play_batch(envs, batch)
             except CrashError:
-                episodes = (self._play_after_a_crash(envs, spec) for spec in batch)
+                episodes = (self._play_again(envs, spec) for spec in batch)
             yield from episodes
 
-    def _play_after_a_crash(self, envs: VecEnv, spec: EpisodeSpec) -> Episode:
-        """Plays the episode again or, if that crashes the simulator too, one with another seed."""
-        purpose = purpose_of(spec.seed)
-        others = [episode_seed(spec.seed, purpose, "crash", n) for n in range(_OTHER_SEEDS)]
-        for seed in (spec.seed, spec.seed, *others):
-            try:
+    def cap_of(self, spec: EpisodeSpec) -> int:
+        return min(self.max_frames, spec.max_frames or self.max_frames)
+
+    def after_crashes(self, envs: VecEnv, spec: EpisodeSpec, crash: str) -> Episode:
+        """Does what `on_crash` says, for an episode that has crashed in every attempt."""
+        problem = f"The episode with seed {spec.seed} keeps crashing the simulator"
+        if self.on_crash == "mark":
+            logger.warning("%s, and has no result.", problem)
+            nothing = Outcome(seed=spec.seed, reward=0.0, frames=0, metrics={})
+            return Episode(outcome=nothing, capped=False, crashed=spec.seed)
+        for number in range(_OTHER_SEEDS if self.on_crash == "replace" else 0):
+            seed = episode_seed(spec.seed, purpose_of(spec.seed), "crash", number)
+            with contextlib.suppress(CrashError):
                 [episode] = self._play_batch(envs, [spec._replace(seed=seed)])
+                logger.warning("%s. The one with seed %d takes its place.", problem, seed)
+                episode["crashed"] = spec.seed
+                return episode
+        raise EnvError(f"{problem}, and no result would be right without it. {crash}")
+
+    def _play_again(self, envs: VecEnv, spec: EpisodeSpec) -> Episode:
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self._play_batch(envs, [spec])[0]
             except CrashError as error:
                 crash = str(error)
-                continue
-            if seed != spec.seed:
-                logger.warning(
-                    "The episode with seed %d keeps crashing the simulator. It is not scored, and "
-                    "the one with seed %d takes its place.",
-                    *(spec.seed, seed),
-                )
-            return episode
-        raise EnvError(f"{crash} It has crashed in {_OTHER_SEEDS + 2} episodes in a row.")
+        return self.after_crashes(envs, spec, crash)
 
     def _play_batch(self, envs: VecEnv, specs: list[EpisodeSpec]) -> list[Episode]:
         indices = live = list(range(len(specs)))
@@ -99,7 +118,7 @@ def episode_specs(
     """Every snapshot of a run gets the same episodes, so that luck does not rank them."""
     indices = itertools.count() if count is None else range(count)
     for index, task in zip(indices, itertools.cycle(tasks or [None]), strict=False):
-        yield EpisodeSpec(episode_seed(seed, purpose, index), task)
+        yield EpisodeSpec(episode_seed(seed, purpose, index), task, series=seed, number=index)
 
 
 class _LiveEpisode:
@@ -114,7 +133,7 @@ class _LiveEpisode:
         self._player, self._policy, self._task = player, policy, task
         self._rng, self._memory = generator(spec.seed, "act"), policy.initial_state(1)
         self._noted = getattr(policy, "noted", ())
-        self._frames_left = min(player.max_frames, spec.max_frames or player.max_frames)
+        self._frames_left = player.cap_of(spec)
         self._is_recorded = player.record or spec.record
         self._observation, self._observations = observation, [observation]
         self._steps: list[tuple[Any, ...]] = []

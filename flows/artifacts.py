@@ -100,7 +100,9 @@ class _Dashboard:
             steps, returns = run.config.steps, list(self._returns.items())
             curves: dict[str, list[tuple[float, float]]] = {
                 "training": [(part * steps / _POINTS, value) for part, value in returns],
-                "evaluation": [(e.step, e.score.means()["return"]) for e in evaluations],
+                "evaluation": [
+                    (e.step, x) for e in evaluations if (x := e.score.mean_return) is not None
+                ],
             }
             self._artifacts.show_chart(curves, "Mean return by step")
             if (ranking := run.ranking()) and (tasks := run.evaluations()[ranking[0]].score.tasks):

@@ -86,6 +86,8 @@ class CheckpointAgent(AgentConfig):
 class NewStackPolicy:
     """The policy of a checkpoint from RLlib's new API stack, which has an `RLModule`."""
 
+    is_unbatched = True
+
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
         self._spaces = spaces
         self._module = RLModule.from_checkpoint(folder / checkpoint_files.NEW_MODULE)
@@ -132,6 +134,8 @@ class NewStackPolicy:
 
 class OldStackPolicy:
     """The policy of a checkpoint from RLlib's old API stack, which has a `Policy`."""
+
+    is_unbatched = True
 
     def __init__(self, spaces: Spaces, config: Any, folder: Path) -> None:
         self._spaces = spaces

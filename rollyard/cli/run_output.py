@@ -13,7 +13,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.planning import scaling_summary
 from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.records.scores import Score, mean_texts
+from rollyard.tasks.records.scores import Score, crash_text, mean_texts
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import RunSummary, summarize
@@ -26,6 +26,8 @@ def summary(run: RunSummary) -> Output:
     rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
     baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
     score = None if run.mean_return is None else printing.mean(run.mean_return, run.interval)
+    if run.crashed:
+        score = f"unknown ({crash_text(run.crashed, run.reported['return'])})"
     facts = [
         ("run", run.run),
         ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
@@ -68,10 +70,14 @@ def details(run: Run) -> Output:
         means = score.means()
         uri = (run.folder / "snapshots" / name).uri if name in kept else None
         keys = {"mean_return", "interval", "reported", *(["tasks"] if score.tasks else [])}
+        keys |= {"crashed"} if score.crashed else set()
         scores = {**score.model_dump(mode="json", include=keys), "metrics": means}
         evaluations.append({"step": evaluation.step, **scores, "snapshot": uri})
-        others = ", ".join(f"{k} {mean}" for k, mean in score.mean_texts().items() if k != "return")
-        mean_return = printing.mean(means["return"], score.interval)
+        texts = score.mean_texts()
+        others = ", ".join(f"{k} {mean}" for k, mean in texts.items() if k != "return")
+        mean_return = (
+            texts["return"] if score.crashed else printing.mean(means["return"], score.interval)
+        )
         rows.append([str(evaluation.step), mean_return, others, marks.get(name, "")])
     note = run.why_chosen_by_return()
     text = printing.paragraphs(

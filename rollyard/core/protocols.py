@@ -47,6 +47,9 @@ class Episode(TypedDict):
     outcome: Outcome
     capped: bool
     steps: NotRequired[Arrays]
+    crashed: NotRequired[int]
+    """The seed of an episode that kept crashing the simulator, and has no result. The other keys
+    are then empty, or those of an episode that took its place. No score counts them."""
 
 
 class Segment(TypedDict):
@@ -76,6 +79,12 @@ class BatchPolicy(Protocol):
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         """Actions `[batch, part]`, as `envs.actions` defines them, and the next state."""
+
+
+class Unbatched(Protocol):
+    @property
+    def is_unbatched(self) -> bool:
+        """Whether the policy takes only batches of one observation."""
 
 
 class OnPolicy(Protocol):

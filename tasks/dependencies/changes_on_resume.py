@@ -199,7 +199,7 @@ def _rolled_out(run: Run, spaces: Spaces) -> Iterator[RecordedEpisode]:
     assert run.state.rollout
     stored = run.follow(run.state.rollout, Rollout)
     names = sorted(name for name in stored.manifest.files if name.endswith(".npz"))
-    for seed, name in zip(stored.manifest.score.seeds, names, strict=False):
+    for seed, name in zip(stored.manifest.own_seeds, names, strict=False):
         steps = dict(np.load(io.BytesIO(stored.read(name))))
         steps["action"] = spaces.join_actions(steps)
         yield recorded_episodes.recorded(seed, steps, spaces)

@@ -47,7 +47,7 @@ class Changes:
 
     def after_playing(self, eval_envs: EvaluationEnvs) -> list[str]:
         """Returns the inputs that have changed meanwhile, but for those that always do."""
-        env, accesses = eval_envs.factory.config, eval_envs.envs.accesses()
+        env, accesses = eval_envs.factory.config, eval_envs.accesses()
         self._in_use = env_dependencies.with_accesses(self._in_use, env, accesses)
         for since, snapshot in self._snapshots.items():
             if known := snapshot.manifest.dependencies:  # perhaps of another config

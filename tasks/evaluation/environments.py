@@ -7,19 +7,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from rollyard.agents.capabilities import ChecksMachine, check_agent
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.core.libraries import usable_cores
 from rollyard.core.protocols import BatchPolicy, Episode
 from rollyard.core.seeds import Purpose, episode_seed
+from rollyard.envs.block_player import BlockPlayer
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
 from rollyard.envs.observations import holds_codes, may_be_a_grid
-from rollyard.envs.player import Player
+from rollyard.envs.player import OnCrash, Player
+from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.scores import Score
+from rollyard.tasks.records.scores import Score, mean_of
 
 logger = logging.getLogger(__name__)
 _CAP_WITHOUT_A_TIME_LIMIT = 10_000
@@ -33,12 +37,25 @@ class EvaluationEnvs:
     deterministic: bool
     max_frames: int
     tick: Callable[[], None]
+    blocks: BlockPlayer | None
 
-    def player(self, policy: BatchPolicy, record: bool = False) -> Player:
-        return Player(policy, self.spaces, self.deterministic, self.max_frames, record, self.tick)
+    def player(
+        self, policy: BatchPolicy, record: bool = False, on_crash: OnCrash = "fail"
+    ) -> Player:
+        rules = self.deterministic, self.max_frames, record
+        return Player(policy, self.spaces, *rules, self.tick, on_crash)
+
+    def accesses(self) -> file_accesses.Accesses:
+        return file_accesses.merged(one.accesses() for one in (self.envs, self.blocks) if one)
 
     def scored(self, episodes: list[Episode]) -> Score:
         score = Score.of(episodes, self.factory.config.metrics)
+        if score.crashed:
+            logger.warning(
+                "%s, so there is no score. The others return %.5g on average, which says nothing "
+                "about those.",
+                *(score.crash_text(), mean_of(score.returns)),
+            )
         if score.capped:
             logger.warning(
                 "%d of %d episodes had not ended after %s frames, and were capped there "
@@ -57,7 +74,10 @@ def open_evaluation_envs(
 ) -> Iterator[EvaluationEnvs]:
     env, rules = config.evaluation_env, config.evaluate
     factory = Factory.of(env, spaces.version)
-    with open_vec_env(factory, 1 if env.parallel == "none" else env.count, tick) as envs:
+    count = 1 if env.parallel == "none" else env.count
+    if factory.is_batched:  # these are then for the gate, and for episodes outside any block
+        count = min(count, usable_cores())
+    with open_vec_env(factory, count, tick) as envs, open_blocks(factory, spaces, tick) as blocks:
         found = envs.spaces
         found.require_same(spaces, "the policy")
         if OBSERVATION in found.kept_normalizers:
@@ -65,7 +85,15 @@ def open_evaluation_envs(
         if config.evaluator:
             found.require_task((spaces.tasks or 1) - 1, "evaluate.env")
         cap = rules.max_frames or envs.time_limit() or _CAP_WITHOUT_A_TIME_LIMIT
-        yield EvaluationEnvs(factory, envs, spaces, rules.deterministic, cap, tick)
+        yield EvaluationEnvs(factory, envs, spaces, rules.deterministic, cap, tick, blocks)
+
+
+def open_blocks(
+    factory: Factory, spaces: Spaces, tick: Callable[[], None]
+) -> contextlib.AbstractContextManager[BlockPlayer | None]:
+    if not factory.is_batched:
+        return contextlib.nullcontext()
+    return contextlib.closing(BlockPlayer(factory, spaces, RandomPolicy(spaces), tick))
 
 
 def warm_evaluation_envs(context: StepContext) -> EvaluationEnvs:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from rollyard.core.errors import DamagedError, RollyardError, StoreError
+from rollyard.core.errors import DamagedError, EnvError, RollyardError, StoreError
 from rollyard.envs.portable import file_accesses
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import scoring_key
@@ -32,6 +32,11 @@ class PlayedEpisodes:
     def clear(self) -> None:
         self.episodes = []
 
+    def require_a_result(self) -> None:
+        if all("crashed" in episode for episode in self.episodes):
+            self.clear()  # the cause may pass
+            raise EnvError("Every episode kept crashing the simulator, so there is no score.")
+
 
 class _StoredEpisodes(PlayedEpisodes):
     """Commits the new episodes every few seconds, as a chunk that is named for its first."""
@@ -55,7 +60,7 @@ class _StoredEpisodes(PlayedEpisodes):
         super().add(episode)
         interval = min(_SAVE_SECONDS, self._job.config.train.checkpoint_seconds)
         if time.monotonic() - self._saved_at > interval:
-            self.save(self._job.warm(warm_evaluation_envs).envs.accesses())
+            self.save(self._job.warm(warm_evaluation_envs).accesses())
 
     def clear(self) -> None:
         super().clear()

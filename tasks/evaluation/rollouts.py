@@ -1,6 +1,7 @@
 """Plays a snapshot, and stores every step with some videos."""
 
 import contextlib
+import functools
 import io
 import itertools
 import logging
@@ -58,23 +59,25 @@ def roll_out(
         here = StepEvaluationContext(context, is_leader=False)
         weights = weights | evaluator.adapt(here, weights, choice.task, seed)
     agent = forcing(context.config.agent, choice.subpolicy)
-    players = Players(context, trained_player, agent, weights, True)
+    players = Players(context, trained_player, agent, weights, True, "mark")
     player = players.own.player
     held = player.policy.tasks if isinstance(player.policy, MultiTaskPolicy) else []
     tasks = held if choice.task is None else [choice.task]
     kept = kept or PlayedEpisodes()
     earlier = _with_whole_files(kept, folder, context.beat)
-    planned = itertools.islice(
-        episode_specs(seed, Purpose.ROLLOUT, episodes, tasks), len(earlier), None
-    )
+    specs = functools.partial(episode_specs, seed, Purpose.ROLLOUT, episodes, tasks)
+    planned = itertools.islice(specs(), len(kept.episodes), None)
     files: dict[str, File] = {}
     played: list[Episode] = []
     recorded: list[int] = []
     table = StepTable(context.spaces) if choice.csv else None
     total = 0
-    filming = contextlib.closing(VideoRecorder(eval_envs.factory)) if videos else None
+    filming = (
+        contextlib.closing(VideoRecorder(eval_envs.factory, eval_envs.blocks)) if videos else None
+    )
     with filming or contextlib.nullcontext() as recorder:
-        new = players.play_for(planned, frames) if frames else players.play(planned)
+        spent = sum(episode["outcome"]["frames"] for episode, _ in earlier)
+        new = players.play_for(planned, frames - spent) if frames else players.play(planned)
         for episode, file in itertools.chain(
             earlier, _stored(new, context.spaces, kept, folder, below)
         ):
@@ -88,17 +91,27 @@ def roll_out(
             done, goal = (len(played), episodes) if episodes else (total, frames or 0)
             report(Progress("rollout", done, goal, recent))
 
+        kept.require_a_result()
+        crashed = [episode for episode in kept.episodes if "crashed" in episode]
         # One that `frames` cuts short has its steps kept, but no return.
         is_cut = played[-1]["capped"] and played[-1]["outcome"]["frames"] < eval_envs.max_frames
-        score = eval_envs.scored(played[:-1] if is_cut else played)
+        score = eval_envs.scored((played[:-1] if is_cut else played) + crashed)
+        pairs = zip(kept.episodes, specs(), strict=False)
+        whole = [spec for episode, spec in pairs if "crashed" not in episode]
+        blocks = list(map(players.own.block_of, whole))
         if recorder:
             rules = rules or EvaluateConfig.model_validate(snapshot.manifest.config["evaluate"])
-            chosen = [*dict.fromkeys([*_notable(score, rules), *range(len(played))])][:videos]
+            # A batch draws all of its environments to show one, and the first blocks are small.
+            notable = [] if any(blocks) else _notable(score, rules)
+            chosen = [*dict.fromkeys([*notable, *range(len(played))])][:videos]
             to_record = (
                 VideoEpisode.of(
-                    played[index]["outcome"], _steps(folder, files[_episode_name(index)])
+                    whole[i],
+                    played[i]["outcome"],
+                    _steps(folder, files[_episode_name(i)]),
+                    blocks[i],
                 )
-                for index in chosen
+                for i in chosen
             )
             for index, video in zip(chosen, recorder.record(player, to_record), strict=False):
                 files |= write_files(folder, {f"video-{len(recorded):05d}.mp4": video}, below)
@@ -114,6 +127,7 @@ def roll_out(
         frames=total,
         score=score,
         video_episodes=recorded,
+        played_alone=blocks.count(None) if any(blocks) else None,
     )
     return commit(folder, rollout)
 
@@ -121,9 +135,13 @@ def roll_out(
 def _stored(
     episodes: Iterable[Episode], spaces: Spaces, kept: PlayedEpisodes, folder: Store, below: str
 ) -> Iterator[tuple[Episode, File]]:
-    """Moves each episode's steps to a file."""
+    """Moves each episode's steps to a file. One that crashed is only kept."""
+    written = sum("file" in episode for episode in kept.episodes)
     for episode in episodes:
-        name = _episode_name(len(kept.episodes))
+        if "crashed" in episode:
+            kept.add(episode)
+            continue
+        name, written = _episode_name(written), written + 1
         steps = episode.pop("steps")
         steps |= spaces.split_actions(steps.pop("action"))
         file = write_files(folder, {name: _npz(steps)}, below)[name]
@@ -135,7 +153,7 @@ def _with_whole_files(
     kept: PlayedEpisodes, folder: Store, beat: Callable[[], None]
 ) -> list[tuple[Episode, File]]:
     """The kept episodes with their files, or none if a file is damaged."""
-    earlier = [(episode, File(**episode["file"])) for episode in kept.episodes]
+    earlier = [(episode, File(**episode["file"])) for episode in kept.episodes if "file" in episode]
     try:
         for _, file in earlier:
             check_file(folder, file)

@@ -47,12 +47,14 @@ def score_weights(
     played = played or PlayedEpisodes()
     specs = list(episode_specs(seed, purpose, count))
     specs[0] = specs[0]._replace(record=record)
-    players = Players(context, trained_player, context.config.agent, weights)
+    players = Players(context, trained_player, context.config.agent, weights, False, "mark")
     for episode in players.play(specs[len(played.episodes) :]):
         played.add(episode)
         report(Progress("evaluate", len(played.episodes), count))
+    played.require_a_result()
     episodes = played.episodes[:count]
-    return Scored(eval_envs.scored(episodes), {}, episodes[0] if record else None)
+    first = episodes[0] if record and "crashed" not in episodes[0] else None
+    return Scored(eval_envs.scored(episodes), {}, first)
 
 
 class StepEvaluationContext:

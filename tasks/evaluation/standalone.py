@@ -151,7 +151,8 @@ def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
             )
     refuse_passwords(combine(overrides))
     as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
-    as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
+    if config.evaluator:
+        as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
     for step in STEPS:
         as_evaluated[step] |= {"pool": None, "resources": {}}
     as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}

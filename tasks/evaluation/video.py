@@ -1,10 +1,11 @@
 """Records episodes as MP4 videos."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import tempfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,9 +15,11 @@ import numpy as np
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, Arrays, Outcome
+from rollyard.envs.block_player import Block, BlockPlayer
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.vec_env import VecEnv, rendering_env
+from rollyard.envs.vec_env import BatchedVecEnv, VecEnv, rendering_env
+from rollyard.envs.vec_env.single_instance import OpenedOnDemand
 
 logger = logging.getLogger(__name__)
 _LONGEST_VIDEO = 3000  # pictures
@@ -27,12 +30,12 @@ class VideoEpisode(NamedTuple):
 
     spec: EpisodeSpec
     captions: list[str]
+    block: Block | None = None
 
     @classmethod
-    def of(cls, outcome: Outcome, steps: Arrays) -> Self:
-        task = int(steps["task"]) if "task" in steps else None
-        captions = [f"task {task}, sub-policy {k}" for k in steps.get("subpolicy", ())]
-        return cls(EpisodeSpec(outcome["seed"], task, outcome["frames"]), captions)
+    def of(cls, spec: EpisodeSpec, outcome: Outcome, steps: Arrays, block: Block | None) -> Self:
+        captions = [f"task {spec.task}, sub-policy {k}" for k in steps.get("subpolicy", ())]
+        return cls(spec._replace(max_frames=outcome["frames"]), captions, block)
 
 
 class VideoRecorder:
@@ -41,8 +44,8 @@ class VideoRecorder:
     The subprocess gets ready in the background, from the moment that the recorder is made.
     """
 
-    def __init__(self, factory: Factory) -> None:
-        self._config = factory.config
+    def __init__(self, factory: Factory, blocks: BlockPlayer | None = None) -> None:
+        self._factory, self._config, self._blocks = factory, factory.config, blocks
         self._envs: VecEnv | None = None
         with _warning_on_failure():
             self._envs = rendering_env(factory)
@@ -53,13 +56,24 @@ class VideoRecorder:
             if self._envs and self._envs.can_render():
                 most = _LONGEST_VIDEO * self._config.action_repeat
                 for episode in episodes:
-                    yield _record(self._envs, replace(player, max_frames=most), episode)
+                    yield self._video(self._envs, replace(player, max_frames=most), episode)
             elif self._envs:
                 logger.info("No video: %s does not render as rgb_array.", self._config.id)
 
     def close(self) -> None:
         if self._envs:
             self._envs.close()
+
+    def _video(self, envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
+        spec, captions, block = episode
+        if not (block and (blocks := self._blocks)):
+            return _record(envs.render, lambda p: list(p.play(envs, [spec])), player, captions)
+        OpenedOnDemand.close_any()  # if only one instance is allowed
+        with contextlib.closing(BatchedVecEnv(self._factory, block.size, render=True)) as batch:
+            render = functools.partial(batch.render, spec.number - block.first)
+            return _record(
+                render, lambda p: blocks.play_in(batch, p, block, [spec]), player, captions
+            )
 
 
 @contextlib.contextmanager
@@ -70,16 +84,21 @@ def _warning_on_failure() -> Iterator[None]:
         logger.warning("No video: %s", str(error).strip().rpartition("\n")[2])
 
 
-def _record(envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
+def _record(
+    render: Callable[[], tuple[Array | None, float]],
+    play: Callable[[Player], object],
+    player: Player,
+    texts: list[str],
+) -> bytes:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
-        captions = itertools.chain(episode.captions, episode.captions[-1:])
+        captions = itertools.chain(texts, texts[-1:])
 
         def add_frame() -> None:
             nonlocal encoder
             player.on_step()
-            picture, rate = envs.render()
+            picture, rate = render()
             if picture is None or picture.shape[2:] not in ((3,), (4,)):
                 shape = () if picture is None else picture.shape
                 raise ValueError(f"render() gave the shape {shape}, not (H, W, 3).")
@@ -89,7 +108,7 @@ def _record(envs: VecEnv, player: Player, episode: VideoEpisode) -> bytes:
             caption = next(captions, "")
             encoder.send(_captioned(picture, caption) if caption else picture)
 
-        list(replace(player, on_step=add_frame, record=False).play(envs, [episode.spec]))
+        play(replace(player, on_step=add_frame, record=False, on_crash="fail"))
         add_frame()
         stack.close()
         return path.read_bytes()

@@ -48,7 +48,8 @@ def real_steps(
     planned = episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks)
     for number, episode in enumerate(planned, 1):
         recorder = _RecordingPolicy(policy, episode.task)
-        next(eval_envs.player(recorder).play(eval_envs.envs, [episode._replace(max_frames=frames)]))
+        player = eval_envs.player(recorder, on_crash="mark")
+        next(player.play(eval_envs.envs, [episode._replace(max_frames=frames)]))
         steps += recorder.steps
         if len(steps) >= _STEPS and number >= least:
             break

@@ -27,8 +27,8 @@ class SavedRollout:
         return Spaces.from_description(self.run.manifest.spaces)
 
     def episodes(self) -> Iterator[tuple[int | None, Arrays]]:
-        """Each episode's seed and arrays. An episode that `--steps` cut short has no seed."""
-        seeds = iter(self.rollout.manifest.score.seeds)
+        """Each episode's seed and arrays. One in a block, or cut by `--steps`, has no seed."""
+        seeds = iter(self.rollout.manifest.own_seeds)
         for name in [name for name in self.rollout.manifest.files if name.endswith(".npz")]:
             with np.load(io.BytesIO(self.rollout.read(name)), allow_pickle=False) as steps:
                 yield next(seeds, None), dict(steps)

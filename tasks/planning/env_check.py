@@ -72,7 +72,9 @@ def _repeats(config: RunConfig, spaces: Spaces, version: int) -> bool:
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
         open_vec_env(Factory.of(config.env, version), 2, watchdog.beat) as envs,
     ):
-        player = Player(RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat)
+        player = Player(
+            RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat, "replace"
+        )
         first, second = player.play(envs, [game, game])
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
         _try_set_state(envs, spaces, first, compare=repeatable and first["capped"])

@@ -182,6 +182,13 @@ class Rollout(Manifest):
     score: Score
     video_episodes: list[int] = []
     """The episode that each video shows. Before format 4, videos were of the first ones."""
+    played_alone: int | None = None
+    """If a batched simulator played blocks: how many episodes came before the first block."""
+
+    @property
+    def own_seeds(self) -> list[int]:
+        """The seeds of the first episodes, as far as a seed and the actions repeat each."""
+        return self.score.seeds[: self.played_alone]
 
     @property
     def videos(self) -> list[str]:

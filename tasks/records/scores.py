@@ -39,6 +39,10 @@ def count_text(reported: Mapping[str, int], metric: str) -> str:
     return f"in {count:,} of {episodes:,} episodes" if count < episodes else ""
 
 
+def crash_text(crashed: int, others: int) -> str:
+    return f"{crashed:,} of {crashed + others:,} episodes kept crashing the simulator"
+
+
 def mean_texts(means: Mapping[str, float], reported: Mapping[str, int]) -> dict[str, str]:
     """Format each mean, with its count of episodes unless every episode reported it."""
     texts = {}
@@ -82,12 +86,18 @@ class Score(Part):
     capped: int
     """How many episodes were cut off at `max_frames`."""
     tasks: list[TaskResult] = []
+    crashed: list[int] = []
+    """The seeds of further episodes, which kept crashing the simulator. Those may be the worst
+    ones, so a score with any has no mean and no interval."""
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], metrics: Iterable[str] = ()) -> Self:
         """Score the episodes. Each of `metrics` gets a column, even if no episode reported it."""
-        score = cls.of_outcomes([episode["outcome"] for episode in episodes], metrics)
-        return score.but(capped=sum(episode["capped"] for episode in episodes))
+        whole = [episode for episode in episodes if "crashed" not in episode]
+        score = cls.of_outcomes([episode["outcome"] for episode in whole], metrics)
+        score = score.but(capped=sum(episode["capped"] for episode in whole))
+        crashed = [episode["crashed"] for episode in episodes if "crashed" in episode]
+        return score.but(crashed=crashed, mean_return=None) if crashed else score
 
     @classmethod
     def of_outcomes(cls, outcomes: Sequence[Outcome], metrics: Iterable[str] = ()) -> Self:
@@ -123,9 +133,19 @@ class Score(Part):
         return {name: mean for name in self.columns() if (mean := self.mean(name)) is not None}
 
     def mean(self, metric: str) -> float | None:
-        return mean_of(self._values(metric))
+        return None if self.crashed else mean_of(self._values(metric))
+
+    def cautious_mean(self, metric: str, worst: float) -> float | None:
+        """Return the mean with `worst` for each episode that crashed. It serves only to rank."""
+        values = self._values(metric)
+        return mean_of(values + [worst] * len(self.crashed)) if values else None
+
+    def crash_text(self) -> str:
+        return crash_text(len(self.crashed), len(self.returns))
 
     def mean_texts(self) -> dict[str, str]:
+        if self.crashed:
+            return {"return": f"unknown ({self.crash_text()})"}
         return mean_texts(self.means(), self.reported)
 
     def is_partial(self, metric: str) -> bool:
@@ -133,7 +153,7 @@ class Score(Part):
         return None in self.metrics.get(metric, ())
 
     def interval_of(self, metric: str) -> tuple[float, float] | None:
-        return mean_interval(self._values(metric))
+        return None if self.crashed else mean_interval(self._values(metric))
 
     def ranking(self, metric: str, goal: str) -> list[int]:
         """Return the episodes' numbers, best first, or none if an episode lacks the metric."""

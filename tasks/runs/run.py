@@ -151,11 +151,25 @@ class Run(Leased[RunState]):
         if self.why_chosen_by_return():
             metric, goal = "return", "max"
 
+        def signed_mean(name: str, metric: str, sign: int) -> float | None:
+            """An episode that crashed counts as the worst one of any comparable evaluation."""
+            worst = 0.0
+            if scores[name].crashed:
+                own = evaluations[name].conditions
+                rivals = [scores[n] for n, e in evaluations.items() if e.conditions == own]
+                values = [x for score in rivals for x in score.columns().get(metric, ())]
+                worst = sign * min((sign * x for x in values if x is not None), default=0)
+            mean = scores[name].cautious_mean(metric, worst)
+            return None if mean is None else sign * mean
+
         def merit(name: str) -> tuple[bool, bool, float, float, int]:
-            evaluation, mean = evaluations[name], scores[name].mean(metric)
-            value = (mean or 0) * (1 if goal == "max" else -1)
-            comparable, mean_return = evaluation.conditions == conditions, scores[name].mean_return
-            return comparable, mean is not None, value, mean_return or 0, evaluation.step
+            evaluation = evaluations[name]
+            mean = signed_mean(name, metric, 1 if goal == "max" else -1)
+            comparable, by_return = (
+                evaluation.conditions == conditions,
+                signed_mean(name, "return", 1),
+            )
+            return comparable, mean is not None, mean or 0, by_return or 0, evaluation.step
 
         return sorted(evaluations, key=merit, reverse=True)
 

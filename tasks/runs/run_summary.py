@@ -61,6 +61,8 @@ class RunSummary(BaseModel):
     """The rollout's means of return, length and the keys in `env.metrics`."""
     reported: dict[str, int] = {}
     """How many episodes each of those means is of. Every episode has a `return`."""
+    crashed: int = 0
+    """The rollout's episodes that kept crashing the simulator. With any, there are no means."""
     rollout: str | None = None
     """The rollout's URI."""
     videos: list[str] = []
@@ -137,6 +139,7 @@ def _result(run: Run) -> dict[str, object]:
         "interval": rollout.score.interval,
         "metrics": rollout.score.means(),
         "reported": rollout.score.reported,
+        "crashed": len(rollout.score.crashed),
         "rollout": stored.folder.uri,
         "videos": [(stored.folder / path).uri for path in rollout.videos],
     }

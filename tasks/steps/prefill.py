@@ -39,10 +39,9 @@ def prefill(job: Job) -> Ref:
         chunk = job.done(place, Chunk) or _play_chunk(job, players, place, len(episodes), frames)
         chunks.append(place.name)
         frames += chunk.manifest.frames
-        episodes += [
-            Episode(outcome=episode["outcome"], capped=episode["capped"])
-            for episode in array_trees.unpack(chunk.read(EPISODES))
-        ]
+        for episode in array_trees.unpack(chunk.read(EPISODES)):
+            del episode["steps"]
+            episodes.append(episode)
     players.close()
     baseline = Score.of([episode for episode in episodes if not episode["capped"]])
     if baseline.mean_return is not None:

@@ -48,7 +48,7 @@ def _best(job: Job) -> Stored[Snapshot]:
     ranking, metric = job.run.ranking(), job.config.evaluate.metric
     if note := job.run.why_chosen_by_return():
         logger.warning("%s", note)
-    elif lacking := [n for n, s in job.run.scores(ranking).items() if s.mean(metric) is None]:
+    elif lacking := [n for n, s in job.run.scores(ranking).items() if not s.reported.get(metric)]:
         logger.warning(
             "%d of %d snapshots were evaluated without %s, so they rank last, and by return.",
             *(len(lacking), len(ranking), metric),

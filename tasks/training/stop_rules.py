@@ -21,6 +21,7 @@ def stop_rule(job: Job) -> str | None:
     if target is not None:
         name = job.round_name(checkpoint)
         evaluation = job.run.evaluations([name]).get(name)
-        if evaluation and evaluation.score.means()["return"] >= target:
+        mean = evaluation.score.mean_return if evaluation else None
+        if mean is not None and mean >= target:
             return "target_return"
     return limit_reached(job.config, checkpoint.step, checkpoint.episodes, checkpoint.seconds)

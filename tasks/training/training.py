@@ -16,7 +16,6 @@ from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE
 from rollyard.tasks.distributed.actors.trainer_setup import open_actors
 from rollyard.tasks.evaluation import action_check
-from rollyard.tasks.evaluation.players import prefill_episode_specs
 from rollyard.tasks.jobs.context import Replicated
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees, metrics, replay_chunks
@@ -167,15 +166,13 @@ class Training:
         if birth.manifest.origin:
             self._ranks.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
-        planned = prefill_episode_specs(self._job.config.seed)
         for name in prefill.manifest.chunks:
             try:
                 episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
             except DamagedError as error:
                 raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
             self._ranks.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
-            played = [episode["outcome"]["seed"] for episode in episodes if "outcome" in episode]
-            if played != [next(planned).seed for _ in played]:  # others took their place
+            if any("crashed" in episode for episode in episodes):  # others took their place
                 self._inexact.append(RESTARTED)
             imported = [e["steps"]["reward"].sum() for e in episodes if "outcome" not in e]
             self._note(ScoreRanges.of(UNKNOWN_ENV, {"return": imported}))

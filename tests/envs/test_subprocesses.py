@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,23 +85,22 @@ def test_restarts_end_at_their_limit():
         collect(10)
 
 
-def test_a_crashed_episode_is_never_scored(caplog):
-    def played(specs, **keys):
+def test_an_episode_is_played_again_after_a_crash_and_marked_if_it_keeps_crashing():
+    def played(specs, on_crash, **keys):
         with opened(1, id=CRASHING, **keys) as envs:
             player = Player(RandomPolicy(envs.spaces), envs.spaces, False, 9, True)
-            return list(player.play(envs, specs))
+            return list(replace(player, on_crash=on_crash).play(envs, specs))
 
     specs = [EpisodeSpec(4), EpisodeSpec(8), EpisodeSpec(5)]
-    expected = played(specs)
+    expected = played(specs, "fail")
     frames = sum(episode["outcome"]["frames"] for episode in expected[:2])
-    *repeated, replaced = played(specs, kwargs={"every": frames, "seed": 5}, **PROCESS)
+    *repeated, replaced = played(specs, "replace", kwargs={"every": frames, "seed": 5}, **PROCESS)
     np.testing.assert_equal(repeated, expected[:2])
     seed = replaced["outcome"]["seed"]
     assert seed != 5 and purpose_of(seed) == purpose_of(5) and replaced["steps"]["terminated"][-1]
-    assert (
-        f"seed 5 keeps crashing the simulator. It is not scored, and the one with seed {seed}"
-        in caplog.text
-    )
+    assert replaced["crashed"] == 5
+    with pytest.raises(EnvError, match=r"seed 5 keeps crashing the simulator.*exit code 7"):
+        played(specs[2:], "fail", kwargs={"seed": 5}, **PROCESS)
 
 
 def test_a_recording_ends_before_a_crash():

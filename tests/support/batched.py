@@ -71,6 +71,8 @@ class Ladders(VectorEnv):
             reward += np.random.random()
         if self.fault == "nan":
             reward[-1] = np.nan
+        if self.fault == "shared":
+            reward = np.full(self.num_envs, self.np_random.random()) + actions
         self.steps += 1
         if self.fault == "die" and self.steps == 20:
             os._exit(7)
@@ -116,6 +118,17 @@ class MaskedLadders(Ladders):
     def observe(self):
         can = np.eye(2, dtype=np.int8)[self.age.astype(int) % 2]
         return {"age": self.age, "can": can * ~self.done[:, None]}
+
+
+class DrawnLadders(Ladders):
+    """Draws each environment in a grey that shows its luck."""
+
+    def __init__(self, num_envs, render_mode=None):
+        super().__init__(num_envs)
+        self.render_mode = render_mode
+
+    def render(self):
+        return [np.full((16, 16, 3), 255 * luck, np.uint8) for luck in self.luck]
 
 
 def always_four(num_envs):

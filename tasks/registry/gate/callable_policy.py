@@ -34,6 +34,8 @@ class CallablePolicy:
     A class is instantiated for each episode, and the instance is called, so it may keep a state.
     """
 
+    is_unbatched = True
+
     def __init__(self, name: str, spaces: Spaces) -> None:
         self._name, self._found, self._spaces = name, find_callable(name), spaces
 
