@@ -111,6 +111,16 @@ class Preloads(abc.ABC):
         """Imports what training needs."""
 
 
+class LearnsFromDemonstrations(abc.ABC):  # noqa: B024
+    """The agent uses the episodes of `prefill.episodes` and `prefill.policy`. Others refuse them.
+
+    They reach the trainer's `prefill`, unless it `TakesDemonstrations` apart.
+    """
+
+    def check_demonstrations(self, are_given: bool) -> None:  # noqa: B027
+        """Raises InputError if these settings would leave them unused, or need some."""
+
+
 class TakesMixedActions(abc.ABC):  # noqa: B024
     """The agent can act in a Dict or Tuple that has both discrete parts and Boxes."""
 
@@ -123,6 +133,14 @@ def check_agent(agent: AgentConfig, spaces: "Spaces", env_count: int) -> None:
             f"as {spaces.action} does. Choose ppo, dreamer, tia or inverse."
         )
     agent.check(spaces, env_count)
+
+
+def check_imitation(updates: int, are_given: bool) -> None:
+    """Raises InputError if `agent.imitate` asks for updates, and there are no demonstrations."""
+    if updates and not are_given:
+        raise InputError(
+            "agent.imitate: there is nothing to imitate. Set prefill.episodes or prefill.policy."
+        )
 
 
 def preload(agent: AgentConfig) -> None:

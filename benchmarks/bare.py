@@ -14,7 +14,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.vec_env import BatchedVecEnv, open_training_envs
 from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
+from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, prefill_player
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -61,7 +61,7 @@ def bare(*sources: Source) -> Iterator[Bare]:
         envs = resources.enter_context(open_training_envs(Factory.of(config.env), config.env.count))
         spaces = envs.spaces
         context = StepContext(config, spaces, Watchdog(config.stall_seconds, "It"), resources)
-        with contextlib.closing(Players(context, random_player)) as players:
+        with contextlib.closing(Players(context, prefill_player)) as players:
             episodes = list(
                 players.play_for(prefill_episode_specs(config.seed), config.prefill.steps)
             )

@@ -8,6 +8,7 @@ from rollyard.agents.capabilities import (
     ChecksMachine,
     HasSchedules,
     LearnsFromActors,
+    LearnsFromDemonstrations,
     Normalization,
     Normalizes,
     Preloads,
@@ -35,6 +36,7 @@ from rollyard.core.protocols import (
     Pause,
     Segment,
     State,
+    TakesDemonstrations,
     Trainer,
 )
 from rollyard.core.seeds import generator
@@ -58,6 +60,7 @@ __all__ = [
     "KeepsReplay",
     "Layers",
     "LearnsFromActors",
+    "LearnsFromDemonstrations",
     "MultiTaskPolicy",
     "Network",
     "Normalization",
@@ -69,6 +72,7 @@ __all__ = [
     "Spaces",
     "State",
     "StepsOwnEnvs",
+    "TakesDemonstrations",
     "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",

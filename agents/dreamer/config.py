@@ -14,6 +14,7 @@ from pydantic import (
 from rollyard.agents.capabilities import (
     ChecksMachine,
     LearnsFromActors,
+    LearnsFromDemonstrations,
     Normalization,
     Normalizes,
     Preloads,
@@ -32,7 +33,13 @@ _SHAPING = ("_size", "_depth", "_units", "_layers", "_act", "pcont", "normalize"
 
 
 class DreamerConfig(
-    AgentConfig, LearnsFromActors, Normalizes, ChecksMachine, Preloads, TakesMixedActions
+    AgentConfig,
+    LearnsFromActors,
+    LearnsFromDemonstrations,
+    Normalizes,
+    ChecksMachine,
+    Preloads,
+    TakesMixedActions,
 ):
     deter_size: PositiveInt = 32
     """The size of the recurrent state."""

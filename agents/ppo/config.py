@@ -2,16 +2,18 @@
 
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rollyard.agents.capabilities import (
     HasSchedules,
     LearnsFromActors,
+    LearnsFromDemonstrations,
     Normalization,
     Normalizes,
     Preloads,
     TakesMixedActions,
     TrainsOnRanks,
+    check_imitation,
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
@@ -26,6 +28,7 @@ class PPOConfig(
     AgentConfig,
     TrainsOnRanks,
     LearnsFromActors,
+    LearnsFromDemonstrations,
     Normalizes,
     HasSchedules,
     Preloads,
@@ -77,6 +80,8 @@ class PPOConfig(
     """The hidden layers' activation."""
     log_std_init: float = 0.0
     """The first log standard deviation of continuous actions, whose bounds are at -1 and 1."""
+    imitate: NonNegativeInt = 0
+    """Updates of behaviour cloning on the prefill's demonstrations, before training."""
 
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
@@ -114,6 +119,14 @@ class PPOConfig(
             raise InputError(
                 f"agent.batch_size: {self.batch_size} is more than the {self.n_steps * env_count} "
                 "steps in an update (agent.n_steps times env.count). Lower it, or raise those."
+            )
+
+    def check_demonstrations(self, are_given: bool) -> None:
+        check_imitation(self.imitate, are_given)
+        if are_given and not self.imitate:
+            raise InputError(
+                "agent.imitate: ppo learns from prefill.episodes and prefill.policy only by "
+                "cloning them. Set agent.imitate=2000, say, or remove those keys."
             )
 
     def why_not_on(self, ranks: int) -> str | None:

@@ -1,6 +1,7 @@
 """PPO's loop: collect a segment, estimate its advantages, and update the actor and the critic."""
 
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,11 +12,12 @@ from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.nn.sgd import SGD, Batch, Minibatches
-from rollyard.agents.ppo import losses
+from rollyard.agents.ppo import imitation, losses
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.estimates import Estimates
 from rollyard.agents.ppo.networks import PPONetworks
 from rollyard.agents.ppo.policy import PPOPolicy
+from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
 from rollyard.core.seeds import generator
@@ -24,6 +26,8 @@ from rollyard.envs.spaces import Spaces
 
 
 class PPOTrainer:
+    keeps_demonstrations = False
+
     def __init__(
         self, config: PPOConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
     ) -> None:
@@ -34,6 +38,7 @@ class PPOTrainer:
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
+        self._demonstrations = Demonstrations(spaces)
 
         weights = networks.initial_weights(seed, config.log_std_init)
         self._optimizers = _optimizers(config, networks, weights)
@@ -102,6 +107,20 @@ class PPOTrainer:
     def prefill(self, episode: Arrays) -> None:
         if self._networks.has_statistics:
             self._normalization.prefill(episode)
+
+    def add_demonstration(self, episode: Arrays) -> None:
+        self.prefill(episode)
+        self._demonstrations.add(episode)
+
+    def imitate(self, on_update: Callable[[], None]) -> None:
+        networks, demonstrations = self._networks, self._demonstrations
+        self._demonstrations = Demonstrations(networks.spaces)  # which frees their memory
+        if updates := self._config.imitate:
+            weights = imitation.cloned(
+                networks, self.weights(), demonstrations, updates, self._seed, on_update
+            )
+            for optimizer in self._optimizers.values():
+                optimizer.load(weights, None)
 
     def _rewards(self, segment: Segment) -> Array:
         if most := self._config.clip_rewards:

@@ -12,6 +12,7 @@ from rollyard.extending import (
     Features,
     InputError,
     Layers,
+    LearnsFromDemonstrations,
     Network,
     Pause,
     Replay,
@@ -29,7 +30,7 @@ from rollyard.extending import (
 )
 
 
-class QConfig(AgentConfig):
+class QConfig(AgentConfig, LearnsFromDemonstrations):
     n_steps: PositiveInt = 32
     """Steps that each environment takes between updates."""
     gradient_steps: PositiveInt = 128

@@ -172,7 +172,21 @@ class Trainer(Protocol):
         """Resume from a checkpoint or, without its state, start warm."""
 
     def prefill(self, episode: Arrays) -> None:
-        """Take in the steps of one random episode, before training starts."""
+        """Take in the steps of one episode of the prefill, before training starts."""
+
+
+@runtime_checkable
+class TakesDemonstrations(Protocol):
+    """A trainer that is given demonstrations apart from the random episodes of its `prefill`."""
+
+    @property
+    def keeps_demonstrations(self) -> bool:
+        """Whether it is given them again on a resume, so that no checkpoint has to hold them."""
+
+    def add_demonstration(self, episode: Arrays) -> None: ...
+
+    def imitate(self, on_update: Callable[[], None]) -> None:
+        """Called once in a run: after the whole prefill, and before the first `advance`."""
 
 
 class Rows(Protocol):

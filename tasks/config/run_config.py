@@ -34,9 +34,18 @@ MOST_EPISODES = 100_000
 
 class PrefillConfig(Placeable):
     steps: NonNegativeInt = 1000
-    """Frames of random play before training. They count towards `steps`."""
+    """Frames of play before training, at random or by `policy`. They count towards `steps`."""
     episodes: str | None = None
-    """A folder or S3 prefix of `.npz` episodes to start from. Random play only tops them up."""
+    """Demonstrations: `minari:DATASET_ID`, or a folder or S3 prefix of `.npz` episodes. Random play
+    only tops them up."""
+    policy: str | None = None
+    """Plays demonstrations in place of random play: a REF, a `module:callable` or an ONNX file."""
+
+    @model_validator(mode="after")
+    def _policy_plays(self) -> Self:
+        if self.policy and not self.steps:
+            raise self.refusal("steps", "must be above 0, or prefill.policy would play nothing.")
+        return self
 
 
 class TrainConfig(Placeable):

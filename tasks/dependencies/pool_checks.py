@@ -7,8 +7,9 @@ from pathlib import Path
 from rollyard.core.errors import InputError
 from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.input_paths import is_outside
-from rollyard.envs.portable.source_files import import_paths
+from rollyard.envs.portable.source_files import import_paths, sources_of
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.gate import names_a_callable
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
 from rollyard.tasks.dependencies.secret_files import FileFilter, remedy
@@ -36,7 +37,10 @@ def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes |
     arguments = [
         Path(text) for text in [*texts, *input_files.named_inputs(config)] if not is_outside(text)
     ]
-    arguments += [Path(config.prefill.episodes)] if config.prefill.episodes else []
+    arguments += map(Path, filter(None, [config.prefill.episodes, config.prefill.policy]))
+    if names_a_callable(player := config.prefill.policy or ""):
+        controller = sources_of([player.partition(":")[0]]).files
+        modules += [Path(root, name) for root in import_paths() for name in controller]
     needed = [path for path in modules + arguments if path.exists() and not path.is_absolute()]
     if not needed:
         return None

@@ -17,6 +17,7 @@ from rollyard.envs.player import EpisodeSpec, OnCrash, Player
 from rollyard.envs.vec_env import CrashError, VecEnv, open_vec_env
 from rollyard.tasks.distributed.ray.replicated import RayReplicated
 from rollyard.tasks.evaluation.environments import open_blocks, warm_evaluation_envs
+from rollyard.tasks.evaluation.policy_sources import PolicySource
 from rollyard.tasks.jobs.context import Replicated, StepContext, batched
 
 
@@ -71,24 +72,25 @@ def trained_player(
     return RankPlayer(player, eval_envs.envs, eval_envs.blocks)
 
 
-def random_player(context: StepContext) -> RankPlayer:
-    """Plays random actions in a training environment, which stays open until `close`."""
+def prefill_player(context: StepContext, source: PolicySource | None = None) -> RankPlayer:
+    """Plays a policy or random actions in a training environment, which is open until `close`."""
     config, resources = context.config, context.resources.enter_context(contextlib.ExitStack())
     factory = Factory.of(config.env, context.spaces.version).for_learning()
     envs = resources.enter_context(open_vec_env(factory, 1))
     blocks = resources.enter_context(open_blocks(factory, context.spaces, context.tick))
-    policy, most = RandomPolicy(context.spaces), config.prefill.steps
-    player = Player(policy, context.spaces, False, most, True, context.tick, "replace")
+    policy = source.policy(context.spaces) if source else RandomPolicy(context.spaces)
+    deterministic, most = bool(source and source.deterministic), config.prefill.steps
+    player = Player(policy, context.spaces, deterministic, most, True, context.tick, "replace")
     return RankPlayer(player, envs, blocks, resources)
 
 
 class Players:
-    """A `RankPlayer` on every rank, made by `trained_player` or `random_player`."""
+    """A `RankPlayer` on every rank, made by `trained_player` or `prefill_player`."""
 
     def __init__(
         self, context: StepContext, build: Callable[..., RankPlayer], *arguments: Any
     ) -> None:
-        kind = Replicated if build is random_player else RayReplicated  # a prefill is short
+        kind = Replicated if build is prefill_player else RayReplicated  # a prefill is short
         self._players: Replicated[RankPlayer] = kind(context, build, *arguments)
         self.own = self._players.own
 

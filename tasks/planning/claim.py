@@ -75,7 +75,10 @@ def _create(run: Run, plan: RunPlan, check: EnvCheck) -> None:
         spaces=check.spaces.describe(),
         code=plan.code,
         inputs=check.inputs,
-        inexact=[] if check.repeatable else [env_dependencies.UNREPEATABLE],
+        demonstrations=plan.demonstrations.checksums,
+        inexact=plan.demonstrations.inexact
+        if check.repeatable
+        else [env_dependencies.UNREPEATABLE],
         dependencies={key: found.dependencies for key, found in check.discoveries.items()},
         origin=origin,
         packages=provenance.packages(),

@@ -22,7 +22,6 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import single_instance
 from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
 
 logger = logging.getLogger(__name__)
 _FRAMES = 4
@@ -48,8 +47,6 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     named = {key: env_dependencies.from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)
     report_removed_wrappers(config.agent, spaces)
-    if source := config.prefill.episodes:  # the others are checked as prefill takes them in
-        next(read_episodes(source, episode_files(source), spaces))
     try:
         repeatable = _repeats(config, spaces, version)
     except (EnvError, InputError) as error:
@@ -138,7 +135,8 @@ def _warn_if_too_short(config: RunConfig) -> None:
     per_update = config.agent.steps_per_update() * config.env.count * config.env.action_repeat
     if config.steps < config.prefill.steps + per_update:
         logger.warning(
-            "The first update is at step %s, so steps=%s will learn nothing.",
+            "The first update is at step %s, so steps=%s will learn nothing%s.",
             f"{config.prefill.steps + per_update:,}",
             f"{config.steps:,}",
+            " from its own play" if config.prefill.episodes or config.prefill.policy else "",
         )

@@ -20,13 +20,15 @@ from rollyard.tasks.dependencies.provenance import agent_code, env_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.planning import resume, single_instance, warm_start
+from rollyard.tasks.planning import demonstration_check, resume, single_instance, warm_start
+from rollyard.tasks.planning.demonstration_check import DemonstrationCheck, check_demonstrations
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.runs.lookup import RunIndex, check_run_name, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
+from rollyard.tasks.training.demonstrations import changed_sources
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class RunPlan:
     env_check: EnvCheck | None = None
     """Only a new run has an environment check, and perhaps a `source` to start warm from."""
     source: Stored[Snapshot] | None = None
+    demonstrations: DemonstrationCheck = field(default_factory=DemonstrationCheck)
     finished: bool = False
     local: bool = False
     review: ChangeReview = field(default_factory=ChangeReview)
@@ -111,20 +114,29 @@ def plan(
     if existing and not fresh:
         config = single_instance.with_finding(config, existing.config.env.single_instance)
         single_instance.require_fit(config)
+        demonstration_check.require_unchanged(existing, accept_changes)
         return _plan_resume(existing, config, store, code, accept_changes, sibling)
 
     refuse_passwords(config.plain())
     if sibling and sibling.env_check:
-        env_check, source = sibling.env_check, sibling.source
+        env_check, source, demonstrations = (
+            sibling.env_check,
+            sibling.source,
+            sibling.demonstrations,
+        )
     else:
+        demonstration_check.require_use(config)
         source = warm_start.warm_source(config, store)
         env_check = check_environments(config, warm_start.spaces_version(source))
         warm_start.require_fit(config, env_check.spaces, source)
+        demonstrations = check_demonstrations(config, env_check, store)
         store.probe()
     config = single_instance.with_finding(config, env_check.is_single_instance)
-    name = name or (existing.name if existing else default_name(config, env_check.inputs))
+    inputs = env_check.inputs | demonstrations.checksums
+    name = name or (existing.name if existing else default_name(config, inputs))
     run = names.next_generation(name) if existing else names.first_generation(name)
-    return RunPlan(store, run, config, env_check.spaces, code, env_check=env_check, source=source)
+    new = RunPlan(store, run, config, env_check.spaces, code)
+    return replace(new, env_check=env_check, source=source, demonstrations=demonstrations)
 
 
 def replan(run: Run, store: Store) -> RunPlan:
@@ -183,7 +195,7 @@ def _same_config(names: RunIndex, config: RunConfig, fresh: bool) -> Run | None:
     """
     runs = list(filter(None, map(names.newest, names.starting_with(default_name(config, {})))))
     for run in runs:
-        if current_inputs(run) == run.state.inputs:
+        if current_inputs(run) == run.state.inputs and not changed_sources(run):
             return run
     unfinished = [run for run in runs if run.state.status != "completed" and not fresh]
     return max(unfinished, key=lambda run: run.state.time, default=None)

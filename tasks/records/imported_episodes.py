@@ -1,43 +1,100 @@
-"""Reading `prefill.episodes`: the `.npz` files of a rollout, or of Dreamer's original code."""
+"""Reading `prefill.episodes`: a Minari dataset, or `.npz` files of a rollout or of Dreamer."""
 
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous, Mixed
+from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.stores import open_store
-from rollyard.tasks.records.commits import find
+from rollyard.infra.stores import at_once, open_store
+from rollyard.tasks.records.commits import digest, find, sha256
 from rollyard.tasks.records.manifests import Rollout
+from rollyard.tasks.records.minari_episodes import MinariEpisodes
 
+_MINARI = "minari:"
 _MOST_BYTES = 2 * 2**30  # of one episode, unpacked
-_UNUSABLE = (ValueError, EnvError, NonFiniteError, OSError, zipfile.BadZipFile, zlib.error)
+_UNUSABLE = (
+    *(KeyError, ValueError, EnvError, NonFiniteError),
+    *(OSError, zipfile.BadZipFile, zlib.error),
+)
 
 
-def episode_files(source: str) -> list[str]:
-    """List the `.npz` files that a rollout's manifest names, or else all in the folder."""
-    folder = open_store(source)
-    rollout = find(folder, Rollout)
-    names = [file.path for file in rollout.manifest.files.values()] if rollout else folder.names()
-    if found := [name for name in names if name.endswith(".npz") and not name.startswith(".")]:
-        return found
-    raise InputError(f"prefill.episodes: {folder.uri} is no rollout, and holds no .npz file.")
+class EpisodeSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def name_of(self, index: int) -> str:
+        """Name an episode in a message."""
+
+    def checksum(self) -> str:
+        """Of all the episodes' contents."""
+
+    def read(self, first: int, spaces: Spaces) -> Iterator[Arrays]:
+        """Yield the episodes from `first` on, unchecked."""
 
 
-def read_episodes(source: str, names: Sequence[str], spaces: Spaces) -> Iterator[Arrays]:
-    """Yield each file, checked against the spaces, in the form of an `Episode`'s `steps`."""
-    folder = open_store(source)
-    for name in names:
+def find_episodes(source: str) -> EpisodeSource:
+    if source.lower().startswith(_MINARI):
+        return MinariEpisodes(source[len(_MINARI) :])
+    return _EpisodeFiles(source)
+
+
+def checked_episodes(source: EpisodeSource, first: int, spaces: Spaces) -> Iterator[Arrays]:
+    """Yield the episodes from `first` on, in the form of an `Episode`'s `steps`."""
+    episodes = source.read(first, spaces)
+    for index in range(first, len(source)):
         try:
-            yield _checked(_arrays(folder.read(name) or b""), spaces)
+            yield _checked(next(episodes), spaces)
         except _UNUSABLE as error:
-            uri = f"{folder.uri}/{name}"
-            raise InputError(f"prefill.episodes: cannot use {uri}: {error}.") from None
+            raise InputError(f"cannot use {source.name_of(index)}: {error}.") from None
+
+
+def obeys_masks(steps: Arrays, spaces: Spaces) -> bool:
+    """Whether the masks allow every action of an episode."""
+    if not spaces.mask:
+        return True
+    actions = spaces.actions
+    chosen = actions.from_env(steps["action"])
+    indices = actions.split(chosen)[0] if isinstance(actions, Mixed) else chosen
+    allowed = spaces.mask.allowed(steps)[:-1]
+    return bool(np.take_along_axis(allowed, indices.astype(int)[..., None], axis=2).all())
+
+
+class _EpisodeFiles:
+    """The `.npz` files that a rollout's manifest names, or else all in a folder."""
+
+    def __init__(self, source: str) -> None:
+        self._folder = folder = open_store(source)
+        rollout = find(folder, Rollout)
+        files = [x.path for x in rollout.manifest.files.values()] if rollout else folder.names()
+        self._names = [name for name in files if name.endswith(".npz") and name[0] != "."]
+        if not self._names:
+            raise InputError(f"{folder.uri} is no rollout, and holds no .npz file.")
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def name_of(self, index: int) -> str:
+        return f"{self._folder.uri}/{self._names[index]}"
+
+    def checksum(self) -> str:
+        def of_file(name: str) -> str:
+            if self._folder.is_directory:
+                return checksum(Path(self._folder.uri, name))
+            return sha256(self._folder.read(name) or b"")
+
+        return digest(list(at_once(of_file, self._names)))
+
+    def read(self, first: int, spaces: Spaces) -> Iterator[Arrays]:
+        for name in self._names[first:]:
+            yield _arrays(self._folder.read(name) or b"")
 
 
 def _arrays(data: bytes) -> Arrays:
@@ -67,7 +124,12 @@ def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
     if not actions.exist(chosen) or not np.allclose(repeated, action, 1e-3, 1e-3):
         raise ValueError(f"an action is outside {spaces.action}")
     flags = {key: _entry(steps, key, (length,)).astype(bool) for key in ("terminated", "truncated")}
-    return checked | flags | {"action": action.astype(repeated.dtype), "reward": reward}
+    if flags["terminated"][:-1].any():
+        raise ValueError("it goes on after it has terminated")
+    checked |= flags | {"action": action.astype(repeated.dtype), "reward": reward}
+    if not obeys_masks(checked, spaces):
+        raise ValueError("it takes an action that its mask forbids")
+    return checked
 
 
 def _from_dreamer(arrays: Arrays, spaces: Spaces) -> Arrays:

@@ -74,6 +74,8 @@ class RunManifest(Manifest):
     spaces: dict[str, Any]
     code: dict[str, str]
     inputs: dict[str, str]
+    demonstrations: dict[str, str] = {}
+    """Checksums of `prefill.episodes`, `prefill.policy`, and the files that a controller reads."""
     inexact: list[str]
     dependencies: dict[str, Dependencies] = {}
     origin: Origin | None
@@ -92,6 +94,8 @@ class Prefill(Manifest):
     """A finished prefill, which names the folders of its chunks."""
 
     chunks: list[str]
+    demonstrations: list[str] = []
+    """The chunks that were imported, or played by `prefill.policy`."""
     frames: int
     baseline: Score
     """The score of the random episodes that ended."""

@@ -4,6 +4,7 @@ import logging
 
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.evaluation.callable_policy import find_callable
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.evaluation.standalone import open_evaluator, playable
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
@@ -11,7 +12,6 @@ from rollyard.tasks.records.commits import commit, find, write_files
 from rollyard.tasks.records.model_registry import ONNX, Exported, Model, Version
 from rollyard.tasks.records.score_ranges import ScoreRanges
 from rollyard.tasks.registry.gate import observed_ranges
-from rollyard.tasks.registry.gate.callable_policy import find_callable
 from rollyard.tasks.registry.gate.comparison import GateEnv, require_decidable
 from rollyard.tasks.registry.promotion import PromotionResult, find_candidate, promote
 from rollyard.tasks.runs.lease import new_id

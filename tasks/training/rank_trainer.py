@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
-from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State
+from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State, TakesDemonstrations
 from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
@@ -27,10 +27,17 @@ class RankTrainer:
         if hasattr(self.trainer, "close"):
             context.resources.callback(self.trainer.close)
 
-    def prefill(self, episodes: list[Arrays]) -> None:
+    def prefill(self, episodes: list[Arrays], are_demonstrations: bool) -> None:
         for episode in episodes:
-            self.trainer.prefill(episode)
+            if are_demonstrations and isinstance(self.trainer, TakesDemonstrations):
+                self.trainer.add_demonstration(episode)
+            else:
+                self.trainer.prefill(episode)
             self._context.tick()
+
+    def imitate(self) -> None:
+        if isinstance(self.trainer, TakesDemonstrations):
+            self.trainer.imitate(self._context.tick)
 
     def load(self, weights: Arrays, state: State | None) -> None:
         self.trainer.load(weights, state)

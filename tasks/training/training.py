@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
-from rollyard.core.protocols import Arrays, Illustrates, KeepsReplay, Outcome, State
+from rollyard.core.protocols import (
+    Arrays,
+    Illustrates,
+    KeepsReplay,
+    Outcome,
+    State,
+    TakesDemonstrations,
+)
 from rollyard.envs.collector import take_accesses
 from rollyard.envs.vec_env import RESTARTED
 from rollyard.envs.vec_env.single_instance import OpenedOnDemand
@@ -60,7 +67,7 @@ class Training:
             self._actors.weights = self.trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
         if job.checkpoint:
-            self._resume(job.checkpoint)
+            self._resume(job.checkpoint, prefill)
         else:
             self._start(prefill)
         self._began = self._last_update = (self.collector.step, self.seconds)
@@ -167,17 +174,27 @@ class Training:
             self._ranks.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
         for name in prefill.manifest.chunks:
-            try:
-                episodes = array_trees.unpack(load(prefill.folder / name, Chunk).read(EPISODES))
-            except DamagedError as error:
-                raise DamagedError(f"{error} Nothing is trained yet: add --fresh.") from None
-            self._ranks.call(RankTrainer.prefill, [episode["steps"] for episode in episodes])
+            episodes = self._hand_over(prefill, name, "Nothing is trained yet: add --fresh.")
             if any("crashed" in episode for episode in episodes):  # others took their place
                 self._inexact.append(RESTARTED)
             imported = [e["steps"]["reward"].sum() for e in episodes if "outcome" not in e]
             self._note(ScoreRanges.of(UNKNOWN_ENV, {"return": imported}))
+            if name in prefill.manifest.demonstrations:
+                self._note_outcomes([e["outcome"] for e in episodes if not e.get("capped", True)])
+        self._ranks.call(RankTrainer.imitate)
 
-    def _resume(self, checkpoint: Stored[Checkpoint]) -> None:
+    def _hand_over(self, prefill: Stored[Prefill], chunk: str, remedy: str) -> list[State]:
+        """Give the trainer the episodes of a chunk of the prefill, and return them."""
+        try:
+            packed = load(prefill.folder / chunk, Chunk).read(EPISODES)
+        except DamagedError as error:
+            raise DamagedError(f"{error} {remedy}") from None
+        episodes: list[State] = array_trees.unpack(packed)
+        steps = [episode["steps"] for episode in episodes]
+        self._ranks.call(RankTrainer.prefill, steps, chunk in prefill.manifest.demonstrations)
+        return episodes
+
+    def _resume(self, checkpoint: Stored[Checkpoint], prefill: Stored[Prefill]) -> None:
         step, machine = checkpoint.manifest.step, checkpoint.manifest.machine
         logger.info("Resuming from step %s.", f"{step:,}")
         self._seen = checkpoint.manifest.training or TrainingRanges(since_step=step)
@@ -190,6 +207,9 @@ class Training:
                 replay_chunks.restore(job.run.folder, self.trainer.replay, tail, job.tick)
             except DamagedError as error:
                 raise DamagedError(f"{error} Restore it, or add --fresh.") from None
+        if isinstance(self.trainer, TakesDemonstrations) and self.trainer.keeps_demonstrations:
+            for name in prefill.manifest.demonstrations:
+                self._hand_over(prefill, name, "Restore it, or add --fresh.")
         self._restore_episodes(state["experience"])
         changed = sorted(dict(machine.items() ^ self._machine.items()))
         versions = provenance.differing_in_common(checkpoint.manifest.versions, self._versions)

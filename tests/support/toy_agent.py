@@ -9,12 +9,12 @@ import zlib
 
 import numpy as np
 
-from rollyard.agents.capabilities import LearnsFromActors, TrainsOnRanks
+from rollyard.agents.capabilities import LearnsFromActors, LearnsFromDemonstrations, TrainsOnRanks
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.nn.sampling import allowed_options, choose
 
 
-class ToyConfig(AgentConfig, TrainsOnRanks, LearnsFromActors):
+class ToyConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, LearnsFromDemonstrations):
     n_steps: int = 16
     keeps_segments: bool = False
     ballast: int = 0

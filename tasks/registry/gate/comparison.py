@@ -19,6 +19,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.provenance import differing
+from rollyard.tasks.evaluation.callable_policy import CallablePolicy
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import open_evaluation_envs
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
@@ -39,7 +40,6 @@ from rollyard.tasks.records.model_registry import (
 from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, Ranges, ScoreRanges
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.gate import observed_ranges
-from rollyard.tasks.registry.gate.callable_policy import CallablePolicy
 from rollyard.tasks.registry.gate.sequential_test import looks
 from rollyard.tasks.registry.gate.verdict import decide, is_final, outside_range, require_showable
 from rollyard.tasks.runs.lease import new_id
