@@ -12,7 +12,7 @@ from rollyard.core.seeds import Purpose
 from rollyard.envs.player import episode_specs
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, random_player
+from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, prefill_player
 from rollyard.tasks.exports.saved_rollouts import find_saved_rollout
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -35,7 +35,7 @@ def players(name="Ladders", count=16, *overrides, **kwargs):
     config = config_of({"env": env}, "agent.kind=toy", "steps=2000", *overrides)
     with contextlib.ExitStack() as resources:
         context = StepContext(config, fitting_spaces(config), Watchdog(60, "It"), resources)
-        yield Players(context, random_player)
+        yield Players(context, prefill_player)
 
 
 @pytest.mark.parametrize("mode", MODES)
