@@ -18,7 +18,7 @@ class AgentConfig(Section, abc.ABC):
     """An agent's settings, which make its trainer and policy. Its module must not import Keras."""
 
     kind: str
-    """Which agent: `ppo`, `dreamer`, `tia`, `inverse`, `mlsh` or `rllib`."""
+    """Which agent: `ppo`, `sac`, `dqn`, `dreamer`, `tia`, `inverse`, `mlsh` or `rllib`."""
 
     @abc.abstractmethod
     def trainer(

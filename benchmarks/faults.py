@@ -1,7 +1,7 @@
 """A campaign of faults at random moments: .ci/offline python -m benchmarks.faults [COUNT [SEED]]
 
-PPO, Dreamer and MLSH train side by side, on S3 and on a small disk in turn. Whenever a command
-ends, it is repeated. The seed fixes each agent's faults and the waits before them.
+PPO, SAC, DQN, Dreamer and MLSH train side by side, on S3 and on a small disk in turn. Whenever a
+command ends, it is repeated. The seed fixes each agent's faults and the waits before them.
 """
 
 import collections
@@ -31,11 +31,12 @@ from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.verification import verify
 from tests.support import servers
-from tests.support.pipelines import MLSH, PPO, WORLD, command, curve, start
+from tests.support.pipelines import DQN, MLSH, PPO, SAC, WORLD, command, curve, start
 
 SHARED = ["env.wrappers=benchmarks.faults:Paced", "steps=24_000", "evaluate.every=1000"]
 SHARED += ["train.checkpoint_seconds=0.3", "outage_seconds=10"]
-AGENTS = {"ppo": [*PPO, *SHARED], "dreamer": [*WORLD, *SHARED], "mlsh": [*MLSH, *SHARED]}
+SOURCES = {"ppo": PPO, "sac": SAC, "dqn": DQN, "dreamer": WORLD, "mlsh": MLSH}
+AGENTS = {kind: [*sources, *SHARED] for kind, sources in SOURCES.items()}
 ANYWHERE = ["SIGKILL", "SIGKILL", "SIGTERM", "Prefect restarts"]
 FAULTS = {
     "s3": [*ANYWHERE, *get_args(Fault), "S3 restarts"],
@@ -198,7 +199,7 @@ def campaign(yard: Yard, agent: str, count: int, seed: int, unbroken: Any) -> It
 
 
 def main(count: int = 100, seed: int = 0) -> None:
-    with Yard() as yard, ThreadPoolExecutor() as threads:
+    with Yard() as yard, ThreadPoolExecutor(len(AGENTS)) as threads:
 
         def unbroken(agent: str) -> Any:
             return command("run", *AGENTS[agent], "--store", yard.folder / "calm", "--json")[0]

@@ -7,11 +7,13 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from rollyard.agents.config import AgentConfig
+from rollyard.agents.dqn.config import DQNConfig
 from rollyard.agents.dreamer.config import DreamerConfig, InverseConfig, TIAConfig
 from rollyard.agents.evaluator import AdaptationConfig
 from rollyard.agents.mlsh.config import MLSHConfig
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.rllib.config import RLlibConfig
+from rollyard.agents.sac.config import SACConfig
 from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.placement import ActorsConfig, Placeable, Resources
@@ -66,6 +68,8 @@ def agents() -> Iterator[str]:
     yield from listing("agent", AgentConfig)
     for title, section, less in [
         ("ppo", PPOConfig, AgentConfig),
+        ("sac", SACConfig, AgentConfig),
+        ("dqn", DQNConfig, AgentConfig),
         ("dreamer, tia and inverse", DreamerConfig, AgentConfig),
         ("tia also has", TIAConfig, DreamerConfig),
         ("inverse also has", InverseConfig, DreamerConfig),

@@ -26,7 +26,8 @@ PAGES = sorted(ROOT.glob("docs/**/*.md"))
 # The example in extending.md needs its own package, which test_example_agent.py installs and runs.
 GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "extending"]
 # The other guides open with the README's commands, or need a server, Redis, MPI or Ray.
-LOCAL_GUIDES = ["running", "environments", "ppo", "world-models", "mlsh", "sweeps", "reports"]
+LOCAL_GUIDES = ["running", "environments", "ppo", "off-policy", "world-models", "mlsh"]
+LOCAL_GUIDES += ["sweeps", "reports"]
 COMMANDS = typer.main.get_command(app).commands
 
 

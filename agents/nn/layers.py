@@ -20,7 +20,7 @@ Tensor: TypeAlias = Any
 """A Keras tensor, a NumPy array or an ONNX symbol."""
 Tensors: TypeAlias = dict[str, Tensor]
 Shape: TypeAlias = tuple[int, ...]
-Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros"]
+Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros", "ones"]
 
 _FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
 
@@ -54,6 +54,7 @@ NUMPY = SimpleNamespace(
     rsqrt=lambda x: 1 / np.sqrt(x),
     sum=np.sum,
     minimum=np.minimum,
+    clip=lambda x, low, high: np.minimum(np.maximum(x, low), high),
     tanh=np.tanh,
     sigmoid=_sigmoid,
     softplus=lambda x: np.logaddexp(x, 0),
@@ -254,8 +255,8 @@ def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
 
 
 def _initial(rng: np.random.Generator, shape: Shape, initializer: Initializer) -> Array:
-    if initializer == "zeros":
-        return np.zeros(shape, np.float32)
+    if initializer in ("zeros", "ones"):
+        return np.full(shape, initializer == "ones", np.float32)
     if initializer == "orthogonal":
         q, r = np.linalg.qr(rng.normal(size=shape[::-1]))
         return np.ascontiguousarray((q * np.sign(np.diag(r))).T, np.float32)

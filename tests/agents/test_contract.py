@@ -20,7 +20,7 @@ import rollyard
 from rollyard.agents import config as registry
 from rollyard.envs.spaces import Spaces
 from tests.support.environments import Spaced
-from tests.support.pipelines import ENVS, MLSH, PPO, TOY, WORLD, config_of, curve
+from tests.support.pipelines import DQN, ENVS, MLSH, PPO, SAC, TOY, WORLD, config_of, curve
 
 SHORT = [
     "prefill.steps=20",
@@ -40,6 +40,7 @@ SPACES = {
     "image": {"observation": "image", "action": "multi"},
 }
 IMAGES, MASKS = ("nested", "image"), ("multi", "binary", "nested")
+BOXES = ("scalar", "matrix", "whole", "discrete")
 ALL = (*SPACES, "parts", "warm")
 NET_ARCH = ("agent.net_arch=[9]", "agent.net_arch=[8]")
 RLLIB = (
@@ -69,6 +70,16 @@ def world_model(kind, *quick):
 
 SHIPPED = {
     "ppo": Agent([*PPO, "agent.final_learning_rate="], ALL[1:], misfit=NET_ARCH),
+    "sac": Agent(
+        SAC,
+        ("vector", "scalar", "matrix", "parts", "warm"),
+        refuses=("vector", "matrix", "image", *MASKS),
+        updates=1,
+        misfit=("agent.batch_norm=false", "agent.batch_norm=True"),
+    ),
+    "dqn": Agent(
+        DQN, ("scalar", "binary", "nested", "parts", "warm"), BOXES, updates=1, misfit=NET_ARCH
+    ),
     "dreamer": world_model("dreamer", "scalar", "discrete", "nested", "warm"),
     "tia": world_model("tia", "matrix", "multi"),
     "inverse": world_model("inverse", "whole", "binary", "image"),
@@ -82,7 +93,7 @@ EXAMPLES = {
     "q": Agent(
         [*TOY, "agent={kind: q, n_steps: 16, gradient_steps: 2, batch_size: 8, net_arch: [8]}"],
         ("scalar", "binary", "parts", "warm"),
-        refuses=("scalar", "matrix", "whole", "discrete"),
+        refuses=BOXES,
         misfit=NET_ARCH,
     ),
 }

@@ -17,15 +17,17 @@ from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.exports.onnx import export_onnx
-from tests.agents.test_contract import SPACES
+from tests.agents.test_contract import MASKS, SPACES
 from tests.support.environments import Spaced
 from tests.support.exports import new_weights, playback_of, spaced
-from tests.support.pipelines import MLSH, PPO, TOY, WORLD, config_of
+from tests.support.pipelines import DQN, MLSH, PPO, SAC, TOY, WORLD, config_of
 
-AGENTS = {"ppo": PPO, "dreamer": WORLD, "mlsh": MLSH}
+AGENTS = {"ppo": PPO, "sac": SAC, "dqn": DQN, "dreamer": WORLD, "mlsh": MLSH}
 VECTORS = [kwargs for kwargs in SPACES.values() if kwargs["observation"] not in ("nested", "image")]
 CASES = [
     *(("ppo", kwargs) for kwargs in SPACES.values()),
+    *(("sac", kwargs) for kwargs in (SPACES["whole"], {"observation": "nested", "action": "box"})),
+    *(("dqn", SPACES[name]) for name in ("vector", *MASKS)),
     *(("dreamer", kwargs) for kwargs in SPACES.values() if kwargs["observation"] != "image"),
     *(("mlsh", kwargs) for kwargs in VECTORS),
 ]
@@ -81,6 +83,7 @@ def test_a_model_acts_and_samples_as_its_policy_in_every_space(tmp_path, kind, k
     [
         [*PPO, "agent={activation: relu, normalize_observations: false, net_arch: []}"],
         [*PPO, "agent.activation=relu", "env.action_repeat=3"],
+        [*SAC, "agent={batch_norm: false, activation: tanh, normalize_observations: false}"],
         [*WORLD, "agent={kind: tia, dense_act: swish, normalize: false}"],
         [*WORLD, "agent={kind: inverse, dense_act: leaky_relu, action_init_std: 5}"],
         [*MLSH, "agent.normalize_master_input=true", "rollout.task=1"],

@@ -9,12 +9,14 @@ from rollyard.agents.config import agent_kinds
 from rollyard.core.errors import InputError
 from rollyard.tasks.config.placement import STEPS
 from tests.support import pools
-from tests.support.pipelines import MLSH, PPO, WORLD, config_of, curve, stored_run
+from tests.support.pipelines import DQN, MLSH, PPO, SAC, WORLD, config_of, curve, stored_run
 
 BRIEF = ["steps=500", "evaluate={every: 250, episodes: 2}", "rollout.episodes=2"]
 POLE = ["env.id=CartPole-v1", *BRIEF]
 AGENTS = {
     "ppo": [*PPO, *POLE],
+    "sac": [*SAC, *BRIEF],
+    "dqn": [*DQN, *POLE],
     **{kind: [*WORLD, *POLE, f"agent.kind={kind}"] for kind in ("dreamer", "tia", "inverse")},
     "mlsh": [*MLSH, *BRIEF],
     "rllib": [
@@ -93,7 +95,7 @@ def test_all_five_steps_give_what_they_give_in_process(pool, kind, site, in_proc
     assert_like(run_on(pool, kind, site, f"{kind}-on-{pool}"), in_process(kind))
 
 
-@pytest.mark.parametrize("kind", ["dreamer", "tia", "inverse", "rllib"])
+@pytest.mark.parametrize("kind", ["sac", "dqn", "dreamer", "tia", "inverse", "rllib"])
 def test_ranks_are_refused_to_an_agent_that_cannot_share_an_update(kind):
     with pytest.raises(InputError, match="ranks"):
         config_of(*AGENTS[kind], "train.resources.ranks=2")

@@ -36,6 +36,13 @@ PPO = [
     "agent={kind: ppo, n_steps: 16, batch_size: 32, n_epochs: 2, net_arch: [8]}",
     "agent.final_learning_rate=0",
 ]
+_OFF_POLICY = [
+    *TOY,
+    "agent={train_freq: 16, gradient_steps: 3, batch_size: 8, net_arch: [8]}",
+    "agent={learning_starts: 0, buffer_size: 500}",
+]
+SAC = [*_OFF_POLICY, "env.id=Pendulum-v1", "env.time_limit=20", "agent.kind=sac"]
+DQN = [*_OFF_POLICY, "agent={kind: dqn, exploration_fraction: 0, target_update_interval: 100}"]
 WORLD = [
     *TOY,
     "agent={kind: dreamer, deter_size: 4, stoch_size: 2, num_units: 4, cnn_depth: 2, horizon: 2}",

@@ -1,0 +1,76 @@
+"""DQN's settings, named as Stable-Baselines3 names them."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from rollyard.agents.off_policy.config import OffPolicyConfig
+from rollyard.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rollyard.agents.off_policy.learner import Learner
+    from rollyard.agents.off_policy.scaling import Inputs
+    from rollyard.core.protocols import Array, Arrays, BatchPolicy
+    from rollyard.envs.spaces import Spaces
+
+EXPLORATION_RATE = "exploration_rate"
+"""The weight that holds the chance of a random action, so that actors and snapshots know it."""
+
+
+class DQNConfig(OffPolicyConfig):
+    batch_size: int = Field(64, ge=2)
+    """Transitions in an update."""
+    learning_rate: PositiveFloat = 5e-4
+    """Adam's step size."""
+    tau: float = Field(1.0, gt=0, le=1)
+    """The share of the way that the target network moves towards the trained one."""
+    target_update_interval: PositiveInt = 250
+    """Transitions, of all environments together, between two moves of the target network."""
+    exploration_initial_eps: float = Field(1.0, ge=0, le=1)
+    """The first chance of a random action."""
+    exploration_final_eps: float = Field(0.05, ge=0, le=1)
+    """The last chance of a random action."""
+    exploration_fraction: float = Field(0.1, ge=0, le=1)
+    """The share of `steps` over which that chance moves in a straight line from first to last."""
+    max_grad_norm: PositiveFloat = 10.0
+    """The gradient is shortened to this norm."""
+    double_q: bool = True
+    """The trained network chooses a target's action, and the target network only values it."""
+    dueling: bool = True
+    """Predict a state's value and each action's advantage apart."""
+
+    def learner(self, inputs: "Inputs") -> "Learner":
+        from rollyard.agents.dqn.learner import learner_for
+        from rollyard.agents.dqn.networks import QNetwork
+
+        return learner_for(self, QNetwork.of(self, inputs.features))
+
+    def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":
+        from rollyard.agents.dqn.networks import QNetwork
+        from rollyard.agents.dqn.policy import DQNPolicy
+
+        return DQNPolicy(QNetwork.of(self, inputs.features), inputs, weights)
+
+    def target_moves(self, updates: "Array", steps: "Array") -> "Array":
+        return steps // self.target_update_interval
+
+    def exploration(self, fraction: float) -> "Arrays":
+        return {EXPLORATION_RATE: np.array(self.schedules(fraction)[EXPLORATION_RATE])}
+
+    def schedules(self, fraction: float) -> dict[str, float]:
+        first, rate = self.exploration_initial_eps, self.exploration_final_eps
+        if fraction < self.exploration_fraction:
+            rate = first + fraction / self.exploration_fraction * (rate - first)
+        return super().schedules(fraction) | {EXPLORATION_RATE: rate}
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        if spaces.continuous:
+            raise InputError(
+                f"agent.kind: dqn needs discrete actions, and {spaces.action} is continuous. "
+                "Choose sac or ppo."
+            )
+        super().check(spaces, env_count)
+
+    def _shaping_keys(self) -> list[str]:
+        return [*super()._shaping_keys(), "dueling"]

@@ -1,0 +1,168 @@
+"""The settings that SAC and DQN share, named as Stable-Baselines3 names them."""
+
+import abc
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from rollyard.agents.capabilities import (
+    ChecksMachine,
+    HasSchedules,
+    LearnsFromActors,
+    Normalization,
+    Normalizes,
+    Preloads,
+)
+from rollyard.agents.config import AgentConfig
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import import_quietly
+
+if TYPE_CHECKING:
+    from rollyard.agents.off_policy.learner import Learner
+    from rollyard.agents.off_policy.scaling import Inputs
+    from rollyard.core.protocols import Array, Arrays, BatchPolicy, Experience, Trainer
+    from rollyard.envs.spaces import Spaces
+
+USUAL_BURST = 32
+"""Enough updates in a row that the cost of starting a compiled call does not matter."""
+
+
+class OffPolicyConfig(
+    AgentConfig, LearnsFromActors, Normalizes, HasSchedules, ChecksMachine, Preloads
+):
+    buffer_size: int = Field(1_000_000, ge=2)
+    """The most rows in the replay: one for each transition, and one more for each episode."""
+    learning_starts: NonNegativeInt = 100
+    """Until this step, prefill included, actions are random and nothing is learned."""
+    train_freq: PositiveInt | None = None
+    """Steps that each environment takes between bursts of updates. If unset, `gradient_steps`
+    counts for each step, and steps are grouped into bursts of about 32 updates, which is faster."""
+    gradient_steps: int = -1
+    """Updates for every `train_freq` steps. -1 is one for each transition of each environment."""
+    batch_size: int = Field(256, ge=2)
+    """Transitions in an update."""
+    learning_rate: PositiveFloat = 1e-3
+    """Adam's step size."""
+    final_learning_rate: NonNegativeFloat | None = None
+    """If set, the learning rate moves in a straight line to this value at `steps`."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount."""
+    n_steps: PositiveInt = 3
+    """Rewards that a target adds up before it bootstraps."""
+    tau: float = Field(0.005, gt=0, le=1)
+    """The share of the way that the target network moves towards the trained one."""
+    net_arch: tuple[PositiveInt, ...] = (256, 256)
+    """The widths of the hidden layers."""
+    activation: Literal["relu", "tanh"] = "relu"
+    """The hidden layers' activation."""
+    normalize_observations: bool = True
+    """Standardise observations, other than images of bytes, by their running mean and variance."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+
+    @field_validator("gradient_steps")
+    @classmethod
+    def _makes_updates(cls, given: int) -> int:
+        if given < 1 and given != -1:
+            raise ValueError("must be at least 1, or -1 for one update for each transition")
+        return given
+
+    @abc.abstractmethod
+    def learner(self, inputs: "Inputs") -> "Learner": ...
+
+    @abc.abstractmethod
+    def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":
+        """The policy that reads observations through `inputs`."""
+
+    @abc.abstractmethod
+    def target_moves(self, updates: "Array", steps: "Array") -> "Array":
+        """How often the target network has moved after so many updates, and so many transitions."""
+
+    def exploration(self, fraction: float) -> "Arrays":
+        """The weights that are not learned but scheduled, once `fraction` of the run is done."""
+        return {}
+
+    def burst(self, env_count: int) -> tuple[int, int]:
+        """The steps of each environment between two bursts, and the updates in a burst."""
+        steps = self.train_freq or 1
+        updates = self.gradient_steps if self.gradient_steps > 0 else steps * env_count
+        grouped = 1 if self.train_freq else max(1, USUAL_BURST // updates)
+        return grouped * steps, grouped * updates
+
+    def trainer(
+        self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
+    ) -> "Trainer":
+        from rollyard.agents.off_policy.trainer import OffPolicyTrainer
+
+        return OffPolicyTrainer(self, spaces, experience, seed, steps)
+
+    def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
+        from rollyard.agents.off_policy.scaling import Inputs
+
+        inputs = Inputs.blank(spaces, self.normalization(spaces).observations)
+        return self.policy_on(inputs.trained(weights), weights)
+
+    def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
+        from rollyard.agents.nn.sampling import RandomPolicy
+
+        return RandomPolicy(spaces) if step < self.learning_starts else self.policy(spaces, weights)
+
+    def actor_mode(self) -> Literal["asynchronous"]:
+        return "asynchronous"
+
+    def steps_per_update(self) -> int:
+        return self.train_freq or 1
+
+    def normalization(self, spaces: "Spaces") -> Normalization:
+        return Normalization(
+            self.normalize_observations or spaces.wants_normalized_observations,
+            self.normalize_rewards or spaces.wants_normalized_rewards,
+        )
+
+    def schedules(self, fraction: float) -> dict[str, float]:
+        start, end = self.learning_rate, self.final_learning_rate
+        return {"learning_rate": start if end is None else start + min(fraction, 1) * (end - start)}
+
+    def check(self, spaces: "Spaces", env_count: int) -> None:
+        from rollyard.agents.nn.features import Features
+
+        Features(spaces)
+        if self.buffer_size < (least := 2 * (self.n_steps + 1) * env_count):
+            raise InputError(
+                f"agent.buffer_size: {self.buffer_size} rows cannot hold a transition of each of "
+                f"{env_count} environments (env.count). Raise it to at least {least}."
+            )
+
+    def check_machine(self, spaces: "Spaces") -> None:
+        from rollyard.agents.replay.buffer import row_bytes, row_layout
+        from rollyard.core.libraries import usable_memory
+
+        size, memory = row_bytes(row_layout(spaces)), usable_memory()
+        if self.buffer_size * size > 0.9 * memory:
+            raise InputError(
+                f"agent.buffer_size: {self.buffer_size:,} rows of {size:,} bytes need "
+                f"{self.buffer_size * size / 1e9:,.1f} GB, and there are {memory / 1e9:,.1f} "
+                f"GB here. Lower it to {memory // size // 2:,}, say, or use smaller images."
+            )
+
+    def preload(self) -> None:
+        import_quietly("rollyard.agents.off_policy.trainer")
+
+    def misfits(self, source: Self) -> list[str]:
+        return [key for key in self._shaping_keys() if getattr(self, key) != getattr(source, key)]
+
+    def why_inexact(self) -> str | None:
+        from rollyard.agents.nn.network import why_keras_is_inexact
+
+        return why_keras_is_inexact()
+
+    def _shaping_keys(self) -> list[str]:
+        """The keys that decide which weights there are, and what they mean."""
+        return ["net_arch", "activation", "normalize_observations", "normalize_rewards"]

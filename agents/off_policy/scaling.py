@@ -1,0 +1,143 @@
+"""Scales observations and rewards. The replay holds raw values, which are scaled when sampled."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.normalization import (
+    Normalizer,
+    ObservationStatistics,
+    clipped,
+    running_returns,
+)
+from rollyard.agents.nn.outliers import Outliers
+from rollyard.core.protocols import Array, Arrays, Segment, State
+from rollyard.envs.observations import as_rows, concatenate
+from rollyard.envs.spaces import Spaces
+
+LARGEST_RETURN = 5.0
+"""No discounted return that has been seen is larger than this, once it is scaled."""
+_ROWS_AT_ONCE = 200  # fewer observations are too few to tell an outlier by
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Turns observations into the networks' inputs, for acting and for learning."""
+
+    features: Features
+    statistics: ObservationStatistics | None
+    """None if nothing is standardised."""
+
+    @classmethod
+    def blank(cls, spaces: Spaces, normalized: bool) -> Self:
+        features = Features(spaces, (0, 1) if normalized else None)
+        has_statistics = normalized and (features.size or features.standardized_images)
+        return cls(features, ObservationStatistics.blank(features) if has_statistics else None)
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.features.spaces
+
+    def trained(self, weights: Arrays) -> Self:
+        if not self.statistics:
+            return self
+        return replace(self, statistics=ObservationStatistics.from_weights(self.features, weights))
+
+    def of(self, observation: Arrays) -> Arrays:
+        if self.statistics:
+            return self.statistics.inputs(observation, clipped)
+        return self.features.inputs(observation)
+
+
+class Scaling:
+    """A trainer's statistics, which start from the prefill and follow what it collects.
+
+    Rewards are divided by the standard deviation of the discounted return, or by more if a return
+    would then pass `LARGEST_RETURN`, as in SimbaV2 (Lee et al., 2025).
+    """
+
+    def __init__(self, inputs: Inputs, gamma: float | None, env_count: int) -> None:
+        """Without a `gamma`, rewards stay as they are."""
+        self.inputs, self._gamma = inputs, gamma
+        self.outliers = Outliers(inputs.spaces.version)
+        self._pending: list[Arrays] = []  # observations that the statistics do not cover yet
+        self._pending_rows = 0
+        self._returns = Normalizer.blank(1)
+        self._largest_return = 0.0
+        self._running = np.zeros(env_count)  # the discounted return so far of each episode
+        self._is_loaded = False
+
+    @property
+    def reward_scale(self) -> float:
+        return max(self._returns.std.item(), self._largest_return / LARGEST_RETURN) or 1.0
+
+    def rewards(self, sums: Array, n_steps: int) -> Array:
+        """Scale sums of at most `n_steps` rewards, and clip the outliers among them."""
+        if self._gamma is None:
+            return sums
+        return self.outliers.limited(sums / n_steps) * np.float32(n_steps / self.reward_scale)
+
+    def prefill(self, episode: Arrays) -> None:
+        if self._is_loaded:  # a random policy's states would shift what trained weights expect
+            return
+        self._add_observations({x.name: episode[x.name] for x in self.inputs.spaces.leaves})
+        reward = episode["reward"][:, None]
+        self._add_rewards(reward, np.zeros(reward.shape, bool), np.zeros(1))
+
+    def observe(self, segment: Segment) -> None:
+        self._add_observations(as_rows(segment["observation"]))
+        envs = segment.get("env_indices", slice(None))
+        before = self._running[envs]
+        self._running[envs] = self._add_rewards(segment["reward"], segment["first"], before)
+
+    def weights(self) -> Arrays:
+        weights = self.inputs.statistics.weights() if self.inputs.statistics else {}
+        if self._gamma is not None:
+            weights |= self._returns.weights("return")
+            weights["return.largest"] = np.array(self._largest_return)
+        return weights
+
+    def state(self) -> State:
+        return {
+            "pending": list(self._pending),
+            "pending_rows": self._pending_rows,
+            "running_return": self._running.copy(),
+            "outliers": self.outliers.state(),
+        }
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        self.inputs, self._is_loaded = self.inputs.trained(weights), True
+        if self._gamma is not None:
+            self._returns = Normalizer.from_weights(weights, "return")
+            self._largest_return = weights["return.largest"].item()
+        if state is not None:
+            self._pending, self._pending_rows = list(state["pending"]), state["pending_rows"]
+            self._running = state["running_return"].copy()
+            self.outliers.load(state["outliers"])
+
+    def _add_observations(self, observation: Arrays) -> None:
+        """Update the statistics once enough rows have come, or as many as they cover so far."""
+        if not (old := self.inputs.statistics):
+            return
+        self._pending.append(observation)
+        self._pending_rows += len(next(iter(observation.values())))
+        covered = max(normalizer.count for normalizer in old.normalizers.values())
+        if self._pending_rows >= min(_ROWS_AT_ONCE, covered):
+            statistics = old.including([concatenate(self._pending)], self.outliers)
+            self.inputs = replace(self.inputs, statistics=statistics)
+            self._pending, self._pending_rows = [], 0
+
+    def _add_rewards(self, reward: Array, first: Array, before: Array) -> Array:
+        """Take in `[time, env]`, and return each episode's discounted return at the end."""
+        if self._gamma is None:
+            return before
+        # Among fewer than four rewards, the largest would count as usual.
+        self.outliers.observe_rewards(np.append(reward, np.zeros(3)))
+        limited = self.outliers.limited(reward.astype(np.float64))
+        returns = running_returns(limited, first, before, self._gamma)
+        self._returns = self._returns.including(returns.reshape(-1, 1))
+        self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
+        last: Array = returns[-1]
+        return last

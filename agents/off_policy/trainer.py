@@ -1,0 +1,175 @@
+"""The off-policy loop: collect a few steps into the replay, then make the updates that are due."""
+
+import math
+
+import keras
+import numpy as np
+
+from rollyard.agents.nn import backend
+from rollyard.agents.nn.optimizers import Moments
+from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.agents.nn.sgd import Batch
+from rollyard.agents.off_policy.config import USUAL_BURST, OffPolicyConfig
+from rollyard.agents.off_policy.learner import LearnerState
+from rollyard.agents.off_policy.scaling import Inputs, Scaling
+from rollyard.agents.replay.buffer import Replay, episode_rows, row_bytes, row_layout
+from rollyard.agents.replay.transitions import Transitions, sample_transitions
+from rollyard.core.errors import NonFiniteError
+from rollyard.core.protocols import Array, Arrays, BatchPolicy, Experience, Pause, Segment, State
+from rollyard.core.seeds import generator
+from rollyard.envs.spaces import Spaces
+
+_STEPS_IN_A_ROW = 200  # transitions for each row of the curves
+_CALL_BYTES = 16 * 2**20  # of the rows that are sampled for one compiled call
+
+
+class OffPolicyTrainer:
+    """Its work is laid out by the counts of transitions and updates, so a pause changes nothing."""
+
+    def __init__(
+        self, config: OffPolicyConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
+    ) -> None:
+        config.check_machine(spaces)
+        self._config, self._spaces, self._experience = config, spaces, experience
+        self._seed, self._steps = seed, steps
+        normalized = config.normalization(spaces)
+        inputs = Inputs.blank(spaces, normalized.observations)
+        gamma = config.gamma if normalized.rewards else None
+        self._scaling = Scaling(inputs, gamma, experience.count)
+        self._learner = learner = config.learner(inputs)
+        self._state = backend.to_device(learner.initial_state(learner.initial_weights(seed)))
+        self._exploration = config.exploration(experience.step / steps)
+        self.replay = Replay(row_layout(spaces), config.buffer_size)
+
+        self._length, self._burst_updates = config.burst(experience.count)
+        self._burst_steps = self._length * experience.count
+        batch_bytes = 2 * config.batch_size * row_bytes(row_layout(spaces))
+        most = min(USUAL_BURST, max(1, _CALL_BYTES // batch_bytes))
+        # All calls have one size, to be compiled once. A remainder waits for the next burst.
+        self._call_updates = self._burst_updates // math.ceil(self._burst_updates / most)
+
+        self._collected_to = experience.step  # where the last whole segment ended
+        self._collected = 0  # transitions since `learning_starts`
+        self._updates = 0
+        self._unreported = _STEPS_IN_A_ROW  # transitions; the first burst has a row of its own
+        self._totals = np.zeros((2, len(learner.terms)))  # the `Terms` since the last row
+
+    def advance(self, pause: Pause) -> dict[str, float] | None:
+        while True:
+            due = self._collected * self._burst_updates // self._burst_steps
+            if self._updates + self._call_updates <= due:
+                if pause():
+                    return None
+                self._learn()
+            elif self._updates and self._unreported >= _STEPS_IN_A_ROW:
+                return self._take_metrics()
+            elif segment := self._experience.collect(self._explorer(), self._length, pause):
+                self._add(segment)
+            else:
+                return None
+
+    def policy(self) -> BatchPolicy:
+        weights = self._learner.weights(self._state, self._learner.acting)
+        return self._config.policy_on(self._scaling.inputs, weights | self._exploration)
+
+    def weights(self) -> Arrays:
+        learned = self._learner.weights(self._state, self._learner.layouts)
+        if broken := [name for name, x in learned.items() if not np.isfinite(x).all()]:
+            raise self._non_finite(broken[:1])
+        return learned | self._scaling.weights() | self._exploration
+
+    def state(self) -> State:
+        current: LearnerState = backend.to_host(self._state)
+        return {
+            "moments": {group: moments._asdict() for group, moments in current.moments.items()},
+            "target": current.target,
+            "replay": self.replay.state(),
+            "scaling": self._scaling.state(),
+            "counts": [self._collected_to, self._collected, self._updates, self._unreported],
+            "totals": self._totals,
+        }
+
+    def load(self, weights: Arrays, state: State | None) -> None:
+        current = self._learner.initial_state(weights)
+        self._scaling.load(weights, state and state["scaling"])
+        self._exploration = {name: weights[name] for name in self._exploration}
+        if state is not None:
+            moments = {group: Moments(**saved) for group, saved in state["moments"].items()}
+            current = LearnerState(current.vectors, moments, state["target"])
+            self.replay.load(state["replay"])
+            self._collected_to, self._collected, self._updates, self._unreported = state["counts"]
+            self._totals = state["totals"]
+        self._state = backend.to_device(current)
+
+    def prefill(self, episode: Arrays) -> None:
+        self.replay.add_episode(episode_rows(self._spaces, episode))
+        self._scaling.prefill(episode)
+
+    def _explorer(self) -> BatchPolicy:
+        has_started = self._collected_to >= self._config.learning_starts
+        return self.policy() if has_started else RandomPolicy(self._spaces)
+
+    def _add(self, segment: Segment) -> None:
+        self.replay.add_segment(segment)
+        self._scaling.observe(segment)
+        self._collected_to = self._experience.step
+        self._exploration = self._config.exploration(self._collected_to / self._steps)
+        if self._collected_to > self._config.learning_starts:
+            self._collected += segment["reward"].size
+            self._unreported += segment["reward"].size
+
+    def _learn(self) -> None:
+        """Make the updates of one compiled call."""
+        rng = generator(self._seed, "update", self._updates)
+        transitions = self._sample(rng, self._call_updates * self._config.batch_size)
+        batches = keras.tree.map_structure(
+            lambda x: x.reshape(self._call_updates, self._config.batch_size, *x.shape[1:]),
+            self._batch(transitions, rng),
+        )
+        scalars = {
+            "learning_rate": np.array(self._schedules()["learning_rate"], np.float32),
+            "reward_scale": np.array(self._scaling.reward_scale, np.float32),
+        }
+        state, terms = self._learner.update(self._state, batches, self._target_rates(), scalars)
+        totals = self._totals + np.array([np.asarray(x) for x in terms])
+        if not (is_finite := np.isfinite(totals[0])).all():
+            raise self._non_finite(np.array(self._learner.terms)[~is_finite].tolist())
+        self._state, self._totals = state, totals
+        self._updates += self._call_updates
+
+    def _sample(self, rng: np.random.Generator, count: int) -> Transitions:
+        config = self._config
+        return sample_transitions(self.replay, rng, count, config.n_steps, config.gamma)
+
+    def _batch(self, transitions: Transitions, rng: np.random.Generator) -> Batch:
+        return {
+            "inputs": self._scaling.inputs.of(transitions.observation),
+            "next_inputs": self._scaling.inputs.of(transitions.next_observation),
+            "reward": self._scaling.rewards(transitions.reward, self._config.n_steps),
+            "discount": transitions.discount,
+            **self._learner.agent_batch(self._spaces, transitions, rng),
+        }
+
+    def _target_rates(self) -> Array:
+        """Return how far the target network moves before each update of the next call."""
+        updates = self._updates + np.arange(-1, self._call_updates)
+        steps = (updates // self._burst_updates + 1) * self._burst_steps
+        moves = np.diff(self._config.target_moves(updates, steps))
+        return np.asarray(1 - (1 - self._config.tau) ** moves, np.float32)
+
+    def _schedules(self) -> dict[str, float]:
+        return self._config.schedules(self._collected_to / self._steps)
+
+    def _take_metrics(self) -> dict[str, float]:
+        terms = zip(self._learner.terms, *self._totals.tolist(), strict=True)
+        means = {name: total / count for name, total, count in terms if count}
+        self._totals, self._unreported = np.zeros_like(self._totals), 0
+        progress = {"updates": self._updates, "reward_scale": self._scaling.reward_scale}
+        return means | progress | self._schedules() | self._scaling.outliers.metrics()
+
+    def _non_finite(self, names: list[str]) -> NonFiniteError:
+        return NonFiniteError(
+            f"{self._config.kind.upper()}'s {', '.join(names)} became non-finite in an update at "
+            f"step {self._experience.step:,}. Try a lower agent.learning_rate, and normalising "
+            "observations and rewards."
+        )

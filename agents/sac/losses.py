@@ -1,0 +1,121 @@
+"""SAC's losses. Each also returns the terms to report, and batch normalisation's statistics."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
+from rollyard.agents.nn.sgd import Batch
+from rollyard.agents.off_policy.scaling import LARGEST_RETURN
+from rollyard.agents.sac.networks import ATOMS, ActorCritic
+
+SUPPORT = np.linspace(-LARGEST_RETURN, LARGEST_RETURN, ATOMS, dtype=np.float32)
+"""The value of each atom of a categorical critic."""
+_LARGEST_CLONED = 0.999  # an action at its bound is infinitely far out before the tanh
+
+
+class Report(NamedTuple):
+    terms: Tensors
+    statistics: Tensors
+    """The means and variances that batch normalisation has found, by the names of its weights."""
+
+
+def critic_loss(
+    model: ActorCritic,
+    layers: Layers,
+    target_layers: Layers,
+    batch: Batch,
+    features: Tensor,
+    next_features: Tensor,
+    alpha: Tensor,
+) -> tuple[Tensor, Report]:
+    """Fit each critic to reward + discount * (min Q'(s', a') - alpha * log p(a' | s'))."""
+    next_action, next_log_p = sample(*model.actor(layers, next_features), batch["next_noise"])
+    rows, statistics = features.shape[0], dict[str, Tensor]()
+    if model.has_batch_norm:  # both ends of the transitions share their statistics, as in CrossQ
+        both = ops.concatenate([features, next_features])
+        actions = ops.concatenate([batch["numbers"], next_action])
+        predicted = model.critics(layers, both, actions, statistics)[:, :rows]
+        following = model.critics(target_layers, both, actions, {})[:, rows:]
+    else:
+        predicted = model.critics(layers, features, batch["numbers"])
+        following = model.critics(target_layers, next_features, next_action)
+    following, discount = ops.stop_gradient(following), batch["discount"]
+    reward = batch["reward"] - discount * alpha * ops.stop_gradient(next_log_p)
+
+    next_values = values(model, following)
+    target = reward + discount * ops.min(next_values, axis=0)
+    terms = {"target_value": ops.mean(target)}
+    if model.is_categorical:
+        is_lowest = ops.one_hot(ops.argmin(next_values, axis=0), following.shape[0], axis=0)
+        probabilities = ops.sum(is_lowest[..., None] * ops.softmax(following), axis=0)
+        moved = reward[:, None] + discount[:, None] * SUPPORT
+        cross_entropy = -ops.sum(project(moved, probabilities) * ops.log_softmax(predicted), -1)
+        loss = ops.sum(ops.mean(cross_entropy, axis=1))
+        terms["clip_fraction"] = ops.mean(ops.cast(ops.abs(target) > LARGEST_RETURN, "float32"))
+    else:
+        loss = 0.5 * ops.sum(ops.mean(ops.square(predicted[..., 0] - target), axis=1))
+    return loss, Report(terms | {"critic_loss": loss}, statistics)
+
+
+def actor_loss(
+    model: ActorCritic, layers: Layers, batch: Batch, features: Tensor, alpha: Tensor
+) -> tuple[Tensor, Report]:
+    """Maximise min Q(s, a) - alpha * log p(a | s), with gradients through the sampled action."""
+    statistics: Tensors = {}
+    action, log_p = sample(*model.actor(layers, features, statistics), batch["noise"])
+    value = ops.min(values(model, model.critics(layers, features, action)), axis=0)
+    loss = ops.mean(alpha * log_p - value)
+    return loss, Report({"actor_loss": loss, "entropy": -ops.mean(log_p)}, statistics)
+
+
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+    """Raise the temperature while the entropy is below its target, and else lower it."""
+    return log_alpha * (ops.stop_gradient(entropy) - target_entropy)
+
+
+def cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Report]:
+    """Behaviour cloning: maximise the log-probability of the batch's actions."""
+    statistics: Tensors = {}
+    mean, log_std = model.actor(layers, model.features(layers, batch["inputs"]), statistics)
+    unsquashed = ops.arctanh(ops.clip(batch["numbers"], -_LARGEST_CLONED, _LARGEST_CLONED))
+    noise = (unsquashed - mean) * ops.exp(-log_std)
+    loss = -ops.mean(_log_prob(unsquashed, noise, log_std))
+    return loss, Report({"cloning_loss": loss}, statistics)
+
+
+def sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the action tanh(mean + std * noise), and its log-probability, `[row]`."""
+    unsquashed = mean + ops.exp(log_std) * noise
+    return ops.tanh(unsquashed), _log_prob(unsquashed, noise, log_std)
+
+
+def values(model: ActorCritic, outputs: Tensor) -> Tensor:
+    """Return the values `[critic, row]` that the critics' outputs stand for."""
+    if model.is_categorical:
+        return ops.sum(ops.softmax(outputs) * SUPPORT, axis=-1)
+    return outputs[..., 0]
+
+
+def project(moved: Tensor, probabilities: Tensor) -> Tensor:
+    """Share each moved atom's probability between the two nearest atoms of `SUPPORT`.
+
+    All are `[row, atom]`. This is the projection of Bellemare et al. (2017, equation 7).
+    """
+    rows, per_unit = moved.shape[0], (ATOMS - 1) / (2 * LARGEST_RETURN)
+    place = ops.clip((moved + LARGEST_RETURN) * per_unit, 0, ATOMS - 1)
+    lower = ops.minimum(ops.floor(place), ATOMS - 2)
+    to_upper = probabilities * (place - lower)
+    index = ops.cast(lower, "int32") + ATOMS * np.arange(rows, dtype=np.int32)[:, None]
+    shares = ops.reshape(ops.stack([probabilities - to_upper, to_upper]), (-1,))
+    indices = ops.reshape(ops.stack([index, index + 1]), (-1,))
+    return ops.reshape(ops.segment_sum(shares, indices, rows * ATOMS), (rows, ATOMS))
+
+
+def _log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    gaussian = -0.5 * (ops.square(noise) + math.log(math.tau)) - log_std
+    # log(1 - tanh(u)^2), in a form that stays finite.
+    log_slope = 2 * (math.log(2) - unsquashed - ops.softplus(-2 * unsquashed))
+    return ops.sum(gaussian - log_slope, axis=-1)

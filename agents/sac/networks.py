@@ -1,0 +1,101 @@
+"""SAC's actor and critics, and the encoder through which both read images."""
+
+import functools
+from dataclasses import dataclass
+from typing import Self
+
+from rollyard.agents.nn.batch_norm import batch_norm
+from rollyard.agents.nn.encoders import encode
+from rollyard.agents.nn.features import Features
+from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors
+from rollyard.agents.nn.network import Network
+from rollyard.agents.sac.config import SACConfig
+from rollyard.envs.observations import Image
+
+ATOMS = 101
+"""The number of values to which a categorical critic gives a probability."""
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+@dataclass(frozen=True)
+class ActorCritic:
+    """The forward passes, with all that determines their shapes.
+
+    Given `statistics`, batch normalisation uses those of the rows, and enters them there.
+    """
+
+    input_shapes: tuple[tuple[str, Shape], ...]
+    images: tuple[Image, ...]
+    action_size: int
+    actor_widths: tuple[int, ...]
+    critic_widths: tuple[int, ...]
+    activation: str
+    has_batch_norm: bool
+    is_categorical: bool
+
+    @classmethod
+    def of(cls, config: SACConfig, features: Features) -> Self:
+        return cls(
+            tuple(features.shapes.items()),
+            features.images,
+            features.spaces.actions.width,
+            config.net_arch,
+            config.net_arch if config.critic_net_arch is None else config.critic_net_arch,
+            config.activation,
+            config.batch_norm,
+            config.categorical_critic,
+        )
+
+    def features(self, layers: Layers, inputs: Tensors) -> Tensor:
+        return encode(layers, "encoder", inputs, self.images)
+
+    def actor(
+        self, layers: Layers, features: Tensor, statistics: Tensors | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the mean and log standard deviation before the tanh, each `[row, entry]`."""
+        x = self._hidden(layers, "actor", features, self.actor_widths, statistics)
+        head = layers.dense("actor.out", x, 2 * self.action_size)
+        mean, log_std = layers.ops.split(head, 2, axis=-1)
+        return mean, layers.ops.clip(log_std, *_LOG_STD_RANGE)
+
+    def critics(
+        self, layers: Layers, features: Tensor, action: Tensor, statistics: Tensors | None = None
+    ) -> Tensor:
+        """Return `[critic, row, output]`: one value, or the logits of the atoms.
+
+        The weights have a first axis for the critics, so a layer of all of them is one product.
+        """
+        x = layers.ops.concatenate([features, action], axis=-1)
+        x = self._hidden(layers, "critic", x, self.critic_widths, statistics)
+        return layers.dense("critic.out", x, ATOMS if self.is_categorical else 1)
+
+    def _hidden(
+        self, layers: Layers, name: str, x: Tensor, widths: Shape, statistics: Tensors | None
+    ) -> Tensor:
+        if not self.has_batch_norm:
+            return layers.mlp(name, x, widths, self.activation)
+        x = batch_norm(layers, f"{name}.input", x, statistics)
+        for index, width in enumerate(widths):
+            x = x @ layers.weight(f"{name}.{index}.kernel", (x.shape[-1], width), "glorot")
+            x = batch_norm(layers, f"{name}.{index}", x, statistics)
+            x = layers.activate(x, self.activation)
+        return x
+
+
+@functools.cache
+def actor_network(model: ActorCritic) -> Network:
+    """The encoder and the actor. It holds no weights, so one serves every policy of its shape."""
+
+    def forward(layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        return model.actor(layers, model.features(layers, inputs))
+
+    return Network(forward, dict(model.input_shapes))
+
+
+def critic_network(model: ActorCritic) -> Network:
+    """The encoder and a single critic."""
+
+    def forward(layers: Layers, inputs: Tensors) -> Tensor:
+        return model.critics(layers, model.features(layers, inputs), inputs["action"])
+
+    return Network(forward, dict(model.input_shapes) | {"action": (model.action_size,)})

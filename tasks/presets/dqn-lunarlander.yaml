@@ -1,0 +1,8 @@
+# Land on the moon with DQN, in 100,000 steps; needs box2d
+env: {id: LunarLander-v3, count: 1}
+agent:
+  kind: dqn
+  batch_size: 128
+  final_learning_rate: 0
+steps: 100_000
+evaluate: {episodes: 20}
