@@ -74,7 +74,8 @@ class EvaluationContext(Protocol):
     ) -> Iterator[Result]:
         """`work(context, weights, item)` for each item, in order, on the step's ranks or nodes.
 
-        `work` is pickled, and its result must not depend on the process that runs it.
+        `work` is pickled, and its result must not depend on the process that runs it. A result of
+        arrays and plain values, in dicts, lists and tuples, is kept if the step is interrupted.
         """
 
 

@@ -196,8 +196,7 @@ def rollout(
     require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
     opened = lasting_store(store)
     with open_ref(ref, opened, overrides, seed, code, trust, imports) as evaluator:
-        out = opened / "_rollouts" / evaluator.rollout_name()
-        stored = evaluator.rollout(episodes, steps, videos, out.uri)
+        stored = evaluator.rollout(episodes, steps, videos, None, opened / "_rollouts")
     score = stored.manifest.score
     places = {"snapshot": evaluator.snapshot.folder.uri, "rollout": stored.folder.uri}
     show_table({**places, **score.mean_texts(), "interval": score.interval})

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from rollyard.agents.evaluator import AdaptationConfig, Evaluated, EvaluationContext, TaskScore
 from rollyard.agents.mlsh.config import MLSHConfig
@@ -21,7 +21,7 @@ class FreshMaster(NamedTuple):
     specs: list[EpisodeSpec]
 
 
-class AdaptedMaster(NamedTuple):
+class AdaptedMaster(TypedDict):
     weights: Arrays
     curve: dict[int, tuple[int, float]]
     """By iteration: the frames before it, and the mean return of the episodes that ended in it."""
@@ -58,14 +58,16 @@ class MLSHEvaluator:
         for task in tasks:
             masters = adapted[task :: len(tasks)]
             scores.append(_task_score(task, masters, [returns[task] for returns in forced]))
-            scored = [master for master in masters if master.episodes]  # the first always has some
-            best |= max(scored, key=lambda master: _mean_return(master.episodes)).weights
-        episodes = [adapted[i % size].episodes[i // size] for i in range(count)]
+            scored = [
+                master for master in masters if master["episodes"]
+            ]  # the first always has some
+            best |= max(scored, key=lambda master: _mean_return(master["episodes"]))["weights"]
+        episodes = [adapted[i % size]["episodes"][i // size] for i in range(count)]
         return Evaluated(episodes, scores, best)
 
     def adapt(self, context: EvaluationContext, weights: Arrays, task: int, seed: int) -> Arrays:
         fresh = FreshMaster(task, derive(seed, "rollout's master", task), [])
-        return self.train_master(context, weights, fresh).weights
+        return self.train_master(context, weights, fresh)["weights"]
 
     def train_master(
         self, context: EvaluationContext, weights: Arrays, fresh: FreshMaster
@@ -81,7 +83,7 @@ class MLSHEvaluator:
             if outcomes := collector.take_outcomes():
                 curve[iteration] = (before, fmean(outcome["reward"] for outcome in outcomes))
         episodes = context.play(self.config, weights | master, fresh.specs)
-        return AdaptedMaster(master, curve, collector.step, episodes)
+        return AdaptedMaster(weights=master, curve=curve, frames=collector.step, episodes=episodes)
 
     def _forced(
         self,
@@ -99,14 +101,14 @@ class MLSHEvaluator:
 
 def _task_score(task: int, masters: Sequence[AdaptedMaster], forced: list[float]) -> TaskScore:
     curve = []
-    for iteration in sorted({iteration for master in masters for iteration in master.curve}):
-        points = [master.curve[iteration] for master in masters if iteration in master.curve]
+    for iteration in sorted({iteration for master in masters for iteration in master["curve"]}):
+        points = [master["curve"][iteration] for master in masters if iteration in master["curve"]]
         frames, returns = zip(*points, strict=True)
         curve.append((round(fmean(frames)), fmean(returns)))
     return TaskScore(
         task=task,
-        frames=round(fmean(master.frames for master in masters)),
-        mean_return=_mean_return([episode for master in masters for episode in master.episodes]),
+        frames=round(fmean(master["frames"] for master in masters)),
+        mean_return=_mean_return([episode for master in masters for episode in master["episodes"]]),
         curve=curve,
         subpolicies=forced,
     )

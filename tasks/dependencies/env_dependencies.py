@@ -16,6 +16,7 @@ from typing import Any
 
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import InputError
+from rollyard.core.protocols import BatchPolicy
 from rollyard.core.secret_detection import VARIABLE, words_of
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs import input_paths, recorded_episodes
@@ -171,7 +172,8 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
     with open_env(config, env, spaces, "Trying the environment") as (envs, beat):
         spaces.require_same(envs.spaces, key)
         if env.restore != "reset":
-            episodes = _random_episodes(envs, 0 if config.evaluator else None, beat)
+            task = 0 if config.evaluator else None
+            episodes = sample_episodes(envs, RandomPolicy(envs.spaces), task, beat)
             repeatable = not recorded_episodes.first_difference(envs, episodes, beat)
             if repeatable and recorded_episodes.depends_on_earlier_episodes(envs, episodes, beat):
                 logger.warning(
@@ -277,15 +279,14 @@ def _variables(value: Any, key: str) -> Iterator[tuple[str, str]]:
             yield from _variables(item, inner)
 
 
-def _random_episodes(
-    envs: VecEnv, task: int | None, on_step: Callable[[], None]
+def sample_episodes(
+    envs: VecEnv, policy: BatchPolicy, task: int | None, on_step: Callable[[], None]
 ) -> list[RecordedEpisode]:
     """Record episodes whose seeds are the same for every run, and are not training's."""
     episodes: list[RecordedEpisode] = []
     budget = recorded_episodes.StepBudget(_MOST_STEPS, _SECONDS, on_step)
     for index in itertools.count():
         seed = episode_seed(0, Purpose.EVALUATE, "survey", index)
-        policy = RandomPolicy(envs.spaces)
         episodes.append(recorded_episodes.record(envs, policy, seed, task, budget.goes_on))
         if budget.steps >= _ENOUGH_STEPS or len(episodes) == _MOST_EPISODES or not budget.goes_on():
             break

@@ -1,19 +1,21 @@
 """Keeps the episodes of an unfinished evaluation or rollout, so that a rerun plays the rest."""
 
+import abc
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollyard.core.errors import DamagedError, EnvError, RollyardError, StoreError
 from rollyard.envs.portable import file_accesses
+from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies.change_monitor import Monitor
 from rollyard.tasks.dependencies.env_dependencies import scoring_key
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import array_trees
-from rollyard.tasks.records.commits import commit, digest, find, write_files
+from rollyard.tasks.records.commits import Stored, commit, digest, find, write_files
 from rollyard.tasks.records.manifests import EPISODES, PLAYED_FOLDER, Chunk
 
 logger = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ _SAVE_SECONDS = 5
 
 
 class PlayedEpisodes:
-    """The episodes so far, in order. Outside a run, they are kept only in memory."""
+    """The episodes so far, in order, kept in memory. For an `Evaluator`, its results so far."""
 
     def __init__(self) -> None:
         self.episodes: list[Any] = []
@@ -38,52 +40,87 @@ class PlayedEpisodes:
             raise EnvError("Every episode kept crashing the simulator, so there is no score.")
 
 
-class _StoredEpisodes(PlayedEpisodes):
+class StoredEpisodes(PlayedEpisodes, abc.ABC):
     """Commits the new episodes every few seconds, as a chunk that is named for its first."""
 
-    def __init__(self, job: Job, step: str, result: str) -> None:
+    def __init__(self, folder: Store, attempt: str, interval: float) -> None:
         super().__init__()
-        metrics = job.config.evaluation_env.model_dump()["metrics"]
-        tag = digest([result, job.run.conditions(), metrics])[:16]
-        self._job, self._folder = job, job.run.folder / PLAYED_FOLDER / step / tag
+        self._folder, self._attempt, self._interval = folder, attempt, interval
+        self._saved, self._saved_at = 0, time.monotonic()
         try:
-            while chunk := find(self._folder / f"{len(self.episodes):09d}", Chunk):
+            while chunk := find(self._next_chunk, Chunk):
+                if not self._is_usable(chunk):
+                    self.clear()
+                    break
                 self.episodes += array_trees.unpack(chunk.read(EPISODES))
+                self._saved = len(self.episodes)
         except DamagedError as error:
             logger.warning("%s Its episodes are played again.", error)
-            self._folder.delete(f"{len(self.episodes):09d}")
+            folder.delete(self._next_chunk.name)
         if self.episodes:
             logger.info("Resuming after episode %s.", f"{len(self.episodes):,}")
-        self._saved, self._saved_at = len(self.episodes), time.monotonic()
+
+    @abc.abstractmethod
+    def save(self) -> None:
+        """Checks what the `unsaved` episodes have depended on, and calls `commit`."""
+
+    @property
+    def unsaved(self) -> list[Any]:
+        return self.episodes[self._saved :]
 
     def add(self, episode: Any) -> None:
         super().add(episode)
-        interval = min(_SAVE_SECONDS, self._job.config.train.checkpoint_seconds)
-        if time.monotonic() - self._saved_at > interval:
-            self.save(self._job.warm(warm_evaluation_envs).accesses())
+        if time.monotonic() - self._saved_at > self._interval:
+            self.save()
 
     def clear(self) -> None:
         super().clear()
-        self._folder.parent.delete(self._folder.name)
+        if self._folder.names():
+            self._folder.parent.delete(self._folder.name)
         self._saved = 0
 
-    def save(self, accesses: file_accesses.Accesses) -> None:
-        if not (new := self.episodes[self._saved :]):
-            return
-        job, place = self._job, self._folder / f"{self._saved:09d}"
-        # If a file has changed meanwhile, the run gets other conditions, and so another folder.
-        job.record(job.warm(Monitor).compare_files(scoring_key(job.config), accesses))
-        files = write_files(place, {EPISODES: array_trees.pack(new)}, job.attempt)
-        frames = sum(episode["outcome"]["frames"] for episode in new)
+    def commit(self, others: Mapping[str, bytes]) -> None:
+        new, place = self.unsaved, self._next_chunk
+        files = write_files(place, {EPISODES: array_trees.pack(new), **others}, self._attempt)
+        frames = sum(episode["outcome"]["frames"] for episode in new if "outcome" in episode)
         commit(place, Chunk(files=files, episodes=len(new), frames=frames))
-        job.note_progress()
         self._saved, self._saved_at = len(self.episodes), time.monotonic()
+
+    @property
+    def _next_chunk(self) -> Store:
+        return self._folder / f"{self._saved:09d}"
+
+    def _is_usable(self, chunk: Stored[Chunk]) -> bool:
+        return True
+
+
+class _JobEpisodes(StoredEpisodes):
+    """If the environment changes, the run gets other conditions, and so another folder."""
+
+    def __init__(self, job: Job, step: str, result: str) -> None:
+        metrics = job.config.evaluation_env.model_dump()["metrics"]
+        tag = digest([result, job.run.conditions(), metrics])[:16]
+        interval = min(_SAVE_SECONDS, job.config.train.checkpoint_seconds)
+        self._job = job
+        super().__init__(job.run.folder / PLAYED_FOLDER / step / tag, job.attempt, interval)
+
+    def save(self, accesses: file_accesses.Accesses | None = None) -> None:
+        if self.unsaved:
+            _compare_files(self._job, accesses)
+            self.commit({})
+            self._job.note_progress()
+
+
+def _compare_files(job: Job, accesses: file_accesses.Accesses | None = None) -> None:
+    """Notes the files that the evaluation environments have used, and any that have changed."""
+    accesses = accesses or job.warm(warm_evaluation_envs).accesses()
+    job.record(job.warm(Monitor).compare_files(scoring_key(job.config), accesses))
 
 
 @contextlib.contextmanager
 def keeping_episodes(job: Job, step: str, result: str) -> Iterator[PlayedEpisodes]:
     """Keeps the episodes until the block, which commits the folder named `result`, has ended."""
-    played = _StoredEpisodes(job, step, result)
+    played = _JobEpisodes(job, step, result)
     try:
         yield played
     except StoreError:
@@ -92,4 +129,6 @@ def keeping_episodes(job: Job, step: str, result: str) -> Iterator[PlayedEpisode
         with contextlib.suppress(RollyardError):  # the first error is the one to report
             played.save(file_accesses.merged([]))  # the environments may no longer answer
         raise
+    if job.warm(warm_evaluation_envs).blocks:  # whose subprocess the step's own checks leave out
+        _compare_files(job)
     (job.run.folder / PLAYED_FOLDER).delete(step)

@@ -1,11 +1,14 @@
 """Scores a policy's weights: by playing episodes, or with the agent's own `Evaluator`."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import EvaluationContext, Item, Result
+from rollyard.core.errors import InputError
 from rollyard.core.protocols import Arrays, Episode
 from rollyard.core.seeds import Purpose
 from rollyard.envs.collector import Collector
@@ -17,6 +20,7 @@ from rollyard.tasks.evaluation.played_episodes import PlayedEpisodes
 from rollyard.tasks.evaluation.players import Players, trained_player
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.scores import Score, TaskResult
 
@@ -41,7 +45,8 @@ def score_weights(
     """`played` has the first episodes, if an earlier attempt has kept any, and gets the rest."""
     eval_envs = context.warm(warm_evaluation_envs)
     if evaluator := context.config.evaluator:
-        found = evaluator.evaluate(StepEvaluationContext(context), weights, seed, purpose, count)
+        here = StepEvaluationContext(context, played=played)
+        found = evaluator.evaluate(here, weights, seed, purpose, count)
         tasks = [TaskResult(**task) for task in found.tasks]
         return Scored(eval_envs.scored(found.episodes).but(tasks=tasks), found.weights)
     played = played or PlayedEpisodes()
@@ -60,16 +65,20 @@ def score_weights(
 class StepEvaluationContext:
     """Gives an agent's `Evaluator` the environments, and the ranks or Ray nodes, of a step."""
 
-    def __init__(self, context: StepContext, is_leader: bool = True) -> None:
-        """Only the leader shares work among the other processes."""
+    def __init__(
+        self, context: StepContext, is_leader: bool = True, played: PlayedEpisodes | None = None
+    ) -> None:
+        """Only the leader shares work among the other processes, and keeps results in `played`."""
         self._context, self._is_leader = context, is_leader
+        self._played, self._calls = played, itertools.count()
         self.spaces, self.env_count = context.spaces, context.config.env.count
 
     def play(
         self, agent: AgentConfig, weights: Arrays, specs: Iterable[EpisodeSpec]
     ) -> list[Episode]:
         if self._is_leader:
-            return list(Players(self._context, trained_player, agent, weights).play(specs))
+            players = Players(self._context, trained_player, agent, weights)
+            return list(self._results(next(self._calls), players.play, list(specs)))
         return trained_player(self._context, agent, weights).play(list(specs))
 
     def collector(self, count: int, seed: int) -> Collector:
@@ -88,9 +97,34 @@ class StepEvaluationContext:
         items: Sequence[Item],
     ) -> Iterator[Result]:
         workers = RayReplicated(self._context, _EvaluatorWorker, work, weights)
-        for done, result in enumerate(workers.spread(_EvaluatorWorker.run, items), 1):
+        spread = functools.partial(workers.spread, _EvaluatorWorker.run)
+        for done, result in enumerate(self._results(next(self._calls), spread, items), 1):
             report(Progress("adapt", done, len(items)))
             yield result
+
+    def _results(
+        self, call: int, compute: Callable[[list[Item]], Iterator[Result]], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """Each item's result, from an earlier attempt's same call or else from `compute`."""
+        earlier = self._played.episodes if self._played else []
+        kept = {one["item"]: one["result"] for one in earlier if one["call"] == call}
+        new = compute([item for index, item in enumerate(items) if index not in kept])
+        for index in range(len(items)):
+            if index in kept:
+                yield array_trees.unpack(kept[index])
+                continue
+            result = next(new)
+            if self._played and (packed := _packed(result)):
+                self._played.add({"call": call, "item": index, "result": packed})
+            yield result
+
+
+def _packed(result: object) -> bytes | None:
+    """None for a result that holds more than arrays and plain values."""
+    try:
+        return array_trees.pack(result)
+    except InputError:
+        return None
 
 
 class _EvaluatorWorker:

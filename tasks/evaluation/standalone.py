@@ -1,12 +1,13 @@
 """Scores or rolls out an existing snapshot outside any run, as the commands do."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, RollyardError, StoreError
 from rollyard.core.seeds import Purpose
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
@@ -17,16 +18,25 @@ from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import fitting_spaces, warm_evaluation_envs
+from rollyard.tasks.evaluation.resumable_commands import CommandEpisodes, saving_on_failure
 from rollyard.tasks.evaluation.rllib_checkpoint import RLlibCheckpoint, open_checkpoint
 from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.records.commits import Stored
-from rollyard.tasks.records.manifests import WEIGHTS, Rollout, Snapshot
+from rollyard.tasks.records.commits import Stored, digest
+from rollyard.tasks.records.manifests import (
+    PLAYED_BY_COMMANDS,
+    PLAYED_FOLDER,
+    WEIGHTS,
+    Rollout,
+    Snapshot,
+)
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.lookup import find_snapshot
 
+_REQUEST = "request"
+_ROLLOUT_FILE = re.compile(r"episode-\d+\.npz|video-\d+\.mp4|(episodes|steps(-\d+)?)\.csv")
 _CHANGEABLE = (
     "env",
     "evaluate.deterministic",
@@ -46,6 +56,7 @@ class StandaloneEvaluator:
     snapshot: Stored[Snapshot]
     context: StepContext
     seed: int
+    store: Store
 
     def evaluate(self, episodes: int | None) -> Score:
         rules = self.context.config.rollout
@@ -53,29 +64,89 @@ class StandaloneEvaluator:
             raise InputError("An evaluation covers every task and sub-policy. To choose, roll out.")
         count = episodes or rules.episodes
         weights = self.snapshot.arrays(WEIGHTS)
-        return score_weights(self.context, weights, self.seed, Purpose.ROLLOUT, count).score
-
-    def rollout_name(self) -> str:
-        manifest = self.snapshot.manifest
-        return f"{Path(manifest.run).name}-{manifest.step}-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        folder = self.store / PLAYED_BY_COMMANDS / self._request(count)
+        played = CommandEpisodes(self.context, weights, folder)
+        with saving_on_failure(played, self.context):
+            scored = score_weights(
+                self.context, weights, self.seed, Purpose.ROLLOUT, count, played=played
+            )
+        with contextlib.suppress(StoreError):  # as from a store that is read-only
+            played.clear()
+        return scored.score
 
     def rollout(
-        self, episodes: int | None, frames: int | None, videos: int | None, out: str | None
+        self,
+        episodes: int | None,
+        frames: int | None,
+        videos: int | None,
+        out: str | None,
+        parent: Store | None = None,
     ) -> Stored[Rollout]:
+        """Saves in `out`, or else in a folder of its own in `parent`, by default ./rollouts."""
         defaults = self.context.config.rollout
-        folder = open_store(out or f"rollouts/{self.rollout_name()}")
-        if folder.names():
-            raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
+        episodes = episodes if episodes or frames else defaults.episodes
+        request = self._request(episodes, frames)
+        folder, played = self._rollout_folder(request, out, parent)
+        try:
+            with saving_on_failure(played, self.context):
+                stored = roll_out(
+                    self.context,
+                    self.snapshot,
+                    folder,
+                    seed=self.seed,
+                    episodes=episodes,
+                    frames=frames,
+                    videos=defaults.videos if videos is None else videos,
+                    kept=played,
+                )
+        except RollyardError:
+            if folder.names() == [PLAYED_FOLDER]:
+                folder.delete(PLAYED_FOLDER)
+            raise
+        leftovers = set(filter(_ROLLOUT_FILE.fullmatch, folder.names())) - {*stored.manifest.files}
+        for name in [*leftovers, PLAYED_FOLDER]:
+            folder.delete(name)
+        return stored
+
+    def _rollout_folder(
+        self, request: str, out: str | None, parent: Store | None
+    ) -> tuple[Store, CommandEpisodes]:
+        """The folder of the same command's unfinished rollout, or else an empty one."""
+
+        def is_unfinished(folder: Store) -> bool:
+            is_begun = folder.read(f"{PLAYED_FOLDER}/{_REQUEST}") == request.encode()
+            return is_begun and not folder.read(Rollout.filename)
+
+        def played_in(folder: Store) -> CommandEpisodes:
+            weights = self.snapshot.arrays(WEIGHTS)
+            return CommandEpisodes(self.context, weights, folder / PLAYED_FOLDER / "rollout")
+
+        if out:
+            folder = open_store(out)
+            if folder.names() and not is_unfinished(folder):
+                raise InputError(f"--out: {folder.uri} is not empty. Name a new folder.")
+        else:
+            parent, manifest = parent or open_store("rollouts"), self.snapshot.manifest
+            prefix = f"{Path(manifest.run).name}-{manifest.step}-"
+            own = [parent / name for name in reversed(parent.names()) if name.startswith(prefix)]
+            if (last := next(filter(is_unfinished, own), None)) and (
+                played := played_in(last)
+            ).episodes:
+                return last, played
+            folder = parent / f"{prefix}{datetime.now():%Y%m%d-%H%M%S-%f}"
         folder.probe()
-        return roll_out(
-            self.context,
-            self.snapshot,
-            folder,
-            seed=self.seed,
-            episodes=episodes if episodes or frames else defaults.episodes,
-            frames=frames,
-            videos=defaults.videos if videos is None else videos,
-        )
+        played = played_in(folder)
+        folder.write(f"{PLAYED_FOLDER}/{_REQUEST}", request.encode())
+        return folder, played
+
+    def _request(self, *limits: int | None) -> str:
+        """A checksum of all in the command that decides its episodes."""
+        config = self.context.config
+        env = config.env.learning_keys() | config.env.model_dump(include={"metrics", "restore"})
+        rules = config.evaluate.model_dump(include={"deterministic", "max_frames", "adaptation"})
+        policy = self.snapshot.sha256, self.snapshot.manifest.files[WEIGHTS].sha256
+        choice = config.rollout.task, config.rollout.subpolicy
+        return digest([policy, env, rules, choice, self.seed, limits])[:16]
 
 
 @dataclass(frozen=True)
@@ -136,7 +207,7 @@ def open_evaluator(
         if known := snapshot.manifest.dependencies:
             context.input_files = known.files.keys
         changes.before_playing(context.warm(warm_evaluation_envs))
-        yield StandaloneEvaluator(snapshot, context, config.seed if seed is None else seed)
+        yield StandaloneEvaluator(snapshot, context, config.seed if seed is None else seed, store)
         changes.after_playing(context.warm(warm_evaluation_envs))
 
 

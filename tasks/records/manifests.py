@@ -18,6 +18,7 @@ RECORDING = "recording.safetensors"
 REPORT_FILE = "report.html"
 INPUTS_FOLDER = "inputs"
 PLAYED_FOLDER = "played"
+PLAYED_BY_COMMANDS = "_played"
 
 TRAINING, EVALUATION = "env", "evaluate.env"
 """The keys of a run's environments. The second exists only if the config sets it."""

@@ -72,6 +72,8 @@ def collect(store: Store, runs: list[Run], hours: float, dry_run: bool) -> Colle
     for file in (store / MODELS).files():
         if _PART.fullmatch(file.key):
             remove(store / MODELS, file)
+    for file in (store / manifests.PLAYED_BY_COMMANDS).files():
+        remove(store / manifests.PLAYED_BY_COMMANDS, file)
     skipped = collected.skipped
     for run in runs:
         try:
