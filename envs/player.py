@@ -14,7 +14,7 @@ from rollyard.core.protocols import Array, Arrays, BatchPolicy, Episode, MultiTa
 from rollyard.core.seeds import Purpose, episode_seed, generator, purpose_of
 from rollyard.envs.observations import concatenate
 from rollyard.envs.spaces import Spaces
-from rollyard.envs.vec_env import CrashError, Steps, VecEnv
+from rollyard.envs.vec_env import CrashError, VecEnv
 
 logger = logging.getLogger(__name__)
 ATTEMPTS = 3
@@ -103,12 +103,14 @@ class Player:
         episodes = [_LiveEpisode(self, spec, _row(first, i)) for i, spec in enumerate(specs)]
         while len(live) > 1:
             steps = envs.step(np.concatenate([episodes[i].act() for i in live]), live)
+            columns = steps.reward, steps.terminated, steps.truncated, steps.frames
             for row, i in enumerate(live):
-                episodes[i].add(_row(steps.observation, row), steps, row)
+                episodes[i].add(_row(steps.observation, row), *(x.item(row) for x in columns))
             live = [i for i in live if not episodes[i].is_over]
-        while live and not (last := episodes[live[0]]).is_over:
-            steps = envs.step(last.act(), live)
-            last.add(steps.observation, steps, 0)
+        for index in live:
+            last = episodes[index]
+            while not last.is_over:
+                last.add(*envs.step_one(last.act(), index))
         return list(map(_LiveEpisode.finish, episodes, envs.outcomes(indices)))
 
 
@@ -149,16 +151,19 @@ class _LiveEpisode:
         self._action = player.spaces.actions.to_env(chosen)
         return self._action
 
-    def add(self, observation: Arrays, steps: Steps, row: int) -> None:
-        self._frames_left -= steps.frames.item(row)
-        self.is_over = row in steps.ended or self._frames_left <= 0
-        self._is_capped = self.is_over and row not in steps.ended
+    def add(
+        self, observation: Arrays, reward: float, terminated: bool, truncated: bool, frames: int
+    ) -> None:
         self._observation = observation
+        self._frames_left -= frames
+        if terminated or truncated or self._frames_left <= 0:
+            self.is_over, self._is_capped = True, not (terminated or truncated)
         if self._is_recorded:
-            flags = steps.terminated[row], steps.truncated[row] or self._is_capped
-            notes = (self._memory[key][0] for key in self._noted)
-            self._observations.append(self._observation)
-            self._steps.append((self._action[0], steps.reward[row], *flags, *notes))
+            notes = [self._memory[key][0] for key in self._noted] if self._noted else ()
+            self._observations.append(observation)
+            self._steps.append(
+                (self._action[0], reward, terminated, truncated or self._is_capped, *notes)
+            )
 
     def finish(self, outcome: Outcome) -> Episode:
         episode = Episode(outcome=outcome, capped=self._is_capped)

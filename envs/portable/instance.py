@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from ...core.errors import EnvError
 from . import file_accesses, mistakes
@@ -65,6 +65,12 @@ class WrapperStack:
     def time_limit(self) -> int | None:
         timers = [layer for layer in self.all if isinstance(layer, TimeLimit)]
         return min((timer._max_episode_steps for timer in timers), default=None)
+
+    def resets_wholly(self) -> bool:
+        """True for Gymnasium's classic control tasks, whose reset is known to leave no trace."""
+        *wrappers, core = map(type, self.all)
+        is_classic = core.__module__.startswith("gymnasium.envs.classic_control.")
+        return is_classic and all(kind in (TimeLimit, OrderEnforcing) for kind in wrappers)
 
     def can_save_state(self) -> bool:
         """False if a layer has no `get_state` and may have state, as a frame stack has."""
@@ -160,7 +166,7 @@ class Instance:
         One that is slow to build is kept if its first reset, repeated, leaves every attribute as
         it did then. If an attribute prevents that, its name is returned.
         """
-        if self._first_reset is None:
+        if self._first_reset is None or self.layers.resets_wholly():
             return None
         keywords, before = self._first_reset
         kept = []

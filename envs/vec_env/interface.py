@@ -67,6 +67,9 @@ class VecEnv(BaseVecEnv, Protocol):
     def step(self, actions: Array, indices: Indices = None) -> Steps:
         """Takes actions `[env, ...]` of the environment's own space."""
 
+    def step_one(self, action: Array, index: int) -> tuple[Arrays, float, bool, bool, int]:
+        """`step` for one environment, with plain values for the reward, the ends and the frames."""
+
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         """The return, length and metrics of each episode since its reset."""
 

@@ -86,6 +86,11 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
             ended, columns = [], _columns_without_an_end(len(steps), frames[0])
         return Steps(self._read(observations, indices, ended), np.array(reward), *columns, ended)
 
+    def step_one(self, action: Array, index: int) -> tuple[Arrays, float, bool, bool, int]:
+        [(seen, reward, terminated, truncated, frames)] = self._step(action, indices := (index,))
+        observation = self._read((seen,), indices, [0] if terminated or truncated else [])
+        return observation, reward, terminated, truncated, frames
+
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         return self._call(EnvRunner.outcome, indices)
 

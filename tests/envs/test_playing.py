@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.envs.collector import Collector
@@ -26,6 +27,19 @@ def test_an_id_registered_in_this_process_reaches_a_subprocess(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Mine-v0", lambda: Walk(length=4))
     monkeypatch.setitem(gym.registry, "Mine-v0", spec)
     assert play(id="Mine-v0", parallel="process")[0]["outcome"]["frames"] == 4
+
+
+CLASSIC = [name for name, x in gym.registry.items() if "classic_control" in str(x.entry_point)]
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+@pytest.mark.parametrize("name", CLASSIC)
+def test_a_classic_control_task_is_built_once_and_plays_as_if_new(name, monkeypatch):
+    made, make = [], gym.make
+    monkeypatch.setattr(gym, "make", lambda *a, **k: made.append(a) or make(*a, **k))
+    reused = play(seeds=range(3), id=name, time_limit=20)
+    assert len(made) == 1
+    np.testing.assert_equal(reused, [play(seeds=[n], id=name, time_limit=20)[0] for n in range(3)])
 
 
 def test_wrappers_apply_in_order_with_their_arguments():
