@@ -2,9 +2,13 @@
 
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import logging
+import os
+import threading
 from collections.abc import Iterator
+from typing import NoReturn
 
 from rollyard.core.child_process import ChildProcess
 from rollyard.core.errors import EnvError
@@ -15,8 +19,14 @@ logger = logging.getLogger(__name__)
 REMEDY = "With env.parallel=process, a simulator that crashes or exits is restarted."
 RESTARTED = "a simulator crashed, and episodes were dropped"
 """Why a run is not exact after a restart."""
-_STDERR = 2
-_shells: list[ChildProcess] = []  # at most one, so that the remedy is named once
+_RELAY = """
+crashed=
+while IFS= read -r line; do crashed=1; [ -z "$line" ] || printf "%s\\n" "$line"; done >&2
+[ -z "$crashed" ] || printf "%s\\n" "$0" >&2
+"""
+_lock = threading.Lock()
+_in_this_process: list[EnvConfig] = []
+_reporting = contextlib.ExitStack()  # one for all of those, so that the remedy is named once
 
 
 class CrashError(EnvError):
@@ -56,22 +66,71 @@ def advise_if_exited(error: BaseException) -> None:
 
 @contextlib.contextmanager
 def explaining_a_crash(config: EnvConfig) -> Iterator[None]:
-    """If this process dies inside, a fatal signal shows its stack, and a shell names the remedy.
-
-    A process that has crashed cannot print advice itself. The shell waits for its input to close.
-    """
-    if config.parallel == "process" or config.python or _shells:
+    """If this process crashes or exits inside, its stack is shown and the remedy is named."""
+    if config.parallel == "process" or config.python:
         yield
         return
-    if not faulthandler.is_enabled():
-        faulthandler.enable(_STDERR)
-    advice = f"The process ended abruptly while {config.id} was running in it. {REMEDY}"
-    shell = ChildProcess(["/bin/sh", "-c", 'read -r _; printf "%s\\n" "$0" >&2', advice])
-    _shells.append(shell)
-    atexit.register(shell.kill)
+    with _lock:
+        if not _in_this_process:
+            advice = f"The process ended abruptly while {config.id} was running in it. {REMEDY}"
+            _reporting.enter_context(_reporting_a_crash(advice))
+        _in_this_process.append(config)
     try:
         yield
     finally:
-        _shells.remove(shell)
-        shell.kill()
-        atexit.unregister(shell.kill)
+        with _lock:
+            _in_this_process.remove(config)
+            if not _in_this_process:
+                _reporting.close()
+
+
+@contextlib.contextmanager
+def _reporting_a_crash(advice: str) -> Iterator[None]:
+    """A process that has crashed cannot print advice, so a shell does, after what it is sent.
+
+    A fatal signal, `os._exit` and C's `exit` each write to the shell. SIGKILL writes nothing.
+    """
+    with contextlib.ExitStack() as stack:
+        shell = ChildProcess(["/bin/sh", "-c", _RELAY, advice])
+        stack.callback(atexit.unregister, atexit.register(shell.kill))
+        stack.callback(shell.kill)
+        pipe = shell.input_descriptor()
+        if faulthandler.is_enabled():  # by the user, for a file that must still get the stack
+            os.write(pipe, b"\n")
+        else:
+            faulthandler.enable(pipe)
+            stack.callback(faulthandler.disable)
+        stack.enter_context(_stack_at_os_exit(pipe))
+        stack.enter_context(_line_at_native_exit(pipe))
+        yield
+
+
+@contextlib.contextmanager
+def _stack_at_os_exit(descriptor: int) -> Iterator[None]:
+    """No hook runs in `os._exit`, so the function is wrapped."""
+    plain_exit, pids = os._exit, {os.getpid()}
+
+    def exit_with_stack(status: int) -> NoReturn:
+        if os.getpid() in pids:  # a forked child ends so as a matter of course
+            faulthandler.dump_traceback(descriptor, all_threads=False)
+        plain_exit(status)
+
+    os._exit = exit_with_stack
+    try:
+        yield
+    finally:
+        os._exit = plain_exit
+        pids.clear()  # a module may have imported the wrapper meanwhile
+
+
+@contextlib.contextmanager
+def _line_at_native_exit(descriptor: int) -> Iterator[None]:
+    """Leaves an empty line in the buffer of a C stream, which `exit` flushes."""
+    libc = ctypes.CDLL(None)
+    libc.fdopen.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p(libc.fdopen(os.dup(descriptor), b"w"))
+    libc.fputs(b"\n", stream)
+    try:
+        yield
+    finally:
+        libc.fclose(stream)

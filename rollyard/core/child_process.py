@@ -64,6 +64,9 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
+    def input_descriptor(self) -> int:
+        return self._input.fileno()
+
     def close_input(self) -> None:
         """To the child, this looks like the death of its parent."""
         with contextlib.suppress(OSError):

@@ -120,9 +120,15 @@ def test_a_run_goes_on_after_crashes_and_is_not_exact(run, store):
 
 @pytest.mark.parametrize(
     ("how", "status", "shown"),
-    [("segfault", -11, 'crashing.py", line'), ("os._exit", 7, ""), ("sys.exit", 1, "crashing.py")],
+    [
+        ("segfault", -11, 'crashing.py", line'),
+        ("os._exit", 7, 'crashing.py", line'),
+        ("sys.exit", 1, "crashing.py"),
+        ("native exit", 7, ""),
+        ("kill", -9, ""),
+    ],
 )
-def test_a_crash_in_this_process_names_the_remedy(how, status, shown):
+def test_a_crash_in_this_process_names_the_remedy_and_a_kill_does_not(how, status, shown):
     script = (
         "import numpy, rollyard.envs.config as c, rollyard.envs.factory as f\n"
         "from rollyard.envs.vec_env import open_vec_env\n"
@@ -131,9 +137,10 @@ def test_a_crash_in_this_process_names_the_remedy(how, status, shown):
         "    envs.reset([0]), envs.step(numpy.zeros(1, int))\n"
     )
     options = {"env": command_variables(), "capture_output": True, "text": True}
+    options["env"].pop("PYTHONFAULTHANDLER", None)
     ended = subprocess.run([sys.executable, "-c", script], **options)
     assert ended.returncode == status and shown in ended.stderr
-    assert ended.stderr.count("env.parallel=process") == 1
+    assert ended.stderr.count("env.parallel=process") == (how != "kill")
 
 
 def test_no_remedy_is_named_without_a_crash(capfd):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import signal
 import sys
 import time
 
@@ -31,6 +32,10 @@ class Crashing(Ladder):
             if self.how == "segfault":
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 ctypes.string_at(0)
+            if self.how == "native exit":
+                ctypes.CDLL(None).exit(7)
+            if self.how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
             sys.exit(7) if self.how == "sys.exit" else os._exit(7)
         return super().step(action)
 
