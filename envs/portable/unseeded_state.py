@@ -16,7 +16,8 @@ import sys
 import textwrap
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,15 +42,19 @@ def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
     return found
 
 
-def shared_checksums(layers: Iterable[Any]) -> dict[str, int]:
-    """Checksums of the variables of the layers' classes and modules, which instances share."""
-    kinds = {kind for one in _with_simulators(layers) for kind in type(one).__mro__}
-    owners: list[Any] = list(filter(_is_the_users, kinds))
-    owners += [sys.modules[kind.__module__] for kind in owners]
+def module_checksums(modules: Sequence[ModuleType]) -> dict[str, int]:
+    """Checksums of the modules' variables, and of the attributes of their classes and objects."""
+    owners: dict[str, Any] = {module.__name__: module for module in modules}
+    names = set(owners)
+    for module in modules:
+        for key, value in vars(module).items():
+            kind = value if isinstance(value, type) else type(value)
+            if kind.__module__ in names or kind is SimpleNamespace:
+                owners[f"{module.__name__}.{key}"] = value
     return {
-        f"{owner.__name__}.{key}": zlib.crc32(_as_bytes(value, _DEPTH) or b"")
-        for owner in owners
-        for key, value in vars(owner).items()
+        f"{name}.{key}": zlib.crc32(_as_bytes(value, _DEPTH) or b"")
+        for name, owner in owners.items()
+        for key, value in getattr(owner, "__dict__", {}).items()
         if not key.startswith("__")
     }
 

@@ -16,6 +16,7 @@ from rollyard.envs.portable.serialization import rebuild
 from rollyard.envs.vec_env.crashes import CrashError, Restarts
 from rollyard.envs.vec_env.interface import Indices
 from rollyard.envs.vec_env.kinds import RunnerVecEnv
+from rollyard.envs.vec_env.process_sharing import can_share_a_process
 from rollyard.envs.vec_env.workers import InterpreterWorker, ProcessWorker, Worker
 
 T = TypeVar("T")
@@ -133,9 +134,7 @@ class ProcessVecEnv(SubprocessVecEnv):
         may_be_hardware = self.config.restore == "reset"
         if self.num_envs <= cores or may_be_hardware:
             return self.num_envs
-        with contextlib.closing(self._new_worker()) as worker:
-            answer = _answer(lambda: worker.call(RunnerGroup.can_share_a_process))
-        return cores if answer is True else self.num_envs
+        return cores if can_share_a_process(self._factory) else self.num_envs
 
     def _new_worker(self) -> Worker:
         assert self._factory.builder

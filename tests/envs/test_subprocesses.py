@@ -1,6 +1,5 @@
 """Simulators that crash, and several environments in each subprocess."""
 
-import contextlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,13 +14,12 @@ from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
-from rollyard.envs.portable.runner_group import RunnerGroup
 from rollyard.envs.vec_env import RESTARTED, open_vec_env
-from rollyard.envs.vec_env.workers import ProcessWorker
+from rollyard.envs.vec_env.process_sharing import can_share_a_process
 from tests.support.pipelines import ROOT, collecting, command_variables, curve, stored_run
 
-MODULE = "tests.support.crashing"
-CRASHING = f"{MODULE}:Crashing"
+SHARING = "tests.support.sharing"
+CRASHING = "tests.support.crashing:Crashing"
 PROCESS = {"parallel": "process"}
 
 
@@ -151,17 +149,28 @@ def test_no_remedy_is_named_without_a_crash(capfd):
 
 def test_each_core_steps_several_environments_with_the_same_results(monkeypatch):
     monkeypatch.setattr("rollyard.envs.vec_env.subprocesses.usable_cores", lambda: 2)
-    keys = {"id": f"{MODULE}:Camera", "metrics": "process"}
+    keys = {"id": f"{SHARING}:Masked", "metrics": "process"}
     with collecting(5, **keys) as (_, alone), collecting(5, **keys, **PROCESS) as (shared, collect):
         np.testing.assert_equal(collect(40), alone(40))
     assert len({outcome["metrics"]["process"] for outcome in shared.take_outcomes()}) == 2
 
 
 @pytest.mark.parametrize(
-    "name", ["SeedsNumPy", "OnePerProcess", "CountsInItsClass", "SharesHiddenState", "Waits"]
+    "name",
+    [
+        *("SeedsNumPy", "OnePerProcess", "CountsInItsClass", "counts_in_an_object"),
+        *("SharesHiddenState", "Waits"),
+    ],
 )
-def test_environments_that_would_affect_each_other_share_no_process(name):
-    factory = Factory.of(EnvConfig(id=f"{MODULE}:{name}"))
-    worker = ProcessWorker(RunnerGroup, factory.builder, factory.runner_settings())
-    with contextlib.closing(worker):
-        assert worker.call(RunnerGroup.can_share_a_process) is False
+def test_environments_that_would_affect_each_other_share_no_process(name, capfd):
+    assert not can_share_a_process(Factory.of(EnvConfig(id=f"{SHARING}:{name}")))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("line", ["import ctypes", "import psutil", "global day"])
+def test_nor_do_those_whose_code_may_hold_state_that_shows_late(line, tmp_path, monkeypatch):
+    name = line.replace(" ", "_")
+    (tmp_path / f"{name}.py").write_text(f"from {SHARING} import Camera\nimport {name}_engine\n")
+    (tmp_path / f"{name}_engine.py").write_text(f"def after_a_year():\n    {line}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not can_share_a_process(Factory.of(EnvConfig(id=f"{name}:Camera")))
