@@ -110,6 +110,8 @@ def _explain(details: ErrorDetails) -> str:
     is_unknown = details["msg"].startswith("unknown key.")
     if is_unknown and (hint := rl_zoo.hint_for_key(str(path[-1]))):
         return f"{key}: unknown key. {hint}"
+    if is_unknown and path[-4:-2] == ("env", "metrics"):
+        return f"{key}: {details['msg']} For a nested info key, write {path[-2]}.{path[-1]}."
     if hint := rl_zoo.hint_for_value(key, details["input"]):
         return f"{key}: must be a number; got {_shown(details)}. {hint}"
     match details["type"]:

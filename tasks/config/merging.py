@@ -1,5 +1,6 @@
 """Merging configs, and converting between dotted keys and nested sections."""
 
+import difflib
 import re
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from rollyard.core.errors import InputError
 
 _DEPTH_LIMIT = 64  # a file's own 32 levels, and as many again from dots in its keys
-_OF_A_METRIC = re.compile(r"((?:evaluate\.)?env\.metrics)\.(.+)\.(reduce|missing)")
+_OF_A_METRIC = re.compile(r"((?:evaluate\.)?env\.metrics)\.(.+)\.(.+)")
 
 
 def merged(
@@ -53,9 +54,14 @@ def leaves(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _path(dotted: str) -> list[str]:
-    """Split a key. A metric's name may have dots, as in `env.metrics.kpi.revenue.missing`."""
+    """Split a key. A metric's name may have dots, as in `env.metrics.kpi.revenue.missing`.
+
+    A misspelt `reduce` or `missing` is no part of the name, so it is refused as an unknown key.
+    """
     if found := _OF_A_METRIC.fullmatch(dotted):
-        return [*found[1].split("."), found[2], found[3]]
+        is_setting = difflib.get_close_matches(found[3], ["reduce", "missing"], cutoff=0.8)
+        below = [found[2], found[3]] if is_setting else [f"{found[2]}.{found[3]}"]
+        return [*found[1].split("."), *below]
     return dotted.split(".")
 
 

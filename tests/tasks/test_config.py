@@ -226,6 +226,15 @@ def test_a_metric_with_dots_in_its_name_takes_an_override():
     assert config.env.model_dump()["metrics"] == {"kpi.sales": {"reduce": "sum", "missing": 0}}
 
 
+def test_an_override_names_a_nested_metric_and_a_misspelt_setting_is_none():
+    config = config_of(*BASE, "env.metrics={kpi.sales: max}", "env.metrics.kpi.sales=sum")
+    assert config.env.model_dump()["metrics"] == {"kpi.sales": "sum"}
+    with pytest.raises(InputError, match=r"reduse: unknown key\. Did you mean reduce"):
+        config_of(*BASE, "env.metrics.cost.reduse=sum")
+    with pytest.raises(InputError, match=r"For a nested info key, write kpi\.sales\."):
+        config_of(*BASE, "env.metrics={kpi: {sales: sum}}")
+
+
 def test_one_file_may_list_the_metrics_and_then_say_more_of_one():
     config = config_of(*BASE, {"env.metrics": ["cost", "wins"], "env.metrics.cost.reduce": "sum"})
     assert config.env.model_dump()["metrics"] == {"cost": "sum", "wins": "last"}
