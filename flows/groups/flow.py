@@ -235,6 +235,8 @@ class _MemberQueue:
 
 
 def _default_concurrency(configs: list[RunConfig], local: bool) -> int:
+    if any(config.env.single_instance for config in configs):
+        return 1
     here = [config for config in configs if local or not config.train.pool]
     if not here:
         return _AT_ONCE_ON_POOLS

@@ -74,3 +74,14 @@ def test_what_cannot_work_is_refused(run, store, keys, message):
     with pytest.raises(InputError, match=message):
         run(*SMALL, "env.id=tests.support.licensed:Walk", *keys)
     assert not store.exists()
+
+
+@pytest.mark.integration
+@pytest.mark.usefixtures("shared_server")
+def test_the_members_of_a_group_take_turns(store, unlimited, monkeypatch, caplog):
+    monkeypatch.setattr("rollyard.flows.groups.flow.usable_cores", lambda: 2)
+    caplog.set_level("INFO", "rollyard")
+    keys = *TOY, *SMALL, "env.id=tests.support.licensed:Walk"
+    group = rollyard.run_group(*keys, seeds=range(2), store=store)
+    assert "2 of 2 runs are to do, 1 at a time" in caplog.text
+    assert group.runs[0].weights_sha256 == unlimited.weights_sha256
