@@ -41,6 +41,7 @@ class ActionMask:
         """The leaves that hold masks."""
         self._readers = [(s, MaskReader(s.space)) for s in sources if s.is_outside]
         self._options = choices.options
+        self._signed: list[str] = []
         self._sources: dict[Path, str] = {}
         # The part of the action that each option belongs to, and the option's entry in the masks.
         counts = {path: len(option_entries(leaf, paired=True)) for path, leaf in leaves(action)}
@@ -58,6 +59,8 @@ class ActionMask:
                 entries[own] = np.where(found < 0, -1, size + found)
                 size += math.prod(leaf.shape)
                 self.names.append(leaf.name)
+                if np.min(getattr(leaf.space, "low", 0)) < 0:
+                    self._signed.append(leaf.name)
                 name = source.key if source.is_outside else leaf.name
                 self._sources |= {self._paths[option]: name for option in own}
         self._entries = np.zeros(self._options.shape, np.int64)
@@ -75,6 +78,11 @@ class ActionMask:
 
     def require_an_action(self, observation: Arrays, ended: Sequence[int]) -> None:
         """Raises EnvError if a part has no option left, in a row that does not end its episode."""
+        for name in self._signed:
+            if (lowest := observation[name].min()) < 0:  # as in a mask that is added to logits
+                raise EnvError(
+                    f"{name} holds {lowest:g}. A mask is 1 for an allowed action, and otherwise 0"
+                )
         has_option = np.any(self.allowed(observation), axis=2)
         has_option[list(ended)] = True
         if not has_option.all():

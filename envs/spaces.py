@@ -56,6 +56,10 @@ class Spaces:
     @classmethod
     def of(cls, found: EnvSpaces, config: EnvConfig, version: int) -> Self:
         """The spaces of a built environment, read as its config says."""
+        masks = found.action_mask
+        for key in masks.values() if isinstance(masks, dict) else filter(None, [masks]):
+            if key in config.ignore:
+                raise InputError(f"env.ignore: {key} is needed for env.action_mask. Leave it in.")
         found = found._replace(observation=_without(found.observation, config.ignore))
         return cls(**found._asdict(), named_images=config.images, version=version)
 

@@ -43,8 +43,25 @@ def mask_for(port, guide, env, info):
     key = guide["spaces"]["action_mask"]
     key = key[".".join(map(str, port["path"]))] if port["path"] else key
     if key == "action_masks()":
-        return env.get_wrapper_attr("action_masks")()
-    return functools.reduce(operator.getitem, key.split(".")[1:], info)
+        mask = env.get_wrapper_attr("action_masks")()
+    else:
+        mask = functools.reduce(operator.getitem, key.split(".")[1:], info)
+    return flat_mask(functools.reduce(operator.getitem, port["path"], env.action_space), mask)
+
+
+def flat_mask(space, mask):
+    """The mask may be nested as the actions are, and may leave parts out."""
+    is_flat = mask is not None and not isinstance(mask, dict) and np.isscalar(mask[0])
+    if isinstance(space, gym.spaces.Dict) and not is_flat:
+        return np.concatenate([flat_mask(part, (mask or {}).get(k)) for k, part in space.items()])
+    if isinstance(space, gym.spaces.Tuple) and not is_flat:
+        return np.concatenate(list(map(flat_mask, space, mask or [None] * len(space))))
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros(0)
+    flat = np.ones(gym.spaces.flatdim(space)) if mask is None else np.hstack(mask)
+    if isinstance(space, gym.spaces.MultiBinary) and flat.size == gym.spaces.flatdim(space):
+        return np.stack([np.ones(flat.size), flat], axis=1).ravel()  # a switch may always be off
+    return flat
 
 
 def action_in(space, outputs, name="action"):

@@ -46,7 +46,7 @@ class EnvBuilder:
             env = self._make(arguments[0], limit, render)
             for (name, wrap), kwargs in zip(self.wrappers, arguments[1:]):
                 what = f"env.wrappers: cannot apply {name}"
-                env = _checked(wrap(env, **_with_tuples(wrap, kwargs)), name)
+                env = _checked(wrap(env, **with_tuples(wrap, kwargs)), name)
         except RollyardError:
             raise
         except (Exception, SystemExit) as error:
@@ -65,13 +65,13 @@ class EnvBuilder:
             kwargs["render_mode"] = "rgb_array"
         if isinstance(self.maker, EnvSpec):
             entry = self.maker.entry_point
-            kwargs = _with_tuples(
+            kwargs = with_tuples(
                 load_env_creator(entry) if isinstance(entry, str) else entry, kwargs
             )
             if limit:
                 kwargs["max_episode_steps"] = limit
             return gym.make(self.maker, **{"disable_env_checker": True, **kwargs})
-        env = _checked(self.maker(**_with_tuples(self.maker, kwargs)), self.name)
+        env = _checked(self.maker(**with_tuples(self.maker, kwargs)), self.name)
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
     def _takes_render_mode(self) -> bool:
@@ -166,7 +166,7 @@ def _installation(module: str) -> str:
     return f" Install {module}." if module in _REGISTERED_BY else ""
 
 
-def _with_tuples(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def with_tuples(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A config has only lists. A parameter gets a tuple if its type or its default asks for one."""
     try:
         parameters = inspect.signature(function).parameters
@@ -189,7 +189,8 @@ def _checked(env: object, name: str) -> Env:
         env.close()
         raise InputError(
             f"{name} gave a VectorEnv. To train on it as a batch, give the callable of env.id a "
-            "parameter num_envs, or set env.batched=true. That cannot be used with env.python."
+            "parameter num_envs. If its **kwargs take that, set env.batched=true. A batch cannot "
+            "be used with env.python."
         )
     if not isinstance(env, gym.Env):
         raise InputError(mistakes.not_an_env(env, name))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional, Union
@@ -168,5 +170,9 @@ def _discrete(space: Any) -> list[Any]:
 def _method(layers: Sequence[Any]) -> Callable[[], Any] | None:
     """The outermost `action_masks`. Old wrappers forward any attribute, so they are not asked."""
     name = METHOD.removesuffix("()")
-    owners = (layer for layer in layers if hasattr(type(layer), name) or name in vars(layer))
-    return next(filter(callable, (getattr(owner, name) for owner in owners)), None)
+    for layer in layers:
+        if isinstance(found := inspect.getattr_static(layer, name, None), property):
+            return functools.partial(getattr, layer, name)
+        if found is not None and callable(method := getattr(layer, name)):
+            return method  # type: ignore[no-any-return]
+    return None

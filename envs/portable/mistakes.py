@@ -20,6 +20,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from .unseeded_state import with_simulators
+
 _IMPORT_GYMNASIUM = (
     "Write `import gymnasium as gym` and `from gymnasium import spaces` in place of old Gym's."
 )
@@ -30,7 +32,8 @@ _RETURNS = {
 _OLD_DONE = "Old Gym's `done` is now `terminated`, or `truncated` at a time limit."
 _UNPACKING = re.compile(r"values to unpack \(expected (\d+)(?:, got (\d+))?|cannot unpack|over a 0")
 _RESET_KEYWORD = re.compile(r"reset\(\) got an unexpected keyword argument '(seed|options)'")
-_LIBRARIES = tuple(f"{folder}/" for folder in (Path(__file__).parent, *gym.__path__, *np.__path__))
+_FOLDERS = (Path(__file__).parents[1], *gym.__path__, *np.__path__)
+_LIBRARIES = tuple(f"{folder}/" for folder in _FOLDERS)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -42,7 +45,8 @@ def in_one_line(error: BaseException) -> str:
     is_old_space = "gym" in sys.modules and re.search(r"instance of Space|inherit from", str(error))
     if is_old_space or (isinstance(error, ModuleNotFoundError) and error.name == "gym"):
         advice = f". {_IMPORT_GYMNASIUM[:-1]}"
-    return f"{type(error).__name__}: {error}{_last_own_place(error)}{advice}"
+    text = str(error) or traceback.extract_tb(error.__traceback__)[-1].line  # as of a bare assert
+    return f"{type(error).__name__}: {text}{_last_own_place(error)}{advice}"
 
 
 def not_an_env(made: object, name: str) -> str:
@@ -91,8 +95,17 @@ def wrong_reset(layers: Sequence[Any]) -> str:
     )
 
 
+def misplaced_info(layers: Sequence[Any]) -> str:
+    """For a `step` whose `info` has been taken for the end of its episode."""
+    return (
+        f"step returned a dict as terminated or truncated. Return `{_RETURNS['step']}`, in that "
+        f"order{_sources(_own_methods(layers, 'step'))}"
+    )
+
+
 def behind(error: BaseException, layers: Sequence[Any]) -> str | None:
     """The mistake that has made a call raise, if it is known. `layers` are outermost first."""
+    layers = with_simulators(layers)
     if mistake := _command_line_read(error):
         return mistake
     if found := _RESET_KEYWORD.search(str(error)):

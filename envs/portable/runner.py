@@ -139,7 +139,11 @@ class EnvRunner:
                 total += reward if type(reward) is float else float(np.asarray(reward).item())
                 if self._settings.metrics:
                     self._metrics.add(info)
-                if terminated or truncated or frames == self._repeat:
+                if terminated or truncated:
+                    if isinstance(terminated or truncated, dict):
+                        raise EnvError(mistakes.misplaced_info(self._instance.layers.all))
+                    break
+                if frames == self._repeat:
                     break
             if not math.isfinite(total):
                 raise NonFiniteError(f"the reward is {total}")

@@ -37,7 +37,7 @@ _LOGGING = re.compile(r"print|debug|info|warn|log|write|add_scalar")
 def attribute_checksums(layers: Iterable[Any]) -> dict[str, int]:
     """Checksums, by dotted name, of the numbers, arrays and generators that the layers read."""
     found: dict[str, int] = {}
-    for layer in _with_simulators(layers):
+    for layer in with_simulators(layers):
         found.update(_checksums(layer, type(layer).__name__, frozenset(), _DEPTH))
     return found
 
@@ -59,7 +59,7 @@ def module_checksums(modules: Sequence[ModuleType]) -> dict[str, int]:
     }
 
 
-def _with_simulators(layers: Iterable[Any]) -> list[Any]:
+def with_simulators(layers: Iterable[Any]) -> list[Any]:
     """The layers, and those of a batched simulator that one of them stands for."""
     layers = list(layers)
     return [*layers, *getattr(layers[-1], "simulator_layers", ())] if layers else []
@@ -241,7 +241,7 @@ def _trace_random(call: Callable[[], T]) -> tuple[T, bool]:
 
 def has_unseeded_generator(layers: Iterable[Any]) -> bool:
     """Whether an attribute is a NumPy generator that was made without a seed, and has been used."""
-    for value in (value for layer in _with_simulators(layers) for value in vars(layer).values()):
+    for value in (value for layer in with_simulators(layers) for value in vars(layer).values()):
         if isinstance(value, (np.random.Generator, np.random.RandomState)):
             bits: Any = value._bit_generator  # type: ignore[union-attr]
             entropy = getattr(bits._seed_seq, "entropy", None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import runpy
 import sys
 
 import numpy as np
@@ -107,6 +108,8 @@ def test_subprocesses_take_the_same_actions_and_masks(place, monkeypatch):
 )
 def test_a_mask_may_be_flat_or_nested(space, mask, flags):
     assert MaskReader(space).read(mask).tolist() == flags
+    flat_mask = runpy.run_path(ROOT / "examples/play_onnx.py")["flat_mask"]
+    assert flat_mask(space, mask).tolist() == flags
 
 
 def test_action_masks_is_obeyed_unless_it_is_switched_off_or_the_run_is_older():
@@ -162,6 +165,24 @@ def test_the_part_that_has_no_option_left_is_named():
     spaces = Spaces(gs.Dict(can=gs.MultiBinary(2)), action, {"b": "can"})
     with pytest.raises(EnvError, match=r"observation\.can allows no action for b"):
         spaces.read([{"can": [0, 0]}])
+
+
+def test_a_mask_for_adding_to_logits_is_not_read_upside_down():
+    spaces = Spaces(gs.Dict(can=gs.Box(-np.inf, np.inf, (2,))), gs.Discrete(2), "can")
+    assert spaces.read([{"can": [0, 1]}])
+    with pytest.raises(EnvError, match=r"observation\.can holds -1e\+09\. A mask is 1 for"):
+        spaces.read([{"can": [0, -1e9]}])
+
+
+def test_a_mask_cannot_be_ignored():
+    keys = "env={ignore: can_order, action_mask: {order: can_order}}"
+    with pytest.raises(InputError, match="can_order is needed"), opened("Shop", keys) as envs:
+        _ = envs.spaces
+
+
+def test_action_masks_may_be_a_property():
+    with opened("PropertyCards") as envs:
+        assert play(envs, 1) and [outcome["reward"] for outcome in envs.outcomes()] == [2, 2]
 
 
 def test_dotted_keys_reach_nested_info():

@@ -42,6 +42,8 @@ def place(comment):
     ("name", "kwargs", "advice", "comment"),
     [
         ("FourValues", {}, "old Gym. Return `observation, reward, terminated, trunc", "four"),
+        ("InfoTooEarly", {}, "a dict as terminated or truncated", "info fourth"),
+        ("asserts", {}, "AssertionError: assert not Sound", "bare"),
         ("NoReturn", {}, "step must return five values", "no return"),
         ("NoSeed", {}, "def reset(self, *, seed=None, options=None)", "no seed"),
         ("NoInfo", {"size": 2}, "return observation, {}", "no info"),
@@ -70,6 +72,11 @@ def test_a_mistake_is_named_at_its_line(name, kwargs, advice, comment, keys, mon
 def test_a_wrapper_for_old_gym_is_blamed_and_not_the_environment():
     message = failure("Sound", {}, wrappers=[f"{MODULE}:OldWrapper"])
     assert f"as in old Gym {place('takes four')}" in message and place("values") not in message
+
+
+def test_a_mistake_of_a_batched_simulator_is_named_too():
+    message = failure("OldBatch", {})
+    assert "as in old Gym" in message and place("four in a batch") in message
 
 
 def test_a_mistake_is_named_from_another_interpreter():

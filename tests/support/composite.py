@@ -121,6 +121,16 @@ class Cards(gym.Env):
         return self.mask
 
 
+class PropertyCards(Cards):
+    @property
+    def action_masks(self):
+        return self.dealt
+
+    def reset(self, **keywords):
+        self.dealt = [0, 0, 1]
+        return super().reset(**keywords)
+
+
 class Mission(gym.Env):
     """Shows texts, as MiniGrid does."""
 

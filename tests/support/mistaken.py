@@ -27,6 +27,29 @@ class FourValues(Sound):
         return observation, reward, done, info  # four
 
 
+class InfoTooEarly(Sound):
+    def step(self, action):
+        return np.zeros(2, np.float32), 1.0, False, {"lives": 3}, {}  # info fourth
+
+
+class OldBatch(gym.vector.VectorEnv):
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    single_observation_space, single_action_space = Sound.observation_space, Sound.action_space
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, **_):
+        return np.zeros((1, 2), np.float32), {}
+
+    def step(self, actions):
+        return np.zeros((1, 2), np.float32), [1.0], [False], [{}]  # four in a batch
+
+
+def asserts():
+    assert not Sound.action_space  # bare
+
+
 class NoReturn(Sound):
     def step(self, action):  # no return
         pass
