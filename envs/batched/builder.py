@@ -15,7 +15,7 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import State
 from rollyard.envs.batched.simulator import Simulator, info_column, is_from_envpool, map_leaves
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable.builder import Env, EnvBuilder
+from rollyard.envs.portable.builder import Env, EnvBuilder, with_tuples
 from rollyard.envs.portable.mask_sources import MaskSetting, mask_sources
 from rollyard.envs.portable.mistakes import in_one_line
 
@@ -80,10 +80,10 @@ class BatchedBuilder(EnvBuilder):
                 kwargs |= {"max_episode_steps": limit} if limit else {}
                 env = gym.make_vec(self.maker, **kwargs)
             else:
-                env = _checked(self.maker(**kwargs), self.name)
+                env = _checked(self.maker(**with_tuples(self.maker, kwargs)), self.name)
             for (name, wrap), given in zip(self.wrappers, arguments[1:], strict=True):
                 what = f"env.wrappers: cannot apply {name} to a VectorEnv"
-                env = _checked(wrap(env, **given), name)
+                env = _checked(wrap(env, **with_tuples(wrap, given)), name)
         except RollyardError:
             raise
         except (Exception, SystemExit) as error:

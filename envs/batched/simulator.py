@@ -11,6 +11,7 @@ from gymnasium.wrappers import vector as wrappers
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, State
+from rollyard.envs.batched.final_observations import FinalObservationCheck
 from rollyard.envs.portable.instance import offers_state
 
 _NORMALIZERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
@@ -52,6 +53,8 @@ class Simulator:
         self.can_reset_some = is_known or self.mode is AutoresetMode.DISABLED
         """Whether `reset_mask` is obeyed. Others ignore it, and would reset every environment."""
         self._latest: Any = None
+        wraps_finals = self.mode is AutoresetMode.SAME_STEP and len(self.layers) > 1
+        self._final_check = FinalObservationCheck(core) if wraps_finals else None
         self._require_supported()
 
     @property
@@ -143,6 +146,8 @@ class Simulator:
                 "its autoreset_mode is SAME_STEP, so a step that ends an episode must return the "
                 "last observations in info['final_obs']"
             )
+        if self._final_check:
+            self._final_check.require_wrapped(observation, final)
 
         def replaced(leaf: Array, last: Any) -> Array:
             whole = leaf.copy()

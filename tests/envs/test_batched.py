@@ -70,6 +70,20 @@ def test_draws_from_numpys_global_generator_are_noticed():
         assert one.state()["lanes"][0]["draws_unseeded"]
 
 
+def test_a_wrapper_has_to_change_the_last_observations_too():
+    def ages(mode="SAME_STEP", id=LADDERS, **kwargs):
+        wrapper = {"id": f"{BATCHED}:Older", "kwargs": kwargs}
+        with collecting(2, id=id, kwargs={"mode": mode}, wrappers=wrapper) as (_, collect):
+            segment = collect(9)
+        return [segment[key]["observation.age"] for key in ("observation", "next_observation")]
+
+    for before, after in (ages(is_thorough=True), ages(by=[0]), ages("NEXT_STEP")):
+        np.testing.assert_equal(after, before + 1)
+    for name in (LADDERS, f"{BATCHED}:ladders"):
+        with pytest.raises(EnvError, match="but not the last ones in info"):
+            ages(id=name)
+
+
 def test_an_on_policy_segment_holds_no_step_of_an_earlier_policy():
     class Constant(RandomPolicy):
         is_on_policy, action = True, 0

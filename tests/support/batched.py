@@ -131,6 +131,28 @@ class DrawnLadders(Ladders):
         return [np.full((16, 16, 3), 255 * luck, np.uint8) for luck in self.luck]
 
 
+class Older(gym.vector.VectorWrapper):
+    """Adds to the age in each observation, and if it `is_thorough` in the last ones too."""
+
+    def __init__(self, env, by=(1,), is_thorough=False):
+        super().__init__(env)
+        assert isinstance(by, tuple)
+        self.by, self.is_thorough = by[0], is_thorough
+
+    def reset(self, **keywords):
+        observation, info = self.env.reset(**keywords)
+        return self.older(observation), info
+
+    def step(self, actions):
+        observation, *rest, info = self.env.step(actions)
+        if self.is_thorough and "final_obs" in info:
+            info["final_obs"] = self.older(info["final_obs"])
+        return self.older(observation), *rest, info
+
+    def older(self, observation):
+        return observation | {"age": observation["age"] + self.by}
+
+
 def always_four(num_envs):
     return Ladders(4)
 
