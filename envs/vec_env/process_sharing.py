@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from rollyard.core.errors import RollyardError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
@@ -79,7 +78,7 @@ class _Trial:
         pid = os.getpid()
         try:
             return self._compare(files)
-        except RollyardError as error:  # as from a simulator that allows one instance
+        except Exception as error:  # as from a simulator that allows one instance
             env_subprocesses.exit_if_forked(pid, error)
             return False
 

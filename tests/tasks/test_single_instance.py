@@ -7,6 +7,9 @@ import pytest
 
 import rollyard
 from rollyard import InputError
+from rollyard.api import plan_run
+from rollyard.flows.groups import flow
+from rollyard.infra.stores import open_store
 from tests.support.pipelines import TOY, command, curve
 
 SMALL = ("env.count=1", "steps=400", "evaluate.every=110")
@@ -76,10 +79,18 @@ def test_what_cannot_work_is_refused(run, store, keys, message):
     assert not store.exists()
 
 
-@pytest.mark.integration
+def test_a_group_runs_one_member_at_a_time(store, monkeypatch):
+    monkeypatch.setattr(flow, "usable_cores", lambda: 2)
+    plan = plan_run(
+        [*TOY, *SMALL, "env.id=tests.support.licensed:Walk"], None, open_store(store), False, False
+    )
+    assert flow._default_concurrency([plan.config], local=False) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_server")
 def test_the_members_of_a_group_take_turns(store, unlimited, monkeypatch, caplog):
-    monkeypatch.setattr("rollyard.flows.groups.flow.usable_cores", lambda: 2)
+    monkeypatch.setattr(flow, "usable_cores", lambda: 2)
     caplog.set_level("INFO", "rollyard")
     keys = *TOY, *SMALL, "env.id=tests.support.licensed:Walk"
     group = rollyard.run_group(*keys, seeds=range(2), store=store)
