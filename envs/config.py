@@ -120,8 +120,8 @@ class EnvConfig(Section):
     parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
     """Step the environments one after another, in threads, or in subprocesses."""
     processes: Annotated[PositiveInt | None, HOUSEKEEPING] = None
-    """The subprocesses of `parallel: process`. By default, one for each core if a test shows that
-    environments can share one, and otherwise one for each environment."""
+    """The subprocesses of `parallel: process`. By default, one for each core if environments can
+    safely share one, and otherwise one for each environment."""
     max_restarts: Annotated[int, HOUSEKEEPING] = Field(100, ge=0)
     """How often a step restarts subprocesses whose environments have crashed, before it fails."""
     python: Annotated[str | None, HOUSEKEEPING] = Field(None, min_length=1)

@@ -88,6 +88,7 @@ _children: _Children | None = None
 _forking = threading.local()
 _lock = threading.RLock()
 _prints_stacks = False
+_has_enabled_faulthandler = False
 
 
 def supervise() -> _Children:
@@ -119,13 +120,18 @@ def supervising() -> Iterator[None]:
 
 def follow_parent() -> None:
     """Sets up a `ChildProcess` that runs environments. Call it first thing in the child."""
-    global _prints_stacks
+    global _has_enabled_faulthandler, _prints_stacks
     supervise()
     child_process.ignore_sigterm()
     faulthandler.enable()
     faulthandler.register(child_process.STACKS_SIGNAL)
-    _prints_stacks = True
+    _has_enabled_faulthandler = _prints_stacks = True
     child_process.die_with_parent()
+
+
+def is_faulthandler_the_users() -> bool:
+    """Whether something other than `follow_parent` has enabled it, perhaps for a file."""
+    return faulthandler.is_enabled() and not _has_enabled_faulthandler
 
 
 def exit_if_forked(pid: int, error: BaseException) -> None:

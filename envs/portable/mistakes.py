@@ -153,7 +153,8 @@ def _wrong_value(variables: Mapping[str, Any], layers: Sequence[Any]) -> str | N
     """Looks at what a step of Rollyard's, or of a wrapper of Gymnasium's, has been handed."""
     reward = variables.get("reward", 0)
     if getattr(reward, "requires_grad", False):
-        problem = "the reward is a tensor with a gradient. Return `reward.item()`"
+        method = "detach" if getattr(reward, "ndim", 0) else "item"
+        problem = f"the reward is a tensor with a gradient. Return `reward.{method}()`"
     elif not _is_a_number(reward):
         problem = f"the reward is {_shown(reward)}. Return one number"
         if reward is None:

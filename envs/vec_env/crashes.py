@@ -13,7 +13,7 @@ from typing import NoReturn
 from rollyard.core.child_process import ChildProcess
 from rollyard.core.errors import EnvError
 from rollyard.envs.config import EnvConfig
-from rollyard.envs.portable.env_subprocesses import exit_behind
+from rollyard.envs.portable.env_subprocesses import exit_behind, is_faulthandler_the_users
 
 logger = logging.getLogger(__name__)
 REMEDY = "With env.parallel=process, a simulator that crashes or exits is restarted."
@@ -95,11 +95,12 @@ def _reporting_a_crash(advice: str) -> Iterator[None]:
         stack.callback(atexit.unregister, atexit.register(shell.kill))
         stack.callback(shell.kill)
         pipe = shell.input_descriptor()
-        if faulthandler.is_enabled():  # by the user, for a file that must still get the stack
+        if is_faulthandler_the_users():  # which keeps the stack, so any abrupt end gets the advice
             os.write(pipe, b"\n")
         else:
+            is_enabled = faulthandler.is_enabled()
             faulthandler.enable(pipe)
-            stack.callback(faulthandler.disable)
+            stack.callback(lambda: faulthandler.enable(2) if is_enabled else faulthandler.disable())
         stack.enter_context(_stack_at_os_exit(pipe))
         stack.enter_context(_line_at_native_exit(pipe))
         yield
