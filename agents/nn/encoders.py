@@ -30,7 +30,8 @@ def _cnn(layers: Layers, name: str, pixels: Tensor, image: Image) -> Tensor:
     is_large = min(image.shape[:2]) >= _LEAST_NATURE_SIDE
     convolutions, padding, width = _NATURE_CNN if is_large else _SMALL_CNN
     ops, span = layers.ops, image.high - image.low
-    x = ops.cast(pixels, "float32") * (1 / span) + -image.low / span
+    x = ops.cast(pixels, "float32") * (1 / span)
+    x = x + -image.low / span if image.low else x
     for index, (channels, size, stride) in enumerate(convolutions):
         x = ops.relu(layers.conv(f"{name}_{index}", x, channels, size, stride, padding))
     return layers.dense(f"{name}_out", ops.reshape(x, (-1, math.prod(x.shape[1:]))), width, "relu")

@@ -16,7 +16,7 @@ from rollyard.core.protocols import Array, Segment
 from rollyard.envs.observations import as_rows
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that a forward pass takes
-_LAST_IMAGES_AT_ONCE = 16
+_USUAL_EPISODE = 16  # calls have a fixed size, and take one last observation for so many steps
 
 
 class Estimates:
@@ -25,24 +25,23 @@ class Estimates:
     def __init__(self, networks: PPONetworks, optimizers: Sequence[SGD]) -> None:
         """The first optimiser holds the actor's weights, and the last the critic's."""
         self._networks, self._optimizers = networks, optimizers
-        self._all_at_once = backend.compiled(self._before_and_after, convolutional=False)
-        self._of_actions = backend.compiled(self._before, convolutional=True)
-        self._of_observations = backend.compiled(self._after, convolutional=True)
+        has_images = bool(networks.features.images)
+        self._of_actions = backend.compiled(self._before, convolutional=has_images)
+        self._of_observations = backend.compiled(self._after, convolutional=has_images)
 
     def of(self, batch: Batch, segment: Segment, statistics: ObservationStatistics) -> list[Array]:
         """Return the three as `[row]`. `batch` holds the segment's inputs and actions."""
         networks, following = self._networks, as_rows(segment["next_observation"])
-        parameters = [optimizer.parameters for optimizer in self._optimizers]
-        if not networks.features.images:
-            inputs = networks.inputs(following, statistics)
-            return list(self._all_at_once(parameters, batch, inputs))
-        log_p, value = _in_parts(self._of_actions, parameters, batch, _IMAGES_AT_ONCE)
-        # A next observation is the next step's own, except at an episode's or the segment's end.
+        parameters = backend.to_device([optimizer.parameters for optimizer in self._optimizers])
         first = segment["first"]
+        size = _IMAGES_AT_ONCE if networks.features.images else first.size
+        log_p, value = _in_parts(self._of_actions, parameters, batch, size)
+        # A next observation is the next step's own, except at an episode's or the segment's end.
         last = np.flatnonzero(np.concatenate([first[1:], np.ones_like(first[:1])]))
-        padded = np.resize(last, len(last) + -len(last) % _LAST_IMAGES_AT_ONCE)
+        size = max(_USUAL_EPISODE, size // _USUAL_EPISODE)
+        padded = np.resize(last, len(last) + -len(last) % size)
         inputs = networks.inputs({name: x[padded] for name, x in following.items()}, statistics)
-        [of_last] = _in_parts(self._of_observations, parameters, inputs, _LAST_IMAGES_AT_ONCE)
+        [of_last] = _in_parts(self._of_observations, parameters, inputs, size)
         next_value = np.roll(value, -first.shape[1])
         next_value[last] = of_last[: len(last)]
         return [log_p, value, next_value]
@@ -57,18 +56,12 @@ class Estimates:
     def _after(self, parameters: list[Tensor], inputs: Tensors) -> list[Tensor]:
         return [self._networks.model.critic(self._optimizers[-1].layers(parameters[-1]), inputs)]
 
-    def _before_and_after(
-        self, parameters: list[Tensor], batch: Batch, next_inputs: Tensors
-    ) -> list[Tensor]:
-        return self._before(parameters, batch) + self._after(parameters, next_inputs)
-
 
 def _in_parts(
-    function: Callable[..., Any], parameters: list[Array], batch: Batch, size: int
+    function: Callable[..., Any], parameters: list[Tensor], batch: Batch, size: int
 ) -> list[Array]:
-    on_device = backend.to_device(parameters)
     starts = range(0, len(keras.tree.flatten(batch)[0]), size)
-    results = [function(on_device, _part(batch, slice(at, at + size))) for at in starts]
+    results = [function(parameters, _part(batch, slice(at, at + size))) for at in starts]
     return [np.concatenate(column) for column in zip(*results, strict=True)]
 
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rollyard.agents.nn import backend
 from rollyard.agents.nn.normalization import RunningNormalization
 from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
@@ -34,7 +33,6 @@ class PPOTrainer:
         self._config, self._seed, self._steps = config, seed, steps
         self._experience, self._communicator = experience, experience.communicator
         self._networks = networks = PPONetworks(config, spaces)
-        backend.share_cores(1 if networks.model.shares_cnn else 2)
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0

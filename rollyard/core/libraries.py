@@ -56,15 +56,23 @@ def one_blas_thread() -> Iterator[None]:
 
     With more, they round differently for each number of cores, and stall on a busy machine.
     """
-    with _blas_lock, _blas().limit(limits=1):
-        yield
+    # threadpoolctl's own `limit` describes every library anew, which takes longer than acting does.
+    with _blas_lock:
+        threads = [(library, library.num_threads) for library in _blas()]
+        for library, _ in threads:
+            library.set_num_threads(1)
+        try:
+            yield
+        finally:
+            for library, count in threads:
+                library.set_num_threads(count)
 
 
 @functools.cache
-def _blas() -> Any:
+def _blas() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def set_defaults() -> None:

@@ -17,7 +17,6 @@ else:
     raise InputError(f"KERAS_BACKEND must be tensorflow or jax, not {keras.backend.backend()}.")
 
 has_gpu = _engine.has_gpu
-share_cores = _engine.share_cores
 jit = _engine.jit
 dry_run = _engine.dry_run
 gradient = _engine.gradient

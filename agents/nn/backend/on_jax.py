@@ -1,4 +1,4 @@
-"""The back end on JAX, which always compiles with XLA, and chooses its own threads."""
+"""The back end on JAX, which always compiles with XLA."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,10 +12,6 @@ Extra = TypeVar("Extra")
 
 def has_gpu() -> bool:
     return bool(jax.default_backend() != "cpu")
-
-
-def share_cores(ways: int) -> None:
-    pass
 
 
 def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:

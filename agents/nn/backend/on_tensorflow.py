@@ -1,14 +1,10 @@
 """The back end on TensorFlow. Its docstrings hold for JAX too."""
 
-import contextlib
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import tensorflow as tf
-
-from rollyard.core.libraries import usable_cores
 
 Extra = TypeVar("Extra")
 # In a plain graph, a short loop runs faster written out. XLA would take far longer to compile it.
@@ -20,14 +16,6 @@ tf.get_logger().addFilter(lambda record: "tf.function retracing" not in record.g
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
-
-
-def share_cores(ways: int) -> None:
-    """Give each of `ways` simultaneous calls its part of the cores, unless the user has chosen."""
-    threads = max(1, usable_cores() // ways)
-    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
-        with contextlib.suppress(RuntimeError):  # TensorFlow is already running, and keeps its own
-            tf.config.threading.set_intra_op_parallelism_threads(threads)
 
 
 def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
