@@ -63,6 +63,8 @@ def _main(descriptor: int) -> None:
         "PREFECT_HOME": home,
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        # The memo would import every integration, even though no block is registered.
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
         "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
     }
     asyncio.run(_serve(socket.socket(fileno=descriptor)))
@@ -70,6 +72,7 @@ def _main(descriptor: int) -> None:
 
 async def _serve(listener: socket.socket) -> None:
     with importing():
+        import httpx
         import uvicorn
         from prefect.server.api.server import create_app
 
@@ -78,6 +81,10 @@ async def _serve(listener: socket.socket) -> None:
         database.serialize_transactions()
         await database.create_tables()
         app = create_app(ephemeral=True, webserver_only=True)
+        # FastAPI prepares its routes at the first request. Let that be while the run still imports.
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            name, _, password = os.environ["PREFECT_SERVER_API_AUTH_STRING"].partition(":")
+            await client.get("http://localhost/api/admin/version", auth=(name, password))
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: object) -> None:

@@ -15,7 +15,7 @@ from rollyard.agents.capabilities import Adapts, Normalization, Normalizes, Prel
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.errors import InputError
-from rollyard.core.libraries import import_quietly
+from rollyard.core.keras_import import import_quietly
 
 if TYPE_CHECKING:
     from rollyard.agents.mlsh.policy import MLSHPolicy

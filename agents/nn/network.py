@@ -27,7 +27,8 @@ from rollyard.agents.nn.layers import (
     WeightLayout,
     WeightRecorder,
 )
-from rollyard.core.libraries import import_quietly, one_blas_thread
+from rollyard.core.keras_import import import_quietly
+from rollyard.core.libraries import one_blas_thread
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.envs.spaces import Spaces
 

@@ -36,8 +36,7 @@ class ParallelSGD:
         convolutional = any(optimizer.convolutional for optimizer in optimizers)
         self._run: _Strategy
         if communicator.size == 1:
-            threads = ThreadPoolExecutor(len(optimizers), "sgd")
-            self._run = functools.partial(threads.map, SGD.run, optimizers)
+            self._run = _OneNetworkPerThread(optimizers)
         elif convolutional or has_spare_ranks:
             self._run = _GradientAveraging(optimizers, communicator, convolutional)
         else:
@@ -60,6 +59,19 @@ class ParallelSGD:
         }
         ends = communicator.gather(own)
         return [ends[i % communicator.size][i] for i in indices]
+
+
+class _OneNetworkPerThread:
+    def __init__(self, optimizers: Sequence[SGD]) -> None:
+        self._optimizers, self._is_traced = optimizers, False
+        self._threads = ThreadPoolExecutor(len(optimizers), "sgd")
+
+    def __call__(self, data: Sequence[Minibatches]) -> Iterable[SGDState]:
+        if not self._is_traced:
+            for optimizer, minibatches in zip(self._optimizers, data, strict=True):
+                optimizer.trace(minibatches)
+            self._is_traced = True
+        return self._threads.map(SGD.run, self._optimizers, data)
 
 
 class _GradientAveraging:

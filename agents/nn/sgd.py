@@ -95,6 +95,9 @@ class SGD:
 
     # The parts of an update, which `parallel_sgd` arranges in other ways.
 
+    def trace(self, minibatches: Minibatches) -> None:
+        backend.trace(self._compiled, self.start(), minibatches)
+
     def run(self, minibatches: Minibatches) -> SGDState:
         """Compute a whole update. Nothing changes until its result is given to `commit`."""
         end: SGDState = backend.to_host(self._compiled(self.start(), minibatches))

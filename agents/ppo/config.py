@@ -17,7 +17,7 @@ from rollyard.agents.capabilities import (
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
-from rollyard.core.libraries import import_quietly
+from rollyard.core.keras_import import import_quietly
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer

@@ -51,9 +51,11 @@ for name, command in _COMMANDS.items():
 
 
 def main() -> None:
+    from rollyard.core.keras_import import skip_optional_packages
     from rollyard.envs.portable import env_subprocesses
     from rollyard.tasks.jobs.watchdog import exit_despite_threads
 
+    skip_optional_packages()
     env_subprocesses.supervise()
     received: list[Interrupted] = []
 

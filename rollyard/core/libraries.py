@@ -5,8 +5,6 @@ import functools
 import gc
 import importlib.util
 import os
-import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +31,6 @@ _DEFAULTS = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-_START_UP_MESSAGES = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
 _blas_lock = threading.RLock()  # the limit is the whole process's
 
 
@@ -101,19 +98,3 @@ def require_extra(extra: str, needer: str, *modules: str) -> None:
             f"{needer} needs {missing}. Install the {extra} extra: pip install '.[{extra}]' in "
             "Rollyard's folder."
         )
-
-
-def import_quietly(module: str) -> None:
-    """Import a module without the lines that TensorFlow prints whatever its log level."""
-    if module in sys.modules:
-        return
-    with tempfile.TemporaryFile() as captured, os.fdopen(os.dup(2), "wb") as errors:
-        os.dup2(captured.fileno(), 2)
-        try:
-            importlib.import_module(module)
-        finally:
-            os.dup2(errors.fileno(), 2)
-            captured.seek(0)
-            errors.writelines(
-                line for line in captured if not any(g in line for g in _START_UP_MESSAGES)
-            )

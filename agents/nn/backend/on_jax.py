@@ -19,6 +19,10 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
     return compiled
 
 
+def trace(function: Any, *arguments: Any) -> None:
+    pass
+
+
 def dry_run(function: Callable[[], object]) -> None:
     jax.eval_shape(function)
 

@@ -32,6 +32,15 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
     return graph
 
 
+def trace(function: Any, *arguments: Any) -> None:
+    """Build the graph of a function from `jit` now, and not at its first call.
+
+    A graph's name holds a count of all earlier tensors, and is the key of its cached code. So
+    graphs that two threads build at once are compiled anew in every process.
+    """
+    function.get_concrete_function(*arguments)
+
+
 def dry_run(function: Callable[[], object]) -> None:
     """Call the function once, as cheaply as possible, for its side effects in Python."""
     function()
