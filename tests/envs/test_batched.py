@@ -1,5 +1,6 @@
 """Batched simulators, beyond what the contract of every `VecEnv` asks."""
 
+import gc
 import sys
 
 import numpy as np
@@ -167,13 +168,16 @@ def test_the_lines_of_python_in_a_step_do_not_grow_with_the_batch():
     def lines(count):
         counted = []
 
-        def trace(*_):
+        def trace(frame, *_):
+            if not frame.f_globals.get("__name__", "").startswith("rollyard."):
+                return None
             counted.append(1)
             return trace
 
         with collecting(count, **CARTPOLE) as (_, collect):
             collect(1)
             before = sys.gettrace()
+            gc.collect()  # or what earlier tests left would be finalised while lines are counted
             sys.settrace(trace)
             try:
                 collect(4)  # no episode ends so soon
