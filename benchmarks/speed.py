@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from benchmarks.running import measure, rollyard, rollyard_run
 
@@ -84,23 +85,34 @@ def whole() -> None:
 
 
 def fixed() -> None:
-    """The shortest run with all five steps: one update, 10 + 100 episodes and a video."""
+    """The shortest run with all five steps: one update, 10 + 100 episodes and a video.
+
+    BASELINE may name a checkout of another version, which then runs in every turn too.
+    """
     least = (*SETTINGS, "steps=3048", "evaluate.every=3048")
-    times = {
-        "shortest run": [rollyard_run(*least)[0].seconds for _ in range(5)],
-        "shortest run, one episode, no video": [
-            rollyard_run(*least, "evaluate.episodes=1", "rollout={episodes: 1, videos: 0}")[
-                0
-            ].seconds
-            for _ in range(5)
-        ],
-        "--help": [measure(rollyard("--help")).seconds for _ in range(5)],
-        "config error": [
-            measure(rollyard("run", "cartpole", "agent.gama=1"), status=2).seconds for _ in range(5)
-        ],
+    bare = ("evaluate.episodes=1", "rollout={episodes: 1, videos: 0}")
+
+    def seconds(*settings: str, **variables: str) -> float:
+        with mock.patch.dict(os.environ, variables):
+            return rollyard_run(*least, *settings)[0].seconds
+
+    timers: dict[str, Callable[[], float]] = {
+        "shortest run": seconds,
+        "without cached code": partial(seconds, TF_XLA_FLAGS=""),
+        "one episode, no video": partial(seconds, *bare),
+        "--help": lambda: measure(rollyard("--help")).seconds,
+        "config error": lambda: measure(rollyard("run", "cartpole", "a=1"), status=2).seconds,
     }
-    for name, seconds in times.items():
-        print(f"{name}: {statistics.median(seconds):.2f} s (slowest {max(seconds):.2f})")
+    if baseline := os.environ.get("BASELINE"):
+        timers["baseline"] = partial(seconds, PYTHONPATH=baseline)
+    seconds()  # fills the cache
+    turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
+    for name in timers:
+        times = [turn[name] for turn in turns]
+        line = f"{name}: {statistics.median(times):.2f} s (slowest {max(times):.2f})"
+        if baseline:
+            line += f"; {_spread([turn[name] / turn['baseline'] for turn in turns])} the baseline"
+        print(line)
 
 
 def memory() -> None:
@@ -114,11 +126,15 @@ def _compare(ours: Callable[[], float], peers: Mapping[str, Callable[[], float]]
     timers = {**peers, "rollyard": ours}
     turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
     for name in timers:
-        ratios = sorted(turn["rollyard"] / turn[name] for turn in turns)
+        ratios = [turn["rollyard"] / turn[name] for turn in turns]
         print(
             f"{name:24}{statistics.median(turn[name] for turn in turns):8,.0f} steps/s; Rollyard "
-            f"is {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"is {_spread(ratios)}"
         )
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _peer_speed(work: Work, peer: str, updates: int, *arguments: str) -> float:

@@ -1,35 +1,58 @@
 """The back end on TensorFlow. Its docstrings hold for JAX too."""
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import optree
 import tensorflow as tf
 
 Extra = TypeVar("Extra")
 # In a plain graph, a short loop runs faster written out. XLA would take far longer to compile it.
 _MOST_UNROLLED = 20
 _may_unroll = ContextVar("may_unroll", default=True)
-# TensorFlow counts the traces of all that `jit` wraps as one function's, and warns of their number.
-tf.get_logger().addFilter(lambda record: "tf.function retracing" not in record.getMessage())
 
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
 
 
-def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
-    """Compile a pure function of nested tensors. Its results stay on the device."""
+class _Graphs:
+    """A function's graph for each shape of its arguments.
 
-    def traced(*arguments: Any) -> Any:
-        token = _may_unroll.set(not xla)
+    `tf.function` keeps such graphs too, but needs half a millisecond of Python to choose one.
+    """
+
+    def __init__(self, function: Callable[..., Any], xla: bool) -> None:
+        self._function, self._xla = function, xla
+        self._graphs: dict[object, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.bound(arguments)()
+
+    def bound(self, arguments: Any) -> Callable[[], Any]:
+        leaves, structure = optree.tree_flatten(arguments)
+        tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
+        key = (structure, *((x.dtype, x.shape) for x in tensors))
+        if key not in self._graphs:
+            traced = functools.partial(self._traced, structure)
+            graph = tf.function(traced, jit_compile=self._xla, autograph=False)
+            specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+            self._graphs[key] = graph.get_concrete_function(*specs)
+        return functools.partial(self._graphs[key], *tensors)
+
+    def _traced(self, structure: optree.PyTreeSpec, *leaves: Any) -> Any:
+        token = _may_unroll.set(not self._xla)
         try:
-            return function(*arguments)
+            return self._function(*structure.unflatten(leaves))
         finally:
             _may_unroll.reset(token)
 
-    graph: Callable[..., Any] = tf.function(traced, jit_compile=xla, autograph=False)
-    return graph
+
+def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+    """Compile a pure function of nested tensors. Its results stay on the device."""
+    return _Graphs(function, xla)
 
 
 def trace(function: Any, *arguments: Any) -> None:
@@ -38,7 +61,7 @@ def trace(function: Any, *arguments: Any) -> None:
     A graph's name holds a count of all earlier tensors, and is the key of its cached code. So
     graphs that two threads build at once are compiled anew in every process.
     """
-    function.get_concrete_function(*arguments)
+    function.bound(arguments)
 
 
 def dry_run(function: Callable[[], object]) -> None:
