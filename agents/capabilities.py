@@ -121,6 +121,14 @@ class LearnsFromDemonstrations(abc.ABC):  # noqa: B024
         """Raises InputError if these settings would leave them unused, or need some."""
 
 
+class UsesGoals(abc.ABC):
+    """The agent may learn from other goals than an episode's own, as in hindsight replay."""
+
+    @abc.abstractmethod
+    def relabels_goals(self) -> bool:
+        """If so, the environment is checked for it, and the trainer `RelabelsGoals`."""
+
+
 class TakesMixedActions(abc.ABC):  # noqa: B024
     """The agent can act in a Dict or Tuple that has both discrete parts and Boxes."""
 
@@ -141,6 +149,10 @@ def check_imitation(updates: int, are_given: bool) -> None:
         raise InputError(
             "agent.imitate: there is nothing to imitate. Set prefill.episodes or prefill.policy."
         )
+
+
+def relabels_goals(agent: AgentConfig) -> bool:
+    return isinstance(agent, UsesGoals) and agent.relabels_goals()
 
 
 def preload(agent: AgentConfig) -> None:

@@ -131,6 +131,10 @@ class BaseCollector(abc.ABC, Generic[Envs]):
 class Collector(BaseCollector[VecEnv]):
     """Steps the environments with a policy, and starts a new episode wherever one has ended."""
 
+    @property
+    def envs(self) -> VecEnv:
+        return self._envs
+
     def assign(self, tasks: Sequence[int | None]) -> None:
         changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]
         self._envs.set_tasks([tasks[i] for i in changed], changed)

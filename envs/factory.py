@@ -14,7 +14,7 @@ from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.runner import RunnerSettings
-from rollyard.envs.suite import control, families
+from rollyard.envs.suite import bit_flipping, control, families
 
 
 @dataclass(frozen=True)
@@ -72,4 +72,9 @@ class Factory:
 def _maker(name: str) -> EnvSpec | Callable[..., Any]:
     if ":" not in name and name.startswith(control.PREFIX) and name not in gym.registry:
         return control.find_task(name)
-    return find_maker(name, families.register)
+    return find_maker(name, _register_suite)
+
+
+def _register_suite() -> None:
+    families.register()
+    bit_flipping.register()

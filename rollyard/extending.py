@@ -15,6 +15,7 @@ from rollyard.agents.capabilities import (
     StepsOwnEnvs,
     TakesMixedActions,
     TrainsOnRanks,
+    UsesGoals,
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import Evaluated, EvaluationContext, Evaluator
@@ -34,6 +35,7 @@ from rollyard.core.protocols import (
     KeepsReplay,
     MultiTaskPolicy,
     Pause,
+    RelabelsGoals,
     Segment,
     State,
     TakesDemonstrations,
@@ -67,6 +69,7 @@ __all__ = [
     "Normalizes",
     "Pause",
     "Preloads",
+    "RelabelsGoals",
     "Replay",
     "Segment",
     "Spaces",
@@ -76,6 +79,7 @@ __all__ = [
     "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",
+    "UsesGoals",
     "allowed_options",
     "choose",
     "encode",

@@ -16,9 +16,12 @@ from rollyard.agents.capabilities import (
     ChecksMachine,
     HasSchedules,
     LearnsFromActors,
+    LearnsFromDemonstrations,
     Normalization,
     Normalizes,
     Preloads,
+    UsesGoals,
+    check_imitation,
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
@@ -35,7 +38,14 @@ USUAL_BURST = 32
 
 
 class OffPolicyConfig(
-    AgentConfig, LearnsFromActors, Normalizes, HasSchedules, ChecksMachine, Preloads
+    AgentConfig,
+    LearnsFromActors,
+    LearnsFromDemonstrations,
+    UsesGoals,
+    Normalizes,
+    HasSchedules,
+    ChecksMachine,
+    Preloads,
 ):
     buffer_size: int = Field(1_000_000, ge=2)
     """The most rows in the replay: one for each transition, and one more for each episode."""
@@ -66,6 +76,10 @@ class OffPolicyConfig(
     """Standardise observations, other than images of bytes, by their running mean and variance."""
     normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
+    her: bool = False
+    """Hindsight experience replay: four in five transitions get a goal that was reached later."""
+    imitate: NonNegativeInt = 0
+    """Updates of behaviour cloning on the prefill's demonstrations, before training."""
 
     @field_validator("gradient_steps")
     @classmethod
@@ -132,13 +146,22 @@ class OffPolicyConfig(
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.nn.features import Features
+        from rollyard.envs.goals import require_goals
 
         Features(spaces)
+        if self.her:
+            require_goals(spaces)
         if self.buffer_size < (least := 2 * (self.n_steps + 1) * env_count):
             raise InputError(
                 f"agent.buffer_size: {self.buffer_size} rows cannot hold a transition of each of "
                 f"{env_count} environments (env.count). Raise it to at least {least}."
             )
+
+    def check_demonstrations(self, are_given: bool) -> None:
+        check_imitation(self.imitate, are_given)
+
+    def relabels_goals(self) -> bool:
+        return self.her
 
     def check_machine(self, spaces: "Spaces") -> None:
         from rollyard.agents.replay.buffer import row_bytes, row_layout

@@ -1,6 +1,7 @@
 """The off-policy loop: collect a few steps into the replay, then make the updates that are due."""
 
 import math
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -10,12 +11,24 @@ from rollyard.agents.nn.optimizers import Moments
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.off_policy.config import USUAL_BURST, OffPolicyConfig
+from rollyard.agents.off_policy.imitation import cloned
 from rollyard.agents.off_policy.learner import LearnerState
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_bytes, row_layout
-from rollyard.agents.replay.transitions import Transitions, sample_transitions
+from rollyard.agents.replay.demonstrations import Demonstrations
+from rollyard.agents.replay.hindsight import sample_hindsight, with_both_goals
+from rollyard.agents.replay.transitions import Transitions, interleaved, sample_transitions
 from rollyard.core.errors import NonFiniteError
-from rollyard.core.protocols import Array, Arrays, BatchPolicy, Experience, Pause, Segment, State
+from rollyard.core.protocols import (
+    Array,
+    Arrays,
+    BatchPolicy,
+    ComputeOutcomes,
+    Experience,
+    Pause,
+    Segment,
+    State,
+)
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 
@@ -25,6 +38,9 @@ _CALL_BYTES = 16 * 2**20  # of the rows that are sampled for one compiled call
 
 class OffPolicyTrainer:
     """Its work is laid out by the counts of transitions and updates, so a pause changes nothing."""
+
+    keeps_demonstrations = True
+    compute_outcomes: ComputeOutcomes
 
     def __init__(
         self, config: OffPolicyConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
@@ -40,6 +56,7 @@ class OffPolicyTrainer:
         self._state = backend.to_device(learner.initial_state(learner.initial_weights(seed)))
         self._exploration = config.exploration(experience.step / steps)
         self.replay = Replay(row_layout(spaces), config.buffer_size)
+        self._demonstrations = Demonstrations(spaces)
 
         self._length, self._burst_updates = config.burst(experience.count)
         self._burst_steps = self._length * experience.count
@@ -103,7 +120,23 @@ class OffPolicyTrainer:
 
     def prefill(self, episode: Arrays) -> None:
         self.replay.add_episode(episode_rows(self._spaces, episode))
-        self._scaling.prefill(episode)
+        self._scaling.prefill(episode | self._as_learned(episode))
+
+    def add_demonstration(self, episode: Arrays) -> None:
+        self._demonstrations.add(episode)
+        self._scaling.prefill(episode | self._as_learned(episode))
+
+    def imitate(self, on_update: Callable[[], None]) -> None:
+        if updates := self._config.imitate:
+            inputs, shown = self._scaling.inputs, self._demonstrations
+            self._state = cloned(
+                self._learner, self._state, inputs, shown, updates, self._seed, on_update
+            )
+
+    def _as_learned(self, observation: Arrays) -> Arrays:
+        """Return the observations that the statistics have to cover."""
+        leaves = {leaf.name: observation[leaf.name] for leaf in self._spaces.leaves}
+        return with_both_goals(leaves) if self._config.her else leaves
 
     def _explorer(self) -> BatchPolicy:
         has_started = self._collected_to >= self._config.learning_starts
@@ -111,7 +144,7 @@ class OffPolicyTrainer:
 
     def _add(self, segment: Segment) -> None:
         self.replay.add_segment(segment)
-        self._scaling.observe(segment)
+        self._scaling.observe({**segment, "observation": self._as_learned(segment["observation"])})
         self._collected_to = self._experience.step
         self._exploration = self._config.exploration(self._collected_to / self._steps)
         if self._collected_to > self._config.learning_starts:
@@ -138,8 +171,18 @@ class OffPolicyTrainer:
         self._updates += self._call_updates
 
     def _sample(self, rng: np.random.Generator, count: int) -> Transitions:
-        config = self._config
-        return sample_transitions(self.replay, rng, count, config.n_steps, config.gamma)
+        """Half of every batch is from the demonstrations, as in RLPD (Ball et al., 2023)."""
+        n_steps, gamma = self._config.n_steps, self._config.gamma
+
+        def sample(replay: Replay, count: int) -> Transitions:
+            if self._config.her:
+                return sample_hindsight(replay, rng, count, n_steps, gamma, self.compute_outcomes)
+            return sample_transitions(replay, rng, count, n_steps, gamma)
+
+        if not self._demonstrations:
+            return sample(self.replay, count)
+        own = sample(self.replay, count - count // 2)
+        return interleaved(own, sample(self._demonstrations.replay, count // 2))
 
     def _batch(self, transitions: Transitions, rng: np.random.Generator) -> Batch:
         return {

@@ -12,7 +12,7 @@ from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.ppo.losses import log_prob_and_entropy
 from rollyard.agents.ppo.networks import LOG_STD, ActorCritic, PPONetworks
-from rollyard.agents.replay.demonstrations import CLONING_LOSS, Demonstrations
+from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.protocols import Array, Arrays
 
 _LEAST_LOG_STD = math.log(0.2)  # a controller has no noise, and PPO could not explore without any
@@ -28,14 +28,15 @@ def cloned(
 ) -> Arrays:
     """Return the weights with an actor that makes the demonstrated actions likely."""
     statistics = ObservationStatistics.from_weights(networks.features, weights)
-
-    def batch_of(observation: Arrays, action: Array) -> Batch:
-        inputs = networks.inputs(observation, statistics)
-        return {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
-
     loss = functools.partial(_cloning_loss, networks.model)
-    optimizer = networks.actor.optimizer("actor", weights, loss, [CLONING_LOSS], max_norm=10)
-    demonstrations.clone(optimizer, batch_of, updates, seed, on_update)
+    optimizer = networks.actor.optimizer("actor", weights, loss, ["cloning_loss"], max_norm=10)
+
+    def learn(observation: Arrays, action: Array, rate: float, steps: int) -> float:
+        inputs = networks.inputs(observation, statistics)
+        batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
+        return optimizer.update(batch, rate, steps)["cloning_loss"]
+
+    demonstrations.clone(learn, updates, optimizer.convolutional, seed, on_update)
     return weights | optimizer.weights()
 
 

@@ -1,8 +1,9 @@
 """A trainer's demonstrations, and behaviour cloning on them."""
 
 import logging
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
 from rollyard.agents.replay.transitions import sample_transitions
@@ -11,11 +12,10 @@ from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 
-if TYPE_CHECKING:
-    from rollyard.agents.nn.sgd import SGD, Batch
-
 logger = logging.getLogger(__name__)
-CLONING_LOSS = "cloning_loss"
+Cloning: TypeAlias = Callable[[Arrays, Array, float, int], float]
+"""Takes observations, their actions, a learning rate and a number of updates. It makes each update
+on an equal part of the rows, and returns the mean loss."""
 _LEARNING_RATE = 1e-3
 _BATCH_SIZE, _BATCH_SIZE_FOR_IMAGES = 256, 32
 _MOST_UPDATES_IN_A_CALL = 20
@@ -49,27 +49,20 @@ class Demonstrations:
 
     def clone(
         self,
-        optimizer: "SGD",
-        batch_of: Callable[[Arrays, Array], "Batch"],
+        learn: Cloning,
         updates: int,
+        has_images: bool,
         seed: int,
         on_update: Callable[[], None],
     ) -> None:
-        """Minimise the optimiser's loss, whose term is `CLONING_LOSS`, on random steps.
-
-        `batch_of` turns observations and their actions into the loss's batch.
-        """
-        size = _BATCH_SIZE_FOR_IMAGES if optimizer.convolutional else _BATCH_SIZE
+        """Have `learn` make so many updates on random steps."""
+        size = _BATCH_SIZE_FOR_IMAGES if has_images else _BATCH_SIZE
         rng, losses = generator(seed, "imitate"), []
         for done in range(0, updates, _MOST_UPDATES_IN_A_CALL):
             steps = min(_MOST_UPDATES_IN_A_CALL, updates - done)
             drawn = sample_transitions(self.replay, rng, steps * size, 1, 1)
-            try:
-                terms = optimizer.update(
-                    batch_of(drawn.observation, drawn.action), _LEARNING_RATE, steps
-                )
-            except NonFiniteError as error:
-                raise NonFiniteError(f"agent.imitate: {error}. Normalise observations.") from None
-            losses.append(terms[CLONING_LOSS])
+            losses.append(learn(drawn.observation, drawn.action, _LEARNING_RATE, steps))
+            if not math.isfinite(losses[-1]):
+                raise NonFiniteError("The loss of agent.imitate became non-finite.")
             on_update()
         logger.info("Cloning took its loss from %.3g to %.3g.", losses[0], losses[-1])

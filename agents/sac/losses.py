@@ -14,6 +14,7 @@ from rollyard.agents.sac.networks import ATOMS, ActorCritic
 SUPPORT = np.linspace(-LARGEST_RETURN, LARGEST_RETURN, ATOMS, dtype=np.float32)
 """The value of each atom of a categorical critic."""
 _LARGEST_CLONED = 0.999  # an action at its bound is infinitely far out before the tanh
+_CLONED_STD = 0.2
 
 
 class Report(NamedTuple):
@@ -81,7 +82,8 @@ def cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tens
     statistics: Tensors = {}
     mean, log_std = model.actor(layers, model.features(layers, batch["inputs"]), statistics)
     unsquashed = ops.arctanh(ops.clip(batch["numbers"], -_LARGEST_CLONED, _LARGEST_CLONED))
-    noise = (unsquashed - mean) * ops.exp(-log_std)
+    # As if the actions had noise of their own. Without any, the policy would stop exploring.
+    noise = ops.sqrt(ops.square(unsquashed - mean) + _CLONED_STD**2) * ops.exp(-log_std)
     loss = -ops.mean(_log_prob(unsquashed, noise, log_std))
     return loss, Report({"cloning_loss": loss}, statistics)
 

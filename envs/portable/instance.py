@@ -155,6 +155,10 @@ class Instance:
             self._first_reset = (keywords, self._attributes() if self._is_slow else {})
         return observation
 
+    @property
+    def has_been_reset(self) -> bool:
+        return self._first_reset is not None
+
     def step(self, action: Any) -> Any:
         if self._draws.steps_to_watch:
             return self._draws.step(functools.partial(self._log.call, self.env.step, action))

@@ -15,6 +15,7 @@ from . import mistakes
 from .builder import Env, EnvBuilder
 from .env_variables import Redactor
 from .file_accesses import Accesses
+from .goals import goal_outcomes
 from .instance import Instance
 from .mask_sources import MaskSetting
 from .nesting import look_up
@@ -166,6 +167,11 @@ class EnvRunner:
             "frames": self._frames,
             "metrics": self._metrics.reduced(),
         }
+
+    def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
+        if not self._instance.has_been_reset:  # which may set what the methods read
+            self.reset(seed=3)  # not one of training's
+        return self._guarded(lambda: goal_outcomes(self._instance.layers.all, achieved, desired))
 
     def position(self) -> EpisodePosition:
         return EpisodePosition(self._id, self._task, self._seed, self._frames)

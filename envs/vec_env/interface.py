@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.core.protocols import Array, Arrays, GoalOutcomes, Outcome, State
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.file_accesses import Accesses
 from rollyard.envs.spaces import Spaces
@@ -72,6 +72,9 @@ class VecEnv(BaseVecEnv, Protocol):
 
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         """The return, length and metrics of each episode since its reset."""
+
+    def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
+        """Asks the first environment's `compute_reward` and `compute_terminated`, for each row."""
 
     def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
         """Chooses the task of later episodes. None leaves the choice to the environment."""

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rollyard.core.errors import EnvError, NonFiniteError
-from rollyard.core.protocols import Array, Arrays, Outcome, State
+from rollyard.core.protocols import Array, Arrays, GoalOutcomes, Outcome, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.observations import concatenate
 from rollyard.envs.portable import env_subprocesses, file_accesses
@@ -93,6 +93,9 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
 
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         return self._call(EnvRunner.outcome, indices)
+
+    def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
+        return GoalOutcomes(*self._call(EnvRunner.goal_outcomes, [0], [achieved], [desired])[0])
 
     def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
         self._call(EnvRunner.set_task, indices, tasks)

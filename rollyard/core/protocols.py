@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
+    NamedTuple,
     NotRequired,
     Protocol,
     TypeAlias,
@@ -69,6 +70,18 @@ class Segment(TypedDict):
     """The entries of the policy's state that `TakesNotes` names."""
     env_indices: NotRequired[Array]
     """The environments' indices, if these are not all of them, as from an asynchronous actor."""
+
+
+class GoalOutcomes(NamedTuple):
+    """What steps would have led to with certain goals, `[row]`."""
+
+    reward: Array
+    terminated: Array | None
+    """None if the environment has no `compute_terminated`."""
+
+
+ComputeOutcomes: TypeAlias = Callable[[Array, Array], GoalOutcomes]
+"""From achieved goals and desired goals, `[row, ...]`."""
 
 
 class BatchPolicy(Protocol):
@@ -187,6 +200,13 @@ class TakesDemonstrations(Protocol):
 
     def imitate(self, on_update: Callable[[], None]) -> None:
         """Called once in a run: after the whole prefill, and before the first `advance`."""
+
+
+class RelabelsGoals(Protocol):
+    """The trainer of an agent that `UsesGoals`."""
+
+    compute_outcomes: ComputeOutcomes
+    """It is set before training starts."""
 
 
 class Rows(Protocol):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollyard.agents.capabilities import relabels_goals
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
@@ -11,6 +12,7 @@ from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs import recorded_episodes
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
+from rollyard.envs.goals import require_goal_rewards
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
@@ -24,7 +26,7 @@ from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
 from rollyard.tasks.records import array_trees
 
 logger = logging.getLogger(__name__)
-_FRAMES = 4
+_FRAMES, _FRAMES_FOR_GOALS = 4, 100
 _SECONDS_TO_AN_END, _STEPS_TO_AN_END = 10, 100_000
 
 
@@ -52,6 +54,8 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     except (EnvError, InputError) as error:
         config = single_instance.diagnosed(config, version, error)
         repeatable = _repeats(config, spaces, version)
+    if relabels_goals(config.agent):
+        _try_goals(config, spaces)
     _warn_if_too_short(config)
     discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in discoveries.values())
@@ -76,6 +80,15 @@ def _repeats(config: RunConfig, spaces: Spaces, version: int) -> bool:
         repeatable = array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
         _try_set_state(envs, spaces, first, compare=repeatable and first["capped"])
     return repeatable
+
+
+def _try_goals(config: RunConfig, spaces: Spaces) -> None:
+    spec = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"))
+    with env_dependencies.open_env(config, config.env, spaces, "Trying goals") as (envs, beat):
+        player = Player(
+            RandomPolicy(spaces), spaces, False, _FRAMES_FOR_GOALS, True, beat, "replace"
+        )
+        require_goal_rewards(envs, next(player.play(envs, [spec]))["steps"])
 
 
 def play_to_an_end(config: RunConfig, spaces: Spaces) -> None:

@@ -1,13 +1,22 @@
 """One rank's share of training: a trainer like every other rank's, and its own environments."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
-from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload
-from rollyard.core.protocols import Arrays, Experience, ExperienceSource, State, TakesDemonstrations
+from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload, relabels_goals
+from rollyard.core.protocols import (
+    Arrays,
+    Experience,
+    ExperienceSource,
+    RelabelsGoals,
+    State,
+    TakesDemonstrations,
+)
 from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
-from rollyard.envs.vec_env import open_training_envs
+from rollyard.envs.goals import ask_for_outcomes
+from rollyard.envs.vec_env import VecEnv, open_training_envs, open_vec_env
 from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
@@ -26,6 +35,9 @@ class RankTrainer:
         self.trainer = config.agent.trainer(context.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
             context.resources.callback(self.trainer.close)
+        if relabels_goals(config.agent):
+            ask = functools.partial(ask_for_outcomes, _env_for_goals(context, experience))
+            cast(RelabelsGoals, self.trainer).compute_outcomes = ask
 
     def prefill(self, episodes: list[Arrays], are_demonstrations: bool) -> None:
         for episode in episodes:
@@ -59,6 +71,15 @@ class RankTrainer:
     def _never_pause(self) -> bool:
         self._context.beat()
         return False
+
+
+def _env_for_goals(context: StepContext, experience: Any) -> VecEnv:
+    """One of its own if there may be two: actors have none here, and no episode is disturbed."""
+    env = context.config.env
+    if env.single_instance:
+        return cast(VecEnv, experience.envs)
+    factory = Factory.of(env, context.spaces.version)
+    return context.resources.enter_context(open_vec_env(factory, 1))
 
 
 def _experience(context: StepContext, run: str, step: int) -> Experience:
