@@ -129,6 +129,10 @@ class UsesGoals(abc.ABC):
         """If so, the environment is checked for it, and the trainer `RelabelsGoals`."""
 
 
+class StoresFramesOnce(abc.ABC):  # noqa: B024
+    """The agent's replay shares the frames of a stack, so `Spaces.frame_stacks` is found out."""
+
+
 class TakesMixedActions(abc.ABC):  # noqa: B024
     """The agent can act in a Dict or Tuple that has both discrete parts and Boxes."""
 

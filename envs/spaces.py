@@ -12,6 +12,7 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Actions, Choices, Continuous, Mixed, actions_of
 from rollyard.envs.config import VERSION, EnvConfig
+from rollyard.envs.frame_stacks import FrameStack
 from rollyard.envs.masks import ActionMask
 from rollyard.envs.observations import Image, Leaf, images_of
 from rollyard.envs.portable import nesting
@@ -42,6 +43,8 @@ class Spaces:
     version: int = VERSION
     kept_normalizers: Sequence[str] = ()
     """The values that wrappers still normalise, under version 1. This is not stored."""
+    frame_stacks: Mapping[str, FrameStack] = field(default_factory=dict)
+    """The leaves that were seen to stack frames, if the agent has asked."""
 
     def __post_init__(self) -> None:
         for root, leaves in {"action": self.action_leaves, "observation": self.observed}.items():
@@ -144,6 +147,7 @@ class Spaces:
         return ActionMask(sources, self.observed, self.action, self.choices)
 
     def describe(self) -> dict[str, Any]:
+        stacks = {name: list(stack) for name, stack in self.frame_stacks.items()}
         return {
             "observation": describe(self.observation),
             "action": describe(self.action),
@@ -152,6 +156,7 @@ class Spaces:
             **({} if self.named_images is None else {"images": list(self.named_images)}),
             **({"removed_wrappers": dict(self.removed_wrappers)} if self.removed_wrappers else {}),
             **({"version": self.version} if self.version > 1 else {}),
+            **({"frame_stacks": stacks} if stacks else {}),
         }
 
     @classmethod
@@ -165,6 +170,7 @@ class Spaces:
             stored.get("images"),
             stored.get("removed_wrappers", {}),
             stored.get("version", 1),
+            frame_stacks={k: FrameStack(*x) for k, x in stored.get("frame_stacks", {}).items()},
         )
 
     def require_same(self, other: Self, whose: str) -> None:

@@ -177,16 +177,9 @@ class DreamerConfig(
             )
 
     def check_machine(self, spaces: "Spaces") -> None:
-        from rollyard.agents.replay.buffer import row_bytes, row_layout
-        from rollyard.core.libraries import usable_memory
+        from rollyard.agents.replay.buffer import require_memory, row_layout
 
-        size, memory = row_bytes(row_layout(spaces)), usable_memory()
-        if self.replay_capacity * size > 0.9 * memory:
-            raise InputError(
-                f"agent.replay_capacity: {self.replay_capacity:,} rows of {size:,} bytes need "
-                f"{self.replay_capacity * size / 1e9:,.1f} GB, and there are {memory / 1e9:,.1f} "
-                f"GB here. Lower it to {memory // size // 2:,}, say, or use smaller images."
-            )
+        require_memory(row_layout(spaces), self.replay_capacity, "agent.replay_capacity")
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.dreamer.trainer")

@@ -20,6 +20,7 @@ from rollyard.agents.capabilities import (
     Normalization,
     Normalizes,
     Preloads,
+    StoresFramesOnce,
     UsesGoals,
     check_imitation,
 )
@@ -45,6 +46,7 @@ class OffPolicyConfig(
     Normalizes,
     HasSchedules,
     ChecksMachine,
+    StoresFramesOnce,
     Preloads,
 ):
     buffer_size: int = Field(1_000_000, ge=2)
@@ -151,7 +153,8 @@ class OffPolicyConfig(
         Features(spaces)
         if self.her:
             require_goals(spaces)
-        if self.buffer_size < (least := 2 * (self.n_steps + 1) * env_count):
+        frames = max((stack.frames for stack in spaces.frame_stacks.values()), default=1)
+        if self.buffer_size < (least := 2 * (self.n_steps + frames) * env_count):
             raise InputError(
                 f"agent.buffer_size: {self.buffer_size} rows cannot hold a transition of each of "
                 f"{env_count} environments (env.count). Raise it to at least {least}."
@@ -164,16 +167,10 @@ class OffPolicyConfig(
         return self.her
 
     def check_machine(self, spaces: "Spaces") -> None:
-        from rollyard.agents.replay.buffer import row_bytes, row_layout
-        from rollyard.core.libraries import usable_memory
+        from rollyard.agents.replay.buffer import require_memory
+        from rollyard.agents.replay.stacked import stacked_layout
 
-        size, memory = row_bytes(row_layout(spaces)), usable_memory()
-        if self.buffer_size * size > 0.9 * memory:
-            raise InputError(
-                f"agent.buffer_size: {self.buffer_size:,} rows of {size:,} bytes need "
-                f"{self.buffer_size * size / 1e9:,.1f} GB, and there are {memory / 1e9:,.1f} "
-                f"GB here. Lower it to {memory // size // 2:,}, say, or use smaller images."
-            )
+        require_memory(stacked_layout(spaces), self.buffer_size, "agent.buffer_size")
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.off_policy.trainer")

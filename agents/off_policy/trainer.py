@@ -17,6 +17,7 @@ from rollyard.agents.off_policy.scaling import Inputs, Scaling
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_bytes, row_layout
 from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.agents.replay.hindsight import sample_hindsight, with_both_goals
+from rollyard.agents.replay.stacked import StackedReplay
 from rollyard.agents.replay.transitions import Transitions, interleaved, sample_transitions
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import (
@@ -55,7 +56,7 @@ class OffPolicyTrainer:
         self._learner = learner = config.learner(inputs)
         self._state = backend.to_device(learner.initial_state(learner.initial_weights(seed)))
         self._exploration = config.exploration(experience.step / steps)
-        self.replay = Replay(row_layout(spaces), config.buffer_size)
+        self.replay = StackedReplay(spaces, config.buffer_size)
         self._demonstrations = Demonstrations(spaces)
 
         self._length, self._burst_updates = config.burst(experience.count)

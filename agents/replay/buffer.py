@@ -7,16 +7,20 @@ zeros for those. Rows are numbered as they arrive, from whichever environment, a
 A transition is a sequence of two rows, of which the second is not `first`.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from rollyard.core.errors import InputError
+from rollyard.core.libraries import usable_memory
 from rollyard.core.protocols import Array, Arrays, Segment, State
 from rollyard.envs.spaces import Spaces
 
 Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
 """By name, the shape and type of one row's entry."""
+_SUSPECT_ATTEMPTS = 100
 
 
 def row_layout(spaces: Spaces) -> Layout:
@@ -42,6 +46,17 @@ def with_bookkeeping(layout: Layout) -> Layout:
 def row_bytes(layout: Layout) -> int:
     entries = with_bookkeeping(layout).values()
     return sum(math.prod(shape) * kind.itemsize for shape, kind in entries)
+
+
+def require_memory(layout: Layout, capacity: int, key: str) -> None:
+    """Raise InputError if a full replay would not fit in this machine's memory."""
+    size, memory = row_bytes(layout), usable_memory()
+    if capacity * size > 0.9 * memory:
+        raise InputError(
+            f"{key}: {capacity:,} rows of {size:,} bytes need {capacity * size / 1e9:,.1f} GB, and "
+            f"there are {memory / 1e9:,.1f} GB here. Lower it to {memory // size // 2:,}, say, or "
+            "use smaller images."
+        )
 
 
 class Replay:
@@ -114,11 +129,12 @@ class Replay:
         """Return random rows from which a step was taken, each as likely as any other."""
         span = self.span
         numbers, unusable = np.zeros(count, np.int64), np.arange(count)
-        while len(unusable):
-            if len(unusable) == count and not self._has_transition():
+        for attempt in itertools.count(1):
+            numbers[unusable] = drawn = rng.integers(span.start, span.stop or 1, len(unusable))
+            if not len(unusable := unusable[~self._can_start(drawn)]):
+                break
+            if attempt == _SUSPECT_ATTEMPTS and not self._can_start(np.array(span, int)).any():
                 raise ValueError("The replay holds no transition.")
-            numbers[unusable] = drawn = rng.integers(span.start, span.stop, len(unusable))
-            unusable = unusable[self.following(drawn) == drawn]
         return numbers
 
     def following(self, numbers: Array) -> Array:
@@ -169,8 +185,6 @@ class Replay:
         previous = rows["previous"][goes_on]
         self._gaps[previous % self._capacity] = numbers[goes_on] - previous
 
-    def _has_transition(self) -> bool:
-        """The newest row ends a transition, unless the row before has been overwritten."""
-        newest = (self._count - 1) % self._capacity
-        is_held = self._count and self._ring["previous"][newest] >= self.span.start
-        return bool((is_held and not self._ring["first"][newest]) or self._gaps.any())
+    def _can_start(self, numbers: Array) -> Array:
+        can_start: Array = self.following(numbers) > numbers
+        return can_start

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
+from rollyard.agents.replay.buffer import Replay, episode_rows
+from rollyard.agents.replay.stacked import StackedReplay
 from rollyard.agents.replay.transitions import sample_transitions
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays
@@ -41,7 +42,7 @@ class Demonstrations:
     def replay(self) -> Replay:
         if self._replay is None:
             rows = sum(len(episode["reward"]) for episode in self._episodes)
-            self._replay = Replay(row_layout(self._spaces), rows)
+            self._replay = StackedReplay(self._spaces, rows)
             self._episodes.reverse()
             while self._episodes:
                 self._replay.add_episode(self._episodes.pop())

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from rollyard.agents.capabilities import ChecksMachine, check_agent
+from rollyard.agents.capabilities import ChecksMachine, StoresFramesOnce, check_agent
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.libraries import usable_cores
 from rollyard.core.protocols import BatchPolicy, Episode
@@ -14,8 +14,9 @@ from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.block_player import BlockPlayer
 from rollyard.envs.config import VERSION
 from rollyard.envs.factory import Factory
+from rollyard.envs.frame_stacks import FrameStack, possible_stacks, stack_in
 from rollyard.envs.observations import holds_codes, may_be_a_grid
-from rollyard.envs.player import OnCrash, Player
+from rollyard.envs.player import EpisodeSpec, OnCrash, Player
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.spaces import Spaces
@@ -115,6 +116,8 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     with Watchdog(config.stall_seconds, "Building the environment"):
         with open_vec_env(Factory.of(config.env, version), 1) as envs:
             spaces = _with_grids_flattened(envs)
+            if isinstance(config.agent, StoresFramesOnce):
+                spaces = replace(spaces, frame_stacks=_frame_stacks(envs))
         if config.evaluate.env:
             with open_vec_env(Factory.of(config.evaluation_env, version), 1) as envs:
                 spaces.require_same(envs.spaces, "evaluate.env")
@@ -123,6 +126,17 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     if isinstance(config.agent, ChecksMachine) and not config.train.pool:
         config.agent.check_machine(spaces)
     return spaces
+
+
+def _frame_stacks(envs: VecEnv) -> dict[str, FrameStack]:
+    """Plays a few steps, since any wrapper or the simulator itself may stack frames."""
+    spaces = envs.spaces
+    if not any(map(possible_stacks, spaces.observed)):
+        return {}
+    player = Player(RandomPolicy(spaces), spaces, False, 32, True, on_crash="replace")
+    [episode] = player.play(envs, [EpisodeSpec(episode_seed(0, Purpose.TRAIN, "stacks"))])
+    found = {leaf.name: stack_in(leaf, episode["steps"][leaf.name]) for leaf in spaces.observed}
+    return {name: stack for name, stack in found.items() if stack}
 
 
 def _with_grids_flattened(envs: VecEnv) -> Spaces:
