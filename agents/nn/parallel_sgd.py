@@ -5,6 +5,7 @@ error is raised.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -34,18 +35,19 @@ class ParallelSGD:
         work = batch_size * sum(optimizer.parameters.size for optimizer in optimizers)
         has_spare_ranks = communicator.size > len(optimizers) and work >= _WORK_WORTH_SHARING
         convolutional = any(optimizer.convolutional for optimizer in optimizers)
-        self._run: _Strategy
-        if communicator.size == 1:
-            self._run = _OneNetworkPerThread(optimizers)
-        elif convolutional or has_spare_ranks:
-            self._run = _GradientAveraging(optimizers, communicator, convolutional)
-        else:
-            self._run = self._one_network_per_rank
+        self._threads = ThreadPoolExecutor(len(optimizers), "sgd")
+        self._on_ranks: _Strategy = self._one_network_per_rank
+        if convolutional or has_spare_ranks:
+            self._on_ranks = _GradientAveraging(optimizers, communicator, convolutional)
 
     def update(self, data: Sequence[Minibatches]) -> dict[str, float]:
         """Update each network on its own minibatches. Returns the means of all their terms."""
+        if self._communicator.size > 1:
+            ends = self._on_ranks(data)
+        else:
+            ends = self._threads.map(operator.call, list(map(SGD.bind, self._optimizers, data)))
         means: dict[str, float] = {}
-        for optimizer, end in reversed(list(zip(self._optimizers, self._run(data), strict=True))):
+        for optimizer, end in reversed(list(zip(self._optimizers, ends, strict=True))):
             means = optimizer.commit(end) | means
         return means
 
@@ -59,19 +61,6 @@ class ParallelSGD:
         }
         ends = communicator.gather(own)
         return [ends[i % communicator.size][i] for i in indices]
-
-
-class _OneNetworkPerThread:
-    def __init__(self, optimizers: Sequence[SGD]) -> None:
-        self._optimizers, self._is_traced = optimizers, False
-        self._threads = ThreadPoolExecutor(len(optimizers), "sgd")
-
-    def __call__(self, data: Sequence[Minibatches]) -> Iterable[SGDState]:
-        if not self._is_traced:
-            for optimizer, minibatches in zip(self._optimizers, data, strict=True):
-                optimizer.trace(minibatches)
-            self._is_traced = True
-        return self._threads.map(SGD.run, self._optimizers, data)
 
 
 class _GradientAveraging:

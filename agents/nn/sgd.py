@@ -1,8 +1,9 @@
 """Minibatch gradient descent, with every step of an update in a single compiled call."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -78,6 +79,13 @@ class SGD:
         scalars = {"learning_rate": np.array(learning_rate, np.float32)}
         return self.commit(self.run(Minibatches(batch, rows, {}, scalars)))
 
+    def starting_from(self, weights: Arrays) -> Self:
+        """Return a new optimiser of the same loss, which shares the compiled update."""
+        new = copy.copy(self)
+        new.parameters = self._layout.flatten(weights)
+        new._moments = initial_moments(self._layout.size)
+        return new
+
     def weights(self) -> Arrays:
         return self._layout.unflatten(self.parameters)
 
@@ -95,13 +103,14 @@ class SGD:
 
     # The parts of an update, which `parallel_sgd` arranges in other ways.
 
-    def trace(self, minibatches: Minibatches) -> None:
-        backend.trace(self._compiled, self.start(), minibatches)
+    def bind(self, minibatches: Minibatches) -> Callable[[], SGDState]:
+        """Return a call of `run` that another thread can make."""
+        call = backend.bind(self._compiled, self.start(), minibatches)
+        return lambda: backend.to_host(call())
 
     def run(self, minibatches: Minibatches) -> SGDState:
         """Compute a whole update. Nothing changes until its result is given to `commit`."""
-        end: SGDState = backend.to_host(self._compiled(self.start(), minibatches))
-        return end
+        return self.bind(minibatches)()
 
     def start(self) -> SGDState:
         zeros = np.zeros(len(self._terms), np.float32)

@@ -79,7 +79,7 @@ class PPONetworks:
         self.model = ActorCritic(
             shapes, features.images, config.net_arch, config.activation, options, means, shares
         )
-        self.actor, self.critic = _networks(self.model)
+        self.actor, self.critic = networks_of(self.model)
         self.layout = WeightLayout(self.actor.layout.shapes | self.critic.layout.shapes)
 
     def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
@@ -102,7 +102,7 @@ class PPONetworks:
 
 
 @functools.cache
-def _networks(model: ActorCritic) -> tuple[Network, Network]:
+def networks_of(model: ActorCritic) -> tuple[Network, Network]:
     """A network holds no weights, so one serves every policy of its shape, compiled once."""
     actor, critic = (Network(x, dict(model.input_shapes)) for x in (model.actor, model.critic))
     log_std: dict[str, Shape] = {LOG_STD: (model.means,)} if model.means else {}

@@ -10,10 +10,10 @@ from rollyard.agents.nn.normalization import RunningNormalization
 from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import action_batch
-from rollyard.agents.nn.sgd import SGD, Batch, Minibatches
-from rollyard.agents.ppo import imitation, losses
+from rollyard.agents.nn.sgd import Batch, Minibatches
+from rollyard.agents.ppo import imitation
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.estimates import Estimates
+from rollyard.agents.ppo.learner import learner_for
 from rollyard.agents.ppo.networks import PPONetworks
 from rollyard.agents.ppo.policy import PPOPolicy
 from rollyard.agents.replay.demonstrations import Demonstrations
@@ -39,10 +39,10 @@ class PPOTrainer:
         self._demonstrations = Demonstrations(spaces)
 
         weights = networks.initial_weights(seed, config.log_std_init)
-        self._optimizers = _optimizers(config, networks, weights)
+        self._learner = learner_for(config, networks.model)
+        self._optimizers = self._learner.optimizers(weights)
         optimizers = list(self._optimizers.values())
         self._sgd = ParallelSGD(optimizers, self._communicator, config.batch_size)
-        self._estimates = Estimates(networks, optimizers)
         self._thread = ThreadPoolExecutor(1, "estimates")
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
@@ -54,7 +54,13 @@ class PPOTrainer:
         inputs = networks.inputs(observation, statistics)
         batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
         # The forward passes take one core, and what does not depend on them takes another.
-        estimates = self._thread.submit(self._estimates.of, batch, segment, statistics)
+        estimates = self._thread.submit(
+            self._learner.estimates,
+            [optimizer.parameters for optimizer in self._optimizers.values()],
+            batch,
+            segment,
+            functools.partial(networks.inputs, statistics=statistics),
+        )
         reward, rows = self._rewards(segment), self._minibatch_rows(len(action))
         if networks.has_statistics:  # `inputs` are already scaled, as they were for acting
             self._normalization.observe(observation)
@@ -157,23 +163,3 @@ class PPOTrainer:
         rng = generator(self._seed, "shuffle", self._updates, *self._communicator.stream)
         epochs = [rng.permutation(rows)[: rows - rows % size] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)
-
-
-def _optimizers(config: PPOConfig, networks: PPONetworks, weights: Arrays) -> dict[str, SGD]:
-    """Return one optimiser for each network, or one for both if they share a CNN."""
-    model, norm = networks.model, config.max_grad_norm
-    limit = ("approx_kl", 1.5 * config.target_kl) if config.target_kl else None
-    if model.shares_cnn:
-        loss = functools.partial(losses.shared_loss, config, model)
-        terms = (*losses.ACTOR_TERMS, *losses.CRITIC_TERMS)
-        return {"shared": SGD("shared", networks.layout, weights, loss, terms, norm, True, limit)}
-    actor_loss = functools.partial(losses.actor_loss, model)
-    critic_loss = functools.partial(losses.critic_loss, config, model)
-    return {
-        "actor": networks.actor.optimizer(
-            "actor", weights, actor_loss, losses.ACTOR_TERMS, max_norm=norm, limit=limit
-        ),
-        "critic": networks.critic.optimizer(
-            "critic", weights, critic_loss, losses.CRITIC_TERMS, max_norm=norm
-        ),
-    }

@@ -1,5 +1,6 @@
 """PPO's arithmetic, against answers worked out by hand, and what it learns."""
 
+import functools
 import math
 
 import gymnasium as gym
@@ -104,7 +105,9 @@ def test_the_value_after_a_step_is_that_of_its_own_next_image(shares):
     before, after = (as_rows(segment[key]) for key in ("observation", "next_observation"))
     batch = action_batch(networks.spaces, before, np.concatenate(segment["action"]))
     batch["inputs"] = networks.inputs(before, statistics)
-    _, *values = trainer._estimates.of(batch, segment, statistics)
+    parameters = [optimizer.parameters for optimizer in trainer._optimizers.values()]
+    inputs_of = functools.partial(trainer._networks.inputs, statistics=statistics)
+    _, *values = trainer._learner.estimates(parameters, batch, segment, inputs_of)
     critic = networks.critic.bind(trainer.weights())
     for found, observation in zip(values, (before, after), strict=True):
         assert found.std() > 0.01

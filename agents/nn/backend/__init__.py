@@ -18,7 +18,7 @@ else:
 
 has_gpu = _engine.has_gpu
 jit = _engine.jit
-trace = _engine.trace
+bind = _engine.bind
 dry_run = _engine.dry_run
 gradient = _engine.gradient
 scan = _engine.scan

@@ -1,5 +1,6 @@
 """The back end on JAX, which always compiles with XLA."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,8 +20,7 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
     return compiled
 
 
-def trace(function: Any, *arguments: Any) -> None:
-    pass
+bind = functools.partial
 
 
 def dry_run(function: Callable[[], object]) -> None:

@@ -1,6 +1,5 @@
 """The back end on TensorFlow. Its docstrings hold for JAX too."""
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -26,28 +25,33 @@ class _Graphs:
 
     def __init__(self, function: Callable[..., Any], xla: bool) -> None:
         self._function, self._xla = function, xla
-        self._graphs: dict[object, Callable[..., Any]] = {}
+        self._graphs: dict[object, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.bound(arguments)()
+        return self.bind(*arguments)()
 
-    def bound(self, arguments: Any) -> Callable[[], Any]:
+    def bind(self, *arguments: Any) -> Callable[[], Any]:
+        """Do all of a call's work in Python, and return the rest, for any thread to run.
+
+        A graph's name holds a count of all earlier tensors, and is the key of its cached code. So
+        graphs that two threads built at once would be compiled anew in every process.
+        """
         leaves, structure = optree.tree_flatten(arguments)
         tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
         key = (structure, *((x.dtype, x.shape) for x in tensors))
         if key not in self._graphs:
-            traced = functools.partial(self._traced, structure)
-            graph = tf.function(traced, jit_compile=self._xla, autograph=False)
-            specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
-            self._graphs[key] = graph.get_concrete_function(*specs)
-        return functools.partial(self._graphs[key], *tensors)
-
-    def _traced(self, structure: optree.PyTreeSpec, *leaves: Any) -> Any:
-        token = _may_unroll.set(not self._xla)
-        try:
-            return self._function(*structure.unflatten(leaves))
-        finally:
-            _may_unroll.reset(token)
+            specs = structure.unflatten(tf.TensorSpec(x.shape, x.dtype) for x in tensors)
+            function = tf.function(self._function, jit_compile=self._xla, autograph=False)
+            token = _may_unroll.set(not self._xla)
+            try:
+                self._graphs[key] = function.get_concrete_function(*specs)
+            finally:
+                _may_unroll.reset(token)
+        graph = self._graphs[key]
+        inputs = [x for x in tf.nest.flatten(structure.unflatten(tensors)) if x is not None]
+        return lambda: graph.function_type.pack_output(
+            graph.inference_fn.call_flat(*inputs, *graph.captured_inputs)
+        )
 
 
 def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
@@ -55,13 +59,8 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
     return _Graphs(function, xla)
 
 
-def trace(function: Any, *arguments: Any) -> None:
-    """Build the graph of a function from `jit` now, and not at its first call.
-
-    A graph's name holds a count of all earlier tensors, and is the key of its cached code. So
-    graphs that two threads build at once are compiled anew in every process.
-    """
-    function.bound(arguments)
+bind: Callable[..., Callable[[], Any]] = _Graphs.bind
+"""Takes a function from `jit`, and its arguments."""
 
 
 def dry_run(function: Callable[[], object]) -> None:
