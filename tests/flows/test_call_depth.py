@@ -7,6 +7,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+import rollyard.flows.pipeline  # noqa: F401  Prefect must set up logging before stderr is replaced
 from rollyard.cli.app import app
 from tests.support.pipelines import PPO, ROOT
 

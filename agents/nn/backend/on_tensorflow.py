@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import optree
 import tensorflow as tf
@@ -36,7 +36,8 @@ class _Graphs:
         A graph's name holds a count of all earlier tensors, and is the key of its cached code. So
         graphs that two threads built at once would be compiled anew in every process.
         """
-        leaves, structure = optree.tree_flatten(arguments)
+        leaves: list[Any]
+        leaves, structure = optree.tree_flatten(cast(Any, arguments))
         tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
         key = (structure, *((x.dtype, x.shape) for x in tensors))
         if key not in self._graphs:
