@@ -153,6 +153,8 @@ class Collector(BaseCollector[VecEnv]):
             self._envs, state["lanes"], traces, self.observation, state["due"], on_step
         )
         self._due = sorted({*state["due"], *reasons})
+        if self._envs.config.lives:
+            self._take_lost_lives()  # those of the replay
         return set(reasons.values())
 
     def _step(self, policy: BatchPolicy) -> dict[str, Any]:
@@ -189,9 +191,17 @@ class Collector(BaseCollector[VecEnv]):
             "first": first,
             "terminated": steps.terminated,
         }
+        if envs.config.lives:
+            row["terminated"] = steps.terminated | self._take_lost_lives()
         if noted := getattr(policy, "noted", ()):
             row["notes"] = {key: self._memory[key] for key in noted}
         return row
+
+    def _take_lost_lives(self) -> Array:
+        try:
+            return np.array(self._envs.take_lost_lives())
+        except CrashError:  # the next step drops the episodes, and the run is no longer exact
+            return np.zeros(self._envs.num_envs, bool)
 
     def _step_after_a_crash(
         self, lost: list[int], policy: BatchPolicy, memory: Arrays, action: Array, first: Array

@@ -130,6 +130,9 @@ class EnvConfig(Section):
     """Never have two environments open at once. By default, if a second one fails to open."""
     metrics: Annotated[Metrics, HOUSEKEEPING] = {}
     """`info` keys to report per episode: a list, `key: sum`, or `key: {reduce, missing}`."""
+    lives: str | None = Field(None, min_length=1)
+    """The `info` key that counts a game's lives. Learning takes a lost life for a termination,
+    while the episode and its score go on."""
     restore: Annotated[Literal["auto", "replay", "reset"], HOUSEKEEPING] = "auto"
     """How episodes in progress resume. `auto` uses `set_state` if it can, and replays if not."""
     replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000

@@ -55,6 +55,7 @@ class Factory:
             time_limit=config.time_limit,
             action_repeat=config.action_repeat,
             metrics={key: (rule.reduce, rule.missing) for key, rule in config.metrics.items()},
+            lives=config.lives,
             restore=config.restore,
             render=render,
             kept_normalizers=self._kept_normalizers(),

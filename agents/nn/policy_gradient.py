@@ -25,10 +25,11 @@ def advantages(
     """Generalised advantage estimation (Schulman et al., 2016). Every array is `[time, env]`.
 
     Only termination removes the next value: at a time limit the episode would have gone on.
-    Either kind of ending cuts the trace, as the following row belongs to another episode.
+    Either kind of ending cuts the trace, as the following row belongs to another episode or life.
     """
     advantage: Array = reward + gamma * np.where(terminated, 0, next_value) - value
     carried = np.where(first, 0, gamma * gae_lambda).astype(advantage.dtype)
+    carried[1:][terminated[:-1]] = 0
     for time in range(len(reward) - 1, 0, -1):
         advantage[time - 1] += carried[time] * advantage[time]
     return advantage

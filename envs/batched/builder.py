@@ -48,6 +48,8 @@ class BatchedBuilder(EnvBuilder):
         maker: EnvSpec | Callable[..., Any],
         wrappers: list[tuple[str, Callable[..., Any]]],
     ) -> Self:
+        if config.lives:
+            raise InputError("env.lives: a batched simulator must end its own episodes. Remove it.")
         if config.action_repeat > 1:
             raise InputError(
                 "env.action_repeat: the environments of a batched simulator cannot stop repeating "

@@ -40,6 +40,7 @@ class RunnerSettings(NamedTuple):
     action_repeat: int
     metrics: dict[str, tuple[str, float | None]]
     """For each `info` key, its `reduce` and its `missing`."""
+    lives: str | None
     restore: str
     render: bool
     kept_normalizers: list[str]
@@ -78,6 +79,7 @@ class EnvRunner:
     def __init__(self, builder: EnvBuilder, settings: RunnerSettings) -> None:
         self._id, self._settings = builder.name, settings
         self._repeat = settings.action_repeat
+        self._reads_info = bool(settings.metrics or settings.lives)
         options = settings.time_limit, settings.render, settings.kept_normalizers
         try:
             self._instance = Instance(builder, settings.arguments, *options, settings.action_mask)
@@ -138,8 +140,8 @@ class EnvRunner:
                 given = action.copy() if action.ndim else action  # it may be changed in place
                 observation, reward, terminated, truncated, info = self._instance.step(given)
                 total += reward if type(reward) is float else float(np.asarray(reward).item())
-                if self._settings.metrics:
-                    self._metrics.add(info)
+                if self._reads_info:
+                    self._read_info(info)
                 if terminated or truncated:
                     if isinstance(terminated or truncated, dict):
                         raise EnvError(mistakes.misplaced_info(self._instance.layers.all))
@@ -168,6 +170,10 @@ class EnvRunner:
             "metrics": self._metrics.reduced(),
         }
 
+    def take_lost_life(self) -> bool:
+        has_lost, self._has_lost_life = self._has_lost_life, False
+        return has_lost
+
     def goal_outcomes(self, achieved: Array, desired: Array) -> tuple[Array, Array | None]:
         if not self._instance.has_been_reset:  # which may set what the methods read
             self.reset(seed=3)  # not one of training's
@@ -183,6 +189,7 @@ class EnvRunner:
             "frames": self._frames,
             "reward": self._reward,
             "info": dict(self._metrics.totals),
+            "lives": self._lives,
             "env": self._guarded(layers.get_state) if self._saves_state else None,
             "ended": bool(self._ended),
             "attributes": self.changed_attributes(),
@@ -195,7 +202,7 @@ class EnvRunner:
         self.reset(state["seed"])
         self._guarded(lambda: self._instance.layers.set_state(state["env"]))
         self._frames, self._reward = state["frames"], state["reward"]
-        self._metrics.totals = dict(state["info"])
+        self._metrics.totals, self._lives = dict(state["info"]), state.get("lives")
         return True
 
     def changed_attributes(self) -> dict[str, int]:
@@ -228,6 +235,16 @@ class EnvRunner:
     def _begin_episode(self, seed: int) -> None:
         self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
         self._metrics = EpisodeMetrics(self._settings.metrics)
+        self._lives: float | None = None
+        self._has_lost_life = False
+
+    def _read_info(self, info: Mapping[str, Any]) -> None:
+        self._metrics.add(info)
+        if key := self._settings.lives:
+            if (lives := look_up(info, key)) is None:
+                raise EnvError(f"env.lives names {key}, which is not in the step's info")
+            self._has_lost_life |= self._lives is not None and float(lives) < self._lives
+            self._lives = float(lives)
 
     def _guarded(self, call: Callable[[], T]) -> T:
         try:

@@ -73,6 +73,9 @@ class VecEnv(BaseVecEnv, Protocol):
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         """The return, length and metrics of each episode since its reset."""
 
+    def take_lost_lives(self) -> list[bool]:
+        """Whether `env.lives` has fallen in each episode, since its reset or the last call."""
+
     def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
         """Asks the first environment's `compute_reward` and `compute_terminated`, for each row."""
 

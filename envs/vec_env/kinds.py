@@ -94,6 +94,9 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
     def outcomes(self, indices: Indices = None) -> list[Outcome]:
         return self._call(EnvRunner.outcome, indices)
 
+    def take_lost_lives(self) -> list[bool]:
+        return self._call(EnvRunner.take_lost_life, None)
+
     def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
         return GoalOutcomes(*self._call(EnvRunner.goal_outcomes, [0], [achieved], [desired])[0])
 

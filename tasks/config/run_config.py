@@ -245,6 +245,8 @@ class RunConfig(Section):
         if self.env.count % (runners := self.train.resources.env_runners or 1):
             reason = f"{runners} env runners cannot share env.count ({self.env.count}) evenly."
             raise self.refusal("train.resources.env_runners", reason)
+        if self.env.lives and isinstance(self.agent, StepsOwnEnvs):
+            raise self.refusal("env.lives", f"{self.agent.kind} cannot use it. Set it to null.")
         for key in ("task", "subpolicy"):
             if getattr(self.rollout, key) is not None and not isinstance(self.agent, Adapts):
                 raise self.refusal(f"rollout.{key}", f"{self.agent.kind} has no master to choose.")

@@ -5,6 +5,7 @@ env:
   wrappers:
     - {id: "gymnasium.wrappers:AtariPreprocessing", kwargs: {noop_max: 30, frame_skip: 4}}
     - {id: "gymnasium.wrappers:FrameStackObservation", kwargs: {stack_size: 4}}
+  lives: lives
   count: 8
 agent:
   kind: ppo
@@ -14,7 +15,6 @@ agent:
   learning_rate: 2.5e-4
   final_learning_rate: 0
   clip_range: 0.1
-  final_clip_range: 0
   ent_coef: 0.01
   net_arch: []
   clip_rewards: 1

@@ -52,8 +52,9 @@ def column(*values):
         ([1, 0, 0], [0, 0, 0], [1 + 0.25 * (32 - 0.25 * 7), 32 - 0.25 * 7, -7]),
         ([1, 0, 1], [0, 0, 0], [1 + 0.25 * 32, 32, -7]),
         ([1, 0, 1], [0, 1, 0], [1 - 0.25 * 18, -18, -7]),
+        ([1, 0, 0], [0, 1, 0], [1 - 0.25 * 18, -18, -7]),
     ],
-    ids=["going on", "time limit", "termination"],
+    ids=["going on", "time limit", "termination", "lost life"],
 )
 def test_advantages(first, terminated, expected):
     reward, value, following = column(1.0, 2, 3), column(10.0, 20, 30), column(20.0, 100, 40)

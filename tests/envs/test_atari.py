@@ -6,6 +6,7 @@ import pytest
 
 from rollyard import InputError
 from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.core.errors import EnvError
 from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
@@ -25,6 +26,29 @@ def test_an_episode_is_a_whole_game_with_its_raw_score():
     rewards = [game.step(action)[1] for action in episode["steps"]["action"]]
     assert game.unwrapped.ale.game_over() and max(rewards) > 1
     assert episode["outcome"]["reward"] == sum(rewards)
+
+
+@pytest.mark.parametrize("parallel", ["none", "process"])
+def test_learning_takes_each_lost_life_for_a_termination_also_after_a_resume(parallel):
+    factory = Factory.of(config_of("atari", f"env.parallel={parallel}").env)
+    with open_vec_env(factory, 1) as envs:
+        policy, collector = RandomPolicy(envs.spaces), Collector(envs, 0, 0)
+        before = collector.collect(policy, 70, lambda: False)
+        state, collector = collector.state(), Collector(envs, 0, 0)
+        assert collector.load(state, lambda: None) == set()
+        after = collector.collect(policy, 330, lambda: False)
+    first, terminated = (np.append(before[key], after[key]) for key in ("first", "terminated"))
+    length = np.flatnonzero(first)[1]
+    assert before["terminated"].any()
+    assert terminated[:length].sum() == 5 and terminated[length - 1]
+    assert collector.take_outcomes()[0]["frames"] == length
+
+
+def test_a_key_for_lives_that_the_environment_lacks_is_refused():
+    with open_vec_env(Factory.of(EnvConfig(id="CartPole-v1", lives="hearts")), 1) as envs:
+        envs.reset([0])
+        with pytest.raises(EnvError, match=r"env\.lives names hearts"):
+            envs.step(np.zeros(1, int))
 
 
 def test_a_game_with_sticky_actions_resumes_exactly():

@@ -126,6 +126,10 @@ class OutsideConfig(AgentConfig, StepsOwnEnvs, Adapts):
             "train.resources.ranks: this agent steps its own environments, and cannot use ranks. "
             "Use train.resources.env_runners.",
         ),
+        (
+            {"env": {"id": "ALE/Pong-v5", "lives": "lives"}},
+            "env.lives: outside cannot use it. Set it to null.",
+        ),
         ({"rollout": {"subpolicy": 3}}, "rollout.subpolicy: there is no skill 3."),
     ],
 )
