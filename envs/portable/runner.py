@@ -89,6 +89,8 @@ class EnvRunner:
         self._saves_state = settings.restore == "auto" and self._instance.layers.can_save_state()
         self._task: int | None = None
         self._can_render: bool | None = None
+        self._lives: float | None
+        self._has_lost_life: bool
         self._begin_episode(seed=0)
 
     @property
@@ -235,8 +237,7 @@ class EnvRunner:
     def _begin_episode(self, seed: int) -> None:
         self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
         self._metrics = EpisodeMetrics(self._settings.metrics)
-        self._lives: float | None = None
-        self._has_lost_life = False
+        self._lives, self._has_lost_life = None, False
 
     def _read_info(self, info: Mapping[str, Any]) -> None:
         self._metrics.add(info)
