@@ -54,14 +54,14 @@ def steady() -> None:
     """CartPole with PPO's defaults. The numbers of updates give each about ten seconds."""
     peers = {"sb3": 8, "sbx": 16, "rllib": 4}
     timers = {name: partial(_peer_speed, SMALL, name, count) for name, count in peers.items()}
-    _compare(partial(_our_speed, SMALL, 80), timers)
+    compare(partial(_our_speed, SMALL, 80), timers)
 
 
 def pictures() -> None:
     timers = {
         f"sb3, {n} threads": partial(_peer_speed, PICTURES, "sb3", 3, "pictures", n) for n in "12"
     }
-    _compare(partial(_our_speed, PICTURES, 6), timers)
+    compare(partial(_our_speed, PICTURES, 6), timers)
 
 
 def wide() -> None:
@@ -70,7 +70,7 @@ def wide() -> None:
         for envs, updates in (("wide", 30), ("batched", 100))
         for n in "12"
     }
-    _compare(partial(_our_speed, WIDE, 300), timers)
+    compare(partial(_our_speed, WIDE, 300), timers)
 
 
 def whole() -> None:
@@ -121,14 +121,16 @@ def memory() -> None:
         print(f"peak memory at {steps:,} steps: {measured.peak_megabytes:,.0f} MB")
 
 
-def _compare(ours: Callable[[], float], peers: Mapping[str, Callable[[], float]]) -> None:
+def compare(
+    ours: Callable[[], float], peers: Mapping[str, Callable[[], float]], unit: str = "steps"
+) -> None:
     """Everyone runs in every turn, so that a machine's changing load falls on all alike."""
     timers = {**peers, "rollyard": ours}
     turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
     for name in timers:
         ratios = [turn["rollyard"] / turn[name] for turn in turns]
         print(
-            f"{name:24}{statistics.median(turn[name] for turn in turns):8,.0f} steps/s; Rollyard "
+            f"{name:24}{statistics.median(turn[name] for turn in turns):8,.0f} {unit}/s; Rollyard "
             f"is {_spread(ratios)}"
         )
 
