@@ -38,8 +38,8 @@ def critic_loss(
     if model.has_batch_norm:  # both ends of the transitions share their statistics, as in CrossQ
         both = ops.concatenate([features, next_features])
         actions = ops.concatenate([batch["numbers"], next_action])
-        predicted = model.critics(layers, both, actions, statistics)[:, :rows]
-        following = model.critics(target_layers, both, actions, {})[:, rows:]
+        predicted = model.critics(layers, both, actions, statistics, slice(rows))
+        following = model.critics(target_layers, both, actions, {}, slice(rows, None))
     else:
         predicted = model.critics(layers, features, batch["numbers"])
         following = model.critics(target_layers, next_features, next_action)

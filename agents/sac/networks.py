@@ -59,14 +59,19 @@ class ActorCritic:
         return mean, layers.ops.clip(log_std, *_LOG_STD_RANGE)
 
     def critics(
-        self, layers: Layers, features: Tensor, action: Tensor, statistics: Tensors | None = None
+        self,
+        layers: Layers,
+        features: Tensor,
+        action: Tensor,
+        statistics: Tensors | None = None,
+        rows: slice = slice(None),
     ) -> Tensor:
-        """Return `[critic, row, output]`: one value, or the logits of the atoms.
+        """Return `[critic, row, output]` for these `rows`: one value, or the logits of the atoms.
 
         The weights have a first axis for the critics, so a layer of all of them is one product.
         """
         x = layers.ops.concatenate([features, action], axis=-1)
-        x = self._hidden(layers, "critic", x, self.critic_widths, statistics)
+        x = self._hidden(layers, "critic", x, self.critic_widths, statistics)[..., rows, :]
         return layers.dense("critic.out", x, ATOMS if self.is_categorical else 1)
 
     def _hidden(

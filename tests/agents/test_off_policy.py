@@ -114,6 +114,22 @@ def test_the_critics_target_has_the_lower_value_and_the_entropy_unless_terminate
     assert float(loss) == pytest.approx(expected, rel=1e-4)
 
 
+def test_with_batch_norm_the_critics_see_both_ends_of_the_transitions_at_once():
+    spaces, rng = Spaces(VECTOR, gs.Box(-1, 1, (1,))), generator(0)
+    _, learner, weights = learner_and_weights([*SAC, "agent.categorical_critic=false"], spaces)
+    model, layers = learner.model, Layers(backend.to_device(weights), ops)
+    both = tensor(np.float32(rng.normal(size=(8, 2)) + np.arange(8)[:, None]))
+    taken, zeros = tensor(rng.uniform(-1, 1, (4, 1)), "float32"), ops.zeros(4)
+    batch = {"numbers": taken, "reward": zeros, "discount": zeros + 1, "next_noise": 0 * taken}
+    loss, report = sac_losses.critic_loss(model, layers, layers, batch, both[:4], both[4:], 0.0)
+
+    actions = ops.concatenate([taken, ops.tanh(model.actor(layers, both[4:])[0])])
+    q = np.asarray(model.critics(layers, both, actions, {}))[..., 0]
+    assert float(loss) == pytest.approx(np.square(q[:, :4] - q[:, 4:].min(axis=0)).mean(), 1e-4)
+    seen = np.hstack([both, actions]).mean(axis=0)
+    np.testing.assert_allclose(report.statistics["critic.input.mean"][0], seen, 1e-5)
+
+
 def test_batch_norm_is_that_of_keras_in_both_modes():
     rng = generator(0)
     x = rng.normal(3, 2, (16, 4)).astype(np.float32)
