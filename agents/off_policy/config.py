@@ -1,6 +1,7 @@
 """The settings that SAC and DQN share, named as Stable-Baselines3 names them."""
 
 import abc
+import logging
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import (
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from rollyard.core.protocols import Array, Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
+logger = logging.getLogger(__name__)
 USUAL_BURST = 32
 """Enough updates in a row that the cost of starting a compiled call does not matter."""
 
@@ -117,6 +119,11 @@ class OffPolicyConfig(
     ) -> "Trainer":
         from rollyard.agents.off_policy.trainer import OffPolicyTrainer
 
+        if steps <= self.learning_starts:
+            logger.warning(
+                "agent.learning_starts is %s, so steps=%s will learn nothing.",
+                *(f"{self.learning_starts:,}", f"{steps:,}"),
+            )
         return OffPolicyTrainer(self, spaces, experience, seed, steps)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":

@@ -55,7 +55,8 @@ class Scaling:
     """A trainer's statistics, which start from the prefill and follow what it collects.
 
     Rewards are divided by the standard deviation of the discounted return, or by more if a return
-    would then pass `LARGEST_RETURN`, as in SimbaV2 (Lee et al., 2025).
+    would then pass `LARGEST_RETURN`, as in SimbaV2 (Lee et al., 2025). Targets bootstrap past a
+    time limit, so there the return counts as if its rewards went on at the same rate.
     """
 
     def __init__(self, inputs: Inputs, gamma: float | None, env_count: int) -> None:
@@ -66,7 +67,7 @@ class Scaling:
         self._pending_rows = 0
         self._returns = Normalizer.blank(1)
         self._largest_return = 0.0
-        self._running = np.zeros(env_count)  # the discounted return so far of each episode
+        self._running = np.zeros((3, env_count))  # as `_add_rewards` returns it
         self._is_loaded = False
 
     @property
@@ -83,14 +84,18 @@ class Scaling:
         if self._is_loaded:  # a random policy's states would shift what trained weights expect
             return
         self._add_observations({x.name: episode[x.name] for x in self.inputs.spaces.leaves})
-        reward = episode["reward"][:, None]
-        self._add_rewards(reward, np.zeros(reward.shape, bool), np.zeros(1))
+        reward, terminated = episode["reward"][:, None], episode["terminated"][:, None]
+        *_, continued = self._add_rewards(
+            reward, np.zeros(reward.shape, bool), terminated, np.zeros((3, 1))
+        )
+        self._note_returns(continued)
 
     def observe(self, segment: Segment) -> None:
         self._add_observations(as_rows(segment["observation"]))
         envs = segment.get("env_indices", slice(None))
-        before = self._running[envs]
-        self._running[envs] = self._add_rewards(segment["reward"], segment["first"], before)
+        self._running[:, envs] = self._add_rewards(
+            segment["reward"], segment["first"], segment["terminated"], self._running[:, envs]
+        )
 
     def weights(self) -> Arrays:
         weights = self.inputs.statistics.weights() if self.inputs.statistics else {}
@@ -129,15 +134,24 @@ class Scaling:
             self.inputs = replace(self.inputs, statistics=statistics)
             self._pending, self._pending_rows = [], 0
 
-    def _add_rewards(self, reward: Array, first: Array, before: Array) -> Array:
-        """Take in `[time, env]`, and return each episode's discounted return at the end."""
-        if self._gamma is None:
+    def _add_rewards(self, reward: Array, first: Array, terminated: Array, before: Array) -> Array:
+        """Take in `[time, env]`, and return `[3, env]` for the next call's `before`.
+
+        That is each episode's discounted return, its discounted number of steps, and what the
+        return would be if the episode were cut off here, and its rewards went on for ever.
+        """
+        if (gamma := self._gamma) is None:
             return before
         # Among fewer than four rewards, the largest would count as usual.
         self.outliers.observe_rewards(np.append(reward, np.zeros(3)))
         limited = self.outliers.limited(reward.astype(np.float64))
-        returns = running_returns(limited, first, before, self._gamma)
+        both = np.stack([limited, np.ones_like(limited)], axis=1)
+        returns, steps = running_returns(both, first[:, None], before[:2], gamma).swapaxes(0, 1)
+        endless = returns / (steps * (1 - gamma)) if gamma < 1 else returns
+        continued = np.vstack([before[2], np.where(terminated, 0, endless)])
         self._returns = self._returns.including(returns.reshape(-1, 1))
+        self._note_returns(np.append(returns, continued[:-1][first]))
+        return np.array([returns[-1], steps[-1], continued[-1]])
+
+    def _note_returns(self, returns: Array) -> None:
         self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
-        last: Array = returns[-1]
-        return last

@@ -35,6 +35,7 @@ VECTOR = gs.Box(-np.inf, np.inf, (2,))
 MASKED = Spaces(
     gs.Dict(seen=VECTOR, legal=gs.MultiBinary(5)), gs.MultiDiscrete([2, 3]), action_mask="legal"
 )
+NOTHING_SEEN = {"observation": {}}
 tensor = ops.convert_to_tensor
 
 
@@ -294,11 +295,16 @@ def test_a_loss_that_is_not_finite_is_named_and_leaves_the_weights_as_they_were(
         np.testing.assert_array_equal(trainer.weights()["q.0.kernel"], before)
 
 
+def blank_scaling(gamma, env_count=1):
+    return Scaling(Inputs.blank(Spaces(VECTOR, gs.Discrete(2)), False), gamma, env_count)
+
+
 def scaling_after(*rewards, env_count=1, **more):
-    scaling = Scaling(Inputs.blank(Spaces(VECTOR, gs.Discrete(2)), False), 0.5, env_count)
+    scaling = blank_scaling(0.5, env_count)
     for index, reward in enumerate(rewards):
         column = np.array(reward, float)[:, None]
-        segment = {"observation": {}, "reward": column, "first": np.zeros(column.shape, bool)}
+        flags = dict.fromkeys(("first", "terminated"), np.zeros(column.shape, bool))
+        segment = {"reward": column, **flags, **NOTHING_SEEN}
         scaling.observe(segment | {key: values[index] for key, values in more.items()})
     return scaling
 
@@ -312,6 +318,19 @@ def test_rewards_are_divided_by_the_spread_of_each_environments_discounted_retur
 
 def test_a_rare_reward_is_scaled_to_fit_the_atoms():
     assert scaling_after([0] * 999 + [10]).rewards(np.float32([10]), 1) == pytest.approx(5)
+
+
+@pytest.mark.parametrize("length", [1, 3, 10])
+@pytest.mark.parametrize(("terminates", "scale"), [(False, 100 / 5), (True, 1.379)])
+def test_a_value_that_goes_on_past_a_short_time_limit_fits_the_atoms(length, terminates, scale):
+    """Episodes have five rewards of 1. Unless they terminate, each state is worth 100."""
+    age = np.arange(30)[:, None] % 5
+    steps = {"reward": np.ones((30, 1)), "first": age == 0, "terminated": (age == 4) & terminates}
+    collected, prefilled = blank_scaling(0.99), blank_scaling(0.99)
+    for start in range(0, 30, length):
+        collected.observe({k: x[start : start + length] for k, x in steps.items()} | NOTHING_SEEN)
+    prefilled.prefill({k: x[:5, 0] for k, x in steps.items()} | {"observation": np.zeros((6, 2))})
+    assert [collected.reward_scale, prefilled.reward_scale] == pytest.approx([scale] * 2, abs=1e-3)
 
 
 def test_an_outlying_reward_is_clipped_but_a_sum_of_usual_ones_is_not():
@@ -377,6 +396,11 @@ def test_a_replay_that_is_too_small_or_cannot_fit_in_memory_is_refused():
 def test_a_setting_that_cannot_work_is_refused(override, complaint):
     with pytest.raises(InputError, match=complaint):
         config_of(*SAC, f"agent.{override}")
+
+
+def test_a_run_that_ends_before_learning_starts_is_warned(caplog):
+    with trainer_for("agent.learning_starts=1300", base=DQN):
+        assert "steps=1,300 will learn nothing" in caplog.text
 
 
 def test_the_temperature_is_written_as_in_stable_baselines3():
