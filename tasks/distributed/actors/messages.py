@@ -111,6 +111,7 @@ class _EnvState(TypedDict):
     info: dict[str, Any]
     env: Any
     ended: bool
+    lives: NotRequired[float | None]
     attributes: dict[str, int]
     draws_unseeded: bool
     accesses: NotRequired[_Accesses]
