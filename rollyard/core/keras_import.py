@@ -9,10 +9,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
-
-import psutil
 
 from rollyard.core.libraries import usable_cores
 
@@ -48,6 +45,10 @@ def xla_cache() -> Path | None:
     The code suits one CPU and one number of threads. A power cut may leave a file of it empty, so
     every boot has a new folder.
     """
+    from importlib import metadata
+
+    import psutil
+
     root = Path(tempfile.gettempdir(), f"rollyard-xla-{os.getuid()}")
     with contextlib.suppress(FileExistsError):
         root.mkdir(mode=0o700)
