@@ -29,7 +29,7 @@ def advantages(
     """
     advantage: Array = reward + gamma * np.where(terminated, 0, next_value) - value
     carried = np.where(first, 0, gamma * gae_lambda).astype(advantage.dtype)
-    carried[1:][terminated[:-1]] = 0
+    carried[1:] *= np.logical_not(terminated[:-1])
     for time in range(len(reward) - 1, 0, -1):
         advantage[time - 1] += carried[time] * advantage[time]
     return advantage
