@@ -20,6 +20,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from . import python_source
 from .unseeded_state import with_simulators
 
 _IMPORT_GYMNASIUM = (
@@ -277,5 +278,5 @@ def _nodes(code: Any) -> Iterator[ast.AST]:
     """The syntax of a class or a function, with its file's line numbers, if it has a source."""
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         lines, first = inspect.getsourcelines(code)
-        tree = ast.parse(textwrap.dedent("".join(lines)))
+        tree = python_source.parse(textwrap.dedent("".join(lines)))
         yield from ast.walk(ast.increment_lineno(tree, first - 1))

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
-import inspect
 import re
 import site
 import sys
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.envs.registration import EnvSpec
 
+from . import python_source
 from .builder import EnvBuilder
 from .checksums import checksum, library_checksum
 from .file_accesses import library_of
@@ -53,7 +53,7 @@ class EnvSource:
             if getattr(definition, "__module__", "") == "__main__":
                 # The rest of a script is not the environment, and a notebook may have no source.
                 with contextlib.suppress(OSError, TypeError):
-                    source = inspect.getsource(definition).encode()
+                    source = python_source.source_of(definition).encode()
                     found[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
         return dict(sorted(found.items()))
 
@@ -136,7 +136,7 @@ def _imports(path: Path, _checksum: str, package: str) -> tuple[str, ...]:
 def _parsed_imports(path: Path, package: str) -> Iterator[str]:
     yield package
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = python_source.parse(path.read_bytes())
     except SyntaxError:  # never imported, then, or the environment would not have loaded
         return
     for node in ast.walk(tree):

@@ -22,6 +22,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from . import python_source
+
 T = TypeVar("T")
 _WATCHED_STEPS = 1000
 _TRACED_SECONDS = 10.0  # of the processor, since tracing slows a step in Python severalfold
@@ -116,7 +118,8 @@ def _is_the_users(kind: type) -> bool:
 def _attributes_read(kind: type) -> frozenset[str]:
     """The attributes that a class reads. A counter that is only raised or logged is not one."""
     try:
-        return frozenset(_loads(ast.parse(textwrap.dedent(inspect.getsource(kind)))))
+        source = textwrap.dedent(python_source.source_of(kind))
+        return frozenset(_loads(python_source.parse(source)))
     except (OSError, TypeError, SyntaxError):  # as for a class in a notebook
         codes = [value.__code__ for value in vars(kind).values() if inspect.isfunction(value)]
         return frozenset(name for code in codes for name in code.co_names)

@@ -22,7 +22,7 @@ from rollyard.tasks.exports.minari_dataset import export_minari
 from rollyard.tasks.exports.onnx import export_onnx
 from rollyard.tasks.exports.saved_rollouts import find_saved_rollout
 from rollyard.tasks.planning import scaling_summary
-from rollyard.tasks.records.imported_episodes import episode_files, read_episodes
+from rollyard.tasks.records.imported_episodes import checked_episodes, find_episodes
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.lookup import find_snapshot
 from tests.support.composite import MODULE, NESTED, MethodRobot, is_allowed
@@ -87,7 +87,7 @@ def test_a_rollout_has_a_column_for_each_part_and_can_prefill(saved):
     ]
     assert {row["action.gear"] for row in rows} <= {"7", "8", "9"}
     folder, (_, steps) = saved.rollout.folder.uri, next(saved.episodes())
-    imported = next(read_episodes(folder, episode_files(folder), saved.spaces))
+    imported = next(checked_episodes(find_episodes(folder), 0, saved.spaces))
     np.testing.assert_array_equal(imported["action"], saved.spaces.join_actions(steps))
 
 
