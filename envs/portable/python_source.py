@@ -1,6 +1,6 @@
 """Reads and parses Python source, from any thread.
 
-Python 3.11 raises SystemError if two threads build syntax trees at once (its issue 106905). They
+Python 3.11 raises SystemError if two threads build syntax trees at once (gh-106905). They
 can switch only when the garbage collector calls Python code, so the collector is paused.
 """
 
