@@ -1,6 +1,5 @@
 import os
 import tempfile
-import uuid
 
 import pytest
 
@@ -65,14 +64,20 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def bucket(minio, monkeypatch):
     """The URI of a prefix in a new bucket."""
-    import boto3
+    return minio.new_bucket(monkeypatch)
 
-    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.url)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.variables["MINIO_ROOT_USER"])
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.variables["MINIO_ROOT_PASSWORD"])
-    name = uuid.uuid4().hex
-    boto3.Session().client("s3").create_bucket(Bucket=name)
-    return f"s3://{name}/some/prefix"
+
+@pytest.fixture(scope="session")
+def tls_minio(tmp_path_factory):
+    server = servers.minio(tmp_path_factory.mktemp("tls-minio"), tls=True).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def tls_bucket(tls_minio, monkeypatch):
+    """As `bucket`, over HTTPS."""
+    return tls_minio.new_bucket(monkeypatch)
 
 
 @pytest.fixture(params=["directory", "s3"])

@@ -135,3 +135,10 @@ def test_the_store_is_the_argument_then_the_variable_then_runs(tmp_path, monkeyp
     monkeypatch.setenv("ROLLYARD_STORE", "elsewhere")
     assert open_store().uri == str(tmp_path / "elsewhere")
     assert open_store((tmp_path / "a b").as_uri()).uri == str(tmp_path / "a b")
+
+
+def test_a_store_works_over_tls(tls_bucket):
+    store, data = open_store(tls_bucket), bytes(range(256)) * 80_000
+    store.probe()
+    store.write("large", data)
+    assert store.read("large") == data

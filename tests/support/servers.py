@@ -4,9 +4,11 @@ import contextlib
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
+import uuid
 
 import httpx
 import pytest
@@ -14,10 +16,11 @@ import redis
 
 
 class Server:
-    def __init__(self, command, variables, health, folder, host):
+    def __init__(self, command, variables, health, folder, host, certificate=None):
         with socket.create_server((host, 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.url = f"http://{host}:{self.port}"
+        self.certificate = certificate
+        self.url = f"{'https' if certificate else 'http'}://{host}:{self.port}"
         self.command = [part.format(port=self.port) for part in command]
         self.variables, self.health, self.folder = variables, health, folder
 
@@ -30,9 +33,10 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
+        trusted = ssl.create_default_context(cafile=self.certificate)
         for _ in range(1800):
             with contextlib.suppress(httpx.HTTPError):
-                if httpx.get(self.url + self.health, trust_env=False).is_success:
+                if httpx.get(self.url + self.health, trust_env=False, verify=trusted).is_success:
                     return self
             if self.process.poll() is not None:
                 break
@@ -45,7 +49,30 @@ class Server:
         self.process.wait()
 
 
-def minio(folder, host="127.0.0.1"):
+class Minio(Server):
+    @property
+    def client_variables(self):
+        """The variables with which boto3 reaches this server."""
+        return {
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_ACCESS_KEY_ID": self.variables["MINIO_ROOT_USER"],
+            "AWS_SECRET_ACCESS_KEY": self.variables["MINIO_ROOT_PASSWORD"],
+            **({"AWS_CA_BUNDLE": str(self.certificate)} if self.certificate else {}),
+        }
+
+    def new_bucket(self, monkeypatch):
+        """Points this process at the server, and returns the URI of a prefix in a new bucket."""
+        import boto3
+
+        for variable, value in self.client_variables.items():
+            monkeypatch.setenv(variable, value)
+        name = uuid.uuid4().hex
+        boto3.Session().client("s3").create_bucket(Bucket=name)
+        return f"s3://{name}/some/prefix"
+
+
+def minio(folder, host="127.0.0.1", tls=False):
+    """With `tls`, it serves HTTPS under a self-signed certificate."""
     if not shutil.which("minio"):
         pytest.skip("MinIO is missing. Install micromamba, and `make test` fetches minio-server.")
     variables = {
@@ -55,7 +82,18 @@ def minio(folder, host="127.0.0.1"):
         "MINIO_BROWSER": "off",
     }
     command = ["minio", "server", "data", "--address", host + ":{port}", "--certs-dir", "certs"]
-    return Server(command, variables, "/minio/health/cluster", folder, host)
+    certificate = self_signed(folder / "certs", host) if tls else None
+    return Minio(command, variables, "/minio/health/cluster", folder, host, certificate)
+
+
+def self_signed(folder, host):
+    """Writes a key and its certificate for an IP address, under the names that MinIO reads."""
+    folder.mkdir(parents=True)
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout private.key"
+    subject = f"-subj /CN={host} -addext subjectAltName=IP:{host}"
+    command = f"openssl req -x509 {key} {subject} -out public.crt"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "public.crt"
 
 
 class Redis:
