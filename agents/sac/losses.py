@@ -111,9 +111,12 @@ def project(moved: Tensor, probabilities: Tensor) -> Tensor:
     lower = ops.minimum(ops.floor(place), ATOMS - 2)
     to_upper = probabilities * (place - lower)
     index = ops.cast(lower, "int32") + ATOMS * np.arange(rows, dtype=np.int32)[:, None]
-    shares = ops.reshape(ops.stack([probabilities - to_upper, to_upper]), (-1,))
-    indices = ops.reshape(ops.stack([index, index + 1]), (-1,))
-    return ops.reshape(ops.segment_sum(shares, indices, rows * ATOMS), (rows, ATOMS))
+
+    def summed(shares: Tensor) -> Tensor:
+        return ops.segment_sum(ops.ravel(shares), ops.ravel(index), rows * ATOMS)
+
+    shares = summed(probabilities - to_upper) + ops.roll(summed(to_upper), 1, axis=0)
+    return ops.reshape(shares, (rows, ATOMS))
 
 
 def _log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
