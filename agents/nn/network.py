@@ -15,13 +15,8 @@ Importing this module loads neither Keras nor ONNX.
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias
-
-import numpy as np
-import optree
 
 from rollyard.agents.nn.layers import (
     NUMPY,
@@ -47,7 +42,6 @@ Forward: TypeAlias = Callable[[Layers, Tensors], Any]
 _FEW_PRODUCTS = 100_000  # BLAS takes one thread for so few, and limiting it costs microseconds
 # Beyond this, Keras is faster. On a single image, oneDNN's AVX2 code is a hundred times slower.
 _MOST_IMAGES_IN_NUMPY = 8
-_LARGE_IMAGES = 100_000  # values in a batch, from which a second thread saves time
 
 
 class Network:
@@ -57,9 +51,10 @@ class Network:
         """`input_shapes` gives the shape of one row of each input. Images have three axes."""
         self.forward = forward
         self.convolutional = any(len(shape) == 3 for shape in input_shapes.values())
-        self._row_size = sum(map(math.prod, input_shapes.values()))
         self._recorder = WeightRecorder(NUMPY)
-        forward(self._recorder, {key: NUMPY.zeros((1, *x)) for key, x in input_shapes.items()})
+        zeros = {key: NUMPY.zeros((1, *shape)) for key, shape in input_shapes.items()}
+        self.blank_output = forward(self._recorder, zeros)
+        """Has the shapes of the output for one row."""
         self.layout = WeightLayout(self._recorder.shapes)
 
     def initial_weights(self, seed: int) -> Arrays:
@@ -82,8 +77,6 @@ class Network:
             if self.convolutional and rows > _MOST_IMAGES_IN_NUMPY:
                 return in_keras()(inputs)
             with one_blas_thread():
-                if self.convolutional and rows > 1 and rows * self._row_size >= _LARGE_IMAGES:
-                    return _in_halves(in_numpy, inputs, rows // 2)
                 return in_numpy(inputs)
 
         return run
@@ -119,14 +112,6 @@ class Network:
         return compiled(
             lambda weights, inputs: self.forward(Layers(weights, ops), inputs), convolutional=True
         )
-
-
-def _in_halves(forward: Callable[[Arrays], Any], inputs: Arrays, cut: int) -> Any:
-    """Run the rows before `cut` on a second thread, also on one core, so that all round alike."""
-    with ThreadPoolExecutor(1) as thread:  # one that lasted would be missing after a fork
-        before = thread.submit(forward, {name: x[:cut] for name, x in inputs.items()})
-        after = forward({name: x[cut:] for name, x in inputs.items()})
-    return optree.tree_map(lambda *parts: np.concatenate(parts), before.result(), after)
 
 
 def trace_policy(policy: BatchPolicy, spaces: Spaces, deterministic: bool) -> "ModelProto":

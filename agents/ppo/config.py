@@ -103,7 +103,10 @@ class PPOConfig(
         return "synchronous"
 
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
-        return self.policy(spaces, weights)
+        from rollyard.agents.ppo.networks import PPONetworks
+        from rollyard.agents.ppo.policy import collecting_policy
+
+        return collecting_policy(PPONetworks(self, spaces), weights)
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         return Normalization(

@@ -8,11 +8,13 @@ import keras
 import numpy as np
 
 from rollyard.agents.nn import backend
-from rollyard.agents.nn.layers import Layers, Tensor, Tensors, WeightLayout
+from rollyard.agents.nn.features import VECTOR
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.sgd import SGD, Batch
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.networks import ActorCritic, networks_of
+from rollyard.agents.ppo.networks import ActorCritic, joint_layout, networks_of
+from rollyard.agents.ppo.policy import FEATURES
 from rollyard.core.protocols import Array, Arrays, Segment
 from rollyard.envs.observations import as_rows
 
@@ -46,6 +48,8 @@ class Learner:
         first, following = segment["first"], as_rows(segment["next_observation"])
         on_device = backend.to_device(parameters)
         size = _IMAGES_AT_ONCE if self._model.images else first.size
+        if self._model.shares_cnn:
+            batch = batch | {"inputs": {VECTOR: np.concatenate(segment["notes"][FEATURES])}}
         log_p, value = _in_parts(self._of_actions, on_device, batch, size)
         # A next observation is the next step's own, except at an episode's or the segment's end.
         last = np.flatnonzero(np.concatenate([first[1:], np.ones_like(first[:1])]))
@@ -59,9 +63,9 @@ class Learner:
 
     def _before(self, parameters: list[Tensor], batch: Batch) -> list[Tensor]:
         layers = self._layers(parameters)
-        model, inputs = self._model.after_shared_cnn(layers[0], batch["inputs"])
-        log_p, _ = losses.log_prob_and_entropy(model, layers[0], batch | {"inputs": inputs})
-        return [log_p, model.critic(layers[-1], inputs)]
+        model = self._model.without_cnn if self._model.shares_cnn else self._model
+        log_p, _ = losses.log_prob_and_entropy(model, layers[0], batch)
+        return [log_p, model.critic(layers[-1], batch["inputs"])]
 
     def _after(self, parameters: list[Tensor], inputs: Tensors) -> list[Tensor]:
         return [self._model.critic(self._layers(parameters)[-1], inputs)]
@@ -76,7 +80,7 @@ learner_for = functools.lru_cache(16)(Learner)
 
 def _blank_optimizers(config: PPOConfig, model: ActorCritic) -> dict[str, SGD]:
     (actor, critic), norm = networks_of(model), config.max_grad_norm
-    layout = WeightLayout(actor.layout.shapes | critic.layout.shapes)
+    layout = joint_layout(model)
     zeros = layout.unflatten(np.zeros(layout.size, np.float32))
     limit = ("approx_kl", 1.5 * config.target_kl) if config.target_kl else None
     if model.shares_cnn:

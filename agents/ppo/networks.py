@@ -55,7 +55,17 @@ class ActorCritic:
         """Apply a shared CNN once. Returns the rest of the model, and its inputs."""
         if not self.shares_cnn:
             return self, inputs
-        return replace(self, images=()), {VECTOR: encode(layers, "actor", inputs, self.images)}
+        return self.without_cnn, {VECTOR: encode(layers, "actor", inputs, self.images)}
+
+    def actor_and_features(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        """Return the actor's output, and the `[row, feature]` that a shared CNN has found."""
+        rest, features = self.after_shared_cnn(layers, inputs)
+        return rest.actor(layers, features), features[VECTOR]
+
+    @property
+    def without_cnn(self) -> "ActorCritic":
+        """The model that takes a shared CNN's features as its vector."""
+        return replace(self, images=(), shares_cnn=False)
 
     def _hidden(self, layers: Layers, name: str, inputs: Tensors) -> Tensor:
         x = encode(layers, "actor" if self.shares_cnn else name, inputs, self.images)
@@ -80,7 +90,7 @@ class PPONetworks:
             shapes, features.images, config.net_arch, config.activation, options, means, shares
         )
         self.actor, self.critic = networks_of(self.model)
-        self.layout = WeightLayout(self.actor.layout.shapes | self.critic.layout.shapes)
+        self.layout = joint_layout(self.model)
 
     def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
         if self.has_statistics:
@@ -109,6 +119,16 @@ def networks_of(model: ActorCritic) -> tuple[Network, Network]:
     actor.layout = WeightLayout(_in_stored_order(actor.layout.shapes) | log_std)
     critic.layout = WeightLayout(_in_stored_order(critic.layout.shapes))
     return actor, critic
+
+
+@functools.cache
+def actor_and_features_of(model: ActorCritic) -> Network:
+    return Network(model.actor_and_features, dict(model.input_shapes))
+
+
+def joint_layout(model: ActorCritic) -> WeightLayout:
+    actor, critic = networks_of(model)
+    return WeightLayout(actor.layout.shapes | critic.layout.shapes)
 
 
 def _in_stored_order(shapes: dict[str, Shape]) -> dict[str, Shape]:

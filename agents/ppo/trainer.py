@@ -15,7 +15,7 @@ from rollyard.agents.ppo import imitation
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.learner import learner_for
 from rollyard.agents.ppo.networks import PPONetworks
-from rollyard.agents.ppo.policy import PPOPolicy
+from rollyard.agents.ppo.policy import PPOPolicy, collecting_policy
 from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
@@ -46,7 +46,8 @@ class PPOTrainer:
         self._thread = ThreadPoolExecutor(1, "estimates")
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
-        segment = self._experience.collect(self.policy(), self._config.n_steps, pause)
+        policy = collecting_policy(self._networks, self.weights())
+        segment = self._experience.collect(policy, self._config.n_steps, pause)
         if segment is None:
             return None
         networks, statistics = self._networks, self._normalization.statistics()

@@ -17,6 +17,7 @@ from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import PPONetworks
+from rollyard.agents.ppo.policy import collecting_policy
 from rollyard.core.errors import NonFiniteError
 from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
@@ -101,7 +102,8 @@ def test_the_value_after_a_step_is_that_of_its_own_next_image(shares):
     spaced = f"env={{id: '{ENVS}:Spaced', count: 8, kwargs: {{observation: image}}}}"
     with trainer_for(spaced, f"agent={{n_steps: 16, share_features_extractor: {shares}}}") as both:
         trainer, collector = both
-        segment = collector.collect(trainer.policy(), 16, bool)
+        policy = collecting_policy(trainer._networks, trainer.weights())
+        segment = collector.collect(policy, 16, bool)
     networks, statistics = trainer._networks, trainer._normalization.statistics()
     before, after = (as_rows(segment[key]) for key in ("observation", "next_observation"))
     batch = action_batch(networks.spaces, before, np.concatenate(segment["action"]))
@@ -113,6 +115,16 @@ def test_the_value_after_a_step_is_that_of_its_own_next_image(shares):
     for found, observation in zip(values, (before, after), strict=True):
         assert found.std() > 0.01
         np.testing.assert_allclose(found, critic(networks.inputs(observation, statistics)), 0, 1e-5)
+
+
+def test_features_noted_while_acting_give_the_first_step_a_ratio_of_one():
+    spaced = f"env={{id: '{ENVS}:Spaced', count: 8, kwargs: {{observation: image}}}}"
+    once = (
+        "agent={n_steps: 16, batch_size: 128, n_epochs: 1, clip_range: 1e-5, learning_rate: 0.01}"
+    )
+    with trainer_for(spaced, once) as (trainer, _):
+        assert [trainer.advance(bool)["clip_fraction"] for _ in range(3)] == [0, 0, 0]
+        assert trainer.policy().initial_state(1) == {}  # a snapshot has no state for them
 
 
 @pytest.mark.parametrize(("vf_coef", "moves"), [(0.5, True), (0, False)])
