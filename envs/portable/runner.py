@@ -226,7 +226,8 @@ class EnvRunner:
     def render(self) -> tuple[Array | None, float]:
         rate = (self.env.metadata.get("render_fps") or 30) / self._repeat
         picture: Any = self._guarded(self.env.render)
-        return None if picture is None else np.asarray(picture), rate
+        # Only a contiguous array leaves a subprocess through shared memory.
+        return None if picture is None else np.asarray(picture, order="C"), rate
 
     def close(self) -> None:
         try:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -94,9 +95,11 @@ def _record(
         path = Path(folder, "video.mp4")
         encoder: Generator[None, Array, None] | None = None
         captions = itertools.chain(texts, texts[-1:])
+        thread = ThreadPoolExecutor(1, "video")  # encodes a picture while the next is drawn
+        sent = thread.submit(lambda: None)
 
         def add_frame() -> None:
-            nonlocal encoder
+            nonlocal encoder, sent
             player.on_step()
             picture, rate = render()
             if picture is None or picture.shape[2:] not in ((3,), (4,)):
@@ -104,12 +107,15 @@ def _record(
                 raise ValueError(f"render() gave the shape {shape}, not (H, W, 3).")
             if encoder is None:
                 encoder = stack.enter_context(contextlib.closing(_encoder(path, picture, rate)))
+                stack.enter_context(thread)
             picture = np.ascontiguousarray(picture[..., :3], np.uint8)
             caption = next(captions, "")
-            encoder.send(_captioned(picture, caption) if caption else picture)
+            sent.result()
+            sent = thread.submit(encoder.send, _captioned(picture, caption) if caption else picture)
 
         play(replace(player, on_step=add_frame, record=False, on_crash="fail"))
         add_frame()
+        sent.result()
         stack.close()
         return path.read_bytes()
 
