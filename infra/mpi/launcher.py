@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -17,8 +18,24 @@ _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",
+    # A rank that waits leaves its core to others.
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    # Open MPI 4 and 5 would bind rank 0 of every job to core 0, and refuse more ranks than cores.
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+_INHERITED = "ROLLYARD_MPI_INHERITED"  # a rank that has it was given the job's variables
+# Read before a rank can be sent anything. They hold no secrets, so a command line may show them.
+_READ_AT_START = re.compile(
+    r"PYTHON[A-Z]+|LD_LIBRARY_PATH|LD_PRELOAD|(MPI4PY|MKL|NPY|OMP|OPENBLAS)_\w+"
+)
+# Where a host or its launcher has set one of these, the job's value is not true there.
+_OF_THE_HOST = re.compile(
+    r"CUDA_VISIBLE_DEVICES|HOSTNAME|TMPDIR|(OMPI|OPAL|ORTE|PMI|PMIX|PRTE|SLURM|SSH)_\w+"
+)
 _INSTALL = "Install the mpich extra: pip install '.[mpich]' in Rollyard's folder"
 
 
@@ -32,7 +49,7 @@ def require_launcher(keys: list[str]) -> None:
 
 
 def launch_command(ranks: int) -> list[str]:
-    """The launcher's command, without the program. Raises InputError if ranks cannot start here."""
+    """The command, without the program. Raises InputError if ranks cannot start here."""
     try:
         name, *options = shlex.split(os.environ.get(LAUNCHER, "")) or ["mpiexec"]
     except ValueError as error:
@@ -51,9 +68,17 @@ def launch_command(ranks: int) -> list[str]:
         if not hostfile.is_file():
             raise InputError(f"The host file {hostfile} ({HOSTFILE}) is not found here.")
         options += ["-machinefile", str(hostfile)]  # as MPICH, Open MPI and Intel MPI all take it
-    return [str(Path(program).absolute()), *options, "-n", str(ranks)]
+    early = [f"{k}={v}" for k, v in rank_variables().items() if _READ_AT_START.fullmatch(k)]
+    return [str(Path(program).absolute()), *options, "-n", str(ranks), "/usr/bin/env", *early]
 
 
 def rank_variables() -> dict[str, str]:
-    """The ranks' variables. Launchers copy them to other hosts, so Prefect's are left out."""
-    return _DEFAULTS | {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
+    """The ranks' variables. They reach other hosts, so Prefect's are left out."""
+    ours = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    return _DEFAULTS | ours | {_INHERITED: "1"}
+
+
+def adopt_variables(variables: dict[str, str]) -> None:
+    """Sets the job's variables in a rank that lacks them, as Open MPI's on other hosts do."""
+    if _INHERITED not in os.environ:
+        os.environ |= variables | {k: v for k, v in os.environ.items() if _OF_THE_HOST.fullmatch(k)}

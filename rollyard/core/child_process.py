@@ -15,12 +15,13 @@ import json
 import logging
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any
@@ -30,8 +31,11 @@ from . import errors
 STACKS_SIGNAL = signal.SIGUSR1
 """The signal on which a child prints the stacks of its threads."""
 _EXIT_SECONDS = 5
-_MESSAGE_MARK = b"\x1erollyard "
-_MOST_MESSAGE_BYTES = 4000  # a longer write to a pipe may be mixed with another process's
+_MESSAGE_MARK = b"\x1erollyard"
+# A line of a message: its id, a part of its JSON, and + if more parts follow.
+_MESSAGE_LINE = re.compile(_MESSAGE_MARK + rb" (\w+) (.*)([+.])\s*$")
+_MOST_MESSAGE_BYTES = 3900  # a longer write to a pipe may be mixed with another process's
+_MOST_PART_BYTES = 800  # Slurm cuts lines at 1,024 bytes, and puts other tasks' lines between
 _KEPT_LINES = 12
 
 
@@ -127,14 +131,14 @@ class StdioChild(ChildProcess):
     """A child whose messages are marked lines of JSON, among whatever else it prints.
 
     Every MPI launcher carries such lines between hosts, so no port has to be open. The child uses
-    `write_message` and `parse_message`. Threads read its output, so it never waits for its parent.
+    `write_message` and `read_messages`. Threads read its output, so it never waits for its parent.
     """
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         super().__init__(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
         self.last_printed: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         """The latest lines that were not messages."""
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._readers = [
             threading.Thread(target=self._read, args=[stream], daemon=True)
             for stream in (self._process.stdout, self._process.stderr)
@@ -148,16 +152,14 @@ class StdioChild(ChildProcess):
 
     def messages(self, seconds: float = 0) -> Iterator[dict[str, Any]]:
         """The messages so far, after a wait for the first. Other lines come as `printed`."""
-        for _ in range(self._lines.qsize() or 1):  # a child that keeps printing must not hold us
+        for _ in range(self._messages.qsize() or 1):  # a child that keeps printing must not hold us
             try:
-                line = self._lines.get(timeout=seconds)
+                message = self._messages.get(timeout=seconds)
             except queue.Empty:
                 return
-            if message := parse_message(line):
-                yield message
-            elif text := line.decode(errors="replace").rstrip():
-                self.last_printed.append(text)
-                yield {"printed": text}
+            if "printed" in message:
+                self.last_printed.append(message["printed"])
+            yield message
 
     def last_messages(self) -> Iterator[dict[str, Any]]:
         """The remaining messages of a child that has ended."""
@@ -167,8 +169,8 @@ class StdioChild(ChildProcess):
 
     def _read(self, stream: IO[bytes]) -> None:
         with stream:
-            for line in stream:
-                self._lines.put(line)
+            for message in read_messages(stream):
+                self._messages.put(message)
 
 
 def python_command(module: str, *options: str) -> list[str]:
@@ -230,21 +232,30 @@ def connect_to_parent() -> Iterator[Connection]:
 def write_message(descriptor: int, **message: Any) -> None:
     """Writes a message to or from a `StdioChild`. A `text` that is too long loses its middle."""
     while True:
-        line, text = _MESSAGE_MARK + json.dumps(message).encode() + b"\n", message.get("text", "")
-        if len(line) <= _MOST_MESSAGE_BYTES or len(text) <= 100:
+        data, text = json.dumps(message).encode(), message.get("text", "")
+        if len(data) <= _MOST_MESSAGE_BYTES or len(text) <= 100:
             break
         kept = len(text) * 2 // 5
         message["text"] = f"{text[:kept]}\n[...]\n{text[-kept:]}"
-    os.write(descriptor, line)
+    start = b"%s %s " % (_MESSAGE_MARK, os.urandom(4).hex().encode())
+    parts = [start + data[i : i + _MOST_PART_BYTES] for i in range(0, len(data), _MOST_PART_BYTES)]
+    lines = b"+\n".join(parts) + b".\n"
+    while lines:  # a signal cuts a long write short
+        lines = lines[os.write(descriptor, lines) :]
 
 
-def parse_message(line: bytes) -> dict[str, Any] | None:
-    """The message in a line, if it has one. A launcher may have put a label before the mark."""
-    try:
-        message: dict[str, Any] = json.loads(line.partition(_MESSAGE_MARK)[2])
-    except ValueError:
-        return None
-    return message
+def read_messages(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """The messages in the lines, and other lines as `printed`. A launcher may label each line."""
+    unfinished: dict[bytes, bytes] = {}
+    for line in lines:
+        if found := _MESSAGE_LINE.search(line):
+            key, part, end = found.groups()
+            unfinished[key] = unfinished.get(key, b"") + part
+            if end == b".":
+                with contextlib.suppress(ValueError):  # another process's output has cut into it
+                    yield json.loads(unfinished.pop(key))
+        elif text := line.decode(errors="replace").rstrip():
+            yield {"printed": text}
 
 
 def forward_logs(descriptor: int, level: int) -> None:

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rollyard.core import errors
-from rollyard.core.child_process import forward_logs, parse_message, write_message
+from rollyard.core.child_process import forward_logs, read_messages, write_message
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.core.periodic import repeating
 from rollyard.envs import input_paths
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.mpi.communicator import MPICommunicator
+from rollyard.infra.mpi.launcher import adopt_variables
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, pool_checks, provenance
@@ -50,8 +51,9 @@ class Rank:
         self._communicator = MPICommunicator()
         self._requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._job: Job | None = None
-        # Only messages use standard input and output. An environment's prints go to stderr.
-        self._output, requests = os.dup(1), os.fdopen(os.dup(0), "rb")
+        # Only rank 0's messages use standard input and output, so that nothing cuts into them.
+        self._output = os.dup(2 if self._communicator.rank else 1)
+        requests = os.fdopen(os.dup(0), "rb")
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if self._communicator.rank:
@@ -80,8 +82,7 @@ class Rank:
             )
         alive = repeating(lambda: self._send(alive=True), 0.25, exit_seconds=0)
         self._resources.enter_context(alive)
-        pool_checks.require_release(request["release"])
-        sys.path[:] = request["paths"]
+        _match_job(request)
         run = open_run_handle(request["handle"])
         pool_checks.require_in_sight(run.folder)
         config = run.config
@@ -103,8 +104,7 @@ class Rank:
     def _follow(self) -> None:
         given: Any = self._communicator.broadcast(None)
         plain, description, code, request = given
-        pool_checks.require_release(request["release"])
-        sys.path[:] = request["paths"]
+        _match_job(request)
         config = validate(plain)
         watchdog = self._watchdog(config.stall_seconds)
         self._enter_folder(request, lambda: None, config, code)
@@ -147,7 +147,7 @@ class Rank:
                 yield request
 
     def _listen(self, requests: Iterator[bytes]) -> None:
-        for request in filter(None, map(parse_message, requests)):
+        for request in read_messages(requests):
             if "stop" in request:
                 os.kill(os.getpid(), signal.SIGTERM)
                 if self._job:
@@ -164,14 +164,23 @@ class Rank:
             text = "".join(traceback.format_exception(error))
         if not isinstance(error, _ERRORS_OF_THE_RUN):
             text = f"Rank {self._communicator.rank} on {socket.gethostname()}: {text}"
-        with contextlib.suppress(OSError):  # behind what the environment last printed
-            write_message(2, error=type(error).__name__, text=text)
-        time.sleep(3)  # the job ends all ranks once it has read that; sooner, it might be lost
+        # The job ends all ranks once it has read this. Other ranks' output may garble one copy.
+        for _ in range(3):
+            with contextlib.suppress(OSError):  # behind what the environment last printed
+                write_message(2, error=type(error).__name__, text=text)
+            time.sleep(1)
         self._communicator.abort()
 
     def _send(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
             write_message(self._output, **message)
+
+
+def _match_job(request: dict[str, Any]) -> None:
+    """Requires the job's release of Rollyard, and takes over its variables and import paths."""
+    pool_checks.require_release(request["release"])
+    adopt_variables(request["variables"])
+    sys.path[:] = request["paths"]
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Real children, with each of the two kinds of message."""
 
+import itertools
 import signal
 import sys
 
 import pytest
 
-from rollyard.core.child_process import SocketChild, StdioChild
+from rollyard.core.child_process import SocketChild, StdioChild, read_messages, write_message
 from tests.support.sites import is_alive, until
 
 
@@ -35,6 +36,19 @@ def test_messages_are_told_from_prints_and_a_long_text_keeps_its_ends():
     child.kill()
     assert printed == {"printed": "plain"} and list(child.last_printed) == ["plain"]
     assert len(message["text"]) < 4000 and message["text"].strip("<x>") == "\n[...]\n"
+
+
+def test_long_messages_of_two_tasks_fit_slurms_lines_and_may_be_interleaved(tmp_path):
+    sent = [{"error": "InputError", "text": f"{rank} é + . " * 200} for rank in range(2)]
+    outputs = []
+    for rank, message in enumerate(sent):
+        with (tmp_path / str(rank)).open("w+b") as file:
+            write_message(file.fileno(), **message)
+            file.seek(0)
+            outputs.append([b"%d: %s" % (rank, line) for line in file])
+    lines = list(itertools.chain(*zip(*outputs, strict=True)))
+    assert len(lines) > 2 and max(map(len, lines)) < 1024
+    assert list(read_messages(lines)) == sent
 
 
 def test_a_child_and_its_own_children_die_when_its_input_closes():

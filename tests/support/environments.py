@@ -213,7 +213,7 @@ class RankedWalk(Walk):
     """With RANK_FAULT=RANK@HOW@N, that rank misbehaves at its Nth training step."""
 
     def step(self, action):
-        rank = os.environ.get("PMI_RANK")
+        rank = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
         assert rank is None or "prefect" not in sys.modules
         faulty, how, number = os.environ.get("RANK_FAULT", "@@").split("@")
         if rank == faulty and self.training and Meter.steps + 1 == int(number):

@@ -1,6 +1,12 @@
-"""An environment whose input file may differ between machines."""
+"""Environments that depend on the machine and the process that they run in."""
 
+import json
+import os
+import socket
+import sys
 from pathlib import Path
+
+from threadpoolctl import threadpool_info
 
 from tests.support.forking import Idle
 
@@ -12,3 +18,21 @@ class Priced(Idle):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, self.price, *rest
+
+
+class Noting(Idle):
+    """On a rank, writes what the process was given into the folder `NOTES`."""
+
+    def __init__(self):
+        if mpi := sys.modules.get("mpi4py.MPI"):
+            note = {
+                "host": socket.gethostname(),
+                "variables": dict(os.environ),
+                "cores": len(os.sched_getaffinity(0)),
+                "blas_threads": max(pool["num_threads"] for pool in threadpool_info()),
+            }
+            Path(os.environ["NOTES"], f"{mpi.COMM_WORLD.rank}.note").write_text(json.dumps(note))
+
+
+def notes(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.note"))]

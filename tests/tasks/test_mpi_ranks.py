@@ -2,24 +2,32 @@
 
 import os
 import signal
+import subprocess
 
+import boto3
 import numpy as np
 import pytest
 
 import rollyard
+from rollyard.core.libraries import usable_cores
 from rollyard.core.seeds import Purpose
+from rollyard.infra.mpi.launcher import launch_command, rank_variables
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.verification import verify
-from tests.support.pipelines import ENVS, MLSH, PPO, ROOT, TOY, command, curve, start, stored_run
+from tests.support import servers
+from tests.support.hosts import notes
+from tests.support.mpi_hosts import open_mpi, two_hosts
+from tests.support.pipelines import ENVS, MLSH, PPO, TOY, curve, start, stored_run
 from tests.support.sites import is_alive, ranks_of, until
 
 pytestmark = pytest.mark.integration
 
 TWO = [f"env.id={ENVS}:RankedWalk", "train.resources.ranks=2"]
+NOTING = [*TWO, "env.id=tests.support.hosts:Noting", "steps=400"]
 AWAY = ("prefill", "evaluate", "rollout")
 
 
@@ -152,29 +160,65 @@ def test_ranks_whose_weights_differ_commit_nothing(run, store, monkeypatch):
     assert stored_run(store, "split").state.checkpoints == []
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
-def test_two_hosts_give_the_result_of_one(tmp_path, on_two):
-    (tmp_path / "private").mkdir()
-    hosts = [ROOT / "tests/support/two-hosts", tmp_path]
-    arguments = ("run", *TOY, *TWO, "--store", tmp_path / "private/store", "--json")
-    _, errors = command(*arguments, under=hosts, RANK_FAULT="1@raise@330", status=1)
-    assert "Rank 1 on far" in errors
-    summary, _ = command(*arguments, under=hosts)
-    assert summary["exact"] and summary["weights_sha256"] == on_two.weights_sha256
+@pytest.fixture
+def hosts(tmp_path, monkeypatch, request):
+    with two_hosts(tmp_path / "hosts", request.param) as hosts:
+        for name, value in hosts.variables.items():
+            monkeypatch.setenv(name, value)
+        yield hosts
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
-def test_a_host_with_another_input_file_refuses(tmp_path):
-    (tmp_path / "private").mkdir()
-    table, on_far = tmp_path / "private/table.txt", tmp_path / "far.txt"
+@pytest.mark.parametrize("hosts", ["mpich", "openmpi"], indirect=True)
+def test_two_hosts_give_the_result_of_one(run, hosts, monkeypatch, on_two):
+    store = hosts.private / "store"
+    with monkeypatch.context() as patch, pytest.raises(rollyard.RollyardError) as caught:
+        patch.setenv("RANK_FAULT", "1@kill@330")
+        run(*TWO, store=store)
+    caught.match(r"Rank 1 \(process \d+ on far\) was lost")
+    assert_same(run(*TWO, store=store), on_two)
+
+
+@pytest.mark.parametrize("hosts", ["openmpi"], indirect=True)
+def test_ranks_on_other_hosts_get_the_jobs_keys_and_settings(run, hosts, tmp_path, monkeypatch):
+    server = servers.minio(tmp_path, hosts.address).start()
+    keys = {
+        "AWS_ENDPOINT_URL": server.url,
+        "AWS_ACCESS_KEY_ID": server.variables["MINIO_ROOT_USER"],
+        "AWS_SECRET_ACCESS_KEY": server.variables["MINIO_ROOT_PASSWORD"],
+    }
+    for name, value in {**keys, "NOTES": str(tmp_path), "PREFECT_KEY": "ours", "TZ": "JST"}.items():
+        monkeypatch.setenv(name, value)
+    try:
+        boto3.Session().client("s3").create_bucket(Bucket="ranks")
+        assert run(*NOTING, store="s3://ranks").status == "completed"
+    finally:
+        server.stop()
+    near, far = notes(tmp_path)
+    assert (near["host"], far["host"]) == ("near", "far")
+    for rank in (near, far):
+        variables = rank["variables"]
+        assert keys.items() <= variables.items() and "PREFECT_KEY" not in variables
+        assert variables["TZ"] == "JST" and variables["TF_NUM_INTRAOP_THREADS"] == "1"
+        assert rank["blas_threads"] == 1 and rank["cores"] == usable_cores()
+    assert keys["AWS_SECRET_ACCESS_KEY"] not in " ".join(launch_command(2))
+
+
+def test_open_mpi_binds_no_rank_to_a_core_and_starts_more_ranks_than_cores(monkeypatch):
+    for name, value in open_mpi().items():
+        monkeypatch.setenv(name, value)
+    for ranks in (1, os.cpu_count() + 1):
+        command = [*launch_command(ranks), "grep", "Cpus_allowed:", "/proc/self/status"]
+        lines = subprocess.check_output(command, env=rank_variables(), text=True).splitlines()
+        assert lines == [subprocess.check_output(command[-3:], text=True).strip()] * ranks
+
+
+@pytest.mark.parametrize("hosts", ["mpich"], indirect=True)
+def test_a_host_with_another_input_file_refuses(run, hosts):
+    table = hosts.private / "table.txt"
     table.write_text("1")
-    on_far.write_text("2")
-    copy = f'{tmp_path}/ssh -x far cp {on_far} {table} && exec "$@"'
-    hosts = [ROOT / "tests/support/two-hosts", tmp_path, "sh", "-c", copy, "sh"]
-    env = ["env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}"]
-    arguments = ("run", *TOY, *TWO, *env, "--store", tmp_path / "store")
-    _, errors = command(*arguments, under=hosts, status=2)
-    assert "Rank 1 on far" in errors and f"not as where the job runs: {table}" in errors
+    hosts.run_on("far", f"echo 2 >{table}")
+    with pytest.raises(rollyard.InputError, match=f"Rank 1 on far.*where the job runs: {table}"):
+        run(*TWO, "env.id=tests.support.hosts:Priced", f"env.kwargs.path={table}")
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ class Ranks:
             handle={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
             folder=str(Path.cwd()),
             paths=sys.path,
+            variables=rank_variables(),
             release=provenance.release(),
             ranks=ranks,
         )
@@ -88,8 +89,9 @@ class Ranks:
         if not self._is_busy:
             launcher.send(leave=True)
         launcher.close_input()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if launcher.exit_status(1 if self._is_busy else _EXIT_SECONDS) is None:
+        # Open MPI takes seconds to end its ranks, and only then removes their shared memory.
+        for number, seconds in ((signal.SIGTERM, 1), (signal.SIGKILL, 5)):
+            if launcher.exit_status(seconds if self._is_busy else _EXIT_SECONDS) is None:
                 launcher.signal_group(number)
         launcher.exit_status(None)
         if not self._is_busy:  # otherwise the launcher only complains of ranks that were ended
@@ -134,6 +136,7 @@ class Ranks:
         if not self._processes:
             return LostError(f"The ranks did not start. {ending}")
         for rank, (process, host) in self._processes.items():
-            if re.search(rf"\bPID {process}\b|\btask {rank}\b", printed):
+            # As MPICH, Slurm and Open MPI name it.
+            if re.search(rf"\b(PID {process}|task {rank}|process rank {rank})\b", printed):
                 return LostError(f"Rank {rank} (process {process} on {host}) was lost. {ending}")
         return LostError(f"One of {self._size} ranks was lost. {ending}")
