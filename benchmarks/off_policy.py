@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.running import measure, rollyard_run
 from benchmarks.speed import HERE, PEERS, compare
+from rollyard.core.libraries import usable_cores
 
 SEEDS = tuple(map(int, os.environ.get("SEEDS", "3,4,5").split(",")))
 """The defaults were chosen on seeds 0 to 2."""
@@ -65,7 +66,7 @@ def scores(tasks: list[str], overrides: list[str]) -> bool:
 def race(overrides: list[str]) -> None:
     """Whole commands with their defaults, until an evaluation on HalfCheetah reaches a return."""
     target, most = int(os.environ.get("TARGET", 5000)), 300_000
-    theirs = measure(_peer("sb3", "HalfCheetah-v4", 256, 256, 1, 2, most, target))
+    theirs = measure(_peer("sb3", "HalfCheetah-v4", 256, 256, 1, usable_cores(), most, target))
     ours, _ = rollyard_run(
         *("env.id=HalfCheetah-v4", "agent.kind=sac", f"steps={most}"),
         *(f"stop.target_return={target}", "evaluate={every: 5000, episodes: 5}"),

@@ -19,8 +19,6 @@ EXPLORATION_RATE = "exploration_rate"
 
 
 class DQNConfig(OffPolicyConfig):
-    batch_size: int = Field(64, ge=2)
-    """Transitions in an update."""
     learning_rate: PositiveFloat = 5e-4
     """Adam's step size."""
     tau: float = Field(1.0, gt=0, le=1)

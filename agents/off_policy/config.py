@@ -60,7 +60,7 @@ class OffPolicyConfig(
     counts for each step, and steps are grouped into bursts of about 32 updates, which is faster."""
     gradient_steps: int = -1
     """Updates for every `train_freq` steps. -1 is one for each transition of each environment."""
-    batch_size: int = Field(256, ge=2)
+    batch_size: int = Field(64, ge=2)
     """Transitions in an update."""
     learning_rate: PositiveFloat = 1e-3
     """Adam's step size."""

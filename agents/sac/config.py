@@ -4,7 +4,15 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from rollyard.agents.off_policy.config import OffPolicyConfig
 from rollyard.core.errors import InputError
@@ -17,13 +25,19 @@ if TYPE_CHECKING:
 
 
 class SACConfig(OffPolicyConfig):
+    learning_starts: NonNegativeInt = 3000
+    """Until this step, prefill included, actions are random and nothing is learned."""
+    batch_size: int = Field(128, ge=2)
+    """Transitions in an update."""
+    net_arch: tuple[PositiveInt, ...] = (128, 128)
+    """The widths of the hidden layers."""
     critic_net_arch: tuple[PositiveInt, ...] | None = None
     """The widths of the critics' hidden layers. By default, `net_arch`."""
     n_critics: PositiveInt = 2
     """How many critics there are. The lowest value counts."""
     target_update_interval: PositiveInt = 1
     """Updates between two moves of the target critics."""
-    policy_delay: PositiveInt = 2
+    policy_delay: PositiveInt = 1
     """Updates of the critics for each one of the actor and the temperature."""
     ent_coef: NonNegativeFloat | str = "auto"
     """The temperature: a number, in the units of the environment's reward, or `auto` to learn it.

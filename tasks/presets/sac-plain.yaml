@@ -3,9 +3,10 @@ env: {id: HalfCheetah-v4, count: 1}
 agent:
   kind: sac
   net_arch: [256, 256]
+  batch_size: 256
+  learning_starts: 100
   learning_rate: 3e-4
   n_steps: 1
-  policy_delay: 1
   target_entropy_scale: 1
   batch_norm: false
   weight_norm: false

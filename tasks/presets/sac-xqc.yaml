@@ -4,6 +4,7 @@ agent:
   kind: sac
   net_arch: [256, 256, 256, 256]
   critic_net_arch: [512, 512, 512, 512]
+  batch_size: 256
   gradient_steps: 2
   learning_rate: 3e-4
   final_learning_rate: 3e-5
