@@ -148,7 +148,7 @@ def test_batch_norm_is_that_of_keras_in_both_modes():
 
 
 def test_sac_keeps_unit_kernels_tracks_statistics_and_delays_its_actor():
-    with trainer_for(base=SAC) as (trainer, collector):
+    with trainer_for("agent.policy_delay=2", base=SAC) as (trainer, collector):
         first = trainer.weights()
         [row] = train(trainer, collector, 130)
         weights, moments = trainer.weights(), trainer.state()["moments"]
