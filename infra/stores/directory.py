@@ -16,6 +16,7 @@ from rollyard.infra.stores.store import Listed, Outage, Readable, T
 
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN}
 _MISCONFIGURED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST}
+_UNSUPPORTED = {errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EMLINK, errno.EXDEV}
 
 
 class Directory:
@@ -41,6 +42,14 @@ class Directory:
                 path.hardlink_to(staged)
             except FileExistsError:
                 return False
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.EACCES, *_UNSUPPORTED):
+                    raise
+                raise InputError(
+                    f"Cannot make a hard link in {path.parent}: {error.strerror}. A store needs "
+                    "them, and mounted buckets and SMB shares have none. Name the bucket itself, "
+                    "as s3://bucket/prefix, or use a disk or NFS."
+                ) from error
             return True
 
     def names(self, folder: str) -> list[str]:
@@ -53,7 +62,7 @@ class Directory:
     def files(self, folder: str, recursive: bool) -> list[Listed]:
         found = []
         with _at(folder) as path:
-            for child in path.glob("**/*" if recursive else "*"):
+            for child in _walk(path, recursive):
                 with contextlib.suppress(FileNotFoundError):  # gone since it was listed
                     if stat.S_ISREG((status := child.lstat()).st_mode):
                         key = str(child.relative_to(path))
@@ -73,15 +82,40 @@ def _at(key: str) -> Iterator[Path]:
     """The key's path, with whatever goes wrong there turned into one of our errors."""
     path = Path("/", key)
     try:
+        _revalidate(path)
         yield path
     except OSError as error:
         message = f"Cannot use {path}: {error.strerror}."
         if error.errno in _TRANSIENT:
             raise Outage(message) from error
         if error.errno in _MISCONFIGURED:
-            advice = "The store must be a directory that allows writing and hard links."
+            advice = "The store must be a directory that allows writing."
             raise InputError(f"{message} {advice}") from error
         raise StoreError(message) from error
+
+
+def _revalidate(path: Path) -> None:
+    """Makes a network file system ask its server about `path`.
+
+    A client otherwise remembers for up to a minute that a name is missing, or a file's old size.
+    """
+    with contextlib.suppress(OSError):
+        try:
+            # NFS checks a folder that is opened, and forgets its names if the folder has changed.
+            os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
+        except FileNotFoundError:
+            _revalidate(path.parent)
+        # FUSE looks a name up again before it is created. Linking a folder always fails after that.
+        os.link(path.parent, path)
+
+
+def _walk(folder: Path, recursive: bool) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        for name in [*folders, *files]:
+            _revalidate(child := Path(parent, name))
+            yield child
+        if not recursive:
+            return
 
 
 @contextlib.contextmanager

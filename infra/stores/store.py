@@ -2,6 +2,7 @@
 
 import io
 import logging
+import random
 import time
 import uuid
 from collections.abc import Callable, Collection
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Item = TypeVar("Item")
 _READERS = 10  # as many as boto3 keeps connections
+_MOST_RETRIES = 8
 _is_reader = ContextVar("is_reader", default=False)
 
 
@@ -30,6 +32,10 @@ def at_once(read: Callable[[Item], T], items: Collection[Item]) -> list[T]:
 
 class Outage(StoreError):
     """A fault that may pass, so that the same request is worth repeating."""
+
+
+class Retryable(Outage):
+    """A fault of one request, not of the store. It is repeated even for an impatient caller."""
 
 
 class Listed(NamedTuple):
@@ -134,14 +140,22 @@ class Store:
         self._retrying(lambda: self.backend.delete(self._inside(key)))
 
     def probe(self) -> None:
-        """Makes sure that the store can be written to, and that it honours create-if-absent."""
+        """Makes sure that the store keeps what is written, and honours create-if-absent."""
         key = f"_probe-{uuid.uuid4().hex}"
         honoured = self.create(key, b"first") and not self.create(key, b"second")
+        created = self.read(key)
+        self.write(key, b"third")
+        written = self.read(key)
         self.delete(key)
         if not honoured:
             raise InputError(
                 f"The store {self.uri} ignores If-None-Match, so two writers could mix their "
                 "work. Use a server that supports conditional writes, or a directory."
+            )
+        if (created, written) != (b"first", b"third"):
+            raise InputError(
+                f"The store {self.uri} does not return the bytes that were just written to it. "
+                "Check the server, and any proxy or cache in front of it."
             )
 
     def _inside(self, key: str) -> str:
@@ -151,11 +165,16 @@ class Store:
 
     def _retrying(self, operation: Callable[[], T]) -> T:
         deadline = time.monotonic() + self.patience
-        delay = 0.5
+        delay, retries = 0.5, 0
         while True:
             try:
                 return operation()
             except Outage as outage:
+                if isinstance(outage, Retryable) and retries < _MOST_RETRIES:
+                    retries += 1
+                    # Not the global generator, which an environment may be drawing from.
+                    time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**retries))
+                    continue
                 left = deadline - time.monotonic()
                 if left <= 0:
                     raise

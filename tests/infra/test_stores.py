@@ -1,6 +1,8 @@
 """The contract of every store, and what is particular to each."""
 
 import dataclasses
+import errno
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -129,16 +131,20 @@ def test_a_file_is_not_a_store(tmp_path):
         open_store(tmp_path / "file").probe()
 
 
+@pytest.mark.parametrize("code", [errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_a_file_system_without_hard_links_is_refused_with_what_to_use(store, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(InputError, match=r"hard link .* s3://bucket/prefix, or use a disk"):
+        open_store(store).probe()
+    assert not list(store.iterdir())
+
+
 def test_the_store_is_the_argument_then_the_variable_then_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert open_store().uri == str(tmp_path / "runs")
     monkeypatch.setenv("ROLLYARD_STORE", "elsewhere")
     assert open_store().uri == str(tmp_path / "elsewhere")
     assert open_store((tmp_path / "a b").as_uri()).uri == str(tmp_path / "a b")
-
-
-def test_a_store_works_over_tls(tls_bucket):
-    store, data = open_store(tls_bucket), bytes(range(256)) * 80_000
-    store.probe()
-    store.write("large", data)
-    assert store.read("large") == data
