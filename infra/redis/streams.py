@@ -1,9 +1,11 @@
 """The Redis streams of a run: one to the trainer, and one to each actor.
 
-A stream that Redis has lost is made again.
+A stream that Redis has lost is made again. All keys share a hash tag, so in a cluster they lie on
+one node.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import parse_qs, urlsplit
@@ -19,6 +21,7 @@ KEY = "train.actors.redis"
 _LEAST_VERSION = (6, 2)  # for NOMKSTREAM
 _LIFETIME = 3600  # seconds: then Redis itself clears away what a killed run has left
 _GROUP = "trainer"
+_FAILOVERS = (redis.ReadOnlyError, redis.exceptions.MovedError)
 _OUR_OPTIONS = {"decode_responses", "legacy_responses", "protocol"}
 
 
@@ -36,14 +39,7 @@ class Streams:
         try:
             parts = urlsplit(url)
             self.address = parts.netloc.rpartition("@")[2] or parts.path
-            self._redis: Any = redis.Redis.from_url(
-                url,
-                socket_connect_timeout=5,
-                socket_timeout=30,
-                socket_keepalive=True,
-                retry=Retry(NoBackoff(), 0),  # a repeated XADD would send a batch twice
-                legacy_responses=False,
-            )
+            self._redis = _client(url)
             self._redis.connection_pool.make_connection()  # it checks the URL's options
             if _OUR_OPTIONS & parse_qs(parts.query).keys():
                 raise ValueError
@@ -52,9 +48,10 @@ class Streams:
                 f"{KEY}: must be a URL such as redis://HOST:6379, with special characters in a "
                 "password percent-encoded, and no option but those for connecting."
             ) from None
-        self._prefix = f"rollyard:{name}"
+        self._url = url
+        self._prefix = f"rollyard:{{{name}}}"
         self._inbox, self._work = f"{self._prefix}:trainer", f"{self._prefix}:work"
-        self._is_listening = False
+        self._is_connected = self._is_listening = self._has_failed_over = False
         self._cursor = ">"
         self._received = b""
 
@@ -62,12 +59,11 @@ class Streams:
         """Raises RedisUnavailable if nothing answers, and InputError if the server is unfit."""
         with self._explained():
             about = self._redis.execute_command("HELLO")  # unlike INFO, any user may
-        version, is_cluster = about[b"version"].decode(), about[b"mode"] == b"cluster"
-        if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION or is_cluster:
-            raise InputError(
-                f"{KEY}: {self.address} runs Redis {version}. It has to be 6.2 or newer, and not "
-                "in cluster mode."
-            )
+        if tuple(map(int, about[b"version"].split(b".")[:2])) < _LEAST_VERSION:
+            raise self._too_old()
+        if about[b"role"] == b"replica":
+            self._is_connected = False
+            raise RedisUnavailable(f"Redis at {self.address} is a replica. Name its primary.")
 
     def close(self) -> None:
         self._redis.close()
@@ -77,12 +73,13 @@ class Streams:
     def listen(self) -> None:
         """Creates the trainer's stream if it is missing, and then every session starts anew."""
         with self._explained():
-            if not (self._redis.exists(self._inbox) and self._redis.xinfo_groups(self._inbox)):
+            exists = self._redis.exists(self._inbox) and self._redis.xinfo_groups(self._inbox)
+            if not exists or self._has_failed_over:  # a new primary may lack the last messages
                 self.clear()
                 with self._redis.pipeline() as both:
                     both.xgroup_create(self._inbox, _GROUP, "0", mkstream=True)
                     both.expire(self._inbox, _LIFETIME).execute()
-        self._is_listening, self._cursor = True, "0"
+        self._is_listening, self._has_failed_over, self._cursor = True, False, "0"
 
     def receive(self, seconds: float) -> Fields | None:
         """The next message, acknowledged. One whose delivery was cut off comes again first."""
@@ -157,6 +154,23 @@ class Streams:
     def _session(self, session: str) -> str:
         return f"{self._prefix}:session:{session}"
 
+    def _connect(self) -> None:
+        """Connects anew: after a failover, the URL's name or a cluster leads to another node."""
+        self._redis.close()
+        self._redis = _client(self._url)
+        try:
+            self._redis.exists(self._inbox)
+        except redis.exceptions.MovedError as moved:
+            parts = urlsplit(self._url)
+            user = "".join(parts.netloc.rpartition("@")[:2])
+            host = f"[{moved.host}]" if ":" in moved.host else moved.host or parts.hostname
+            self._redis.close()
+            self._redis = _client(parts._replace(netloc=f"{user}{host}:{moved.port}").geturl())
+        self._is_connected = True
+
+    def _too_old(self) -> InputError:
+        return InputError(f"{KEY}: Redis at {self.address} is too old. It has to be 6.2 or newer.")
+
     @contextlib.contextmanager
     def _pipeline(self) -> Iterator[Any]:
         with self._explained(), self._redis.pipeline() as commands:
@@ -165,16 +179,35 @@ class Streams:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
+            if not self._is_connected:
+                self._connect()
             yield
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
             raise InputError(
                 f"{KEY}: Redis at {self.address} refuses this user or password: {error}"
             ) from None
         except redis.RedisError as error:
-            self._is_listening = False
+            # Redis 5 lacks HELLO, and 6.0 wants its arguments. The reply may quote the password.
+            if re.match(
+                r"(unknown command|wrong number of arguments for) .hello", str(error), re.I
+            ):
+                raise self._too_old() from None
+            self._is_connected = self._is_listening = False
+            self._has_failed_over |= isinstance(error, _FAILOVERS) or "UNBLOCKED" in str(error)
             # A pipeline's error starts with the whole command.
             cause = str(error).rpartition("caused error: ")[2][:200]
             raise RedisUnavailable(f"Redis at {self.address} is of no use: {cause}") from None
+
+
+def _client(url: str) -> Any:
+    return redis.Redis.from_url(
+        url,
+        socket_connect_timeout=5,
+        socket_timeout=30,
+        socket_keepalive=True,
+        retry=Retry(NoBackoff(), 0),  # a repeated XADD would send a batch twice
+        legacy_responses=False,
+    )
 
 
 def _entries(found: Mapping[bytes, list[tuple[bytes, Fields]]]) -> list[tuple[bytes, Fields]]:

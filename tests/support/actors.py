@@ -29,7 +29,7 @@ class Rig(contextlib.ExitStack):
         with open_vec_env(Factory.of(config.env), 1) as envs:
             self.spaces = envs.spaces
         self.url, self.folder, self.name = url, open_store(folder), f"rig:{new_id()}"
-        self.inbox = f"rollyard:{self.name}:trainer"
+        self.inbox = f"rollyard:{{{self.name}}}:trainer"
         self.streams = self.enter_context(contextlib.closing(Streams(url, self.name)))
         self.streams.listen()
         self.callback(self.streams.clear)

@@ -101,13 +101,14 @@ class Redis:
 
     password = "redis-password"
 
-    def __init__(self):
+    def __init__(self, *options):
+        self.options = list(map(str, options))
         if not shutil.which("redis-server"):
             pytest.skip("Redis is missing. On Debian: apt-get install redis-server")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"redis://:{self.password}@127.0.0.1:{self.port}"
-        self.client = redis.Redis.from_url(self.url)
+        self.client = redis.Redis.from_url(self.url, protocol=2)
 
     def start(self):
         settings = {
@@ -117,7 +118,8 @@ class Redis:
             "save": "",
         }
         options = [part for key, value in settings.items() for part in (f"--{key}", str(value))]
-        self.process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+        command = ["redis-server", *options, *self.options]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         while self.process.poll() is None:
             with contextlib.suppress(redis.ConnectionError):
                 return self.client.ping() and self

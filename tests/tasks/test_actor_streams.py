@@ -1,14 +1,17 @@
 """The trainer's and the actors' ends, on a real Redis."""
 
+import contextlib
 import json
 import pickle
+import socket
 import threading
 
 import numpy as np
 import pytest
 
+from benchmarks.proxy import Proxy
 from rollyard.agents.replay.buffer import Replay
-from rollyard.core.errors import LostError, RollyardError, StallError
+from rollyard.core.errors import InputError, LostError, RollyardError, StallError
 from rollyard.envs.collector import Collector
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
 from rollyard.tasks.records import array_trees
@@ -231,6 +234,65 @@ def test_a_redis_that_takes_no_batch_is_named_and_needs_no_special_rights(store)
     finally:
         server.stop()
     assert "none of 3 batches of 1.5 MB" in str(failure.exception())
+
+
+@pytest.fixture
+def start_redis(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        def start(*options):
+            server = servers.Redis("--dir", tmp_path_factory.mktemp("redis"), *options).start()
+            stack.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.mark.integration
+def test_a_failover_changes_nothing(start_redis, store, digest):
+    replicating = ["--masterauth", servers.Redis.password, "--repl-diskless-sync-delay", 0]
+    old = start_redis(*replicating)
+    new = start_redis(*replicating, "--replicaof", "127.0.0.1", old.port)
+    until(lambda: new.client.info()["master_link_status"] == "up", "the replica")
+    with pytest.raises(RedisUnavailable, match="is a replica"):
+        Streams(new.url, "any").try_out()
+
+    endpoint = Proxy(old.port)  # like a name in DNS, it leaves open connections where they are
+    url = old.url.replace(str(old.port), str(endpoint.server_address[1]))
+    with endpoint, Rig(url, store, SYNC, "outage_seconds=60") as rig:
+        rig.callback(endpoint.shutdown)
+        rig.start(0), rig.start(1)
+        rig.learn(2)
+        new.client.replicaof("NO", "ONE")
+        rig.learn(1)  # the new primary never hears of this
+        endpoint.port = new.port
+        old.client.replicaof("127.0.0.1", new.port)
+        assert rig.learn(3) == digest
+
+
+@pytest.mark.integration
+def test_any_node_of_a_cluster_serves(start_redis, store, digest):
+    def node():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            bus = probe.getsockname()[1]
+        return start_redis("--cluster-enabled", "yes", "--cluster-port", bus), bus
+
+    (named, _), (owner, bus) = node(), node()
+    owner.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    named.client.execute_command("CLUSTER", "MEET", "127.0.0.1", owner.port, bus)
+    for one in (named, owner):
+        until(lambda c=one.client: b"state:ok" in c.execute_command("CLUSTER", "INFO"), "a cluster")
+    with Rig(named.url, store, SYNC, "outage_seconds=60") as rig:
+        rig.streams.try_out()
+        rig.start(0), rig.start(1)
+        assert rig.learn(6) == digest
+
+
+def test_a_redis_that_is_too_old_is_named_without_its_password(start_redis):
+    server = start_redis("--rename-command", "HELLO", "")  # as in Redis 5
+    with pytest.raises(InputError, match=r"too old\. It has to be 6\.2") as caught:
+        Streams(server.url, "any").try_out()
+    assert server.password not in str(caught.value)
 
 
 def test_an_episode_that_cannot_be_brought_back_is_reported(rig):

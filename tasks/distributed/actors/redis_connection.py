@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import psutil
+
 from rollyard.core.errors import InputError, LostError
 from rollyard.core.libraries import require_extra
 from rollyard.envs.fingerprint import require_importable
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 URL_VARIABLE = "ROLLYARD_REDIS_URL"
 """This is set for a job whose pool has started a Redis for its run."""
+_CONNECT_SECONDS = 2
 _MOST_BYTES = 500 * 10**6  # Redis takes 512 MiB in one value
 
 
@@ -62,16 +65,32 @@ def require_fit(size: int) -> None:
 
 def publish_address(run: Store, trainer: str, server: LocalRedis) -> None:
     """Tells actors on a pool where the trainer's own Redis is. The file lasts as long as it."""
-    address = {"host": socket.gethostname(), "port": server.port, "password": server.password}
-    run.write(f"actors/{trainer}/redis.json", json.dumps(address).encode())
+    # A pod's or a container's host name may mean nothing elsewhere.
+    ips = [
+        one.address
+        for interface in psutil.net_if_addrs().values()
+        for one in interface
+        if one.family == socket.AF_INET and not one.address.startswith(("127.", "169.254."))
+    ]
+    address = {"host": socket.gethostname(), "ips": ips, "port": server.port}
+    data = json.dumps(address | {"password": server.password}).encode()
+    run.write(f"actors/{trainer}/redis.json", data)
 
 
 def published_url(run: Store, trainer: str) -> str | None:
+    """The trainer's own Redis, at the first of its host's name and addresses that answers."""
     if (data := run.read(f"actors/{trainer}/redis.json")) is None:
         return None
     address = json.loads(data)
-    host = "127.0.0.1" if address["host"] == socket.gethostname() else address["host"]
+    name = "127.0.0.1" if address["host"] == socket.gethostname() else address["host"]
+    host = next((one for one in [name, *address["ips"]] if _is_open(one, address["port"])), name)
     return f"redis://:{address['password']}@{host}:{address['port']}"
+
+
+def _is_open(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _CONNECT_SECONDS):
+        return True
+    return False
 
 
 def require_ready(config: RunConfig, spaces: Spaces, code: dict[str, str], is_here: bool) -> None:

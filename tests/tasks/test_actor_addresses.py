@@ -1,0 +1,47 @@
+"""How actors on a pool find the Redis that their trainer has started."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.pipelines import ROOT
+
+TRAINER = """
+import contextlib, socket, subprocess, sys
+from rollyard.infra.redis.local import LocalRedis
+from rollyard.infra.stores import open_store
+from rollyard.tasks.distributed.actors.redis_connection import open_streams, publish_address, require_answer
+socket.sethostname("a-pod-that-no-dns-knows")
+with contextlib.closing(LocalRedis(True)) as server:
+    publish_address(open_store(sys.argv[1]), "trainer", server)
+    url = f"redis://:{server.password}@127.0.0.1:{server.port}"
+    require_answer(open_streams(url, "run", "trainer"), 60)
+    subprocess.run(sys.argv[2:], check=True)
+"""
+ACTOR = """
+import sys
+from rollyard.infra.stores import open_store
+from rollyard.tasks.distributed.actors import redis_connection as connection
+url = connection.published_url(open_store(sys.argv[1]), "trainer")
+streams = connection.open_streams(url, "run", "trainer")
+streams.try_out()
+print(streams.address)
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
+def test_a_trainer_whose_host_name_does_not_resolve_is_reached_by_its_address(tmp_path, store):
+    (tmp_path / "private").mkdir()
+    actor = [tmp_path / "ssh", "-x", "far", shlex.join([sys.executable, "-c", ACTOR, str(store)])]
+    trainer = [sys.executable, "-c", TRAINER, store, *actor]
+    done = subprocess.run(
+        [ROOT / "tests/support/two-hosts", tmp_path, *trainer],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.startswith("10.77.0.1:"), done.stderr
