@@ -15,7 +15,8 @@ from rollyard.infra.azureml.settings import AzureMLJobConfiguration
 
 DELETED = "Deleted"
 """The status of a job that no longer exists."""
-_NODE_LOG = re.compile(r"user_logs/std_log\D*(\d*)\.txt")
+_NODE_LOG = re.compile(r"user_logs/(?:retry_\d+/)?std_log\D*(\d*)\.txt")
+_WAITING = ("NotStarted", "Starting", "Provisioning", "Preparing", "Queued")
 _ENDED = ("Completed", "Failed", "Canceled", DELETED)
 _STUCK = ("NotResponding", "Paused")  # the SDK calls them ended, but they may hold their nodes
 _OUTAGE_SECONDS = 3600
@@ -159,21 +160,30 @@ class JobMonitor:
         self._status = ""
         self._heard = time.monotonic()
         self._warned_of: set[str] = set()
-        self._is_cancelled = False
+        self._is_cancelled = self._has_run = False
+        self.was_preempted = False
+        """Whether the job has lost its nodes, and AzureML has queued it again."""
         self._tails: dict[int, collections.deque[str]] = {}
 
     @property
     def has_ended(self) -> bool:
         return self._status in _ENDED or (self._status in _STUCK and self._is_cancelled)
 
-    def poll(self, cancel: bool) -> None:
-        """Reads the status and new output. While Azure is unreachable, the last status stands."""
+    def poll(self, cancel: bool, has_begun: bool) -> None:
+        """Reads the status and new output. While Azure is unreachable, the last status stands.
+
+        A job that is preempted once its flow run `has_begun` is cancelled. It would otherwise wait
+        for nodes, to repeat work that has gone to another job by then.
+        """
         job = self._job
         try:
             before, self._status = self._status, job.status()
             if self._status != before:
                 self._logger.info("The AzureML job %s is %s.", job.name, self._status)
-            if (cancel or self._status in _STUCK) and not (self._is_cancelled or self.has_ended):
+            self._has_run |= self._status == "Running"
+            self.was_preempted |= has_begun and self._has_run and self._status in _WAITING
+            is_unwanted = cancel or self.was_preempted or self._status in _STUCK
+            if is_unwanted and not (self._is_cancelled or self.has_ended):
                 job.cancel()
                 self._is_cancelled = True
             self._heard = time.monotonic()
@@ -196,6 +206,8 @@ class JobMonitor:
 
     def cause(self) -> RollyardError:
         """The error for a flow run that could not report its end, from the nodes' last lines."""
+        if self.was_preempted:
+            return LostError(f"The AzureML job {self._job.name} was preempted.")
         lines = [line for _, tail in sorted(self._tails.items()) for line in tail]
         subject = f"The AzureML job {self._job.name} is {self._status}."
         if refusals := [line for line in lines if line.startswith(REFUSED)]:

@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -186,6 +187,7 @@ def _serve(given: argparse.Namespace) -> int:
     os.environ["RAY_AUTH_MODE"] = "token"
     if os.environ["RAY_USAGE_STATS_ENABLED"] == "0":  # or Ray reports that it does not report
         os.environ.setdefault("RAY_USAGE_STATS_REPORT_URL", "")
+    fit_object_store()
     require_extra("azureml", "The job's image", "ray")
     _link_inputs(dict(given.input))
 
@@ -201,6 +203,12 @@ def _serve(given: argparse.Namespace) -> int:
         node.await_others(given.nodes, deadline)
         print(f"The cluster at {node.address} has all {given.nodes} of its nodes.", flush=True)
         return _run(given.run, {"RAY_ADDRESS": node.address, ON_CLUSTER: "1"})
+
+
+def fit_object_store() -> None:
+    """Ray sizes its object store by the node's memory, and puts one that is too large on disk."""
+    room = int(0.9 * shutil.disk_usage("/dev/shm").free)
+    os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(room))
 
 
 def _link_inputs(mounts: dict[str, str]) -> None:

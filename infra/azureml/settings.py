@@ -78,6 +78,8 @@ class AzureMLJobConfiguration(BaseJobConfiguration, _AzureMLSettings):
             )
         if not self.key_vault.startswith("https://"):
             raise InputError("key_vault: must be a URL, such as https://NAME.vault.azure.net.")
+        if not re.fullmatch(r"[1-9]\d*[bkmg]", self.shm_size, re.IGNORECASE):
+            raise InputError("shm_size: must be a whole number with b, k, m or g, such as 32g.")
         for key, asset in self.inputs.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) or not _ASSET.fullmatch(asset):
                 raise InputError(

@@ -19,6 +19,8 @@ from rollyard.infra.azureml.jobs import DELETED, CommandJob, JobMonitor
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
 from rollyard.infra.flow_run_states import is_cancelled, state_for
 
+_STEP_FLOW = "rollyard-step"
+
 
 class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWorkerResult]):
     type = "azureml"
@@ -50,7 +52,8 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
         if job:
             monitor = JobMonitor(job, logger)
             await self._follow(flow_run, monitor, configuration.grace_seconds)
-            await self._end_flow_run(flow_run, monitor, name)
+            is_step = configuration.labels.get("prefect.io/flow-name") == _STEP_FLOW
+            await self._end_flow_run(flow_run, monitor, name, is_step)
         # For any other code, Prefect would replace the flow run's state with a vaguer one.
         return BaseWorkerResult(identifier=name, status_code=0)
 
@@ -71,17 +74,24 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
         Prefect cancels only what has not started, and only if it is told to. A step that has
         started sees a cancel itself, and is given time to save.
         """
-        due = None
+        due, has_begun = None, False
         while not monitor.has_ended:
             await asyncio.sleep(get_current_settings().worker.query_seconds)
             with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
                 now = await self.client.read_flow_run(flow_run.id)
+                has_begun = now.run_count > flow_run.run_count
                 if not due and is_cancelled(now.state):
                     due = time.monotonic() + (grace_seconds if now.start_time else 0)
-            await asyncio.to_thread(monitor.poll, due is not None and time.monotonic() >= due)
+            is_due = due is not None and time.monotonic() >= due
+            await asyncio.to_thread(monitor.poll, is_due, has_begun)
 
-    async def _end_flow_run(self, flow_run: FlowRun, monitor: JobMonitor, name: str) -> None:
-        """Ends a flow run that its job has left unfinished."""
+    async def _end_flow_run(
+        self, flow_run: FlowRun, monitor: JobMonitor, name: str, is_step: bool
+    ) -> None:
+        """Ends a flow run that its job has left unfinished.
+
+        A step's parent replaces a preempted job. Any other flow run is scheduled again.
+        """
         with contextlib.suppress(ObjectNotFound):
             now = await self.client.read_flow_run(flow_run.id)
             state = now.state
@@ -91,6 +101,10 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
                 return  # or is about to be
             if state.is_cancelling():
                 ending: State[Any] = states.Cancelled(message=f"The AzureML job {name} has ended.")
+            elif (
+                monitor.was_preempted and not is_step and (state.is_running() or state.is_crashed())
+            ):
+                ending = states.AwaitingRetry(message=str(monitor.cause()))
             elif state.is_pending() or state.is_running():
                 ending = state_for(monitor.cause())
                 if lines := monitor.last_lines():

@@ -32,6 +32,7 @@ def as_a_node(azure, monkeypatch):
     [
         ({"compute": "", "image": ""}, "lacks compute, image.*pools.NAME.variables.compute="),
         ({"key_vault": "my-vault"}, "key_vault: must be a URL"),
+        ({"shm_size": "8 GiB"}, "shm_size: must be a whole number"),
         ({"inputs": {"warm": "/etc"}}, "inputs.warm: .* NAME:VERSION"),
         ({"inputs": {"warm": "azureml:no-version"}}, "inputs.warm: "),
         ({"inputs": {"warm": "https://blob.example/runs?sig=1"}}, "inputs.warm: "),
@@ -81,6 +82,19 @@ def test_a_missing_secret_role_or_identity_is_named(azure, as_a_node, monkeypatc
     monkeypatch.setenv("MSI_SECRET", "stranger")
     with pytest.raises(InputError, match="the role Key Vault Secrets User"):
         read_secrets(azure.url, {"TOKEN": "ray-auth-token"}, "")
+
+
+def test_rays_object_store_fits_the_shared_memory_of_a_large_node():
+    code = """
+import shutil, types
+from rollyard.infra.azureml.node import fit_object_store
+shutil.disk_usage = lambda path: types.SimpleNamespace(free=10**9)
+fit_object_store()
+from ray._private.utils import resolve_object_store_memory
+print(resolve_object_store_memory(available_memory_bytes=400 * 10**9))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert int(done.stdout) == 9 * 10**8
 
 
 def test_the_worker_type_loads_without_the_extra_and_then_names_it():

@@ -100,6 +100,28 @@ def test_every_status_is_relayed_and_only_the_last_ones_end_a_flow_run(azure, si
         until(lambda r=flow_run, ls=lines: all(map(logs_of(site, r).count, ls)), "each status")
 
 
+def test_a_preempted_job_leaves_the_queue_and_only_a_parent_is_scheduled_again(azure, site):
+    azure.scripts |= {"preempted-step": ["Running"], "preempted-parent": ["Running"]}
+    on_azure = {"name": "on-azure", "work_pool_name": "azureml", "entrypoint": "a.b"}
+    flow = site.post("flows/", {"name": "any-parent"})
+    deployment = site.post("deployments/", on_azure | {"flow_id": flow["id"]})
+    step = submit(site, "preempted-step")
+    parent = site.post(
+        f"deployments/{deployment['id']}/create_flow_run", {"name": "preempted-parent"}
+    )
+    for flow_run in (step, parent):
+        job = first_job(azure, flow_run["name"])
+        site.post(f"flow_runs/{flow_run['id']}/set_state", {"state": {"type": "RUNNING"}})
+        until(lambda r=flow_run: "is Running." in logs_of(site, r), "its start")
+        job.script = ["Queued"]
+        until(lambda j=job: j.status == "Canceled", "the cancel")
+    state = site.ending_of(step)
+    assert state["type"] == "CRASHED" and "was preempted" in state["message"]
+    until(lambda: len(azure.titled("preempted-parent")) == 2, "the parent's second job")
+    site.press_cancel(parent)
+    assert site.ending_of(parent)["type"] == "CANCELLED"
+
+
 @slow
 def test_throttling_loses_no_job_and_a_cancel_reaches_one_in_the_queue(azure, site):
     azure.scripts["throttled"] = ["Queued"]
