@@ -13,7 +13,6 @@ from datetime import UTC
 from typing import Any
 from uuid import UUID
 
-import httpx
 import kubernetes
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import LogCreate
@@ -38,6 +37,14 @@ class Reaper:
         self._batch: Any = kubernetes.client.BatchV1Api()
         self._reported: dict[str, str] = {}
         self._refusals: dict[str, str] = {}
+
+    def do_round(self) -> None:
+        for task in (self.check_pending_pods, self.provide_redis):
+            try:
+                task()
+            except Exception as error:  # a connection that drops raises errors of many kinds
+                logger.warning("Trying again after %s: %s", type(error).__name__, error)
+                time.sleep(_ROUND_SECONDS)
 
     def provide_redis(self) -> None:
         self._refusals = on_kubernetes.provide(self._namespace, _ROUND_SECONDS)
@@ -99,12 +106,7 @@ def main(namespace: str) -> None:
     with get_client(sync_client=True) as prefect:
         reaper = Reaper(namespace, prefect)
         while True:
-            for task in (reaper.check_pending_pods, reaper.provide_redis):
-                try:
-                    task()
-                except (httpx.HTTPError, kubernetes.client.ApiException) as error:
-                    logger.warning("Trying again after: %s", error)
-                    time.sleep(_ROUND_SECONDS)
+            reaper.do_round()
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ spec:
             capabilities: {drop: [ALL]}
           resources:
             requests: {cpu: 100m, memory: 384Mi}
-            limits: {memory: 1Gi}
+            limits: {cpu: 1, memory: 1Gi}
           livenessProbe:
             httpGet: {path: /health, port: 8080}
             initialDelaySeconds: 60
@@ -64,4 +64,4 @@ spec:
           securityContext: *confinement
           resources:
             requests: {cpu: 10m, memory: 192Mi}
-            limits: {memory: 512Mi}
+            limits: {cpu: 1, memory: 512Mi}

@@ -1,9 +1,7 @@
 """A run's Redis on Kubernetes. The run's Jobs own it, so Kubernetes removes it after the last."""
 
-import contextlib
 import itertools
 import secrets
-from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -13,6 +11,7 @@ LABEL = "rollyard-redis"
 """The label by which a Job asks for the Redis of this name. The Redis's objects have it too."""
 RUN = "app.kubernetes.io/instance"
 _PORT = 6379
+_HAS_SECRET, _HAS_SERVICE = "rollyard-has-secret", "rollyard-has-service"
 
 
 def provide(namespace: str, seconds: int) -> dict[str, str]:
@@ -51,34 +50,55 @@ def _provide_for(namespace: str, jobs: list[dict[str, Any]]) -> None:
     owners = {"ownerReferences": [_owner("batch/v1", "Job", job["metadata"]) for job in jobs]}
     pod = {"metadata": {"labels": labels}, "spec": _pod(name, jobs[0]["spec"]["template"]["spec"])}
     spec = {"selector": {"matchLabels": labels}, "template": pod}
-    with _unless_it_exists():
-        deployment = {"metadata": named | owners, "spec": spec}
-        apps.create_namespaced_deployment(namespace, deployment, _request_timeout=30)
-    # A patch adds to the owners that it has.
-    made = apps.patch_namespaced_deployment(
-        name, namespace, {"metadata": owners}, _request_timeout=30
-    )
-    owner = _owner("apps/v1", "Deployment", {"name": name, "uid": made.metadata.uid})
+
+    def patch(metadata: dict[str, Any]) -> Any:
+        """A patch adds to the owners and the annotations that the Deployment has."""
+        body = {"metadata": metadata}
+        return apps.patch_namespaced_deployment(name, namespace, body, _request_timeout=30).metadata
+
+    # A create that fails is still charged to a ResourceQuota, so nothing is created twice.
+    try:
+        made = patch(owners)
+    except kubernetes.client.ApiException as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        _create(apps.create_namespaced_deployment, namespace, metadata=named | owners, spec=spec)
+        made = patch(owners)
+    owner = _owner("apps/v1", "Deployment", {"name": name, "uid": made.uid})
     metadata = named | {"ownerReferences": [owner]}
-    with _unless_it_exists():
+    # The reaper may not read Secrets, so the Deployment notes what has been created for it.
+    created = made.annotations or {}
+    if _HAS_SECRET not in created:
         password = secrets.token_hex(32)
         url = f"redis://:{password}@{name}.{namespace}.svc:{_PORT}"
         values = {"ROLLYARD_REDIS_PASSWORD": password, "ROLLYARD_REDIS_URL": url}
-        secret = {"metadata": metadata, "stringData": values}
-        core.create_namespaced_secret(namespace, secret, _request_timeout=30)
-    with _unless_it_exists():
-        service = {"metadata": metadata, "spec": {"selector": labels, "ports": [{"port": _PORT}]}}
-        core.create_namespaced_service(namespace, service, _request_timeout=30)
+        _create(core.create_namespaced_secret, namespace, metadata=metadata, stringData=values)
+        patch({"annotations": {_HAS_SECRET: "true"}})
+    if _HAS_SERVICE not in created:
+        service = {"selector": labels, "ports": [{"port": _PORT}]}
+        _create(core.create_namespaced_service, namespace, metadata=metadata, spec=service)
+        patch({"annotations": {_HAS_SERVICE: "true"}})
+
+
+def _create(method: Any, namespace: str, **body: Any) -> None:
+    try:
+        method(namespace, body, _request_timeout=30)
+    except kubernetes.client.ApiException as error:
+        if error.status != HTTPStatus.CONFLICT:  # another reaper was first, or a reply was lost
+            raise
 
 
 def _pod(name: str, like: dict[str, Any]) -> dict[str, Any]:
     """A pod with the Job's image and security settings, but not its secrets, volumes or GPUs."""
+    # A quota on a limit refuses pods without that limit.
+    limits = _kept(like["containers"][0].get("resources", {}).get("limits", {}), "cpu", "memory")
+    limits |= {"cpu": "1"} if "cpu" in limits else {}
     container = {
         **_kept(like["containers"][0], "image", "imagePullPolicy", "securityContext"),
         "name": "redis",
         "args": ["redis-server", "--save", "", "--requirepass", "$(ROLLYARD_REDIS_PASSWORD)"],
         "envFrom": [{"secretRef": {"name": name}}],
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": limits},
         "readinessProbe": {"tcpSocket": {"port": _PORT}, "periodSeconds": 1},
     }
     return {
@@ -106,12 +126,3 @@ def _owner(version: str, kind: str, metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _kept(source: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if key in source}
-
-
-@contextlib.contextmanager
-def _unless_it_exists() -> Iterator[None]:
-    try:
-        yield
-    except kubernetes.client.ApiException as error:
-        if error.status != HTTPStatus.CONFLICT:
-            raise
