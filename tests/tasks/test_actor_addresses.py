@@ -13,12 +13,12 @@ TRAINER = """
 import contextlib, socket, subprocess, sys
 from rollyard.infra.redis.local import LocalRedis
 from rollyard.infra.stores import open_store
-from rollyard.tasks.distributed.actors.redis_connection import open_streams, publish_address, require_answer
+from rollyard.tasks.distributed.actors import redis_connection as connection
 socket.sethostname("a-pod-that-no-dns-knows")
 with contextlib.closing(LocalRedis(True)) as server:
-    publish_address(open_store(sys.argv[1]), "trainer", server)
+    connection.publish_address(open_store(sys.argv[1]), "trainer", server)
     url = f"redis://:{server.password}@127.0.0.1:{server.port}"
-    require_answer(open_streams(url, "run", "trainer"), 60)
+    connection.require_answer(connection.open_streams(url, "run", "trainer"), 60)
     subprocess.run(sys.argv[2:], check=True)
 """
 ACTOR = """
