@@ -18,9 +18,9 @@ import boto3
 
 from benchmarks.running import measure, rollyard
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.records.caches import REPORT_CACHE
 from rollyard.tasks.records.manifests import RunManifest
 from rollyard.tasks.reports.publishing import publish_run
-from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.state import RunState
 from tests.support import servers
@@ -65,7 +65,7 @@ def is_quick(title: str, files: dict[str, bytes], uri: str, page: Path) -> bool:
     seconds = timed(title, uri, page)
     runs = RunIndex(store).all()
     for run in runs:
-        run.folder.delete(CACHE_FILE)
+        run.folder.delete(REPORT_CACHE)
     timed(f"{title}, without report.json, as runs of earlier releases are", uri, page)
     start = time.perf_counter()
     publish_run(runs[0])

@@ -67,9 +67,8 @@ def main(parts: list[str]) -> None:
         minio = servers.minio(Path(folder)).start()
         proxy = Proxy(minio.port)
         os.environ |= {
+            **minio.client_variables,
             "AWS_ENDPOINT_URL": proxy.url,
-            "AWS_ACCESS_KEY_ID": minio.variables["MINIO_ROOT_USER"],
-            "AWS_SECRET_ACCESS_KEY": minio.variables["MINIO_ROOT_PASSWORD"],
             "ROLLYARD_STORE": "s3://scale/store",
             "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"])),
         }

@@ -52,12 +52,13 @@ class Directory:
                 ) from error
             return True
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, after: str = "", limit: int | None = None) -> list[str]:
         with _at(folder) as path:
             try:
-                return [child.name for child in path.iterdir() if not child.name.startswith(".")]
+                names = [child.name for child in path.iterdir()]
             except FileNotFoundError:
                 return []
+        return sorted(name for name in names if name > after and not name.startswith("."))[:limit]
 
     def files(self, folder: str, recursive: bool) -> list[Listed]:
         found = []
@@ -135,6 +136,7 @@ def _staged(path: Path, source: BinaryIO) -> Iterator[Path]:
 
 
 def _make_folder(folder: Path) -> None:
+    _revalidate(folder)
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """A store in an S3 bucket, at AWS or at any compatible endpoint."""
 
 import contextlib
+import itertools
 import os
 import ssl
 from collections.abc import Callable, Iterator
@@ -89,11 +90,16 @@ class Bucket:
                 raise
             return True
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, after: str = "", limit: int | None = None) -> list[str]:
         prefix = f"{folder}/" if folder else ""
+        part: dict[str, Any] = {"StartAfter": prefix + after} if after else {}
+        part |= {"PaginationConfig": {"PageSize": limit}} if limit else {}
         with self._explained(folder):
-            found = {key.removeprefix(prefix).rstrip("/") for key in self._list(prefix, "/")}
-        return list(found - {""})  # consoles mark a folder with an object of the folder's name
+            found = (
+                key.removeprefix(prefix).rstrip("/") for key in self._list(prefix, "/", **part)
+            )
+            # Consoles mark a folder with an object of the folder's name.
+            return list(set(itertools.islice(filter(None, found), limit)))
 
     def files(self, folder: str, recursive: bool) -> list[Listed]:
         prefix = f"{folder}/" if folder else ""
@@ -110,15 +116,17 @@ class Bucket:
             for one in [*self._list(f"{key}/", ""), key]:
                 self._s3.delete_object(Bucket=self._name, Key=one)
 
-    def _pages(self, prefix: str, delimiter: str) -> Iterator[Any]:
+    def _pages(self, prefix: str, delimiter: str, **part: Any) -> Iterator[Any]:
         paginator = self._s3.get_paginator("list_objects_v2")
-        for page in paginator.paginate(Bucket=self._name, Prefix=prefix, Delimiter=delimiter):
+        for page in paginator.paginate(
+            Bucket=self._name, Prefix=prefix, Delimiter=delimiter, **part
+        ):
             if page.keys() == {"ResponseMetadata"}:  # botocore takes a lost body for an empty one
                 raise ResponseParserError
             yield page
 
-    def _list(self, prefix: str, delimiter: str) -> Iterator[str]:
-        for page in self._pages(prefix, delimiter):
+    def _list(self, prefix: str, delimiter: str, **part: Any) -> Iterator[str]:
+        for page in self._pages(prefix, delimiter, **part):
             yield from (item["Key"] for item in page.get("Contents", []))
             yield from (item["Prefix"] for item in page.get("CommonPrefixes", []))
 

@@ -65,7 +65,8 @@ class Backend(Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """Writes unless the key exists. Of several racing writers, exactly one succeeds."""
 
-    def names(self, folder: str) -> list[str]: ...
+    def names(self, folder: str, after: str = "", limit: int | None = None) -> list[str]:
+        """Lists the folder's first `limit` names that sort after `after`."""
 
     def files(self, folder: str, recursive: bool) -> list[Listed]:
         """Lists files with keys relative to the folder, and the hidden ones that `names` omits."""
@@ -132,6 +133,10 @@ class Store:
     def names(self) -> list[str]:
         """The files and folders directly in this folder, sorted."""
         return sorted(self._retrying(lambda: self.backend.names(self.path)))
+
+    def names_after(self, after: str, limit: int | None = None) -> list[str]:
+        """A part of `names`, in a folder of files. On S3 the rest costs nothing."""
+        return sorted(self._retrying(lambda: self.backend.names(self.path, after, limit)))
 
     def files(self, recursive: bool = True) -> list[Listed]:
         return sorted(self._retrying(lambda: self.backend.files(self.path, recursive)))

@@ -126,11 +126,10 @@ def list_runs(store: StoreUri = None, json: Json = False) -> None:
         from rollyard.cli import group_output, run_output
         from rollyard.tasks.groups.group import groups_of
         from rollyard.tasks.groups.group_summary import summarize_groups
-        from rollyard.tasks.runs.lookup import RunIndex
-        from rollyard.tasks.runs.run_summary import summarize_all
+        from rollyard.tasks.runs.run_summary import summarize_store
 
         opened = open_store(store)
-        runs = summarize_all(RunIndex(opened).all())
+        runs = summarize_store(opened)
         groups = summarize_groups(groups_of(opened).all(), runs)
         printer.result(group_output.listing(run_output.listing(runs, opened.uri), groups))
 

@@ -5,7 +5,7 @@ it, and that is the only locking. Every record holds the whole state, so the new
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from rollyard.core.errors import DamagedError, StoreError
@@ -15,10 +15,16 @@ from rollyard.tasks.records.commits import FORMAT, Record, now
 logger = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
 _MOST_CONFLICTS = 1000  # several times as many as a run can have jobs
+_FEW_SLOTS = 100  # these are listed sooner than searched
 
 
 def slot_key(slot: int) -> str:
     return f"{slot:08d}.json"
+
+
+def _slots_in(names: list[str]) -> list[int]:
+    stems = (name.removesuffix(".json") for name in names if name.endswith(".json"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 class AppendLog(Generic[R]):
@@ -29,19 +35,17 @@ class AppendLog(Generic[R]):
 
     def __init__(self, folder: Store, kind: type[R], strict: bool = False) -> None:
         self.folder, self._kind, self._strict = folder, kind, strict
-        slots = self.slots()
-        self.length = slots[-1] + 1 if slots else 0
+        self.length = 0
         """The number of the first free slot, as of the last refresh."""
         self.head: R | None = None
-        for slot in reversed(slots):
+        for slot in self._newest_first():
+            self.length = max(self.length, slot + 1)
             if self._adopt(slot, self.folder.read(slot_key(slot)) or b""):
                 break
 
     def slots(self) -> list[int]:
         """Return the numbers of the slots that are taken, in ascending order."""
-        names = self.folder.names()
-        stems = (name.removesuffix(".json") for name in names if name.endswith(".json"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+        return _slots_in(self.folder.names())
 
     def read(self, slot: int) -> R:
         return self._decode(slot, self.folder.read(slot_key(slot)) or b"")
@@ -69,6 +73,25 @@ class AppendLog(Generic[R]):
             if record is None or self.append(record):
                 return
         raise StoreError(f"Cannot commit to {self.folder.uri}: other processes keep coming first.")
+
+    def _newest_first(self) -> Iterator[int]:
+        """Yield the slots that are taken. Of a long log, only the end is listed at first."""
+        names, start = self.folder.names_after("", _FEW_SLOTS), 0
+        if len(names) == _FEW_SLOTS:
+            start = self._slot_near_the_end()
+            names = self.folder.names_after(f"{start:08d}")
+        yield from reversed(_slots_in(names))
+        if start:
+            yield from (slot for slot in reversed(self.slots()) if slot < start)
+
+    def _slot_near_the_end(self) -> int:
+        """Search with doubling and then halving strides. A missing slot only ends that sooner."""
+        slot, stride = 0, _FEW_SLOTS
+        while self.folder.read(slot_key(slot + stride)) is not None:
+            slot, stride = slot + stride, 2 * stride
+        while (stride := stride // 2) >= _FEW_SLOTS:
+            slot += stride if self.folder.read(slot_key(slot + stride)) is not None else 0
+        return slot
 
     def _adopt(self, slot: int, data: bytes) -> bool:
         try:

@@ -47,8 +47,13 @@ def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> Non
 
 def withdraw_after(run: Store, step: int) -> None:
     """Remove what was published after `step`, as a damaged checkpoint's work is done again."""
-    for folder in (run / "metrics", run / "tensorboard", run / "pictures"):
-        for name in folder.names():
+    for kind, prefix in {
+        "metrics": "",
+        "tensorboard": "events.out.tfevents.",
+        "pictures": "",
+    }.items():
+        folder = run / kind
+        for name in folder.names_after(f"{prefix}{step:012d}"):
             if (found := re.search(r"\d{12}", name)) and int(found[0]) > step:
                 folder.delete(name)
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.records.caches import REPORT_CACHE
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
 from rollyard.tasks.reports.report_data import Report, build_report
-from rollyard.tasks.reports.run_results import CACHE_FILE
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
+from rollyard.tasks.runs.run_summary import cache_summary
 
 _MOST_NAMES_IN_A_TITLE = 3
 
@@ -45,11 +46,12 @@ def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str
 
 
 def publish_run(run: Run) -> str:
-    """Writes the page of a run that has ended, and the cache that later reports read."""
+    """Writes the page of a run that has ended, and the caches that later readers use."""
     report = build_report(run.name, [run], {})
     uri = write(report, run.folder)
     for cache in filter(None, (result.to_cache() for result in report.results)):
-        run.folder.write(CACHE_FILE, cache.encode())
+        run.folder.write(REPORT_CACHE, cache.encode())
+        cache_summary(run, cache.summary)
     return uri
 
 

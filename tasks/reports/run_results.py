@@ -12,14 +12,14 @@ from pydantic import ValidationError
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import at_once
-from rollyard.tasks.records.commits import FORMAT, Part, Record, Stored, find
+from rollyard.tasks.records.caches import REPORT_CACHE, CachedEvaluations, read_cache
+from rollyard.tasks.records.commits import Part, Stored, find
 from rollyard.tasks.records.manifests import Evaluation, Prefill, Rollout
 from rollyard.tasks.records.metrics import Row, decode_rows
 from rollyard.tasks.records.scores import Score, mean_of
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import RunSummary, summarize
 
-CACHE_FILE = "report.json"
 MOST_POINTS = 100
 _BINS = 50
 _MOST_FILES, _FEWEST_FILES_EACH = 1200, 12
@@ -35,21 +35,33 @@ class TimeSpent(Part):
     """The sum of each `time/NAME` column of the curves."""
 
 
-class CachedResult(Record):
-    """What a report has read of a completed run, which spares the next dozens of requests.
+class TimeTotals(Part):
+    """The sums behind `TimeSpent`, as far as no resume can change them."""
 
-    It is only a copy, so it is overwritten, and ignored whenever it is in doubt.
+    slot: int = 0
+    logged: dict[str, float] = {}
+    """The seconds of each activity, up to that slot of the log."""
+    step: int = 0
+    training: dict[str, float] = {}
+    """The sum of each `time/NAME` column, before that step."""
+
+
+class CachedResult(CachedEvaluations):
+    """What a report has read of a completed run.
+
+    It spares the next report dozens of requests. If the run has been extended since, that report
+    reads only what is new.
     """
 
     as_of: datetime
-    """The time of the log entry that was the newest."""
+    """The time of the log entry that was the newest, in the slot `totals.slot`."""
     summary: RunSummary
-    evaluations: dict[str, Evaluation]
     baseline: Score | None
     rollout: Rollout
     training: dict[str, list[tuple[float, float]]]
     training_reported: dict[str, int] = {}
     spent: TimeSpent
+    totals: TimeTotals
 
 
 @dataclass(eq=False)
@@ -70,6 +82,12 @@ class RunResult:
     notes: list[str] = field(default_factory=list)
     spent: TimeSpent | None = None
     """Set once the run has been timed."""
+    totals: TimeTotals = field(default_factory=TimeTotals)
+    """The sums from which timing goes on."""
+    stored_evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    training_files: dict[str, int] = field(default_factory=dict)
+    """The keys of the training curves' files, with their last steps."""
+    is_damaged: bool = False
 
     @property
     def name(self) -> str:
@@ -105,19 +123,36 @@ class RunResult:
         means = {e.step: e.score.mean(metric) for e in self.evaluations.values()}
         return [(step, mean) for step, mean in means.items() if mean is not None]
 
+    def take_evaluations(self, stored: dict[str, Evaluation]) -> None:
+        conditions, metrics = self.run.conditions(), self.run.config.evaluation_env.metrics
+        self.stored_evaluations = stored
+        self.evaluations = {
+            name: e.but(score=e.score_under(metrics))
+            for name, e in stored.items()
+            if e.conditions == conditions
+        }
+        if others := len(stored) - len(self.evaluations):
+            self.notes.append(f"Evaluations under earlier conditions are left out: {others}.")
+
+    def note_damage(self, error: DamagedError) -> None:
+        self.notes.append(str(error))
+        self.is_damaged = True
+
     def to_cache(self) -> CachedResult | None:
-        """The cache of a run that is complete and timed, and has no notes."""
-        if self.notes or not (self.rollout and self.spent):
+        """The cache of a run that is complete, whole and timed."""
+        if self.is_damaged or not (self.rollout and self.spent):
             return None
         return CachedResult(
             as_of=self.run.state.time,
             summary=self.summary,
-            evaluations=self.evaluations,
+            evaluations=self.stored_evaluations,
+            settled_step=self.totals.step,
             baseline=self.baseline,
             rollout=self.rollout.manifest,
             training=self.training,
             training_reported=self.training_reported,
             spent=self.spent,
+            totals=self.totals,
         )
 
 
@@ -145,11 +180,6 @@ def subsample(items: Sequence[T], most: int) -> list[T]:
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
-def training_files(run: Run) -> list[str]:
-    names = (run.folder / "metrics").names()
-    return [f"metrics/{name}" for name in names if name.removesuffix(".jsonl").isdecimal()]
-
-
 def rows_in(run: Run, key: str) -> list[Row]:
     """The rows of a metrics file. They are checked here, as these files have no checksum."""
     try:
@@ -172,33 +202,28 @@ def numbers_in(row: Row, group: str) -> dict[str, float]:
 
 def _read(run: Run, most_files: int) -> RunResult:
     run.stored_manifest, run.config  # noqa: B018  (read here, where a fault is one run's alone)
-    if (link := run.state.rollout) and (cached := _read_cache(run)):
-        rollout = Stored(run.folder / link.path, cached.rollout, link.sha256)
-        parts = (cached.summary, cached.evaluations, cached.baseline, rollout, cached.training)
-        return RunResult(run, *parts, cached.training_reported, spent=cached.spent)
-    conditions, evaluations = run.conditions(), run.evaluations()
-    result = RunResult(run, summarize(run))
-    scores = run.scores(list(evaluations))
-    result.evaluations = {
-        name: e.but(score=scores[name])
-        for name, e in evaluations.items()
-        if e.conditions == conditions
-    }
-    if others := len(evaluations) - len(result.evaluations):
-        result.notes.append(f"Evaluations under earlier conditions are left out: {others}.")
+    cache = _read_cache(run)
+    if cache and cache.as_of == run.state.time and (link := run.state.rollout):
+        return _from_cache(run, cache, Stored(run.folder / link.path, cache.rollout, link.sha256))
+    if cache:
+        run.recall(cache)
+    result = RunResult(run, summarize(run), totals=cache.totals if cache else TimeTotals())
+    result.take_evaluations(run.evaluations())
     try:
         if result.is_complete and run.state.rollout:
             result.rollout = run.follow(run.state.rollout, Rollout)
         if prefill := find(run.folder / "prefill", Prefill):
             result.baseline = prefill.manifest.baseline
     except DamagedError as error:
-        result.notes.append(str(error))
+        result.note_damage(error)
+    steps = (name.removesuffix(".jsonl") for name in (run.folder / "metrics").names())
+    result.training_files = {f"metrics/{n}.jsonl": int(n) for n in steps if n.isdecimal()}
     rows: list[Row] = []
-    for key in subsample(training_files(run), most_files):
+    for key in subsample([*result.training_files], most_files):
         try:
             rows += rows_in(run, key)
         except DamagedError as error:
-            result.notes.append(str(error))
+            result.note_damage(error)
     result.training = _smoothed(rows, max((row["step"] for row in rows), default=0))
     counts: Counter[str] = Counter()
     for row in rows:
@@ -208,12 +233,27 @@ def _read(run: Run, most_files: int) -> RunResult:
 
 
 def _read_cache(run: Run) -> CachedResult | None:
-    if run.state.status == "completed" and (data := run.folder.read(CACHE_FILE)):
-        with contextlib.suppress(DamagedError, InputError):
-            cache = CachedResult.decode(data, CACHE_FILE)
-            if (cache.as_of, cache.format) == (run.state.time, FORMAT):
+    """The cache, if the log holds the entry that it was made from."""
+    if cache := read_cache(run.folder, REPORT_CACHE, CachedResult):
+        with contextlib.suppress(DamagedError):
+            if cache.as_of == run.state.time or cache.as_of == run.log.read(cache.totals.slot).time:
                 return cache
     return None
+
+
+def _from_cache(run: Run, cache: CachedResult, rollout: Stored[Rollout]) -> RunResult:
+    result = RunResult(
+        run,
+        cache.summary.moved_to(run),
+        baseline=cache.baseline,
+        rollout=rollout,
+        training=cache.training,
+        training_reported=cache.training_reported,
+        spent=cache.spent,
+        totals=cache.totals,
+    )
+    result.take_evaluations(cache.evaluations)
+    return result
 
 
 def _smoothed(rows: Iterable[Row], end: int) -> dict[str, Points]:

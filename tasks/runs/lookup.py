@@ -6,7 +6,7 @@ bare name means the newest generation, and `NAME~1` means the first.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -80,8 +80,14 @@ class Generations(Generic[T]):
     def starting_with(self, prefix: str) -> list[str]:
         return [name for name in self._generations if name.startswith(prefix)]
 
-    def all(self) -> list[T]:
-        return [one for found in at_once(self.generations, self._generations) for one in found]
+    def folders(self) -> list[Store]:
+        """Return the folders that are named like one, whether or not they hold the marker."""
+        return [self._folder(name, n) for name, own in self._generations.items() for n in own]
+
+    def all(self, known: Collection[str] = ()) -> list[T]:
+        """The folders whose names are `known` count without a look for their marker."""
+        found = at_once(lambda name: self._numbered(name, known), self._generations)
+        return [one for numbered in found for one in numbered.values()]
 
     def find(self, name: str) -> T | None:
         """Look up `NAME` or `NAME~N`."""
@@ -93,9 +99,13 @@ class Generations(Generic[T]):
         """Look up a folder, which unlike a name means the same after `--fresh`."""
         return self.find(folder if "~" in folder else f"{folder}~1")
 
-    def _numbered(self, name: str) -> dict[int, T]:
-        numbers = sorted(self._generations.get(name, []))
-        numbers = [n for n in numbers if self._folder(name, n).read(self._marker) is not None]
+    def _numbered(self, name: str, known: Collection[str] = ()) -> dict[int, T]:
+        def counts(folder: Store) -> bool:
+            return folder.name in known or folder.read(self._marker) is not None
+
+        numbers = [
+            n for n in sorted(self._generations.get(name, [])) if counts(self._folder(name, n))
+        ]
         return {
             n: self._kind(name if n == numbers[-1] else f"{name}~{n}", self._folder(name, n))
             for n in numbers

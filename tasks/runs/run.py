@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from rollyard.infra.stores import Store, at_once, open_store
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.records.append_log import AppendLog
+from rollyard.tasks.records.caches import REPORT_CACHE, SUMMARY_CACHE, CachedEvaluations, read_cache
 from rollyard.tasks.records.commits import Link, M, Stored, digest, find, load
 from rollyard.tasks.records.manifests import Checkpoint, Evaluation, RunManifest
 from rollyard.tasks.records.scores import Score, count_text, total_reported
@@ -20,6 +22,7 @@ from rollyard.tasks.runs.state import RunState
 
 logger = logging.getLogger(__name__)
 _PATIENCE_AT_START = 30  # seconds, until the run's own `outage_seconds` has been read
+_MANY_EVALUATIONS = 30
 
 
 @dataclass
@@ -59,6 +62,21 @@ class Run(Leased[RunState]):
         """Open the run again, for another thread or to wait `patience` seconds in an outage."""
         return Run(self.name, replace(self.folder, patience=patience))
 
+    def update(self, transition: Callable[[RunState], RunState]) -> None:
+        """Commit a transition. A completed run that changes loses its cached summary."""
+        was_completed = False
+
+        def uncaching(state: RunState) -> RunState:
+            nonlocal was_completed
+            changed = transition(state)
+            if was_completed := state.status == "completed" and changed != state:
+                self.folder.delete(SUMMARY_CACHE)
+            return changed
+
+        super().update(uncaching)
+        if was_completed:  # the run's last parent may have written it meanwhile
+            self.folder.delete(SUMMARY_CACHE)
+
     def claim_job(self, job_id: str) -> str:
         """Become the one process that does a job, and return this attempt's id."""
         attempt = Attempt.new()
@@ -95,6 +113,10 @@ class Run(Leased[RunState]):
         env = config.evaluation_env.learning_keys(defaults=False)
         return digest([env, rules, state.code, state.inputs, *filter(None, [state.changes])])
 
+    def recall(self, cache: CachedEvaluations) -> None:
+        """Take from a cache the evaluations that cannot have changed, instead of reading each."""
+        self._evaluations |= cache.settled_evaluations
+
     def evaluations(self, names: list[str] | None = None) -> dict[str, Evaluation]:
         """Return the evaluations by their snapshots' names, in step order: all, or `names`."""
         folder = self.folder / "evaluations"
@@ -107,6 +129,9 @@ class Run(Leased[RunState]):
                 logger.warning("%s It is left out.", error)
 
         wanted = folder.names() if names is None else names
+        is_long = names is None and len({*wanted} - self._evaluations.keys()) > _MANY_EVALUATIONS
+        if is_long and (cache := read_cache(self.folder, REPORT_CACHE, CachedEvaluations)):
+            self.recall(cache)
         unread = [name for name in wanted if name not in self._evaluations]
         if names is None:
             at_once(read, unread)

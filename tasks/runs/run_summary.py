@@ -7,10 +7,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from rollyard.core.errors import DamagedError, InputError
-from rollyard.infra.stores import at_once
+from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.records.actor_batch_counts import batch_totals
-from rollyard.tasks.records.commits import find
+from rollyard.tasks.records.caches import SUMMARY_CACHE, read_cache
+from rollyard.tasks.records.commits import Record, find
 from rollyard.tasks.records.manifests import Prefill, Rollout
+from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -72,6 +74,23 @@ class RunSummary(BaseModel):
     error: str | None
     """What ended the last attempt, if it did not complete."""
 
+    def moved_to(self, run: Run) -> "RunSummary":
+        """The same summary for a run that has since been copied, or renamed by `--fresh`."""
+
+        def moved(uri: str | None) -> str | None:
+            return uri and run.folder.uri + uri.removeprefix(self.uri)
+
+        uris = {key: moved(getattr(self, key)) for key in ("uri", "snapshot", "rollout")}
+        return self.model_copy(
+            update={"run": run.name, "videos": [*map(moved, self.videos)], **uris}
+        )
+
+
+class CachedSummary(Record):
+    """A completed run's summary. `Run.update` deletes it, so it holds without a look at the log."""
+
+    summary: RunSummary
+
 
 def summarize(run: Run) -> RunSummary:
     state = run.state
@@ -109,6 +128,26 @@ def summarize_all(runs: list[Run]) -> list[RunSummary]:
             return None
 
     return sorted(filter(None, at_once(readable, runs)), key=lambda summary: summary.updated)
+
+
+def summarize_store(store: Store) -> list[RunSummary]:
+    """Summarise all of a store's runs, newest last. A completed one costs one request."""
+    index = RunIndex(store)
+    folders = index.folders()
+    caches = at_once(lambda folder: read_cache(folder, SUMMARY_CACHE, CachedSummary), folders)
+    cached = {folder.name: cache for folder, cache in zip(folders, caches, strict=True) if cache}
+    runs = index.all(known=cached)
+    summaries = [c.summary.moved_to(run) for run in runs if (c := cached.get(run.folder.name))]
+    summaries += summarize_all([run for run in runs if run.folder.name not in cached])
+    return sorted(summaries, key=lambda summary: summary.updated)
+
+
+def cache_summary(run: Run, summary: RunSummary) -> None:
+    """Store the summary of the completed state that `run` last read."""
+    state = run.state
+    run.folder.write(SUMMARY_CACHE, CachedSummary(summary=summary).encode())
+    if run.refresh() is not state:  # it has been resumed meanwhile
+        run.folder.delete(SUMMARY_CACHE)
 
 
 def _training(run: Run) -> dict[str, object]:

@@ -112,6 +112,12 @@ class RunState(LeasedState):
         return list(filter(None, [self.queued_as, *waiting]))
 
     @property
+    def oldest_step(self) -> int:
+        """The step of the oldest checkpoint that a resume could fall back to."""
+        paths = [link.path for link in [*self.checkpoints, *(r.checkpoint for r in self.rounds)]]
+        return int(min(paths).removeprefix("checkpoints/").partition("-")[0]) if paths else 0
+
+    @property
     def awaits_evaluation(self) -> bool:
         return any(round_.awaits != "snapshot" for round_ in self.rounds)
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rollyard.core.errors import DamagedError
@@ -17,9 +17,9 @@ from rollyard.tasks.reports.report_data import Arm, Report
 from rollyard.tasks.reports.run_results import (
     RunResult,
     TimeSpent,
+    TimeTotals,
     numbers_in,
     rows_in,
-    training_files,
 )
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
@@ -39,47 +39,65 @@ class Timing(NamedTuple):
 
 
 def timings(report: Report) -> list[Timing]:
-    """Times some of the runs, one of each recipe first, since timing reads a run's whole log."""
+    """Times some of the runs, one of each recipe first, since timing reads a run's log."""
     found, read = [], 0
     for arm, result in itertools.islice(report.interleaved_runs(), _MOST_RUNS):
         if not result.spent and read < _ENOUGH_ENTRIES:
-            slots = result.run.log.slots()
+            slots = range(result.totals.slot, result.run.log.length)
             read += len(slots)
-            result.spent = _timed(result.run, slots)
+            result.spent, result.totals = _timed(result, slots)
         if result.spent and result.spent.seconds:
             found.append(Timing(arm, result, result.spent.seconds, result.spent.training))
     return sorted(found, key=lambda timing: report.arms.index(timing.arm))
 
 
-def _timed(run: Run, slots: Sequence[int]) -> TimeSpent:
-    training: dict[str, float] = defaultdict(float)
+def _timed(result: RunResult, slots: range) -> tuple[TimeSpent, TimeTotals]:
+    """Adds to the result's totals the log's slots, and the curves' files, that they lack."""
+    run, earlier = result.run, result.totals
     entries = [*filter(None, at_once(functools.partial(_entry, run), slots))]
-    for cells in at_once(functools.partial(_columns, run), training_files(run)):
+    files = {key: step for key, step in result.training_files.items() if step >= earlier.step}
+    settled_step = max(earlier.step, run.state.oldest_step)
+    training, settled = defaultdict(float, earlier.training), defaultdict(float, earlier.training)
+    columns = at_once(functools.partial(_columns, run), files)
+    for step, cells in zip(files.values(), columns, strict=True):
         for name, value in cells:
             training[name] += value
+            settled[name] += value if step < settled_step else 0
     checkpoint = run.newest_checkpoint()
-    return TimeSpent(
-        seconds=seconds_by_part(entries, checkpoint.seconds if checkpoint else 0),
+    spent = TimeSpent(
+        seconds=seconds_by_part(entries, checkpoint.seconds if checkpoint else 0, earlier.logged),
         training={name: total for name, total in training.items() if total > 0},
+    )
+    logged = _logged(entries, earlier.logged)
+    return spent, TimeTotals(
+        slot=slots.stop - 1, logged=logged, step=settled_step, training=settled
     )
 
 
-def seconds_by_part(entries: Sequence[RunState], trained: float) -> dict[str, float]:
+def seconds_by_part(
+    entries: Sequence[RunState], trained: float, earlier: Mapping[str, float] = {}
+) -> dict[str, float]:
     """The seconds that a run's log shows for each of `PARTS`.
 
     Nothing counts while a run is stopped, or between a lost process's last commit and its
     replacement. `trained` is the trainer's own count of seconds, without set-up and saving.
     """
-    seconds: dict[str, float] = defaultdict(float)
-    for before, after in itertools.pairwise(entries):
-        if before.is_live and after.status != "cancelled":  # it may have been dead for days
-            for part in set(_activities(before, after)):
-                seconds[part] += max(0, (after.time - before.time).total_seconds())
+    seconds = _logged(entries, earlier)
     seconds[STARTING] = seconds.pop("prefill", 0)
     rest = seconds.pop("train", 0) - trained
     seconds["train"], seconds[SAVING] = trained, rest
     seconds[UNKNOWN] += min(0, rest)
     return {part: seconds[part] for part in PARTS if seconds[part] > 0}
+
+
+def _logged(entries: Sequence[RunState], earlier: Mapping[str, float]) -> dict[str, float]:
+    """The seconds of each activity: those between the entries, added to the `earlier` ones."""
+    seconds = defaultdict(float, earlier)
+    for before, after in itertools.pairwise(entries):
+        if before.is_live and after.status != "cancelled":  # it may have been dead for days
+            for part in set(_activities(before, after)):
+                seconds[part] += max(0, (after.time - before.time).total_seconds())
+    return seconds
 
 
 def _activities(state: RunState, after: RunState) -> Iterator[str]:
