@@ -10,7 +10,7 @@ from typing import Any
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
-from rollyard.core.secret_detection import masked_text
+from rollyard.core.errors import shown_text
 from rollyard.envs.portable import env_variables
 from rollyard.flows.server import has_own_server
 from rollyard.tasks.config.run_config import RunConfig
@@ -30,7 +30,7 @@ def logging_to_prefect() -> Iterator[None]:
 
     def label(record: logging.LogRecord) -> bool:
         record.flow_run_id = flow_run_id  # an environment's threads have no context to tell it
-        record.msg, record.args = masked_text(record.getMessage()), None
+        record.msg, record.args = shown_text(record.getMessage()), None
         return True
 
     handler.addFilter(label)

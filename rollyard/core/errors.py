@@ -7,6 +7,11 @@ from collections.abc import Iterable
 from .secret_detection import masked_text
 
 
+def shown_text(text: str) -> str:
+    """Mask a message's passwords, and escape what UTF-8 or PostgreSQL cannot hold."""
+    return masked_text(text).replace("\0", r"\x00").encode(errors="backslashreplace").decode()
+
+
 class RollyardError(Exception):
     """A failure whose message names its cause. Passwords in the message are masked."""
 
@@ -14,7 +19,7 @@ class RollyardError(Exception):
     status = "failed"
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(masked_text(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(shown_text(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(RollyardError):
