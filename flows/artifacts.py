@@ -14,7 +14,7 @@ from prefect.runtime import flow_run
 
 from rollyard.core.errors import Interrupted
 from rollyard.core.periodic import repeating
-from rollyard.flows.server import has_own_server, impatient_client
+from rollyard.flows.server import has_own_server, impatient_client, runs_at_once
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.jobs.progress import listening
@@ -140,7 +140,7 @@ def showing(run: Run) -> Iterator[None]:
     with impatient_client() as client:
         dashboard = _Dashboard(run.reopened(patience=0), Artifacts(client))
         with (
-            repeating(dashboard.send, _SEND_SECONDS, _LAST_SEND_SECONDS),
+            repeating(dashboard.send, _SEND_SECONDS * runs_at_once(), _LAST_SEND_SECONDS),
             listening(dashboard.note),
             _reporting(run, dashboard.note_report),
         ):

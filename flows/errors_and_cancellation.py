@@ -13,6 +13,7 @@ from uuid import UUID
 import httpx
 from prefect import states
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.filters import TaskRunFilter
 from prefect.client.schemas.objects import State
 from prefect.exceptions import Abort, ObjectNotFound, TerminationSignal
 from prefect.runtime import flow_run
@@ -21,7 +22,7 @@ from rollyard.core.errors import Cancelled, Interrupted, RollyardError
 from rollyard.core.periodic import repeating
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.server import has_own_server, impatient_client
-from rollyard.infra.flow_run_states import is_cancelled, state_for
+from rollyard.infra.flow_run_states import SUBMITTED_BY, is_cancelled, state_for
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.runs.run import Run
@@ -154,6 +155,17 @@ def cancel_was_pressed(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
     return False
 
 
+def _was_cancelled_with_an_earlier_parent(
+    client: SyncPrefectClient, flow_run_id: UUID, run: Run
+) -> bool:
+    """Prefect cancels a flow run's subflows with it, even if a new parent has taken them over."""
+    ours = client.read_flow_run(flow_run_id)
+    if ours.labels.get(SUBMITTED_BY) in (None, run.state.attempt.id) or not ours.parent_task_run_id:
+        return False
+    only = TaskRunFilter.model_validate({"id": {"any_": [ours.parent_task_run_id]}})
+    return any(is_cancelled(parent.state) for parent in client.read_flow_runs(task_run_filter=only))
+
+
 @contextlib.contextmanager
 def watching_cancel_button(job: Job) -> Iterator[None]:
     """Turns a cancel in Prefect into one in the store, where every job of the run sees it."""
@@ -162,21 +174,25 @@ def watching_cancel_button(job: Job) -> Iterator[None]:
         return
     flow_run_id = UUID(flow_run.get_id())
 
-    def cancel(run: Run) -> None:
-        # A job that was replaced has its flow run cancelled too, which must not end the run.
-        run.update_as(job.attempt, lambda state: state.end(Cancelled()))
-
     with impatient_client() as client:
 
-        def poll() -> None:
-            if cancel_was_pressed(client, flow_run_id):
-                cancel(job.run.reopened(patience=0))
+        def cancel_if_pressed(patience: float = 0) -> bool:
+            if not cancel_was_pressed(client, flow_run_id):
+                return False
+            run = job.run.reopened(patience)
+            if _was_cancelled_with_an_earlier_parent(client, flow_run_id, run):
+                return False
+            # A job that was replaced has its flow run cancelled too, which must not end the run.
+            run.update_as(job.attempt, lambda state: state.end(Cancelled()))
+            return True
 
+        # Actors are too many to ask each for itself. The parent reads their states together.
+        polling = repeating(cancel_if_pressed, _POLL_SECONDS, exit_seconds=1)
         try:
-            with repeating(poll, _POLL_SECONDS, exit_seconds=1):
+            with polling if job.actor is None else contextlib.nullcontext():
                 yield
         except Interrupted:  # a process worker passes the button on as a plain SIGTERM
-            if cancel_was_pressed(client, flow_run_id):
-                cancel(job.run)
-                raise Cancelled from None
+            with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
+                if cancel_if_pressed(job.run.folder.patience):
+                    raise Cancelled from None
             raise

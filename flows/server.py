@@ -17,12 +17,13 @@ from rollyard.flows import temporary_server
 
 HEARTBEAT = 30
 """Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
-IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
+_IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
 """One retry, for a user's own server on SQLite: it answers 503 when two writes meet."""
 _HEARTBEATS: dict[Any, Any] = {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)
+_runs_at_once = ContextVar("runs_at_once", default=1)
 
 
 class _ImpatientClient(SyncPrefectClient):
@@ -31,7 +32,7 @@ class _ImpatientClient(SyncPrefectClient):
     @functools.cached_property
     def _impatience(self) -> SettingsContext:
         context = get_settings_context()
-        changed = context.settings.copy_with_update(IMPATIENCE)
+        changed = context.settings.copy_with_update(_IMPATIENCE)
         return SettingsContext(profile=context.profile, settings=changed)
 
     def request(self, *arguments: Any, **options: Any) -> httpx.Response:
@@ -103,13 +104,19 @@ def connection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sharing(is_temporary: bool) -> Iterator[None]:
+def sharing(is_temporary: bool, runs_at_once: int = 1) -> Iterator[None]:
     """Says which kind of server the settings name. A group's members use their parent's."""
-    token = _is_temporary.set(is_temporary)
+    kind, count = _is_temporary.set(is_temporary), _runs_at_once.set(runs_at_once)
     try:
         yield
     finally:
-        _is_temporary.reset(token)
+        _is_temporary.reset(kind)
+        _runs_at_once.reset(count)
+
+
+def runs_at_once() -> int:
+    """How many members of a group run together. Each polls the server that much less often."""
+    return _runs_at_once.get()
 
 
 def bypass_proxies() -> None:

@@ -9,7 +9,7 @@ from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
 from rollyard.flows.groups.flow import enqueue, pack_bundles
 from rollyard.flows.work_pools import requirements
-from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
+from rollyard.flows.work_pools.pool_client import PoolClient, PoolFlowRun
 from rollyard.flows.work_pools.supervisor import claim_with_pools
 from rollyard.infra.flow_run_states import error_for
 from rollyard.infra.stores import Store
@@ -62,22 +62,24 @@ def _hand_over(
     """Submits the flow run, and waits for its start. If it ends first, `fail` records why."""
     name, deadline = queued.name, time.monotonic() + _CONFIRM_SECONDS
     with server.impatient_client() as client:
-        child = PoolFlowRun(client, "parent")
+        pools = PoolClient(client)
+        child = pools.follow(PoolFlowRun("parent"))
         parameters: dict[str, object] = {"name": name, "store": store.uri}
-        parameters |= {"preset": "none", "overrides": {}, "code": ""}  # not the deployment's
-        child.submit(requirements.PIPELINE, owner, flow_run_name=name, parameters=parameters)
+        parameters |= {"preset": "none", "overrides": "", "code": ""}  # not the deployment's
+        request = {"idempotency_key": owner, "name": name, "parameters": parameters}
+        pools.submit(requirements.PIPELINE, {child: request})
         queued.update(lambda state: state.queue_as(child.id, attempt))
         while (entry := queued.refresh()).status == "queued" and time.monotonic() < deadline:
             if child.has_ended:
                 state, subject = child.state, "Handing the run over"
-                error = RollyardError(f"{subject} failed: {child.cause()}")
+                error = RollyardError(f"{subject} failed: {pools.cause(child)}")
                 error = error_for(state, subject) if state and state.is_failed() else error
                 fail(error)
                 raise error
             time.sleep(0.5)
-            child.poll()
-    if entry.status == "queued":
-        logger.warning("It is handed over, but has not started yet. %s", child.cause())
-    elif entry.status == "failed":
+            pools.poll()
+        if entry.status == "queued":
+            logger.warning("It is handed over, but has not started yet. %s", pools.cause(child))
+    if entry.status == "failed":
         raise (InputError if entry.bad_input else RollyardError)(entry.error)
     logger.info("%s no longer needs this machine. Follow it with `rollyard show`.", name)

@@ -9,6 +9,8 @@ from rollyard.core.errors import Cancelled, InputError, RollyardError, may_pass
 
 REFUSED = "Refused"
 """The name of the state after an InputError, which is not retried."""
+SUBMITTED_BY = "rollyard.parent-attempt"
+"""The label of a job's flow run that names the parent's attempt which has submitted it."""
 
 
 def state_for(error: Exception) -> State[Any]:

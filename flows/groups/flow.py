@@ -124,7 +124,7 @@ class _GroupWatcher:
         try:
             self._group.require_going_on(self._attempt)
             if self._button_was_pressed():
-                lifecycle.cancel(self._group)
+                lifecycle.cancel(self._group, self._attempt)
                 self._group.require_going_on(self._attempt)
         except (Interrupted, SupersededError) as error:
             self._ending = error
@@ -155,7 +155,6 @@ class _MemberQueue:
     def __init__(self, group: Group, forkserver: Forkserver, options: MemberOptions) -> None:
         self._forkserver = forkserver
         self._options = options
-        self._parent = ParentFlowRun.current()
         self._owner = group.state.owner
         self._waiting = deque(
             _MemberRun(run, label(one.overrides, one.seed))
@@ -168,10 +167,10 @@ class _MemberQueue:
         configs = [member_run.run.config for member_run in self._waiting]
         asked = sweep_of(group.state.config).concurrency
         self._concurrency = asked or _default_concurrency(configs, options.local)
+        self._parent = ParentFlowRun.current(min(len(configs), self._concurrency))
 
     def run_all(self, raise_ending: Callable[[], None]) -> None:
-        count = len(self._waiting)
-        at_once = min(count, self._concurrency)
+        count, at_once = len(self._waiting), self._parent.runs_at_once
         logger.info("%d of %d runs are to do, %d at a time.", count, self._total, at_once)
         try:
             while self._waiting or self._working:

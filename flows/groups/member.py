@@ -60,13 +60,14 @@ class ParentFlowRun:
     flow_run: FlowRun
     context: dict[str, Any]
     is_temporary: bool
+    runs_at_once: int
 
     @classmethod
-    def current(cls) -> Self:
+    def current(cls, runs_at_once: int) -> Self:
         flow, context = FlowRunContext.get(), serialize_context()
         assert flow and flow.flow_run
         kept = {key: context[key] for key in ("settings_context", "tags_context")}
-        return cls(flow.flow_run, kept, not server.has_own_server())
+        return cls(flow.flow_run, kept, not server.has_own_server(), runs_at_once)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -74,7 +75,7 @@ class ParentFlowRun:
         if self.is_temporary:
             server.bypass_proxies()
         with (
-            server.sharing(self.is_temporary),
+            server.sharing(self.is_temporary, self.runs_at_once),
             hydrated_context(self.context),
             get_client(sync_client=True) as client,
             FlowRunContext(

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from rollyard.core.errors import InputError
 from rollyard.flows import server
 from rollyard.flows.work_pools import requirements
-from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
+from rollyard.flows.work_pools.pool_client import PoolClient, PoolFlowRun
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.placement import Placement
@@ -50,35 +50,36 @@ def try_pools(plan: RunPlan) -> None:
     with server.impatient_client() as client, contextlib.ExitStack() as cleanup:
         store.write(probe["key"], b"")
         cleanup.callback(store.delete, probe["key"])
-        children = []
+        pools = PoolClient(client)
+        children: dict[PoolFlowRun, Placement] = {}
+        cleanup.callback(lambda: pools.dismiss(one.id for one in children if not one.has_ended))
         for (pool, image), placement in distinct.items():
             logger.info("Trying the pool %s.", pool)
             steps = [step for p in placements if p.pool == pool for step in p.steps]
             keys = plan.config.rank_keys(steps, pooled=True)
-            child = PoolFlowRun(client, pool)
-            cleanup.callback(child.dismiss)
-            child.submit(
-                requirements.step_deployment(pool),
-                key=uuid.uuid4().hex,
-                flow_run_name="check",
-                parameters={"probe": {**probe, "rank_keys": keys}},
-                job_variables={"image": image} if image else {},
-            )
-            children.append((placement, child))
+            children[child := pools.follow(PoolFlowRun(pool))] = placement
+            request = {
+                "idempotency_key": uuid.uuid4().hex,
+                "name": "check",
+                "parameters": {"probe": {**probe, "rank_keys": keys}},
+                "job_variables": {"image": image} if image else {},
+            }
+            pools.submit(requirements.step_deployment(pool), {child: request})
         deadline = time.monotonic() + seconds
-        for placement, child in children:
+        for child, placement in children.items():
             while not child.has_ended and time.monotonic() < deadline:
-                time.sleep(0.5)
-                child.poll()
-            _require_success(placement, child, seconds)
+                time.sleep(1)
+                pools.poll()
+            _require_success(pools, child, placement, seconds)
 
 
-def _require_success(placement: Placement, child: PoolFlowRun, seconds: float) -> None:
+def _require_success(
+    pools: PoolClient, child: PoolFlowRun, placement: Placement, seconds: float
+) -> None:
     state, subject = child.state, f"{placement.key}.pool: a trial job on {placement.pool}"
     if not child.has_ended:
-        raise InputError(
-            f"{subject} did not finish within {seconds:g} s (jobs.start_seconds). {child.cause()}"
-        )
+        limit = f"{seconds:g} s (jobs.start_seconds)"
+        raise InputError(f"{subject} did not finish within {limit}. {pools.cause(child)}")
     if not state or not state.is_completed():
-        cause = state.message if state and state.is_failed() else child.cause()
+        cause = state.message if state and state.is_failed() else pools.cause(child)
         raise InputError(f"{subject} failed: {cause}")

@@ -146,7 +146,8 @@ def _deployed_pool(client: SyncPrefectClient, name: str) -> WorkPool:
     except ObjectNotFound:
         hint = suggest(name, (pool.name for pool in client.read_work_pools()))
         raise InputError(
-            f"There is no work pool {name}. `rollyard deploy` makes pools. {hint}"
+            f"There is no work pool {name}. To make it: rollyard deploy pools.{name}.type=TYPE. "
+            + hint
         ) from None
     try:
         client.read_deployment_by_name(step_deployment(name))

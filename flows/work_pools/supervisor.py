@@ -1,30 +1,33 @@
 """The parent's supervision of its jobs on pools: it submits, watches and replaces them.
 
-Only the parent replaces a job, so two retries of one job never run at once.
+Only the parent replaces a job, so two retries of one job never run at once. One thread talks to
+Prefect, and answers for a job until it has started. Another reads heartbeats in the store, so a
+slow or rate-limited server cannot delay the replacement of a lost job.
 """
 
+import collections
 import contextlib
 import functools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-from prefect.client.orchestration import SyncPrefectClient
-from prefect.settings import temporary_settings
+from typing import Any
 
 from rollyard.core.errors import Cancelled, RollyardError, StoreError, SupersededError
 from rollyard.core.periodic import repeating
-from rollyard.flows.server import IMPATIENCE, has_own_server, impatient_client
+from rollyard.flows import server
 from rollyard.flows.work_pools import requirements
-from rollyard.flows.work_pools.pool_flow_run import PoolFlowRun
-from rollyard.infra.flow_run_states import error_for, is_cancelled
+from rollyard.flows.work_pools.pool_client import MOST_SUBMITTED, PoolClient, PoolFlowRun
+from rollyard.infra.flow_run_states import SUBMITTED_BY, error_for, is_cancelled
+from rollyard.infra.stores import at_once
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.heartbeats import (
     HEARTBEAT_SECONDS,
+    Heartbeat,
     Progress,
     SilenceTimer,
     read_heartbeat,
@@ -42,9 +45,9 @@ _DEAD_AFTER_SECONDS = 3 * HEARTBEAT_SECONDS
 @dataclass
 class _WatchedJob:
     child: PoolFlowRun
-    submitted: float | None = None
+    is_inherited: bool
+    due_since: float | None = None
     """When this parent began to wait for the job's start."""
-    is_inherited: bool = False
     silence: SilenceTimer = field(default_factory=SilenceTimer)
     shown: list[Progress] = field(default_factory=list)
 
@@ -55,143 +58,201 @@ class _WatchedJob:
 
 
 class Supervisor:
-    def __init__(self, run: Run, attempt: str, client: SyncPrefectClient) -> None:
-        self._run = run
+    """Its decisions go into the run's log, which the main thread reads."""
+
+    def __init__(self, run: Run, attempt: str, pools: PoolClient) -> None:
+        # A `Run` is for one thread.
+        self._for_server, self._for_heartbeats = run.reopened(0), run.reopened(0)
         self._attempt = attempt
-        self._client = client
+        self._pools = pools
         self._rules = run.config.jobs
+        self._polls = 0
         self._watches: dict[str, _WatchedJob] = {}
+        self._unwanted: collections.deque[str | None] = collections.deque()
+        self._watch_new_jobs(run)
         for spec in run.state.jobs:
             if spec.attempt and spec.attempt.ending is None:
                 logger.info("%s is under way: attaching to it.", spec.title)
-                self._watch(spec).child.skip_logs_before(run.state.time)
 
-    def poll(self) -> None:
-        """Checks each job once. Decisions go into the run's log, which the main thread reads."""
-        run = self._run
-        try:
+    def poll_server(self) -> None:
+        """Relays the jobs' logs, and sees to those that have not started."""
+        with self._deciding(run := self._for_server):
+            self._dismiss_unwanted()
+            if self._polls % server.runs_at_once() == 0:
+                self._pools.poll()
+            self._polls += 1
             run.refresh()
             run.require_lease(self._attempt)
-            for spec in run.state.jobs:
-                if run.state.is_live and run.state.is_due(spec):
-                    self._supervise(spec)
-                elif spec.id in self._watches:
-                    self._poll_job(spec)
-        except (StoreError, SupersededError):
-            raise
-        except Exception as error:
-            message = str(error) if isinstance(error, RollyardError) else repr(error)
-            self._record(functools.partial(RunState.end, error=error, message=message))
+            self._watch_new_jobs(run)
+            due = filter(run.state.is_due, run.state.jobs if run.state.is_live else ())
+            self._start([spec for spec in due if self._awaits_start(spec)])
+
+    def poll_heartbeats(self) -> None:
+        """Reports the progress of the jobs that have started, and replaces the lost ones."""
+        with self._deciding(run := self._for_heartbeats):
+            run.refresh()
+            run.require_lease(self._attempt)
+            for spec, watch in self._hear_heartbeats():
+                is_due = run.state.is_live and run.state.is_due(spec)
+                if is_due and (cause := self._cause_of_loss(spec, watch)):
+                    self._replace(run, spec, cause)
 
     def await_exits(self) -> None:
         """Once the run has ended, wait for every job to leave, and remove those that do not."""
-        run, deadline = self._run, time.monotonic() + STOP_SECONDS
+        run, deadline = self._for_heartbeats, time.monotonic() + STOP_SECONDS
         run.refresh()
         if run.state.is_live or run.state.attempt.id != self._attempt:
             return  # the jobs go on, for another parent
-        while any(map(self._is_leaving, run.state.jobs)) and time.monotonic() < deadline:
-            time.sleep(0.25)
+        self._watch_new_jobs(run)
+        while time.monotonic() < deadline:
+            self._pools.poll()
+            if not any(self._is_leaving(*started) for started in self._hear_heartbeats()):
+                break
+            time.sleep(min(0.5 * server.runs_at_once(), _DEAD_AFTER_SECONDS))
             run.refresh()
+        self._pools.poll(all_logs=True)
         for spec in run.state.jobs:
             if not spec.attempt or spec.attempt.ending is None:
-                self._watch(spec).child.dismiss()
+                self._unwanted.append(self._watches[spec.id].child.id)
+        self._dismiss_unwanted()
 
-    def _is_leaving(self, spec: JobSpec) -> bool:
-        if spec.attempt is None:
-            return False
-        watch = self._poll_job(spec)
-        if spec.attempt.ending is None:
-            return not watch.is_dead and watch.silence.seconds < self._rules.silence_seconds
-        # With the server away, there are no last log lines to wait for either.
-        return not watch.child.has_ended and watch.child.is_known
+    # Before a job has started
 
-    def _supervise(self, spec: JobSpec) -> None:
-        watch = self._poll_job(spec)
-        child, state = watch.child, watch.child.state
-        if spec.attempt is None:
-            if is_cancelled(state) and not watch.is_inherited:  # a started job sees that itself
-                raise Cancelled
-            if state and state.is_failed():
-                self._run.refresh()
-                if spec in self._run.state.jobs:  # or it had started, and has said why itself
-                    raise error_for(state, spec.title)
-            elif state and (state.is_final() or state.is_cancelling()):
-                self._replace(spec, child.cause())
-            else:
-                self._start(spec, watch)
-        elif spec.attempt.ending is not None:
-            self._replace(spec, spec.attempt.ending)
-        elif watch.is_dead:
-            self._replace(spec, child.cause())
-        elif watch.silence.seconds >= self._rules.silence_seconds:
-            self._replace(spec, f"It has shown no sign of life for {watch.silence.seconds:.0f} s.")
-
-    def _poll_job(self, spec: JobSpec) -> _WatchedJob:
-        watch = self._watch(spec)
-        if watch.is_dead:
-            return watch
-        watch.child.poll()
+    def _awaits_start(self, spec: JobSpec) -> bool:
+        """Whether a job is still to start. Raises if its flow run ends the run."""
+        run, watch = self._for_server, self._watches[spec.id]
+        state = watch.child.state
+        if is_cancelled(state) and not watch.is_inherited:
+            raise Cancelled
         if spec.attempt:
-            heartbeat = read_heartbeat(self._run.folder, spec.attempt.id)
+            return False
+        if state and state.is_failed():  # had it started, the log would say so by now
+            raise error_for(state, spec.title)
+        if state and (state.is_final() or state.is_cancelling()):
+            self._replace(run, spec, self._pools.cause(watch.child))
+            return False
+        watch.due_since = watch.due_since or time.monotonic()
+        if time.monotonic() - watch.due_since > self._rules.start_seconds:
+            raise RollyardError(
+                f"{spec.title} did not start within {self._rules.start_seconds:g} s "
+                f"(jobs.start_seconds). {self._pools.cause(watch.child)}"
+            )
+        return True
+
+    def _start(self, specs: list[JobSpec]) -> None:
+        """Submits the steps' jobs and one batch of actors, and records their flow runs."""
+        new = [spec for spec in specs if self._watches[spec.id].child.id is None]
+        actors = [spec for spec in new if spec.actor is not None][:MOST_SUBMITTED]
+        for batch in filter(None, [*([spec] for spec in new if spec.steps), actors]):
+            self._submit(batch)
+        ids = [(spec, self._watches[spec.id].child.id) for spec in specs]
+
+        def with_flow_runs(state: RunState) -> RunState:
+            for spec, id_ in ids:
+                state = state if id_ == spec.flow_run else state.submit_job(spec, id_)
+            return state
+
+        if any(id_ != spec.flow_run for spec, id_ in ids):
+            self._for_server.update_as(self._attempt, with_flow_runs)
+
+    def _submit(self, batch: list[JobSpec]) -> None:
+        """Submits jobs that have the same pool and resources."""
+        run, first = self._for_server, batch[0]
+        children = {self._watches[spec.id].child: spec for spec in batch}
+        section = getattr(run.config, first.steps[0]) if first.steps else run.config.train.actors
+        variables = requirements.job_variables(section.resources)
+        has_actors = any(other.actor is not None for other in run.state.jobs)
+        if has_actors and (first.actor is not None or "train" in first.steps):
+            by_pool = None
+            with self._pools.tolerating_errors():
+                by_pool = requirements.actor_variables(self._pools.prefect, run)
+            if by_pool is None:
+                return
+            variables |= by_pool.get(first.pool, {})
+        requests = {child: self._request(spec, variables) for child, spec in children.items()}
+        self._pools.submit(requirements.step_deployment(first.pool), requests)
+        for child, spec in children.items():
+            if child.id:
+                logger.info("%s is submitted.", spec.title)
+
+    def _request(self, spec: JobSpec, variables: dict[str, Any]) -> dict[str, Any]:
+        run = self._for_server
+        return {
+            "idempotency_key": spec.id,
+            "name": f"{run.name}-{re.sub('[+ ]', '-', spec.role)}",
+            "parameters": {"ticket": RunHandle(run=run.name, uri=run.folder.uri, attempt=spec.id)},
+            "job_variables": variables,
+            "labels": {SUBMITTED_BY: self._attempt},
+        }
+
+    # Once it has started
+
+    def _hear_heartbeats(self) -> list[tuple[JobSpec, _WatchedJob]]:
+        """Reads the heartbeats of the jobs that have started, and returns those jobs."""
+        run = self._for_heartbeats
+        specs = [spec for spec in run.state.jobs if spec.attempt]
+
+        def read(spec: JobSpec) -> Heartbeat | None:
+            return read_heartbeat(run.folder, spec.attempt.id) if spec.attempt else None
+
+        for spec, heartbeat in zip(specs, at_once(read, specs), strict=True):
+            watch = self._watches[spec.id]
             watch.silence.hear(heartbeat)
             for progress in heartbeat.progress if heartbeat else []:
                 if progress not in watch.shown:
                     report(progress)
             watch.shown = heartbeat.progress if heartbeat else []
-        return watch
+        return [(spec, self._watches[spec.id]) for spec in specs]
 
-    def _start(self, spec: JobSpec, watch: _WatchedJob) -> None:
-        child = watch.child
-        watch.submitted = watch.submitted or time.monotonic()
-        if time.monotonic() - watch.submitted > self._rules.start_seconds:
-            raise RollyardError(
-                f"{spec.title} did not start within {self._rules.start_seconds:g} s "
-                f"(jobs.start_seconds). {child.cause()}"
-            )
-        if child.id is None:
-            self._submit(spec, child)
-            if child.id:
-                logger.info("%s is submitted.", spec.title)
-        if child.id != spec.flow_run:
-            self._record(lambda state: state.submit_job(spec, child.id))
+    def _cause_of_loss(self, spec: JobSpec, watch: _WatchedJob) -> str | None:
+        if spec.attempt and spec.attempt.ending is not None:
+            return spec.attempt.ending
+        if watch.is_dead:
+            return self._pools.cause(watch.child)
+        if watch.silence.seconds >= self._rules.silence_seconds:
+            return f"It has shown no sign of life for {watch.silence.seconds:.0f} s."
+        return None
 
-    def _submit(self, spec: JobSpec, child: PoolFlowRun) -> None:
-        run = self._run
-        section = getattr(run.config, spec.steps[0]) if spec.steps else run.config.train.actors
-        variables = requirements.job_variables(section.resources)
-        has_actors = any(other.actor is not None for other in run.state.jobs)
-        if has_actors and (spec.actor is not None or "train" in spec.steps):
-            with child.tolerating_server_errors():
-                variables |= requirements.actor_variables(self._client, run).get(spec.pool, {})
-            if not child.is_known:
-                return
-        with temporary_settings(IMPATIENCE):  # the other jobs must not wait for this one
-            child.submit(
-                requirements.step_deployment(spec.pool),
-                key=spec.id,
-                flow_run_name=f"{run.name}-{re.sub('[+ ]', '-', spec.role)}",
-                parameters={"ticket": RunHandle(run=run.name, uri=run.folder.uri, attempt=spec.id)},
-                job_variables=variables,
-            )
+    def _is_leaving(self, spec: JobSpec, watch: _WatchedJob) -> bool:
+        if spec.attempt and spec.attempt.ending is not None:
+            # With the server away, there are no last log lines to wait for either.
+            return not watch.child.has_ended and self._pools.is_answering
+        return not self._cause_of_loss(spec, watch)
 
-    def _replace(self, spec: JobSpec, cause: str) -> None:
-        self._record(lambda state: state.replace_job(spec, self._rules.retries, cause))
-        if all(other.id != spec.id for other in self._run.state.jobs):
+    # In both threads
+
+    def _replace(self, run: Run, spec: JobSpec, cause: str) -> None:
+        watch, retries = self._watches[spec.id], self._rules.retries
+        if watch.is_inherited:  # it may have been cancelled with the earlier parent
+            retries = max(retries, spec.failures + 1)
+        run.update_as(self._attempt, lambda state: state.replace_job(spec, retries, cause))
+        if all(other.id != spec.id for other in run.state.jobs):
             logger.warning("%s was lost, and is replaced. %s", spec.title, cause)
-            child = self._watches.pop(spec.id).child
-            if spec.attempt and spec.attempt.ending is None:
-                child.dismiss()
+            if spec.attempt and spec.attempt.ending is None and not watch.child.has_ended:
+                self._unwanted.append(watch.child.id)
 
-    def _watch(self, spec: JobSpec) -> _WatchedJob:
-        if spec.id not in self._watches:
-            label = spec.pool if spec.actor is None else spec.role
-            is_quiet = spec.actor is not None and not self._run.config.train.actors.logs
-            child = PoolFlowRun(self._client, label, spec.flow_run, is_quiet)
-            self._watches[spec.id] = _WatchedJob(child, is_inherited=spec.flow_run is not None)
-        return self._watches[spec.id]
+    def _watch_new_jobs(self, run: Run) -> None:
+        for spec in run.state.jobs:
+            if spec.id not in self._watches:
+                label = spec.pool if spec.actor is None else spec.role
+                is_quiet = spec.actor is not None and not run.config.train.actors.logs
+                child = self._pools.follow(PoolFlowRun(label, spec.flow_run, is_quiet))
+                self._watches[spec.id] = _WatchedJob(child, is_inherited=spec.flow_run is not None)
 
-    def _record(self, change: Callable[[RunState], RunState]) -> None:
-        self._run.update_as(self._attempt, change)
+    def _dismiss_unwanted(self) -> None:
+        self._pools.dismiss([self._unwanted.popleft() for _ in range(len(self._unwanted))])
+
+    @contextlib.contextmanager
+    def _deciding(self, run: Run) -> Iterator[None]:
+        """An error inside ends the run, unless the next poll may not meet it."""
+        try:
+            yield
+        except (StoreError, SupersededError):
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, RollyardError) else repr(error)
+            end = functools.partial(RunState.end, error=error, message=message)
+            run.update_as(self._attempt, end)
 
 
 @contextlib.contextmanager
@@ -199,10 +260,15 @@ def supervising(run: Run, attempt: str) -> Iterator[None]:
     if not run.state.jobs:
         yield
         return
-    with impatient_client() as client:
-        supervisor = Supervisor(run.reopened(patience=0), attempt, client)
+    with server.impatient_client() as client:
+        is_attaching = any(spec.attempt for spec in run.state.jobs)
+        pools = PoolClient(client, logs_since=run.state.time if is_attaching else None)
+        supervisor = Supervisor(run, attempt, pools)
         try:
-            with repeating(supervisor.poll, _POLL_SECONDS, exit_seconds=STOP_SECONDS):
+            with (
+                repeating(supervisor.poll_server, _POLL_SECONDS, exit_seconds=STOP_SECONDS),
+                repeating(supervisor.poll_heartbeats, _POLL_SECONDS, exit_seconds=STOP_SECONDS),
+            ):
                 yield
         finally:
             with contextlib.suppress(StoreError):
@@ -224,7 +290,6 @@ def claim_with_pools(
 
 def dismiss(flow_runs: list[str]) -> None:
     """Cancels flow runs that have not started: a pending pod cannot read a cancel in the store."""
-    if flow_runs and has_own_server():
-        with impatient_client() as client:
-            for flow_run in flow_runs:
-                PoolFlowRun(client, "cancel", flow_run).dismiss()
+    if flow_runs and server.has_own_server():
+        with server.impatient_client() as client:
+            PoolClient(client).dismiss(flow_runs)

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def repeating(
-    action: Callable[[], None], seconds: float, exit_seconds: float = 5
+    action: Callable[[], object], seconds: float, exit_seconds: float = 5
 ) -> Iterator[None]:
     """Call `action` now, every `seconds`, and once on exit, waiting up to `exit_seconds` then.
 

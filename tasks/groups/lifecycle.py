@@ -66,9 +66,15 @@ def abandon(run: Run, owner: str, error: Exception) -> None:
     run.update(lambda state: state.abandon(owner, error))
 
 
-def cancel(group: Group) -> list[Run]:
-    """Cancel the group, and return its cancelled runs. One that has a new owner goes on."""
-    group.cancel()
+def cancel(group: Group, attempt: str | None = None) -> list[Run]:
+    """Cancel the group, and return its cancelled runs. One that has a new owner goes on.
+
+    A parent gives its `attempt`, and cancels nothing if another has taken the group over.
+    """
+    if attempt:
+        group.update_as(attempt, GroupState.cancel)
+    else:
+        group.cancel()
     runs = [run for run in group.runs() if run.state.owner == group.state.owner]
     for run in runs:
         run.cancel()
