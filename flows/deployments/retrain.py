@@ -3,7 +3,6 @@
 Each stage finds its own record in the store, so a retry goes on where the firing was killed.
 """
 
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from prefect.runtime import flow_run
 from rollyard.flows.artifacts import show_table
 from rollyard.flows.deployments import scheduled_runs
 from rollyard.flows.deployments.parent import run_as_parent
-from rollyard.infra.stores import Store
+from rollyard.flows.model_events import verdict_event
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.loading import Source
 from rollyard.tasks.records.model_registry import Model
@@ -40,32 +39,17 @@ def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
     result = json_summaries.of_promotion(ruling, model) | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
-        _emit_verdict(result, model.store)
+        _emit_verdict(result, model)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer
         try:
             result["onnx"] = retraining.export(model, ruling.version)
         finally:  # production has moved, with or without an export
-            _emit_verdict(result, model.store)
-    show_table(_brief(result))
+            _emit_verdict(result, model)
+    show_table(verdict_event(result, model).payload)
     return result
 
 
-def _emit_verdict(result: dict[str, Any], store: Store) -> None:
-    """Emits the verdict. A retry's event has the same id, so the server stores it only once."""
-    outcome = {"promote": "promoted", "reject": "rejected"}.get(result["verdict"], "inconclusive")
-    identity = f"{store.uri} {result['run']} {outcome} {result['onnx']}"
-    emit_event(
-        f"rollyard.model.{outcome}",
-        resource={
-            "prefect.resource.id": f"rollyard.model.{result['model']}",
-            "prefect.resource.name": result["model"],
-        },
-        payload=_brief(result),
-        id=uuid.uuid5(uuid.NAMESPACE_URL, identity),
-    )
-
-
-def _brief(result: dict[str, Any]) -> dict[str, Any]:
-    """Returns the result without each episode's figures."""
-    keys = "model verdict reason version production difference interval episodes run onnx record"
-    return {key: result[key] for key in keys.split()}
+def _emit_verdict(result: dict[str, Any], model: Model) -> None:
+    """Prefect's own function relates the event to this flow run and its deployment."""
+    event = verdict_event(result, model)
+    emit_event(event.event, dict(event.resource.items()), payload=event.payload, id=event.id)

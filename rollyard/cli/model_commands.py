@@ -65,8 +65,15 @@ def promote(
 
         opened = Model(open_store(store), _without_prefix(model))
         with printer.progress_bars():
-            result = promote(find_candidate(ref, opened.store, trust), opened, gate)
-        printer.result(model_output.promotion(result, opened))
+            candidate = find_candidate(ref, opened.store, trust)
+            result = promote(candidate, opened, gate)
+        output = model_output.promotion(result, opened)
+        printer.result(output)
+        if not result.repeated:
+            from rollyard.flows import model_events
+
+            source = {"run": candidate.playable.snapshot.manifest.run, "onnx": None}
+            model_events.send(model_events.verdict_event(output.data | source, opened))
     if result.decision.verdict != "promote":
         raise typer.Exit(_NOT_PROMOTED)
 
@@ -86,7 +93,13 @@ def rollback(
         from rollyard.tasks.registry.promotion import roll_back
 
         opened = Model.existing(open_store(store), _without_prefix(model))
-        printer.result(model_output.rollback(opened, roll_back(opened, to)))
+        before, withdrawn = opened.production, roll_back(opened, to)
+        printer.result(model_output.rollback(opened, withdrawn))
+        if opened.production != before:
+            from rollyard.flows import model_events
+
+            numbers = [version.number for version in withdrawn]
+            model_events.send(model_events.rollback_event(opened, numbers))
 
 
 def models(
