@@ -22,7 +22,7 @@ deployments:
     work_pool: *parents
     parameters:
       preset: cartpole
-      overrides: {}
+      overrides: ""
     schedules:
       - slug: nightly
         cron: "0 2 * * *"

@@ -12,7 +12,13 @@ from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import importing
 from rollyard.flows.artifacts import show_table
-from rollyard.flows.deployments.parameters import lasting_store, open_ref, require_ranges
+from rollyard.flows.deployments.parameters import (
+    Keys,
+    lasting_store,
+    open_ref,
+    parse_keys,
+    require_ranges,
+)
 from rollyard.flows.deployments.parent import run_as_parent, run_or_group_as_parent
 from rollyard.flows.deployments.scheduled_runs import name_and_seed, skip_if_busy
 from rollyard.flows.errors_and_cancellation import errors_as_states, watching_cancel_button
@@ -43,15 +49,15 @@ _JSON = JSONSerializer(jsonlib=strict_json.__name__)
 deployable = flow(name="rollyard", persist_result=True, result_serializer=_JSON)
 
 
-def _source(preset: Preset) -> Source:
-    return {} if preset == NO_PRESET else str(preset)
+def _sources(preset: Preset, overrides: Keys) -> list[Source]:
+    return [{} if preset == NO_PRESET else str(preset), parse_keys(overrides, "overrides")]
 
 
 @deployable
 @errors_as_states
 def pipeline(
     preset: Preset = NO_PRESET,
-    overrides: dict[str, Any] = {},  # noqa: B006 (the form shows a default, and nothing changes it)
+    overrides: Keys = "",
     name: str = "",
     store: str = "",
     code: str = "",
@@ -60,21 +66,21 @@ def pipeline(
 
     Args:
         preset: The config to start from.
-        overrides: Keys that differ from it, such as {"steps": 50000, "train.pool": "process"}.
-            With {"sweep.seeds": [0, 1, 2]}, or any other sweep, it runs a group.
+        overrides: Keys that differ from it, such as {steps: 50000, train.pool: process}.
+            With {sweep.seeds: [0, 1, 2]}, or any other sweep, it runs a group.
         name: The run's name. By default, made from the config. An existing run is resumed.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
     opened = lasting_store(store)
-    return run_or_group_as_parent([_source(preset), overrides], name or None, opened, code)
+    return run_or_group_as_parent(_sources(preset, overrides), name or None, opened, code)
 
 
 @deployable
 @errors_as_states
 def nightly(
     preset: Preset = NO_PRESET,
-    overrides: dict[str, Any] = {},  # noqa: B006
+    overrides: Keys = "",
     prefix: str = "nightly",
     store: str = "",
     code: str = "",
@@ -90,7 +96,7 @@ def nightly(
     """
     opened = lasting_store(store)
     name, seed = name_and_seed(prefix, flow_run.get_scheduled_start_time())
-    sources: list[Source] = [_source(preset), overrides, {"seed": seed}]
+    sources: list[Source] = [*_sources(preset, overrides), {"seed": seed}]
     return skip_if_busy(opened, prefix, name) or run_as_parent(sources, name, opened, code)
 
 
@@ -99,9 +105,9 @@ def nightly(
 def retrain(
     model: str = "",
     preset: Preset = NO_PRESET,
-    overrides: dict[str, Any] = {},  # noqa: B006
+    overrides: Keys = "",
     seconds: float | None = None,
-    gate: dict[str, Any] = {},  # noqa: B006
+    gate: Keys = "",
     store: str = "",
     code: str = "",
 ) -> Any:
@@ -112,11 +118,12 @@ def retrain(
         preset: The config to start from.
         overrides: Keys that differ from it.
         seconds: The budget of training time. By default, the config's stop.seconds, else 3600.
-        gate: The gate's keys, such as {"margin": 5, "limits": {"crashes": {"max": 0.01}}}.
+        gate: The gate's keys, such as {margin: 5, limits.crashes.max: 0.01}.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
     """
-    if not model or not (_source(preset) or overrides):
+    sources = _sources(preset, overrides)
+    if not model or not any(sources):
         raise InputError(
             "Give a model, with a preset or overrides. For the schedule: "
             "rollyard deploy retrain.model=NAME retrain.config=FILE"
@@ -124,8 +131,8 @@ def retrain(
     # It is slow to import, and jobs do without it.
     from rollyard.flows.deployments.retrain import retrain_and_promote
 
-    rules = validate_as(GateSettings, {"gate": expanded(gate, "gate")}).gate
-    config = combine([_source(preset), overrides])
+    rules = validate_as(GateSettings, {"gate": expanded(parse_keys(gate, "gate"), "gate")}).gate
+    config = combine(sources)
     budget = validate(config).stop.seconds or _RETRAIN_SECONDS if seconds is None else seconds
     opened = Model(lasting_store(store), model)
     return retrain_and_promote(opened, [config, {"stop.seconds": budget}], rules, code)
@@ -137,7 +144,7 @@ def evaluate(
     ref: str,
     episodes: int | None = None,
     seed: int | None = None,
-    overrides: list[str] = [],  # noqa: B006
+    overrides: list[str] = [],  # noqa: B006 (the form shows a default, and nothing changes it)
     store: str = "",
     code: str = "",
     trust: bool = False,

@@ -1,15 +1,19 @@
-"""Resolves the `store`, `code` and `ref` parameters of a deployed flow on its pool."""
+"""Resolves the parameters of a deployed flow on its pool: configs, `store`, `code` and `ref`."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.gate import names_a_model
 from rollyard.tasks.config.run_config import MOST_EPISODES
+from rollyard.tasks.config.yaml_parser import parse_yaml
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator, open_evaluator
 from rollyard.tasks.records.commits import sha256
@@ -18,6 +22,17 @@ from rollyard.tasks.runs.lookup import RunIndex
 
 DEPLOYED_CODE = "_code"
 _LEAST = {"episodes": 1, "steps": 1, "videos": 0, "seed": 0}
+Keys: TypeAlias = (
+    Annotated[str, Field(title="YAML")] | Annotated[dict[str, Any], Field(title="JSON object")]
+)
+"""Part of a config. Only text keeps the order of its keys on every server: see `key_order.py`."""
+
+
+def parse_keys(given: Keys, name: str) -> dict[str, Any]:
+    keys = parse_yaml(given, name) if isinstance(given, str) else given
+    if not isinstance(keys, dict | None):
+        raise InputError(f"{name} must hold keys and values, each as `key: value`.")
+    return keys or {}
 
 
 def lasting_store(uri: str) -> Store:

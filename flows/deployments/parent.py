@@ -12,6 +12,7 @@ from prefect.context import FlowRunContext
 from rollyard.agents.capabilities import preload
 from rollyard.core.errors import InputError, Revoked
 from rollyard.core.libraries import importing
+from rollyard.flows.deployments.key_order import require_written_order
 from rollyard.flows.deployments.parameters import deployed_bundle
 from rollyard.flows.errors_and_cancellation import rescheduled_by_a_signal
 from rollyard.flows.executor import PrefectExecutor
@@ -64,7 +65,9 @@ def run_as_parent(
         bundle = own or deployed_bundle(store, code)
         with bundles.working_in(bundle):
             with rescheduled_by_a_signal():
-                check(config := requested_config(sources, name, store))
+                config = requested_config(sources, name, store)
+                require_written_order(config, current_flow_run().parameters)
+                check(config)
                 plan = run_plan.plan(config, store, name, False, False)
                 _rename_flow_run(plan.run.name)
                 _execute(plan, bundle, owner)
@@ -132,6 +135,8 @@ def _plan_and_enqueue(
     with bundles.working_in(bundle):
         request = requested(sources, name, store)
         assert isinstance(request, GroupRequest)  # a group's name is refused for a single run
+        for recipe in request.recipes:
+            require_written_order(recipe.config, current_flow_run().parameters)
         plan = plan_group(request, store, name, fresh=False, accept_changes=False, local=False)
         for earlier in groups_of(store).generations(plan.group.name)[:-1]:
             if _has_held(earlier, owner):  # --fresh has come between

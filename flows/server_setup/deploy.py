@@ -1,7 +1,8 @@
 """`rollyard deploy`: brings a server to the desired state, and writes only what differs."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import httpx
@@ -16,7 +17,7 @@ from pydantic_core import to_jsonable_python
 from rollyard.core import secret_detection
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.flows import server
-from rollyard.flows.deployments.parameters import DEPLOYED_CODE
+from rollyard.flows.deployments.parameters import DEPLOYED_CODE, parse_keys
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.server_setup.desired_state import DesiredState, Pool, dead_runs
 from rollyard.flows.work_pools import requirements
@@ -40,20 +41,37 @@ def deploy(desired: DesiredState, store_is_named: bool = True) -> list[Change]:
     server.require_answer()
     try:
         with get_client(sync_client=True) as client:
+            wanted = list(_wanted_deployments(client, desired))
             if not store_is_named:
-                _require_same_store(client, desired.store)
+                _require_same_store([found for *_, found in wanted if found], desired.store)
             desired.store.probe()
-            changes = [Change("pool", pool.name, _pool(client, pool)) for pool in desired.pools]
+            used = {spec["work_pool_name"] for _, spec, _ in wanted}
+            pools = [pool for pool in desired.pools if pool.name in used]
+            changes = [Change("pool", pool.name, _pool(client, pool)) for pool in pools]
             changes.append(_results(client, desired.results))
             if desired.bundle:
                 changes.append(_code(desired.store, desired.bundle))
-            for flow, spec in desired.deployments:
-                outcome = _deployment(client, flow, spec, desired.unset[spec["entrypoint"]])
+            for flow, spec, found in wanted:
+                outcome = _deployment(client, flow, spec, found, desired.unset[spec["entrypoint"]])
                 changes.append(Change("deployment", f"{flow}/{spec['name']}", outcome))
             return [*changes, _automation(client)]
     except httpx.HTTPError as error:
         refusal = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
         raise RollyardError(f"Prefect's server did not take it all: {refusal[:500]}") from None
+
+
+def _wanted_deployments(
+    client: SyncPrefectClient, desired: DesiredState
+) -> Iterator[tuple[str, dict[str, Any], DeploymentResponse | None]]:
+    """Yields those that are asked for, or exist on a pool, each with its deployed version."""
+    for flow, spec in desired.deployments:
+        name = f"{flow}/{spec['name']}"
+        try:
+            found = client.read_deployment_by_name(name)
+        except ObjectNotFound:
+            found = None
+        if name in desired.asked_for or (found and found.work_pool_name):
+            yield flow, spec, found
 
 
 def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:
@@ -68,7 +86,7 @@ def _pool(client: SyncPrefectClient, pool: Pool) -> Outcome:
             WorkPoolCreate(name=pool.name, type=pool.type, base_job_template=pool.template)
         )
         return "created"
-    if not pool.is_asked_for or (found.type, found.base_job_template) == (pool.type, pool.template):
+    if not pool.is_defined or (found.type, found.base_job_template) == (pool.type, pool.template):
         return "unchanged"
     if found.type != pool.type:
         raise InputError(
@@ -97,10 +115,13 @@ def _code(store: Store, bundle: bytes) -> Change:
 
 
 def _deployment(
-    client: SyncPrefectClient, flow: str, spec: dict[str, Any], unset: set[str]
+    client: SyncPrefectClient,
+    flow: str,
+    spec: dict[str, Any],
+    found: DeploymentResponse | None,
+    unset: set[str],
 ) -> Outcome:
     """Deploys `spec`. Its checksum is the version, so edits in the UI last until it changes."""
-    found = _deployed(client, f"{flow}/{spec['name']}")
     if found:
         spec = _keeping_deployed(unset, found, spec)
     # The UI's switch for a schedule leaves the version as it is, and so is compared apart.
@@ -116,20 +137,13 @@ def _deployment(
     return "updated" if found else "created"
 
 
-def _deployed(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
-    try:
-        return client.read_deployment_by_name(name)
-    except ObjectNotFound:
-        return None
-
-
 def _keeping_deployed(
     unset: set[str], found: DeploymentResponse, spec: dict[str, Any]
 ) -> dict[str, Any]:
     if found.parameters.get("store") != spec["parameters"].get("store"):
         unset = unset - {"code"}  # which lies in that store
     parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unset}
-    if any(secret_detection.secret_settings(parameters)):
+    if _holds_a_password(parameters):
         logger.warning(
             "The deployed %s.config holds a password or token, so its runs will be refused. "
             "Deploy it again with ${env:NAME} in that place.",
@@ -148,6 +162,13 @@ def _keeping_deployed(
             wanted = wanted.model_copy(update={"schedule": timing})
         kept.append(wanted)
     return spec | {"parameters": parameters, "schedules": kept}
+
+
+def _holds_a_password(parameters: dict[str, Any]) -> bool:
+    with contextlib.suppress(InputError):  # its runs say what is wrong with the text
+        keys = parse_keys(parameters.get("overrides", ""), "overrides")
+        parameters = parameters | {"overrides": keys}
+    return any(secret_detection.secret_settings(parameters))
 
 
 def _keeps_active_setting(found: DeploymentResponse, parameters: Mapping[str, Any]) -> bool:
@@ -181,11 +202,13 @@ def _was_on_by_default(found: DeploymentResponse) -> bool:
     return found.name == "nightly" and given.get("preset") == _EXAMPLE and "overrides" not in given
 
 
-def _require_same_store(client: SyncPrefectClient, store: Store) -> None:
-    found = _deployed(client, requirements.PIPELINE)
-    if found and found.parameters.get("store", store.uri) != store.uri:
+def _require_same_store(deployed: list[DeploymentResponse], store: Store) -> None:
+    used = next(
+        (found.parameters["store"] for found in deployed if "store" in found.parameters), None
+    )
+    if used not in (None, store.uri):
         raise InputError(
-            f"The deployments use the store {found.parameters['store']}, and no store is named "
+            f"The deployments use the store {used}, and no store is named "
             "here. Name that one with --store, or another to move them."
         )
 

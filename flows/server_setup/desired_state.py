@@ -30,6 +30,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.site import PoolConfig, RetrainConfig, ScheduleConfig, SiteConfig
+from rollyard.tasks.config.yaml_parser import dump_yaml
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.records.commits import sha256
 
@@ -41,7 +42,7 @@ class Pool:
     name: str
     type: str | None
     template: dict[str, Any]
-    is_asked_for: bool
+    is_defined: bool
     """Whether the config defines the pool. If not, an existing one is left as it is."""
 
 
@@ -53,13 +54,18 @@ class DesiredState:
     pools: list[Pool]
     deployments: list[tuple[str, dict[str, Any]]]
     """Each with its flow's name, as arguments for Prefect's `create_deployment`."""
+    asked_for: set[str]
+    """The full names of those to create. The others are only updated, if they exist."""
     unset: dict[str, set[str]]
     """By entry point: the parameters and schedule fields that only have their defaults, so that
     deployed ones stay."""
 
 
-def desired_state(site: SiteConfig, store: Store) -> DesiredState:
-    """Builds the state without a server, and raises InputError for any fault in the config."""
+def desired_state(site: SiteConfig, store: Store, is_local: bool = False) -> DesiredState:
+    """Builds the state without a server, and raises InputError for any fault in the config.
+
+    A local server has no limits, so it also gets all deployments for the UI, and a process pool.
+    """
     try:
         bundle = bundles.pack(store) if site.code else None
     except InputError as error:
@@ -77,14 +83,20 @@ def desired_state(site: SiteConfig, store: Store) -> DesiredState:
         pool = {**steps[0]["work_pool"], "name": name}
         entries.append({**steps[0], "name": name, "work_pool": pool})
     schedules: dict[str, ScheduleConfig] = {"nightly": site.nightly, "retrain": site.retrain}
-    deployments, unset = [], {}
+    step_pools = {*site.pools, *(["process"] if is_local else [])}
+    deployments, asked_for, unset = [], set(), {}
     for entry in entries:
         schedule = schedules[entry["name"]] if "schedules" in entry else None
-        deployments.append(_deployment(entry, shared, results, schedule))
+        flow, spec = _deployment(entry, shared, results, schedule)
+        deployments.append((flow, spec))
+        has_keys = schedule is not None and bool(schedule.model_fields_set)
+        is_wanted = is_local or has_keys or entry["name"] in site.deployments
+        if entry["name"] in step_pools if flow == STEP_FLOW else is_wanted:
+            asked_for.add(f"{flow}/{entry['name']}")
         keys = _unset_keys(schedule) if schedule else set()
         unset[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
     pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
-    return DesiredState(store, results, bundle, pools, deployments, unset)
+    return DesiredState(store, results, bundle, pools, deployments, asked_for, unset)
 
 
 def _unset_keys(schedule: ScheduleConfig) -> set[str]:
@@ -95,7 +107,7 @@ def _unset_keys(schedule: ScheduleConfig) -> set[str]:
 def _pool(name: str, given: PoolConfig | None, store: Store) -> Pool:
     pool = given if given and given.type else PoolConfig(type=_STANDARD_POOLS.get(name))
     template = _job_template(name, pool, store) if pool.type else {}
-    return Pool(name, pool.type, template, is_asked_for=pool is given)
+    return Pool(name, pool.type, template, is_defined=pool is given)
 
 
 def _deployment(
@@ -112,8 +124,9 @@ def _deployment(
     if given and given.config:
         parameters |= {"preset": "none", "overrides": _config(entry["name"], given)}
     if isinstance(given, RetrainConfig):
-        own = {"model", "seconds", "gate"}
-        parameters |= given.model_dump(mode="json", include=own, exclude_none=True)
+        parameters |= given.model_dump(include={"model", "seconds"}, exclude_none=True)
+        if given.gate:
+            parameters["gate"] = dump_yaml(given.gate.model_dump(exclude_none=True))
     schedules = [_schedule(standard, given) for standard in entry["schedules"]] if given else []
     return flow.name, {
         "name": entry["name"],
@@ -128,14 +141,14 @@ def _deployment(
     }
 
 
-def _config(name: str, schedule: ScheduleConfig) -> dict[str, Any]:
+def _config(name: str, schedule: ScheduleConfig) -> str:
     try:
         given = combine(schedule.config or [])
         validate(given)
         refuse_passwords(given)
     except InputError as error:
         raise InputError(f"{name}.config: {error}") from None
-    return given
+    return dump_yaml(given)
 
 
 def _schedule(standard: dict[str, Any], given: ScheduleConfig) -> DeploymentScheduleCreate:

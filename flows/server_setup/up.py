@@ -160,7 +160,7 @@ def up(desired: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
 
         with get_client(sync_client=True) as client:
             # Pods could not reach a server on this machine's loopback.
-            deployed = (client.read_work_pool(pool.name) for pool in desired.pools)
+            deployed = (client.read_work_pool(one.name) for one in changes if one.kind == "pool")
             local = [pool for pool in deployed if pool.type != "kubernetes"]
             command = ["prefect", "worker", "start", "--pool"]
             workers = start(

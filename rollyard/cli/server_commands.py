@@ -54,7 +54,7 @@ def up(
 ) -> None:
     """Run a local Prefect server, its UI and workers, with everything deployed."""
     with Printer(json) as printer, contextlib.suppress(KeyboardInterrupt, Interrupted):
-        desired = _desired_state(site, store)
+        desired = _desired_state(site, store, is_local=True)
 
         from rollyard.flows.server_setup.up import up
 
@@ -64,7 +64,9 @@ def up(
             server.wait()
 
 
-def _desired_state(site: list[str] | None, store: str | None) -> "DesiredState":
+def _desired_state(
+    site: list[str] | None, store: str | None, is_local: bool = False
+) -> "DesiredState":
     from rollyard.tasks.config.loading import combine, validate_as
     from rollyard.tasks.config.site import SiteConfig
 
@@ -72,7 +74,7 @@ def _desired_state(site: list[str] | None, store: str | None) -> "DesiredState":
 
     from rollyard.flows.server_setup.desired_state import desired_state
 
-    return desired_state(config, open_store(store))
+    return desired_state(config, open_store(store), is_local)
 
 
 def _changes_output(changes: Sequence["Change"]) -> Output:

@@ -2,7 +2,7 @@
 
 import re
 import zoneinfo
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import JsonValue, PositiveFloat, field_validator, model_validator
 
@@ -21,7 +21,7 @@ _ONLY_ITS_PLACE = re.compile(r"_(DIR|FILE|PATH|NAME)$", re.IGNORECASE)
 class PoolConfig(Section):
     type: str | None = None
     """`process`, `kubernetes`, `mpi`, `ray`, `azureml`, or another installed worker type. Without
-    it, the pool must exist, and is left as it is."""
+    it, the pool is left as it is, and must exist unless it is named `process` or `kubernetes`."""
     variables: dict[str, JsonValue] = {}
     """Defaults for the pool's jobs, such as `image` and `namespace`: any variable of its job
     template."""
@@ -135,10 +135,20 @@ class RetrainConfig(ScheduleConfig):
 
 class SiteConfig(Section):
     pools: dict[str, PoolConfig] = {}
+    deployments: tuple[Literal["pipeline", "evaluate", "rollout", "nightly", "retrain"], ...] = (
+        "pipeline",
+    )
+    """The deployments to make, besides each pool's own and a schedule that is given a key. Those
+    that exist already are kept up to date. `up` makes all."""
     nightly: NightlyConfig = NightlyConfig()
     retrain: RetrainConfig = RetrainConfig()
     code: bool = True
     """Send the working directory to the store, for runs that start from the UI or a schedule."""
+
+    @field_validator("deployments", mode="before")
+    @classmethod
+    def _one_name(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
     @field_validator("pools", mode="before")
     @classmethod

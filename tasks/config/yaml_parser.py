@@ -1,4 +1,4 @@
-"""Parsing YAML without YAML 1.1's surprises, and within limits of size and depth."""
+"""Parsing and writing YAML without YAML 1.1's surprises, and within limits of size and depth."""
 
 import re
 from typing import Any
@@ -29,11 +29,20 @@ class _Loader(yaml.SafeLoader):
     }
 
 
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+
 def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
     return int(node.value, 16 if node.value.startswith("0x") else 10)
 
 
 _Loader.add_constructor(_TAG + "int", _integer)
+
+
+def dump_yaml(value: Any) -> str:
+    """Return text from which `parse_yaml` gives the value back, with its keys in their order."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
