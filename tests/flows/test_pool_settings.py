@@ -92,6 +92,7 @@ def test_bad_placement_names_its_key(override, message):
         ("pools.a.claim=runs", "pools.a.type: is required"),
         ("pools.a={type: process, env: {AWS_SECRET_ACCESS_KEY: x}}", "looks like a credential"),
         ("pools.a={type: process, env: {DB: 'pg://me:pw@host'}}", "looks like a credential"),
+        ("deployments=[pipline]", "deployments.0: must be 'pipeline', 'evaluate'"),
         ("nightly.cron=often", "nightly.cron: 'often' is not a cron line"),
         ("nightly.timezone=Europe/Olso", "Did you mean Europe/Oslo?"),
         ("nightly.config=[cartpole, stepz=1]", "nightly.config: stepz: unknown key"),
@@ -139,9 +140,10 @@ def test_nightly_is_off_until_it_is_asked_for(settings, active):
 
 
 def test_every_pool_gets_a_step_deployment():
-    deployments = planned("pools.gpu.type=Kubernetes", "pools.rollyard.type=kubernetes").deployments
-    steps = {spec["name"]: spec["work_pool_name"] for flow, spec in deployments if "step" in flow}
+    desired = planned("pools.gpu.type=Kubernetes", "pools.rollyard.type=kubernetes")
+    steps = {s["name"]: s["work_pool_name"] for flow, s in desired.deployments if "step" in flow}
     assert steps == {name: name for name in ("process", "kubernetes", "gpu", "rollyard")}
+    assert desired.asked_for == {"rollyard/pipeline", "rollyard-step/gpu", "rollyard-step/rollyard"}
 
 
 @pytest.mark.parametrize("uri", ["", ".", "/not/mounted"])

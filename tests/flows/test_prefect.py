@@ -1,9 +1,10 @@
-"""A run as a real Prefect server sees it."""
+"""A run as a real Prefect server on PostgreSQL sees it."""
 
 import base64
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,20 +17,30 @@ import httpx
 import pytest
 from prefect import flow, get_client, states
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.events import Event
 from prefect.exceptions import Abort
+from prefect.flow_engine import run_flow
+from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from rollyard import RollyardError
+from rollyard import InputError, RollyardError
 from rollyard.core.errors import Cancelled
+from rollyard.flows import deployed, model_events
+from rollyard.flows.deployments.key_order import require_written_order
+from rollyard.flows.deployments.parameters import parse_keys
 from rollyard.flows.deployments.parent import current_flow_run
 from rollyard.flows.errors_and_cancellation import reraising_errors, rescheduled_by_a_signal
 from rollyard.flows.pipeline import pipeline
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.server import connection
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.yaml_parser import dump_yaml
+from rollyard.tasks.groups.group import find_group
 from tests.support import servers
-from tests.support.pipelines import ENVS, TOY, command
+from tests.support.gate_policies import FAIR, GOOD, ask, shelve
+from tests.support.pipelines import ENVS, TOY, combine, command, config_of, stored_run
 from tests.support.scored_runs import seeds
+from tests.support.sites import deploy_here, until
 
 COMPARE = """
 from rollyard.flows.artifacts import show_report
@@ -47,9 +58,11 @@ compare()
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    server = servers.prefect(tmp_path_factory.mktemp("prefect")).start()
-    yield server
-    server.stop()
+    with servers.Postgres().running() as database:
+        server = servers.prefect(tmp_path_factory.mktemp("prefect"), database=database).start()
+        yield server
+        APILogHandler().flush()
+        server.stop()
 
 
 def query(server, kind, flow_run, enough=bool):
@@ -134,6 +147,131 @@ def test_a_failure_is_a_failed_flow_run_and_one_message(server, store):
     _, errors = command("run", *TOY, *faulty, status=1, PREFECT_API_URL=f"{server.url}/api")
     assert errors.count("ValueError: cannot reach") == 1
     assert flow_run_named(server, "bad")["state_type"] == "FAILED"
+
+
+@pytest.fixture
+def fire(server, store, caplog):
+    """Deploys, and runs a deployment as a worker would. Returns the flow run once it has ended."""
+
+    def run(name, /, *settings, **parameters):
+        deploy_here(store, *settings)
+        found = client.read_deployment_by_name(f"rollyard/{name}")
+        new = client.create_flow_run_from_deployment(found.id, parameters=parameters)
+        run_flow(getattr(deployed, name), client.read_flow_run(new.id), return_type="state")
+        return client.read_flow_run(new.id).model_dump(mode="json")
+
+    store.mkdir()
+    caplog.set_level("INFO", "rollyard")  # as the flows do, but undone afterwards
+    with (
+        temporary_settings({PREFECT_API_URL: f"{server.url}/api"}),
+        get_client(sync_client=True) as client,
+    ):
+        yield run
+
+
+SHOP = [*TOY, f"env.id={ENVS}:Shop", "steps=400"]
+PRICES = "env.kwargs.prices={zebra: 2, ant: 1, most: .inf, many: 1e20, text: '1e5'}"
+
+
+def test_a_schedule_gets_its_config_as_it_was_written(fire, store):
+    flow_run = fire("nightly", {"nightly": {"config": [*SHOP, PRICES], "active": False}})
+    assert flow_run["state_type"] == "COMPLETED", flow_run["state"]
+    prices = stored_run(store, flow_run["name"]).config.env.kwargs["prices"]
+    assert repr(prices) == "{'zebra': 2, 'ant': 1, 'most': inf, 'many': 1e+20, 'text': '1e5'}"
+
+
+def test_a_config_that_postgres_has_reordered_is_refused(fire, store):
+    overrides = combine([*SHOP, "env.kwargs.prices={zebra: 2, ant: 1}"])
+    ending = fire("pipeline", overrides=overrides, name="sorted")["state"]
+    assert ending["name"] == "Refused"
+    assert ending["message"].startswith("env.kwargs.prices: the order of its keys is lost")
+    assert "sorted" not in open_store(store).names()
+
+
+@pytest.mark.parametrize(
+    ("sent", "refused"),
+    [
+        ({"overrides": {"env.kwargs": {"length": 9, "prices": {"a": 1}}}}, None),
+        ({"overrides": {"env.kwargs.length": 9, "env.kwargs.ant": 1}}, None),
+        ({"overrides": "env.kwargs: {a: 1, b: 2}"}, None),
+        ({"overrides": {"env.kwargs": {"bb": 1, "a": 2}}}, None),  # this server keeps the order
+        ({"overrides": {"env.kwargs.a": 1, "env.kwargs.b": 2}}, "env.kwargs"),
+        ({"overrides": {"env.kwargs.prices.a": [{"x": 1, "y": 2}]}}, "env.kwargs.prices.a[0]"),
+        ({"overrides": {"evaluate.env.kwargs": {"a": 1, "b": 2}}}, "evaluate.env.kwargs"),
+        ({"gate": {"env.kwargs": {"a": 1, "b": 2}}, "overrides": ""}, "gate.env.kwargs"),
+    ],
+)
+def test_an_object_is_refused_only_if_its_lost_order_could_matter(sent, refused):
+    config = config_of(*SHOP, parse_keys(sent["overrides"], "overrides"))
+    refusal = pytest.raises(InputError, match=re.escape(f"{refused}: the order"))
+    with refusal if refused else contextlib.nullcontext():
+        require_written_order(config, sent)
+
+
+def test_a_run_whose_keys_have_another_order_is_not_taken_for_the_same(run):
+    run(*SHOP, "env.kwargs.prices={zebra: 2, ant: 1}")
+    with pytest.raises(InputError, match="has changed since it last ran"):
+        run(*SHOP, "env.kwargs.prices={ant: 1, zebra: 2}")
+
+
+@pytest.mark.slow
+def test_a_group_gets_text_in_its_order_and_refuses_a_reordered_object(fire, store):
+    sweep = {"sweep": [{"env.kwargs.zebra": 2, "env.kwargs.ant": 1}]}
+    config = combine(SHOP) | sweep
+    assert fire("pipeline", overrides=config)["state"]["message"].startswith("env.kwargs: the ord")
+    assert fire("pipeline", overrides=dump_yaml(config), name="shops")["state_type"] == "COMPLETED"
+    [member] = find_group(open_store(store), "shops").runs()
+    assert list(member.config.env.kwargs) == ["zebra", "ant"]
+
+
+def test_text_that_postgres_cannot_hold_loses_no_log_line_and_no_state(fire, server):
+    flow_run = fire("pipeline", overrides=dump_yaml(combine([*TOY, f"env.id={ENVS}:Garbled"])))
+    shown = "raw \\x00 \\udcff bytes"
+    assert flow_run["state_type"] == "FAILED" and shown in flow_run["state"]["message"]
+
+    def has_lines(logs):
+        return {"first", shown, "last"} <= {log["message"] for log in logs}
+
+    query(server, "logs", flow_run["id"], has_lines)
+    query(server, "task_runs", flow_run["id"], lambda tasks: shown in messages_of(tasks))
+
+
+def messages_of(runs):
+    return " ".join(run["state"]["message"] or "" for run in runs if run["state"])
+
+
+def test_promote_and_rollback_emit_their_events(server, store, unbroken):
+    api, resource = f"{server.url}/api", "rollyard.model.heard"
+    ask(store, shelve(store, unbroken.snapshot, FAIR), model="heard")
+    better = shelve(store, unbroken.snapshot, GOOD)
+    for arguments in [("promote", better, "--model", "heard"), ("rollback", "heard")]:
+        command(*arguments, "--store", store, PREFECT_API_URL=api)
+
+    def events():
+        only = {"filter": {"resource": {"id": [resource]}, "order": "ASC"}}
+        found = httpx.post(f"{api}/events/filter", json=only).json()["events"]
+        return len(found) == 2 and {event["event"]: event["payload"] for event in found}
+
+    found = until(events, "the events")
+    promoted = found["rollyard.model.promoted"]
+    assert (promoted["production"], promoted["run"]) == (2, f"skill-{GOOD}")
+    assert found["rollyard.model.rolled-back"] == {
+        "model": "heard",
+        "reason": "Version 2 is withdrawn.",
+        "withdrawn": [2],
+        "production": 1,
+    }
+
+
+def test_an_event_that_cannot_be_sent_is_a_warning(caplog):
+    with (
+        socket.socket() as deaf,
+        temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port_of(deaf)}/api"}),
+    ):
+        model_events.send(
+            Event(event="rollyard.model.promoted", resource={"prefect.resource.id": "a"})
+        )
+    assert "Prefect was not sent the event rollyard.model.promoted" in caplog.text
 
 
 def test_a_server_that_does_not_answer_is_bad_input(store, tmp_path):

@@ -5,32 +5,10 @@ import collections
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
-from prefect import settings
 from sqlalchemy import text
 
-from rollyard.flows import temporary_server
-from rollyard.flows.server_setup.deploy import deploy
-from rollyard.flows.server_setup.desired_state import desired_state
-from rollyard.infra.stores import open_store
-from rollyard.tasks.config.loading import combine, validate_as
-from rollyard.tasks.config.site import SiteConfig
-
-
-@pytest.fixture(scope="module")
-def server():
-    """Not the one that other tests share, since these leave deployments on it."""
-    started = temporary_server.start.__wrapped__()
-    yield started
-    started.process.communicate(b"\n")
-
-
-@pytest.fixture
-def http(server):
-    auth = tuple(server.password.split(":"))
-    with httpx.Client(base_url=server.url, auth=auth, timeout=300, trust_env=False) as client:
-        yield client
+from tests.support.sites import deploy_here
 
 
 def test_requests_that_write_at_the_same_time_all_succeed(http):
@@ -68,20 +46,15 @@ def test_a_transaction_may_read_and_write_through_sessions_of_its_own(tmp_path):
 
 
 @pytest.fixture
-def nightly(server, http, store, monkeypatch):
+def nightly(http, store):
     """Deploys with these settings, and returns the nightly deployment."""
 
     def deployed(*given):
-        site = validate_as(SiteConfig, combine(["code=false", *given]))
-        deploy(desired_state(site, open_store(store)))
+        deploy_here(store, "deployments=nightly", *given)
         found = http.get("deployments/name/rollyard/nightly").json()
         return found | {"active": found["schedules"][0]["active"]}
 
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    address = {settings.PREFECT_API_URL: server.url}
-    with settings.temporary_settings(address | {settings.PREFECT_API_AUTH_STRING: server.password}):
-        yield deployed
-    http.delete(f"deployments/{http.get('deployments/name/rollyard/nightly').json()['id']}")
+    return deployed
 
 
 def leave_on_as_older_releases_did(http, deployment, **parameters):
@@ -126,3 +99,20 @@ def test_a_nightly_that_an_older_release_was_told_to_train_stays_on(nightly, htt
     leave_on_as_older_releases_did(http, nightly(), preset="none", overrides=config)
     found = nightly()
     assert found["active"] and found["parameters"]["overrides"] == config
+
+
+def test_deploy_makes_what_is_asked_for_and_keeps_the_rest_up_to_date(http, store, tmp_path):
+    def holdings(*settings, store=store):
+        deploy_here(store, *settings)
+        kinds = ("work_pools", "deployments")
+        return [{found["name"] for found in http.post(f"{kind}/filter").json()} for kind in kinds]
+
+    assert holdings("deployments=[]", "pools.gpu.type=kubernetes") == [{"gpu"}, {"gpu"}]
+    assert holdings() == [{"gpu", "rollyard"}, {"gpu", "pipeline"}]
+    assert holdings("nightly.config=cartpole", "deployments=evaluate", "pools.process={}") == [
+        {"gpu", "rollyard", "process"},
+        {"gpu", "process", "pipeline", "nightly", "evaluate"},
+    ]
+    holdings(store=tmp_path / "moved")
+    evaluate = http.get("deployments/name/rollyard/evaluate").json()
+    assert evaluate["parameters"]["store"] == str(tmp_path / "moved")

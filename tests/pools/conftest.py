@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import clusters
+from tests.support import clusters, servers
 from tests.support.sites import Site
 
 ON_KUBERNETES = {"test_actor_pools", "test_kubernetes", "test_kubernetes_quotas", "test_matrix"}
@@ -24,8 +24,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def installation(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("site"), clusters.HOST).running() as site:
-        site.deploy("pools.second.type=process")
+    with (
+        servers.Postgres().running() as database,
+        Site(tmp_path_factory.mktemp("site"), clusters.HOST, database).running() as site,
+    ):
+        deployments = "deployments=[pipeline, evaluate, rollout, nightly, retrain]"
+        site.deploy(deployments, "pools={process: {}, second: {type: process}}")
         for pool in ("rollyard", "process", "second"):
             site.start_worker(pool)
         yield site

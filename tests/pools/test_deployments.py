@@ -226,13 +226,18 @@ def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
         page.get_by_text("Custom run").click()
         page.get_by_role("button", name="Select preset").click()
         page.get_by_role("option", name="cartpole", exact=True).click()
+        page.locator("textarea").first.fill("rollout: {videos: 0, episodes: 20}")
+        page.screenshot(path="/tmp/prefect-form.png", full_page=True)
         page.get_by_role("button", name="Submit").click()
 
         def results():
             return [run for run in summarize_all(RunIndex(open_store(store)).all()) if run.rollout]
 
         [summary] = until(results, "the run")
-        assert summary.mean_return >= 475
+        assert summary.mean_return >= 475 and not summary.videos
+        auth = tuple(password.split(":"))
+        [flow_run] = httpx.post(f"{yard['url']}/api/flow_runs/filter", auth=auth).json()
+        assert flow_run["parameters"]["overrides"] == "rollout: {videos: 0, episodes: 20}"
         page.get_by_role("link", name="Runs").first.click()
         page.get_by_role("link", name=summary.run).first.click()
         expect(page.get_by_text("17 Task runs")).to_be_visible(timeout=60_000)

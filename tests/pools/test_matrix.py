@@ -3,12 +3,14 @@
 import contextlib
 import functools
 
+import psutil
 import pytest
 
 from rollyard.agents.config import agent_kinds
 from rollyard.core.errors import InputError
 from rollyard.tasks.config.placement import STEPS
-from tests.support import pools
+from tests.support import pools, servers
+from tests.support.mpi_hosts import two_hosts
 from tests.support.pipelines import DQN, MLSH, PPO, SAC, WORLD, config_of, curve, stored_run
 
 BRIEF = ["steps=500", "evaluate={every: 250, episodes: 2}", "rollout.episodes=2"]
@@ -26,7 +28,7 @@ AGENTS = {
     ],
 }
 POOLS = ["process", "kubernetes", "mpi", "ray", "azureml"]
-DIAGONAL = dict(zip(POOLS, ["dreamer", "tia", "mlsh", "rllib", "inverse"], strict=True))
+DIAGONAL = {"process": "dreamer", "kubernetes": "tia", "ray": "rllib", "azureml": "inverse"}
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +82,9 @@ def test_the_table_has_every_kind():
     assert set(AGENTS) == set(agent_kinds()) - {"toy"}
 
 
-@pytest.mark.parametrize("pool", POOLS, indirect=True)
+@pytest.mark.parametrize("pool", DIAGONAL, indirect=True)
 def test_the_diagonal_completes(pool, site):
-    """PPO, in process, is the cell that most other tests run."""
+    """PPO, in process, is the cell that most other tests run. MLSH on MPI is below."""
     summary = run_on(pool, DIAGONAL[pool], site, f"diagonal-{pool}")
     assert summary["status"] == "completed" and summary["steps"] >= 500
     assert summary["mean_return"] is not None and curve(summary["uri"])
@@ -101,12 +103,45 @@ def test_ranks_are_refused_to_an_agent_that_cannot_share_an_update(kind):
         config_of(*AGENTS[kind], "train.resources.ranks=2")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("pool", ["mpi"], indirect=True)
-def test_mlsh_on_two_ranks_gives_what_it_gives_without_a_pool(pool, site, in_process):
+def test_postgres_tls_and_open_mpi_on_two_hosts_give_the_result_of_one_machine(
+    site, in_process, tmp_path, monkeypatch
+):
+    """The installation's server is on PostgreSQL."""
     ranks = "train.resources.ranks=2"
-    arguments = (*AGENTS["mlsh"], ranks, f"train.pool={pool}", "--name=ranked-mlsh", "--json")
-    assert_like(site.command("run", *arguments)[0], in_process("mlsh", ranks))
+    expected = in_process("mlsh", ranks)
+    rows = curve(expected["uri"])
+    with two_hosts(tmp_path / "hosts") as hosts, contextlib.ExitStack() as stack:
+        minio = servers.minio(tmp_path, hosts.address, tls=True).start()
+        stack.callback(minio.stop)
+        store = minio.new_bucket(monkeypatch)
+        stack.enter_context(pools.hosts_pool(site, hosts, **minio.client_variables))
+        arguments = (*AGENTS["mlsh"], ranks, "train.pool=hosts", "--store", store, "--json")
+        summary, _ = site.command("run", *arguments, **minio.client_variables)
+        assert curve(summary["uri"]) == rows != []
+        wires = psutil.net_io_counters(pernic=True)
+        sent = [io.bytes_recv for name, io in wires.items() if name.endswith(("-near", "-far"))]
+        assert len(sent) == 2 and min(sent) > 10_000  # each host has sent gradients
+    assert (summary["status"], summary["exact"]) == ("completed", True)
+    assert summary["weights_sha256"] == expected["weights_sha256"]
+    assert summary["mean_return"] == expected["mean_return"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["steps", "parent"])
+@pytest.mark.parametrize("pool", ["kubernetes", "ray", "azureml"], indirect=True)
+def test_a_group_gives_what_it_gives_in_process(pool, place, site, ppo):
+    name = f"{place}-on-{pool}"
+    group = ("run", *site.corridor(name), "--seeds=0,1", "sweep.concurrency=2", "--json")
+    if place == "steps":
+        result, _ = site.command(*group, *(f"{step}.pool={pool}" for step in STEPS))
+    else:
+        with site.moving("pipeline", pool):
+            site.command(*group, "--detach")
+            ending = site.ending_of(site.flow_runs(name)[0])
+        assert ending["type"] == "COMPLETED", ending["message"]
+        result = site.result_of(ending)
+    site.assert_same(result["runs"][0], ppo)
+    assert [(run["seed"], run["status"]) for run in result["runs"]][1:] == [(1, "completed")]
 
 
 @pytest.mark.slow

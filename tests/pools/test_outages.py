@@ -20,6 +20,7 @@ APART = (
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("outages"), "127.0.0.1").running() as site:
+        site.settings = ["pools.process={}"]
         site.deploy()
         site.start_worker("process")
         site.await_workers("process")

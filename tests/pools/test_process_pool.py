@@ -100,6 +100,23 @@ def test_a_killed_job_is_replaced_and_a_killed_parent_attaches_again(site, toy):
     site.assert_nothing_runs("killed")
 
 
+@slow
+def test_a_cancel_of_a_killed_parent_spares_the_run_that_has_taken_over(site, toy):
+    placed = ("agent.kind=toy", "train.pool=process", "jobs.retries=0")
+    killed, before = site.start_held("stale", *placed)
+    killed.kill()
+    stale, job = site.flow_runs("stale")
+    parent = site.start("run", *site.corridor("stale", *placed), "--json")
+    site.await_state("stale", lambda now: now.attempt != before.attempt, "the second parent")
+    # The button asks for Cancelling, which the server turns into this after five minutes.
+    site.post(f"flow_runs/{stale['id']}/set_state", {"state": {"type": "CANCELLED"}})
+    until(lambda: site.flow_runs("stale")[1]["state_type"] != "RUNNING", "the server to pass it on")
+    site.ending_of(job)
+    site.gate.order = "go"
+    site.assert_same(finish(parent)[0], toy)
+    site.assert_nothing_runs("stale")
+
+
 @pytest.mark.parametrize(
     "how",
     ["command", *(pytest.param(how, marks=slow) for how in ("parent", "child", "SIGINT"))],

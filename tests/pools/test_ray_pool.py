@@ -274,19 +274,11 @@ def test_the_deployments_that_play_a_snapshot_use_the_cluster(ray, site, station
     scored, _ = site.command("evaluate", "played", "--json")
     assert not station.begun("rollout")
 
-    def move(url, name):
-        there = {"work_pool_name": name, "work_queue_name": "default"}
-        until(lambda: site.http.patch(url, json=there).is_success, "the server")
-
     results = {}
     for name, given in {"evaluate": {}, "rollout": {"steps": 45}}.items():
-        url = f"deployments/{site.http.get(f'deployments/name/rollyard/{name}').json()['id']}"
-        move(url, "ray")
-        try:
+        with site.moving(name, "ray"):
             flow_run = site.submit(f"rollyard/{name}", ref="played", **given)
             results[name] = site.result_of(site.ending_of(flow_run))
-        finally:
-            move(url, "rollyard")
     assert results["evaluate"]["returns"] == scored["returns"]
     assert results["rollout"]["returns"] == alone["returns"]
     np.testing.assert_equal(episodes(results["rollout"]["rollout"]), episodes(str(out)))

@@ -96,6 +96,7 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
 
     assert site.command("rollback", "archer", "--json")[0]["production"] == 1
     assert shot(site, "archer") == first
+    assert events(site, "rollyard.model.archer", 3)[2]["event"] == "rollyard.model.rolled-back"
 
 
 @slow
@@ -135,7 +136,7 @@ def test_a_scheduled_firing_starts_from_scratch_and_its_retries_train_and_gate_o
 
     site.deploy(f"retrain={json.dumps(settings)}")
     assert not deployment(site)["schedules"][0]["active"]
-    assert deployment(site)["parameters"]["gate"]["incumbent"] == "by_eye:aim"
+    assert "incumbent: by_eye:aim" in deployment(site)["parameters"]["gate"]
 
 
 @slow

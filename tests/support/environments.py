@@ -209,6 +209,26 @@ class Faulty(Walk):
         return super().step(action)
 
 
+class Shop(Walk):
+    """Its rewards depend on the order of `prices`, and of any further arguments."""
+
+    def __init__(self, prices=None, length=30, **more):
+        first, *_ = [*(prices or {}).values(), *more.values(), 1.0]
+        super().__init__(length, scale=first)
+
+
+class Garbled(Faulty):
+    """It prints and then raises text that PostgreSQL or UTF-8 cannot hold."""
+
+    def __init__(self):
+        super().__init__("raise", secret="raw \0 \udcff bytes")
+
+    def step(self, action):
+        if self.steps == 19:
+            print(f"first\n{self.secret}\nlast")
+        return super().step(action)
+
+
 class RankedWalk(Walk):
     """With RANK_FAULT=RANK@HOW@N, that rank misbehaves at its Nth training step."""
 

@@ -52,3 +52,15 @@ def mpi_pool(site):
     site.start_worker("mpi")
     yield
     site.stop_worker("mpi")
+
+
+@contextlib.contextmanager
+def hosts_pool(site, hosts, **variables):
+    """An MPI pool whose ranks are on the `Hosts`. `variables` are for its worker."""
+    site.deploy("pools.hosts.type=mpi")
+    site.start_worker("hosts", **hosts.variables, **variables)
+    try:
+        site.await_workers("hosts")
+        yield
+    finally:
+        site.stop_worker("hosts")

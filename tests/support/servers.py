@@ -3,12 +3,15 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
@@ -131,10 +134,55 @@ class Redis:
         self.process.wait()
 
 
-def prefect(folder, host="127.0.0.1", password=None):
-    """As `rollyard up` starts it."""
+class Postgres:
+    """It listens only on a socket in its own folder. As root it is another user, as it must be."""
+
+    def __init__(self):
+        found = [shutil.which("initdb"), *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
+        if not any(found):
+            pytest.skip("PostgreSQL is missing. On Debian: apt-get install postgresql")
+        self.programs = Path(next(filter(None, found))).resolve().parent
+        self.folder = tempfile.mkdtemp(prefix="rollyard-postgres-")  # pytest's are closed to others
+        self.user = "nobody" if os.geteuid() == 0 else None
+        shutil.chown(self.folder, self.user or os.geteuid())
+        self.url = f"postgresql+asyncpg://prefect@/postgres?host={self.folder}"
+
+    @contextlib.contextmanager
+    def running(self):
+        try:
+            options = ["--username=prefect", "--encoding=UTF8", "--no-locale", "--no-sync"]
+            assert self._start("initdb", *options).wait() == 0
+            self.start()
+            try:
+                yield self
+            finally:
+                self.stop()
+        finally:
+            shutil.rmtree(self.folder)
+
+    def start(self):
+        self.process = self._start(
+            "postgres", "-F", "--log_min_messages=panic", "-h", "", "-k", self.folder
+        )
+        ask = [self.programs / "pg_isready", "--quiet", "--host", self.folder, "--user=prefect"]
+        while subprocess.run([*ask, "--dbname=postgres"]).returncode:
+            assert self.process.poll() is None, "postgres did not start."
+            time.sleep(0.05)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGQUIT)  # at once, as in a crash
+        self.process.wait()
+
+    def _start(self, program, *options):
+        command = [self.programs / program, "-D", "data", *options]
+        return subprocess.Popen(command, cwd=self.folder, user=self.user, stdout=subprocess.DEVNULL)
+
+
+def prefect(folder, host="127.0.0.1", password=None, database=None):
+    """As `rollyard up` starts it, on SQLite, or else on the `Postgres` that is given."""
     program = [sys.executable, "-m", "rollyard.flows.database"]
     command = [*program, "server", "start", "--host", host, "--port", "{port}", "--no-ui"]
     variables = {"PREFECT_HOME": str(folder)}
     variables |= {"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}
+    variables |= {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database.url} if database else {}
     return Server(command, variables, "/api/health", folder, host)

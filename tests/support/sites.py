@@ -18,6 +18,10 @@ import psutil
 import pytest
 
 from rollyard.core.errors import InputError
+from rollyard.flows.server_setup.deploy import deploy
+from rollyard.flows.server_setup.desired_state import desired_state
+from rollyard.tasks.config.loading import validate_as
+from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.dependencies.provenance import KERNEL_VARIABLES
 from rollyard.tasks.records.metrics import read_rows
 from tests.support import command_server, pipelines, servers
@@ -37,6 +41,12 @@ def until(condition, what, seconds=240):
             pytest.fail(f"Gave up waiting for {what}.")
         time.sleep(0.25)
     return found
+
+
+def deploy_here(store, *settings):
+    """Deploys from this process, to the server that Prefect's settings name."""
+    site = validate_as(SiteConfig, pipelines.combine(["code=false", *settings]))
+    return deploy(desired_state(site, pipelines.open_store(store)))
 
 
 def is_alive(pid):
@@ -75,13 +85,13 @@ class Gate(http.server.ThreadingHTTPServer):
 
 
 class Site:
-    def __init__(self, folder, host):
+    def __init__(self, folder, host, database=None):
         self.folder, self.workers, self.commands, self.settings = folder, {}, [], []
         self.project = shutil.copytree(ROOT / "tests/support/project", folder / "project")
         for name in ("minio", "server"):
             (folder / name).mkdir()
         self.minio = servers.minio(folder / "minio", host)
-        self.server = servers.prefect(folder / "server", host, PASSWORD)
+        self.server = servers.prefect(folder / "server", host, PASSWORD, database)
         self.gate = Gate(host)
         self.store = "s3://site/runs"
         self.credentials = {
@@ -183,6 +193,21 @@ class Site:
     def submit(self, deployment, **parameters):
         found = self.http.get(f"deployments/name/{deployment}").raise_for_status().json()
         return self.post(f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})
+
+    @contextlib.contextmanager
+    def moving(self, deployment, pool):
+        """Inside, one of the deployments for parents is on another pool."""
+        found = self.http.get(f"deployments/name/rollyard/{deployment}").raise_for_status().json()
+
+        def move(name):
+            there = {"work_pool_name": name, "work_queue_name": "default"}
+            self.http.patch(f"deployments/{found['id']}", json=there).raise_for_status()
+
+        move(pool)
+        try:
+            yield
+        finally:
+            move("rollyard")
 
     def ending_of(self, flow_run):
         def final_state():
