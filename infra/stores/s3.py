@@ -5,9 +5,11 @@ import itertools
 import os
 import ssl
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any, BinaryIO
 
 import boto3
+import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import ReadOnlyCredentials, RefreshableCredentials
@@ -56,9 +58,13 @@ class Bucket:
             retries={"mode": "standard", "total_max_attempts": 2},
             request_checksum_calculation=checksums,
             response_checksum_validation="when_required",
+            user_agent="Rollyard",  # boto3 would build its own twice for every request
         )
+        # Parsing a reply's times is slow too, and only `files` needs them.
+        core = botocore.session.get_session()
+        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         try:
-            session = boto3.Session()
+            session = boto3.Session(botocore_session=core)
             self._s3, self._session = session.client("s3", config=config), session
         except (exceptions.BotoCoreError, ValueError) as error:
             raise InputError(
@@ -105,7 +111,7 @@ class Bucket:
         prefix = f"{folder}/" if folder else ""
         with self._explained(folder):
             return [
-                Listed(item["Key"][len(prefix) :], item["Size"], item["LastModified"].timestamp())
+                Listed(item["Key"][len(prefix) :], item["Size"], _seconds(item["LastModified"]))
                 for page in self._pages(prefix, "" if recursive else "/")
                 for item in page.get("Contents", [])
                 if not item["Key"].endswith("/")
@@ -180,6 +186,10 @@ class Bucket:
         if status == 501:
             return InputError(f"{message} The server must support conditional writes.")
         return StoreError(message)
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
 
 
 def _fixed_keys(session: boto3.Session) -> ReadOnlyCredentials | None:

@@ -180,6 +180,16 @@ def test_a_credentials_file_that_was_rewritten_is_read_again(
     assert store.read("file") == b"data"
 
 
+def test_a_profile_that_assumes_a_role_works(tls_bucket, tls_minio, token, monkeypatch, tmp_path):
+    keys = [f"{k.lower()}={v}" for k, v in tls_minio.client_variables.items() if "KEY" in k]
+    role = ["role_arn=arn:minio:iam:::role/any", "source_profile=own", "region=us-east-1"]
+    (tmp_path / "config").write_text("\n".join(["[default]", *role, "[profile own]", *keys]))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    store, sent = open_store(tls_bucket), []
+    on(store, "before-send.s3", lambda request, **_: sent.append(request.headers))
+    assert store.create("file", b"data") and "X-Amz-Security-Token" in sent[0]
+
+
 def test_a_credential_process_is_asked_again_before_its_token_expires(
     tls_bucket, token, monkeypatch, tmp_path
 ):

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +23,7 @@ def test_files_are_written_listed_read_and_deleted(any_store):
     assert store.names() == ["a", "ab", "sp ace+é%20"]
     assert (store / "a").names() == ["b", "c"]
     assert (store / "a").read("b") == b"newer"
+    assert all(abs(file.time - time.time()) < 1500 for file in store.files())
     store.delete("a")
     store.delete("never")
     assert store.names() == ["ab", "sp ace+é%20"]
