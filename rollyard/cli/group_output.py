@@ -1,6 +1,7 @@
 """What the commands print about groups of runs."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -10,10 +11,11 @@ from rollyard.cli.run_output import columns
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
-from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
-from rollyard.tasks.planning import scaling_summary
+
+if TYPE_CHECKING:
+    from rollyard.tasks.groups.group_plan import GroupPlan
 
 
 def summary(group: GroupSummary, with_causes: bool = True) -> Output:
@@ -43,7 +45,7 @@ def summary(group: GroupSummary, with_causes: bool = True) -> Output:
     return Output(group.model_dump(mode="json"), printing.paragraphs(*parts))
 
 
-def unfinished(plan: GroupPlan, error: BaseException, fresh: bool) -> tuple[Output, str]:
+def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Output, str]:
     """The state of a group that an error ended, and advice on how to go on."""
     try:
         group = summarize_group(plan.group)
@@ -78,8 +80,10 @@ def listing(runs: Output, groups: Sequence[GroupSummary]) -> Output:
     return Output(runs.data | {"groups": brief}, printing.paragraphs(runs.text, table))
 
 
-def check(plan: GroupPlan) -> Output:
+def check(plan: "GroupPlan") -> Output:
     """In the text, the findings are comments, so that the whole output is a config file."""
+    from rollyard.tasks.planning import scaling_summary
+
     runs, rows, entries = [], [], []
     for member, run_plan in plan.members:
         own_entries = scaling_summary.entries(run_plan.config.agent, run_plan.spaces)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich import filesize
 from rich.text import Text
@@ -10,15 +11,16 @@ from rollyard.cli import printing
 from rollyard.cli.printing import Output
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.core.secret_detection import masked
-from rollyard.tasks.planning import scaling_summary
-from rollyard.tasks.planning.env_check import EnvCheck
-from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.scores import Score, crash_text, mean_texts
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import RunSummary, summarize
 from rollyard.tasks.runs.state import JobSpec
 from rollyard.tasks.runs.verification import Findings
+
+if TYPE_CHECKING:  # planning is slow to import, and `list` and `show` do not need it
+    from rollyard.tasks.planning.env_check import EnvCheck
+    from rollyard.tasks.planning.run_plan import RunPlan
 
 
 def summary(run: RunSummary) -> Output:
@@ -43,7 +45,7 @@ def summary(run: RunSummary) -> Output:
     return Output(run.model_dump(mode="json"), printing.facts(facts))
 
 
-def unfinished(plan: RunPlan, error: BaseException, fresh: bool) -> tuple[Output, str]:
+def unfinished(plan: "RunPlan", error: BaseException, fresh: bool) -> tuple[Output, str]:
     """The state of a run that an error ended, and advice on how to go on."""
     try:
         run = summarize(Run(plan.run.name, plan.run.folder))
@@ -108,8 +110,10 @@ def listing(summaries: Sequence[RunSummary], store: str) -> Output:
     return Output(data, table or Text(f"There are no runs in {store}."))
 
 
-def check(plan: RunPlan, env_check: EnvCheck) -> Output:
+def check(plan: "RunPlan", env_check: "EnvCheck") -> Output:
     """In the text, the findings are comments, so that the whole output is a config file."""
+    from rollyard.tasks.planning import scaling_summary
+
     findings = {
         "run": plan.run.name,
         "uri": plan.run.folder.uri,

@@ -29,6 +29,7 @@ def run_python(code, variables=None):
         ("import rollyard.cli.app", KERAS | PREFECT | {"numpy", "pydantic"}),
         (READ_A_CONFIG, KERAS | PREFECT | {"gymnasium", "boto3", "numpy"}),
         ("import rollyard.flows.foreground, rollyard.flows.pipeline", KERAS),
+        ("import rollyard.cli.group_output", {"rollyard.tasks.planning"}),
         ("import rollyard.envs.portable.server", KERAS | PREFECT),
         (
             "import rollyard.tasks.evaluation.standalone, rollyard.agents.ppo.policy",
