@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 import uuid
 
 import pytest
@@ -53,20 +54,33 @@ def job_manifest(namespace, **variables):
     return job
 
 
-def admitted(core, namespace, pod):
-    return core.create_namespaced_pod(namespace, pod | {"metadata": {"name": "a"}}, dry_run="All")
+def create(namespace, manifest, *options):
+    """Sends a manifest as it is, like Prefect's worker. The Python client would refuse it."""
+    command = ["kubectl", "create", "-n", namespace, "-f", "-", "-o", "json", "--validate=false"]
+    done = subprocess.run(
+        [*command, *options], input=json.dumps(manifest), capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout)
 
 
-def test_a_pod_can_have_a_cpu_limit_a_pull_secret_and_no_fs_group(core, namespace):
+def admitted(namespace, template):
+    pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "any"}}
+    return create(namespace, pod, "--dry-run=server")["spec"]
+
+
+def test_a_pod_can_have_a_cpu_limit_a_pull_secret_and_no_fs_group(namespace):
     def pod(**variables):
         job = job_manifest(namespace, **RESOURCES, **variables)
-        return admitted(core, namespace, job["spec"]["template"]).spec
+        return admitted(namespace, job["spec"]["template"])
 
-    with pytest.raises(kubernetes.client.ApiException, match=r"must specify limits\.cpu"):
+    with pytest.raises(RuntimeError, match=r"must specify limits\.cpu"):
         pod()
     spec = pod(cpu_limit=2, image_pull_secrets=[{"name": "registry"}])
-    assert spec.image_pull_secrets[0].name == "registry" and spec.security_context.fs_group is None
-    assert pod(cpu_limit=2, fs_group=7).security_context.fs_group == 7
+    assert spec["imagePullSecrets"] == [{"name": "registry"}]
+    assert "fsGroup" not in spec["securityContext"]
+    assert pod(cpu_limit=2, fs_group=7)["securityContext"]["fsGroup"] == 7
 
 
 def test_a_redis_is_charged_to_the_quota_once_and_its_pod_is_admitted(core, namespace):
@@ -74,13 +88,13 @@ def test_a_redis_is_charged_to_the_quota_once_and_its_pod_is_admitted(core, name
 
     job = job_manifest(namespace, **RESOURCES, cpu_limit=2, run="run", redis="its-redis")
     job["spec"]["suspend"] = True
-    kubernetes.client.BatchV1Api().create_namespaced_job(namespace, job)
+    create(namespace, job)
     for _ in range(3):
         assert on_kubernetes.provide(namespace, 1) == {}
     assert [used(core, namespace)[count] for count in COUNTS] == ["1", "1", "1"]
     redis = kubernetes.client.AppsV1Api().read_namespaced_deployment("its-redis", namespace)
     pod = core.api_client.sanitize_for_serialization(redis.spec.template)
-    assert admitted(core, namespace, pod).spec.containers[0].resources.limits["cpu"] == "1"
+    assert admitted(namespace, pod)["containers"][0]["resources"]["limits"]["cpu"] == "1"
 
 
 def test_the_reaper_outlasts_a_server_that_is_gone(monkeypatch, caplog):
