@@ -38,13 +38,25 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def usable_memory() -> int:
-    """Return the machine's memory in bytes, or a container's limit under cgroup v2 or v1."""
+def usable_memory(root: Path = Path("/")) -> int:
+    """Return the machine's memory in bytes, or less if a container or a scheduler limits it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+    for file in _memory_limit_files(root):
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+            limits.append(int(file.read_text()))
     return min(limits)
+
+
+def _memory_limit_files(root: Path) -> Iterator[Path]:
+    """Those of this process's cgroup and of all above it, under cgroup v2 and v1."""
+    own, top = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for group in (nested := Path(path.lstrip("/")), *nested.parents):
+            if not controllers:
+                yield top / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield top / "memory" / group / "memory.limit_in_bytes"
 
 
 @contextlib.contextmanager
