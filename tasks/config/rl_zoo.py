@@ -2,8 +2,10 @@
 
 import re
 
-_NETWORK = "Write agent.net_arch, agent.activation and agent.log_std_init."
-_NO_SDE = "There is no gSDE: remove the key. agent.log_std_init sets how widely actions explore."
+_NETWORK = "Write agent.net_arch, agent.activation and, for ppo, agent.log_std_init."
+_NO_SDE = "There is no gSDE: remove the key. For ppo, agent.log_std_init sets the actions' noise."
+_NO_NOISE = "No noise is added to a policy's own: remove the key. For sac, see agent.ent_coef."
+_HINDSIGHT = "For HerReplayBuffer, write agent.her=true. It draws four future goals for a real one."
 _KEYS = {
     "n_envs": "Write env.count.",
     "num_envs": "Write env.count.",
@@ -28,6 +30,13 @@ _KEYS = {
     "activation_fn": "Write agent.activation.",
     "use_sde": _NO_SDE,
     "sde_sample_freq": _NO_SDE,
+    "use_sde_at_warmup": _NO_SDE,
+    "action_noise": _NO_NOISE,
+    "noise_type": _NO_NOISE,
+    "noise_std": _NO_NOISE,
+    "replay_buffer_class": _HINDSIGHT,
+    "replay_buffer_kwargs": _HINDSIGHT,
+    "optimize_memory_usage": "The replay holds each observation only once: remove the key.",
     "eval_freq": "Write evaluate.every.",
     "eval_episodes": "Write evaluate.episodes.",
     "n_eval_episodes": "Write evaluate.episodes.",
@@ -45,7 +54,9 @@ def hint_for_key(key: str) -> str | None:
 
 
 def hint_for_value(key: str, value: object) -> str | None:
-    """For a linear schedule, such as `lin_3e-4`."""
+    """For a number that is given as a linear schedule, such as `lin_3e-4`, or with a unit."""
+    if key == "agent.train_freq" and isinstance(value, list):
+        return "It always counts steps. For episodes, write the usual length of one."
     section, _, name = key.rpartition(".")
     if section != "agent" or not isinstance(value, str) or not value.startswith("lin_"):
         return None

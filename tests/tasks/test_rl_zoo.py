@@ -22,6 +22,7 @@ from tests.support.pipelines import config_of
         ("agent.learning_rate=lin_3e-4", "learning_rate=3e-4 and agent.final_learning_rate=0"),
         ("agent.clip_range=lin_0.2", "agent.clip_range=0.2 and agent.final_clip_range=0"),
         ("agent.gamma=lin_0.9", "no schedule: write agent.gamma=0.9"),
+        ("agent.replay_buffer_class=HerReplayBuffer", "write agent.her=true"),
     ],
 )
 def test_a_key_or_value_of_the_zoo_gets_its_hint(override, hint):
@@ -29,8 +30,14 @@ def test_a_key_or_value_of_the_zoo_gets_its_hint(override, hint):
         config_of("cartpole", override)
 
 
+def test_a_train_freq_in_episodes_gets_its_hint():
+    with pytest.raises(InputError, match="It always counts steps"):
+        config_of("dqn-cartpole", "agent.train_freq=[1, episode]")
+
+
 def test_every_key_that_a_hint_names_exists():
     plain = config_of("cartpole").plain()
     known = {key for key, _ in leaves(plain)} | {f"env.{key}" for key in plain["env"]}
+    known |= {key for key, _ in leaves(config_of("sac-pendulum").plain())}
     pattern = r"\b(?:agent|env|evaluate|snapshot|train)(?:\.\w+)+"
     assert set(re.findall(pattern, " ".join(rl_zoo._KEYS.values()))) - known == set()
