@@ -9,7 +9,7 @@ A transition is a sequence of two rows, of which the second is not `first`.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,8 +18,19 @@ from rollyard.core.libraries import usable_memory
 from rollyard.core.protocols import Array, Arrays, Segment, State
 from rollyard.envs.spaces import Spaces
 
-Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
+Layout = dict[str, tuple[tuple[int, ...], np.dtype[np.generic]]]
 """By name, the shape and type of one row's entry."""
+USABLE_SHARE = 0.9
+"""Of a machine's memory, for rows."""
+_SCALARS: Layout = {
+    "reward": ((), np.dtype(np.float32)),
+    "first": ((), np.dtype(bool)),
+    "terminated": ((), np.dtype(bool)),
+    "previous": ((), np.dtype(np.int64)),
+}
+_OUTCOME = ("reward", "terminated")
+_BACK = "back"  # twice the distance to a row's `previous`, plus 1 if the row is `first`
+_FORWARD = "forward"  # how many rows later its episode goes on, or 0; not stored, as it changes
 _SUSPECT_ATTEMPTS = 100
 
 
@@ -32,26 +43,21 @@ def row_layout(spaces: Spaces) -> Layout:
 
 def episode_rows(spaces: Spaces, episode: Arrays) -> Arrays:
     """Return a stored episode, such as a trainer's `prefill` is given, as rows of a replay."""
-    steps = {key: episode[key] for key in ("reward", "terminated")}
+    steps = {key: episode[key] for key in _OUTCOME}
     steps["action"] = spaces.actions.from_env(episode["action"])
     shifted = {key: np.concatenate([np.zeros_like(x[:1]), x]) for key, x in steps.items()}
     return {leaf.name: episode[leaf.name] for leaf in spaces.leaves} | shifted
 
 
-def with_bookkeeping(layout: Layout) -> Layout:
-    scalars = {"reward": np.float32, "first": bool, "terminated": bool, "previous": np.int64}
-    return {**layout, **{name: ((), np.dtype(kind)) for name, kind in scalars.items()}}
-
-
 def row_bytes(layout: Layout) -> int:
-    entries = with_bookkeeping(layout).values()
-    return sum(math.prod(shape) * kind.itemsize for shape, kind in entries)
+    """Return a row's size in a store. In memory it is a few bytes smaller."""
+    return sum(math.prod(shape) * kind.itemsize for shape, kind in (layout | _SCALARS).values())
 
 
 def require_memory(layout: Layout, capacity: int, key: str) -> None:
     """Raise InputError if a full replay would not fit in this machine's memory."""
     size, memory = row_bytes(layout), usable_memory()
-    if capacity * size > 0.9 * memory:
+    if capacity * size > USABLE_SHARE * memory:
         raise InputError(
             f"{key}: {capacity:,} rows of {size:,} bytes need {capacity * size / 1e9:,.1f} GB, and "
             f"there are {memory / 1e9:,.1f} GB here. Lower it to {memory // size // 2:,}, say, or "
@@ -63,14 +69,14 @@ class Replay:
     """A ring buffer of the newest `capacity` rows."""
 
     def __init__(self, layout: Layout, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity, self._layout = capacity, layout
         # The system gives these pages memory only as they are written.
         self._ring = {
-            name: np.zeros((capacity, *shape), kind)
-            for name, (shape, kind) in with_bookkeeping(layout).items()
+            name: np.zeros((capacity, *shape), kind) for name, (shape, kind) in layout.items()
         }
-        # How many rows later each row's episode goes on, or 0. It is not stored, as it changes.
-        self._gaps = np.zeros(capacity, np.int32)
+        self._ring |= {name: np.zeros(capacity, _SCALARS[name][1]) for name in _OUTCOME}
+        # Links are distances, in the smallest type that holds them: mostly a byte.
+        self._ring |= {name: np.zeros(capacity, np.uint8) for name in (_BACK, _FORWARD)}
         self.observed = tuple(name for name in layout if name != "action")
         """The names of the observation's leaves."""
         self._count = 0
@@ -117,12 +123,10 @@ class Replay:
         numbers = rng.integers(span.start, span.stop, (length, batch))
         cut = np.zeros((length, batch), bool)
         for time in range(length - 1, 0, -1):
-            previous = self._ring["previous"][numbers[time] % self._capacity]
+            previous = self._stored("previous", numbers[time])
             cut[time] = previous < span.start
             numbers[time - 1] = np.where(cut[time], numbers[time - 1], previous)
-        places = numbers % self._capacity
-        rows = {name: ring.take(places, axis=0) for name, ring in self._ring.items()}
-        del rows["previous"]
+        rows = {name: self._stored(name, numbers) for name in (*self._layout, *_OUTCOME, "first")}
         return rows | {"first": rows["first"] | cut}
 
     def draw_starts(self, rng: np.random.Generator, count: int) -> Array:
@@ -139,27 +143,30 @@ class Replay:
 
     def following(self, numbers: Array) -> Array:
         """Return the next row of each row's episode, or the row itself if there is none yet."""
-        later: Array = numbers + self._gaps.take(numbers % self._capacity)
+        later: Array = numbers + self._ring[_FORWARD].take(numbers % self._capacity)
         return later
 
     def take(self, name: str, numbers: Array) -> Array:
         """Return one entry of these rows."""
-        return self._ring[name].take(numbers % self._capacity, axis=0)
+        return self._stored(name, numbers)
 
     def pieces(self, rows: range, most_bytes: int) -> Iterator[tuple[range, Arrays]]:
-        size = max(1, most_bytes // sum(ring[0].nbytes for ring in self._ring.values()))
+        size = max(1, most_bytes // row_bytes(self._layout))
         for start in range(rows.start, rows.stop, size):
             piece = range(start, min(start + size, rows.stop))
-            places = np.arange(piece.start, piece.stop) % self._capacity
-            yield piece, {name: ring[places] for name, ring in self._ring.items()}
+            numbers = np.arange(piece.start, piece.stop)
+            yield piece, {name: self._stored(name, numbers) for name in self._layout | _SCALARS}
 
     def restore(self, rows: range, arrays: Arrays) -> None:
         """Put a piece back, in any order, after `load`."""
-        numbers = np.arange(rows.start, rows.stop)
-        held = numbers >= self.span.start
-        for name, ring in self._ring.items():
-            ring[numbers[held] % self._capacity] = arrays[name][held]
-        self._link(numbers, arrays)
+        self._write(np.arange(rows.start, rows.stop), arrays)
+
+    def grow(self, rows: int) -> None:
+        """Make room for so many more rows. None may have been overwritten yet."""
+        assert self._count <= self._capacity
+        self._capacity += rows
+        for ring in self._ring.values():  # in place, so that a large one never exists twice
+            ring.resize((self._capacity, *ring.shape[1:]), refcheck=False)
 
     def state(self) -> State:
         """Return the state without the rows, which `pieces` and `restore` carry."""
@@ -168,22 +175,37 @@ class Replay:
     def load(self, state: State) -> None:
         self._count, self._last = state["count"], state["last"]
 
-    def _append(self, rows: Arrays) -> None:
-        """Write rows to the ring, with zeros for the entries that they lack."""
-        count = len(rows["previous"])
-        numbers = self._count + np.arange(count)
-        places = numbers[-self._capacity :] % self._capacity
-        for name, ring in self._ring.items():
-            ring[places] = rows[name][-self._capacity :] if name in rows else 0
-        self._count += count
-        self._gaps[places] = 0
-        self._link(numbers, rows)
+    def _stored(self, name: str, numbers: Array) -> Array:
+        """Return one entry of these rows, as a store has it."""
+        places = numbers % self._capacity
+        if name not in ("first", "previous"):
+            return self._ring[name].take(places, axis=0)
+        distance, first = np.divmod(self._ring[_BACK].take(places).astype(np.int64), 2)
+        entry: Array = first == 1 if name == "first" else numbers - distance
+        return entry
 
-    def _link(self, numbers: Array, rows: Arrays) -> None:
-        """Note these rows as the ones that follow their `previous`."""
-        goes_on = ~rows["first"] & (rows["previous"] >= self.span.start)
-        previous = rows["previous"][goes_on]
-        self._gaps[previous % self._capacity] = numbers[goes_on] - previous
+    def _append(self, rows: Arrays) -> None:
+        numbers = self._count + np.arange(len(rows["previous"]))
+        self._count += len(numbers)
+        self._ring[_FORWARD][numbers % self._capacity] = 0
+        self._write(numbers, rows)
+
+    def _write(self, numbers: Array, rows: Arrays) -> None:
+        """Write those of the rows that are in `span`, with zeros for entries that they lack."""
+        start, previous = self.span.start, rows["previous"]
+        held = slice(numbers.searchsorted(start), None)
+        places, distance = numbers[held] % self._capacity, numbers - previous
+        for name in (*self._layout, *_OUTCOME):
+            self._ring[name][places] = rows[name][held] if name in rows else 0
+        self._link(_BACK, places, (2 * distance + rows["first"])[held])
+        goes_on = ~rows["first"] & (previous >= start)
+        self._link(_FORWARD, previous[goes_on] % self._capacity, distance[goes_on])
+
+    def _link(self, name: str, places: Array, links: Array) -> None:
+        kind = np.min_scalar_type(links.max(initial=0))
+        if kind.itemsize > self._ring[name].itemsize:
+            self._ring[name] = self._ring[name].astype(kind)
+        self._ring[name][places] = links
 
     def _can_start(self, numbers: Array) -> Array:
         can_start: Array = self.following(numbers) > numbers

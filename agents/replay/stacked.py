@@ -19,7 +19,7 @@ _IN_EARLIER_ROWS, _REPEATED, _ZEROS, _KEPT_APART = range(4)
 
 def stacked_layout(spaces: Spaces) -> Layout:
     """Return the layout of a `StackedReplay`'s rows."""
-    layout = dict(row_layout(spaces))
+    layout = row_layout(spaces)
     for name, stack in spaces.frame_stacks.items():
         layout[name] = (stack.before, stack.after), layout[name][1]
         layout[_codes(name)] = (), np.dtype(np.uint8)
@@ -38,7 +38,7 @@ class StackedReplay(Replay):
 
     def take(self, name: str, numbers: Array) -> Array:
         if name not in self._stacks:
-            return super().take(name, numbers)
+            return self._stored(name, numbers)
         return self._stacked(name, numbers).reshape(len(numbers), *self._shapes[name])
 
     def pieces(self, rows: range, most_bytes: int) -> Iterator[tuple[range, Arrays]]:
@@ -78,7 +78,7 @@ class StackedReplay(Replay):
         frames = np.zeros((len(numbers), *stack), self._ring[name].dtype)
         live = np.arange(len(numbers))
         for slot in reversed(range(stack.frames)):
-            frames[live, :, slot] = super().take(name, numbers)
+            frames[live, :, slot] = self._stored(name, numbers)
             codes = self.take(_codes(name), numbers)
             padded = live[codes == _REPEATED]
             frames[padded, :, :slot] = frames[padded, :, slot : slot + 1]

@@ -1,8 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces as gs
 
-from rollyard.agents.replay.buffer import Replay
+from rollyard.agents.replay.buffer import Replay, row_layout
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import replay_chunks
 
@@ -13,7 +17,7 @@ def play(replay, steps, lengths=(3, 5)):
     """Environment E shows 1000 E + 100 * episode + age, and pays the age that a step leads to."""
     for time in steps:
         age = np.array([time % length for length in lengths])
-        seen = 1000 * np.arange(2) + 100 * (time // np.array(lengths)) + age
+        seen = 1000 * np.arange(len(lengths)) + 100 * (time // np.array(lengths)) + age
         row = {"action": age + 1, "reward": age + 1.0, "first": age == 0}
         row |= {"terminated": age + 1 == lengths}
         shown = {"observation": seen, "next_observation": seen + 1}
@@ -71,3 +75,27 @@ def test_images_stay_bytes_and_take_memory_only_as_they_come():
         replay.add_episode({"observation": image, "reward": np.zeros(100)})
     assert process.memory_info().rss - before < 1.2 * 200 * image.nbytes
     assert replay.sample(np.random.default_rng(0), 2, 2)["observation"].dtype == np.uint8
+
+
+def test_pendulums_rows_take_less_than_a_tenth_more_than_their_own_bytes():
+    layout = row_layout(Spaces(gs.Box(-8, 8, (3,)), gs.Box(-2, 2, (1,))))
+    tracemalloc.start()
+    replay = Replay(layout, 1_000_000)
+    replay.add_episode({"reward": np.zeros(201)})
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert taken < 1.1 * 1_000_000 * (3 * 4 + 4 + 4 + 1)
+
+
+@pytest.mark.parametrize("envs", [63, 64, 128, 300, 40_000])
+def test_rows_stay_linked_however_many_lie_between_them(envs):
+    replay, restored = (Replay(LAYOUT, 6 * envs) for _ in "ab")
+    pieces = list(play(replay, range(6), [3] * envs).pieces(replay.span, 100 * envs))
+    restored.load(replay.state())
+    for piece in reversed(pieces):
+        restored.restore(*piece)
+    for one in (replay, restored):
+        starts = one.draw_starts(np.random.default_rng(0), 500)
+        ends = one.following(starts)
+        assert (one.take("observation", ends) == one.take("observation", starts) + 1).all()
+        assert (one.take("previous", ends) == starts).all()
