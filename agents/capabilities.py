@@ -120,6 +120,9 @@ class LearnsFromDemonstrations(abc.ABC):  # noqa: B024
     def check_demonstrations(self, are_given: bool) -> None:  # noqa: B027
         """Raises InputError if these settings would leave them unused, or need some."""
 
+    def check_room_for(self, steps: int, spaces: "Spaces") -> None:  # noqa: B027
+        """Raises InputError if this machine could not hold so many steps of demonstrations."""
+
 
 class UsesGoals(abc.ABC):
     """The agent may learn from other goals than an episode's own, as in hindsight replay."""

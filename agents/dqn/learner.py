@@ -54,7 +54,7 @@ class DQNLearner(Learner):
         loss = functools.partial(losses.cloning_loss, self.model, batch=batch)
         rate, norm = batch["learning_rate"], self.config.max_grad_norm
         state, terms = self.step(state, [CRITIC], loss, rate, norm)
-        return state._replace(target=state.vectors[CRITIC]), terms["cloning_loss"]
+        return state, terms["cloning_loss"]
 
 
 learner_for = functools.cache(DQNLearner)

@@ -9,6 +9,8 @@ from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.policy_gradient import categorical
 from rollyard.agents.nn.sgd import Batch
 
+_TEMPERATURE = 0.1  # so that a clone's values differ by about as little as learned ones do
+
 
 def td_target(batch: Batch, choosing: Tensor, valuing: Tensor) -> Tensor:
     """Return reward + discount * Q'(s', a'), where a' is the allowed action that Q ranks first.
@@ -23,17 +25,26 @@ def td_target(batch: Batch, choosing: Tensor, valuing: Tensor) -> Tensor:
 def td_loss(
     model: QNetwork, layers: Layers, batch: Batch, target: Tensor
 ) -> tuple[Tensor, Tensors]:
-    """The Huber loss of the value of the batch's actions."""
-    error = ops.abs(_value_of(batch["indices"], model.q_values(layers, batch["inputs"])) - target)
+    """The Huber loss of the value of the batch's actions, and any cloning loss of a clone's."""
+    q_values = model.q_values(layers, batch["inputs"])
+    error = ops.abs(_value_of(batch["indices"], q_values) - target)
     loss = ops.mean(ops.where(error < 1, 0.5 * ops.square(error), error - 0.5))
-    return loss, {"loss": loss, "target_value": ops.mean(target)}
+    terms = {"loss": loss, "target_value": ops.mean(target)}
+    if clone := batch.get("clone"):
+        loss += ops.mean(clone["weight"] * _cross_entropy(q_values, clone))
+    return loss, terms
 
 
 def cloning_loss(model: QNetwork, layers: Layers, batch: Batch) -> tuple[Tensor, Tensors]:
-    """Behaviour cloning: the cross-entropy of the batch's actions, with advantages as logits."""
-    logits = ops.reshape(model.advantages(layers, batch["inputs"]), (-1, model.options.size))
-    loss = -ops.mean(categorical(logits, model.options.shape, batch)[0])
+    """Behaviour cloning: the cross-entropy of the batch's actions, with values as logits."""
+    loss = ops.mean(_cross_entropy(model.advantages(layers, batch["inputs"]), batch))
     return loss, {"cloning_loss": loss}
+
+
+def _cross_entropy(values: Tensor, actions: Batch) -> Tensor:
+    shape = tuple(values.shape[1:])
+    logits = ops.reshape(values, (-1, math.prod(shape))) / _TEMPERATURE
+    return -categorical(logits, shape, actions)[0]
 
 
 def _value_of(action: Tensor, q_values: Tensor) -> Tensor:

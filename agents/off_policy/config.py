@@ -170,6 +170,11 @@ class OffPolicyConfig(
     def check_demonstrations(self, are_given: bool) -> None:
         check_imitation(self.imitate, are_given)
 
+    def check_room_for(self, steps: int, spaces: "Spaces") -> None:
+        from rollyard.agents.replay.demonstrations import require_room
+
+        require_room(spaces, steps, self.buffer_size)
+
     def relabels_goals(self) -> bool:
         return self.her
 

@@ -41,7 +41,8 @@ class Learner(abc.ABC):
     """An agent's updates. It holds no weights, so one serves every trainer of its shape.
 
     A batch holds `inputs`, `next_inputs`, `reward`, `discount` and the entries of `agent_batch`,
-    all `[row, ...]`, and the scalars `learning_rate` and `reward_scale`.
+    all `[row, ...]`, and the scalars `learning_rate` and `reward_scale`. For a while after cloning,
+    `clone` holds a `Clone.batch`.
     """
 
     terms: Sequence[str]

@@ -11,7 +11,7 @@ from rollyard.agents.nn.optimizers import Moments
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.off_policy.config import USUAL_BURST, OffPolicyConfig
-from rollyard.agents.off_policy.imitation import cloned
+from rollyard.agents.off_policy.imitation import Clone, cloned
 from rollyard.agents.off_policy.learner import LearnerState
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_bytes, row_layout
@@ -58,6 +58,7 @@ class OffPolicyTrainer:
         self._exploration = config.exploration(experience.step / steps)
         self.replay = StackedReplay(spaces, config.buffer_size)
         self._demonstrations = Demonstrations(spaces)
+        self._clone: Clone | None = None
 
         self._length, self._burst_updates = config.burst(experience.count)
         self._burst_steps = self._length * experience.count
@@ -87,14 +88,14 @@ class OffPolicyTrainer:
                 return None
 
     def policy(self) -> BatchPolicy:
+        if self._acting_clone():
+            return self._config.policy(self._spaces, self.weights())
         weights = self._learner.weights(self._state, self._learner.acting)
         return self._config.policy_on(self._scaling.inputs, weights | self._exploration)
 
     def weights(self) -> Arrays:
-        learned = self._learner.weights(self._state, self._learner.layouts)
-        if broken := [name for name, x in learned.items() if not np.isfinite(x).all()]:
-            raise self._non_finite(broken[:1])
-        return learned | self._scaling.weights() | self._exploration
+        clone = self._acting_clone()
+        return (clone.weights if clone else self._learned_weights()) | self._exploration
 
     def state(self) -> State:
         current: LearnerState = backend.to_host(self._state)
@@ -105,11 +106,14 @@ class OffPolicyTrainer:
             "scaling": self._scaling.state(),
             "counts": [self._collected_to, self._collected, self._updates, self._unreported],
             "totals": self._totals,
+            "clone": self._clone.weights if self._clone else None,
+            "learned": self._learned_weights() if self._acting_clone() else None,
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
-        current = self._learner.initial_state(weights)
-        self._scaling.load(weights, state and state["scaling"])
+        learned = (state and state["learned"]) or weights
+        current = self._learner.initial_state(learned)
+        self._scaling.load(learned, state and state["scaling"])
         self._exploration = {name: weights[name] for name in self._exploration}
         if state is not None:
             moments = {group: Moments(**saved) for group, saved in state["moments"].items()}
@@ -117,6 +121,7 @@ class OffPolicyTrainer:
             self.replay.load(state["replay"])
             self._collected_to, self._collected, self._updates, self._unreported = state["counts"]
             self._totals = state["totals"]
+            self._clone = state["clone"] and Clone(self._config, self._spaces, state["clone"])
         self._state = backend.to_device(current)
 
     def prefill(self, episode: Arrays) -> None:
@@ -133,6 +138,16 @@ class OffPolicyTrainer:
             self._state = cloned(
                 self._learner, self._state, inputs, shown, updates, self._seed, on_update
             )
+            self._clone = Clone(self._config, self._spaces, self.weights())
+
+    def _acting_clone(self) -> Clone | None:
+        return self._clone if self._clone and self._updates < self._clone.warm_up else None
+
+    def _learned_weights(self) -> Arrays:
+        learned = self._learner.weights(self._state, self._learner.layouts)
+        if broken := [name for name, x in learned.items() if not np.isfinite(x).all()]:
+            raise self._non_finite(broken[:1])
+        return learned | self._scaling.weights()
 
     def _as_learned(self, observation: Arrays) -> Arrays:
         """Return the observations that the statistics have to cover."""
@@ -170,6 +185,8 @@ class OffPolicyTrainer:
             raise self._non_finite(np.array(self._learner.terms)[~is_finite].tolist())
         self._state, self._totals = state, totals
         self._updates += self._call_updates
+        if self._clone and self._updates >= self._clone.end:
+            self._clone = None
 
     def _sample(self, rng: np.random.Generator, count: int) -> Transitions:
         """Half of every batch is from the demonstrations, as in RLPD (Ball et al., 2023)."""
@@ -186,13 +203,16 @@ class OffPolicyTrainer:
         return interleaved(own, sample(self._demonstrations.replay, count // 2))
 
     def _batch(self, transitions: Transitions, rng: np.random.Generator) -> Batch:
-        return {
+        batch: Batch = {
             "inputs": self._scaling.inputs.of(transitions.observation),
             "next_inputs": self._scaling.inputs.of(transitions.next_observation),
             "reward": self._scaling.rewards(transitions.reward, self._config.n_steps),
             "discount": transitions.discount,
             **self._learner.agent_batch(self._spaces, transitions, rng),
         }
+        if self._clone:
+            batch["clone"] = self._clone.batch(transitions.observation, rng, self._updates)
+        return batch
 
     def _target_rates(self) -> Array:
         """Return how far the target network moves before each update of the next call."""

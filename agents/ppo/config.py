@@ -132,6 +132,11 @@ class PPOConfig(
                 "cloning them. Set agent.imitate=2000, say, or remove those keys."
             )
 
+    def check_room_for(self, steps: int, spaces: "Spaces") -> None:
+        from rollyard.agents.replay.demonstrations import require_room
+
+        require_room(spaces, steps)
+
     def why_not_on(self, ranks: int) -> str | None:
         if self.batch_size % ranks:
             return f"{ranks} ranks cannot share agent.batch_size ({self.batch_size}) evenly."

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from keras import ops
 
@@ -16,6 +17,9 @@ from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.protocols import Array, Arrays
 
 _LEAST_LOG_STD = math.log(0.2)  # a controller has no noise, and PPO could not explore without any
+# PPO's own steps differ from the demonstrations. Statistics that followed them at once would change
+# the clone's inputs faster than it can learn, so they count as if they covered this many rows.
+_LEAST_ROWS = 1e6
 
 
 def cloned(
@@ -37,7 +41,11 @@ def cloned(
         return optimizer.update(batch, rate, steps)["cloning_loss"]
 
     demonstrations.clone(learn, updates, optimizer.convolutional, seed, on_update)
-    return weights | optimizer.weights()
+    steady = {
+        key: replace(normalizer, count=max(normalizer.count, _LEAST_ROWS))
+        for key, normalizer in statistics.normalizers.items()
+    }
+    return weights | optimizer.weights() | replace(statistics, normalizers=steady).weights()
 
 
 def _cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, list[Tensor]]:

@@ -124,8 +124,7 @@ class PPOTrainer:
             weights = imitation.cloned(
                 networks, self.weights(), demonstrations, updates, self._seed, on_update
             )
-            for optimizer in self._optimizers.values():
-                optimizer.load(weights, None)
+            self.load(weights, None)
 
     def _rewards(self, segment: Segment) -> Array:
         if most := self._config.clip_rewards:

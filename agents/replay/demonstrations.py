@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rollyard.agents.replay.buffer import Replay, episode_rows
-from rollyard.agents.replay.stacked import StackedReplay
+from rollyard.agents.replay.buffer import USABLE_SHARE, episode_rows, row_bytes
+from rollyard.agents.replay.stacked import StackedReplay, stacked_layout
 from rollyard.agents.replay.transitions import sample_transitions
-from rollyard.core.errors import NonFiniteError
+from rollyard.core.errors import InputError, NonFiniteError
+from rollyard.core.libraries import usable_memory
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
@@ -22,31 +23,32 @@ _BATCH_SIZE, _BATCH_SIZE_FOR_IMAGES = 256, 32
 _MOST_UPDATES_IN_A_CALL = 20
 
 
+def require_room(spaces: Spaces, steps: int, buffer_size: int = 0) -> None:
+    """Raise InputError if so many steps of demonstrations do not fit beside a full replay."""
+    size, memory = row_bytes(stacked_layout(spaces)), usable_memory()
+    if (steps + buffer_size) * size > USABLE_SHARE * memory:
+        beside = f", beside {buffer_size * size / 1e9:,.1f} GB for agent.buffer_size"
+        raise InputError(
+            f"prefill: {steps:,} steps of demonstrations need {steps * size / 1e9:,.1f} GB"
+            f"{beside * bool(buffer_size)}, and there are {memory / 1e9:,.1f} GB here. Use fewer "
+            "of them, or smaller images."
+        )
+
+
 class Demonstrations:
     """Whole episodes, in a replay of their own in which nothing is overwritten."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces
-        self._episodes: list[Arrays] = []
-        self._replay: Replay | None = None
+        self.replay = StackedReplay(spaces, 1)
 
     def __bool__(self) -> bool:
-        return bool(self._episodes or self._replay)
+        return bool(self.replay.span)
 
     def add(self, episode: Arrays) -> None:
-        """Add an episode of the prefill. All must be added before `replay` is read."""
-        assert self._replay is None
-        self._episodes.append(episode_rows(self._spaces, episode))
-
-    @property
-    def replay(self) -> Replay:
-        if self._replay is None:
-            rows = sum(len(episode["reward"]) for episode in self._episodes)
-            self._replay = StackedReplay(self._spaces, rows)
-            self._episodes.reverse()
-            while self._episodes:
-                self._replay.add_episode(self._episodes.pop())
-        return self._replay
+        rows = episode_rows(self._spaces, episode)
+        self.replay.grow(len(rows["reward"]))
+        self.replay.add_episode(rows)
 
     def clone(
         self,

@@ -13,7 +13,6 @@ from rollyard.agents.sac.networks import ATOMS, ActorCritic
 
 SUPPORT = np.linspace(-LARGEST_RETURN, LARGEST_RETURN, ATOMS, dtype=np.float32)
 """The value of each atom of a categorical critic."""
-_LARGEST_CLONED = 0.999  # an action at its bound is infinitely far out before the tanh
 _CLONED_STD = 0.2
 
 
@@ -64,12 +63,20 @@ def critic_loss(
 def actor_loss(
     model: ActorCritic, layers: Layers, batch: Batch, features: Tensor, alpha: Tensor
 ) -> tuple[Tensor, Report]:
-    """Maximise min Q(s, a) - alpha * log p(a | s), with gradients through the sampled action."""
+    """Maximise min Q(s, a) - alpha * log p(a | s), with gradients through the sampled action.
+
+    The distance to a clone's actions counts for more where values are large, as unscaled ones are.
+    """
     statistics: Tensors = {}
-    action, log_p = sample(*model.actor(layers, features, statistics), batch["noise"])
+    mean, log_std = model.actor(layers, features, statistics)
+    action, log_p = sample(mean, log_std, batch["noise"])
     value = ops.min(values(model, model.critics(layers, features, action)), axis=0)
     loss = ops.mean(alpha * log_p - value)
-    return loss, Report({"actor_loss": loss, "entropy": -ops.mean(log_p)}, statistics)
+    report = Report({"actor_loss": loss, "entropy": -ops.mean(log_p)}, statistics)
+    if clone := batch.get("clone"):
+        scale = ops.maximum(1.0, ops.mean(ops.abs(ops.stop_gradient(value))) / LARGEST_RETURN)
+        loss += scale * ops.mean(clone["weight"] * _squared_distance(mean, clone["numbers"]))
+    return loss, report
 
 
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
@@ -78,20 +85,24 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 
 
 def cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Report]:
-    """Behaviour cloning: maximise the log-probability of the batch's actions."""
+    """Behaviour cloning: fit the deterministic action to the batch's, and keep some noise.
+
+    A likelihood would explain the states that are hard to fit by noise, and neglect them.
+    """
     statistics: Tensors = {}
     mean, log_std = model.actor(layers, model.features(layers, batch["inputs"]), statistics)
-    unsquashed = ops.arctanh(ops.clip(batch["numbers"], -_LARGEST_CLONED, _LARGEST_CLONED))
-    # As if the actions had noise of their own. Without any, the policy would stop exploring.
-    noise = ops.sqrt(ops.square(unsquashed - mean) + _CLONED_STD**2) * ops.exp(-log_std)
-    loss = -ops.mean(_log_prob(unsquashed, noise, log_std))
+    loss = ops.mean(_squared_distance(mean, batch["numbers"]))
+    loss += 0.01 * ops.mean(ops.square(log_std - math.log(_CLONED_STD)))
     return loss, Report({"cloning_loss": loss}, statistics)
 
 
 def sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Return the action tanh(mean + std * noise), and its log-probability, `[row]`."""
     unsquashed = mean + ops.exp(log_std) * noise
-    return ops.tanh(unsquashed), _log_prob(unsquashed, noise, log_std)
+    gaussian = -0.5 * (ops.square(noise) + math.log(math.tau)) - log_std
+    # log(1 - tanh(u)^2), in a form that stays finite.
+    log_slope = 2 * (math.log(2) - unsquashed - ops.softplus(-2 * unsquashed))
+    return ops.tanh(unsquashed), ops.sum(gaussian - log_slope, axis=-1)
 
 
 def values(model: ActorCritic, outputs: Tensor) -> Tensor:
@@ -119,8 +130,5 @@ def project(moved: Tensor, probabilities: Tensor) -> Tensor:
     return ops.reshape(shares, (rows, ATOMS))
 
 
-def _log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
-    gaussian = -0.5 * (ops.square(noise) + math.log(math.tau)) - log_std
-    # log(1 - tanh(u)^2), in a form that stays finite.
-    log_slope = 2 * (math.log(2) - unsquashed - ops.softplus(-2 * unsquashed))
-    return ops.sum(gaussian - log_slope, axis=-1)
+def _squared_distance(mean: Tensor, action: Tensor) -> Tensor:
+    return ops.sum(ops.square(ops.tanh(mean) - action), axis=-1)

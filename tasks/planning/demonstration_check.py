@@ -27,6 +27,7 @@ from rollyard.tasks.training.demonstrations import (
     POLICY_KEY,
     about,
     changed_sources,
+    require_room,
 )
 
 logger = logging.getLogger(__name__)
@@ -58,11 +59,15 @@ def check_demonstrations(config: RunConfig, env: EnvCheck, store: Store) -> Demo
     """Read an episode of `prefill.episodes`, and play a few steps with `prefill.policy`."""
     config, spaces = with_finding(config, env.is_single_instance), env.spaces
     checksums, inexact = {}, []
+    frames = config.prefill.steps if config.prefill.policy else 0
     if config.prefill.episodes:
         with about(EPISODES_KEY):
             episodes = find_episodes(config.prefill.episodes)
             next(checked_episodes(episodes, 0, spaces))  # the prefill checks the others
             checksums[EPISODES_KEY] = episodes.checksum()
+        frames += episodes.known_steps * config.env.action_repeat
+    if not config.train.pool:  # training checks again, on its own machine and with the exact count
+        require_room(config, spaces, frames)
     if name := config.prefill.policy:
         with about(POLICY_KEY):
             source = find_policy_source(name, store)

@@ -28,6 +28,9 @@ _UNUSABLE = (
 
 
 class EpisodeSource(Protocol):
+    known_steps: int
+    """The steps of all episodes, or 0 if only reading them would tell."""
+
     def __len__(self) -> int: ...
 
     def name_of(self, index: int) -> str:
@@ -69,6 +72,8 @@ def obeys_masks(steps: Arrays, spaces: Spaces) -> bool:
 
 class _EpisodeFiles:
     """The `.npz` files that a rollout's manifest names, or else all in a folder."""
+
+    known_steps = 0
 
     def __init__(self, source: str) -> None:
         self._folder = folder = open_store(source)

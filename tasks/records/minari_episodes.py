@@ -44,6 +44,7 @@ class MinariEpisodes:
             raise InputError(f"cannot read the Minari dataset {dataset_id}: {error}.") from None
         if not len(self):
             raise InputError(f"the Minari dataset {dataset_id} holds no episode.")
+        self.known_steps = int(self._dataset.total_steps)
 
     def __len__(self) -> int:
         return len(self._dataset)

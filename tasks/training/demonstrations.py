@@ -1,12 +1,14 @@
-"""Checksums of a run's sources of demonstrations: `prefill.episodes` and `prefill.policy`."""
+"""Checksums and size of a run's demonstrations: `prefill.episodes` and `prefill.policy`."""
 
 import contextlib
 from collections.abc import Iterator
 
+from rollyard.agents.capabilities import LearnsFromDemonstrations
 from rollyard.core.errors import InputError
 from rollyard.envs.portable.checksums import entry_checksum
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.run_config import PrefillConfig
+from rollyard.tasks.config.run_config import PrefillConfig, RunConfig
 from rollyard.tasks.evaluation.policy_sources import find_policy_source
 from rollyard.tasks.records.imported_episodes import find_episodes
 from rollyard.tasks.runs.run import Run
@@ -40,3 +42,9 @@ def changed_sources(run: Run) -> list[str]:
             if source_checksum(name, run.config.prefill, run.folder.parent) not in (then, ""):
                 changed.append(name)
     return changed
+
+
+def require_room(config: RunConfig, spaces: Spaces, frames: int) -> None:
+    """Raise InputError if the agent could not hold so many frames of demonstrations here."""
+    if frames and isinstance(config.agent, LearnsFromDemonstrations):
+        config.agent.check_room_for(frames // config.env.action_repeat, spaces)

@@ -1,9 +1,10 @@
 """A warm trainer with its environments, brought back from a checkpoint and saved to one."""
 
 import collections
+import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from rollyard.core.errors import DamagedError, RollyardError
@@ -41,6 +42,7 @@ from rollyard.tasks.records.manifests import (
 from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges, TrainingRanges, env_key
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.training.checkpoints import commit_checkpoint
+from rollyard.tasks.training.demonstrations import require_room
 from rollyard.tasks.training.rank_trainer import RankTrainer
 
 logger = logging.getLogger(__name__)
@@ -173,8 +175,10 @@ class Training:
         if birth.manifest.origin:
             self._ranks.call(RankTrainer.load, birth.arrays(WEIGHTS), None)
         self._note(ScoreRanges.of(self._env_key, prefill.manifest.baseline.columns()))
+        remedy = "Nothing is trained yet: add --fresh."
+        self._require_room(prefill, remedy)
         for name in prefill.manifest.chunks:
-            episodes = self._hand_over(prefill, name, "Nothing is trained yet: add --fresh.")
+            episodes = self._hand_over(prefill, name, remedy)
             if any("crashed" in episode for episode in episodes):  # others took their place
                 self._inexact.append(RESTARTED)
             imported = [e["steps"]["reward"].sum() for e in episodes if "outcome" not in e]
@@ -183,12 +187,15 @@ class Training:
                 self._note_outcomes([e["outcome"] for e in episodes if not e.get("capped", True)])
         self._ranks.call(RankTrainer.imitate)
 
+    def _require_room(self, prefill: Stored[Prefill], remedy: str) -> None:
+        with _advising(remedy):
+            shown = [load(prefill.folder / name, Chunk) for name in prefill.manifest.demonstrations]
+        require_room(self._job.config, self._job.spaces, sum(x.manifest.frames for x in shown))
+
     def _hand_over(self, prefill: Stored[Prefill], chunk: str, remedy: str) -> list[State]:
         """Give the trainer the episodes of a chunk of the prefill, and return them."""
-        try:
+        with _advising(remedy):
             packed = load(prefill.folder / chunk, Chunk).read(EPISODES)
-        except DamagedError as error:
-            raise DamagedError(f"{error} {remedy}") from None
         episodes: list[State] = array_trees.unpack(packed)
         steps = [episode["steps"] for episode in episodes]
         self._ranks.call(RankTrainer.prefill, steps, chunk in prefill.manifest.demonstrations)
@@ -201,15 +208,15 @@ class Training:
         state = array_trees.nested(checkpoint.arrays(STATE))
         weights = checkpoint.arrays(WEIGHTS)
         self._ranks.call(RankTrainer.load, weights, state["trainer"])
+        remedy = "Restore it, or add --fresh."
         if isinstance(self.trainer, KeepsReplay):
             tail, job = checkpoint.manifest.replay, self._job
-            try:
+            with _advising(remedy):
                 replay_chunks.restore(job.run.folder, self.trainer.replay, tail, job.tick)
-            except DamagedError as error:
-                raise DamagedError(f"{error} Restore it, or add --fresh.") from None
         if isinstance(self.trainer, TakesDemonstrations) and self.trainer.keeps_demonstrations:
+            self._require_room(prefill, remedy)
             for name in prefill.manifest.demonstrations:
-                self._hand_over(prefill, name, "Restore it, or add --fresh.")
+                self._hand_over(prefill, name, remedy)
         self._restore_episodes(state["experience"])
         changed = sorted(dict(machine.items() ^ self._machine.items()))
         versions = provenance.differing_in_common(checkpoint.manifest.versions, self._versions)
@@ -231,3 +238,11 @@ class Training:
 
     def _speed_since(self, mark: tuple[int, float]) -> float:
         return (self.collector.step - mark[0]) / max(self.seconds - mark[1], 1e-9)
+
+
+@contextlib.contextmanager
+def _advising(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{error} {remedy}") from None

@@ -166,6 +166,7 @@ def approach(observation):
 def test_a_clone_with_goals_and_demonstrations_resumes_exactly(store, sources, least_return):
     def run(steps, name):
         more = ["agent={imitate: 500, net_arch: [32]}", "prefill.steps=300", "rollout.episodes=20"]
+        more += ["agent={train_freq: 4, gradient_steps: 96}"]  # so the clone's warm-up ends
         return rollyard.run(*sources, *more, f"steps={steps}", store=store, name=name)
 
     clone = run(301, "resumed")

@@ -1,6 +1,7 @@
 """Frame stacks in the replay: each frame once, and every observation as it was."""
 
 import dataclasses
+import tracemalloc
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollyard.agents.replay.buffer import Replay, row_layout
+from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.agents.replay.stacked import StackedReplay
 from rollyard.agents.replay.transitions import sample_transitions
 from rollyard.core.errors import InputError
@@ -92,6 +94,20 @@ def test_memory_stays_within_a_tenth_of_one_frame_for_each_row(padding):
     for _ in range(1000):
         replay.add_episode(episode)
     assert process.memory_info().rss - before < 1.1 * 1000 * 20 * 84 * 84
+
+
+def test_demonstrations_never_hold_a_frame_twice():
+    demonstrations, episode = Demonstrations(spaces_of(1, 4, 84 * 84)), stacked_episode(19, 1)
+    steps = {"action": np.zeros(19, int), "reward": np.zeros(19), "terminated": np.zeros(19, bool)}
+    tracemalloc.start()
+    for _ in range(200):
+        demonstrations.add(steps | {"observation": episode["observation"].copy()})
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert taken < 1.1 * 200 * 20 * 84 * 84
+    for first in (0, 199 * 20):
+        found = demonstrations.replay.take("observation", first + np.arange(20))
+        np.testing.assert_array_equal(found, episode["observation"])
 
 
 def test_a_checkpoint_writes_as_much_when_the_replay_is_a_hundred_times_as_full(tmp_path):

@@ -178,6 +178,7 @@ def test_a_dataset_gives_the_entries_in_use_and_its_masks_are_obeyed(datasets):
         ([LEAN, "prefill.steps=0"], "prefill.policy would play nothing"),
         ([*PPO, LEAN], "agent.imitate: ppo learns from .* only by cloning"),
         ([*PPO, "agent.imitate=5"], "agent.imitate: there is nothing to imitate"),
+        ([*PPO, LEAN, "agent.imitate=5", "prefill.steps=9e11", "steps=9.9e11"], "need 30,600.0 GB"),
         (["agent.kind=mlsh", LEAN], "prefill.policy: mlsh would learn nothing"),
     ],
 )
@@ -185,6 +186,22 @@ def test_what_cannot_work_is_refused_before_the_run_exists(run, store, overrides
     with pytest.raises(InputError, match=message):
         run(*overrides)
     assert not store.exists()
+
+
+def test_demonstrations_count_against_memory_beside_the_replay(run, store, datasets, monkeypatch):
+    """A row has 34 bytes. Only the prefill finds out how many steps a folder holds."""
+    monkeypatch.setattr("rollyard.agents.replay.demonstrations.usable_memory", lambda: 34 * 600)
+    write_dataset(datasets)
+    dqn = "agent={kind: dqn, buffer_size: 500}"
+    refusal = r"prefill: 120 steps of demonstrations need .* GB for agent\.buffer_size"
+    with pytest.raises(InputError, match=refusal):
+        run(dqn, DATASET)
+    assert not store.exists()
+    episodes = checked_episodes(find_episodes("minari:shop/expert-v0"), 0, Spaces(SEEN, PUSH))
+    for index, episode in enumerate(episodes):
+        np.savez(datasets / f"{index}.npz", **episode)
+    with pytest.raises(InputError, match=refusal):
+        run(dqn, f"prefill.episodes={datasets}")
 
 
 @pytest.mark.parametrize(
