@@ -1,7 +1,8 @@
-"""A campaign of faults at random moments: .ci/offline python -m benchmarks.faults [COUNT [SEED]]
+"""Faults at random moments: .ci/offline python -m benchmarks.faults [COUNT [SEED]] [AGENT...]
 
-PPO, SAC, DQN, Dreamer and MLSH train side by side, on S3 and on a small disk in turn. Whenever a
-command ends, it is repeated. The seed fixes each agent's faults and the waits before them.
+PPO, SAC, DQN, Dreamer and MLSH, or those that are named, train side by side, on S3 and on a small
+disk in turn. Whenever a command ends, it is repeated. The seed fixes each agent's faults and the
+waits before them.
 """
 
 import collections
@@ -198,8 +199,8 @@ def campaign(yard: Yard, agent: str, count: int, seed: int, unbroken: Any) -> It
         yield from ["runs that ended as the unbroken one", *["resumes"] * victim.resumes]
 
 
-def main(count: int = 100, seed: int = 0) -> None:
-    with Yard() as yard, ThreadPoolExecutor(len(AGENTS)) as threads:
+def main(agents: list[str], count: int = 100, seed: int = 0) -> None:
+    with Yard() as yard, ThreadPoolExecutor(len(agents)) as threads:
 
         def unbroken(agent: str) -> Any:
             return command("run", *AGENTS[agent], "--store", yard.folder / "calm", "--json")[0]
@@ -211,11 +212,12 @@ def main(count: int = 100, seed: int = 0) -> None:
                 traceback.print_exc()  # at once, as the others go on
                 raise
 
-        shares = map(len, np.array_split(range(count), len(AGENTS)))
-        events = threads.map(suffered, AGENTS, shares, list(threads.map(unbroken, AGENTS)))
+        shares = map(len, np.array_split(range(count), len(agents)))
+        events = threads.map(suffered, agents, shares, list(threads.map(unbroken, agents)))
         for event, times in sorted(collections.Counter(itertools.chain(*events)).items()):
             print(f"{times:4} {event}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    named = [word for word in sys.argv[1:] if word in AGENTS]
+    main(named or list(AGENTS), *(int(word) for word in sys.argv[1:] if word not in AGENTS))
