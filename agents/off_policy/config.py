@@ -54,7 +54,7 @@ class OffPolicyConfig(
     buffer_size: int = Field(1_000_000, ge=2)
     """The most rows in the replay: one for each transition, and one more for each episode."""
     learning_starts: NonNegativeInt = 100
-    """Until this step, prefill included, actions are random and nothing is learned."""
+    """Until this step, prefill included, nothing is learned. Actions are random, or a clone's."""
     train_freq: PositiveInt | None = None
     """Steps that each environment takes between bursts of updates. If unset, `gradient_steps`
     counts for each step, and steps are grouped into bursts of about 32 updates, which is faster."""
@@ -135,7 +135,10 @@ class OffPolicyConfig(
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         from rollyard.agents.nn.sampling import RandomPolicy
 
-        return RandomPolicy(spaces) if step < self.learning_starts else self.policy(spaces, weights)
+        return RandomPolicy(spaces) if self.acts_at_random(step) else self.policy(spaces, weights)
+
+    def acts_at_random(self, step: int) -> bool:
+        return step < self.learning_starts and not self.imitate
 
     def actor_mode(self) -> Literal["asynchronous"]:
         return "asynchronous"

@@ -155,8 +155,8 @@ class OffPolicyTrainer:
         return with_both_goals(leaves) if self._config.her else leaves
 
     def _explorer(self) -> BatchPolicy:
-        has_started = self._collected_to >= self._config.learning_starts
-        return self.policy() if has_started else RandomPolicy(self._spaces)
+        is_random = self._config.acts_at_random(self._collected_to)
+        return RandomPolicy(self._spaces) if is_random else self.policy()
 
     def _add(self, segment: Segment) -> None:
         self.replay.add_segment(segment)

@@ -81,7 +81,10 @@ class _EpisodeFiles:
         files = [x.path for x in rollout.manifest.files.values()] if rollout else folder.names()
         self._names = [name for name in files if name.endswith(".npz") and name[0] != "."]
         if not self._names:
-            raise InputError(f"{folder.uri} is no rollout, and holds no .npz file.")
+            raise InputError(
+                f"{folder.uri} is no rollout, and holds no .npz file. For a Minari dataset, write "
+                f"{_MINARI}DATASET_ID."
+            )
 
     def __len__(self) -> int:
         return len(self._names)

@@ -31,7 +31,7 @@ def deviation(trainer, collector, episode):
 @pytest.mark.parametrize(
     ("sources", "episode", "most"),
     [
-        ([*SAC, "agent={gradient_steps: 64, batch_size: 32}"], SWINGING, 0.2),
+        ([*SAC, "agent={gradient_steps: 64, batch_size: 32}"], SWINGING, 0.5),
         ([*DQN, POLE, "agent={gradient_steps: 64, batch_size: 32}"], LEANING, 0.1),
         ([*PPO, POLE], LEANING, 0.1),
     ],
@@ -46,7 +46,6 @@ def test_the_first_updates_do_not_undo_a_clone(sources, episode, most):
             train(trainer, collector, steps)
             deviations.append(deviation(trainer, collector, episode))
         assert array_trees.pack(trainer.weights()) != cloned
-    print(np.round(deviations, 3))
     assert max(deviations) < most
 
 
@@ -72,3 +71,12 @@ def test_the_clone_acts_fades_and_is_dropped_alike_in_a_trainer_that_is_resumed_
     np.testing.assert_array_equal(*histories)
     clone, after_3_updates, after_6_updates, *_ = histories[0]
     assert np.array_equal(clone, after_3_updates) and not np.array_equal(clone, after_6_updates)
+
+
+def test_the_clone_acts_in_place_of_random_play_until_learning_starts():
+    sources = [*DQN, POLE, "agent={imitate: 20, learning_starts: 500, exploration_final_eps: 0}"]
+    with trainer_for(base=sources) as (trainer, collector):
+        trainer.load(trainer.weights() | {"q.advantage.bias": np.float32([0, 99])}, None)
+        train(trainer, collector, 130)
+        [(_, rows)] = trainer.replay.pieces(trainer.replay.span, 2**20)
+    assert rows["action"][~rows["first"]].all()

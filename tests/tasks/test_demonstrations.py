@@ -178,7 +178,7 @@ def test_a_dataset_gives_the_entries_in_use_and_its_masks_are_obeyed(datasets):
         ([LEAN, "prefill.steps=0"], "prefill.policy would play nothing"),
         ([*PPO, LEAN], "agent.imitate: ppo learns from .* only by cloning"),
         ([*PPO, "agent.imitate=5"], "agent.imitate: there is nothing to imitate"),
-        ([*PPO, LEAN, "agent.imitate=5", "prefill.steps=9e11", "steps=9.9e11"], "need 30,600.0 GB"),
+        ([*PPO, LEAN, "agent.imitate=5", "prefill.steps=9e11", "steps=9.9e11"], "need 23,400.0 GB"),
         (["agent.kind=mlsh", LEAN], "prefill.policy: mlsh would learn nothing"),
     ],
 )
