@@ -5,13 +5,23 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.running import rollyard_run
+from benchmarks.speed import WIDE
 
 FLOORS = {"cartpole": 495, "pendulum": -250, "acrobot": -90, "hopper": 1900, "halfcheetah": 1300}
+FLOORS |= {"wide": 495, "minigrid": 0.9}
+WITHOUT_PRESET = {
+    "wide": [*WIDE.settings, "steps=2e6"],
+    "minigrid": [
+        *("env.id=minigrid:MiniGrid-Empty-8x8-v0", "agent.kind=ppo", "steps=50_000"),
+        "env.wrappers=['minigrid.wrappers:FullyObsWrapper', 'minigrid.wrappers:ImgObsWrapper']",
+    ],
+}
 SEEDS = (0, 1, 2)
 
 
 def score(preset: str, seed: int, overrides: list[str]) -> float:
-    measured, _ = rollyard_run(preset, f"seed={seed}", "rollout.videos=0", *overrides)
+    sources = WITHOUT_PRESET.get(preset, [preset])
+    measured, _ = rollyard_run(*sources, f"seed={seed}", "rollout.videos=0", *overrides)
     return float(measured.result["mean_return"])
 
 
@@ -25,8 +35,8 @@ def main(arguments: list[str]) -> int:
             scores = [future.result() for future in futures]
             median, floor = statistics.median(scores), FLOORS[preset]
             missed += median < floor
-            each = ", ".join(f"{value:.1f}" for value in scores)
-            print(f"{preset:12} median {median:8.1f}  floor {floor:5}  seeds {each}", flush=True)
+            each = ", ".join(f"{value:.4g}" for value in scores)
+            print(f"{preset:12} median {median:8.4g}  floor {floor:5}  seeds {each}", flush=True)
     return 1 if missed else 0
 
 

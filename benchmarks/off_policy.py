@@ -1,7 +1,8 @@
 """SAC and DQN: python -m benchmarks.off_policy [speed|scores|race]... [TASK...] [k=v...]
 
 Run it from the repository's root on an otherwise idle machine, after `make peers`. Tasks are for
-`scores`, and overrides for `scores` and `race`. LunarLander needs box2d.
+`scores`, and overrides for `scores` and `race`. LunarLander needs box2d. FetchReach runs only if it
+is named, with `env.python=` an interpreter that has gymnasium-robotics.
 """
 
 import os
@@ -35,6 +36,10 @@ TASKS = {
     "lunarlander": (["dqn-lunarlander"], 195),
 }
 """Each task's config, and the floor for its median score."""
+FETCH = [
+    "env={id: 'gymnasium_robotics:FetchReach-v4', metrics: {is_success: last}}",
+    *("agent={kind: sac, her: true}", "steps=20_000", "evaluate.metric=is_success"),
+]
 
 
 def speed() -> None:
@@ -50,15 +55,17 @@ def scores(tasks: list[str], overrides: list[str]) -> bool:
     """The best snapshot's mean return over 100 fresh episodes. False if a floor is missed."""
     passed = True
     for task in tasks or TASKS:
-        sources, floor = TASKS[task]
+        sources, floor = (FETCH, 0.95) if task == "fetch" else TASKS[task]
         runs = [
             rollyard_run(*sources, f"seed={seed}", "rollout.videos=0", *overrides)[0]
             for seed in SEEDS
         ]
-        returns = [run.result["mean_return"] for run in runs]
+        returns = [
+            run.result["metrics"]["is_success" if task == "fetch" else "return"] for run in runs
+        ]
         median, seconds = statistics.median(returns), statistics.median(x.seconds for x in runs)
-        each = ", ".join(f"{value:.1f}" for value in returns)
-        print(f"{task:12} median {median:8.1f}  floor {floor:5}  {seconds:5.0f} s  seeds {each}")
+        each = ", ".join(f"{value:.4g}" for value in returns)
+        print(f"{task:12} median {median:8.4g}  floor {floor:5}  {seconds:5.0f} s  seeds {each}")
         passed &= median >= floor
     return passed
 
@@ -107,7 +114,7 @@ def _rate(name: str, steps: float, seconds: float, updates: float) -> float:
 
 def main(arguments: list[str]) -> int:
     overrides = [word for word in arguments if "=" in word]
-    tasks = [word for word in arguments if word in TASKS]
+    tasks = [word for word in arguments if word in (*TASKS, "fetch")]
     parts = [word for word in arguments if word not in (*overrides, *tasks)]
     if unknown := set(parts) - {"speed", "scores", "race"}:
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. The tasks are {', '.join(TASKS)}.")
