@@ -1,5 +1,6 @@
 """Each preset's final score over three seeds: python -m benchmarks.learning [PRESET...] [k=v...]"""
 
+import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +9,23 @@ from benchmarks.running import rollyard_run
 from benchmarks.speed import WIDE
 
 FLOORS = {"cartpole": 495, "pendulum": -250, "acrobot": -90, "hopper": 1900, "halfcheetah": 1300}
-FLOORS |= {"wide": 495, "minigrid": 0.9}
+FLOORS |= {"wide": 495, "minigrid": 0.9, "no-velocity": 500, "repeat-previous": 0.95}
 WITHOUT_PRESET = {
     "wide": [*WIDE.settings, "steps=2e6"],
     "minigrid": [
         *("env.id=minigrid:MiniGrid-Empty-8x8-v0", "agent.kind=ppo", "steps=50_000"),
         "env.wrappers=['minigrid.wrappers:FullyObsWrapper', 'minigrid.wrappers:ImgObsWrapper']",
     ],
+    "no-velocity": [
+        *("cartpole", "env.id=benchmarks.hidden_state_env:make"),
+        "agent={memory: gru, normalize_observations: true, normalize_rewards: true}",
+    ],
+    "repeat-previous": [  # needs popgym
+        *("env.id=popgym:popgym-RepeatPreviousEasy-v0", "agent={kind: ppo, memory: gru}"),
+        *("steps=1e6", "stop.target_return=0.99", "evaluate.every=50_000"),
+    ],
 }
-SEEDS = (0, 1, 2)
+SEEDS = tuple(map(int, os.environ.get("SEEDS", "0,1,2").split(",")))
 
 
 def score(preset: str, seed: int, overrides: list[str]) -> float:

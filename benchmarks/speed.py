@@ -1,6 +1,7 @@
-"""PPO beside its peers: python -m benchmarks.speed [steady|pictures|wide|whole|fixed|memory]...
+"""PPO beside its peers: python -m benchmarks.speed [PART]...
 
-Run it from the repository's root on an otherwise idle machine, after `make peers`.
+The parts are steady, pictures, wide, recurrent, whole, fixed and memory. Run it from the
+repository's root on an otherwise idle machine, after `make peers`.
 """
 
 import os
@@ -48,6 +49,7 @@ PICTURES = Work(
     gradient_steps=16,
     warm_up=1,
 )
+RECURRENT = Work((*SETTINGS, "agent.memory=gru"), SMALL.steps, SMALL.gradient_steps, warm_up=1)
 
 
 def steady() -> None:
@@ -71,6 +73,12 @@ def wide() -> None:
         for n in "12"
     }
     compare(partial(_our_speed, WIDE, 300), timers)
+
+
+def recurrent() -> None:
+    """The settings of `steady`, with memories of 64 for actor and critic. The peer's are LSTMs."""
+    timer = partial(_peer_speed, RECURRENT, "sb3", 2, "recurrent", "1")
+    compare(partial(_our_speed, RECURRENT, 20), {"sb3-contrib": timer})
 
 
 def whole() -> None:
@@ -166,7 +174,9 @@ def _require_equal_work(work: Work, name: str, steps: float, gradient_steps: flo
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steady, pictures, wide, whole, fixed, memory)}
+    parts = {
+        part.__name__: part for part in (steady, pictures, wide, recurrent, whole, fixed, memory)
+    }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
         sys.stdout.flush()

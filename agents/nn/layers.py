@@ -120,8 +120,12 @@ class Layers:
 
     def gru(self, name: str, x: Tensor, state: Tensor) -> Tensor:
         """One step of a GRU. Its reset gate applies after the product, as in Keras and cuDNN."""
+        return self.gru_gates(name, self.dense(f"{name}.input", x, 3 * state.shape[-1]), state)
+
+    def gru_gates(self, name: str, given: Tensor, state: Tensor) -> Tensor:
+        """The rest of that step, after the layer `NAME.input`, which needs no state."""
         ops, units = self.ops, state.shape[-1]
-        given = ops.split(self.dense(f"{name}.input", x, 3 * units), 3, axis=-1)
+        given = ops.split(given, 3, axis=-1)
         held = self.dense(f"{name}.state", state, 3 * units, initializer="orthogonal")
         held = ops.split(held, 3, axis=-1)
         update, reset = ops.sigmoid(given[0] + held[0]), ops.sigmoid(given[1] + held[1])

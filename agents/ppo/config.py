@@ -1,8 +1,17 @@
 """PPO's settings, named as Stable-Baselines3 names them."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from rollyard.agents.capabilities import (
     HasSchedules,
@@ -16,12 +25,23 @@ from rollyard.agents.capabilities import (
     check_imitation,
 )
 from rollyard.agents.config import AgentConfig
+from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.core.keras_import import import_quietly
 
 if TYPE_CHECKING:
     from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
+
+
+class NetArch(Section):
+    pi: tuple[PositiveInt, ...] = (64, 64)
+    """The widths of the actor's hidden layers."""
+    vf: tuple[PositiveInt, ...] = (64, 64)
+    """The widths of the critic's."""
+
+
+_WIDTHS = TypeAdapter(tuple[PositiveInt, ...])
 
 
 class PPOConfig(
@@ -72,8 +92,16 @@ class PPOConfig(
     """Divide rewards by the running standard deviation of the discounted return."""
     clip_rewards: PositiveFloat | None = None
     """If set, learning sees rewards clipped to plus or minus this. Returns stay unclipped."""
-    net_arch: tuple[PositiveInt, ...] = (64, 64)
-    """The widths of the hidden layers. Actor and critic each have their own."""
+    net_arch: tuple[PositiveInt, ...] | NetArch = (64, 64)
+    """The widths of the hidden layers. Actor and critic each have their own, which
+    `{pi: [64], vf: [256, 256]}` sets apart."""
+    memory: Literal["gru"] | None = None
+    """If set, actor and critic each remember the episode so far, ahead of their hidden layers."""
+    memory_size: PositiveInt = 64
+    """The width of each memory."""
+    sequence_length: int = Field(16, ge=2)
+    """With memory, the consecutive steps that a gradient flows through. It must divide
+    `batch_size`."""
     share_features_extractor: bool = True
     """Whether actor and critic read images through one CNN, which halves an update's cost."""
     activation: Literal["tanh", "relu"] = "tanh"
@@ -82,6 +110,31 @@ class PPOConfig(
     """The first log standard deviation of continuous actions, whose bounds are at -1 and 1."""
     imitate: NonNegativeInt = 0
     """Updates of behaviour cloning on the prefill's demonstrations, before training."""
+
+    @field_validator("net_arch", mode="before")
+    @classmethod
+    def _is_a_list_or_two(cls, given: Any) -> Any:
+        """Read it here, so that an error is about the form that was meant."""
+        is_apart = isinstance(given, dict | NetArch)
+        return NetArch.model_validate(given) if is_apart else _WIDTHS.validate_python(given)
+
+    @model_validator(mode="after")
+    def _memory_fits(self) -> Self:
+        if self.memory and self.batch_size % self.sequence_length:
+            raise self.refusal(
+                "batch_size",
+                f"{self.batch_size} steps are no whole number of sequences. Choose a multiple of "
+                f"agent.sequence_length ({self.sequence_length}).",
+            )
+        if self.memory and self.imitate:
+            raise self.refusal("imitate", "clones single steps, so it cannot teach agent.memory.")
+        return self
+
+    @property
+    def widths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the actor's hidden layers, and of the critic's."""
+        arch = self.net_arch
+        return (arch.pi, arch.vf) if isinstance(arch, NetArch) else (arch, arch)
 
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
@@ -92,9 +145,9 @@ class PPOConfig(
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
         from rollyard.agents.ppo.networks import PPONetworks
-        from rollyard.agents.ppo.policy import PPOPolicy
+        from rollyard.agents.ppo.policy import policy_of
 
-        return PPOPolicy(PPONetworks(self, spaces), weights)
+        return policy_of(PPONetworks(self, spaces), weights)
 
     def steps_per_update(self) -> int:
         return self.n_steps
@@ -104,9 +157,9 @@ class PPOConfig(
 
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         from rollyard.agents.ppo.networks import PPONetworks
-        from rollyard.agents.ppo.policy import collecting_policy
+        from rollyard.agents.ppo.policy import policy_of
 
-        return collecting_policy(PPONetworks(self, spaces), weights)
+        return policy_of(PPONetworks(self, spaces), weights, is_collecting=True)
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         return Normalization(
@@ -140,6 +193,8 @@ class PPOConfig(
     def why_not_on(self, ranks: int) -> str | None:
         if self.batch_size % ranks:
             return f"{ranks} ranks cannot share agent.batch_size ({self.batch_size}) evenly."
+        if self.memory and (sequences := self.batch_size // self.sequence_length) % ranks:
+            return f"{ranks} ranks cannot share the {sequences} sequences of a minibatch evenly."
         return None
 
     def preload(self) -> None:
@@ -157,7 +212,9 @@ class PPOConfig(
         }
 
     def misfits(self, source: Self) -> list[str]:
-        keys = ["net_arch", "activation", "share_features_extractor"]
+        keys = [] if self.widths == source.widths else ["net_arch"]
+        keys += ["activation", "share_features_extractor", "memory"]
+        keys += ["memory_size"] if source.memory else []
         keys += ["normalize_observations", "normalize_rewards"]
         return [key for key in keys if getattr(self, key) != getattr(source, key)]
 

@@ -13,8 +13,7 @@ from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.sgd import SGD, Batch
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
-from rollyard.agents.ppo.networks import ActorCritic, joint_layout, networks_of
-from rollyard.agents.ppo.policy import FEATURES
+from rollyard.agents.ppo.networks import FEATURES, MEMORY, ActorCritic, joint_layout, networks_of
 from rollyard.core.protocols import Array, Arrays, Segment
 from rollyard.envs.observations import as_rows
 
@@ -48,14 +47,16 @@ class Learner:
         first, following = segment["first"], as_rows(segment["next_observation"])
         on_device = backend.to_device(parameters)
         size = _IMAGES_AT_ONCE if self._model.images else first.size
-        if self._model.shares_cnn:
-            batch = batch | {"inputs": {VECTOR: np.concatenate(segment["notes"][FEATURES])}}
+        if notes := as_rows(segment.get("notes", {})):
+            batch = batch | {"inputs": notes}
         log_p, value = _in_parts(self._of_actions, on_device, batch, size)
         # A next observation is the next step's own, except at an episode's or the segment's end.
         last = np.flatnonzero(np.concatenate([first[1:], np.ones_like(first[:1])]))
         size = max(_USUAL_EPISODE, size // _USUAL_EPISODE)
         padded = np.resize(last, len(last) + -len(last) % size)
         inputs = inputs_of({name: x[padded] for name, x in following.items()})
+        if self._model.memory_size:  # the state of that episode, although the next has begun
+            inputs[MEMORY["critic"]] = notes[MEMORY["critic"]][padded]
         [of_last] = _in_parts(self._of_observations, on_device, inputs, size)
         next_value = np.roll(value, -first.shape[1])
         next_value[last] = of_last[: len(last)]
@@ -63,9 +64,15 @@ class Learner:
 
     def _before(self, parameters: list[Tensor], batch: Batch) -> list[Tensor]:
         layers = self._layers(parameters)
-        model = self._model.without_cnn if self._model.shares_cnn else self._model
-        log_p, _ = losses.log_prob_and_entropy(model, layers[0], batch)
-        return [log_p, model.critic(layers[-1], batch["inputs"])]
+        model, inputs = self._model, dict.fromkeys(MEMORY, batch["inputs"])
+        if model.memory_size or model.shares_cnn:  # their outputs were noted while acting
+            notes = MEMORY if model.memory_size else dict.fromkeys(MEMORY, FEATURES)
+            inputs = {network: {VECTOR: batch["inputs"][key]} for network, key in notes.items()}
+            model = model.heads
+        log_p, _ = losses.log_prob_and_entropy(
+            model, layers[0], batch | {"inputs": inputs["actor"]}
+        )
+        return [log_p, model.critic(layers[-1], inputs["critic"])]
 
     def _after(self, parameters: list[Tensor], inputs: Tensors) -> list[Tensor]:
         return [self._model.critic(self._layers(parameters)[-1], inputs)]

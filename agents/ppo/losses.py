@@ -6,6 +6,7 @@ from rollyard.agents.nn.layers import Layers, Tensor
 from rollyard.agents.nn.policy_gradient import categorical, clipped_objective, gaussian
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.ppo.config import PPOConfig
+from rollyard.agents.ppo.memory import unrolled
 from rollyard.agents.ppo.networks import LOG_STD, ActorCritic
 
 ACTOR_TERMS = ("policy_loss", "entropy", "approx_kl", "clip_fraction")
@@ -29,7 +30,8 @@ def actor_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor
 def critic_loss(
     config: PPOConfig, model: ActorCritic, layers: Layers, batch: Batch
 ) -> tuple[Tensor, list[Tensor]]:
-    value = model.critic(layers, batch["inputs"])
+    model, inputs = unrolled(model, layers, "critic", batch["inputs"])
+    value = model.critic(layers, inputs)
     if (clip := config.clip_range_vf) is not None:
         value = batch["old_value"] + ops.clip(value - batch["old_value"], -clip, clip)
     value_loss = ops.mean(ops.square(value - batch["target"]))
@@ -48,7 +50,8 @@ def shared_loss(
 
 def log_prob_and_entropy(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return the log-probability of the batch's actions and the policy's entropy, each `[row]`."""
-    head = model.actor(layers, batch["inputs"])
+    model, inputs = unrolled(model, layers, "actor", batch["inputs"])
+    head = model.actor(layers, inputs)
     if not model.means:
         return categorical(head, model.options, batch)
     mean = head[:, model.logits :] if model.logits else head

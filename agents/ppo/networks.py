@@ -19,7 +19,14 @@ from rollyard.envs.spaces import Spaces
 
 LOG_STD = "spread.log_std"
 """The weight that holds a Gaussian's log standard deviation, which is the same in every state."""
-_GAINS = {"action.kernel": 0.01, "value.kernel": 1.0}  # the policy starts near uniform
+MEMORY = {"actor": "memory", "critic": "critic_memory"}
+"""For each network, the name of its GRU, and of that GRU's state among inputs and notes."""
+BEFORE = "before."
+"""Starts the name of a note that holds a GRU's state from before the step."""
+FEATURES = "features"
+"""The note that holds what a shared CNN has found."""
+_GAINS = {"action": 0.01, "value": 1.0} | dict.fromkeys(MEMORY.values(), 1.0)
+"""By layer. The policy starts near uniform."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,8 @@ class ActorCritic:
 
     input_shapes: tuple[tuple[str, Shape], ...]
     images: tuple[Image, ...]
-    widths: tuple[int, ...]
+    actor_widths: Shape
+    critic_widths: Shape
     activation: str
     options: Shape
     """`(part, option)` of the discrete parts of an action, or `()` if it has none."""
@@ -36,6 +44,9 @@ class ActorCritic:
     """The number of an action's continuous entries."""
     shares_cnn: bool
     """Whether the critic reads images through the actor's CNN."""
+    memory_size: int
+    """The width of the actor's GRU and of the critic's, or 0 without memory."""
+    sequence_length: int
 
     @functools.cached_property
     def logits(self) -> int:
@@ -43,34 +54,53 @@ class ActorCritic:
 
     def actor(self, layers: Layers, inputs: Tensors) -> Tensor:
         """Return flat logits and then a Gaussian's means, `[row, output]`."""
-        x = self._hidden(layers, "actor", inputs)
+        x = self._hidden(layers, "actor", inputs, self.actor_widths)
         return layers.dense("action", x, self.logits + self.means)
 
     def critic(self, layers: Layers, inputs: Tensors) -> Tensor:
         """Return the value, `[row]`."""
-        value = layers.dense("value", self._hidden(layers, "critic", inputs), 1)
+        value = layers.dense("value", self._hidden(layers, "critic", inputs, self.critic_widths), 1)
         return layers.ops.reshape(value, (-1,))
+
+    def features(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
+        """Return the `[row, feature]` that the actor or the critic finds in one observation."""
+        return encode(layers, "actor" if self.shares_cnn else network, inputs, self.images)
+
+    def remember(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
+        """Return the actor's or the critic's memory after the observation."""
+        name = MEMORY[network]
+        return layers.gru(name, self.features(layers, network, inputs), inputs[name])
 
     def after_shared_cnn(self, layers: Layers, inputs: Tensors) -> tuple["ActorCritic", Tensors]:
         """Apply a shared CNN once. Returns the rest of the model, and its inputs."""
         if not self.shares_cnn:
             return self, inputs
-        return self.without_cnn, {VECTOR: encode(layers, "actor", inputs, self.images)}
-
-    def actor_and_features(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        """Return the actor's output, and the `[row, feature]` that a shared CNN has found."""
-        rest, features = self.after_shared_cnn(layers, inputs)
-        return rest.actor(layers, features), features[VECTOR]
+        rest = replace(self, images=(), shares_cnn=False)
+        return rest, inputs | {VECTOR: self.features(layers, "actor", inputs)}
 
     @property
-    def without_cnn(self) -> "ActorCritic":
-        """The model that takes a shared CNN's features as its vector."""
-        return replace(self, images=(), shares_cnn=False)
+    def heads(self) -> "ActorCritic":
+        """The layers after any CNN and memory, which take the output of those as their vector."""
+        return replace(self, images=(), shares_cnn=False, memory_size=0)
 
-    def _hidden(self, layers: Layers, name: str, inputs: Tensors) -> Tensor:
-        x = encode(layers, "actor" if self.shares_cnn else name, inputs, self.images)
-        for index, width in enumerate(self.widths):
-            x = layers.dense(f"{name}_{index}", x, width, self.activation)
+    def play(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        """With memory: return the actor's output, and its next state."""
+        memory = self.remember(layers, "actor", inputs)
+        return self.heads.actor(layers, {VECTOR: memory}), {MEMORY["actor"]: memory}
+
+    def collect(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        """With memory or a shared CNN: return the actor's output, and the notes for the trainer."""
+        rest, inputs = self.after_shared_cnn(layers, inputs)
+        if not self.memory_size:
+            return rest.actor(layers, inputs), {FEATURES: inputs[VECTOR]}
+        head, notes = rest.play(layers, inputs)
+        notes[MEMORY["critic"]] = rest.remember(layers, "critic", inputs)
+        return head, notes | {BEFORE + name: inputs[name] for name in MEMORY.values()}
+
+    def _hidden(self, layers: Layers, network: str, inputs: Tensors, widths: Shape) -> Tensor:
+        x = (self.remember if self.memory_size else self.features)(layers, network, inputs)
+        for index, width in enumerate(widths):
+            x = layers.dense(f"{network}_{index}", x, width, self.activation)
         return x
 
 
@@ -82,12 +112,22 @@ class PPONetworks:
         normalized = config.normalization(spaces).observations
         self.features = features = Features(spaces, (0, 1) if normalized else None)
         self.has_statistics = normalized and bool(features.size or features.standardized_images)
-        shapes = tuple(features.shapes.items())
+        memory_size = config.memory_size if config.memory else 0
+        states = dict.fromkeys(MEMORY.values(), (memory_size,)) if memory_size else {}
+        shapes = tuple((features.shapes | states).items())
         options = spaces.choices.options.shape if spaces.choices else ()
         means = spaces.continuous.size if spaces.continuous else 0
         shares = config.share_features_extractor and bool(features.images) and spaces.version > 1
         self.model = ActorCritic(
-            shapes, features.images, config.net_arch, config.activation, options, means, shares
+            shapes,
+            features.images,
+            *config.widths,
+            config.activation,
+            options,
+            means,
+            shares,
+            memory_size,
+            config.sequence_length,
         )
         self.actor, self.critic = networks_of(self.model)
         self.layout = joint_layout(self.model)
@@ -104,7 +144,7 @@ class PPONetworks:
         weights = {}
         for name, shape in self.layout.shapes.items():
             if name.endswith(".kernel"):
-                gain = _GAINS.get(name, math.sqrt(2))
+                gain = _GAINS.get(name.partition(".")[0], math.sqrt(2))
                 weights[name] = np.asarray(Orthogonal(gain, derive(seed, name))(shape))
             else:
                 weights[name] = np.full(shape, log_std if name == LOG_STD else 0, np.float32)
@@ -122,8 +162,8 @@ def networks_of(model: ActorCritic) -> tuple[Network, Network]:
 
 
 @functools.cache
-def actor_and_features_of(model: ActorCritic) -> Network:
-    return Network(model.actor_and_features, dict(model.input_shapes))
+def stateful_network(model: ActorCritic, is_collecting: bool) -> Network:
+    return Network(model.collect if is_collecting else model.play, dict(model.input_shapes))
 
 
 def joint_layout(model: ActorCritic) -> WeightLayout:

@@ -4,16 +4,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rollyard.agents.nn.layers import NUMPY
 from rollyard.agents.nn.network import trace_policy
 from rollyard.agents.nn.normalization import ObservationStatistics
 from rollyard.agents.nn.sampling import sample_action
-from rollyard.agents.ppo.networks import LOG_STD, PPONetworks, actor_and_features_of
+from rollyard.agents.ppo.networks import LOG_STD, PPONetworks, stateful_network
 from rollyard.core.protocols import Array, Arrays
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-FEATURES = "features"
 
 
 class PPOPolicy:
@@ -39,27 +38,28 @@ class PPOPolicy:
         return trace_policy(self, self._spaces, deterministic)
 
 
-class FeatureNotingPolicy(PPOPolicy):
-    """Notes a shared CNN's features with each action, which saves the trainer a forward pass."""
+class StatefulPPOPolicy(PPOPolicy):
+    """Has memory, or notes a shared CNN's features, which saves the trainer a forward pass."""
 
-    noted = (FEATURES,)
-
-    def __init__(self, networks: PPONetworks, weights: Arrays) -> None:
+    def __init__(self, networks: PPONetworks, weights: Arrays, is_collecting: bool) -> None:
         super().__init__(networks, weights)
-        self._network = actor_and_features_of(networks.model)
-        self._actor = self._network.bind(weights)
+        network = stateful_network(networks.model, is_collecting)
+        self._step, self._blank_state = network.bind(weights), network.blank_output[1]
+        self.noted = tuple(self._blank_state) if is_collecting else ()
 
     def initial_state(self, batch: int) -> Arrays:
-        return {FEATURES: self._network.blank_output[1].repeat(batch, axis=0)}
+        return {key: NUMPY.zeros((batch, x.shape[1])) for key, x in self._blank_state.items()}
 
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        head, features = self._actor(self._networks.inputs(observation, self._statistics))
+        head, state = self._step(self._networks.inputs(observation, self._statistics) | state)
         noise = None if deterministic else rng
-        action = sample_action(self._spaces, observation, head, self._std, noise)
-        return action, {FEATURES: features}
+        return sample_action(self._spaces, observation, head, self._std, noise), state
 
 
-def collecting_policy(networks: PPONetworks, weights: Arrays) -> PPOPolicy:
-    return (FeatureNotingPolicy if networks.model.shares_cnn else PPOPolicy)(networks, weights)
+def policy_of(networks: PPONetworks, weights: Arrays, is_collecting: bool = False) -> PPOPolicy:
+    """The policy that plays, or the one that collects steps to learn from. They act alike."""
+    if networks.model.memory_size or (is_collecting and networks.model.shares_cnn):
+        return StatefulPPOPolicy(networks, weights, is_collecting)
+    return PPOPolicy(networks, weights)

@@ -1,6 +1,7 @@
 """PPO's loop: collect a segment, estimate its advantages, and update the actor and the critic."""
 
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +12,11 @@ from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.nn.sgd import Batch, Minibatches
-from rollyard.agents.ppo import imitation
+from rollyard.agents.ppo import imitation, memory
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.learner import learner_for
 from rollyard.agents.ppo.networks import PPONetworks
-from rollyard.agents.ppo.policy import PPOPolicy, collecting_policy
+from rollyard.agents.ppo.policy import PPOPolicy, policy_of
 from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Array, Arrays, Experience, Pause, Segment, State
@@ -46,13 +47,15 @@ class PPOTrainer:
         self._thread = ThreadPoolExecutor(1, "estimates")
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
-        policy = collecting_policy(self._networks, self.weights())
+        policy = policy_of(self._networks, self.weights(), is_collecting=True)
         segment = self._experience.collect(policy, self._config.n_steps, pause)
         if segment is None:
             return None
         networks, statistics = self._networks, self._normalization.statistics()
         observation, action = as_rows(segment["observation"]), np.concatenate(segment["action"])
         inputs = networks.inputs(observation, statistics)
+        if self._config.memory:
+            inputs |= memory.recorded_inputs(segment)
         batch = {"inputs": inputs, **action_batch(networks.spaces, observation, action)}
         # The forward passes take one core, and what does not depend on them takes another.
         estimates = self._thread.submit(
@@ -62,7 +65,7 @@ class PPOTrainer:
             segment,
             functools.partial(networks.inputs, statistics=statistics),
         )
-        reward, rows = self._rewards(segment), self._minibatch_rows(len(action))
+        reward, rows = self._rewards(segment), self._minibatch_rows(segment["reward"].shape)
         if networks.has_statistics:  # `inputs` are already scaled, as they were for acting
             self._normalization.observe(observation)
         log_p, value, next_value = estimates.result()
@@ -87,7 +90,7 @@ class PPOTrainer:
         return metrics | {"explained_variance": float(1 - unexplained)}
 
     def policy(self) -> PPOPolicy:
-        return PPOPolicy(self._networks, self.weights())
+        return policy_of(self._networks, self.weights())
 
     def weights(self) -> Arrays:
         weights: Arrays = {}
@@ -157,9 +160,16 @@ class PPOTrainer:
         self._updates += 1
         return means | schedule
 
-    def _minibatch_rows(self, rows: int) -> Array:
+    def _minibatch_rows(self, shape: tuple[int, ...]) -> Array:
         """Return `[gradient step, row]`. Each epoch takes this rank's rows in a new order."""
         size = self._config.batch_size // self._communicator.size
         rng = generator(self._seed, "shuffle", self._updates, *self._communicator.stream)
-        epochs = [rng.permutation(rows)[: rows - rows % size] for _ in range(self._config.n_epochs)]
+        rows, length = math.prod(shape), self._config.sequence_length
+
+        def shuffled() -> Array:
+            if self._config.memory:
+                return memory.shuffled_sequences(rng, shape, length)
+            return rng.permutation(rows)
+
+        epochs = [shuffled()[: rows - rows % size] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)

@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
@@ -45,6 +46,11 @@ WORK = {
     "small": lambda: ("MlpPolicy", make_vec_env("CartPole-v1", 8, seed=0), {"n_steps": 256}),
     "wide": lambda: ("MlpPolicy", make_vec_env("CartPole-v1", 256, seed=0), WIDE),
     "batched": lambda: ("MlpPolicy", BatchedCartPole(256), WIDE),
+    "recurrent": lambda: (
+        "MlpLstmPolicy",
+        make_vec_env("CartPole-v1", 8, seed=0),
+        {"n_steps": 256, "batch_size": 64, "policy_kwargs": {"lstm_hidden_size": 64}},
+    ),
     "pictures": lambda: (
         "CnnPolicy",
         make_vec_env(Pictures, 8, seed=0),
@@ -56,7 +62,9 @@ warm_up, updates = map(int, sys.argv[1:3])
 work, threads = sys.argv[3:] or ("small", "1")
 torch.set_num_threads(int(threads))
 policy, envs, settings = WORK[work]()
-model = PPO(policy, envs, seed=0, device="cpu", **settings)
+model = (RecurrentPPO if work == "recurrent" else PPO)(
+    policy, envs, seed=0, device="cpu", **settings
+)
 per_update = envs.num_envs * model.n_steps
 
 

@@ -78,7 +78,7 @@ class Section(BaseModel):
 
 
 def _as_meant(value: Any, annotation: Any) -> Any:
-    if isinstance(value, str) and get_origin(annotation) is Literal:
+    if isinstance(value, str) and Literal in map(get_origin, (annotation, *get_args(annotation))):
         return value.lower()
     if annotation in (str, str | None):
         return str(value) if isinstance(value, int) else value

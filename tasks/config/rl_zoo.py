@@ -25,7 +25,11 @@ _KEYS = {
     "normalize": "Write agent.normalize_observations and agent.normalize_rewards.",
     "norm_obs": "Write agent.normalize_observations.",
     "norm_reward": "Write agent.normalize_rewards.",
-    "policy": "The networks follow from the observation space: remove the key.",
+    "policy": (
+        "The networks follow from the observation space: remove the key. For an LSTM policy, write "
+        "agent.memory=gru."
+    ),
+    "lstm_hidden_size": "Write agent.memory=gru and agent.memory_size.",
     "policy_kwargs": _NETWORK,
     "activation_fn": "Write agent.activation.",
     "use_sde": _NO_SDE,

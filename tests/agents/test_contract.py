@@ -88,6 +88,11 @@ SHIPPED = {
         [*TOY, RLLIB], MASKS, refuses=MASKS, misfit=("agent.algorithm=APPO", "agent.algorithm=PPO")
     ),
 }
+RECURRENT = Agent(
+    [*SHIPPED["ppo"].sources, "agent={memory: gru, memory_size: 4, sequence_length: 4}"],
+    ("nested", "parts"),
+    misfit=("agent.memory_size=5", "agent.memory_size=4"),
+)
 EXAMPLES = {
     "linear": Agent([*TOY, "agent={kind: linear, n_steps: 16}"], ALL, refuses=IMAGES),
     "q": Agent(
@@ -101,7 +106,7 @@ if own := os.environ.get("TEST_AGENT"):
     sources = [source for source in TOY if not source.startswith("agent")]
     AGENTS = {"own": Agent([*sources, own], ALL, refuses=None, updates=None)}
 else:
-    AGENTS = SHIPPED | EXAMPLES
+    AGENTS = SHIPPED | {"recurrent": RECURRENT} | EXAMPLES
 
 
 def case(kind, name, *values):

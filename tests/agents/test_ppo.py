@@ -17,7 +17,7 @@ from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.ppo import losses
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import PPONetworks
-from rollyard.agents.ppo.policy import collecting_policy
+from rollyard.agents.ppo.policy import policy_of
 from rollyard.core.errors import NonFiniteError
 from rollyard.envs.observations import as_rows
 from rollyard.envs.spaces import Spaces
@@ -102,7 +102,7 @@ def test_the_value_after_a_step_is_that_of_its_own_next_image(shares):
     spaced = f"env={{id: '{ENVS}:Spaced', count: 8, kwargs: {{observation: image}}}}"
     with trainer_for(spaced, f"agent={{n_steps: 16, share_features_extractor: {shares}}}") as both:
         trainer, collector = both
-        policy = collecting_policy(trainer._networks, trainer.weights())
+        policy = policy_of(trainer._networks, trainer.weights(), is_collecting=True)
         segment = collector.collect(policy, 16, bool)
     networks, statistics = trainer._networks, trainer._normalization.statistics()
     before, after = (as_rows(segment[key]) for key in ("observation", "next_observation"))

@@ -83,6 +83,7 @@ def test_a_model_acts_and_samples_as_its_policy_in_every_space(tmp_path, kind, k
     [
         [*PPO, "agent={activation: relu, normalize_observations: false, net_arch: []}"],
         [*PPO, "agent.activation=relu", "env.action_repeat=3"],
+        [*PPO, "agent={memory: gru, memory_size: 4}"],
         [*SAC, "agent={batch_norm: false, activation: tanh, normalize_observations: false}"],
         [*WORLD, "agent={kind: tia, dense_act: swish, normalize: false}"],
         [*WORLD, "agent={kind: inverse, dense_act: leaky_relu, action_init_std: 5}"],

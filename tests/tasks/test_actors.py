@@ -164,10 +164,10 @@ def test_its_own_redis_is_started_again_and_ends_with_a_killed_trainer(store, tm
 
 
 def test_ppo_with_one_actor_ends_where_it_does_alone_and_shows_its_times(store):
-    env = f"env.id={ENVS}:Lamp"  # images, whose features travel with the actions
+    config = [*PPO, f"env.id={ENVS}:Lamp", "agent.memory=gru"]  # its states travel as notes
     steps = f"steps={100 + 10 * 64}"
-    alone = rollyard.run(*PPO, env, steps, store=store, name="alone")
-    summary = rollyard.run(*PPO, env, steps, "train.actors.count=1", store=store, name="served")
+    alone = rollyard.run(*config, steps, store=store, name="alone")
+    summary = rollyard.run(*config, steps, "train.actors.count=1", store=store, name="served")
     assert summary.weights_sha256 == alone.weights_sha256 and summary.exact
     rows = [row for row in read_rows(open_store(summary.uri)) if "run/episodes" in row]
     for row in rows:

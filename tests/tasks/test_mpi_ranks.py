@@ -124,8 +124,12 @@ def test_another_number_of_ranks_resumes_whole_and_says_so(run, store):
 
 @pytest.mark.parametrize(
     "agent",
-    [[*PPO, "agent.final_learning_rate="], pytest.param(MLSH, marks=pytest.mark.slow)],
-    ids=["ppo", "mlsh"],
+    [
+        [*PPO, "agent.final_learning_rate="],
+        pytest.param([*PPO, "agent={final_learning_rate: , memory: gru}"], marks=pytest.mark.slow),
+        pytest.param(MLSH, marks=pytest.mark.slow),
+    ],
+    ids=["ppo", "recurrent", "mlsh"],
 )
 def test_an_agent_on_two_ranks_resumes_exactly(store, tmp_path, agent):
     config = [*agent, "train.resources.ranks=2", "steps=500"]
