@@ -56,6 +56,7 @@ def restore_episodes(
     """
     playing = set(range(envs.num_envs)) - set(between_episodes)
     if envs.config.restore == "reset":
+        envs.make_due_calls()
         return dict.fromkeys(playing, "env.restore is reset")
     reasons, replays = {}, {}
     for index, is_restored in enumerate(envs.restore(states)):
@@ -69,6 +70,7 @@ def restore_episodes(
             actions = envs.spaces.actions.to_env(np.concatenate(trace["actions"]))
             replays[index] = _Replay(state, trace, actions, _row(observation, index))
     finished = _replay_those_that_run(envs, replays, on_step)
+    envs.make_due_calls()
     repeated = [index for index, replay in finished.items() if replay.has_repeated()]
     reasons |= {index: _MISMATCH for index in replays if index not in repeated}
     for index, now in zip(repeated, envs.changed_attributes(repeated), strict=True):

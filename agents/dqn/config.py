@@ -1,11 +1,12 @@
 """DQN's settings, named as Stable-Baselines3 names them."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from rollyard.agents.off_policy.config import OffPolicyConfig
+from rollyard.agents.off_policy.config import OffPolicyConfig, Schedules
+from rollyard.agents.schedules import Schedule, scheduled
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,6 +17,17 @@ if TYPE_CHECKING:
 
 EXPLORATION_RATE = "exploration_rate"
 """The weight that holds the chance of a random action, so that actors and snapshots know it."""
+
+
+class DQNSchedules(Schedules):
+    exploration_rate: Schedule = "linear"
+
+    @model_validator(mode="after")
+    def _is_a_chance(self) -> Self:
+        points = () if isinstance(self.exploration_rate, str) else self.exploration_rate
+        if any(value > 1 for _, value in points):
+            raise self.refusal(EXPLORATION_RATE, "is a chance, so no value can be above 1.")
+        return self
 
 
 class DQNConfig(OffPolicyConfig):
@@ -30,7 +42,10 @@ class DQNConfig(OffPolicyConfig):
     exploration_final_eps: float = Field(0.05, ge=0, le=1)
     """The last chance of a random action."""
     exploration_fraction: float = Field(0.1, ge=0, le=1)
-    """The share of `steps` over which that chance moves in a straight line from first to last."""
+    """The share of `steps` over which that chance moves from first to last."""
+    schedule: DQNSchedules = DQNSchedules()
+    """How `learning_rate` and `exploration_rate` move: `linear`, `cosine`, or through
+    [points](../guides/customizing.md#schedules)."""
     max_grad_norm: PositiveFloat = 10.0
     """The gradient is shortened to this norm."""
     double_q: bool = True
@@ -58,8 +73,10 @@ class DQNConfig(OffPolicyConfig):
 
     def schedules(self, fraction: float) -> dict[str, float]:
         first, rate = self.exploration_initial_eps, self.exploration_final_eps
-        if fraction < self.exploration_fraction:
-            rate = first + fraction / self.exploration_fraction * (rate - first)
+        if not isinstance(schedule := self.schedule.exploration_rate, str):
+            rate = scheduled(schedule, first, None, fraction)
+        elif fraction < self.exploration_fraction:
+            rate = scheduled(schedule, first, rate, fraction / self.exploration_fraction)
         return super().schedules(fraction) | {EXPLORATION_RATE: rate}
 
     def check(self, spaces: "Spaces", env_count: int) -> None:

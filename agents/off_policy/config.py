@@ -26,6 +26,8 @@ from rollyard.agents.capabilities import (
     check_imitation,
 )
 from rollyard.agents.config import AgentConfig
+from rollyard.agents.schedules import Schedule, scheduled
+from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.core.keras_import import import_quietly
 
@@ -38,6 +40,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 USUAL_BURST = 32
 """Enough updates in a row that the cost of starting a compiled call does not matter."""
+
+
+class Schedules(Section):
+    learning_rate: Schedule = "linear"
 
 
 class OffPolicyConfig(
@@ -65,7 +71,10 @@ class OffPolicyConfig(
     learning_rate: PositiveFloat = 1e-3
     """Adam's step size."""
     final_learning_rate: NonNegativeFloat | None = None
-    """If set, the learning rate moves in a straight line to this value at `steps`."""
+    """If set, the learning rate moves to this value at `steps`."""
+    schedule: Schedules = Schedules()
+    """How `learning_rate` gets there: `linear`, `cosine`, or through
+    [points](../guides/customizing.md#schedules)."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
     n_steps: PositiveInt = 3
@@ -153,8 +162,8 @@ class OffPolicyConfig(
         )
 
     def schedules(self, fraction: float) -> dict[str, float]:
-        start, end = self.learning_rate, self.final_learning_rate
-        return {"learning_rate": start if end is None else start + min(fraction, 1) * (end - start)}
+        ends = self.learning_rate, self.final_learning_rate
+        return {"learning_rate": scheduled(self.schedule.learning_rate, *ends, fraction)}
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.nn.features import Features

@@ -25,6 +25,7 @@ from rollyard.agents.capabilities import (
     check_imitation,
 )
 from rollyard.agents.config import AgentConfig
+from rollyard.agents.schedules import Schedule, scheduled
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.core.keras_import import import_quietly
@@ -39,6 +40,12 @@ class NetArch(Section):
     """The widths of the actor's hidden layers."""
     vf: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the critic's."""
+
+
+class Schedules(Section):
+    learning_rate: Schedule = "linear"
+    clip_range: Schedule = "linear"
+    ent_coef: Schedule = "linear"
 
 
 _WIDTHS = TypeAdapter(tuple[PositiveInt, ...])
@@ -63,7 +70,7 @@ class PPOConfig(
     learning_rate: PositiveFloat = 3e-4
     """Adam's step size."""
     final_learning_rate: NonNegativeFloat | None = None
-    """If set, the learning rate moves in a straight line to this value at `steps`."""
+    """If set, the learning rate moves to this value at `steps`."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
@@ -71,13 +78,16 @@ class PPOConfig(
     clip_range: PositiveFloat = 0.2
     """How far from 1 the probability ratio may move and still be rewarded."""
     final_clip_range: NonNegativeFloat | None = None
-    """If set, the clip range moves in a straight line to this value at `steps`."""
+    """If set, the clip range moves to this value at `steps`."""
     clip_range_vf: PositiveFloat | None = None
     """If set, how far the critic's prediction may move in one update."""
     ent_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     final_ent_coef: NonNegativeFloat | None = None
-    """If set, that weight moves in a straight line to this value at `steps`."""
+    """If set, that weight moves to this value at `steps`."""
+    schedule: Schedules = Schedules()
+    """How those three reach their final values, by key: `linear`, `cosine`, or through
+    [points](../guides/customizing.md#schedules)."""
     vf_coef: NonNegativeFloat = 0.5
     """The weight of the critic's loss. It matters little, unless the two networks share a CNN."""
     max_grad_norm: PositiveFloat = 0.5
@@ -207,8 +217,7 @@ class PPOConfig(
             "ent_coef": (self.ent_coef, self.final_ent_coef),
         }
         return {
-            name: start if end is None else start + min(fraction, 1) * (end - start)
-            for name, (start, end) in ends.items()
+            name: scheduled(schedule, *ends[name], fraction) for name, schedule in self.schedule
         }
 
     def misfits(self, source: Self) -> list[str]:

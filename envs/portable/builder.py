@@ -90,7 +90,7 @@ def search_working_directory() -> None:
 
 
 def find_wrappers(names: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
-    return [(name, _callable(name, "env.wrappers")) for name in names]
+    return [(name, find_callable(name, "env.wrappers")) for name in names]
 
 
 def find_maker(
@@ -102,7 +102,7 @@ def find_maker(
         imported = _import(module, "env.id")
         is_id = registered in gym.registry or not registered.replace(".", "_").isidentifier()
         if hasattr(imported, registered) or not is_id:
-            return _callable(name, "env.id")
+            return find_callable(name, "env.id")
     register()
     try:
         spec = gym.spec(registered)
@@ -123,7 +123,7 @@ def find_maker(
     return spec
 
 
-def _callable(name: str, key: str) -> Callable[..., Any]:
+def find_callable(name: str, key: str) -> Callable[..., Any]:
     module_name, _, path = name.partition(":")
     if not path:
         raise InputError(f"{key}: write {name} as module:callable, with a colon.")

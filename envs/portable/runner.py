@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,6 +30,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Step = tuple[Any, float, bool, bool, int]
 """The unchecked observation, the reward, terminated, truncated and the frames."""
+Call = tuple[str, Sequence[Any]]
+"""The name of one of the environment's own methods, and its arguments."""
 
 
 class RunnerSettings(NamedTuple):
@@ -91,6 +94,8 @@ class EnvRunner:
         self._can_render: bool | None = None
         self._lives: float | None
         self._has_lost_life: bool
+        self._call_frames: list[int]  # where this episode has had a `call`
+        self._due_calls: list[tuple[int, Call]] = []  # for a replay to make, each at its frame
         self._begin_episode(seed=0)
 
     @property
@@ -135,6 +140,8 @@ class EnvRunner:
             raise self._explained(error) from None
 
     def step(self, action: Array) -> Step:
+        if self._due_calls:
+            self.make_due_calls(self._frames)
         total, frames = 0.0, 0
         try:
             while True:
@@ -181,6 +188,26 @@ class EnvRunner:
             self.reset(seed=3)  # not one of training's
         return self._guarded(lambda: goal_outcomes(self._instance.layers.all, achieved, desired))
 
+    def call(self, method: str, arguments: Sequence[Any]) -> Any:
+        if not self._instance.has_been_reset:  # which may set what the method reads
+            self.reset(seed=3)  # not one of training's
+        owner = next((x for x in self._instance.layers.all if hasattr(x, method)), None)
+        if not callable(found := getattr(owner, method, None)):
+            raise EnvError(f"{self._id} has no method {method}.")
+        self._call_frames.append(self._frames)
+        return self._guarded(lambda: found(*copy.deepcopy(arguments)))
+
+    def repeat_calls(self, calls: Sequence[Call], frames: Sequence[int]) -> None:
+        """Makes the calls of earlier episodes. The last ones wait for these frames of a replay."""
+        earlier = len(calls) - len(frames)
+        self._due_calls = [(-1, call) for call in calls[:earlier]]
+        self._due_calls += zip(frames, calls[earlier:])
+        self.make_due_calls(-1)
+
+    def make_due_calls(self, frame: float = math.inf) -> None:
+        while self._due_calls and self._due_calls[0][0] <= frame:
+            self.call(*self._due_calls.pop(0)[1])
+
     def position(self) -> EpisodePosition:
         return EpisodePosition(self._id, self._task, self._seed, self._frames)
 
@@ -192,6 +219,7 @@ class EnvRunner:
             "reward": self._reward,
             "info": dict(self._metrics.totals),
             "lives": self._lives,
+            "call_frames": list(self._call_frames),
             "env": self._guarded(layers.get_state) if self._saves_state else None,
             "ended": bool(self._ended),
             "attributes": self.changed_attributes(),
@@ -201,6 +229,7 @@ class EnvRunner:
     def restore(self, state: State) -> bool:
         if not self._saves_state or state["env"] is None:
             return False
+        self.make_due_calls()  # first, since the state may hold what they did
         self.reset(state["seed"])
         self._guarded(lambda: self._instance.layers.set_state(state["env"]))
         self._frames, self._reward = state["frames"], state["reward"]
@@ -239,6 +268,7 @@ class EnvRunner:
         self._seed, self._frames, self._reward, self._ended = seed, 0, 0.0, False
         self._metrics = EpisodeMetrics(self._settings.metrics)
         self._lives, self._has_lost_life = None, False
+        self._call_frames = []
 
     def _read_info(self, info: Mapping[str, Any]) -> None:
         self._metrics.add(info)

@@ -225,6 +225,13 @@ class GlobalDraws:
         return outcome, after.block != before.block
 
 
+def watching_global_draws(call: Callable[[], T]) -> tuple[T, bool]:
+    """Returns the call's result, and whether it used NumPy's or Python's global generator."""
+    numpy, python = _numpy_position(), _python_position()
+    outcome, uses_random = _trace_random(call)
+    return outcome, numpy != _numpy_position() or (uses_random and python != _python_position())
+
+
 def _trace_random(call: Callable[[], T]) -> tuple[T, bool]:
     """Returns the call's result, and whether this thread may have used `random` meanwhile."""
     if sys.getprofile():  # a profiler could not be put back

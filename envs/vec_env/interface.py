@@ -1,11 +1,12 @@
 """`VecEnv`, through which every environment is reset, stepped, saved and restored."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from rollyard.core.protocols import Array, Arrays, GoalOutcomes, Outcome, State
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.portable.runner import Call
 from rollyard.envs.spaces import Spaces
 
 Indices: TypeAlias = Sequence[int] | None
@@ -78,6 +79,18 @@ class VecEnv(BaseVecEnv, Protocol):
 
     def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
         """Asks the first environment's `compute_reward` and `compute_terminated`, for each row."""
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Calls a method of every environment, or of its outermost wrapper that has one."""
+
+    def repeat_calls(self, calls: Sequence[Call], states: Sequence[State]) -> None:
+        """Makes earlier calls again in new environments, before those are brought to `states`.
+
+        A call from the middle of an episode waits for that step of the episode's replay.
+        """
+
+    def make_due_calls(self) -> None:
+        """Makes the calls that are still waiting, once the replays are over."""
 
     def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
         """Chooses the task of later episodes. None leaves the choice to the environment."""

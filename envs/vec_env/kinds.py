@@ -15,7 +15,7 @@ from rollyard.core.protocols import Array, Arrays, GoalOutcomes, Outcome, State
 from rollyard.envs.factory import Factory
 from rollyard.envs.observations import concatenate
 from rollyard.envs.portable import env_subprocesses, file_accesses
-from rollyard.envs.portable.runner import EnvRunner, EnvSpaces, EpisodePosition, Step
+from rollyard.envs.portable.runner import Call, EnvRunner, EnvSpaces, EpisodePosition, Step
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env.crashes import advise_if_exited
 from rollyard.envs.vec_env.interface import Indices, Steps, VecEnv
@@ -42,6 +42,7 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
         self._factory, self._settings = factory, factory.runner_settings(render)
         self._pid = os.getpid()
         self._runners: list[Runner] = []
+        self._calls: list[Call] = []
         try:
             for _ in range(num_envs):
                 self._add_runner()
@@ -99,6 +100,19 @@ class RunnerVecEnv(VecEnv, abc.ABC, Generic[Runner]):
 
     def goal_outcomes(self, achieved: Array, desired: Array) -> GoalOutcomes:
         return GoalOutcomes(*self._call(EnvRunner.goal_outcomes, [0], [achieved], [desired])[0])
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        count = self.num_envs
+        results = self._call(EnvRunner.call, None, [method] * count, [arguments] * count)
+        self._calls.append((method, arguments))
+        return results
+
+    def repeat_calls(self, calls: Sequence[Call], states: Sequence[State]) -> None:
+        self._calls, frames = list(calls), [state.get("call_frames", []) for state in states]
+        self._call(EnvRunner.repeat_calls, None, [calls] * self.num_envs, frames)
+
+    def make_due_calls(self) -> None:
+        self._call(EnvRunner.make_due_calls, None)
 
     def set_tasks(self, tasks: Sequence[int | None], indices: Indices = None) -> None:
         self._call(EnvRunner.set_task, indices, tasks)

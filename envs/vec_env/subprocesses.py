@@ -110,6 +110,7 @@ class SubprocessVecEnv(RunnerVecEnv[Worker]):
                 self._runners[index] = new
                 self._untaken.pop(index, None)
             self._call(EnvRunner.set_task, lost, map(self._tasks.get, lost))  # which builds them
+            self._call(EnvRunner.repeat_calls, lost, [self._calls] * len(lost), [[]] * len(lost))
         return next(iter(crashes.values()), None)
 
     def _indices(self, indices: Indices) -> Sequence[int]:

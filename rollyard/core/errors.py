@@ -32,6 +32,10 @@ class EnvError(RollyardError):
     """The user's environment raised, or returned something that its spaces rule out."""
 
 
+class HookError(RollyardError):
+    """One of the user's hooks raised."""
+
+
 class NonFiniteError(RollyardError):
     """An observation, a reward or a loss was NaN or infinite."""
 

@@ -30,6 +30,8 @@ _KEYS = {
         "agent.memory=gru."
     ),
     "lstm_hidden_size": "Write agent.memory=gru and agent.memory_size.",
+    "callback": "Write train.hooks. To stop early, see stop.",
+    "callbacks": "Write train.hooks. To stop early, see stop.",
     "policy_kwargs": _NETWORK,
     "activation_fn": "Write agent.activation.",
     "use_sde": _NO_SDE,

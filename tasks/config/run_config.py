@@ -5,7 +5,7 @@ Each field's docstring is its entry in docs/reference/configuration.md.
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -48,6 +48,18 @@ class PrefillConfig(Placeable):
         return self
 
 
+class HookConfig(Section):
+    id: str
+    """`module:Class`."""
+    kwargs: dict[str, JsonValue] = {}
+    """Arguments for the class."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        return {"id": given} if isinstance(given, str) else given
+
+
 class TrainConfig(Placeable):
     checkpoint_seconds: PositiveFloat = 60
     """Seconds of training between checkpoints. A kill loses at most this time and one update."""
@@ -55,7 +67,15 @@ class TrainConfig(Placeable):
     """If set, also checkpoint whenever the training episodes reach or pass a multiple of this."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
+    hooks: list[HookConfig] = []
+    """Your [hooks](../guides/customizing.md#hooks), each `module:Class` or
+    `{id: ..., kwargs: ...}`. This is a learning key."""
     actors: ActorsConfig = ActorsConfig()
+
+    @field_validator("hooks", mode="before")
+    @classmethod
+    def _one_alone(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given
 
 
 class EvaluateConfig(Placeable):
@@ -97,6 +117,22 @@ class RolloutConfig(Placeable):
     """For MLSH: have this sub-policy act throughout, with no master."""
 
 
+class Target(Section):
+    min: float | None = None
+    max: float | None = None
+
+    def is_met_by(self, mean: float) -> bool:
+        return (self.min is None or mean >= self.min) and (self.max is None or mean <= self.max)
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if (bound := self.max if self.min is None else self.min) is None or not self.is_met_by(
+            bound
+        ):
+            raise ValueError("needs a min or a max, and no min above its max")
+        return self
+
+
 class StopConfig(Section):
     episodes: PositiveInt | None = None
     """Stop training after this many training episodes."""
@@ -104,6 +140,11 @@ class StopConfig(Section):
     """Stop training once an evaluation's mean return reaches this."""
     seconds: PositiveFloat | None = None
     """Stop training after this much training time, added up over all attempts."""
+    metrics: dict[str, Target] = {}
+    """Stop training once an evaluation's means meet all of these, as in `{success: {min: 0.9}}` or
+    `{length: {max: 50}}`."""
+    patience: PositiveInt | None = None
+    """Stop training after this many evaluations in a row without a new best `evaluate.metric`."""
 
 
 class RunConfig(Section):
@@ -130,6 +171,13 @@ class RunConfig(Section):
     @property
     def round_steps(self) -> int:
         return self.evaluate.every or -(-self.steps // 10)
+
+    @property
+    def waits_for_evaluations(self) -> bool:
+        """Whether the next round depends on the last one's score."""
+        stop = self.stop
+        is_judged = stop.target_return is not None or stop.metrics or stop.patience
+        return bool(is_judged or self.train.hooks)
 
     @property
     def evaluation_env(self) -> EnvConfig:
@@ -188,6 +236,11 @@ class RunConfig(Section):
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
+    def _learning_keys(self, defaults: bool) -> Iterator[tuple[str, Any]]:
+        yield from super()._learning_keys(defaults)
+        if self.train.hooks:
+            yield "train.hooks", [hook.model_dump(mode="json") for hook in self.train.hooks]
+
     @classmethod
     def _hint_for(cls, unknown: str) -> str:
         """Suggest the section of a key that is spelt right but stands at the top level."""
@@ -228,9 +281,10 @@ class RunConfig(Section):
             first = error.errors()[0]
             key = ".".join(["evaluate.env", *map(str, first["loc"])])
             raise self.refusal(key, first["msg"]) from None
-        if self.evaluate.metric not in metrics:
-            hint = suggest(self.evaluate.metric, metrics)
-            raise self.refusal("evaluate.metric", f"is not listed in env.metrics. {hint}")
+        named = {f"stop.metrics.{name}": name for name in self.stop.metrics}
+        for key, name in ({"evaluate.metric": self.evaluate.metric} | named).items():
+            if name not in metrics:
+                raise self.refusal(key, f"is not listed in env.metrics. {suggest(name, metrics)}")
         if (ranks := self.train.resources.ranks or 1) > 1:
             reason = _why_not_on(self.agent, ranks)
             if not reason and self.env.count % ranks:

@@ -17,7 +17,7 @@ from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, env_dependencies, provenance
-from rollyard.tasks.dependencies.provenance import agent_code, differing_in_common
+from rollyard.tasks.dependencies.provenance import differing_in_common, training_code
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import digest, load
 from rollyard.tasks.records.manifests import RECORDING, Dependencies, Rollout, Snapshot
@@ -55,7 +55,7 @@ def review(
 ) -> ChangeReview:
     """Compare each environment with its record, and replay its episodes. This writes nothing."""
     found = ChangeReview(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
-    found.edits += differing_in_common(run.state.agent_code, agent_code(config.agent))
+    found.edits += differing_in_common(run.state.agent_code, training_code(config))
     for key, env in env_dependencies.environments(config).items():
         known = run.state.dependencies.get(key)
         is_scoring = key == env_dependencies.scoring_key(config)

@@ -22,13 +22,14 @@ logger = logging.getLogger(__name__)
 def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
     """Pack the working directory if the environment needs it. Refuse what would not arrive."""
     require_importable(code, "env.id", "a pool")
+    require_importable(hooks := provenance.hook_code(config), "train.hooks", "a pool")
     for python in filter(None, [config.env.python, config.evaluation_env.python]):
         if "/" in python and not python.startswith(("/", "~", "${")):
             raise InputError(
                 f"env.python: {python} is relative, and jobs work in a copy of this folder. Give "
                 "an absolute path that the pools have too, or ${env:NAME}."
             )
-    modules = [Path(root, name) for root in import_paths() for name in code]
+    modules = [Path(root, name) for root in import_paths() for name in code | hooks]
     texts = input_files.named_paths(config)
     above = [text for text in texts if text.startswith("..") and is_outside(text)]
     if withheld := input_files.read_sendable(input_files.checksums(above))[1]:

@@ -20,6 +20,7 @@ from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.hook_classes import code_in_main
 from rollyard.tasks.records.commits import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
@@ -98,11 +99,28 @@ def agent_code(agent: AgentConfig) -> dict[str, str]:
     Raises InputError if a file was edited after this process may have loaded it.
     """
     named = [type(agent).__module__, *_CLASS.findall(json.dumps(agent.model_dump(mode="json")))]
+    return _loaded_code(named, "The agent")
+
+
+def hook_code(config: RunConfig) -> dict[str, str]:
+    """Return the same of `train.hooks`, which it imports and checks."""
+    in_main, modules = (
+        code_in_main(config.train.hooks),
+        [h.id.partition(":")[0] for h in config.train.hooks],
+    )
+    return _loaded_code(modules, "A hook") | in_main
+
+
+def training_code(config: RunConfig) -> dict[str, str]:
+    return agent_code(config.agent) | hook_code(config)
+
+
+def _loaded_code(modules: list[str], whose: str) -> dict[str, str]:
     found = {}
-    for name, path in sources_of(named).files.items():
+    for name, path in sources_of(modules).files.items():
         found[name] = checksum(path)
         if _first_seen.setdefault(str(path), found[name]) != found[name]:
-            raise InputError(f"The agent's {name} was edited after it was loaded. Restart Python.")
+            raise InputError(f"{whose}'s {name} was edited after it was loaded. Restart Python.")
     return dict(sorted(found.items()))
 
 

@@ -16,7 +16,7 @@ from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, listed, review
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery
 from rollyard.tasks.dependencies.input_files import current_inputs
-from rollyard.tasks.dependencies.provenance import agent_code, env_code
+from rollyard.tasks.dependencies.provenance import env_code, hook_code, training_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -72,7 +72,7 @@ class RunPlan:
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
         if keys:
-            require_importable(self.code, keys[0], "ranks")
+            require_importable(self.code | hook_code(self.config), keys[0], "ranks")
 
     def resumed_state(self, run: Run) -> RunState:
         """Return the newest state of `run`, with this plan's changes."""
@@ -81,7 +81,7 @@ class RunPlan:
         found = state.dependencies | renewed
         keys = sorted(env_dependencies.environments(self.config).keys() & found.keys())
         repeats = all(own.repeatable for own in self.discoveries.values())
-        state = state.track({key: found[key] for key in keys}, agent_code(self.config.agent))
+        state = state.track({key: found[key] for key in keys}, training_code(self.config))
         return state.mark_inexact(*self.review.doubts, *([] if repeats else [UNREPEATABLE]))
 
     def reopened(self) -> Run:
@@ -179,7 +179,7 @@ def _load_code(config: RunConfig) -> dict[str, str]:
     """Reload the environment's edited modules, and return the checksums of its source."""
     for env in env_dependencies.environments(config).values():
         reload_edited(env)
-    agent_code(config.agent)  # refuses an edited one before a run is made
+    training_code(config)  # refuses an edited one before a run is made
     has_own_python = config.evaluation_env.python or config.env.python
     watchdog = Watchdog(config.stall_seconds, "Starting env.python")
     with watchdog if has_own_python else contextlib.nullcontext():

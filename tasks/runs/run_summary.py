@@ -44,7 +44,7 @@ class RunSummary(BaseModel):
     episodes: int = 0
     """Training episodes up to the newest checkpoint."""
     stopped_by: str | None
-    """The rule that ended training: `steps`, `episodes`, `target_return` or `seconds`."""
+    """The rule that ended training: `steps`, a key of `stop`, or `hook: REASON`."""
     exact: bool
     """Whether an unbroken run would have given the same weights, as far as can be told."""
     inexact_reasons: list[str]

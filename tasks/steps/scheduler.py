@@ -45,9 +45,10 @@ def _may_train(job: Job) -> bool:
     state = job.run.state
     if state.round_awaiting("train"):
         return True
-    if job.config.stop.target_return is not None and state.awaits_evaluation:
+    if job.config.waits_for_evaluations and state.awaits_evaluation:
         return False  # training on would make the result depend on which job is faster
-    if rule := stop_rule(job):
+    # Hooks see the last evaluation too, so with any, the train step applies the rules.
+    if not job.config.train.hooks and (rule := stop_rule(job)):
         job.record(lambda state: state.stop_training(rule))
         return False
     return len(state.rounds) <= _MOST_PENDING_ROUNDS

@@ -3,12 +3,13 @@
 import math
 import time
 
+from rollyard.core.errors import HookError
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.records.commits import Ref
 from rollyard.tasks.records.manifests import Checkpoint
-from rollyard.tasks.training.stop_rules import limit_reached
+from rollyard.tasks.training.stop_rules import limit_reached, stop_rule
 from rollyard.tasks.training.training import Training
 
 _REPORT_SECONDS = 0.25
@@ -21,6 +22,8 @@ def train(job: Job, after: Ref) -> Ref:
 
     training = job.warm(Training)
     config, collector = job.config, training.collector
+    if config.train.hooks and (rule := training.before_round()):
+        return _stop(job, training, rule)
     end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
     episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
@@ -40,8 +43,15 @@ def train(job: Job, after: Ref) -> Ref:
         until = time.monotonic() + min(_REPORT_SECONDS, due - training.seconds)
         training.before_advance()
         update_metrics = training.trainer.advance(pause)
-        training.after_advance(update_metrics)
+        try:
+            training.after_advance(update_metrics)
+        except HookError:
+            if collector.step > saved_step:
+                training.save(ends_round=collector.step >= end)
+            raise
         report(training.progress())
+        if training.hooks.stop_reason:
+            return training.save(ends_round=True).ref
         limit = limit_reached(config, collector.step, collector.episodes, training.seconds)
         if collector.step > saved_step:
             if collector.step >= end or limit:
@@ -52,6 +62,15 @@ def train(job: Job, after: Ref) -> Ref:
                 episodes_due = _episodes_due(config, collector.episodes)
         if collector.step == saved_step:  # a signal is obeyed only when nothing is unsaved
             job.tick()
+
+
+def _stop(job: Job, training: Training, rule: str) -> Ref:
+    """Ends training at the newest checkpoint, once that has had its round."""
+    assert job.checkpoint
+    if not job.checkpoint.manifest.ends_round and not stop_rule(job):
+        return training.save(ends_round=True).ref
+    job.record(lambda state: state.mark_inexact(*training.hooks.inexact).stop_training(rule))
+    return job.checkpoint.ref
 
 
 def _episodes_due(config: RunConfig, saved: int) -> float:

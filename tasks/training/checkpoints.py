@@ -51,9 +51,10 @@ def recover(job: Job) -> None:
     earlier = [r.checkpoint for r in run.state.rounds if r.checkpoint.path < link.path]
     whole = [link, *(other for other in earlier if _is_whole(job, other))]
     snapshot = run.folder / "snapshots" / job.round_name(newest.manifest)
-    needs_round = bool(stop_rule(job)) or (
-        newest.manifest.ends_round and not job.done(snapshot, Snapshot)
-    )
+    is_unfinished = newest.manifest.ends_round and not job.done(snapshot, Snapshot)
+    # Where training may end, the rollout needs that round's results from this attempt.
+    may_end = stop_rule(job) or (newest.manifest.ends_round and job.config.train.hooks)
+    needs_round = bool(is_unfinished or may_end)
     job.record(lambda state: state.recover(links[: links.index(link) + 1], whole, needs_round))
     metrics.withdraw_after(run.folder, newest.manifest.step)
     # The last attempt may have been killed between its commit and this.

@@ -1,9 +1,11 @@
 """One rank's share of training: a trainer like every other rank's, and its own environments."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, cast
 
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload, relabels_goals
+from rollyard.core.errors import InputError
 from rollyard.core.protocols import (
     Arrays,
     Experience,
@@ -16,6 +18,7 @@ from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.goals import ask_for_outcomes
+from rollyard.envs.portable.runner import Call
 from rollyard.envs.vec_env import VecEnv, open_training_envs, open_vec_env
 from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
@@ -54,7 +57,14 @@ class RankTrainer:
     def load(self, weights: Arrays, state: State | None) -> None:
         self.trainer.load(weights, state)
 
-    def restore_episodes(self, state: State) -> set[str]:
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        return self._own_envs().call(method, arguments)
+
+    def restore_episodes(self, state: State, calls: Sequence[Call]) -> set[str]:
+        """`calls` are those that `call_envs` had been given when the state was saved."""
+        if calls:
+            own = self._context.communicator.share(len(state["lanes"]))
+            self._own_envs().repeat_calls(calls, [state["lanes"][index] for index in own])
         return self.collector.load(state, self._context.tick)
 
     def follow_advance(self) -> None:
@@ -67,6 +77,14 @@ class RankTrainer:
 
     def weights_sha256(self) -> str:
         return sha256(array_trees.pack_arrays(self.trainer.weights()))
+
+    def _own_envs(self) -> VecEnv:
+        if not isinstance(self.collector, Collector):
+            raise InputError(
+                "call_envs cannot reach a batched simulator, or the environments of actors or of "
+                "RLlib."
+            )
+        return self.collector.envs
 
     def _never_pause(self) -> bool:
         self._context.beat()

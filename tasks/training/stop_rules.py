@@ -1,7 +1,10 @@
 """The rules that end training."""
 
-from rollyard.tasks.config.run_config import RunConfig
+import math
+
+from rollyard.tasks.config.run_config import RunConfig, Target
 from rollyard.tasks.jobs.job import Job
+from rollyard.tasks.records.scores import Score
 
 
 def limit_reached(config: RunConfig, step: int, episodes: int, seconds: float) -> str | None:
@@ -17,11 +20,37 @@ def stop_rule(job: Job) -> str | None:
     """The name of the rule that ends training at the newest checkpoint, if one does."""
     if job.checkpoint is None:
         return None
-    checkpoint, target = job.checkpoint.manifest, job.config.stop.target_return
-    if target is not None:
-        name = job.round_name(checkpoint)
-        evaluation = job.run.evaluations([name]).get(name)
-        mean = evaluation.score.mean_return if evaluation else None
-        if mean is not None and mean >= target:
+    checkpoint, rules = job.checkpoint.manifest, job.config.stop
+    if job.config.waits_for_evaluations and (score := newest_score(job)):
+        if rules.target_return is not None and _meets(
+            score, "return", Target(min=rules.target_return)
+        ):
             return "target_return"
+        if rules.metrics and all(_meets(score, *target) for target in rules.metrics.items()):
+            return "metrics"
+        if rules.patience and _evaluations_since_the_best(job, checkpoint.step) >= rules.patience:
+            return "patience"
     return limit_reached(job.config, checkpoint.step, checkpoint.episodes, checkpoint.seconds)
+
+
+def newest_score(job: Job) -> Score | None:
+    """The score of the newest checkpoint, if that has been evaluated."""
+    name = job.round_name(job.checkpoint.manifest) if job.checkpoint else None
+    return job.run.scores([name]).get(name) if name else None
+
+
+def _meets(score: Score, metric: str, target: Target) -> bool:
+    mean = score.mean(metric)
+    return mean is not None and not score.is_partial(metric) and target.is_met_by(mean)
+
+
+def _evaluations_since_the_best(job: Job, step: int) -> int:
+    """Of equal scores, the first is the best. One without a mean is never better."""
+    run, rules, conditions = job.run, job.config.evaluate, job.run.conditions()
+    metric, goal = ("return", "max") if run.why_chosen_by_return() else (rules.metric, rules.goal)
+    names = [
+        n for n, e in run.evaluations().items() if e.conditions == conditions and e.step <= step
+    ]
+    means = [score.mean(metric) for score in run.scores(names).values()]
+    merits = [-math.inf if x is None else x if goal == "max" else -x for x in means]
+    return len(merits) - 1 - merits.index(max(merits))

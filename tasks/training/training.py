@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import (
@@ -43,6 +44,7 @@ from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, ScoreRanges, Traini
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.training.checkpoints import commit_checkpoint
 from rollyard.tasks.training.demonstrations import require_room
+from rollyard.tasks.training.hook_events import TrainingHooks
 from rollyard.tasks.training.rank_trainer import RankTrainer
 
 logger = logging.getLogger(__name__)
@@ -68,6 +70,7 @@ class Training:
         if self._actors:
             self._actors.weights = self.trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
+        self.hooks = TrainingHooks(job, frames, self._call_envs)
         if job.checkpoint:
             self._resume(job.checkpoint, prefill)
         else:
@@ -78,11 +81,14 @@ class Training:
         self._closed_at: Stored[Checkpoint] | None = None
         """The checkpoint at which `env.single_instance` had the environment closed."""
 
+    def before_round(self) -> str | None:
+        """Call this before each round of a run with hooks. Returns why training has to end."""
+        self._reopen_envs()
+        return self.hooks.before_round()
+
     def before_advance(self) -> None:
         """Call this before each `trainer.advance`, and `after_advance` after it."""
-        if checkpoint := self._closed_at:
-            self._closed_at = None
-            self._restore_episodes(array_trees.nested(checkpoint.arrays(STATE))["experience"])
+        self._reopen_envs()
         self._advance_began = time.monotonic()
         self._ranks.start_followers(RankTrainer.follow_advance)
 
@@ -106,7 +112,7 @@ class Training:
         groups = metrics.score_groups("episode", score) | {"train": update_metrics, "run": totals}
         if self._actors:
             groups |= self._actors.take_metrics(self.seconds - self._last_update[1])
-        self._rows.append(metrics.row(self.collector.step, **groups))
+        self._rows.append(self.hooks.after_update(metrics.row(self.collector.step, **groups)))
         self._last_update = (self.collector.step, self.seconds)
         if not self._has_updated:  # the first update compiles, so it says little of the time left
             self._began, self._has_updated = self._last_update, True
@@ -132,6 +138,7 @@ class Training:
                 "libraries, and the same kind of CPU."
             )
         state = self._ranks.call(RankTrainer.state)[0]
+        state["hooks"] = self.hooks.state()
         accesses = take_accesses(state["experience"])
         if any(env.get("draws_unseeded") for env in state["experience"].get("lanes", ())):
             self._inexact.append(UNREPEATABLE)
@@ -149,6 +156,10 @@ class Training:
             beat = job.watchdog.beat
             tail = replay_chunks.save(job.run.folder, job.attempt, trainer.replay, tail, beat)
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
+        if (last := job.checkpoint) and last.manifest.step == collector.step:  # a hook has stopped
+            folder = job.run.folder / "checkpoints" / f"{last.folder.name}-{job.attempt}"
+            self._rows[:0] = metrics.decode_rows(last.read(METRICS))
+            contents[METRICS] = metrics.encode_rows(self._rows)
         checkpoint = Checkpoint(
             files=write_files(folder, contents),
             step=collector.step,
@@ -163,7 +174,11 @@ class Training:
         )
         if ends_round and isinstance(trainer, Illustrates):  # first, as a resume would not redraw
             metrics.publish_pictures(job.run.folder, checkpoint.step, trainer.pictures())
-        reasons = [*self._inexact, *(self._actors.inexact if self._actors else [])]
+        reasons = [
+            *self._inexact,
+            *self.hooks.inexact,
+            *(self._actors.inexact if self._actors else []),
+        ]
         inexact = list(filter(None, reasons))
         stored = commit_checkpoint(job, folder, checkpoint, inexact, accesses)
         metrics.publish(job.run.folder, checkpoint.step, self._rows)
@@ -217,14 +232,24 @@ class Training:
             self._require_room(prefill, remedy)
             for name in prefill.manifest.demonstrations:
                 self._hand_over(prefill, name, remedy)
+        self.hooks.load(state.get("hooks"))
         self._restore_episodes(state["experience"])
         changed = sorted(dict(machine.items() ^ self._machine.items()))
         versions = provenance.differing_in_common(checkpoint.manifest.versions, self._versions)
         if changed := list(dict.fromkeys(changed + versions)):
             self._inexact.append(f"it resumed with a change in: {', '.join(changed)}")
 
+    def _call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        by_rank = self._ranks.call(RankTrainer.call_envs, method, arguments)
+        return [result for results in by_rank for result in results]
+
+    def _reopen_envs(self) -> None:
+        if checkpoint := self._closed_at:
+            self._closed_at = None
+            self._restore_episodes(array_trees.nested(checkpoint.arrays(STATE))["experience"])
+
     def _restore_episodes(self, experience: State) -> None:
-        by_rank = self._ranks.call(RankTrainer.restore_episodes, experience)
+        by_rank = self._ranks.call(RankTrainer.restore_episodes, experience, self.hooks.calls)
         for reason in sorted(set().union(*by_rank) - set(self._inexact)):
             logger.warning("New episodes start, because %s. The run is no longer exact.", reason)
             self._inexact.append(reason)

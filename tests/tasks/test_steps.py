@@ -17,6 +17,7 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records.commits import load
 from rollyard.tasks.records.manifests import Prefill, Rollout
+from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.runs.run_summary import summarize
 from tests.support import toy_agent
 from tests.support.environments import Walk
@@ -180,6 +181,28 @@ def test_training_stops_at_a_target_return(run, store):
     summary = run("stop.target_return=-1000")
     assert (summary.stopped_by, summary.steps) == ("target_return", 400)
     assert run("stop.target_return=1000").stopped_by == "steps"
+
+
+@pytest.mark.parametrize(
+    ("target", "ending"),
+    [
+        ("{left: {min: 0}, length: {max: 30}}", ("metrics", 400)),
+        ("{left: {min: 0}, length: {max: 1}}", ("steps", 1300)),
+    ],
+)
+def test_training_stops_once_all_named_metrics_are_met(run, target, ending):
+    summary = run("env.metrics=left", f"stop.metrics={target}")
+    assert (summary.stopped_by, summary.steps) == ending
+
+
+@pytest.mark.parametrize("goal", ["max", "min"])
+def test_training_stops_when_evaluations_bring_no_new_best(run, goal):
+    summary = run("steps=1e6", f"evaluate={{every: 100, goal: {goal}}}", "stop.patience=3")
+    rows = read_rows(open_store(summary.uri))
+    scores = [row["evaluation/return"] for row in rows if "evaluation/return" in row]
+    pick = np.argmax if goal == "max" else np.argmin
+    waits = [count - 1 - pick(scores[:count]) for count in range(1, len(scores) + 1)]
+    assert summary.stopped_by == "patience" and waits[-1] == 3 > max(waits[:-1])
 
 
 def test_training_stops_on_wall_time_and_says_that_this_is_inexact(run):

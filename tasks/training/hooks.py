@@ -1,0 +1,139 @@
+"""Calls the user's hooks, and keeps all that a checkpoint needs of them."""
+
+import functools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rollyard.core.errors import HookError, Interrupted, RollyardError
+from rollyard.core.protocols import State
+from rollyard.envs.portable.instance import offers_state
+from rollyard.envs.portable.runner import Call
+from rollyard.envs.portable.unseeded_state import (
+    attribute_checksums,
+    has_unseeded_generator,
+    watching_global_draws,
+)
+from rollyard.tasks.config.run_config import HookConfig
+from rollyard.tasks.dependencies.hook_classes import hook_class
+from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.metrics import Row
+
+T = TypeVar("T")
+_OF_THE_CLOCK = ("time/", "run/seconds", "run/steps_per_second")
+
+
+class HookRun:
+    """The `run` that a hook is given."""
+
+    def __init__(self, row: Row, call_envs: Callable[[str, Sequence[Any]], list[Any]]) -> None:
+        self.step: int = row["step"]
+        curves = {k: x for k, x in row.items() if "/" in k and not k.startswith(_OF_THE_CLOCK)}
+        scores = {k: x for k, x in curves.items() if k.startswith(("episode/", "evaluation/"))}
+        self.metrics: Mapping[str, float] = {
+            k.partition("/")[2]: x for k, x in scores.items()
+        } | curves
+        """By the names of the curves. The episodes' means are also under `return` and so on."""
+        self.recorded: Row = {}
+        self.stop_reason: str | None = None
+        self._call_envs = call_envs
+
+    def record(self, name: str, value: float) -> None:
+        """Add a point to the curve `hooks/NAME`."""
+        self.recorded[f"hooks/{name}"] = float(value)
+
+    def call_envs(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every training environment, and return their results."""
+        return self._call_envs(method, arguments)
+
+    def stop(self, reason: str) -> None:
+        """End training here. The policy is still evaluated and rolled out."""
+        self.stop_reason = self.stop_reason or f"hook: {reason}"
+
+
+class Hooks:
+    """The saved state is always that after a whole event, so one that raised is repeated."""
+
+    def __init__(
+        self, configs: list[HookConfig], call_envs: Callable[[str, Sequence[Any]], list[Any]]
+    ) -> None:
+        self._hooks = [
+            _guarded(x.id, functools.partial(hook_class(x), **x.kwargs)) for x in configs
+        ]
+        self._names, self._call_envs = [x.id for x in configs], call_envs
+        self.calls: list[Call] = []
+        """Every call of the environments so far, which a resume makes again."""
+        self.stop_reason: str | None = None
+        self.inexact: list[str] = []
+        self._saved = self._states()
+
+    def has(self, event: str) -> bool:
+        return any(hasattr(hook, event) for hook in self._hooks)
+
+    def call(self, event: str, row: Row) -> Row:
+        """Give a row of the curves to each hook that has this method. Returns what they record."""
+        run, calls_before = HookRun(row, self._logged_call), len(self.calls)
+        try:
+            for name, hook in zip(self._names, self._hooks, strict=True):
+                if hasattr(hook, event):
+                    self._call_one(name, hook, functools.partial(getattr(hook, event), run))
+            self._saved = self._states()
+        except HookError:
+            if len(self.calls) > calls_before:
+                self._note_inexact("a hook raised after it had called the environments")
+            raise
+        self.stop_reason = self.stop_reason or run.stop_reason
+        return run.recorded
+
+    def state(self) -> State:
+        return {"hooks": self._saved, "calls": self.calls, "stop_reason": self.stop_reason}
+
+    def load(self, state: State) -> None:
+        self.calls, self.stop_reason = state["calls"], state["stop_reason"]
+        for name, hook, saved in zip(self._names, self._hooks, state["hooks"], strict=True):
+            if offers_state(hook) and saved["own"]:
+                _guarded(name, functools.partial(hook.set_state, array_trees.unpack(saved["own"])))
+            if lost := sorted(
+                dict(saved["attributes"].items() - attribute_checksums([hook]).items())
+            ):
+                self._note_inexact(f"no get_state saved {', '.join(lost)} of a hook")
+        self._saved = self._states()
+
+    def _call_one(self, name: str, hook: object, method: Callable[[], object]) -> None:
+        _, has_drawn = watching_global_draws(lambda: _guarded(name, method))
+        if has_drawn or has_unseeded_generator([hook]):
+            self._note_inexact(f"{name} draws random numbers without a seed")
+
+    def _logged_call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        stored = array_trees.unpack(array_trees.pack(arguments))  # as a resume will have them
+        results = self._call_envs(method, stored)
+        self.calls.append((method, stored))
+        return results
+
+    def _states(self) -> list[State]:
+        def packed(hook: Any) -> bytes:
+            return array_trees.pack(hook.get_state()) if offers_state(hook) else b""
+
+        return [
+            {
+                "own": _guarded(name, functools.partial(packed, hook)),
+                "attributes": attribute_checksums([hook]),
+            }
+            for name, hook in zip(self._names, self._hooks, strict=True)
+        ]
+
+    def _note_inexact(self, reason: str) -> None:
+        self.inexact += [] if reason in self.inexact else [reason]
+
+
+def _guarded(name: str, call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except Interrupted:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        is_ours = isinstance(error, RollyardError)  # which explains itself after the user's line
+        lines = traceback.format_list(frames[:1] if is_ours else frames)
+        lines += [str(error)] if is_ours else traceback.format_exception_only(error)
+        raise HookError(f"The hook {name} raised:\n{''.join(lines).rstrip()}") from None
