@@ -8,7 +8,7 @@ from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, BatchPolicy, Experience
+    from rollyard.core.protocols import Arrays, BatchPolicy, Estimates, Experience
     from rollyard.envs.config import EnvConfig
     from rollyard.envs.spaces import Spaces
 
@@ -93,6 +93,14 @@ class HasSchedules(abc.ABC):
     @abc.abstractmethod
     def schedules(self, fraction: float) -> dict[str, float]:
         """The values of those settings, by key, once `fraction` of the run is done."""
+
+
+class GivesEstimates(abc.ABC):
+    """A loaded policy has `probabilities` and `value`."""
+
+    @abc.abstractmethod
+    def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
+        """It acts as `policy` does."""
 
 
 class ChecksMachine(abc.ABC):

@@ -102,11 +102,20 @@ def load_policy(
         task: For MLSH: act with the master that was adapted to this task. By default, task 0.
         subpolicy: For MLSH: have this sub-policy act throughout.
     """
+    from rollyard.tasks.config.gate import names_a_model
     from rollyard.tasks.evaluation.policies import Policy
+    from rollyard.tasks.records.model_registry import find_version
     from rollyard.tasks.runs.lookup import find_snapshot
 
-    snapshot = find_snapshot(os.fspath(ref), open_store(store))
-    return Policy(snapshot, deterministic, seed, task, subpolicy)
+    name, opened, options = (
+        os.fspath(ref),
+        open_store(store),
+        (deterministic, seed, task, subpolicy),
+    )
+    if names_a_model(name):
+        model, version = find_version(name, opened)
+        return Policy(model.snapshot(version), *options, version.number)
+    return Policy(find_snapshot(name, opened), *options)
 
 
 def plan_run(

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rollyard.agents.capabilities import (
+    GivesEstimates,
     HasSchedules,
     LearnsFromActors,
     LearnsFromDemonstrations,
@@ -31,7 +32,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.keras_import import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.core.protocols import Arrays, BatchPolicy, Experience, Trainer
+    from rollyard.core.protocols import Arrays, BatchPolicy, Estimates, Experience, Trainer
     from rollyard.envs.spaces import Spaces
 
 
@@ -58,6 +59,7 @@ class PPOConfig(
     LearnsFromDemonstrations,
     Normalizes,
     HasSchedules,
+    GivesEstimates,
     Preloads,
     TakesMixedActions,
 ):
@@ -158,6 +160,14 @@ class PPOConfig(
         from rollyard.agents.ppo.policy import policy_of
 
         return policy_of(PPONetworks(self, spaces), weights)
+
+    def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
+        from rollyard.agents.ppo.networks import PPONetworks
+        from rollyard.agents.ppo.policy import EstimatingPolicy
+
+        return EstimatingPolicy(
+            PPONetworks(self, spaces), weights, self.normalization(spaces).rewards
+        )
 
     def steps_per_update(self) -> int:
         return self.n_steps

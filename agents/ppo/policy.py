@@ -6,8 +6,8 @@ import numpy as np
 
 from rollyard.agents.nn.layers import NUMPY
 from rollyard.agents.nn.network import trace_policy
-from rollyard.agents.nn.normalization import ObservationStatistics
-from rollyard.agents.nn.sampling import sample_action
+from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
+from rollyard.agents.nn.sampling import allowed_options, sample_action
 from rollyard.agents.ppo.networks import LOG_STD, PPONetworks, stateful_network
 from rollyard.core.protocols import Array, Arrays
 
@@ -56,6 +56,36 @@ class StatefulPPOPolicy(PPOPolicy):
         head, state = self._step(self._networks.inputs(observation, self._statistics) | state)
         noise = None if deterministic else rng
         return sample_action(self._spaces, observation, head, self._std, noise), state
+
+
+class EstimatingPolicy(PPOPolicy):
+    """With memory, its state holds the critic's too."""
+
+    def __init__(self, networks: PPONetworks, weights: Arrays, scales_rewards: bool) -> None:
+        super().__init__(networks, weights)
+        self._policy = policy_of(networks, weights, is_collecting=bool(networks.model.memory_size))
+        self._critic, self._reward_scale = networks.critic.bind(weights), 1.0
+        if scales_rewards:
+            self._reward_scale = Normalizer.from_weights(weights, "return").std.item() or 1.0
+
+    def initial_state(self, batch: int) -> Arrays:
+        return self._policy.initial_state(batch)
+
+    def act(
+        self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
+    ) -> tuple[Array, Arrays]:
+        return self._policy.act(observation, state, rng, deterministic)
+
+    def probabilities(self, observation: Arrays, state: Arrays) -> Array:
+        head = self._actor(self._networks.inputs(observation, self._statistics) | state)
+        logits = head[:, : self._networks.model.logits].reshape(-1, *self._networks.model.options)
+        logits = np.where(allowed_options(self._spaces, observation), logits, -np.inf)
+        odds = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=float)
+        return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
+
+    def values(self, observation: Arrays, state: Arrays) -> Array:
+        scaled = self._critic(self._networks.inputs(observation, self._statistics) | state)
+        return np.asarray(scaled * self._reward_scale)
 
 
 def policy_of(networks: PPONetworks, weights: Arrays, is_collecting: bool = False) -> PPOPolicy:

@@ -219,7 +219,7 @@ class EnvRunner:
             "reward": self._reward,
             "info": dict(self._metrics.totals),
             "lives": self._lives,
-            "call_frames": list(self._call_frames),
+            **({"call_frames": list(self._call_frames)} if self._call_frames else {}),
             "env": self._guarded(layers.get_state) if self._saves_state else None,
             "ended": bool(self._ended),
             "attributes": self.changed_attributes(),

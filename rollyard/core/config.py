@@ -78,7 +78,8 @@ class Section(BaseModel):
 
 
 def _as_meant(value: Any, annotation: Any) -> Any:
-    if isinstance(value, str) and Literal in map(get_origin, (annotation, *get_args(annotation))):
+    is_choice = any(get_origin(kind) is Literal for kind in (annotation, *get_args(annotation)))
+    if isinstance(value, str) and is_choice:
         return value.lower()
     if annotation in (str, str | None):
         return str(value) if isinstance(value, int) else value

@@ -112,6 +112,16 @@ class TakesNotes(Protocol):
         """The entries of the policy's state that are recorded with each action."""
 
 
+class Estimates(BatchPolicy, Protocol):
+    """A policy that can show what it acts on. Both methods take the state before the step."""
+
+    def probabilities(self, observation: Arrays, state: Arrays) -> Array:
+        """The chance of each option of the action's discrete parts, `[batch, part, option]`."""
+
+    def values(self, observation: Arrays, state: Arrays) -> Array:
+        """The expected discounted return, `[batch]`, in the units of the environment's reward."""
+
+
 @runtime_checkable
 class MultiTaskPolicy(BatchPolicy, Protocol):
     """A policy that acts differently in each task of a family."""

@@ -1,11 +1,14 @@
 """Loads the policy of a snapshot."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from rollyard.agents.capabilities import forcing
+from rollyard.agents.capabilities import GivesEstimates, forcing
 from rollyard.core import protocols
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
@@ -44,14 +47,24 @@ class Policy:
         seed: int | None,
         task: int | None = None,
         subpolicy: int | None = None,
+        version: int | None = None,
     ) -> None:
-        self._policy = policy_of(snapshot, task, subpolicy)
-        self._spaces = Spaces.from_description(snapshot.manifest.spaces)
-        as_evaluated: bool = snapshot.manifest.config["evaluate"]["deterministic"]
+        manifest = snapshot.manifest
+        self._spaces = Spaces.from_description(manifest.spaces)
+        self._agent = agent = validate(manifest.config).agent
+        self._estimates: protocols.Estimates | None = None
+        if isinstance(agent, GivesEstimates) and task is None and subpolicy is None:
+            self._estimates = agent.estimating_policy(self._spaces, snapshot.arrays(WEIGHTS))
+        self._policy = self._estimates or policy_of(snapshot, task, subpolicy)
+        as_evaluated: bool = manifest.config["evaluate"]["deterministic"]
         self._deterministic = as_evaluated if deterministic is None else deterministic
         self._rng = np.random.default_rng(seed)
         self.observation_space = self._spaces.observation
         self.action_space = self._spaces.action
+        self.run, self.step = manifest.run, manifest.step
+        self.weights_sha256 = manifest.files[WEIGHTS].sha256
+        self.version = version
+        """Its number in the registry, if it was loaded as a model's version."""
 
     def act(self, observation: Any, state: Any = None, action_mask: Any = None) -> tuple[Any, Any]:
         """The action for one observation, and the state to pass next; None starts an episode.
@@ -59,15 +72,87 @@ class Policy:
         `action_mask` is needed if training took masks from `action_masks()` or `info`. It is that
         mask or, if `env.action_mask` names parts, a dict of those masks by the same names.
         """
+        [action], state = self._act(*self._read([observation], state, [action_mask]))
+        return action, state
+
+    def act_batch(
+        self,
+        observations: Any,
+        state: Any = None,
+        action_masks: Sequence[Any] | None = None,
+        episode_starts: Sequence[bool] | None = None,
+    ) -> tuple[Any, Any]:
+        """`act` for a list of observations, or for a batch as a Gymnasium `VectorEnv` gives it.
+
+        The actions have the same form. Where `episode_starts` is true, the state starts anew.
+        """
+        is_list, space = isinstance(observations, list), self.action_space
+        rows = observations if is_list else self._rows_of(observations)
+        masks = [None] * len(rows) if action_masks is None else action_masks
+        starts = np.zeros(len(rows), bool) if episode_starts is None else np.ravel(episode_starts)
+        if not len(masks) == len(starts) == len(rows) > 0:
+            raise InputError(
+                f"Cannot act on {len(rows)} observations: there must be at least one, and as many "
+                "action_masks and episode_starts."
+            )
+        batch, memory = self._read(rows, state, masks)
+        for key, blank in self._policy.initial_state(len(rows)).items():
+            memory[key] = np.where(starts.reshape(-1, *[1] * (blank.ndim - 1)), blank, memory[key])
+        actions, state = self._act(batch, memory)
+        if is_list:
+            return actions, state
+        return concatenate(space, actions, create_empty_array(space, len(rows))), state
+
+    def probabilities(
+        self, observation: Any, state: Any = None, action_mask: Any = None
+    ) -> protocols.Array:
+        """The chance that sampling takes each action: `[option]` for a Discrete.
+
+        For other actions it is `[part, option]`, of their discrete parts, and padded with zeros.
+        """
+        estimates = self._required_estimates()
+        if not self._spaces.choices:
+            raise InputError(f"{self.action_space} is continuous, so no action has a probability.")
+        [found] = estimates.probabilities(*self._read([observation], state, [action_mask]))
+        return np.asarray(found[0] if isinstance(self.action_space, Discrete) else found)
+
+    def value(self, observation: Any, state: Any = None, action_mask: Any = None) -> float:
+        """The critic's estimate of the discounted return, in the units of the reward."""
+        estimates = self._required_estimates()
+        return float(estimates.values(*self._read([observation], state, [action_mask]))[0])
+
+    def _act(self, batch: protocols.Arrays, memory: protocols.Arrays) -> tuple[list[Any], _Memory]:
+        chosen, memory = self._policy.act(batch, memory, self._rng, self._deterministic)
         spaces = self._spaces
+        return list(map(spaces.env_action, spaces.actions.to_env(chosen))), _Memory(memory)
+
+    def _read(
+        self, observations: Sequence[Any], state: Any, masks: Sequence[Any]
+    ) -> tuple[protocols.Arrays, protocols.Arrays]:
+        spaces, count = self._spaces, len(observations)
         if spaces.mask and spaces.outside_masks:
-            observation = observation, spaces.mask.read_outside(action_mask)
-        elif action_mask is not None:
+            observations = list(
+                zip(observations, map(spaces.mask.read_outside, masks), strict=True)
+            )
+        elif any(mask is not None for mask in masks):
             raise InputError("Cannot act: this policy has no mask outside its observation.")
         try:
-            batch = spaces.read([observation])
+            batch = spaces.read(observations)
         except (EnvError, NonFiniteError) as error:
             raise InputError(f"Cannot act: {error}.") from None
-        memory = self._policy.initial_state(1) if state is None else state.arrays
-        chosen, memory = self._policy.act(batch, memory, self._rng, self._deterministic)
-        return spaces.env_action(spaces.actions.to_env(chosen)[0]), _Memory(memory)
+        memory = self._policy.initial_state(count) if state is None else dict(state.arrays)
+        if any(len(rows) != count for rows in memory.values()):
+            raise InputError(f"Cannot act: the state is not that of {count} observations.")
+        return batch, memory
+
+    def _rows_of(self, batch: Any) -> list[Any]:
+        try:
+            return list(iterate(batch_space(self.observation_space), batch))
+        except (TypeError, LookupError, ValueError) as error:
+            space = self.observation_space
+            raise InputError(f"Cannot act: this is no batch of {space} ({error}).") from None
+
+    def _required_estimates(self) -> protocols.Estimates:
+        if self._estimates is None:
+            raise InputError(f"A policy of {self._agent.kind} gives no probabilities or values.")
+        return self._estimates

@@ -106,7 +106,8 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken, m
 
     with open_evaluator("model:walker@production", store, [], None, False) as playback:
         assert playback.evaluate(None).mean_return == unbroken.mean_return
-    assert rollyard.load_policy("model:walker@1", store=any_store).act([0, 0])[0] in range(3)
+    policy = rollyard.load_policy("model:walker@1", store=any_store)
+    assert policy.act([0, 0])[0] in range(3) and policy.version == 1
     card = json_summaries.card(walker(any_store), walker(any_store).production)
     assert card["config"]["steps"] == 1300 and "numpy" in card["packages"]
     assert card["git"] == run.manifest.git
