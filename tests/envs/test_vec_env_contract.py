@@ -153,6 +153,23 @@ def test_each_environment_has_its_own_task(kind):
         assert envs.step(np.float32([[0.5], [0.25]])).reward.tolist() == [0.5, -0.25]
 
 
+@pytest.mark.parametrize("name", ["serial", "thread", "interpreter", "shared-process"])
+def test_calls_reach_each_environment_and_are_repeated_at_their_steps(name):
+    factory = Factory.of(EnvConfig(id="tests.support.hooks:WindyWalk", **KINDS[name]))
+    with open_vec_env(factory, 2) as envs:
+        assert envs.call("gust", [0.25]) == [0.25, 0.25]
+        envs.reset([1, 2])
+        envs.step(STAY)
+        assert envs.call("gust", [0.5]) == [0.75, 0.75]
+        reward, states = envs.step(STAY).reward, envs.state()
+
+        envs.call("gust", [-0.75])  # as they were built
+        envs.repeat_calls([("gust", [0.25]), ("gust", [0.5])], states)
+        envs.reset([1, 2])
+        envs.step(STAY)
+        assert envs.step(STAY).reward.tolist() == reward.tolist()
+
+
 @every_kind
 def test_a_played_episode_does_not_depend_on_the_kind_or_on_its_batch(kind):
     def played(envs, specs):
