@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,13 @@ from rollyard.envs.spaces import Spaces
 _MODULE = "module."
 # RLlib's own checkpoints leave these out: SAC's temperature, the KL penalties of PPO and APPO, and
 # the step at which the target networks were last copied.
-_LEARNER_VALUES = ("curr_log_alpha", "curr_kl_coeffs_per_module", "last_update_ts_by_mid")
+_LEARNER_VALUES = {
+    "PPO": ("curr_kl_coeffs_per_module",),
+    "APPO": ("curr_kl_coeffs_per_module", "_last_update_ts_by_mid"),
+    "IMPALA": (),
+    "DQN": ("last_update_ts_by_mid",),
+    "SAC": ("curr_log_alpha", "last_update_ts_by_mid"),
+}
 
 
 class RLlibTrainer:
@@ -92,7 +99,8 @@ class RLlibTrainer:
         return self._weights
 
     def state(self) -> State:
-        return {"iterations": self._iterations, "pickle": _pickled_state(self.algorithm)}
+        pickled = _pickled_state(self.algorithm, self._config.algorithm)
+        return {"iterations": self._iterations, "pickle": pickled}
 
     def load(self, weights: Arrays, state: State | None) -> None:
         if state is None:
@@ -153,11 +161,11 @@ def _set_module_weights(algorithm: Any, weights: Arrays) -> None:
     )
 
 
-def _pickled_state(algorithm: Any) -> bytes:
+def _pickled_state(algorithm: Any, name: str) -> bytes:
     """Return the whole training state, with the learner's values and the replay buffer."""
     replay = algorithm.local_replay_buffer
-    first, *_ = algorithm.learner_group.foreach_learner(_learner_values)
-    whole = (algorithm.get_state(), first.get(), None if replay is None else replay.get_state())
+    values, *_ = _on_learners(algorithm, functools.partial(_learner_values, name))
+    whole = (algorithm.get_state(), values, None if replay is None else replay.get_state())
     saved: bytes = cloudpickle.dumps(whole)
     return saved
 
@@ -165,18 +173,28 @@ def _pickled_state(algorithm: Any) -> bytes:
 def _load_pickled_state(algorithm: Any, saved: bytes) -> None:
     state, values, replay = pickle.loads(saved)
     algorithm.set_state(state)
-    set_values = functools.partial(_set_learner_values, values)
-    for result in algorithm.learner_group.foreach_learner(set_values):
-        if not result.ok:
-            raise result.get()
+    _on_learners(algorithm, functools.partial(_set_learner_values, values))
     if replay is not None:
         algorithm.local_replay_buffer.set_state(replay)
     counted = {NUM_ENV_STEPS_SAMPLED_LIFETIME: _steps_sampled(algorithm)}  # which exploration reads
     algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.set_state(counted))
 
 
-def _learner_values(learner: Any) -> dict[str, float]:
-    held = [name for name in _LEARNER_VALUES if hasattr(learner, name)]
+def _on_learners(algorithm: Any, function: Callable[[Any], Any]) -> list[Any]:
+    results = list(algorithm.learner_group.foreach_learner(function))
+    for result in results:
+        if not result.ok:
+            raise result.get()
+    return [result.get() for result in results]
+
+
+def _learner_values(algorithm: str, learner: Any) -> dict[str, float]:
+    held = _LEARNER_VALUES[algorithm]
+    if missing := [name for name in held if not hasattr(learner, name)]:
+        raise RollyardError(
+            f"RLlib's {algorithm} learner has no {missing[0]}, so a checkpoint would be "
+            "incomplete. Install the release of Ray that the rllib extra names."
+        )
     with torch.no_grad():
         return {name: float(getattr(learner, name)[DEFAULT_MODULE_ID]) for name in held}
 

@@ -117,7 +117,7 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
         learner, replay = algorithm.learner_group._learner, algorithm.local_replay_buffer
         return {
             "optimiser": learner.get_state()["optimizer"],
-            "learner": _learner_values(learner),
+            "learner": _learner_values(config.agent.algorithm, learner),
             "weights": trainer.weights(),
             "counters": (algorithm.iteration, algorithm.env_runner.num_env_steps_sampled_lifetime),
             "replay": replay and [episode.get_rewards() for episode in replay.episodes],
@@ -132,6 +132,22 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
         np.testing.assert_equal(held(second), held(first))
         assert held(second)["learner"] != fresh["learner"] and held(second)["counters"][0] == 3
         assert second.advance(lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "name"), [("APPO", "_last_update_ts_by_mid"), ("DQN", "last_update_ts_by_mid")]
+)
+def test_a_learners_value_is_restored_and_never_left_out_in_silence(ray, algorithm, name):
+    with trainer_of(*spaced(algorithm, "vector", "discrete")) as trainer:
+        learner = trainer.algorithm.learner_group._learner
+        getattr(learner, name)["default_policy"] = 77
+        state = trainer.state()
+        getattr(learner, name).clear()
+        trainer.load({}, state)
+        assert getattr(learner, name) == {"default_policy": 77}
+        delattr(learner, name)
+        with pytest.raises(rollyard.RollyardError, match=f"{algorithm} learner has no {name}"):
+            trainer.state()
 
 
 @pytest.mark.parametrize(
