@@ -5,7 +5,13 @@ import pytest
 from tests.support import clusters, servers
 from tests.support.sites import Site
 
-ON_KUBERNETES = {"test_actor_pools", "test_kubernetes", "test_kubernetes_quotas", "test_matrix"}
+ON_KUBERNETES = {
+    "test_actor_pools",
+    "test_image",
+    "test_kubernetes",
+    "test_kubernetes_quotas",
+    "test_matrix",
+}
 
 
 @pytest.hookimpl(tryfirst=True)
