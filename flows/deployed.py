@@ -31,7 +31,7 @@ from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import Source, combine, presets, validate, validate_as
 from rollyard.tasks.config.merging import expanded
-from rollyard.tasks.dependencies import bundles, pool_checks
+from rollyard.tasks.dependencies import bundles, devices, pool_checks
 from rollyard.tasks.distributed.actors.pool_job import run_actor
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.records.model_registry import Model
@@ -238,6 +238,7 @@ def _run_job(handle: RunHandle) -> None:
     ):
         require_launcher(job.config.rank_keys(job.steps, pooled=True))
         with importing():
+            devices.prepare_job(job)
             doubts = pool_checks.require_same_environment(job.run, "prefill" in job.steps)
             if "train" in job.steps and not job.ranks("train"):
                 preload(job.config.agent)

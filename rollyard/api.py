@@ -146,6 +146,7 @@ def execute(plan: "RunPlan", detached: bool) -> "RunSummary":
         return summarize(plan.reopened())
     if not detached:
         plan.require_launcher()
+        plan.prepare_process()
     logger.info("Starting %s in %s.", plan.run.name, plan.run.folder.uri)
     if detached:
         from rollyard.flows.submit_detached import detach

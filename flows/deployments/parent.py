@@ -87,6 +87,7 @@ def _execute(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
         return
     require_pools(plan)
     plan.require_launcher()
+    plan.prepare_process()
     if plan.trains_here:
         with importing():
             preload(plan.config.agent)

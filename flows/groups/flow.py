@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from uuid import UUID
@@ -15,6 +16,7 @@ from prefect.runtime import flow_run
 
 from rollyard.core.child_process import describe_exit
 from rollyard.core.errors import Interrupted, LostError, RollyardError, StoreError, SupersededError
+from rollyard.core.gpus import visible_gpus
 from rollyard.core.libraries import usable_cores
 from rollyard.core.periodic import repeating
 from rollyard.flows.artifacts import show_report
@@ -25,7 +27,7 @@ from rollyard.flows.errors_and_cancellation import (
 )
 from rollyard.flows.groups import member
 from rollyard.flows.groups.forkserver import Exited, Forkserver
-from rollyard.flows.groups.member import Logged, MemberOptions, ParentFlowRun
+from rollyard.flows.groups.member import GPUShare, Logged, MemberOptions, ParentFlowRun
 from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.flows.work_pools.supervisor import claim_with_pools, dismiss
@@ -145,6 +147,7 @@ class _GroupWatcher:
 class _MemberRun:
     run: Run
     label: str
+    place: int = 0
     flow_run: UUID | None = None
     error: RollyardError | None = None
 
@@ -167,6 +170,7 @@ class _MemberQueue:
         configs = [member_run.run.config for member_run in self._waiting]
         asked = sweep_of(group.state.config).concurrency
         self._concurrency = asked or _default_concurrency(configs, options.local)
+        self._gpus_each = max(map(_gpus, configs), default=1)
         self._parent = ParentFlowRun.current(min(len(configs), self._concurrency))
 
     def run_all(self, raise_ending: Callable[[], None]) -> None:
@@ -188,8 +192,11 @@ class _MemberQueue:
     def _start(self, member_run: _MemberRun) -> None:
         run = member_run.run
         handle = RunHandle(run=run.name, uri=run.folder.uri, attempt=self._owner)
+        taken = {other.place for other in self._working.values()}
+        member_run.place = min(set(range(self._concurrency)) - taken)
         self._working[run.name] = member_run
-        work = functools.partial(member.work, handle, self._options, self._parent)
+        share = GPUShare(member_run.place, self._gpus_each)
+        work = functools.partial(member.work, handle, share, self._options, self._parent)
         self._forkserver.start(run.name, work)
         self._report()
 
@@ -239,10 +246,18 @@ def _default_concurrency(configs: list[RunConfig], local: bool) -> int:
     here = [config for config in configs if local or not config.train.pool]
     if not here:
         return _AT_ONCE_ON_POOLS
-    return max(1, usable_cores() // max(_processes(config, local) for config in here))
+    fitting = usable_cores() // max(_cores(config, local) for config in here)
+    if any(config.gpu_steps(["train"], pooled=False) for config in here):
+        fitting = min(fitting, len(visible_gpus()) // max(map(_gpus, here)))
+    return max(1, fitting)
 
 
-def _processes(config: RunConfig, local: bool) -> int:
+def _gpus(config: RunConfig) -> int:
+    return config.train.resources.gpus or config.ranks("train", pooled=False) or 1
+
+
+def _cores(config: RunConfig, local: bool) -> int:
     actors = config.train.actors
     beside = actors.count if local or not actors.pool else 0
-    return config.ranks("train", pooled=False) or beside or 1
+    threads = math.ceil(config.train.resources.cpus or 1)
+    return config.ranks("train", pooled=False) or max(beside, threads)

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 from rollyard.core.child_process import SocketChild, connect_to_parent, ignore_sigterm
 from rollyard.core.errors import LostError, RollyardError
+from rollyard.core.keras_import import importing_for_forks
 from rollyard.core.libraries import importing
 from rollyard.envs.portable.env_subprocesses import follow_parent
 from rollyard.tasks.jobs import signals
@@ -91,7 +92,7 @@ def main() -> None:
     with connect_to_parent() as parent:
         sys.path[:], imports = parent.recv()
         try:
-            with importing():
+            with importing(), importing_for_forks():
                 for load in pickle.loads(imports):
                     load()
         except RollyardError as error:

@@ -20,6 +20,7 @@ from prefect.results import ResultStore
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from rollyard.core.errors import Revoked, RollyardError
+from rollyard.core.gpus import take_gpus
 from rollyard.flows import server
 from rollyard.flows.errors_and_cancellation import reraising_errors
 from rollyard.flows.logs import logging_prints
@@ -39,6 +40,14 @@ _PROGRESS_SECONDS = 0.25
 class Logged(NamedTuple):
     level: int
     text: str
+
+
+class GPUShare(NamedTuple):
+    """A member's part of the machine's GPUs."""
+
+    place: int
+    """No other member that is running has the same."""
+    gpus: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,11 @@ class ParentFlowRun:
 
 
 def work(
-    handle: RunHandle, options: MemberOptions, parent: ParentFlowRun, send: Callable[[object], None]
+    handle: RunHandle,
+    share: GPUShare,
+    options: MemberOptions,
+    parent: ParentFlowRun,
+    send: Callable[[object], None],
 ) -> None:
     """Runs one member, and sends any error to the parent. `handle` names the group's owner."""
     np.random.seed()  # or every fork would draw the same numbers
@@ -100,6 +113,7 @@ def work(
     ours.handlers, ours.propagate = [sender], False
     try:
         run = open_run_handle(handle)
+        take_gpus(share.place, share.gpus)
         with contextlib.ExitStack() as stack:
             gym.registry.update(pickle.loads(options.registrations))
             if options.on_pool:
@@ -122,6 +136,7 @@ def _execute(run: Run, owner: str, options: MemberOptions, sender: "_EventSender
     plan = dataclasses.replace(run_plan.replan(run, open_store(options.store)), local=options.local)
     if plan.finished:
         return
+    plan.prepare_process()
     signals.raise_if_pending()
     handle = claim_with_pools(plan, bundles.bundle_of(run), owner)
     with reraising_errors(run.name, on_start=sender.send) as outcome:

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 from rollyard.core.errors import InputError
+from rollyard.core.gpus import VISIBLE, take_gpus
+from rollyard.core.libraries import THREAD_VARIABLES, users_variables
 
 LAUNCHER = "ROLLYARD_MPI_LAUNCHER"
 HOSTFILE = "ROLLYARD_MPI_HOSTFILE"
@@ -16,8 +18,8 @@ _DEFAULTS = {
     # A rank is one core's worth of work.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "TF_NUM_INTRAOP_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",
+    **dict.fromkeys(THREAD_VARIABLES, "1"),
     # A rank that waits leaves its core to others.
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
@@ -28,6 +30,9 @@ _DEFAULTS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 _INHERITED = "ROLLYARD_MPI_INHERITED"  # a rank that has it was given the job's variables
+_JOBS_GPUS = "ROLLYARD_MPI_GPUS"
+# Slurm's comes last, since ranks of mpiexec inherit it from a batch script.
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 # Read before a rank can be sent anything. They hold no secrets, so a command line may show them.
 _READ_AT_START = re.compile(
     r"PYTHON[A-Z]+|LD_LIBRARY_PATH|LD_PRELOAD|(MPI4PY|MKL|NPY|OMP|OPENBLAS)_\w+"
@@ -69,13 +74,21 @@ def launch_command(ranks: int) -> list[str]:
             raise InputError(f"The host file {hostfile} ({HOSTFILE}) is not found here.")
         options += ["-machinefile", str(hostfile)]  # as MPICH, Open MPI and Intel MPI all take it
     early = [f"{k}={v}" for k, v in rank_variables().items() if _READ_AT_START.fullmatch(k)]
+    early += [f"{_JOBS_GPUS}={os.environ[VISIBLE]}"] if VISIBLE in os.environ else []
     return [str(Path(program).absolute()), *options, "-n", str(ranks), "/usr/bin/env", *early]
 
 
 def rank_variables() -> dict[str, str]:
     """The ranks' variables. They reach other hosts, so Prefect's are left out."""
-    ours = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    ours = {k: v for k, v in users_variables().items() if not k.startswith("PREFECT_")}
     return _DEFAULTS | ours | {_INHERITED: "1"}
+
+
+def take_ranks_gpu() -> None:
+    """Leaves this rank its own one of the job's GPUs, or of those that a scheduler has given it."""
+    if _JOBS_GPUS in os.environ:
+        os.environ.setdefault(VISIBLE, os.environ[_JOBS_GPUS])
+    take_gpus(next((int(os.environ[name]) for name in _LOCAL_RANK if name in os.environ), 0))
 
 
 def adopt_variables(variables: dict[str, str]) -> None:

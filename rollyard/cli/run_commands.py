@@ -104,6 +104,7 @@ def check(
             printer.result(group_output.check(plan))
         else:
             plan.require_launcher()
+            plan.prepare_process()
             env_check = plan.env_check or check_environments(plan.config, plan.spaces.version)
             play_to_an_end(plan.config, plan.spaces)
             _try_pools([plan])

@@ -16,16 +16,39 @@ from rollyard.core.libraries import usable_cores
 _START_UP_MESSAGES = (b"before absl::InitializeLog()", b"oneDNN custom operations are on")
 _MOST_CACHED = 300  # compiled functions, of about 200 kB each
 _skipped: list[str] = []
+_is_for_forks = False
+_awaits_cache = False  # Keras is imported, but the cache, which depends on the threads, is not set
 
 
 def import_quietly(module: str) -> None:
     """Import Keras, and then a module that uses it."""
+    global _awaits_cache
     if "keras" not in sys.modules:
         with _without_start_up_messages(), _without_modules(_skipped):
-            keras = importlib.import_module("keras")
-        if keras.backend.backend() == "tensorflow" and "TF_XLA_FLAGS" not in os.environ:
+            importlib.import_module("keras")
+        _awaits_cache = True
+    if _awaits_cache and not _is_for_forks:
+        _awaits_cache = False
+        backend = sys.modules["keras"].backend.backend()
+        if backend == "tensorflow" and "TF_XLA_FLAGS" not in os.environ:
             _cache_compiled_code()
     importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def importing_for_forks() -> Iterator[None]:
+    """Inside, Keras is imported so that each fork of this process can still choose its threads."""
+    global _is_for_forks
+    _is_for_forks = True
+    try:
+        yield
+    finally:
+        _is_for_forks = False
+
+
+def has_chosen_threads() -> bool:
+    """Whether Keras's back end may have read the variables that set its threads."""
+    return os.environ["KERAS_BACKEND"] in sys.modules and not _awaits_cache
 
 
 def skip_optional_packages() -> None:

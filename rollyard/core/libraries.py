@@ -31,6 +31,9 @@ _DEFAULTS = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
+THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
+"""The threads of TensorFlow and of JAX."""
+_set_by_us: set[str] = set()
 _blas_lock = threading.RLock()  # the limit is the whole process's
 
 
@@ -57,6 +60,19 @@ def _memory_limit_files(root: Path) -> Iterator[Path]:
                 yield top / group / "memory.max"
             elif "memory" in controllers.split(","):
                 yield top / "memory" / group / "memory.limit_in_bytes"
+
+
+def set_threads(counts: dict[str, str]) -> None:
+    """Give `THREAD_VARIABLES` these values, or none. Those that the user has set stay."""
+    while _set_by_us:
+        os.environ.pop(_set_by_us.pop(), None)
+    _set_by_us.update(counts.keys() - os.environ.keys())
+    os.environ |= {name: counts[name] for name in _set_by_us}
+
+
+def users_variables() -> dict[str, str]:
+    """Return the environment variables, without the threads that are for this process alone."""
+    return {name: value for name, value in os.environ.items() if name not in _set_by_us}
 
 
 @contextlib.contextmanager

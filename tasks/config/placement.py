@@ -23,11 +23,11 @@ def as_text(value: Any) -> Any:
 
 class Resources(Section):
     cpus: PositiveFloat | None = None
-    """Cores to reserve. The job may use more while they are idle."""
+    """Cores to reserve. For `train`, also the number of threads that learn, rounded up."""
     memory: str | None = None
     """Memory to reserve, and the most that the job may use, such as `4Gi` or `500 MB`."""
     gpus: NonNegativeInt = 0
-    """NVIDIA GPUs."""
+    """NVIDIA GPUs. A step that asks for one and sees none fails."""
     ranks: int | None = Field(default=None, ge=1, le=4096)
     """MPI ranks that share the step's work. They start wherever the step runs."""
     nodes: int | None = Field(default=None, ge=1, le=1000)

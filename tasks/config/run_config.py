@@ -227,6 +227,11 @@ class RunConfig(Section):
     def rank_keys(self, steps: Iterable[str], pooled: bool) -> list[str]:
         return [f"{step}.resources.ranks" for step in steps if self.ranks(step, pooled)]
 
+    def gpu_steps(self, steps: Iterable[str], pooled: bool) -> list[str]:
+        """Return those of the steps that need a GPU. `--local` ignores those of a pool."""
+        sections: dict[str, Placeable] = {step: getattr(self, step) for step in steps}
+        return [s for s, own in sections.items() if own.resources.gpus and pooled == bool(own.pool)]
+
     def unplaced(self) -> dict[str, Any]:
         """Return the config without its placement, which cannot change a result."""
         where: dict[str, Any] = {step: set(Placeable.model_fields) for step in STEPS}

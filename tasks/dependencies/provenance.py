@@ -14,7 +14,7 @@ from typing import Any
 
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
-from rollyard.core.libraries import usable_cores
+from rollyard.core.libraries import THREAD_VARIABLES, usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.portable.checksums import checksum
@@ -34,7 +34,7 @@ KERNEL_VARIABLES = (
     "XLA_FLAGS",
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
+    *THREAD_VARIABLES,
     "TF_ENABLE_ONEDNN_OPTS",
 )
 

@@ -46,6 +46,7 @@ class GroupPlan:
         """Raise InputError if the members cannot start as new processes on this machine."""
         for plan in self.samples.values():
             plan.require_launcher()
+            plan.require_gpus()
             require_importable(plan.code, "env.id", "a group's members")
 
     def registrations(self) -> bytes:

@@ -12,7 +12,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS, Placement
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies import env_dependencies
+from rollyard.tasks.dependencies import devices, env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, listed, review
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery
 from rollyard.tasks.dependencies.input_files import current_inputs
@@ -73,6 +73,16 @@ class RunPlan:
         require_launcher(keys)
         if keys:
             require_importable(self.code | hook_code(self.config), keys[0], "ranks")
+
+    def prepare_process(self) -> None:
+        """Set this process's threads, and raise InputError if its steps lack a GPU."""
+        if self.trains_here:
+            devices.choose_threads(self.config, None if self.env_check else self.run)
+        self.require_gpus()
+
+    def require_gpus(self) -> None:
+        for step in devices.own_gpu_steps(self.config, STEPS, pooled=False):
+            devices.require_gpu(step, self.config.agent)
 
     def resumed_state(self, run: Run) -> RunState:
         """Return the newest state of `run`, with this plan's changes."""

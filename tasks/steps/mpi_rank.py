@@ -21,13 +21,12 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.core.periodic import repeating
 from rollyard.envs import input_paths
 from rollyard.envs.spaces import Spaces
-from rollyard.infra.mpi.communicator import MPICommunicator
-from rollyard.infra.mpi.launcher import adopt_variables
+from rollyard.infra.mpi.launcher import adopt_variables, take_ranks_gpu
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies import bundles, pool_checks, provenance
+from rollyard.tasks.dependencies import bundles, devices, pool_checks, provenance
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.jobs.context import StepContext, follow
+from rollyard.tasks.jobs.context import Replicated, StepContext, follow
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -47,6 +46,9 @@ _RANK_0_GRACE_SECONDS = 2  # in which a follower that is stuck says so itself
 
 class Rank:
     def __init__(self, resources: contextlib.ExitStack) -> None:
+        take_ranks_gpu()  # first, since starting MPI may start CUDA
+        from rollyard.infra.mpi.communicator import MPICommunicator
+
         self._resources = resources
         self._communicator = MPICommunicator()
         self._requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -96,6 +98,8 @@ class Rank:
             for request in self._step_requests(job):
                 watchdog.activity = f"The {request['step']} step"
                 job.refresh()
+                if config.gpu_steps([request["step"]], pooled=not job.is_parent):
+                    Replicated(job, devices.require_gpu_on_rank, request["step"])
                 if request["step"] == "train":
                     job.follow_checkpoints()
                 self._send(result=_STEPS[request["step"]](job, *request["inputs"]))

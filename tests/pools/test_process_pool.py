@@ -234,6 +234,16 @@ def test_check_tries_the_store_from_each_pool(site):
 
 
 @slow
+def test_check_and_run_ask_the_pool_for_its_gpu(site):
+    arguments = site.corridor("no-gpu", "train={pool: process, resources: {gpus: 1}}")
+    for command in ("check", "run"):
+        error = " ".join(site.command(command, *arguments, status=2)[1].split())
+        assert "train.resources.gpus asks for a GPU, but NVIDIA's driver shows none" in error
+        assert ("a trial job on process failed" in error) == (command == "check")
+    assert stored_run(site.store, "no-gpu").state.checkpoints == []
+
+
+@slow
 def test_a_pool_with_another_release_does_no_work(site, tmp_path):
     other = tmp_path / "rollyard-9.9.dist-info"
     other.mkdir()

@@ -21,18 +21,19 @@ class Priced(Idle):
 
 
 class Noting(Idle):
-    """On a rank, writes what the process was given into the folder `NOTES`."""
+    """Writes what its process was given into the folder `NOTES`."""
 
     def __init__(self):
-        if mpi := sys.modules.get("mpi4py.MPI"):
-            note = {
-                "host": socket.gethostname(),
-                "variables": dict(os.environ),
-                "cores": len(os.sched_getaffinity(0)),
-                "blas_threads": max(pool["num_threads"] for pool in threadpool_info()),
-            }
-            Path(os.environ["NOTES"], f"{mpi.COMM_WORLD.rank}.note").write_text(json.dumps(note))
+        mpi = sys.modules.get("mpi4py.MPI")
+        note = {
+            "host": socket.gethostname(),
+            "variables": dict(os.environ),
+            "cores": len(os.sched_getaffinity(0)),
+            "blas_threads": max(pool["num_threads"] for pool in threadpool_info()),
+        }
+        name = f"rank-{mpi.COMM_WORLD.rank}" if mpi else f"process-{os.getpid()}"
+        Path(os.environ["NOTES"], name).write_text(json.dumps(note))
 
 
-def notes(folder):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.note"))]
+def notes(folder, kind="rank"):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{kind}-*"))]

@@ -190,7 +190,8 @@ def test_ranks_on_other_hosts_get_the_jobs_keys_and_settings(run, hosts, tmp_pat
         "AWS_ACCESS_KEY_ID": server.variables["MINIO_ROOT_USER"],
         "AWS_SECRET_ACCESS_KEY": server.variables["MINIO_ROOT_PASSWORD"],
     }
-    for name, value in {**keys, "NOTES": str(tmp_path), "PREFECT_KEY": "ours", "TZ": "JST"}.items():
+    keys |= {"NOTES": str(tmp_path), "TZ": "JST", "LONG": "é\n" * 9000}
+    for name, value in {**keys, "PREFECT_KEY": "ours"}.items():
         monkeypatch.setenv(name, value)
     try:
         boto3.Session().client("s3").create_bucket(Bucket="ranks")
@@ -202,7 +203,7 @@ def test_ranks_on_other_hosts_get_the_jobs_keys_and_settings(run, hosts, tmp_pat
     for rank in (near, far):
         variables = rank["variables"]
         assert keys.items() <= variables.items() and "PREFECT_KEY" not in variables
-        assert variables["TZ"] == "JST" and variables["TF_NUM_INTRAOP_THREADS"] == "1"
+        assert variables["TF_NUM_INTRAOP_THREADS"] == "1"
         assert rank["blas_threads"] == 1 and rank["cores"] == usable_cores()
     assert keys["AWS_SECRET_ACCESS_KEY"] not in " ".join(launch_command(2))
 

@@ -1,6 +1,7 @@
 """Starts a job's MPI ranks at their first step, sends them steps, and reports how they ended."""
 
 import contextlib
+import fcntl
 import functools
 import logging
 import re
@@ -23,6 +24,7 @@ from rollyard.tasks.records.heartbeats import Progress
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 30
+_MOST_INPUT_BYTES = 4096  # if Open MPI 5 reads more at once, that never reaches another host
 
 
 def on_ranks(step: Callable[..., Ref]) -> Callable[..., Ref]:
@@ -63,8 +65,11 @@ class Ranks:
             cwd="/" if bundles.is_in_a_copy() else None,  # other hosts lack a temporary folder
             env=rank_variables(),
         )
+        if sys.platform == "linux":
+            fcntl.fcntl(self._launcher.input_descriptor(), fcntl.F_SETPIPE_SZ, _MOST_INPUT_BYTES)
+        self._unsent: list[dict[str, Any]] = []
         run = job.run
-        self._launcher.send(
+        self._send(
             handle={"run": run.name, "uri": run.folder.uri, "attempt": job.attempt},
             folder=str(Path.cwd()),
             paths=sys.path,
@@ -75,7 +80,7 @@ class Ranks:
 
     def run_step(self, step: str, inputs: tuple[Ref, ...]) -> Ref:
         self._is_busy = True
-        self._launcher.send(step=step, inputs=inputs)
+        self._send(step=step, inputs=inputs)
         try:
             result = next(filter(None, map(self._handle, self._messages())))
         except RollyardError:
@@ -89,7 +94,7 @@ class Ranks:
         if not self._is_busy:
             launcher.send(leave=True)
         launcher.close_input()
-        # Open MPI takes seconds to end its ranks, and only then removes their shared memory.
+        # Open MPI takes seconds to end its ranks, which are not in its process group.
         for number, seconds in ((signal.SIGTERM, 1), (signal.SIGKILL, 5)):
             if launcher.exit_status(seconds if self._is_busy else _EXIT_SECONDS) is None:
                 launcher.signal_group(number)
@@ -99,6 +104,13 @@ class Ranks:
                 if "printed" in message:
                     self._handle(message)
 
+    def _send(self, **message: Any) -> None:
+        """Holds messages until rank 0 has started, since a full pipe would block the job."""
+        if 0 in self._processes:
+            self._launcher.send(**message)
+        else:
+            self._unsent.append(message)
+
     def _messages(self) -> Iterator[dict[str, Any]]:
         job, is_stopping = self._job, False
         while (status := self._launcher.exit_status()) is None:
@@ -106,7 +118,7 @@ class Ranks:
                 is_stopping = True
                 if not self._processes:  # they may be queued for hours, and have nothing to save
                     job.tick()
-                self._launcher.send(stop=job.watchdog.allowance)
+                self._send(stop=job.watchdog.allowance)
             yield from self._launcher.messages(_POLL_SECONDS)
         yield from self._launcher.last_messages()
         raise self._lost_error(status)
@@ -128,6 +140,8 @@ class Ranks:
                 report(Progress(**progress))
             case {"rank": rank, "process": process, "host": host}:
                 self._processes[rank] = (process, host)
+                while rank == 0 and self._unsent:
+                    self._send(**self._unsent.pop(0))
         return None
 
     def _lost_error(self, status: int) -> LostError:
