@@ -26,7 +26,7 @@ from rollyard.flows.executor import PrefectExecutor
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import run_rounds
 from rollyard.flows.work_pools.check import Probe, answer_probe
-from rollyard.flows.work_pools.requirements import STEP_FLOW
+from rollyard.infra.flow_run_states import STEP_FLOW
 from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import Source, combine, presets, validate, validate_as

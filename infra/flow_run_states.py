@@ -7,6 +7,8 @@ from prefect.client.schemas.objects import State
 
 from rollyard.core.errors import Cancelled, InputError, RollyardError, may_pass
 
+STEP_FLOW = "rollyard-step"
+"""The name of the flow of a run's jobs."""
 REFUSED = "Refused"
 """The name of the state after an InputError, which is not retried."""
 SUBMITTED_BY = "rollyard.parent-attempt"

@@ -25,7 +25,7 @@ from pydantic import ValidationError
 from rollyard.core.errors import InputError, suggest
 from rollyard.flows.results import block_name
 from rollyard.flows.server import HEARTBEAT
-from rollyard.flows.work_pools.requirements import STEP_FLOW
+from rollyard.infra.flow_run_states import STEP_FLOW
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.config.passwords import refuse_passwords

@@ -11,6 +11,7 @@ from prefect.exceptions import ObjectNotFound
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.flows.server import has_own_server
+from rollyard.infra.flow_run_states import STEP_FLOW
 from rollyard.tasks.config.placement import Placement, Resources
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.pool_checks import bundle_for
@@ -19,7 +20,6 @@ from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 PIPELINE = "rollyard/pipeline"
-STEP_FLOW = "rollyard-step"
 _ACTORS_TTL = 15  # seconds: enough for Prefect's worker to read why a pod has died
 
 

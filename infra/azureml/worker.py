@@ -17,9 +17,7 @@ from prefect.workers.base import BaseWorker, BaseWorkerResult
 from rollyard.core.errors import RollyardError
 from rollyard.infra.azureml.jobs import DELETED, CommandJob, JobMonitor
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
-from rollyard.infra.flow_run_states import is_cancelled, state_for
-
-_STEP_FLOW = "rollyard-step"
+from rollyard.infra.flow_run_states import STEP_FLOW, is_cancelled, state_for
 
 
 class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWorkerResult]):
@@ -52,7 +50,7 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
         if job:
             monitor = JobMonitor(job, logger)
             await self._follow(flow_run, monitor, configuration.grace_seconds)
-            is_step = configuration.labels.get("prefect.io/flow-name") == _STEP_FLOW
+            is_step = configuration.labels.get("prefect.io/flow-name") == STEP_FLOW
             await self._end_flow_run(flow_run, monitor, name, is_step)
         # For any other code, Prefect would replace the flow run's state with a vaguer one.
         return BaseWorkerResult(identifier=name, status_code=0)
