@@ -46,8 +46,10 @@ peers: .venv/.dev
 	$(PYTHON) -m venv benchmarks/.sheeprl
 	benchmarks/.sheeprl/bin/pip install --quiet --requirement benchmarks/peers/sheeprl.txt
 
+# TensorFlow needs another h5py on Python 3.14, so that choice is left to it.
 constraints: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt
+	$(BIN)/uv pip compile --quiet --all-extras --no-header --no-annotate --no-emit-package h5py \
+	  pyproject.toml --output-file constraints.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
