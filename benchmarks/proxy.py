@@ -18,9 +18,9 @@ class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, host: str = "127.0.0.1") -> None:
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.port, self.url = port, f"http://127.0.0.1:{self.server_address[1]}"
+        self.store, self.url = (host, port), f"http://127.0.0.1:{self.server_address[1]}"
         self.fault: Fault | None = None
         self.requests = self.spoiled = self.bytes = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -30,8 +30,7 @@ class _Relay(socketserver.BaseRequestHandler):
     server: Proxy
 
     def handle(self) -> None:
-        address = ("127.0.0.1", self.server.port)
-        with contextlib.suppress(OSError), socket.create_connection(address) as store:
+        with contextlib.suppress(OSError), socket.create_connection(self.server.store) as store:
             for end in (self.request, store):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._relay(self.request, store)
