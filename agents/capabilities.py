@@ -103,6 +103,12 @@ class GivesEstimates(abc.ABC):
         """It acts as `policy` does."""
 
 
+class TakesEncoder(abc.ABC):
+    """`encoder` may name the user's features extractor, which is then checked and tracked."""
+
+    encoder: str | None
+
+
 class ChecksMachine(abc.ABC):
     """The agent needs something of the machine that trains it, such as memory."""
 
@@ -164,6 +170,10 @@ def check_imitation(updates: int, are_given: bool) -> None:
         raise InputError(
             "agent.imitate: there is nothing to imitate. Set prefill.episodes or prefill.policy."
         )
+
+
+def encoder_of(agent: AgentConfig) -> str | None:
+    return agent.encoder if isinstance(agent, TakesEncoder) else None
 
 
 def relabels_goals(agent: AgentConfig) -> bool:

@@ -1,6 +1,6 @@
 """PPO beside its peers: python -m benchmarks.speed [PART]...
 
-The parts are steady, pictures, wide, recurrent, whole, fixed and memory. Run it from the
+The parts are steady, pictures, wide, recurrent, encoder, whole, fixed and memory. Run it from the
 repository's root on an otherwise idle machine, after `make peers`.
 """
 
@@ -79,6 +79,18 @@ def recurrent() -> None:
     """The settings of `steady`, with memories of 64 for actor and critic. The peer's are LSTMs."""
     timer = partial(_peer_speed, RECURRENT, "sb3", 2, "recurrent", "1")
     compare(partial(_our_speed, RECURRENT, 20), {"sb3-contrib": timer})
+
+
+def encoder() -> None:
+    """Built-in networks beside the same ones as `agent.encoder`, which is "rollyard" below."""
+    for name, work, updates in (("nature_cnn", PICTURES, 4), ("two_layers", SMALL, 30)):
+        own = (f"agent.encoder=benchmarks.encoders:{name}", "agent.net_arch=[]")
+        apart = [] if work is PICTURES else ["agent.share_features_extractor=false"]
+        theirs = work._replace(settings=(*work.settings, *own, *apart))
+        print(name)
+        compare(
+            partial(_our_speed, theirs, updates), {"built-in": partial(_our_speed, work, updates)}
+        )
 
 
 def whole() -> None:
@@ -175,7 +187,8 @@ def _require_equal_work(work: Work, name: str, steps: float, gradient_steps: flo
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (steady, pictures, wide, recurrent, whole, fixed, memory)
+        part.__name__: part
+        for part in (steady, pictures, wide, recurrent, encoder, whole, fixed, memory)
     }
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

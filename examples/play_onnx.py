@@ -79,8 +79,8 @@ def play(session, guide, env, seed, task=None):
     if guide["task"]:
         inputs["task"] = np.array([task], np.int64)
     wanted = [output.name for output in session.get_outputs()]
-    total, frames = 0.0, 0
-    while frames < guide["max_frames"]:
+    total = 0.0
+    for _ in range(guide["max_frames"]):
         for port in guide["observations"]:
             leaf = functools.reduce(operator.getitem, port["path"], observation)
             inputs[port["name"]] = np.asarray(leaf, port["dtype"]).reshape(1, *port["shape"])
@@ -89,11 +89,10 @@ def play(session, guide, env, seed, task=None):
         outputs = dict(zip(wanted, session.run(wanted, inputs), strict=True))
         inputs |= {port["name"]: outputs[port["next"]] for port in guide["state"]}
         action = action_in(env.action_space, outputs)
-        for _ in range(guide["env"]["action_repeat"]):
-            observation, reward, terminated, truncated, info = env.step(action)
-            total, frames = total + float(reward), frames + 1
-            if terminated or truncated:
-                return total
+        observation, reward, terminated, truncated, info = env.step(action)
+        total += float(reward)
+        if terminated or truncated:
+            break
     return total
 
 

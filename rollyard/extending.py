@@ -14,6 +14,7 @@ from rollyard.agents.capabilities import (
     Normalizes,
     Preloads,
     StepsOwnEnvs,
+    TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
     UsesGoals,
@@ -26,6 +27,7 @@ from rollyard.agents.nn.layers import Layers
 from rollyard.agents.nn.network import Network, trace_policy, why_keras_is_inexact
 from rollyard.agents.nn.onnx.contract import Exportable
 from rollyard.agents.nn.sampling import allowed_options, choose, head_shape
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_layout
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import (
@@ -80,9 +82,11 @@ __all__ = [
     "State",
     "StepsOwnEnvs",
     "TakesDemonstrations",
+    "TakesEncoder",
     "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",
+    "UserEncoder",
     "UsesGoals",
     "allowed_options",
     "choose",

@@ -12,7 +12,7 @@ from rollyard.core.errors import InputError
 if TYPE_CHECKING:
     from rollyard.agents.off_policy.learner import Learner
     from rollyard.agents.off_policy.scaling import Inputs
-    from rollyard.core.protocols import Array, Arrays, BatchPolicy
+    from rollyard.core.protocols import Array, Arrays, BatchPolicy, Estimates
     from rollyard.envs.spaces import Spaces
 
 EXPLORATION_RATE = "exploration_rate"
@@ -57,13 +57,20 @@ class DQNConfig(OffPolicyConfig):
         from rollyard.agents.dqn.learner import learner_for
         from rollyard.agents.dqn.networks import QNetwork
 
-        return learner_for(self, QNetwork.of(self, inputs.features))
+        return learner_for(self, QNetwork.of(self, inputs))
 
     def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":
         from rollyard.agents.dqn.networks import QNetwork
         from rollyard.agents.dqn.policy import DQNPolicy
 
-        return DQNPolicy(QNetwork.of(self, inputs.features), inputs, weights)
+        return DQNPolicy(QNetwork.of(self, inputs), inputs, weights)
+
+    def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
+        from rollyard.agents.dqn.networks import QNetwork
+        from rollyard.agents.dqn.policy import EstimatingPolicy
+
+        inputs = self._stored_inputs(spaces, weights)
+        return EstimatingPolicy(QNetwork.of(self, inputs), inputs, weights)
 
     def target_moves(self, updates: "Array", steps: "Array") -> "Array":
         return steps // self.target_update_interval

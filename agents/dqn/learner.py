@@ -27,7 +27,8 @@ class DQNLearner(Learner):
         super().__init__({CRITIC: self._network.layout}, self._network.convolutional)
 
     def initial_weights(self, seed: int) -> Arrays:
-        return self._network.initial_weights(seed)
+        own = self.model.encoder.initial_weights("q", seed) if self.model.encoder else {}
+        return self._network.initial_weights(seed) | own
 
     def agent_batch(
         self, spaces: Spaces, transitions: Transitions, rng: np.random.Generator

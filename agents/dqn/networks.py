@@ -8,9 +8,10 @@ import numpy as np
 
 from rollyard.agents.dqn.config import DQNConfig
 from rollyard.agents.nn.encoders import encode
-from rollyard.agents.nn.features import Features
 from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors
 from rollyard.agents.nn.network import Network
+from rollyard.agents.nn.user_encoder import UserEncoder
+from rollyard.agents.off_policy.scaling import Inputs
 from rollyard.core.protocols import Array
 from rollyard.envs.observations import Image
 
@@ -21,6 +22,7 @@ class QNetwork:
 
     input_shapes: tuple[tuple[str, Shape], ...]
     images: tuple[Image, ...]
+    encoder: UserEncoder | None
     sizes: tuple[int, ...]
     """The number of options of each part of an action."""
     widths: tuple[int, ...]
@@ -28,14 +30,17 @@ class QNetwork:
     is_dueling: bool
 
     @classmethod
-    def of(cls, config: DQNConfig, features: Features) -> Self:
+    def of(cls, config: DQNConfig, inputs: Inputs) -> Self:
+        features = inputs.features
         assert features.spaces.choices
-        shapes, sizes = (
-            tuple(features.shapes.items()),
-            tuple(features.spaces.choices.sizes.tolist()),
-        )
         return cls(
-            shapes, features.images, sizes, config.net_arch, config.activation, config.dueling
+            tuple(features.shapes.items()),
+            features.images,
+            inputs.encoder,
+            tuple(features.spaces.choices.sizes.tolist()),
+            config.net_arch,
+            config.activation,
+            config.dueling,
         )
 
     @functools.cached_property
@@ -59,7 +64,7 @@ class QNetwork:
         return value / len(self.sizes) + advantages - mean
 
     def _hidden(self, layers: Layers, inputs: Tensors) -> Tensor:
-        x = encode(layers, "q", inputs, self.images)
+        x = encode(layers, "q", inputs, self.images, self.encoder)
         return layers.mlp("q", x, self.widths, self.activation)
 
     def _advantages(self, layers: Layers, hidden: Tensor) -> Tensor:

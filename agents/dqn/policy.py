@@ -6,9 +6,9 @@ import numpy as np
 
 from rollyard.agents.dqn.config import EXPLORATION_RATE
 from rollyard.agents.dqn.networks import QNetwork, acting_network
-from rollyard.agents.nn.network import trace_policy
+from rollyard.agents.nn.network import Network, trace_policy
 from rollyard.agents.nn.sampling import allowed_options, choose
-from rollyard.agents.off_policy.scaling import Inputs
+from rollyard.agents.off_policy.scaling import Inputs, stored_reward_scale
 from rollyard.core.protocols import Array, Arrays
 
 if TYPE_CHECKING:
@@ -37,3 +37,24 @@ class DQNPolicy:
 
     def graph(self, deterministic: bool) -> "ModelProto":
         return trace_policy(self, self._spaces, deterministic)
+
+
+class EstimatingPolicy(DQNPolicy):
+    def __init__(self, model: QNetwork, inputs: Inputs, weights: Arrays) -> None:
+        super().__init__(model, inputs, weights)
+        self._q_values = Network(model.q_values, dict(model.input_shapes)).bind(weights)
+        self._reward_scale = stored_reward_scale(weights)
+
+    def probabilities(self, observation: Arrays, state: Arrays) -> Array:
+        q_values, rate = self._allowed_q_values(observation), self._exploration_rate
+        is_best = np.arange(q_values.shape[-1]) == q_values.argmax(axis=-1)[..., None]
+        allowed = np.isfinite(q_values)
+        return np.asarray((1 - rate) * is_best + rate * allowed / allowed.sum(-1, keepdims=True))
+
+    def values(self, observation: Arrays, state: Arrays) -> Array:
+        best = self._allowed_q_values(observation).max(axis=-1)
+        return np.asarray(best.sum(axis=-1) * self._reward_scale)
+
+    def _allowed_q_values(self, observation: Arrays) -> Array:
+        q_values = self._q_values(self._inputs.of(observation))
+        return np.where(allowed_options(self._spaces, observation), q_values, -np.inf)

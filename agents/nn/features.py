@@ -22,16 +22,17 @@ class Features:
     def __init__(self, spaces: Spaces, image_scores: tuple[float, float] | None = None) -> None:
         """To standardise images, give the two standard scores that networks see as 0 and 1."""
         self.spaces = spaces
-        self._images = {f"image_{index}": name for index, name in enumerate(spaces.images)}
+        self.image_leaves = {f"image_{index}": name for index, name in enumerate(spaces.images)}
+        """The name of the leaf that each image is read from."""
         self._flat = [leaf for leaf in spaces.observed if leaf.name not in spaces.images]
         self.standardized_images = {
             key: replace(spaces.images[name], low=image_scores[0], high=image_scores[1])
-            for key, name in self._images.items()
+            for key, name in self.image_leaves.items()
             if image_scores and spaces.images[name].standardized
         }
         self.images = tuple(
             self.standardized_images.get(key, spaces.images[name])
-            for key, name in self._images.items()
+            for key, name in self.image_leaves.items()
         )
         self.size = sum(map(_size, self._flat))
         if self.size > _LONGEST_VECTOR:
@@ -41,15 +42,20 @@ class Features:
                 "Present counts and coordinates as a Box, and name images in env.images."
             )
         self.shapes: dict[str, tuple[int, ...]] = {
-            key: image.shape for key, image in zip(self._images, self.images, strict=True)
+            key: image.shape for key, image in zip(self.image_leaves, self.images, strict=True)
         } | ({VECTOR: (self.size,)} if self.size else {})
         """The shape of one row of each of `inputs`."""
         # In float32, a large offset would leave nothing of the variation around it.
         wide = {leaf.name for leaf in spaces.leaves if spaces.version > 1 and _is_wide(leaf)}
         self._types = {
-            key: _FLOAT64 if name in wide else _FLOAT32 for key, name in self._images.items()
+            key: _FLOAT64 if name in wide else _FLOAT32 for key, name in self.image_leaves.items()
         }
         self._types[VECTOR] = _FLOAT64 if wide - set(spaces.images) else _FLOAT32
+
+    @property
+    def flat_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The leaves that make up the vector, in order. A discrete one has its one-hot shape."""
+        return {x.name: (_size(x),) if x.categories else x.shape for x in self._flat}
 
     def inputs(self, observation: Arrays) -> Arrays:
         """Return a network's inputs: the images, and the vector unless it is empty."""
@@ -62,7 +68,7 @@ class Features:
 
     def pictures(self, observation: Arrays) -> Arrays:
         """Return `image_N: [batch, height, width, channel]`. Bytes stay bytes, to save memory."""
-        pictures = {key: self._picture(observation, key) for key in self._images}
+        pictures = {key: self._picture(observation, key) for key in self.image_leaves}
         return {
             key: batch if batch.dtype == np.uint8 else batch.astype(_FLOAT32, copy=False)
             for key, batch in pictures.items()
@@ -78,7 +84,7 @@ class Features:
     def column_name(self, key: str, column: int) -> str:
         """Name the entry of the observation that a column of `rows` comes from."""
         if key != VECTOR:
-            return self._images[key]
+            return self.image_leaves[key]
         for leaf in self._flat:
             if column < _size(leaf):
                 break
@@ -99,7 +105,7 @@ class Features:
         return np.concatenate([np.zeros((batch, 0), dtype), *parts], axis=1)
 
     def _picture(self, observation: Arrays, key: str) -> Array:
-        image = self.spaces.images[name := self._images[key]]
+        image = self.spaces.images[name := self.image_leaves[key]]
         return _contiguous(observation[name].transpose(image.axes).reshape(-1, *image.shape))
 
 

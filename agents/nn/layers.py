@@ -4,11 +4,12 @@ A forward pass that is written over `Layers` runs on Keras's tensors for learnin
 arrays for acting, and on the symbols of `onnx/` for export.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,7 +22,10 @@ Tensor: TypeAlias = Any
 Tensors: TypeAlias = dict[str, Tensor]
 Shape: TypeAlias = tuple[int, ...]
 Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros", "ones"]
+Extra = TypeVar("Extra")
 
+UNTRAINED = ".untrained."
+"""Marks the name of a weight that its layer sets itself. Its gradient is the amount to subtract."""
 _FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
 
 
@@ -82,6 +86,15 @@ class Layers:
         self.ops = ops
         self.dtype = dtype
         self._fused = fused
+        self.uses_user_encoder = False
+        self.losses: list[Tensor] | None = None
+        """During `training`, the terms that a user's encoder adds to the loss."""
+
+    def training(self, loss: Callable[["Layers"], tuple[Tensor, Extra]]) -> tuple[Tensor, Extra]:
+        """Compute a loss with a user's encoder in training mode, as for dropout."""
+        self.losses = []
+        value, extra = loss(self)
+        return sum(self.losses, value), extra
 
     def weight(self, name: str, shape: Shape, initializer: Initializer) -> Tensor:
         """Return one weight. Its shape and initializer are used when the weights are first made."""
@@ -172,6 +185,8 @@ class NumPyLayers(Layers):
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__(weights, NUMPY)
         names = [name.removesuffix(".bias") for name in weights if name.endswith(".bias")]
+        self.sessions: dict[str, Any] = {}
+        """For each network with a user's encoder, that encoder in onnxruntime."""
         self._dense = {name: (weights[f"{name}.kernel"], weights[f"{name}.bias"]) for name in names}
 
     def dense(
@@ -220,6 +235,12 @@ class WeightLayout:
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes = dict(shapes)
         *self._cuts, self.size = itertools.accumulate(map(math.prod, shapes.values()))
+
+    @functools.cached_property
+    def untrained(self) -> Array | None:
+        """`[parameter]`: which belong to `UNTRAINED` weights, or None if there are none."""
+        marks = [UNTRAINED in name for name in self.shapes]
+        return np.repeat(marks, list(map(math.prod, self.shapes.values()))) if any(marks) else None
 
     def flatten(self, weights: Arrays, prefix: str = "") -> Array:
         arrays = [(weights[prefix + name], len(shape)) for name, shape in self.shapes.items()]

@@ -50,12 +50,13 @@ class Network:
     def __init__(self, forward: Forward, input_shapes: Mapping[str, Shape]) -> None:
         """`input_shapes` gives the shape of one row of each input. Images have three axes."""
         self.forward = forward
-        self.convolutional = any(len(shape) == 3 for shape in input_shapes.values())
         self._recorder = WeightRecorder(NUMPY)
         zeros = {key: NUMPY.zeros((1, *shape)) for key, shape in input_shapes.items()}
         self.blank_output = forward(self._recorder, zeros)
         """Has the shapes of the output for one row."""
         self.layout = WeightLayout(self._recorder.shapes)
+        shapes = (*input_shapes.values(), *self.layout.shapes.values())
+        self.convolutional = any(len(shape) >= 3 for shape in shapes)
 
     def initial_weights(self, seed: int) -> Arrays:
         return self._recorder.initial_weights(seed)
@@ -63,18 +64,19 @@ class Network:
     def bind(self, weights: Arrays) -> Callable[[Arrays], Any]:
         """Return the forward pass with these weights, as a function of NumPy arrays.
 
-        It runs in NumPy, unless it is given many images at once. So a score depends on neither the
-        back end nor a GPU's rounding. The function also takes the symbols of `trace_policy`.
+        It runs in NumPy, unless a built-in CNN is given many images at once. So a score depends on
+        neither the back end nor a GPU's rounding. It also takes the symbols of `trace_policy`.
         """
         weights = {name: weights[name] for name in self.layout.shapes}
         in_numpy = functools.partial(self.forward, NumPyLayers(weights))
         few_rows = 0 if self.convolutional else _FEW_PRODUCTS // self.layout.size
         in_keras = functools.cache(lambda: self._bind_in_keras(weights))
+        has_own_cnn = self.convolutional and not self._recorder.uses_user_encoder
 
         def run(inputs: Arrays) -> Any:
             if (rows := len(next(iter(inputs.values())))) <= few_rows:
                 return in_numpy(inputs)
-            if self.convolutional and rows > _MOST_IMAGES_IN_NUMPY:
+            if has_own_cnn and rows > _MOST_IMAGES_IN_NUMPY:
                 return in_keras()(inputs)
             with one_blas_thread():
                 return in_numpy(inputs)

@@ -48,6 +48,16 @@ def adam(
     return parameters - step_size * new.first / (root + epsilon), new
 
 
+def set_untrained(
+    layout: WeightLayout, parameters: Tensor, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the parameters with the untrained ones set, and the gradient of the others."""
+    if layout.untrained is None:
+        return parameters, gradient
+    change = ops.where(layout.untrained, gradient, 0.0)
+    return parameters - change, gradient - change
+
+
 def clip_by_norm(gradient: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
     """Return the clipped gradient, and its norm before clipping."""
     norm = ops.sqrt(ops.sum(ops.square(gradient)))

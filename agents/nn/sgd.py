@@ -11,7 +11,13 @@ from keras import ops
 
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors, WeightLayout
-from rollyard.agents.nn.optimizers import Moments, adam, clip_by_norm, initial_moments
+from rollyard.agents.nn.optimizers import (
+    Moments,
+    adam,
+    clip_by_norm,
+    initial_moments,
+    set_untrained,
+)
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, State
 
@@ -128,19 +134,23 @@ class SGD:
         rows = take(minibatches.rows, index)
         minibatch = keras.tree.map_structure(lambda x: take(x, rows), minibatches.batch)
         minibatch |= {name: take(x, index) for name, x in minibatches.columns.items()}
+
+        def loss(layers: Layers) -> tuple[Tensor, list[Tensor]]:
+            return self._loss(layers, minibatch | minibatches.scalars)
+
         gradient, terms = backend.gradient(
-            lambda parameters: self._loss(self.layers(parameters), minibatch | minibatches.scalars),
-            state.parameters,
+            lambda x: self.layers(x).training(loss), state.parameters
         )
         return gradient, ops.stack(terms)
 
     def step(
         self, state: SGDState, minibatches: Minibatches, gradient: Tensor, terms: Tensor
     ) -> SGDState:
+        parameters, gradient = set_untrained(self._layout, state.parameters, gradient)
         gradient, norm = clip_by_norm(gradient, self._max_norm)
         terms = ops.concatenate([terms, norm[None]])
         rate = minibatches.scalars["learning_rate"]
-        new = adam(state.parameters, gradient, state.moments, rate, 1e-5)
+        new = adam(parameters, gradient, state.moments, rate, 1e-5)
         if self._limit:
             choose = functools.partial(ops.where, self._is_within_limit(terms))
             new = keras.tree.map_structure(choose, new, (state.parameters, state.moments))

@@ -15,6 +15,7 @@ from pydantic import (
 
 from rollyard.agents.capabilities import (
     ChecksMachine,
+    GivesEstimates,
     HasSchedules,
     LearnsFromActors,
     LearnsFromDemonstrations,
@@ -22,6 +23,7 @@ from rollyard.agents.capabilities import (
     Normalizes,
     Preloads,
     StoresFramesOnce,
+    TakesEncoder,
     UsesGoals,
     check_imitation,
 )
@@ -52,9 +54,11 @@ class OffPolicyConfig(
     LearnsFromDemonstrations,
     UsesGoals,
     Normalizes,
+    GivesEstimates,
     HasSchedules,
     ChecksMachine,
     StoresFramesOnce,
+    TakesEncoder,
     Preloads,
 ):
     buffer_size: int = Field(1_000_000, ge=2)
@@ -83,6 +87,9 @@ class OffPolicyConfig(
     """The share of the way that the target network moves towards the trained one."""
     net_arch: tuple[PositiveInt, ...] = (256, 256)
     """The widths of the hidden layers."""
+    encoder: str | None = None
+    """A `module:function` that returns a Keras layer:
+    [your own features extractor](../guides/customizing.md#encoder)."""
     activation: Literal["relu", "tanh"] = "relu"
     """The hidden layers' activation."""
     normalize_observations: bool = True
@@ -136,10 +143,7 @@ class OffPolicyConfig(
         return OffPolicyTrainer(self, spaces, experience, seed, steps)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
-        from rollyard.agents.off_policy.scaling import Inputs
-
-        inputs = Inputs.blank(spaces, self.normalization(spaces).observations)
-        return self.policy_on(inputs.trained(weights), weights)
+        return self.policy_on(self._stored_inputs(spaces, weights), weights)
 
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         from rollyard.agents.nn.sampling import RandomPolicy
@@ -207,6 +211,16 @@ class OffPolicyConfig(
 
         return why_keras_is_inexact()
 
+    def _stored_inputs(self, spaces: "Spaces", weights: "Arrays") -> "Inputs":
+        from rollyard.agents.nn.user_encoder import UserEncoder
+        from rollyard.agents.off_policy.scaling import Inputs
+
+        normalized, encoder = (
+            self.normalization(spaces).observations,
+            UserEncoder.stored_in(weights),
+        )
+        return Inputs.blank(spaces, normalized, encoder).trained(weights)
+
     def _shaping_keys(self) -> list[str]:
         """The keys that decide which weights there are, and what they mean."""
-        return ["net_arch", "activation", "normalize_observations", "normalize_rewards"]
+        return ["net_arch", "encoder", "activation", "normalize_observations", "normalize_rewards"]

@@ -54,8 +54,7 @@ def cloned(
     on_update: Callable[[], None],
 ) -> LearnerState:
     """Return a state that acts as the demonstrations do, with optimisers that start anew."""
-    has_images = bool(inputs.features.images)
-    update = backend.jit(learner.cloning_update, xla=backend.suits_xla(has_images))
+    update = backend.jit(learner.cloning_update, xla=backend.suits_xla(learner.convolutional))
 
     def learn(observation: Arrays, action: Array, rate: float, steps: int) -> float:
         nonlocal state
@@ -70,7 +69,7 @@ def cloned(
             losses.append(float(loss))
         return float(np.mean(losses))
 
-    demonstrations.clone(learn, updates, has_images, seed, on_update)
+    demonstrations.clone(learn, updates, learner.convolutional, seed, on_update)
     fresh: LearnerState = backend.to_device(
         learner.initial_state(learner.weights(state, learner.layouts))
     )

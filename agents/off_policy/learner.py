@@ -10,7 +10,13 @@ from keras import ops
 
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors, WeightLayout
-from rollyard.agents.nn.optimizers import Moments, adam, clip_by_norm, initial_moments
+from rollyard.agents.nn.optimizers import (
+    Moments,
+    adam,
+    clip_by_norm,
+    initial_moments,
+    set_untrained,
+)
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.core.protocols import Arrays
@@ -51,7 +57,7 @@ class Learner(abc.ABC):
     """The groups of weights that the policy reads."""
 
     def __init__(self, layouts: Mapping[str, WeightLayout], convolutional: bool) -> None:
-        self.layouts = layouts
+        self.layouts, self.convolutional = layouts, convolutional
         self.update = backend.jit(self._all_updates, xla=backend.suits_xla(convolutional))
 
     @abc.abstractmethod
@@ -101,14 +107,15 @@ class Learner(abc.ABC):
     ) -> tuple[LearnerState, Extra]:
         """Take one step of Adam on these groups. Also returns the loss's second result."""
         gradients, extra = backend.gradient(
-            lambda trained: loss(self.layers(state.vectors | trained)),
+            lambda trained: self.layers(state.vectors | trained).training(loss),
             {group: state.vectors[group] for group in groups},
         )
         vectors, moments = dict(state.vectors), dict(state.moments)
-        for group, gradient in gradients.items():
+        for group, whole in gradients.items():
+            vector, gradient = set_untrained(self.layouts[group], vectors[group], whole)
             clipped = clip_by_norm(gradient, max_norm)[0] if max_norm else gradient
             vectors[group], moments[group] = adam(
-                vectors[group], clipped, moments[group], rate, _ADAM_EPSILON
+                vector, clipped, moments[group], rate, _ADAM_EPSILON
             )
         return LearnerState(vectors, moments, state.target), extra
 

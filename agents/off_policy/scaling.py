@@ -13,6 +13,7 @@ from rollyard.agents.nn.normalization import (
     running_returns,
 )
 from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.core.protocols import Array, Arrays, Segment, State
 from rollyard.envs.observations import as_rows, concatenate
 from rollyard.envs.spaces import Spaces
@@ -29,12 +30,14 @@ class Inputs:
     features: Features
     statistics: ObservationStatistics | None
     """None if nothing is standardised."""
+    encoder: UserEncoder | None
 
     @classmethod
-    def blank(cls, spaces: Spaces, normalized: bool) -> Self:
+    def blank(cls, spaces: Spaces, normalized: bool, encoder: UserEncoder | None = None) -> Self:
         features = Features(spaces, (0, 1) if normalized else None)
         has_statistics = normalized and (features.size or features.standardized_images)
-        return cls(features, ObservationStatistics.blank(features) if has_statistics else None)
+        statistics = ObservationStatistics.blank(features) if has_statistics else None
+        return cls(features, statistics, encoder)
 
     @property
     def spaces(self) -> Spaces:
@@ -72,7 +75,7 @@ class Scaling:
 
     @property
     def reward_scale(self) -> float:
-        return max(self._returns.std.item(), self._largest_return / LARGEST_RETURN) or 1.0
+        return _reward_scale(self._returns, self._largest_return)
 
     def rewards(self, sums: Array, n_steps: int) -> Array:
         """Scale sums of at most `n_steps` rewards, and clip the outliers among them."""
@@ -99,6 +102,7 @@ class Scaling:
 
     def weights(self) -> Arrays:
         weights = self.inputs.statistics.weights() if self.inputs.statistics else {}
+        weights |= self.inputs.encoder.weights() if self.inputs.encoder else {}
         if self._gamma is not None:
             weights |= self._returns.weights("return")
             weights["return.largest"] = np.array(self._largest_return)
@@ -113,6 +117,8 @@ class Scaling:
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
+        if self.inputs.encoder:
+            self.inputs.encoder.require_fit(weights)
         self.inputs, self._is_loaded = self.inputs.trained(weights), True
         if self._gamma is not None:
             self._returns = Normalizer.from_weights(weights, "return")
@@ -155,3 +161,16 @@ class Scaling:
 
     def _note_returns(self, returns: Array) -> None:
         self._largest_return = max(self._largest_return, float(np.abs(returns).max()))
+
+
+def stored_reward_scale(weights: Arrays) -> float:
+    """Return what the rewards were divided by when these weights were trained."""
+    if "return.largest" not in weights:
+        return 1.0
+    return _reward_scale(
+        Normalizer.from_weights(weights, "return"), weights["return.largest"].item()
+    )
+
+
+def _reward_scale(returns: Normalizer, largest_return: float) -> float:
+    return max(returns.std.item(), largest_return / LARGEST_RETURN) or 1.0

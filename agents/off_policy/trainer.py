@@ -10,6 +10,7 @@ from rollyard.agents.nn import backend
 from rollyard.agents.nn.optimizers import Moments
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.agents.nn.sgd import Batch
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.off_policy.config import USUAL_BURST, OffPolicyConfig
 from rollyard.agents.off_policy.imitation import Clone, cloned
 from rollyard.agents.off_policy.learner import LearnerState
@@ -50,7 +51,9 @@ class OffPolicyTrainer:
         self._config, self._spaces, self._experience = config, spaces, experience
         self._seed, self._steps = seed, steps
         normalized = config.normalization(spaces)
-        inputs = Inputs.blank(spaces, normalized.observations)
+        inputs = Inputs.blank(
+            spaces, normalized.observations, UserEncoder.built(config.encoder, spaces)
+        )
         gamma = config.gamma if normalized.rewards else None
         self._scaling = Scaling(inputs, gamma, experience.count)
         self._learner = learner = config.learner(inputs)
@@ -112,8 +115,8 @@ class OffPolicyTrainer:
 
     def load(self, weights: Arrays, state: State | None) -> None:
         learned = (state and state["learned"]) or weights
-        current = self._learner.initial_state(learned)
         self._scaling.load(learned, state and state["scaling"])
+        current = self._learner.initial_state(learned)
         self._exploration = {name: weights[name] for name in self._exploration}
         if state is not None:
             moments = {group: Moments(**saved) for group, saved in state["moments"].items()}

@@ -21,6 +21,7 @@ from rollyard.agents.capabilities import (
     Normalization,
     Normalizes,
     Preloads,
+    TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
     check_imitation,
@@ -61,6 +62,7 @@ class PPOConfig(
     HasSchedules,
     GivesEstimates,
     Preloads,
+    TakesEncoder,
     TakesMixedActions,
 ):
     n_steps: PositiveInt = 256
@@ -107,6 +109,9 @@ class PPOConfig(
     net_arch: tuple[PositiveInt, ...] | NetArch = (64, 64)
     """The widths of the hidden layers. Actor and critic each have their own, which
     `{pi: [64], vf: [256, 256]}` sets apart."""
+    encoder: str | None = None
+    """A `module:function` that returns a Keras layer:
+    [your own features extractor](../guides/customizing.md#encoder)."""
     memory: Literal["gru"] | None = None
     """If set, actor and critic each remember the episode so far, ahead of their hidden layers."""
     memory_size: PositiveInt = 64
@@ -115,7 +120,7 @@ class PPOConfig(
     """With memory, the consecutive steps that a gradient flows through. It must divide
     `batch_size`."""
     share_features_extractor: bool = True
-    """Whether actor and critic read images through one CNN, which halves an update's cost."""
+    """Whether actor and critic share one CNN or `encoder`, which halves an update's cost."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The hidden layers' activation."""
     log_std_init: float = 0.0
@@ -159,14 +164,14 @@ class PPOConfig(
         from rollyard.agents.ppo.networks import PPONetworks
         from rollyard.agents.ppo.policy import policy_of
 
-        return policy_of(PPONetworks(self, spaces), weights)
+        return policy_of(PPONetworks.stored(self, spaces, weights), weights)
 
     def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
         from rollyard.agents.ppo.networks import PPONetworks
         from rollyard.agents.ppo.policy import EstimatingPolicy
 
         return EstimatingPolicy(
-            PPONetworks(self, spaces), weights, self.normalization(spaces).rewards
+            PPONetworks.stored(self, spaces, weights), weights, self.normalization(spaces).rewards
         )
 
     def steps_per_update(self) -> int:
@@ -179,7 +184,7 @@ class PPOConfig(
         from rollyard.agents.ppo.networks import PPONetworks
         from rollyard.agents.ppo.policy import policy_of
 
-        return policy_of(PPONetworks(self, spaces), weights, is_collecting=True)
+        return policy_of(PPONetworks.stored(self, spaces, weights), weights, is_collecting=True)
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         return Normalization(
@@ -232,7 +237,7 @@ class PPOConfig(
 
     def misfits(self, source: Self) -> list[str]:
         keys = [] if self.widths == source.widths else ["net_arch"]
-        keys += ["activation", "share_features_extractor", "memory"]
+        keys += ["activation", "share_features_extractor", "encoder", "memory"]
         keys += ["memory_size"] if source.memory else []
         keys += ["normalize_observations", "normalize_rewards"]
         return [key for key in keys if getattr(self, key) != getattr(source, key)]

@@ -26,11 +26,12 @@ class Learner:
 
     def __init__(self, config: PPOConfig, model: ActorCritic) -> None:
         self._model, self._blank = model, _blank_optimizers(config, model)
-        self._of_actions = backend.compiled(self._before, convolutional=bool(model.images))
-        self._of_observations = backend.compiled(self._after, convolutional=bool(model.images))
+        convolutional = networks_of(model)[0].convolutional
+        self._of_actions = backend.compiled(self._before, convolutional=convolutional)
+        self._of_observations = backend.compiled(self._after, convolutional=convolutional)
 
     def optimizers(self, weights: Arrays) -> dict[str, SGD]:
-        """Return the actor's and the critic's, or one for both if they share a CNN."""
+        """Return the actor's and the critic's, or one for both if they share an extractor."""
         return {name: blank.starting_from(weights) for name, blank in self._blank.items()}
 
     def estimates(
@@ -66,7 +67,7 @@ class Learner:
         layers = self._layers(parameters)
         model = self._model
         inputs: dict[str, Tensors] = dict.fromkeys(MEMORY, batch["inputs"])
-        if model.memory_size or model.shares_cnn:  # their outputs were noted while acting
+        if model.memory_size or model.shares_extractor:  # their outputs were noted while acting
             notes = MEMORY if model.memory_size else dict.fromkeys(MEMORY, FEATURES)
             inputs = {network: {VECTOR: batch["inputs"][key]} for network, key in notes.items()}
             model = model.heads
@@ -91,10 +92,12 @@ def _blank_optimizers(config: PPOConfig, model: ActorCritic) -> dict[str, SGD]:
     layout = joint_layout(model)
     zeros = layout.unflatten(np.zeros(layout.size, np.float32))
     limit = ("approx_kl", 1.5 * config.target_kl) if config.target_kl else None
-    if model.shares_cnn:
+    if model.shares_extractor:
         loss = functools.partial(losses.shared_loss, config, model)
         terms = (*losses.ACTOR_TERMS, *losses.CRITIC_TERMS)
-        return {"shared": SGD("shared", layout, zeros, loss, terms, norm, True, limit)}
+        return {
+            "shared": SGD("shared", layout, zeros, loss, terms, norm, actor.convolutional, limit)
+        }
     actor_loss = functools.partial(losses.actor_loss, model)
     critic_loss = functools.partial(losses.critic_loss, config, model)
     return {

@@ -41,8 +41,8 @@ def critic_loss(
 def shared_loss(
     config: PPOConfig, model: ActorCritic, layers: Layers, batch: Batch
 ) -> tuple[Tensor, list[Tensor]]:
-    """Return the sum of both losses, for an actor and a critic that share a CNN."""
-    model, inputs = model.after_shared_cnn(layers, batch["inputs"])
+    """Return the sum of both losses, for an actor and a critic that share an extractor."""
+    model, inputs = model.after_shared_extractor(layers, batch["inputs"])
     actor, actor_terms = actor_loss(model, layers, batch | {"inputs": inputs})
     critic, critic_terms = critic_loss(config, model, layers, batch | {"inputs": inputs})
     return actor + critic, actor_terms + critic_terms

@@ -1,8 +1,9 @@
-"""PPO's actor and critic, and their inputs. They share no weights, except those of a CNN."""
+"""PPO's actor and critic, and their inputs. They share no weights, except an extractor's."""
 
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors, WeightLayout
 from rollyard.agents.nn.network import Network
 from rollyard.agents.nn.normalization import ObservationStatistics, clipped
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import derive
@@ -24,7 +26,7 @@ MEMORY = {"actor": "memory", "critic": "critic_memory"}
 BEFORE = "before."
 """Starts the name of a note that holds a GRU's state from before the step."""
 FEATURES = "features"
-"""The note that holds what a shared CNN has found."""
+"""The note that holds what a shared extractor has found."""
 _GAINS = {"action": 0.01, "value": 1.0} | dict.fromkeys(MEMORY.values(), 1.0)
 """By layer. The policy starts near uniform."""
 
@@ -35,6 +37,7 @@ class ActorCritic:
 
     input_shapes: tuple[tuple[str, Shape], ...]
     images: tuple[Image, ...]
+    encoder: UserEncoder | None
     actor_widths: Shape
     critic_widths: Shape
     activation: str
@@ -42,8 +45,8 @@ class ActorCritic:
     """`(part, option)` of the discrete parts of an action, or `()` if it has none."""
     means: int
     """The number of an action's continuous entries."""
-    shares_cnn: bool
-    """Whether the critic reads images through the actor's CNN."""
+    shares_extractor: bool
+    """Whether the critic reads observations through the actor's CNN or encoder."""
     memory_size: int
     """The width of the actor's GRU and of the critic's, or 0 without memory."""
     sequence_length: int
@@ -64,24 +67,27 @@ class ActorCritic:
 
     def features(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
         """Return the `[row, feature]` that the actor or the critic finds in one observation."""
-        return encode(layers, "actor" if self.shares_cnn else network, inputs, self.images)
+        owner = "actor" if self.shares_extractor else network
+        return encode(layers, owner, inputs, self.images, self.encoder)
 
     def remember(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
         """Return the actor's or the critic's memory after the observation."""
         name = MEMORY[network]
         return layers.gru(name, self.features(layers, network, inputs), inputs[name])
 
-    def after_shared_cnn(self, layers: Layers, inputs: Tensors) -> tuple["ActorCritic", Tensors]:
-        """Apply a shared CNN once. Returns the rest of the model, and its inputs."""
-        if not self.shares_cnn:
+    def after_shared_extractor(
+        self, layers: Layers, inputs: Tensors
+    ) -> tuple["ActorCritic", Tensors]:
+        """Apply a shared extractor once. Returns the rest of the model, and its inputs."""
+        if not self.shares_extractor:
             return self, inputs
-        rest = replace(self, images=(), shares_cnn=False)
+        rest = replace(self, images=(), encoder=None, shares_extractor=False)
         return rest, inputs | {VECTOR: self.features(layers, "actor", inputs)}
 
     @property
     def heads(self) -> "ActorCritic":
-        """The layers after any CNN and memory, which take the output of those as their vector."""
-        return replace(self, images=(), shares_cnn=False, memory_size=0)
+        """The layers after any extractor and memory, whose output they take as their vector."""
+        return replace(self, images=(), encoder=None, shares_extractor=False, memory_size=0)
 
     def play(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensors]:
         """With memory: return the actor's output, and its next state."""
@@ -89,8 +95,8 @@ class ActorCritic:
         return self.heads.actor(layers, {VECTOR: memory}), {MEMORY["actor"]: memory}
 
     def collect(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        """With memory or a shared CNN: return the actor's output, and the notes for the trainer."""
-        rest, inputs = self.after_shared_cnn(layers, inputs)
+        """With memory or a shared extractor: return the actor's output, and the trainer's notes."""
+        rest, inputs = self.after_shared_extractor(layers, inputs)
         if not self.memory_size:
             return rest.actor(layers, inputs), {FEATURES: inputs[VECTOR]}
         head, notes = rest.play(layers, inputs)
@@ -107,7 +113,9 @@ class ActorCritic:
 class PPONetworks:
     """The networks for a config and its spaces, with the inputs that acting and learning share."""
 
-    def __init__(self, config: PPOConfig, spaces: Spaces) -> None:
+    def __init__(
+        self, config: PPOConfig, spaces: Spaces, encoder: UserEncoder | None = None
+    ) -> None:
         self.spaces = spaces
         normalized = config.normalization(spaces).observations
         self.features = features = Features(spaces, (0, 1) if normalized else None)
@@ -117,20 +125,26 @@ class PPONetworks:
         shapes = tuple((features.shapes | states).items())
         options = spaces.choices.options.shape if spaces.choices else ()
         means = spaces.continuous.size if spaces.continuous else 0
-        shares = config.share_features_extractor and bool(features.images) and spaces.version > 1
+        can_share = bool(encoder or (features.images and spaces.version > 1))
         self.model = ActorCritic(
             shapes,
             features.images,
+            encoder,
             *config.widths,
             config.activation,
             options,
             means,
-            shares,
+            config.share_features_extractor and can_share,
             memory_size,
             config.sequence_length,
         )
         self.actor, self.critic = networks_of(self.model)
         self.layout = joint_layout(self.model)
+
+    @classmethod
+    def stored(cls, config: PPOConfig, spaces: Spaces, weights: Arrays) -> Self:
+        """For a policy, which takes any encoder from its weights."""
+        return cls(config, spaces, UserEncoder.stored_in(weights))
 
     def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
         if self.has_statistics:
@@ -148,6 +162,9 @@ class PPONetworks:
                 weights[name] = np.asarray(Orthogonal(gain, derive(seed, name))(shape))
             else:
                 weights[name] = np.full(shape, log_std if name == LOG_STD else 0, np.float32)
+        if encoder := self.model.encoder:
+            for network in ["actor"] if self.model.shares_extractor else ["actor", "critic"]:
+                weights |= encoder.initial_weights(network, seed)
         return weights
 
 

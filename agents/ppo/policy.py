@@ -39,7 +39,7 @@ class PPOPolicy:
 
 
 class StatefulPPOPolicy(PPOPolicy):
-    """Has memory, or notes a shared CNN's features, which saves the trainer a forward pass."""
+    """Has memory, or notes a shared extractor's features, which saves the trainer a pass."""
 
     def __init__(self, networks: PPONetworks, weights: Arrays, is_collecting: bool) -> None:
         super().__init__(networks, weights)
@@ -90,6 +90,6 @@ class EstimatingPolicy(PPOPolicy):
 
 def policy_of(networks: PPONetworks, weights: Arrays, is_collecting: bool = False) -> PPOPolicy:
     """The policy that plays, or the one that collects steps to learn from. They act alike."""
-    if networks.model.memory_size or (is_collecting and networks.model.shares_cnn):
+    if networks.model.memory_size or (is_collecting and networks.model.shares_extractor):
         return StatefulPPOPolicy(networks, weights, is_collecting)
     return PPOPolicy(networks, weights)

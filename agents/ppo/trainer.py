@@ -12,6 +12,7 @@ from rollyard.agents.nn.parallel_sgd import ParallelSGD
 from rollyard.agents.nn.policy_gradient import advantages, standardized
 from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.nn.sgd import Batch, Minibatches
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.ppo import imitation, memory
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.learner import learner_for
@@ -33,7 +34,8 @@ class PPOTrainer:
     ) -> None:
         self._config, self._seed, self._steps = config, seed, steps
         self._experience, self._communicator = experience, experience.communicator
-        self._networks = networks = PPONetworks(config, spaces)
+        self._encoder = UserEncoder.built(config.encoder, spaces)
+        self._networks = networks = PPONetworks(config, spaces, self._encoder)
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
@@ -93,7 +95,7 @@ class PPOTrainer:
         return policy_of(self._networks, self.weights())
 
     def weights(self) -> Arrays:
-        weights: Arrays = {}
+        weights = self._encoder.weights() if self._encoder else {}
         for optimizer in self._optimizers.values():
             weights |= optimizer.weights()
         return weights | self._normalization.weights()
@@ -106,6 +108,8 @@ class PPOTrainer:
         }
 
     def load(self, weights: Arrays, state: State | None) -> None:
+        if self._encoder:
+            self._encoder.require_fit(weights)
         for name, optimizer in self._optimizers.items():
             optimizer.load(weights, state and state[name])
         self._normalization.load(weights, state)

@@ -20,7 +20,7 @@ from rollyard.core.errors import InputError
 if TYPE_CHECKING:
     from rollyard.agents.off_policy.learner import Learner
     from rollyard.agents.off_policy.scaling import Inputs
-    from rollyard.core.protocols import Array, Arrays, BatchPolicy
+    from rollyard.core.protocols import Array, Arrays, BatchPolicy, Estimates
     from rollyard.envs.spaces import Spaces
 
 
@@ -92,14 +92,21 @@ class SACConfig(OffPolicyConfig):
         from rollyard.agents.sac.learner import learner_for
         from rollyard.agents.sac.networks import ActorCritic
 
-        model = ActorCritic.of(self, inputs.features)
+        model = ActorCritic.of(self, inputs)
         return learner_for(self, model, self.first_temperature(inputs.spaces))
 
     def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":
         from rollyard.agents.sac.networks import ActorCritic
         from rollyard.agents.sac.policy import SACPolicy
 
-        return SACPolicy(ActorCritic.of(self, inputs.features), inputs, weights)
+        return SACPolicy(ActorCritic.of(self, inputs), inputs, weights)
+
+    def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
+        from rollyard.agents.sac.networks import ActorCritic
+        from rollyard.agents.sac.policy import EstimatingPolicy
+
+        inputs = self._stored_inputs(spaces, weights)
+        return EstimatingPolicy(ActorCritic.of(self, inputs), inputs, weights)
 
     def target_moves(self, updates: "Array", steps: "Array") -> "Array":
         return updates // self.target_update_interval

@@ -42,11 +42,13 @@ class SACLearner(Learner):
         }
         layouts = {group: WeightLayout(named) for group, named in shapes.items() if named}
         super().__init__(layouts, self._actor.convolutional)
-        self._encoder = [ENCODER] if model.images else []
+        self._encoder = [ENCODER] if ENCODER in layouts else []
         self.acting = [*self._encoder, ACTOR]
 
     def initial_weights(self, seed: int) -> Arrays:
         weights = self._actor.initial_weights(seed)
+        if self.model.encoder:
+            weights |= self.model.encoder.initial_weights(ENCODER, seed)
         critics = [
             self._critic.initial_weights(derive(seed, CRITIC, index))
             for index in range(self.config.n_critics)

@@ -9,10 +9,8 @@ from keras import ops
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.off_policy.scaling import LARGEST_RETURN
-from rollyard.agents.sac.networks import ATOMS, ActorCritic
+from rollyard.agents.sac.networks import ATOMS, SUPPORT, ActorCritic
 
-SUPPORT = np.linspace(-LARGEST_RETURN, LARGEST_RETURN, ATOMS, dtype=np.float32)
-"""The value of each atom of a categorical critic."""
 _CLONED_STD = 0.2
 
 

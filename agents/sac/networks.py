@@ -1,19 +1,24 @@
-"""SAC's actor and critics, and the encoder through which both read images."""
+"""SAC's actor and critics, and the encoder that they share."""
 
 import functools
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from rollyard.agents.nn.batch_norm import batch_norm
 from rollyard.agents.nn.encoders import encode
-from rollyard.agents.nn.features import Features
 from rollyard.agents.nn.layers import Layers, Shape, Tensor, Tensors
 from rollyard.agents.nn.network import Network
+from rollyard.agents.nn.user_encoder import UserEncoder
+from rollyard.agents.off_policy.scaling import LARGEST_RETURN, Inputs
 from rollyard.agents.sac.config import SACConfig
 from rollyard.envs.observations import Image
 
 ATOMS = 101
 """The number of values to which a categorical critic gives a probability."""
+SUPPORT = np.linspace(-LARGEST_RETURN, LARGEST_RETURN, ATOMS, dtype=np.float32)
+"""The value of each of those atoms."""
 _LOG_STD_RANGE = (-20.0, 2.0)
 
 
@@ -26,6 +31,7 @@ class ActorCritic:
 
     input_shapes: tuple[tuple[str, Shape], ...]
     images: tuple[Image, ...]
+    encoder: UserEncoder | None
     action_size: int
     actor_widths: tuple[int, ...]
     critic_widths: tuple[int, ...]
@@ -34,10 +40,12 @@ class ActorCritic:
     is_categorical: bool
 
     @classmethod
-    def of(cls, config: SACConfig, features: Features) -> Self:
+    def of(cls, config: SACConfig, inputs: Inputs) -> Self:
+        features = inputs.features
         return cls(
             tuple(features.shapes.items()),
             features.images,
+            inputs.encoder,
             features.spaces.actions.width,
             config.net_arch,
             config.net_arch if config.critic_net_arch is None else config.critic_net_arch,
@@ -47,7 +55,7 @@ class ActorCritic:
         )
 
     def features(self, layers: Layers, inputs: Tensors) -> Tensor:
-        return encode(layers, "encoder", inputs, self.images)
+        return encode(layers, "encoder", inputs, self.images, self.encoder)
 
     def actor(
         self, layers: Layers, features: Tensor, statistics: Tensors | None = None

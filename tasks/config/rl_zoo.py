@@ -2,7 +2,7 @@
 
 import re
 
-_NETWORK = "Write agent.net_arch, agent.activation and, for ppo, agent.log_std_init."
+_NETWORK = "Write agent.net_arch, agent.encoder, agent.activation and, for ppo, agent.log_std_init."
 _NO_SDE = "There is no gSDE: remove the key. For ppo, agent.log_std_init sets the actions' noise."
 _NO_NOISE = "No noise is added to a policy's own: remove the key. For sac, see agent.ent_coef."
 _HINDSIGHT = "For HerReplayBuffer, write agent.her=true. It draws four future goals for a real one."
@@ -33,6 +33,7 @@ _KEYS = {
     "callback": "Write train.hooks. To stop early, see stop.",
     "callbacks": "Write train.hooks. To stop early, see stop.",
     "policy_kwargs": _NETWORK,
+    "features_extractor_class": "Write agent.encoder, a function that returns a Keras layer.",
     "activation_fn": "Write agent.activation.",
     "use_sde": _NO_SDE,
     "sde_sample_freq": _NO_SDE,

@@ -1,15 +1,12 @@
 """Finds and checks the classes that `train.hooks` names."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.envs.portable import python_source
 from rollyard.envs.portable.builder import find_callable
 from rollyard.tasks.config.run_config import HookConfig
-from rollyard.tasks.records.commits import sha256
 
 EVENTS = ("after_update", "after_evaluation")
 
@@ -30,15 +27,4 @@ def hook_class(hook: HookConfig) -> Callable[..., Any]:
         inspect.signature(found).bind(**hook.kwargs)
     except TypeError as error:
         raise InputError(f"{where} does not take these kwargs: {error}.") from None
-    return found
-
-
-def code_in_main(hooks: list[HookConfig]) -> dict[str, str]:
-    """Checksums of the classes that a script defines itself. A notebook's may have no source."""
-    found = {}
-    for hook, kind in zip(hooks, map(hook_class, hooks), strict=True):
-        if kind.__module__ == "__main__":
-            found[hook.id] = ""
-            with contextlib.suppress(OSError, TypeError):
-                found[hook.id] = sha256(python_source.source_of(kind).encode())
     return found

@@ -21,15 +21,17 @@ logger = logging.getLogger(__name__)
 
 def bundle_for(config: RunConfig, code: dict[str, str], store: Store) -> bytes | None:
     """Pack the working directory if the environment needs it. Refuse what would not arrive."""
-    require_importable(code, "env.id", "a pool")
-    require_importable(hooks := provenance.hook_code(config), "train.hooks", "a pool")
+    by_key = {"env.id": code} | provenance.plugged_in_code(config)
+    for key, files in by_key.items():
+        require_importable(files, key, "a pool")
     for python in filter(None, [config.env.python, config.evaluation_env.python]):
         if "/" in python and not python.startswith(("/", "~", "${")):
             raise InputError(
                 f"env.python: {python} is relative, and jobs work in a copy of this folder. Give "
                 "an absolute path that the pools have too, or ${env:NAME}."
             )
-    modules = [Path(root, name) for root in import_paths() for name in code | hooks]
+    names = [name for files in by_key.values() for name in files]
+    modules = [Path(root, name) for root in import_paths() for name in names]
     texts = input_files.named_paths(config)
     above = [text for text in texts if text.startswith("..") and is_outside(text)]
     if withheld := input_files.read_sendable(input_files.checksums(above))[1]:

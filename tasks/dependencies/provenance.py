@@ -8,19 +8,24 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rollyard.agents.capabilities import encoder_of
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
+from rollyard.core.keras_import import import_quietly
 from rollyard.core.libraries import THREAD_VARIABLES, usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.portable import python_source
+from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies.hook_classes import code_in_main
+from rollyard.tasks.dependencies.hook_classes import hook_class
 from rollyard.tasks.records.commits import digest, sha256
 
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
@@ -102,17 +107,32 @@ def agent_code(agent: AgentConfig) -> dict[str, str]:
     return _loaded_code(named, "The agent")
 
 
-def hook_code(config: RunConfig) -> dict[str, str]:
-    """Return the same of `train.hooks`, which it imports and checks."""
-    in_main, modules = (
-        code_in_main(config.train.hooks),
-        [h.id.partition(":")[0] for h in config.train.hooks],
-    )
-    return _loaded_code(modules, "A hook") | in_main
+def plugged_in_code(config: RunConfig) -> dict[str, dict[str, str]]:
+    """Return the same of `train.hooks` and `agent.encoder`, by key. This imports them."""
+    hooks, encoders = {hook.id: hook_class(hook) for hook in config.train.hooks}, {}
+    if name := encoder_of(config.agent):
+        import_quietly("keras")
+        encoders[name] = find_callable(name, "agent.encoder")
+    return {
+        "train.hooks": _code_of(hooks, "A hook"),
+        "agent.encoder": _code_of(encoders, "The encoder"),
+    }
 
 
 def training_code(config: RunConfig) -> dict[str, str]:
-    return agent_code(config.agent) | hook_code(config)
+    plugged_in = plugged_in_code(config)
+    return agent_code(config.agent) | plugged_in["train.hooks"] | plugged_in["agent.encoder"]
+
+
+def _code_of(definitions: dict[str, Callable[..., Any]], whose: str) -> dict[str, str]:
+    """Of a script, only the definition itself counts. A notebook's may have no source."""
+    found = _loaded_code([name.partition(":")[0] for name in definitions], whose)
+    for name, definition in definitions.items():
+        if definition.__module__ == "__main__":
+            found[name] = ""
+            with contextlib.suppress(OSError, TypeError):
+                found[name] = sha256(python_source.source_of(definition).encode())
+    return found
 
 
 def _loaded_code(modules: list[str], whose: str) -> dict[str, str]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 
-from rollyard.agents.nn.onnx.contract import NEXT_STATE, STATE
+from rollyard.agents.nn.onnx.contract import FRAMES, FRAMES_LEFT, HAS_FRAMES, NEXT_STATE, STATE
+from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Spaces
@@ -18,16 +18,13 @@ class OnnxPolicy:
     """Feeds the model observations, and takes its output as the environment's action.
 
     Inputs and outputs are matched by the names of the leaves. A lone input may have any name, and
-    if no output is named as the action, the first one is taken.
+    if no output is named as the action, the first one is taken. Where the environment already
+    stacks frames or repeats actions, a model that would do so itself is kept from doing it again.
     """
 
-    def __init__(self, name: str, model: bytes, spaces: Spaces) -> None:
-        self._name, self._spaces = name, spaces
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = self._call(
-            onnxruntime.InferenceSession, model, options, ["CPUExecutionProvider"]
-        )
+    def __init__(self, name: str, model: bytes, spaces: Spaces, action_repeat: int) -> None:
+        self._name, self._spaces, self._action_repeat = name, spaces, action_repeat
+        self._session = self._call(open_session, model)
         graph = onnx.load_from_string(model).graph
         if any(node.op_type.startswith(_SAMPLING) for node in graph.node):
             raise InputError(
@@ -57,6 +54,7 @@ class OnnxPolicy:
     ) -> tuple[Array, Arrays]:
         given = {port: observation[leaf] for port, leaf in self._inputs.items()}
         given = {port: x.astype(self._dtype(port)) for port, x in given.items()} | state
+        given |= self._as_the_env_has_them(given)
         wanted = [*self._actions, *(NEXT_STATE + port.removeprefix(STATE) for port in self._states)]
         rows = [  # many exports have a fixed batch of one
             self._call(self._session.run, wanted, {k: x[row : row + 1] for k, x in given.items()})
@@ -67,6 +65,19 @@ class OnnxPolicy:
         ]
         following = dict(zip(self._states, outputs[len(self._actions) :], strict=True))
         return self._in_agent_units(outputs), following
+
+    def _as_the_env_has_them(self, given: Arrays) -> Arrays:
+        """Return the inputs that take the environment's own stacks and moments of decision."""
+        inputs = {}
+        for port in self._inputs:
+            earlier = given.get(STATE + FRAMES + port)
+            if earlier is not None and given[port].ndim == earlier.ndim:
+                inputs |= {STATE + FRAMES + port: given[port][:, :-1], port: given[port][:, -1]}
+        if inputs and (flag := STATE + HAS_FRAMES) in given:
+            inputs[flag] = np.ones_like(given[flag])
+        if self._action_repeat > 1 and (left := STATE + FRAMES_LEFT) in given:
+            inputs[left] = np.zeros_like(given[left])
+        return inputs
 
     def _in_agent_units(self, outputs: list[Array]) -> Array:
         spaces = self._spaces

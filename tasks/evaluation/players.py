@@ -78,9 +78,10 @@ def prefill_player(context: StepContext, source: PolicySource | None = None) -> 
     factory = Factory.of(config.env, context.spaces.version).for_learning()
     envs = resources.enter_context(open_vec_env(factory, 1))
     blocks = resources.enter_context(open_blocks(factory, context.spaces, context.tick))
-    policy = source.policy(context.spaces) if source else RandomPolicy(context.spaces)
+    spaces, repeat = context.spaces, config.env.action_repeat
+    policy = source.policy(spaces, repeat) if source else RandomPolicy(spaces)
     deterministic, most = bool(source and source.deterministic), config.prefill.steps
-    player = Player(policy, context.spaces, deterministic, most, True, context.tick, "replace")
+    player = Player(policy, spaces, deterministic, most, True, context.tick, "replace")
     return RankPlayer(player, envs, blocks, resources)
 
 

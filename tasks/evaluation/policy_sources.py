@@ -33,8 +33,8 @@ class PolicySource(Protocol):
     def deterministic(self) -> bool:
         """Whether the policy is meant to take its likeliest action."""
 
-    def policy(self, spaces: Spaces) -> BatchPolicy:
-        """Raises InputError if it does not fit the spaces."""
+    def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
+        """Raises InputError if it does not fit the spaces. `action_repeat` is the environment's."""
 
 
 def find_policy_source(name: str, store: Store) -> PolicySource:
@@ -60,7 +60,7 @@ class _SnapshotSource:
     def deterministic(self) -> bool:
         return validate(self.snapshot.config).evaluate.deterministic
 
-    def policy(self, spaces: Spaces) -> BatchPolicy:
+    def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
         config, own = validate(self.snapshot.config), Spaces.from_description(self.snapshot.spaces)
         spaces.require_same(own, self.name)
         if config.evaluator:
@@ -85,7 +85,7 @@ class _CallableSource:
                 found[module] = inspect.getsource(find_callable(self.name))
         return digest(found) if found else ""
 
-    def policy(self, spaces: Spaces) -> BatchPolicy:
+    def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
         return CallablePolicy(self.name, spaces)
 
 
@@ -99,10 +99,10 @@ class _OnnxSource:
     def checksum(self) -> str:
         return sha256(self.model)
 
-    def policy(self, spaces: Spaces) -> BatchPolicy:
+    def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
         from rollyard.tasks.evaluation.onnx_policy import OnnxPolicy
 
-        return OnnxPolicy(self.name, self.model, spaces)
+        return OnnxPolicy(self.name, self.model, spaces, action_repeat)
 
 
 def _read_onnx(name: str) -> bytes:

@@ -23,6 +23,8 @@ from rollyard.tasks.records.manifests import WEIGHTS
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from rollyard.tasks.exports.per_frame import PerFrame
+
 KEY = "rollyard"
 """The key of `OnnxMetadata` among the model's metadata."""
 _ENV = {"id", "kwargs", "wrappers", "action_repeat", "time_limit"}
@@ -55,7 +57,11 @@ class OnnxMetadata(Record):
     mean_return: float | None
     """The snapshot's mean return when its run evaluated it."""
     env: dict[str, Any]
-    """The env config, with `${env:NAME}` as it is written, and any password masked."""
+    """What is left for the caller of the env config, with `${env:NAME}` as it is written, and any
+    password masked."""
+    frame_stack: int = 1
+    action_repeat: int = 1
+    """Those that the model applies itself."""
     max_frames: int
     spaces: dict[str, Any]
     deterministic: bool
@@ -72,8 +78,15 @@ class OnnxMetadata(Record):
     """Each leaf of the action."""
 
     @classmethod
-    def of(cls, model: "ModelProto", evaluator: StandaloneEvaluator, tasks: list[int]) -> Self:
+    def of(
+        cls,
+        model: "ModelProto",
+        evaluator: StandaloneEvaluator,
+        tasks: list[int],
+        per_frame: "PerFrame",
+    ) -> Self:
         snapshot, context = evaluator.snapshot.manifest, evaluator.context
+        env = per_frame.remaining(context.config.evaluation_env)
         ports = {x.name: _port(x) for x in (*model.graph.input, *model.graph.output)}
 
         def ports_of(leaves: Sequence[Leaf]) -> list[LeafPort]:
@@ -86,7 +99,9 @@ class OnnxMetadata(Record):
             agent=context.config.agent.kind,
             weights_sha256=snapshot.files[WEIGHTS].sha256,
             mean_return=snapshot.score.mean_return,
-            env=masked(context.config.evaluation_env.model_dump(mode="json", include=_ENV)),
+            env=masked(env.model_dump(mode="json", include=_ENV)),
+            frame_stack=per_frame.stack_size,
+            action_repeat=per_frame.action_repeat,
             max_frames=context.warm(warm_evaluation_envs).max_frames,
             spaces=context.spaces.describe(),
             deterministic=context.config.evaluate.deterministic,
@@ -135,6 +150,7 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
     import onnx
 
     from rollyard.tasks.exports.onnx_check import check, real_steps
+    from rollyard.tasks.exports.per_frame import PerFrame
 
     context, config = evaluator.context, evaluator.context.config
     weights = evaluator.snapshot.arrays(WEIGHTS)
@@ -149,12 +165,14 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
             f"{type(policy).__name__}, offers no ONNX graph. Play it with evaluate or rollout."
         )
 
-    model = exported.graph(config.evaluate.deterministic)
-    metadata = OnnxMetadata.of(model, evaluator, tasks)
+    per_decision = exported.graph(config.evaluate.deterministic)
+    steps = real_steps(evaluator, policy, tasks)
+    check(per_decision, steps, context)
+    per_frame = PerFrame.of(config.evaluation_env, context.spaces)
+    model = per_frame.around(per_decision)
+    metadata = OnnxMetadata.of(model, evaluator, tasks, per_frame)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
     onnx.helper.set_model_props(model, {KEY: metadata.encode().decode()})
-    steps = real_steps(evaluator, policy, tasks)
-    check(model, steps, context)
     return Export(model.SerializeToString(), metadata, len(steps))
 
 

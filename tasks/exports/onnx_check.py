@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from gymnasium import spaces as gs
 
 from rollyard.agents.nn.onnx.contract import DRAW, NEXT_STATE, STATE, TASK
+from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.core.errors import RollyardError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, MultiTaskPolicy
 from rollyard.core.seeds import Purpose, generator
@@ -112,11 +112,7 @@ def _model_outputs(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays
     with_draws = copy.deepcopy(model)
     draws = [name for node in model.graph.node for name in node.output if name.startswith(DRAW)]
     with_draws.graph.output.extend(onnx.ValueInfoProto(name=name) for name in draws)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(
-        with_draws.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = open_session(with_draws.SerializeToString())
     names = [output.name for output in with_draws.graph.output]
     for batch in [steps[:1], *batched(steps[1:], _BATCH)]:
         offered = concatenate([_inputs(step) for step in batch])

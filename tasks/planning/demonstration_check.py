@@ -93,7 +93,7 @@ def require_unchanged(run: Run, accept_changes: bool) -> None:
 def _plays_alike_twice(
     config: RunConfig, spaces: Spaces, source: PolicySource, log: file_accesses.AccessLog
 ) -> bool:
-    policy = log.call(source.policy, spaces)
+    policy = log.call(source.policy, spaces, config.env.action_repeat)
     spec = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"))
     with open_env(config, config.env, spaces, f"Trying {POLICY_KEY}") as (envs, beat):
         player = Player(policy, spaces, source.deterministic, _FRAMES, True, beat)

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollyard.agents.capabilities import relabels_goals
+from rollyard.agents.capabilities import encoder_of, relabels_goals
 from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
@@ -56,6 +57,7 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
         repeatable = _repeats(config, spaces, version)
     if relabels_goals(config.agent):
         _try_goals(config, spaces)
+    UserEncoder.built(encoder_of(config.agent), spaces)
     _warn_if_too_short(config)
     discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in discoveries.values())

@@ -15,7 +15,7 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, is_handed_over, listed
 from rollyard.tasks.dependencies.input_files import current_inputs
-from rollyard.tasks.dependencies.provenance import differing, hook_code
+from rollyard.tasks.dependencies.provenance import differing, plugged_in_code
 from rollyard.tasks.records.manifests import Checkpoint, Rollout
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import Extension, RunState
@@ -59,8 +59,9 @@ def resumed_state(
     if edited and not accept_changes:
         agents_own = state.agent_code.keys() - state.code.keys()
         subject = "agent" if set(edited) <= agents_own else "environment"
-        if subject == "agent" and set(edited) <= hook_code(config).keys():
-            subject = "hook"
+        for key, files in plugged_in_code(config).items():
+            if subject == "agent" and set(edited) <= files.keys():
+                subject = {"train.hooks": "hook", "agent.encoder": "encoder"}[key]
         raise InputError(
             f"The {subject} of {run.name} has changed since it last ran: {listed(edited)}. "
             "Add --fresh to start anew (the old run is kept), "

@@ -16,7 +16,7 @@ from rollyard.tasks.dependencies import devices, env_dependencies
 from rollyard.tasks.dependencies.changes_on_resume import ChangeReview, listed, review
 from rollyard.tasks.dependencies.env_dependencies import UNREPEATABLE, Discovery
 from rollyard.tasks.dependencies.input_files import current_inputs
-from rollyard.tasks.dependencies.provenance import env_code, hook_code, training_code
+from rollyard.tasks.dependencies.provenance import env_code, plugged_in_code, training_code
 from rollyard.tasks.distributed.actors import redis_connection
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -72,7 +72,8 @@ class RunPlan:
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
         if keys:
-            require_importable(self.code | hook_code(self.config), keys[0], "ranks")
+            for files in (self.code, *plugged_in_code(self.config).values()):
+                require_importable(files, keys[0], "ranks")
 
     def prepare_process(self) -> None:
         """Set this process's threads, and raise InputError if its steps lack a GPU."""

@@ -93,6 +93,13 @@ RECURRENT = Agent(
     ("nested", "parts"),
     misfit=("agent.memory_size=5", "agent.memory_size=4"),
 )
+ENCODER = "agent.encoder=tests.support.encoders:Mixed"
+WITH_ENCODER = {
+    f"{kind}-encoder": SHIPPED[kind]._replace(
+        sources=[*SHIPPED[kind].sources, ENCODER], quick=quick
+    )
+    for kind, quick in {"ppo": ("nested", "parts"), "sac": ("parts",), "dqn": ()}.items()
+}
 EXAMPLES = {
     "linear": Agent([*TOY, "agent={kind: linear, n_steps: 16}"], ALL, refuses=IMAGES),
     "q": Agent(
@@ -106,7 +113,7 @@ if own := os.environ.get("TEST_AGENT"):
     sources = [source for source in TOY if not source.startswith("agent")]
     AGENTS = {"own": Agent([*sources, own], ALL, refuses=None, updates=None)}
 else:
-    AGENTS = SHIPPED | {"recurrent": RECURRENT} | EXAMPLES
+    AGENTS = SHIPPED | {"recurrent": RECURRENT} | WITH_ENCODER | EXAMPLES
 
 
 def case(kind, name, *values):

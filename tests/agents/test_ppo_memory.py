@@ -1,6 +1,5 @@
 """PPO with `agent.memory`: learning sees the very states that acting had."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -11,21 +10,6 @@ from rollyard.agents.ppo.networks import MEMORY
 from tests.support.pipelines import ENVS, PPO, config_of, trainer_for
 
 GRU = "agent={memory: gru, memory_size: 8, sequence_length: 4}"
-
-
-class Cue(gym.Env):
-    """Shows one of two actions at first, and pays for taking it three steps later."""
-
-    observation_space, action_space = gym.spaces.Discrete(3), gym.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cue, self.steps = int(self.np_random.integers(2)), 0
-        return self.cue, {}
-
-    def step(self, action):
-        self.steps += 1
-        return 2, float(self.steps == 4 and action == self.cue), self.steps == 4, False, {}
 
 
 @pytest.mark.parametrize("observation", ["vector", "image"])
@@ -63,7 +47,7 @@ def test_at_a_time_limit_the_last_observation_is_valued_with_its_own_episodes_me
 
 @pytest.mark.parametrize(("memory", "least", "most"), [("GRU", 0.95, 1), ("", 0.3, 0.7)])
 def test_only_memory_carries_a_cue(memory, least, most):
-    env = f"env={{id: '{__name__}:Cue', count: 16}}"
+    env = "env={id: 'examples.memory:Cue', count: 16}"
     with trainer_for(env, GRU, f"agent.memory={memory}", "agent.learning_rate=0.01") as both:
         trainer, collector = both
         for _ in range(25):

@@ -15,7 +15,13 @@ import pytest
 import rollyard
 from rollyard.agents.mlsh.networks import Ensemble
 from rollyard.agents.nn.onnx import tracing
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.factory import Factory
+from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.stores import open_store
+from rollyard.tasks.evaluation.onnx_policy import OnnxPolicy
+from rollyard.tasks.evaluation.policies import policy_of
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import destination, export_onnx
 from rollyard.tasks.records.commits import load
@@ -88,6 +94,49 @@ def test_a_model_earns_its_snapshot_s_return_in_each_episode(elsewhere, store, t
     assert np.ptp(score.returns) > 0 and export.metadata.mean_return == score.mean_return
 
 
+@pytest.mark.parametrize(
+    ("env", "stack", "repeat", "inside"),
+    [
+        ("{id: MountainCarContinuous-v0}", "stack_size: 3", 3, 3),
+        ("{id: Pendulum-v1}", "stack_size: 2, padding_type: zero", 1, 2),
+        ("{id: Pendulum-v1}", "stack_size: 1", 2, 1),
+        (
+            f"{{id: '{ENVS}:Spaced', kwargs: {{observation: nested, action: box}}}}",
+            "stack_size: 2",
+            2,
+            2,
+        ),
+        (
+            f"{{id: '{ENVS}:Spaced', kwargs: {{observation: discrete, action: box}}}}",
+            "stack_size: 2, padding_type: zero",
+            2,
+            1,
+        ),
+    ],
+    ids=["reset", "zero", "one", "nested", "no zeros"],
+)
+def test_a_model_stacks_frames_and_repeats_actions_itself(tmp_path, env, stack, repeat, inside):
+    """As a player, it acts alike whether or not the environment does those as well."""
+    wrapper = f"{{id: 'gymnasium.wrappers:FrameStackObservation', kwargs: {{{stack}}}}}"
+    sources = [*PPO, f"env={env}", f"env.wrappers=[{wrapper}]", f"env.action_repeat={repeat}"]
+    sources += ["env.time_limit=12", "agent={memory: gru, memory_size: 4}"]
+    with playback_of(tmp_path, *sources) as playback:
+        export, config = export_onnx(playback), playback.context.config
+        policy = policy_of(playback.snapshot)
+
+    def actions(env, policy=None):
+        with open_vec_env(Factory.of(env), 1) as envs:
+            policy = policy or OnnxPolicy("model", export.model, envs.spaces, env.action_repeat)
+            [episode] = Player(policy, envs.spaces, True, 12, True).play(envs, [EpisodeSpec(3)])
+        return episode["steps"]["action"]
+
+    wanted = actions(config.env, policy)
+    assert export.metadata.frame_stack == inside and np.ptp(wanted, axis=0).any()
+    np.testing.assert_allclose(actions(config.env), wanted, atol=1e-5)
+    each_frame = actions(EnvConfig(**export.metadata.env))
+    np.testing.assert_allclose(each_frame, wanted.repeat(repeat, 0)[: len(each_frame)], atol=1e-5)
+
+
 def test_a_model_that_has_learned_balances_the_pole_there(elsewhere, store, tmp_path):
     brief = ("stop.target_return=400", "evaluate.episodes=5", "rollout={episodes: 1, videos: 0}")
     summary = rollyard.run("cartpole", *brief, store=store)
@@ -140,7 +189,8 @@ def test_the_metadata_says_how_to_feed_it_and_holds_no_secret(tmp_path, monkeypa
     session = onnxruntime.InferenceSession(model)
     guide = json.loads(session.get_modelmeta().custom_metadata_map["rollyard"])
     assert b"nested" not in model and guide["env"]["kwargs"]["observation"] == "${env:SEEN}"
-    assert guide["env"]["action_repeat"] == 2 and guide["spaces"]["action_mask"] == "legal.now"
+    assert (guide["env"]["action_repeat"], guide["action_repeat"]) == (1, 2)
+    assert guide["spaces"]["action_mask"] == "legal.now"
     fed = [*guide["observations"], *guide["state"]]
     assert [(port["name"], ["batch", *port["shape"]]) for port in fed] == [
         (given.name, given.shape) for given in session.get_inputs()

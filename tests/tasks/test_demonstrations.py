@@ -215,7 +215,7 @@ def test_demonstrations_count_against_memory_beside_the_replay(run, store, datas
 def test_another_librarys_onnx_model_acts_by_position(tmp_path, body, message):
     def act():
         source = find_policy_source(str(tmp_path / "old.onnx"), open_store(tmp_path))
-        policy = source.policy(Spaces(gs.Box(0, 1, (3,), np.float64), gs.Discrete(3)))
+        policy = source.policy(Spaces(gs.Box(0, 1, (3,), np.float64), gs.Discrete(3)), 1)
         return policy.act({"observation": np.eye(3)[[2, 0]]}, {}, None, True)[0]
 
     text = f'<ir_version: 8, opset_import: ["" : 17]> old (float[1, 3] x) => (int64[] y) {{{body}}}'

@@ -6,14 +6,17 @@ import pytest
 
 import rollyard
 from tests.support.environments import Spaced
-from tests.support.pipelines import ENVS, PPO
+from tests.support.pipelines import DQN, ENVS, PPO, SAC
 
 KWARGS = {"observation": "nested", "action": "discrete", "mask": [1, 1, 0]}
 SHORT = ["prefill.steps=20", "evaluate={every: 1e6, episodes: 1}", "rollout.episodes=1"]
 
 
 class Paying(gym.Env):
-    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Discrete(1)
+
+    def __init__(self, discrete=False):
+        self.action_space = gym.spaces.Discrete(2) if discrete else gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -77,6 +80,18 @@ def test_the_value_is_in_the_units_of_the_reward(store):
     assert policy.value(0) == pytest.approx(50, abs=4)
     with pytest.raises(rollyard.InputError, match="continuous, so no action has a probability"):
         policy.probabilities(0)
+
+
+@pytest.mark.parametrize("agent", [SAC, DQN], ids=["sac", "dqn"])
+def test_an_off_policy_value_is_in_those_units_too(store, agent):
+    env = f"env={{id: '{__name__}:Paying', kwargs: {{discrete: {agent is DQN}}}}}"
+    fast = "agent={learning_rate: 0.02, final_learning_rate: 0, gradient_steps: 32, batch_size: 32}"
+    summary = rollyard.run(*agent, *SHORT, env, fast, "steps=1000", store=store)
+    policy = rollyard.load_policy(summary.snapshot)
+    assert policy.value(0) == pytest.approx(50, abs=5)
+    if agent is DQN:
+        assert policy.probabilities(0)[policy.act(0)[0]] == pytest.approx(1 - 0.05 / 2)
+        assert policy.probabilities(0).sum() == pytest.approx(1)
 
 
 def test_an_agent_without_a_critic_says_so(unbroken):

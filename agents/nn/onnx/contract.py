@@ -9,6 +9,8 @@ ACTION = "action"
 TASK = "task"
 STATE = "state."
 NEXT_STATE = "next_state."
+FRAMES, HAS_FRAMES, FRAMES_LEFT = "frames.", "has_frames", "repeat.frames_left"
+"""States of a model that stacks frames or repeats actions. A leaf's name follows `FRAMES`."""
 DRAW = "draw."
 """Within the graph, `draw.DISTRIBUTION.N` holds what `act` would take from its generator."""
 

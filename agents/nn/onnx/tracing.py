@@ -5,6 +5,7 @@ NumPy itself decides each result's shape and type; in the graph, the first axis 
 operation that is not listed here raises TypeError.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,11 +18,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from rollyard.agents.nn.layers import Tensor, conv_output_shape
 from rollyard.agents.nn.onnx.contract import ACTION, DRAW, NEXT_STATE, STATE
+from rollyard.agents.nn.onnx.subgraphs import inputs_of, rename
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.spaces import Spaces
 
 OPSET = 17
-_IR_VERSION = 8  # as old as the opset, so that old runtimes open the model
+IR_VERSION = 8  # as old as the opset, so that old runtimes open the model
 
 
 class GraphBuilder:
@@ -37,6 +39,15 @@ class GraphBuilder:
         name = name or f"{op}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, given, [name], **attributes))
         return name
+
+    def include(self, model: onnx.ModelProto, inputs: dict[str, Any]) -> dict[str, str]:
+        """Add a whole model that reads these inputs. Returns the names of its outputs here."""
+        inner, prefix = copy.deepcopy(model.graph), f"inner_{len(self.nodes)}/"
+        rename(inner, lambda name: prefix + name)
+        fed = {self.write("Identity", x, name=prefix + name) for name, x in inputs.items()}
+        self.constants += [x for x in inner.initializer if x.name not in fed]
+        self.nodes += inner.node
+        return {port.name: prefix + port.name for port in model.graph.output}
 
     def _name_of(self, x: Any) -> str:
         if isinstance(x, Symbol | str):
@@ -105,6 +116,11 @@ class Symbol(NDArrayOperatorsMixin):
             strides=[stride, stride],
             auto_pad="SAME_UPPER" if padding == "same" else "VALID",
         ).transpose((0, 2, 3, 1))
+
+    def through(self, model: onnx.ModelProto, inputs: dict[str, Any], size: int) -> "Symbol":
+        """Apply a model whose one output is `[batch, size]`, of float32."""
+        [name] = self.builder.include(model, inputs).values()
+        return Symbol(self.builder, name, (1, size), np.float32)
 
     def __iadd__(self, other: Any) -> Any:
         return self + other
@@ -212,7 +228,7 @@ class Trace:
     """A graph in the making. Give its `observation`, `state` and `rng` to a policy's `act`."""
 
     def __init__(self, spaces: Spaces, initial_state: Arrays) -> None:
-        self._spaces, self._builder = spaces, GraphBuilder()
+        self._spaces, self.builder = spaces, GraphBuilder()
         self._inputs: list[onnx.ValueInfoProto] = []
         self.observation: dict[str, Tensor] = {
             leaf.name: self.input(leaf.name, leaf.shape, leaf.dtype) for leaf in spaces.leaves
@@ -220,45 +236,47 @@ class Trace:
         self.state: dict[str, Tensor] = {
             key: self.input(STATE + key, x.shape[1:], x.dtype) for key, x in initial_state.items()
         }
-        self.rng: Any = _Generator(self._builder, spaces.leaves[0].name)
+        self.rng: Any = _Generator(self.builder, spaces.leaves[0].name)
+
+    @classmethod
+    def without_inputs(cls, spaces: Spaces) -> "Trace":
+        trace = cls(spaces, {})
+        trace._inputs.clear()
+        return trace
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> Symbol:
-        symbol = Symbol(self._builder, name, (1, *shape), dtype)
+        symbol = Symbol(self.builder, name, (1, *shape), dtype)
         self._inputs.append(_declared(name, symbol))
         return symbol
 
     def model(self, chosen: Tensor, state: dict[str, Tensor]) -> onnx.ModelProto:
         """Finish the graph with the action and the state that the policy's `act` returned."""
         outputs: dict[str, Tensor] = self._spaces.split_actions(self._spaces.actions.to_env(chosen))
-        return self._model(outputs | {NEXT_STATE + key: x for key, x in state.items()})
+        return self.model_of(outputs | {NEXT_STATE + key: x for key, x in state.items()})
 
     def around(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> onnx.ModelProto:
         """Finish the graph with an existing model, whose output is the environment's action."""
-        inner, space = onnx.compose.add_prefix(model, "inner/").graph, self._spaces.action
-        for name, symbol in inputs.items():
-            self._builder.write("Identity", symbol, name=f"inner/{name}")
-        fed = {f"inner/{name}" for name in inputs}
-        self._builder.constants += [x for x in inner.initializer if x.name not in fed]
-        self._builder.nodes += inner.node
+        [name, *_], space = self.builder.include(model, inputs).values(), self._spaces.action
         shape, dtype = (1, *(space.shape or ())), np.dtype(space.dtype)
-        return self._model({ACTION: Symbol(self._builder, inner.output[0].name, shape, dtype)})
+        return self.model_of({ACTION: Symbol(self.builder, name, shape, dtype)})
 
-    def _model(self, outputs: dict[str, Symbol]) -> onnx.ModelProto:
-        needed = {self._builder.write("Identity", x, name=name) for name, x in outputs.items()}
+    def model_of(self, outputs: dict[str, Symbol]) -> onnx.ModelProto:
+        """Finish the graph with these outputs."""
+        needed = {self.builder.write("Identity", x, name=name) for name, x in outputs.items()}
         nodes = []
-        for node in reversed(self._builder.nodes):
+        for node in reversed(self.builder.nodes):
             if needed.intersection(node.output):
-                needed.update(node.input)
+                needed.update(inputs_of(node))
                 nodes.append(node)
         graph = helper.make_graph(
             nodes[::-1],
             "policy",
             self._inputs,
             list(map(_declared, outputs, outputs.values())),
-            [constant for constant in self._builder.constants if constant.name in needed],
+            [constant for constant in self.builder.constants if constant.name in needed],
         )
         opsets = [helper.make_opsetid("", OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
 
 
 class _Generator:
