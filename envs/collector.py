@@ -75,6 +75,10 @@ class BaseCollector(abc.ABC, Generic[Envs]):
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    @property
+    def envs(self) -> Envs:
+        return self._envs
+
     def state(self) -> State:
         states = self._env_states()
         states[0]["accesses"] = self._envs.accesses()
@@ -130,10 +134,6 @@ class BaseCollector(abc.ABC, Generic[Envs]):
 
 class Collector(BaseCollector[VecEnv]):
     """Steps the environments with a policy, and starts a new episode wherever one has ended."""
-
-    @property
-    def envs(self) -> VecEnv:
-        return self._envs
 
     def assign(self, tasks: Sequence[int | None]) -> None:
         changed = [i for i, task in enumerate(tasks) if task != self._tasks[i]]

@@ -29,8 +29,8 @@ def require_importable(code: dict[str, str], key: str, importers: str) -> None:
     """Refuses an environment whose fingerprint shows that other processes cannot import it."""
     if any(name.startswith("__main__:") for name in code):
         raise InputError(
-            f"{key}: {importers} cannot import an environment or a hook from the script or "
-            "notebook that starts the run. Move it to a module of its own."
+            f"{key}: {importers} cannot import what is defined in the script or notebook that "
+            "starts the run. Move it to a module of its own."
         )
 
 

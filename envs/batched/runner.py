@@ -3,10 +3,11 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from rollyard.core.errors import EnvError, InputError, NonFiniteError, RollyardError
 from rollyard.core.protocols import Array, Arrays, Outcome, State
@@ -62,6 +63,7 @@ class BatchRunner:
             raise InputError(settings.redactor(str(error))) from None
         self._rows = ActionRows.of(self._simulator.action_space)
         self._limit = settings.time_limit if self._simulator.can_reset_some else None
+        self._has_been_reset = False
         self._begin(seed=0)
 
     def spaces(self) -> EnvSpaces:
@@ -72,6 +74,7 @@ class BatchRunner:
         return self._settings.restore == "auto" and self._simulator.can_save_state()
 
     def reset(self, seed: int) -> Any:
+        self._has_been_reset = True
         self._begin(seed)
         return self._draws.reset(lambda: self._guarded(self._simulator.reset, seed))
 
@@ -79,6 +82,19 @@ class BatchRunner:
         if self._draws.steps_to_watch:
             return self._draws.step(lambda: self._guarded(self._step, actions))
         return self._guarded(self._step, actions)
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Calls the simulator's own method, or else that of each environment that it holds."""
+        if not self._has_been_reset:  # which may set what the method reads
+            self.reset(seed=3)  # not one of training's
+        env, arguments = self._simulator.env, copy.deepcopy(arguments)
+        while not hasattr(env, method) and isinstance(env, VectorWrapper):
+            env = env.env
+        if callable(found := getattr(env, method, None)):
+            return [self._guarded(lambda given: found(*given), arguments)]
+        if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
+            return list(self._guarded(lambda given: env.call(method, *given), arguments))
+        raise EnvError(f"{self._builder.name} has no method {method}.")
 
     def take_outcomes(self, rows: Array) -> list[Outcome]:
         return self._totals.take(rows, self._seed)

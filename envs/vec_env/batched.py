@@ -1,10 +1,11 @@
 """The kind of `VecEnv` for a batched simulator, whose environments can only step together."""
 
 import functools
+import math
 import operator
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollyard.envs.batched.runner import BatchRunner
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
 from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.portable.runner import Call
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env.crashes import CrashError, Restarts, advise_if_exited
 from rollyard.envs.vec_env.interface import BaseVecEnv
@@ -57,6 +59,9 @@ class BatchedVecEnv(BaseVecEnv):
         self._seed: int | None = None
         self._actions: list[Array] | None = None  # since the reset, while a replay can use them
         self._checksum = 0
+        self._calls: list[Call] = []
+        self._call_steps: list[int] = []  # where, among `_actions`, the last calls were made
+        self._due_calls: list[tuple[int, Call]] = []  # for a replay to make, each at its step
 
     @functools.cached_property
     def spaces(self) -> Spaces:
@@ -73,6 +78,7 @@ class BatchedVecEnv(BaseVecEnv):
         """Starts an episode in every environment, and returns the first observations."""
         is_replayed = self.config.restore != "reset" and not self._call(BatchRunner.can_save_state)
         self._seed, self._actions, self._checksum = seed, [] if is_replayed else None, 0
+        self._call_steps = []
         observation = self._read(self._call(BatchRunner.reset, seed), None)
         self._add_to_checksum(*observation.values())
         return observation
@@ -87,6 +93,23 @@ class BatchedVecEnv(BaseVecEnv):
             seen = (*observation.values(), *(following or {}).values())
             self._add_to_checksum(*seen, step.reward, step.terminated, step.truncated)
         return BatchSteps(*step._replace(observation=observation, following=following))
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        results = self._call(BatchRunner.call, method, arguments)
+        self._calls.append((method, arguments))
+        self._call_steps += [] if self._actions is None else [len(self._actions)]
+        return results
+
+    def repeat_calls(self, calls: Sequence[Call], states: Sequence[State]) -> None:
+        """Makes earlier calls in a new simulator. Those since its reset wait for `restore`."""
+        steps = states[0].get("batch", {}).get("call_steps", [])
+        earlier, self._calls = len(calls) - len(steps), []
+        self._due_calls = list(zip([-1] * earlier + steps, calls, strict=True))
+        self.make_due_calls(-1)
+
+    def make_due_calls(self, step: float = math.inf) -> None:
+        while self._due_calls and self._due_calls[0][0] <= step:
+            self.call(*self._due_calls.pop(0)[1])
 
     def renew(self, num_envs: int) -> None:
         """Builds the simulator again, with this many environments. It then needs a reset."""
@@ -109,6 +132,7 @@ class BatchedVecEnv(BaseVecEnv):
             "count": self.num_envs,
             "runner": None if self._seed is None else self._call(BatchRunner.state),
             "actions": actions,
+            "call_steps": list(self._call_steps),
             "checksum": self._checksum,
             "draws_unseeded": self._call(BatchRunner.draws_unseeded),
         }
@@ -154,6 +178,8 @@ class BatchedVecEnv(BaseVecEnv):
                 self._restarts.add(crash)
                 worker.close()
                 self._runner, self._seed, self._actions = self._new_runner(), None, None
+                for call in self._calls:
+                    self._call(BatchRunner.call, *call)
                 raise CrashError(str(crash), list(range(self.num_envs))) from None
         try:
             return method(self._runner, *arguments)
@@ -166,8 +192,9 @@ class BatchedVecEnv(BaseVecEnv):
         dtype = np.float64 if self.spaces.action_rows else self.spaces.action.dtype
         try:
             self.reset(state["seed"])
-            for actions in state["actions"]:
+            for step, actions in enumerate(state["actions"]):
                 on_step()
+                self.make_due_calls(step)
                 self.step(actions.astype(dtype))
         except (EnvError, NonFiniteError):  # in a batch that went astray, actions may be illegal
             return False

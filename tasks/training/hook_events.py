@@ -1,20 +1,15 @@
 """When a run's hooks are called, so that a resumed run calls them as an unbroken one does."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from rollyard.core.protocols import State
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.commits import digest
-from rollyard.tasks.training.hooks import Hooks
+from rollyard.tasks.training.hooks import CallEnvs, Hooks
 from rollyard.tasks.training.stop_rules import newest_score, stop_rule
 
 
 class TrainingHooks(Hooks):
-    def __init__(
-        self, job: Job, first_step: int, call_envs: Callable[[str, Sequence[Any]], list[Any]]
-    ) -> None:
+    def __init__(self, job: Job, first_step: int, call_envs: CallEnvs) -> None:
         super().__init__(job.config.train.hooks, call_envs)
         self._job = job
         self._evaluated_at = first_step

@@ -3,7 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from rollyard.core.errors import HookError, Interrupted, RollyardError
 from rollyard.core.protocols import State
@@ -20,13 +20,14 @@ from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.metrics import Row
 
 T = TypeVar("T")
+CallEnvs: TypeAlias = Callable[[str, Sequence[Any]], list[Any] | None]
 _OF_THE_CLOCK = ("time/", "run/seconds", "run/steps_per_second")
 
 
 class HookRun:
     """The `run` that a hook is given."""
 
-    def __init__(self, row: Row, call_envs: Callable[[str, Sequence[Any]], list[Any]]) -> None:
+    def __init__(self, row: Row, call_envs: CallEnvs) -> None:
         self.step: int = row["step"]
         curves = {k: x for k, x in row.items() if "/" in k and not k.startswith(_OF_THE_CLOCK)}
         scores = {k: x for k, x in curves.items() if k.startswith(("episode/", "evaluation/"))}
@@ -42,8 +43,8 @@ class HookRun:
         """Add a point to the curve `hooks/NAME`."""
         self.recorded[f"hooks/{name}"] = float(value)
 
-    def call_envs(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every training environment, and return their results."""
+    def call_envs(self, method: str, *arguments: Any) -> list[Any] | None:
+        """Call a method of every training environment. Returns the results, except with actors."""
         return self._call_envs(method, arguments)
 
     def stop(self, reason: str) -> None:
@@ -54,9 +55,7 @@ class HookRun:
 class Hooks:
     """The saved state is always that after a whole event, so one that raised is repeated."""
 
-    def __init__(
-        self, configs: list[HookConfig], call_envs: Callable[[str, Sequence[Any]], list[Any]]
-    ) -> None:
+    def __init__(self, configs: list[HookConfig], call_envs: CallEnvs) -> None:
         self._hooks = [
             _guarded(x.id, functools.partial(hook_class(x), **x.kwargs)) for x in configs
         ]
@@ -104,7 +103,7 @@ class Hooks:
         if has_drawn or has_unseeded_generator([hook]):
             self._note_inexact(f"{name} draws random numbers without a seed")
 
-    def _logged_call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def _logged_call(self, method: str, arguments: Sequence[Any]) -> list[Any] | None:
         stored = array_trees.unpack(array_trees.pack(arguments))  # as a resume will have them
         results = self._call_envs(method, stored)
         self.calls.append((method, stored))

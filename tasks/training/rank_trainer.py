@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload, relabels_goals
 from rollyard.core.errors import InputError
@@ -19,11 +19,14 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.factory import Factory
 from rollyard.envs.goals import ask_for_outcomes
 from rollyard.envs.portable.runner import Call
-from rollyard.envs.vec_env import VecEnv, open_training_envs, open_vec_env
+from rollyard.envs.vec_env import BatchedVecEnv, VecEnv, open_training_envs, open_vec_env
 from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import sha256
+
+if TYPE_CHECKING:
+    from rollyard.tasks.distributed.actors.experience import ActorExperience
 
 
 class RankTrainer:
@@ -57,7 +60,8 @@ class RankTrainer:
     def load(self, weights: Arrays, state: State | None) -> None:
         self.trainer.load(weights, state)
 
-    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any] | None:
+        """Actors make the call before their next batch, and give no results."""
         return self._own_envs().call(method, arguments)
 
     def restore_episodes(self, state: State, calls: Sequence[Call]) -> set[str]:
@@ -65,7 +69,10 @@ class RankTrainer:
         if calls:
             own = self._context.communicator.share(len(state["lanes"]))
             self._own_envs().repeat_calls(calls, [state["lanes"][index] for index in own])
-        return self.collector.load(state, self._context.tick)
+        inexact = self.collector.load(state, self._context.tick)
+        if calls and isinstance(self.collector, BatchCollector):
+            self.collector.envs.make_due_calls()
+        return inexact
 
     def follow_advance(self) -> None:
         """Does on a follower what the train step does on the leader."""
@@ -78,13 +85,12 @@ class RankTrainer:
     def weights_sha256(self) -> str:
         return sha256(array_trees.pack_arrays(self.trainer.weights()))
 
-    def _own_envs(self) -> VecEnv:
-        if not isinstance(self.collector, Collector):
-            raise InputError(
-                "call_envs cannot reach a batched simulator, or the environments of actors or of "
-                "RLlib."
-            )
-        return self.collector.envs
+    def _own_envs(self) -> "VecEnv | BatchedVecEnv | ActorExperience":
+        if isinstance(self.collector, Collector | BatchCollector):
+            return self.collector.envs
+        if isinstance(self._context.config.agent, StepsOwnEnvs):
+            raise InputError("call_envs cannot reach the environments that an agent steps itself.")
+        return cast("ActorExperience", self.collector)
 
     def _never_pause(self) -> bool:
         self._context.beat()

@@ -239,9 +239,9 @@ class Training:
         if changed := list(dict.fromkeys(changed + versions)):
             self._inexact.append(f"it resumed with a change in: {', '.join(changed)}")
 
-    def _call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def _call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any] | None:
         by_rank = self._ranks.call(RankTrainer.call_envs, method, arguments)
-        return [result for results in by_rank for result in results]
+        return None if by_rank[0] is None else [x for results in by_rank for x in results or []]
 
     def _reopen_envs(self) -> None:
         if checkpoint := self._closed_at:

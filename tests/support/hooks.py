@@ -3,6 +3,7 @@
 import os
 import random
 
+import gymnasium as gym
 import numpy as np
 
 from tests.support.environments import SavingWalk, Walk
@@ -26,6 +27,10 @@ class WindyWalk(Windy, Walk):
     pass
 
 
+def windy_batch(num_envs):
+    return gym.vector.SyncVectorEnv([WindyWalk] * num_envs)
+
+
 class SavingWindyWalk(Windy, SavingWalk):
     def get_state(self):
         return super().get_state() | {"wind": self.wind}
@@ -45,7 +50,7 @@ class Gusts:
         if str(run.step) == os.environ.get("HOOK_FAILS_AT"):
             run.metrics["no such metric"]
         self.events += 1
-        run.record("wind", np.mean(run.call_envs("gust", 1e-3 * self.events)))
+        run.record("wind", np.mean(run.call_envs("gust", 1e-3 * self.events) or 0))
 
     def after_evaluation(self, run):
         self.events += 10

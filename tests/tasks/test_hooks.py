@@ -56,9 +56,10 @@ def test_a_hook_never_changes_the_environments_that_score(run):
     [
         (),
         (f"env.id={HOOKS}:SavingWindyWalk",),
+        (f"env.id={HOOKS}:windy_batch",),
         pytest.param(("env.single_instance=true", "env.count=1"), marks=pytest.mark.slow),
     ],
-    ids=["replayed", "restored", "single"],
+    ids=["replayed", "restored", "batched", "single"],
 )
 def test_an_interrupted_run_ends_as_an_unbroken_one(run, meter, tmp_path, more):
     whole = run(*GUSTS, *more, store=tmp_path / "whole")
@@ -83,6 +84,16 @@ def test_an_extended_run_is_not_shown_the_evaluation_at_its_old_end(run, tmp_pat
     run(*GUSTS, placement, "steps=520")
     extended, whole = run(*GUSTS, placement), run(*GUSTS, placement, store=tmp_path / "whole")
     assert extended.exact and extended.weights_sha256 == whole.weights_sha256
+
+
+@pytest.mark.integration
+def test_actors_make_the_calls_and_repeat_them_in_a_resume(run, tmp_path):
+    actors = "train.actors={count: 2, max_lag: 0}"
+    run(*GUSTS, actors, "steps=520")
+    extended, whole = run(*GUSTS, actors), run(*GUSTS, actors, store=tmp_path / "whole")
+    assert extended.exact and extended.weights_sha256 == whole.weights_sha256
+    blown = run(GUSTS[0], f"train.hooks={HOOKS}:Caller", actors, "steps=520")
+    assert max(list(recorded(blown, "episode/length").values())[2:]) <= 5
 
 
 def test_a_hook_that_raises_shows_its_line_and_loses_nothing(run, store, gusty, monkeypatch):
@@ -157,7 +168,7 @@ def test_a_class_that_is_no_hook_is_refused_before_a_run_is_made(run, store, hoo
     ("env", "message"),
     [
         ("env.count=4", "Walk has no method gust"),
-        ("env={id: CartPole-v1, batched: true}", "cannot reach"),
+        ("env={id: CartPole-v1, batched: true}", "CartPole-v1 has no method gust"),
     ],
 )
 def test_a_call_that_cannot_be_made_names_the_hooks_line(run, env, message):

@@ -37,6 +37,7 @@ class Actor:
         self._communicator = Communicator(index, context.config.train.actors.count)
         self._sender = new_id()
         self._sent = 0
+        self._calls = 0  # of the hooks, in these environments
         self._holds: str | None = None  # as in `Hello`
         self._environments = context.resources.enter_context(contextlib.ExitStack())
         self._collector = self._new_collector()
@@ -89,13 +90,16 @@ class Actor:
         start = time.monotonic()
         with _restarting_if_unreadable():
             assignment = Assignment.model_validate_json(fields.get(b"head", b""))
-            state = array_trees.unpack(fields[b"body"]) if fields.get(b"body") else None
+            given = array_trees.unpack(fields[b"body"]) if fields.get(b"body") else {}
+        state, calls = given.get("state"), given.get("calls", [])
         if assignment.number == self._last_assignment:
             return
         self._last_assignment = assignment.number
         if state:
             if self._holds is not None:  # used environments may have kept state from later steps
                 self._collector = self._new_collector()
+            self._collector.envs.repeat_calls(calls, state["lanes"])
+            self._calls = len(calls)
             self._inexact, self._holds = self._collector.load(state, pause), assignment.after
             self._send_hello(streams, session)
             return
@@ -103,6 +107,9 @@ class Actor:
             policy = self._policy_for(assignment)
         fetched = time.monotonic()
         collector, before = self._collector, self._collector.step
+        for call in calls:
+            collector.envs.call(*call)
+        self._calls += len(calls)
         segment = collector.collect(policy, assignment.length, pause)
         assert segment
         after = collector.state()
@@ -111,6 +118,7 @@ class Actor:
             frames=collector.step - before,
             outcomes=collector.take_outcomes(),
             **{key: after[key] for key in ("started", "due", "memory", "lanes")},
+            calls=self._calls,
             inexact=sorted(self._inexact),
             collect_seconds=time.monotonic() - fetched,
             transfer_seconds=fetched - start,

@@ -43,7 +43,7 @@ class ActorState:
         head, batch, segment = arrival = self.arrival
         self.after, self.arrival = head.tag, None
         self.state = self.state | {
-            **{key: getattr(batch, key) for key in ("started", "due", "memory", "lanes")},
+            **{key: getattr(batch, key) for key in ("started", "due", "memory", "lanes", "calls")},
             "observation": {name: leaf[-1].copy() for name, leaf in batch.following.items()},
             "tapes": extended(self.state["tapes"], segment, replay_limit),
             "segments": self.state["segments"] + 1,
@@ -54,7 +54,8 @@ class ActorState:
 def blank_state(spaces: Spaces, count: int) -> State:
     """As much of a new collector's state as `actor_states_from` needs."""
     observation, envs = spaces.zeros(count), [{"env": None}] * count
-    return {"started": [0] * count, "lanes": envs, "segments": 0, "observation": observation}
+    counts = {"started": [0] * count, "segments": 0, "calls": 0}
+    return counts | {"lanes": envs, "observation": observation}
 
 
 def _between_episodes(parts: Sequence[State]) -> State:
@@ -64,7 +65,8 @@ def _between_episodes(parts: Sequence[State]) -> State:
         "observation": joined([part["observation"] for part in parts], axis=0),
         "started": started,
         "due": list(range(len(started))),
-        "lanes": [env for part in parts for env in part["lanes"]],
+        "lanes": [env | {"call_frames": []} for part in parts for env in part["lanes"]],
+        "calls": min(part.get("calls", 0) for part in parts),
         "tapes": [blank_trace() for _ in started],
         "segments": max(part["segments"] for part in parts),
         **dict.fromkeys(["memory", "rng", "rows"]),

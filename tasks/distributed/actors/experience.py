@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from rollyard.core.communicator import ALONE, Communicator
 from rollyard.core.errors import LostError, RollyardError, StallError
 from rollyard.core.protocols import Arrays, BatchPolicy, Outcome, Pause, Segment, State
 from rollyard.envs.collector import joined
+from rollyard.envs.portable.runner import Call
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import Fields, RedisUnavailable, Streams
 from rollyard.infra.stores import Store
@@ -71,6 +73,7 @@ class ActorExperience:
         self.inexact = ["its actors are asynchronous"] if config.max_lag else []
 
         self._taken = 0  # segments
+        self._calls: list[Call] = []
         self._assignment: Assignment | None = None
         self._outcomes: list[Outcome] = []
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -98,6 +101,13 @@ class ActorExperience:
 
     def assign(self, tasks: Sequence[int]) -> None:
         raise RollyardError("Actors cannot be given tasks.")
+
+    def call(self, method: str, arguments: Sequence[Any]) -> None:
+        """Has each actor call a method of its environments before its next batch."""
+        self._calls.append((method, arguments))
+
+    def repeat_calls(self, calls: Sequence[Call], states: Sequence[State]) -> None:
+        self._calls = list(calls)
 
     @property
     def observation(self) -> Arrays:
@@ -133,7 +143,7 @@ class ActorExperience:
         """Each actor brings its episodes back when it is first assigned a batch."""
         self.step, self.episodes = state["step"], state["episodes"]
         self._taken, self._outcomes = state.get("taken", 0), state["outcomes"]
-        self._actors = actor_states_from(state, len(self._actors))
+        self._actors = actor_states_from({"calls": len(self._calls)} | state, len(self._actors))
         return set()
 
     def _publish(self, length: int) -> None:
@@ -153,10 +163,13 @@ class ActorExperience:
         for actor in self._actors:
             if self._assignment and actor.session and not (actor.assignment or actor.arrival):
                 with self._timing("transfer"):
-                    state = b"" if actor.holds == actor.after else array_trees.pack(actor.state)
+                    made = actor.state.get("calls", 0)
+                    body: State = {"calls": self._calls[made:]}
+                    if actor.holds != actor.after:
+                        body = {"state": actor.state, "calls": self._calls[:made]}
                     numbered = {"number": actor.assignments, "after": actor.after}
                     own = self._assignment.model_copy(update=numbered)
-                    self._streams.answer(actor.session, own.fields(state))
+                    self._streams.answer(actor.session, own.fields(array_trees.pack(body)))
                 actor.assignment, actor.assignments = own, actor.assignments + 1
 
     def _receive(self, fields: Fields, policy: BatchPolicy) -> None:

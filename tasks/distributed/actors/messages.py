@@ -44,9 +44,10 @@ class Hello(Head):
 
 
 class Assignment(Head):
-    """Asks for one batch. With a body, it asks instead to go back to that state, and say hello.
+    """Asks for one batch, after the hooks' `calls` of the environments that its body lists.
 
-    Going back may take long, and the policy would have gone stale meanwhile.
+    With a `state` in the body, it asks instead to go back to that state, which follows those calls,
+    and say hello. Going back may take long, and the policy would have gone stale meanwhile.
     """
 
     number: int = 0
@@ -111,6 +112,7 @@ class _EnvState(TypedDict):
     info: dict[str, Any]
     env: Any
     ended: bool
+    call_frames: NotRequired[list[int]]
     lives: NotRequired[float | None]
     attributes: dict[str, int]
     draws_unseeded: bool
@@ -138,6 +140,8 @@ class Batch(BaseModel):
     memory: dict[str, np.ndarray]
     lanes: list[_EnvState]
     """The state of each environment, under the key that checkpoints have for it."""
+    calls: NonNegativeInt = 0
+    """How many of the hooks' calls the environments have had."""
     inexact: list[str]
     """Why episodes had to start anew before this batch."""
     collect_seconds: NonNegativeFloat
