@@ -71,18 +71,24 @@ def scores(tasks: list[str], overrides: list[str]) -> bool:
 
 
 def race(overrides: list[str]) -> None:
-    """Whole commands with their defaults, until an evaluation on HalfCheetah reaches a return."""
+    """Whole commands with their defaults, until an evaluation on HalfCheetah reaches a return.
+
+    The peer is stopped once it has taken PATIENCE times as long, and the ratio is a lower bound.
+    """
     target, most = int(os.environ.get("TARGET", 5000)), 300_000
-    theirs = measure(_peer("sb3", "HalfCheetah-v4", 256, 256, 1, usable_cores(), most, target))
     ours, _ = rollyard_run(
-        *("env.id=HalfCheetah-v4", "agent.kind=sac", f"steps={most}"),
+        *("env.id=HalfCheetah-v4", "agent.kind=sac", f"steps={most}", f"seed={SEEDS[0]}"),
         *(f"stop.target_return={target}", "evaluate={every: 5000, episodes: 5}"),
         *("rollout={episodes: 5, videos: 0}", *overrides),
     )
+    limit = round(float(os.environ.get("PATIENCE", 10)) * ours.seconds)
+    sizes = ("HalfCheetah-v4", 256, 256, 1, usable_cores())
+    theirs = measure(_peer("sb3", *sizes, most, target, limit))
     for name, run, key in [("sb3", theirs, "return"), ("rollyard", ours, "mean_return")]:
         print(f"{name:10}{run.result[key]:7,.0f} at {run.result['steps']:,}: {run.seconds:.0f} s")
-    if min(theirs.result["steps"], ours.result["steps"]) < most:
-        print(f"Rollyard ends {theirs.seconds / ours.seconds:.1f}x as soon.")
+    if ours.result["steps"] < most:
+        bound = "over " if theirs.result["return"] < target else ""
+        print(f"Rollyard ends {bound}{theirs.seconds / ours.seconds:.1f}x as soon.")
 
 
 def _peer(*arguments: object) -> list[str]:

@@ -1,6 +1,8 @@
-"""Stable-Baselines3's SAC, or SBX's: sac.py sb3|sbx ENV WIDTH BATCH BURST THREADS STEPS [TARGET]
+"""Stable-Baselines3's SAC, or SBX's.
 
-With a target, it stops at the first evaluation that reaches that return.
+sac.py sb3|sbx ENV WIDTH BATCH BURST THREADS STEPS [TARGET SECONDS]
+
+With a target, it stops at the first evaluation that reaches that return, or comes after SECONDS.
 """
 
 import importlib
@@ -30,8 +32,8 @@ model = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[libra
 )
 
 if target:
-    score = -float("inf")
-    while model.num_timesteps < steps and score < target[0]:
+    score, end = -float("inf"), time.perf_counter() + target[1]
+    while model.num_timesteps < steps and score < target[0] and time.perf_counter() < end:
         model.learn(ROUND, reset_num_timesteps=False)
         score = float(evaluate_policy(model, gym.make(env), EPISODES, warn=False)[0])
     print(json.dumps({"steps": model.num_timesteps, "return": score}))

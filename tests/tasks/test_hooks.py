@@ -56,10 +56,9 @@ def test_a_hook_never_changes_the_environments_that_score(run):
     [
         (),
         (f"env.id={HOOKS}:SavingWindyWalk",),
-        (f"env.id={HOOKS}:windy_batch",),
         pytest.param(("env.single_instance=true", "env.count=1"), marks=pytest.mark.slow),
     ],
-    ids=["replayed", "restored", "batched", "single"],
+    ids=["replayed", "restored", "single"],
 )
 def test_an_interrupted_run_ends_as_an_unbroken_one(run, meter, tmp_path, more):
     whole = run(*GUSTS, *more, store=tmp_path / "whole")
@@ -76,6 +75,7 @@ def test_evaluating_on_another_pool_changes_nothing(store, gusty):
     "placement",
     [
         "env.parallel=none",
+        f"env.id={HOOKS}:windy_batch",
         pytest.param("env.parallel=process", marks=pytest.mark.slow),
         pytest.param("train.resources.ranks=2", marks=pytest.mark.slow),
     ],

@@ -46,6 +46,8 @@ def rename(graph: GraphProto, new_name: Callable[[str], str]) -> None:
 def canonicalize(graph: GraphProto, names: Mapping[str, str]) -> None:
     """Make the graph's bytes depend on its structure alone. Tensors get numbers, or `names`."""
     _sort_nodes(graph)
+    _sort_scan_outputs(graph)
+    _sort_nodes(graph)
     numbers, found = itertools.count(), dict(names)
     rename(graph, lambda name: found.get(name) or found.setdefault(name, str(next(numbers))))
     for each in (graph, *(inner for node in all_nodes(graph) for inner in inner_graphs(node))):
@@ -85,3 +87,20 @@ def _sort_nodes(graph: GraphProto) -> None:
             pending.append(first)
     graph.ClearField("node")
     graph.node.extend(done.values())
+
+
+def _sort_scan_outputs(graph: GraphProto) -> None:
+    """Order what each loop stacks by its first use, and drop what has none."""
+    uses = [name for node in graph.node for name in inputs_of(node)]
+    uses += [port.name for port in graph.output]
+    for node in graph.node:
+        for body in inner_graphs(node):
+            _sort_scan_outputs(body)
+            if node.op_type == "Loop":
+                carried = len(node.input) - 2  # after the number of turns, and a condition
+                ports = dict(zip(node.output[carried:], body.output[1 + carried :], strict=True))
+                used = sorted(ports.keys() & set(uses), key=uses.index)
+                node.output[carried:] = used
+                kept = copy.deepcopy([ports[name] for name in used])
+                del body.output[1 + carried :]
+                body.output.extend(kept)
