@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
-from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from rollyard.core.protocols import Arrays
 
@@ -46,8 +46,6 @@ def rename(graph: GraphProto, new_name: Callable[[str], str]) -> None:
 def canonicalize(graph: GraphProto, names: Mapping[str, str]) -> None:
     """Make the graph's bytes depend on its structure alone. Tensors get numbers, or `names`."""
     _sort_nodes(graph)
-    _sort_scan_outputs(graph)
-    _sort_nodes(graph)
     numbers, found = itertools.count(), dict(names)
     rename(graph, lambda name: found.get(name) or found.setdefault(name, str(next(numbers))))
     for each in (graph, *(inner for node in all_nodes(graph) for inner in inner_graphs(node))):
@@ -74,6 +72,7 @@ def _sort_nodes(graph: GraphProto) -> None:
     """Order the nodes by a depth-first search from the outputs, and drop those not reached."""
     for node in graph.node:
         for inner in inner_graphs(node):
+            _give_outputs_identities(inner)
             _sort_nodes(inner)
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     pending = [makers[port.name] for port in graph.output if port.name in makers]
@@ -89,18 +88,9 @@ def _sort_nodes(graph: GraphProto) -> None:
     graph.node.extend(done.values())
 
 
-def _sort_scan_outputs(graph: GraphProto) -> None:
-    """Order what each loop stacks by its first use, and drop what has none."""
-    uses = [name for node in graph.node for name in inputs_of(node)]
-    uses += [port.name for port in graph.output]
-    for node in graph.node:
-        for body in inner_graphs(node):
-            _sort_scan_outputs(body)
-            if node.op_type == "Loop":
-                carried = len(node.input) - 2  # after the number of turns, and a condition
-                ports = dict(zip(node.output[carried:], body.output[1 + carried :], strict=True))
-                used = sorted(ports.keys() & set(uses), key=uses.index)
-                node.output[carried:] = used
-                kept = copy.deepcopy([ports[name] for name in used])
-                del body.output[1 + carried :]
-                body.output.extend(kept)
+def _give_outputs_identities(body: GraphProto) -> None:
+    """If a tensor is two outputs, tf2onnx copies it for either of them. Copy it for every one."""
+    copies = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
+    for index, port in enumerate(body.output):
+        source, port.name = copies.get(port.name, port.name), f"{port.name}/output_{index}"
+        body.node.append(helper.make_node("Identity", [source], [port.name]))
