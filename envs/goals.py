@@ -30,8 +30,7 @@ def require_goal_rewards(envs: VecEnv, steps: Arrays) -> None:
         raise InputError(
             f"agent.her: a step paid {steps['reward'][differing[0]]:.6g}, but compute_reward gives "
             f"{computed[differing[0]]:.6g} for its goals and an empty info. The two have to "
-            "agree: give any wrapper that changes rewards or goals a compute_reward of its own, "
-            "and leave env.action_repeat at 1."
+            "agree: give any wrapper that changes rewards or goals a compute_reward of its own."
         )
 
 

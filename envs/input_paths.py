@@ -27,7 +27,11 @@ def arguments(config: EnvConfig) -> list[Any]:
 
 def named_paths(config: EnvConfig) -> list[str]:
     """The files and folders that any argument names, as they are written there."""
-    return sorted({text for text in _texts(arguments(config)) if _exists(text)})
+    return paths_among(arguments(config))
+
+
+def paths_among(values: list[Any]) -> list[str]:
+    return sorted({text for text in _texts(values) if _exists(text)})
 
 
 def is_outside(text: str) -> bool:

@@ -1,6 +1,6 @@
 """DQN's settings, named as Stable-Baselines3 names them."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -38,7 +38,7 @@ class DQNConfig(OffPolicyConfig):
     target_update_interval: PositiveInt = 250
     """Transitions, of all environments together, between two moves of the target network."""
     exploration_initial_eps: float = Field(1.0, ge=0, le=1)
-    """The first chance of a random action."""
+    """The first chance of a random action. With `imitate`, it defaults to the last."""
     exploration_final_eps: float = Field(0.05, ge=0, le=1)
     """The last chance of a random action."""
     exploration_fraction: float = Field(0.1, ge=0, le=1)
@@ -52,6 +52,16 @@ class DQNConfig(OffPolicyConfig):
     """The trained network chooses a target's action, and the target network only values it."""
     dueling: bool = True
     """Predict a state's value and each action's advantage apart."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lets_a_clone_act(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("imitate"):
+            last = "exploration_final_eps"
+            return {
+                "exploration_initial_eps": given.get(last, cls.model_fields[last].default)
+            } | given
+        return given
 
     def learner(self, inputs: "Inputs") -> "Learner":
         from rollyard.agents.dqn.learner import learner_for

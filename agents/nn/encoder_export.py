@@ -27,6 +27,7 @@ from rollyard.agents.nn.onnx.subgraphs import all_nodes, canonicalize, with_cons
 from rollyard.agents.nn.onnx.tracing import IR_VERSION, OPSET
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.seeds import generator
+from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 
@@ -36,17 +37,23 @@ _REFUSED = 2
 
 def checked_encoder(name: str, spaces: Spaces) -> tuple[bytes, KerasEncoder]:
     """Return the layer's graph, and the layer. A process converts each encoder once."""
-    return _checked(name, json.dumps(spaces.describe()))
+    return _checked(name, json.dumps(spaces.describe()), find_callable(name, "agent.encoder"))
 
 
 @functools.lru_cache(16)
-def _checked(name: str, spaces: str) -> tuple[bytes, KerasEncoder]:
+def _checked(name: str, spaces: str, _definition: object) -> tuple[bytes, KerasEncoder]:
+    """A notebook may define a name anew, so its definition is part of the cache's key."""
     try:
         encoder = KerasEncoder(name, Features(Spaces.from_description(json.loads(spaces))))
         _check_layers(encoder)
         is_here = keras.backend.backend() == "tensorflow"
         graph = _converted(encoder) if is_here else _converted_in_a_subprocess(name, spaces)
-        _compare(graph, KerasEncoder(name, encoder.features))
+        rebuilt = KerasEncoder(name, encoder.features)
+        _compare(graph, rebuilt)
+        if not all(map(np.array_equal, encoder.weights().values(), rebuilt.weights().values())):
+            raise _refusal(
+                name, "draws its first weights without a seed. Use Keras's initializers."
+            )
     except RollyardError:
         raise
     except Exception as error:
@@ -191,7 +198,7 @@ def _refusal(name: str, reason: str) -> InputError:
 
 def _main(name: str, result: str) -> None:
     try:
-        Path(result).write_bytes(_checked(name, sys.stdin.read())[0])
+        Path(result).write_bytes(_checked(name, sys.stdin.read(), None)[0])
     except InputError as error:
         Path(result).write_text(str(error))
         sys.exit(_REFUSED)

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 USUAL_BURST = 32
 """Enough updates in a row that the cost of starting a compiled call does not matter."""
+HAS_LEARNED = "has_learned"
+"""The weight that tells actors and warm starts whether the others are worth acting with."""
 
 
 class Schedules(Section):
@@ -64,7 +66,8 @@ class OffPolicyConfig(
     buffer_size: int = Field(1_000_000, ge=2)
     """The most rows in the replay: one for each transition, and one more for each episode."""
     learning_starts: NonNegativeInt = 100
-    """Until this step, prefill included, nothing is learned. Actions are random, or a clone's."""
+    """Until this step, prefill included, nothing is learned. Actions are random, unless there is a
+    clone or a warm start."""
     train_freq: PositiveInt | None = None
     """Steps that each environment takes between bursts of updates. If unset, `gradient_steps`
     counts for each step, and steps are grouped into bursts of about 32 updates, which is faster."""
@@ -148,10 +151,11 @@ class OffPolicyConfig(
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
         from rollyard.agents.nn.sampling import RandomPolicy
 
-        return RandomPolicy(spaces) if self.acts_at_random(step) else self.policy(spaces, weights)
+        is_random = self.acts_at_random(step, bool(weights[HAS_LEARNED]))
+        return RandomPolicy(spaces) if is_random else self.policy(spaces, weights)
 
-    def acts_at_random(self, step: int) -> bool:
-        return step < self.learning_starts and not self.imitate
+    def acts_at_random(self, step: int, has_learned: bool) -> bool:
+        return step < self.learning_starts and not has_learned
 
     def actor_mode(self) -> Literal["asynchronous"]:
         return "asynchronous"

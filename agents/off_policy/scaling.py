@@ -91,7 +91,14 @@ class Scaling:
         *_, continued = self._add_rewards(
             reward, np.zeros(reward.shape, bool), terminated, np.zeros((3, 1))
         )
-        self._note_returns(continued)
+        if "capped" not in episode:  # the prefill's end is no time limit that training would meet
+            self._note_returns(continued)
+
+    def expect_goal(self, reward: float, ends_episode: bool) -> None:
+        """Make room for the return of staying at a goal, which hindsight sees before play does."""
+        if self._gamma is not None:
+            is_paid_once = ends_episode or self._gamma == 1
+            self._note_returns(np.array(reward if is_paid_once else reward / (1 - self._gamma)))
 
     def observe(self, segment: Segment) -> None:
         self._add_observations(as_rows(segment["observation"]))

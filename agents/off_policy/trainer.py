@@ -11,7 +11,7 @@ from rollyard.agents.nn.optimizers import Moments
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.nn.user_encoder import UserEncoder
-from rollyard.agents.off_policy.config import USUAL_BURST, OffPolicyConfig
+from rollyard.agents.off_policy.config import HAS_LEARNED, USUAL_BURST, OffPolicyConfig
 from rollyard.agents.off_policy.imitation import Clone, cloned
 from rollyard.agents.off_policy.learner import LearnerState
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
@@ -32,6 +32,7 @@ from rollyard.core.protocols import (
     State,
 )
 from rollyard.core.seeds import generator
+from rollyard.envs.goals import ACHIEVED
 from rollyard.envs.spaces import Spaces
 
 _STEPS_IN_A_ROW = 200  # transitions for each row of the curves
@@ -73,6 +74,7 @@ class OffPolicyTrainer:
         self._collected_to = experience.step  # where the last whole segment ended
         self._collected = 0  # transitions since `learning_starts`
         self._updates = 0
+        self._has_learned = False  # in this run, or in the one that it started warm from
         self._unreported = _STEPS_IN_A_ROW  # transitions; the first burst has a row of its own
         self._totals = np.zeros((2, len(learner.terms)))  # the `Terms` since the last row
 
@@ -98,7 +100,8 @@ class OffPolicyTrainer:
 
     def weights(self) -> Arrays:
         clone = self._acting_clone()
-        return (clone.weights if clone else self._learned_weights()) | self._exploration
+        schedule = self._exploration | {HAS_LEARNED: np.array(self._has_learned, np.float32)}
+        return (clone.weights if clone else self._learned_weights()) | schedule
 
     def state(self) -> State:
         current: LearnerState = backend.to_host(self._state)
@@ -118,6 +121,7 @@ class OffPolicyTrainer:
         self._scaling.load(learned, state and state["scaling"])
         current = self._learner.initial_state(learned)
         self._exploration = {name: weights[name] for name in self._exploration}
+        self._has_learned = bool(weights[HAS_LEARNED])
         if state is not None:
             moments = {group: Moments(**saved) for group, saved in state["moments"].items()}
             current = LearnerState(current.vectors, moments, state["target"])
@@ -141,6 +145,7 @@ class OffPolicyTrainer:
             self._state = cloned(
                 self._learner, self._state, inputs, shown, updates, self._seed, on_update
             )
+            self._has_learned = True
             self._clone = Clone(self._config, self._spaces, self.weights())
 
     def _acting_clone(self) -> Clone | None:
@@ -158,7 +163,7 @@ class OffPolicyTrainer:
         return with_both_goals(leaves) if self._config.her else leaves
 
     def _explorer(self) -> BatchPolicy:
-        is_random = self._config.acts_at_random(self._collected_to)
+        is_random = self._config.acts_at_random(self._collected_to, self._has_learned)
         return RandomPolicy(self._spaces) if is_random else self.policy()
 
     def _add(self, segment: Segment) -> None:
@@ -174,6 +179,9 @@ class OffPolicyTrainer:
         """Make the updates of one compiled call."""
         rng = generator(self._seed, "update", self._updates)
         transitions = self._sample(rng, self._call_updates * self._config.batch_size)
+        if self._config.her and not self._updates:
+            reached = self.compute_outcomes(*[transitions.next_observation[ACHIEVED][:1]] * 2)
+            self._scaling.expect_goal(reached.reward.item(), bool(np.any(reached.terminated)))
         batches = keras.tree.map_structure(
             lambda x: x.reshape(self._call_updates, self._config.batch_size, *x.shape[1:]),
             self._batch(transitions, rng),
@@ -186,7 +194,7 @@ class OffPolicyTrainer:
         totals = self._totals + np.array([np.asarray(x) for x in terms])
         if not (is_finite := np.isfinite(totals[0])).all():
             raise self._non_finite(np.array(self._learner.terms)[~is_finite].tolist())
-        self._state, self._totals = state, totals
+        self._state, self._totals, self._has_learned = state, totals, True
         self._updates += self._call_updates
         if self._clone and self._updates >= self._clone.end:
             self._clone = None

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 class SACConfig(OffPolicyConfig):
     learning_starts: NonNegativeInt = 3000
-    """Until this step, prefill included, nothing is learned. Actions are random, or a clone's."""
+    """Until this step, prefill included, nothing is learned. Actions are random, unless there is a
+    clone or a warm start."""
     batch_size: int = Field(128, ge=2)
     """Transitions in an update."""
     net_arch: tuple[PositiveInt, ...] = (128, 128)

@@ -194,8 +194,9 @@ class EnvRunner:
         owner = next((x for x in self._instance.layers.all if hasattr(x, method)), None)
         if not callable(found := getattr(owner, method, None)):
             raise EnvError(f"{self._id} has no method {method}.")
+        result = self._guarded(lambda: found(*copy.deepcopy(arguments)))
         self._call_frames.append(self._frames)
-        return self._guarded(lambda: found(*copy.deepcopy(arguments)))
+        return result
 
     def repeat_calls(self, calls: Sequence[Call], frames: Sequence[int]) -> None:
         """Makes the calls of earlier episodes. The last ones wait for these frames of a replay."""

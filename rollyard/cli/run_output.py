@@ -25,7 +25,8 @@ if TYPE_CHECKING:  # planning is slow to import, and `list` and `show` do not ne
 
 def summary(run: RunSummary) -> Output:
     exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
-    rule = f", stopped by stop.{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
+    cause = "a " if (run.stopped_by or "").startswith("hook") else "stop."
+    rule = f", stopped by {cause}{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
     baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
     score = None if run.mean_return is None else printing.mean(run.mean_return, run.interval)
     if run.crashed:

@@ -200,7 +200,10 @@ class Trainer(Protocol):
 
 @runtime_checkable
 class TakesDemonstrations(Protocol):
-    """A trainer that is given demonstrations apart from the random episodes of its `prefill`."""
+    """A trainer that is given demonstrations apart from the random episodes of its `prefill`.
+
+    An episode of either kind has the entry `capped` if `prefill.steps` has cut it short.
+    """
 
     @property
     def keeps_demonstrations(self) -> bool:

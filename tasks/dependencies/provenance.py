@@ -15,8 +15,9 @@ from typing import Any
 
 from rollyard.agents.capabilities import encoder_of
 from rollyard.agents.config import AgentConfig
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.core.errors import InputError
-from rollyard.core.keras_import import import_quietly
+from rollyard.core.keras_import import import_quietly, importing_for_forks
 from rollyard.core.libraries import THREAD_VARIABLES, usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
@@ -24,6 +25,7 @@ from rollyard.envs.portable import python_source
 from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.source_files import sources_of
+from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.hook_classes import hook_class
 from rollyard.tasks.records.commits import digest, sha256
@@ -103,15 +105,24 @@ def agent_code(agent: AgentConfig) -> dict[str, str]:
 
     Raises InputError if a file was edited after this process may have loaded it.
     """
-    named = [type(agent).__module__, *_CLASS.findall(json.dumps(agent.model_dump(mode="json")))]
+    settings = agent.model_dump(mode="json", exclude={"encoder"} if encoder_of(agent) else None)
+    named = [type(agent).__module__, *_CLASS.findall(json.dumps(settings))]
     return _loaded_code(named, "The agent")
+
+
+def encoder_facts(agent: AgentConfig, spaces: Spaces) -> dict[str, str]:
+    """Return what a user's encoder adds to `machine`. Its graph holds any data that it has read."""
+    if not (encoder := UserEncoder.built(encoder_of(agent), spaces)):
+        return {}
+    return {"agent.encoder": sha256(encoder.graph), "onnxruntime": metadata.version("onnxruntime")}
 
 
 def plugged_in_code(config: RunConfig) -> dict[str, dict[str, str]]:
     """Return the same of `train.hooks` and `agent.encoder`, by key. This imports them."""
     hooks, encoders = {hook.id: hook_class(hook) for hook in config.train.hooks}, {}
     if name := encoder_of(config.agent):
-        import_quietly("keras")
+        with importing_for_forks():  # the run has yet to choose its threads
+            import_quietly("keras")
         encoders[name] = find_callable(name, "agent.encoder")
     return {
         "train.hooks": _code_of(hooks, "A hook"),

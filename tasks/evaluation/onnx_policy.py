@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rollyard.agents.nn.onnx.contract import FRAMES, FRAMES_LEFT, HAS_FRAMES, NEXT_STATE, STATE
+from rollyard.agents.nn.onnx.contract import NEXT_STATE, STATE, per_decision_inputs
 from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
@@ -54,7 +54,7 @@ class OnnxPolicy:
     ) -> tuple[Array, Arrays]:
         given = {port: observation[leaf] for port, leaf in self._inputs.items()}
         given = {port: x.astype(self._dtype(port)) for port, x in given.items()} | state
-        given |= self._as_the_env_has_them(given)
+        given = per_decision_inputs(given, self._action_repeat > 1)
         wanted = [*self._actions, *(NEXT_STATE + port.removeprefix(STATE) for port in self._states)]
         rows = [  # many exports have a fixed batch of one
             self._call(self._session.run, wanted, {k: x[row : row + 1] for k, x in given.items()})
@@ -65,19 +65,6 @@ class OnnxPolicy:
         ]
         following = dict(zip(self._states, outputs[len(self._actions) :], strict=True))
         return self._in_agent_units(outputs), following
-
-    def _as_the_env_has_them(self, given: Arrays) -> Arrays:
-        """Return the inputs that take the environment's own stacks and moments of decision."""
-        inputs = {}
-        for port in self._inputs:
-            earlier = given.get(STATE + FRAMES + port)
-            if earlier is not None and given[port].ndim == earlier.ndim:
-                inputs |= {STATE + FRAMES + port: given[port][:, :-1], port: given[port][:, -1]}
-        if inputs and (flag := STATE + HAS_FRAMES) in given:
-            inputs[flag] = np.ones_like(given[flag])
-        if self._action_repeat > 1 and (left := STATE + FRAMES_LEFT) in given:
-            inputs[left] = np.zeros_like(given[left])
-        return inputs
 
     def _in_agent_units(self, outputs: list[Array]) -> Array:
         spaces = self._spaces

@@ -63,6 +63,8 @@ class _SnapshotSource:
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
         config, own = validate(self.snapshot.config), Spaces.from_description(self.snapshot.spaces)
         spaces.require_same(own, self.name)
+        if (trained := config.env.action_repeat) != action_repeat:
+            raise InputError(f"{self.name} was trained with env.action_repeat={trained}. Set that.")
         if config.evaluator:
             raise InputError(f"{self.name} acts only once it has been adapted to a task.")
         if own.version < spaces.version and spaces.wants_normalized_observations:

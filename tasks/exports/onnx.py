@@ -120,14 +120,10 @@ class OnnxMetadata(Record):
 
 
 def _port(declared: Any) -> dict[str, Any]:
-    from onnx.helper import tensor_dtype_to_np_dtype
+    from rollyard.agents.nn.onnx.subgraphs import shape_and_type
 
-    tensor = declared.type.tensor_type
-    return {
-        "name": declared.name,
-        "dtype": tensor_dtype_to_np_dtype(tensor.elem_type).name,
-        "shape": [axis.dim_value for axis in tensor.shape.dim[1:]],
-    }
+    shape, dtype = shape_and_type(declared)
+    return {"name": declared.name, "dtype": dtype.name, "shape": list(shape)}
 
 
 @dataclass(frozen=True)
@@ -165,14 +161,13 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
             f"{type(policy).__name__}, offers no ONNX graph. Play it with evaluate or rollout."
         )
 
-    per_decision = exported.graph(config.evaluate.deterministic)
-    steps = real_steps(evaluator, policy, tasks)
-    check(per_decision, steps, context)
     per_frame = PerFrame.of(config.evaluation_env, context.spaces)
-    model = per_frame.around(per_decision)
+    model = per_frame.around(exported.graph(config.evaluate.deterministic))
     metadata = OnnxMetadata.of(model, evaluator, tasks, per_frame)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
     onnx.helper.set_model_props(model, {KEY: metadata.encode().decode()})
+    steps = real_steps(evaluator, policy, tasks)
+    check(model, steps, context)
     return Export(model.SerializeToString(), metadata, len(steps))
 
 

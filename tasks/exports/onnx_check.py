@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from gymnasium import spaces as gs
 
-from rollyard.agents.nn.onnx.contract import DRAW, NEXT_STATE, STATE, TASK
+from rollyard.agents.nn.onnx.contract import DRAW, NEXT_STATE, STATE, TASK, per_decision_inputs
 from rollyard.agents.nn.onnx.sessions import open_session
+from rollyard.agents.nn.onnx.subgraphs import shape_and_type
 from rollyard.core.errors import RollyardError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, MultiTaskPolicy
 from rollyard.core.seeds import Purpose, generator
@@ -114,11 +115,18 @@ def _model_outputs(model: onnx.ModelProto, steps: list[Step]) -> Iterator[Arrays
     with_draws.graph.output.extend(onnx.ValueInfoProto(name=name) for name in draws)
     session = open_session(with_draws.SerializeToString())
     names = [output.name for output in with_draws.graph.output]
+    blank = {port.name: _zeros(port) for port in model.graph.input}
     for batch in [steps[:1], *batched(steps[1:], _BATCH)]:
-        offered = concatenate([_inputs(step) for step in batch])
+        offered = concatenate([blank | _inputs(step) for step in batch])
+        offered = per_decision_inputs(offered, repeats_actions=True)
         outputs = session.run(names, {x.name: offered[x.name] for x in model.graph.input})
         for row in range(len(batch)):
             yield {name: x[row : row + 1] for name, x in zip(names, outputs, strict=True)}
+
+
+def _zeros(port: onnx.ValueInfoProto) -> Array:
+    shape, dtype = shape_and_type(port)
+    return np.zeros((1, *shape), dtype)
 
 
 def _inputs(step: Step) -> Arrays:

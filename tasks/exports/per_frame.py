@@ -9,6 +9,7 @@ import onnx
 from gymnasium import spaces as gs
 
 from rollyard.agents.nn.onnx.contract import FRAMES, FRAMES_LEFT, HAS_FRAMES, NEXT_STATE, STATE
+from rollyard.agents.nn.onnx.subgraphs import shape_and_type
 from rollyard.agents.nn.onnx.tracing import Symbol, Trace
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.spaces import Spaces
@@ -56,7 +57,7 @@ class PerFrame:
             has_frames = trace.input(STATE + HAS_FRAMES, (), np.int64)
             outputs[NEXT_STATE + HAS_FRAMES] = np.maximum(has_frames, 1)
         for port in model.graph.input:
-            name, (shape, dtype) = port.name, _shape_and_type(port)
+            name, (shape, dtype) = port.name, shape_and_type(port)
             if name not in stacked:
                 inputs[name] = trace.input(name, shape, dtype)
                 continue
@@ -69,7 +70,7 @@ class PerFrame:
         names = trace.builder.include(model, inputs)
         decided = {}
         for port in model.graph.output:
-            shape, dtype = _shape_and_type(port)
+            shape, dtype = shape_and_type(port)
             decided[port.name] = Symbol(trace.builder, names[port.name], (1, *shape), dtype)
         return trace.model_of(self._repeated(trace, inputs, decided) | outputs)
 
@@ -112,9 +113,3 @@ def _holds_zeros(spaces: Spaces) -> bool:
         and not (leaf.categories and leaf.categories[0].any())
         for leaf in spaces.observed
     )
-
-
-def _shape_and_type(port: onnx.ValueInfoProto) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    tensor = port.type.tensor_type
-    shape = tuple(axis.dim_value for axis in tensor.shape.dim[1:])
-    return shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)

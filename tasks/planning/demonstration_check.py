@@ -1,14 +1,16 @@
 """Checks `prefill.episodes` and `prefill.policy`, before a run is created or resumed."""
 
+import functools
 import logging
 from dataclasses import dataclass, field
 
-from rollyard.agents.capabilities import LearnsFromDemonstrations
+from rollyard.agents.capabilities import LearnsFromActors, LearnsFromDemonstrations
 from rollyard.core.errors import InputError
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.checksums import entry_checksum
+from rollyard.envs.portable.unseeded_state import watching_global_draws
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
@@ -46,6 +48,12 @@ def require_use(config: RunConfig) -> None:
     """Refuse demonstrations that the agent would not learn from, or their lack if it needs some."""
     given = {EPISODES_KEY: config.prefill.episodes, POLICY_KEY: config.prefill.policy}
     keys, agent = [key for key, value in given.items() if value], config.agent
+    is_off_policy = isinstance(agent, LearnsFromActors) and agent.actor_mode() == "asynchronous"
+    if keys and config.env.lives and is_off_policy:
+        raise InputError(
+            f"env.lives: the episodes of {keys[0]} do not mark lost lives, so {agent.kind} would "
+            "learn other values from them than from its own play. Set env.lives=null."
+        )
     if isinstance(agent, LearnsFromDemonstrations):
         agent.check_demonstrations(bool(keys))
     elif keys:
@@ -93,12 +101,22 @@ def require_unchanged(run: Run, accept_changes: bool) -> None:
 def _plays_alike_twice(
     config: RunConfig, spaces: Spaces, source: PolicySource, log: file_accesses.AccessLog
 ) -> bool:
-    policy = log.call(source.policy, spaces, config.env.action_repeat)
-    spec = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"))
+    policy = log.call(functools.partial(source.policy, spaces), config.env.action_repeat)
     with open_env(config, config.env, spaces, f"Trying {POLICY_KEY}") as (envs, beat):
         player = Player(policy, spaces, source.deterministic, _FRAMES, True, beat)
-        first, second = log.call(list, player.play(envs, [spec, spec]))
-    return array_trees.pack(first["steps"]) == array_trees.pack(second["steps"])
+
+        def repeats() -> bool:
+            frames = 0
+            while frames < _FRAMES:
+                spec = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial", frames))
+                first, second = log.call(list, player.play(envs, [spec, spec]))
+                if array_trees.pack(first["steps"]) != array_trees.pack(second["steps"]):
+                    return False
+                frames += first["outcome"]["frames"]
+            return True
+
+        is_alike, has_drawn = watching_global_draws(repeats)
+    return is_alike and not has_drawn
 
 
 def _files_read(log: file_accesses.AccessLog) -> dict[str, str]:

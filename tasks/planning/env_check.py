@@ -18,7 +18,7 @@ from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies import env_dependencies, input_files
+from rollyard.tasks.dependencies import devices, env_dependencies, input_files
 from rollyard.tasks.dependencies.env_dependencies import Discovery, discover, environments
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
@@ -57,7 +57,9 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
         repeatable = _repeats(config, spaces, version)
     if relabels_goals(config.agent):
         _try_goals(config, spaces)
-    UserEncoder.built(encoder_of(config.agent), spaces)
+    if encoder := encoder_of(config.agent):
+        devices.choose_threads(config, None)  # which the first call of Keras fixes
+        UserEncoder.built(encoder, spaces)
     _warn_if_too_short(config)
     discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in discoveries.values())
@@ -85,6 +87,10 @@ def _repeats(config: RunConfig, spaces: Spaces, version: int) -> bool:
 
 
 def _try_goals(config: RunConfig, spaces: Spaces) -> None:
+    if config.env.action_repeat > 1:
+        raise InputError(
+            "agent.her: compute_reward gives one frame's reward, so leave env.action_repeat at 1."
+        )
     spec = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"))
     with env_dependencies.open_env(config, config.env, spaces, "Trying goals") as (envs, beat):
         player = Player(

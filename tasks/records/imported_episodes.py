@@ -114,7 +114,8 @@ def _arrays(data: bytes) -> Arrays:
 
 
 def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
-    steps = arrays if "terminated" in arrays else _from_dreamer(arrays, spaces)
+    is_dreamers = "discount" in arrays and "terminated" not in arrays
+    steps = _from_dreamer(arrays, spaces) if is_dreamers else arrays
     length = len(np.atleast_1d(_entry(steps, "reward")))
     if not length:
         raise ValueError("it holds no step")
@@ -132,8 +133,8 @@ def _checked(arrays: Arrays, spaces: Spaces) -> Arrays:
     if not actions.exist(chosen) or not np.allclose(repeated, action, 1e-3, 1e-3):
         raise ValueError(f"an action is outside {spaces.action}")
     flags = {key: _entry(steps, key, (length,)).astype(bool) for key in ("terminated", "truncated")}
-    if flags["terminated"][:-1].any():
-        raise ValueError("it goes on after it has terminated")
+    if early := [key for key, flag in flags.items() if flag[:-1].any()]:
+        raise ValueError(f"it goes on after it has {early[0]}")
     checked |= flags | {"action": action.astype(repeated.dtype), "reward": reward}
     if not obeys_masks(checked, spaces):
         raise ValueError("it takes an action that its mask forbids")

@@ -46,7 +46,7 @@ def train(job: Job, after: Ref) -> Ref:
         try:
             training.after_advance(update_metrics)
         except HookError:
-            if collector.step > saved_step:
+            if collector.step > saved_step and training.hooks.is_savable:
                 training.save(ends_round=collector.step >= end)
             raise
         report(training.progress())

@@ -1,6 +1,10 @@
 """Calls the user's hooks, and keeps all that a checkpoint needs of them."""
 
+import contextlib
 import functools
+import inspect
+import io
+import pickle
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -10,13 +14,13 @@ from rollyard.core.protocols import State
 from rollyard.envs.portable.instance import offers_state
 from rollyard.envs.portable.runner import Call
 from rollyard.envs.portable.unseeded_state import (
-    attribute_checksums,
     has_unseeded_generator,
     watching_global_draws,
 )
 from rollyard.tasks.config.run_config import HookConfig
 from rollyard.tasks.dependencies.hook_classes import hook_class
 from rollyard.tasks.records import array_trees
+from rollyard.tasks.records.commits import sha256
 from rollyard.tasks.records.metrics import Row
 
 T = TypeVar("T")
@@ -64,6 +68,9 @@ class Hooks:
         """Every call of the environments so far, which a resume makes again."""
         self.stop_reason: str | None = None
         self.inexact: list[str] = []
+        self.is_savable = True
+        """False once a hook has raised after calling the environments, which cannot be undone."""
+        self._as_built = list(map(_checksums, self._hooks))
         self._saved = self._states()
 
     def has(self, event: str) -> bool:
@@ -71,16 +78,11 @@ class Hooks:
 
     def call(self, event: str, row: Row) -> Row:
         """Give a row of the curves to each hook that has this method. Returns what they record."""
-        run, calls_before = HookRun(row, self._logged_call), len(self.calls)
-        try:
-            for name, hook in zip(self._names, self._hooks, strict=True):
-                if hasattr(hook, event):
-                    self._call_one(name, hook, functools.partial(getattr(hook, event), run))
-            self._saved = self._states()
-        except HookError:
-            if len(self.calls) > calls_before:
-                self._note_inexact("a hook raised after it had called the environments")
-            raise
+        run = HookRun(row, self._logged_call)
+        for name, hook in zip(self._names, self._hooks, strict=True):
+            if hasattr(hook, event):
+                self._call_one(name, hook, functools.partial(getattr(hook, event), run))
+        self._saved, self.is_savable = self._states(), True
         self.stop_reason = self.stop_reason or run.stop_reason
         return run.recorded
 
@@ -92,9 +94,10 @@ class Hooks:
         for name, hook, saved in zip(self._names, self._hooks, state["hooks"], strict=True):
             if offers_state(hook) and saved["own"]:
                 _guarded(name, functools.partial(hook.set_state, array_trees.unpack(saved["own"])))
-            if lost := sorted(
-                dict(saved["attributes"].items() - attribute_checksums([hook]).items())
-            ):
+            now = _checksums(hook)
+            if lost := [
+                key for key, x in saved["attributes"].items() if not x or x != now.get(key)
+            ]:
                 self._note_inexact(f"no get_state saved {', '.join(lost)} of a hook")
         self._saved = self._states()
 
@@ -105,7 +108,12 @@ class Hooks:
 
     def _logged_call(self, method: str, arguments: Sequence[Any]) -> list[Any] | None:
         stored = array_trees.unpack(array_trees.pack(arguments))  # as a resume will have them
-        results = self._call_envs(method, stored)
+        self.is_savable = False
+        try:
+            results = self._call_envs(method, stored)
+        except Exception:  # which the hook may catch
+            self._note_inexact("a call of the environments failed, perhaps in only some of them")
+            raise
         self.calls.append((method, stored))
         return results
 
@@ -116,13 +124,31 @@ class Hooks:
         return [
             {
                 "own": _guarded(name, functools.partial(packed, hook)),
-                "attributes": attribute_checksums([hook]),
+                "attributes": {
+                    k: x for k, x in _checksums(hook).items() if not x or x != built.get(k)
+                },
             }
-            for name, hook in zip(self._names, self._hooks, strict=True)
+            for name, hook, built in zip(self._names, self._hooks, self._as_built, strict=True)
         ]
 
     def _note_inexact(self, reason: str) -> None:
         self.inexact += [] if reason in self.inexact else [reason]
+
+
+def _checksums(hook: object) -> dict[str, str]:
+    """Of each attribute that can be pickled. That of a generator is empty, since none can tell."""
+    found = {}
+    for key, value in (dict(vars(type(hook))) | getattr(hook, "__dict__", {})).items():
+        if key.startswith("__") or callable(value):
+            continue
+        name, pickler = f"{type(hook).__name__}.{key}", pickle.Pickler(data := io.BytesIO())
+        pickler.fast = True  # equal values then give equal bytes, whichever objects they share
+        if inspect.isgenerator(value):
+            found[name] = ""
+        with contextlib.suppress(Exception):  # as for an open file or a connection
+            pickler.dump(sorted(map(repr, value)) if isinstance(value, set) else value)
+            found[name] = sha256(data.getvalue())
+    return found
 
 
 def _guarded(name: str, call: Callable[[], T]) -> T:

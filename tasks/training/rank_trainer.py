@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from rollyard.agents.capabilities import StepsOwnEnvs, Workers, preload, relabels_goals
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import (
@@ -41,12 +43,20 @@ class RankTrainer:
         self.trainer = config.agent.trainer(context.spaces, experience, config.seed, config.steps)
         if hasattr(self.trainer, "close"):
             context.resources.callback(self.trainer.close)
+        # Goals' rewards are computed apart, so that no episode is disturbed.
+        self._needs_spare_env = bool(actors) or (
+            relabels_goals(config.agent) and not config.env.single_instance
+        )
         if relabels_goals(config.agent):
-            ask = functools.partial(ask_for_outcomes, _env_for_goals(context, experience))
+            envs = self._spare_env if self._needs_spare_env else experience.envs
+            ask = functools.partial(ask_for_outcomes, envs)
             cast(RelabelsGoals, self.trainer).compute_outcomes = ask
 
-    def prefill(self, episodes: list[Arrays], are_demonstrations: bool) -> None:
-        for episode in episodes:
+    def prefill(self, episodes: list[State], are_demonstrations: bool) -> None:
+        for played in episodes:
+            episode = played["steps"]
+            if played.get("capped") and isinstance(self.trainer, TakesDemonstrations):
+                episode = episode | {"capped": np.array(True)}
             if are_demonstrations and isinstance(self.trainer, TakesDemonstrations):
                 self.trainer.add_demonstration(episode)
             else:
@@ -62,10 +72,14 @@ class RankTrainer:
 
     def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any] | None:
         """Actors make the call before their next batch, and give no results."""
+        if self._needs_spare_env:
+            self._spare_env.call(method, arguments)
         return self._own_envs().call(method, arguments)
 
     def restore_episodes(self, state: State, calls: Sequence[Call]) -> set[str]:
         """`calls` are those that `call_envs` had been given when the state was saved."""
+        if calls and self._needs_spare_env:
+            self._spare_env.repeat_calls(calls, [{}])
         if calls:
             own = self._context.communicator.share(len(state["lanes"]))
             self._own_envs().repeat_calls(calls, [state["lanes"][index] for index in own])
@@ -85,6 +99,12 @@ class RankTrainer:
     def weights_sha256(self) -> str:
         return sha256(array_trees.pack_arrays(self.trainer.weights()))
 
+    @functools.cached_property
+    def _spare_env(self) -> VecEnv:
+        """It gives goals' rewards, and shows a hook's mistake before an actor would meet it."""
+        factory = Factory.of(self._context.config.env, self._context.spaces.version)
+        return self._context.resources.enter_context(open_vec_env(factory, 1))
+
     def _own_envs(self) -> "VecEnv | BatchedVecEnv | ActorExperience":
         if isinstance(self.collector, Collector | BatchCollector):
             return self.collector.envs
@@ -95,15 +115,6 @@ class RankTrainer:
     def _never_pause(self) -> bool:
         self._context.beat()
         return False
-
-
-def _env_for_goals(context: StepContext, experience: Any) -> VecEnv:
-    """One of its own if there may be two: actors have none here, and no episode is disturbed."""
-    env = context.config.env
-    if env.single_instance:
-        return cast(VecEnv, experience.envs)
-    factory = Factory.of(env, context.spaces.version)
-    return context.resources.enter_context(open_vec_env(factory, 1))
 
 
 def _experience(context: StepContext, run: str, step: int) -> Experience:

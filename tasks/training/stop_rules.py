@@ -48,9 +48,13 @@ def _evaluations_since_the_best(job: Job, step: int) -> int:
     """Of equal scores, the first is the best. One without a mean is never better."""
     run, rules, conditions = job.run, job.config.evaluate, job.run.conditions()
     metric, goal = ("return", "max") if run.why_chosen_by_return() else (rules.metric, rules.goal)
-    names = [
-        n for n, e in run.evaluations().items() if e.conditions == conditions and e.step <= step
-    ]
+    by_round: dict[int, str] = {}  # an extended run was also evaluated at its old end
+    for name, evaluation in run.evaluations().items():
+        if evaluation.conditions == conditions and evaluation.step <= step:
+            number = evaluation.step // job.config.round_steps
+            if number or evaluation.step == step:
+                by_round.setdefault(-1 if evaluation.step == step else number, name)
+    names = list(by_round.values())
     means = [score.mean(metric) for score in run.scores(names).values()]
     merits = [-math.inf if x is None else x if goal == "max" else -x for x in means]
     return len(merits) - 1 - merits.index(max(merits))

@@ -55,6 +55,7 @@ class Training:
         self._job = job
         actors = job.config.train.actors.count
         self._machine = provenance.machine(job.communicator.size, actors)
+        self._machine |= provenance.encoder_facts(job.config.agent, job.spaces)
         self._versions = job.warm(Monitor).versions()
         self._rows: list[metrics.Row] = []
         self._returns: collections.deque[float] = collections.deque(maxlen=50)
@@ -212,8 +213,7 @@ class Training:
         with _advising(remedy):
             packed = load(prefill.folder / chunk, Chunk).read(EPISODES)
         episodes: list[State] = array_trees.unpack(packed)
-        steps = [episode["steps"] for episode in episodes]
-        self._ranks.call(RankTrainer.prefill, steps, chunk in prefill.manifest.demonstrations)
+        self._ranks.call(RankTrainer.prefill, episodes, chunk in prefill.manifest.demonstrations)
         return episodes
 
     def _resume(self, checkpoint: Stored[Checkpoint], prefill: Stored[Prefill]) -> None:

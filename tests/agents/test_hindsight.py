@@ -15,6 +15,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
 from rollyard.envs.goals import ACHIEVED, DESIRED
 from rollyard.envs.vec_env import open_vec_env
+from rollyard.tasks.training import rank_trainer
 from tests.support.pipelines import DQN, SAC, trainer_for
 
 LAYOUT = dict.fromkeys([ACHIEVED, DESIRED, "action"], ((), np.dtype(int)))
@@ -114,6 +115,7 @@ def without_a_method(env):
         ("env.id=Pendulum-v1", "agent.her: the observation must be a Dict whose achieved_goal"),
         (f"env.wrappers={__name__}:doubled", "a step paid -2, but compute_reward gives -1"),
         (f"env.wrappers={__name__}:without_a_method", "the environment has no compute_reward"),
+        ("env.action_repeat=2", "leave env.action_repeat at 1"),
     ],
 )
 def test_an_environment_without_goals_or_with_other_rewards_is_refused(store, override, message):
@@ -174,3 +176,21 @@ def test_a_clone_with_goals_and_demonstrations_resumes_exactly(store, sources, l
     run(350, "resumed")
     resumed, whole = run(400, "resumed"), run(400, "whole")
     assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256 != clone.weights_sha256
+
+
+class Widening:
+    def after_update(self, run):
+        run.call_envs("widen", 100)
+
+
+def test_a_hook_reaches_the_environment_that_computes_rewards(store, monkeypatch):
+    paid, ask = [], rank_trainer.ask_for_outcomes
+    monkeypatch.setattr(
+        rank_trainer, "ask_for_outcomes", lambda *given: paid.append(ask(*given)) or paid[-1]
+    )
+    sources = [*SAC, f"env.id={LINE}", "agent.her=true", f"train.hooks={__name__}:Widening"]
+    rollyard.run(*sources, "steps=170", store=store)
+    assert paid[0].reward.min() == -1
+    paid.clear()
+    rollyard.run(*sources, "steps=240", store=store)
+    assert paid and not any(outcomes.reward.any() for outcomes in paid)

@@ -17,7 +17,7 @@ from rollyard.agents.dqn import losses as dqn_losses
 from rollyard.agents.nn import backend
 from rollyard.agents.nn.batch_norm import batch_norm
 from rollyard.agents.nn.layers import Layers, NumPyLayers
-from rollyard.agents.nn.sampling import action_batch
+from rollyard.agents.nn.sampling import RandomPolicy, action_batch
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.agents.sac import losses as sac_losses
@@ -331,6 +331,42 @@ def test_a_value_that_goes_on_past_a_short_time_limit_fits_the_atoms(length, ter
         collected.observe({k: x[start : start + length] for k, x in steps.items()} | NOTHING_SEEN)
     prefilled.prefill({k: x[:5, 0] for k, x in steps.items()} | {"observation": np.zeros((6, 2))})
     assert [collected.reward_scale, prefilled.reward_scale] == pytest.approx([scale] * 2, abs=1e-3)
+
+
+def test_the_cut_at_the_prefills_end_is_no_time_limit():
+    episode = {
+        "reward": np.ones(3),
+        "terminated": np.zeros(3, bool),
+        "observation": np.zeros((4, 2)),
+    }
+    scaling = blank_scaling(0.99)
+    scaling.prefill(episode | {"capped": np.array(True)})
+    assert scaling.reward_scale == pytest.approx(np.std([1, 1.99, 2.9701]))
+
+
+@pytest.mark.parametrize(("ends_episode", "scale"), [(False, 100 / 5), (True, 1 / 5)])
+def test_the_value_of_a_goal_that_was_never_reached_fits_the_atoms(ends_episode, scale):
+    scaling = blank_scaling(0.99)
+    scaling.expect_goal(1, ends_episode)
+    assert scaling.reward_scale == pytest.approx(scale)
+
+
+def test_a_clone_or_a_warm_start_acts_in_place_of_random_play():
+    assert (
+        config_of("env.id=CartPole-v1", "steps=2e3", "agent={kind: dqn, imitate: 5}").agent.schedules(
+            0
+        )["exploration_rate"]
+        == 0.05
+    )
+    with trainer_for(base=DQN) as (trainer, _):
+        untrained = trainer.weights()
+        trainer.advance(bool)
+        trained = trainer.weights()
+    with trainer_for("agent.learning_starts=1000", base=DQN) as (trainer, _):
+        for weights, is_random in [(untrained, True), (trained, False)]:
+            trainer.load(weights, None)
+            explorers = trainer._explorer(), trainer._config.explorer(trainer._spaces, weights, 0)
+            assert [isinstance(x, RandomPolicy) for x in explorers] == [is_random] * 2
 
 
 def test_an_outlying_reward_is_clipped_but_a_sum_of_usual_ones_is_not():

@@ -83,6 +83,7 @@ def test_the_function_is_told_what_its_layer_gets():
         ("spectral", VECTOR, r"cannot be exported to ONNX.*its layer spectrum \(Lambda\) uses"),
         ("noisy", VECTOR, r"could not resume exactly: its layer noise \(Noisy\) draws"),
         ("unseeded", VECTOR, "does not give the same features each time"),
+        ("unseeded_weights", VECTOR, "draws its first weights without a seed"),
         ("centred", VECTOR, "does not give the same features each time"),
         ("unflattened", VECTOR, r"gives the shape \(2, 4, 1\) for two rows"),
         ("constrained", VECTOR, "has a constraint on .*kernel"),

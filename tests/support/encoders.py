@@ -53,6 +53,11 @@ def unseeded(space):
     return layers.Lambda(lambda x: x @ matrix)
 
 
+def unseeded_weights(space):
+    draw = np.random.default_rng().random
+    return layers.Dense(4, kernel_initializer=lambda shape, dtype: draw(shape, np.float32))
+
+
 def centred(space):
     return layers.Lambda(lambda x: x - ops.mean(x, axis=0))
 

@@ -7,6 +7,8 @@ import numpy as np
 class Line(gym.Env):
     """Move along a line to a goal. A place's second entry does not matter."""
 
+    margin = 0
+
     def __init__(self):
         place = gym.spaces.Box(-np.inf, np.inf, (2,))
         self.observation_space = gym.spaces.Dict(achieved_goal=place, desired_goal=place)
@@ -25,4 +27,7 @@ class Line(gym.Env):
         return seen, reward, False, self.steps == 10, {}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return (abs(achieved_goal[0] - desired_goal[0]) < self.reach) - 1.0
+        return (abs(achieved_goal[0] - desired_goal[0]) < self.reach + self.margin) - 1.0
+
+    def widen(self, margin):
+        self.margin = margin

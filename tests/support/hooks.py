@@ -51,6 +51,8 @@ class Gusts:
             run.metrics["no such metric"]
         self.events += 1
         run.record("wind", np.mean(run.call_envs("gust", 1e-3 * self.events) or 0))
+        if str(run.step) == os.environ.get("HOOK_FAILS_AFTER_CALL_AT"):
+            run.metrics["no such metric"]
 
     def after_evaluation(self, run):
         self.events += 10
@@ -83,6 +85,20 @@ class Forgetful:
     def after_update(self, run):
         self.updates += 1
         run.record("updates", self.updates)
+
+
+class Remembering:
+    """Has no `get_state`, and one attribute that changes."""
+
+    def __init__(self, what):
+        self.what, self.passed, self.time_limit = what, set(), 10
+        self.levels = iter(range(99)) if what != "generator" else (n for n in range(99))
+
+    def after_update(self, run):
+        if self.what == "set":
+            self.passed.add(run.step)
+        else:
+            self.time_limit += next(self.levels) if self.what in ("iterator", "generator") else 1
 
 
 class Dice:

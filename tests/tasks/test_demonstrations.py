@@ -145,6 +145,7 @@ def test_a_controller_with_unseeded_noise_is_not_called_exact(run):
         ({"observation": gs.Box(-1, 1, (4,))}, r"its observation is Box\(-1.0, 1.0, \(4,\)"),
         ({"actions": np.array([1, 2, 1])}, "episode 0 of shop/expert-v0: an action is outside"),
         ({"terminations": [True] * 3}, "goes on after it has terminated"),
+        ({"truncations": [True] * 3}, "goes on after it has truncated"),
     ],
 )
 def test_a_dataset_that_does_not_fit_is_refused_with_the_difference(datasets, changes, message):

@@ -9,7 +9,9 @@ import pytest
 import rollyard
 from rollyard.core.errors import HookError, Interrupted
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.run_config import HookConfig
 from rollyard.tasks.records.metrics import read_rows
+from rollyard.tasks.training.hooks import Hooks
 from tests.support.jobs import claimed
 from tests.support.pipelines import ROOT, TOY, curve, stored_run
 from tests.tasks.test_jobs import APART, assert_same, complete, plain  # noqa: F401
@@ -104,6 +106,26 @@ def test_a_hook_that_raises_shows_its_line_and_loses_nothing(run, store, gusty, 
     assert stored_run(store, "mine").newest_checkpoint().step == step
     monkeypatch.delenv("HOOK_FAILS_AT")
     assert_same(run(*GUSTS, name="mine"), gusty)
+
+
+def test_a_hook_that_raises_after_a_call_leaves_the_run_exact(run, gusty, monkeypatch):
+    monkeypatch.setenv("HOOK_FAILS_AFTER_CALL_AT", str(list(recorded(gusty, "hooks/wind"))[6]))
+    with pytest.raises(HookError):
+        run(*GUSTS)
+    monkeypatch.delenv("HOOK_FAILS_AFTER_CALL_AT")
+    assert_same(run(*GUSTS), gusty)
+
+
+@pytest.mark.parametrize(
+    ("what", "lost"),
+    [("set", "passed"), ("number", "time_limit"), ("iterator", "levels"), ("generator", "levels")],
+)
+def test_any_attribute_that_a_resume_loses_is_named(what, lost):
+    configs = [HookConfig(id=f"{HOOKS}:Remembering", kwargs={"what": what})]
+    first, resumed = Hooks(configs, None), Hooks(configs, None)
+    first.call("after_update", {"step": 1})
+    resumed.load(first.state())
+    assert resumed.inexact == [f"no get_state saved Remembering.{lost} of a hook"]
 
 
 @pytest.mark.parametrize(

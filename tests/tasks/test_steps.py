@@ -205,6 +205,13 @@ def test_training_stops_when_evaluations_bring_no_new_best(run, goal):
     assert summary.stopped_by == "patience" and waits[-1] == 3 > max(waits[:-1])
 
 
+def test_patience_does_not_count_the_evaluation_at_an_extended_runs_old_end(run, tmp_path):
+    rules = ("evaluate.every=100", "stop.patience=3")
+    whole = run("steps=1e6", *rules, store=tmp_path / "whole")
+    run(f"steps={whole.steps - 150}", *rules)
+    assert run("steps=1e6", *rules).weights_sha256 == whole.weights_sha256
+
+
 def test_training_stops_on_wall_time_and_says_that_this_is_inexact(run):
     summary = run("steps=1e9", "evaluate.every=1e9", "stop.seconds=0.01")
     assert (summary.status, summary.stopped_by, summary.exact) == ("completed", "seconds", False)

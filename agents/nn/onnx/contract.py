@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+import numpy as np
+
+from rollyard.core.protocols import Arrays
+
 if TYPE_CHECKING:
     from onnx import ModelProto
 
@@ -24,3 +28,17 @@ class Exportable(Protocol):
         perhaps the `task`. It gives `next_state.KEY` and, in the environment's space, the `action`
         or each leaf of it, `action.KEY`.
         """
+
+
+def per_decision_inputs(given: Arrays, repeats_actions: bool) -> Arrays:
+    """Return the inputs with which a model takes an environment's own stacks and action repeat."""
+    inputs = {}
+    for name, stack in given.items():
+        earlier = given.get(STATE + FRAMES + name)
+        if earlier is not None and stack.ndim == earlier.ndim:
+            inputs |= {STATE + FRAMES + name: stack[:, :-1], name: stack[:, -1]}
+    if inputs and (flag := STATE + HAS_FRAMES) in given:
+        inputs[flag] = np.ones_like(given[flag])
+    if repeats_actions and (left := STATE + FRAMES_LEFT) in given:
+        inputs[left] = np.zeros_like(given[left])
+    return given | inputs

@@ -3,10 +3,19 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from rollyard.core.protocols import Arrays
+
+
+def shape_and_type(port: ValueInfoProto) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Of one row of an input or an output."""
+    tensor = port.type.tensor_type
+    shape = tuple(axis.dim_value for axis in tensor.shape.dim[1:])
+    return shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type)
 
 
 def inner_graphs(node: NodeProto) -> list[GraphProto]:

@@ -43,7 +43,7 @@ class GraphBuilder:
     def include(self, model: onnx.ModelProto, inputs: dict[str, Any]) -> dict[str, str]:
         """Add a whole model that reads these inputs. Returns the names of its outputs here."""
         inner, prefix = copy.deepcopy(model.graph), f"inner_{len(self.nodes)}/"
-        rename(inner, lambda name: prefix + name)
+        rename(inner, lambda name: name if name.startswith(DRAW) else prefix + name)
         fed = {self.write("Identity", x, name=prefix + name) for name, x in inputs.items()}
         self.constants += [x for x in inner.initializer if x.name not in fed]
         self.nodes += inner.node
