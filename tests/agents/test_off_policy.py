@@ -353,9 +353,9 @@ def test_the_value_of_a_goal_that_was_never_reached_fits_the_atoms(ends_episode,
 
 def test_a_clone_or_a_warm_start_acts_in_place_of_random_play():
     assert (
-        config_of("env.id=CartPole-v1", "steps=2e3", "agent={kind: dqn, imitate: 5}").agent.schedules(
-            0
-        )["exploration_rate"]
+        config_of(
+            "env.id=CartPole-v1", "steps=2e3", "agent={kind: dqn, imitate: 5}"
+        ).agent.schedules(0)["exploration_rate"]
         == 0.05
     )
     with trainer_for(base=DQN) as (trainer, _):
