@@ -66,7 +66,7 @@ class Learner:
     def _before(self, parameters: list[Tensor], batch: Batch) -> list[Tensor]:
         layers = self._layers(parameters)
         model = self._model
-        inputs: dict[str, Tensors] = dict.fromkeys(MEMORY, batch["inputs"])
+        inputs: dict[str, Any] = dict.fromkeys(MEMORY, batch["inputs"])
         if model.memory_size or model.shares_extractor:  # their outputs were noted while acting
             notes = MEMORY if model.memory_size else dict.fromkeys(MEMORY, FEATURES)
             inputs = {network: {VECTOR: batch["inputs"][key]} for network, key in notes.items()}

@@ -52,7 +52,7 @@ class PerFrame:
             return model
         trace, outputs = Trace.without_inputs(self.spaces), dict[str, Any]()
         stacked = [] if self.stack_wrapper is None else [x.name for x in self.spaces.observed]
-        inputs = {}
+        inputs: dict[str, Any] = {}
         if stacked and not self.pads_with_zeros:
             has_frames = trace.input(STATE + HAS_FRAMES, (), np.int64)
             outputs[NEXT_STATE + HAS_FRAMES] = np.maximum(has_frames, 1)

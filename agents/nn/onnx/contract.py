@@ -32,7 +32,7 @@ class Exportable(Protocol):
 
 def per_decision_inputs(given: Arrays, repeats_actions: bool) -> Arrays:
     """Return the inputs with which a model takes an environment's own stacks and action repeat."""
-    inputs = {}
+    inputs: Arrays = {}
     for name, stack in given.items():
         earlier = given.get(STATE + FRAMES + name)
         if earlier is not None and stack.ndim == earlier.ndim:
