@@ -84,7 +84,7 @@ def main() -> None:
         os.environ["PREFECT_HOME"] = folder
         site = stack.enter_context(Site(Path(folder), clusters.HOST).running())
         os.environ |= {name: value for name, value in site.credentials.items() if "AWS" in name}
-        site.deploy("pools.second.type=process")
+        site.deploy("pools={process: {}, second: {type: process}}")
         for pool in ("process", "second"):
             site.start_worker(pool)
         site.await_workers("process", "second")

@@ -19,16 +19,22 @@ from tests.support import servers
 from tests.support.pipelines import ROOT, TOY, WORLD
 
 BRIEF = ["evaluate.episodes=1", "rollout.episodes=1", "env.time_limit=4"]
+TURNS = 3
 Command = Callable[..., Measured]
 
 
 def rounds(command: Command) -> None:
-    for count in (100, 1000):
+    def run(title: str, count: int, more: int) -> Measured:
         config = [*TOY, *BRIEF, "evaluate.every=64", "--name", f"rounds-{count}"]
-        command(f"{count:,} rounds", "run", *config, f"steps={64 * count}")
-        command("  one more", "run", *config, f"steps={64 * count + 64}")
+        return command(title, "run", *config, f"steps={64 * (count + more)}")
+
+    for count in (100, 1000):
+        run(f"{count:,} rounds", count, 0)
         for words in (["show"], ["verify"], ["evaluate", "--episodes=1"], ["gc"]):
             command(f"  {words[0]}", *words, f"rounds-{count}")
+    for turn in range(1, TURNS + 1):
+        short, long = (run(f"One more after {count:,}", count, turn) for count in (100, 1000))
+        print(f"  {long.seconds / short.seconds:.2f} times as long")
 
 
 def runs(command: Command) -> None:
@@ -40,7 +46,8 @@ def runs(command: Command) -> None:
         with ThreadPoolExecutor(4) as threads:
             keys = [f"run-{index}/{key}" for index in range(1, count) for key in files]
             list(threads.map(store.create, keys, [*files.values()] * (count - 1)))
-        command(f"list {count:,} runs", "list", "--store", store.uri)
+        for _ in range(TURNS):
+            command(f"list {count:,} runs", "list", "--store", store.uri)
         command("  show one", "show", "run-7", "--store", store.uri)
         command("  run another", "run", *config)
 
@@ -76,9 +83,11 @@ def main(parts: list[str]) -> None:
 
         def command(title: str, *arguments: str) -> Measured:
             proxy.requests = proxy.bytes = 0
+            before = sum(os.times()[2:4])
             done = measure(rollyard(*arguments), memory=True)
             print(
-                f"{title:32}{done.seconds:7.1f} s{done.peak_megabytes:7,.0f} MB"
+                f"{title:32}{done.seconds:7.1f} s{sum(os.times()[2:4]) - before:7.1f} s of CPU"
+                f"{done.peak_megabytes:7,.0f} MB"
                 f"{proxy.requests:8,} requests{proxy.bytes / 1e6:9,.1f} MB moved",
                 flush=True,
             )

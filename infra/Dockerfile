@@ -1,7 +1,7 @@
 # The image for the worker and for jobs. From the repository's root:
 #   docker build --file infra/Dockerfile --tag rollyard .
 # It holds dependencies only. An environment's own code travels with each run.
-# BASE is any image of Debian or Ubuntu with python3 and its venv module.
+# BASE is any image of Debian with Python 3.11 to 3.14, and its venv module.
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 FROM $BASE AS build
 # For TensorFlow on NVIDIA GPUs, add `gpu`. The node has to supply only the driver.

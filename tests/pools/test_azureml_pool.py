@@ -291,6 +291,7 @@ def test_a_run_starts_from_a_snapshot_in_a_mounted_data_asset(tmp_path, monkeypa
         assert expected["weights_sha256"] != first["weights_sha256"]
 
         azure.assets["policy:1"] = first["snapshot"]
+        site.settings = ["deployments=[pipeline, rollout]"]
         open_pool(site, azure, "rollyard", inputs={"policy": "policy:1"})
         overrides = combine([site.project / "corridor.yaml", "agent.kind=toy"])
         overrides["init_from"] = "~/inputs/policy"

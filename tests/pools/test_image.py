@@ -16,7 +16,7 @@ def test_the_demo_is_solved(site, cluster):
     assert summary["mean_return"] >= 475 and summary["videos"]
 
 
-def test_a_control_task_is_learned_from_pixels_and_filmed(site, cluster, tmp_path):
+def test_a_control_task_trains_on_pixels_and_is_filmed(site, cluster, tmp_path):
     summary, _ = site.command("run", "dreamer-dmc", "debug", *IN_A_POD, "--json")
     folder, video = open_store(summary["uri"]), tmp_path / "video.mp4"
     video.write_bytes(folder.read(folder.key_of(summary["videos"][0])))
