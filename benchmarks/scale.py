@@ -1,6 +1,6 @@
 """The usual size beside ten times that, on MinIO: .ci/offline python -m benchmarks.scale [PART]...
 
-The parts are rounds, runs, checkpoint and replay.
+The parts are rounds, extend, runs, checkpoint and replay.
 """
 
 import os
@@ -24,17 +24,35 @@ Command = Callable[..., Measured]
 
 
 def rounds(command: Command) -> None:
-    def run(title: str, count: int, more: int) -> Measured:
-        config = [*TOY, *BRIEF, "evaluate.every=64", "--name", f"rounds-{count}"]
-        return command(title, "run", *config, f"steps={64 * (count + more)}")
-
     for count in (100, 1000):
-        run(f"{count:,} rounds", count, 0)
+        command(f"{count:,} rounds", "run", *_of_rounds(count), "--name", f"rounds-{count}")
         for words in (["show"], ["verify"], ["evaluate", "--episodes=1"], ["gc"]):
             command(f"  {words[0]}", *words, f"rounds-{count}")
-    for turn in range(1, TURNS + 1):
-        short, long = (run(f"One more after {count:,}", count, turn) for count in (100, 1000))
+
+
+def extend(command: Command) -> None:
+    """To save time, the earlier rounds run on a disk and without Prefect, and are copied."""
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (100, 1000):
+            arguments = [*_of_rounds(count), "--name", f"extend-{count}", "--store", folder]
+            measure([sys.executable, "-m", "tests.support.direct", "run", *arguments])
+        source = open_store(folder)
+        _fill("store", {file.key: source.read(file.key) or b"" for file in source.files()})
+    for more in range(1, TURNS + 1):
+        short, long = (
+            command(f"One more after {n:,}", "run", *_of_rounds(n + more), "--name", f"extend-{n}")
+            for n in (100, 1000)
+        )
         print(f"  {long.seconds / short.seconds:.2f} times as long")
+
+
+def _of_rounds(count: int) -> list[str]:
+    return [*TOY, *BRIEF, "evaluate.every=64", f"steps={64 * count}"]
+
+
+def _fill(prefix: str, files: dict[str, bytes]) -> None:
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(open_store(f"s3://scale/{prefix}").create, files, files.values()))
 
 
 def runs(command: Command) -> None:
@@ -43,9 +61,7 @@ def runs(command: Command) -> None:
         config = [*TOY, *BRIEF, "steps=400", "--store", store.uri]
         measure(rollyard("run", *config, "--name", "run-0"))
         files = {f.key: (store / "run-0").read(f.key) or b"" for f in (store / "run-0").files()}
-        with ThreadPoolExecutor(4) as threads:
-            keys = [f"run-{index}/{key}" for index in range(1, count) for key in files]
-            list(threads.map(store.create, keys, [*files.values()] * (count - 1)))
+        _fill(store.name, {f"run-{n}/{key}": files[key] for n in range(1, count) for key in files})
         for _ in range(TURNS):
             command(f"list {count:,} runs", "list", "--store", store.uri)
         command("  show one", "show", "run-7", "--store", store.uri)
@@ -94,7 +110,7 @@ def main(parts: list[str]) -> None:
             return done
 
         try:
-            for part in (rounds, runs, checkpoint, replay):
+            for part in (rounds, extend, runs, checkpoint, replay):
                 if part.__name__ in parts or not parts:
                     part(command)
         finally:

@@ -129,9 +129,10 @@ def test_postgres_tls_and_open_mpi_on_two_hosts_give_the_result_of_one_machine(
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["steps", "parent"])
 @pytest.mark.parametrize("pool", ["kubernetes", "ray", "azureml"], indirect=True)
-def test_a_group_gives_what_it_gives_in_process(pool, place, site, ppo):
-    name = f"{place}-on-{pool}"
-    group = ("run", *site.corridor(name), "--seeds=0,1", "sweep.concurrency=2", "--json")
+def test_a_group_gives_what_it_gives_in_process(pool, place, site, request):
+    name, kind = f"{place}-on-{pool}", "ppo" if pool == "kubernetes" else "toy"  # pods lack the toy
+    config = site.corridor(name, f"agent.kind={kind}")
+    group = ("run", *config, "--seeds=0,1", "sweep.concurrency=2", "--json")
     if place == "steps":
         result, _ = site.command(*group, *(f"{step}.pool={pool}" for step in STEPS))
     else:
@@ -140,7 +141,7 @@ def test_a_group_gives_what_it_gives_in_process(pool, place, site, ppo):
             ending = site.ending_of(site.flow_runs(name)[0])
         assert ending["type"] == "COMPLETED", ending["message"]
         result = site.result_of(ending)
-    site.assert_same(result["runs"][0], ppo)
+    site.assert_same(result["runs"][0], request.getfixturevalue(kind))
     assert [(run["seed"], run["status"]) for run in result["runs"]][1:] == [(1, "completed")]
 
 
