@@ -7,6 +7,7 @@ definitions:
   variables: &variables
     env:
       PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+      PREFECT_CLIENT_RETRY_EXTRA_CODES: "500"  # the answer while PostgreSQL restarts
   # Parents have a pool of their own, so that a pool's limit cannot make them wait for themselves.
   parents: &parents
     name: rollyard

@@ -1,12 +1,13 @@
-"""Faults at random moments: .ci/offline python -m benchmarks.faults [COUNT [SEED]] [AGENT...]
+"""Faults at random moments: .ci/offline python -m benchmarks.faults [COUNT [SEED]] [NAME...]
 
-The exact agents, or those that are named, train side by side. Each trains on S3, on a small disk,
-and in a job on a pool whose worker is on another host. Whenever a command ends, it is repeated. The
-seed fixes each agent's faults and the waits before them.
+The exact agents train side by side. Each trains in three places: on `s3`, on a small `disk`, and on
+a `pool` whose worker is on another host. Names choose among the agents and the places. Whenever a
+command ends, it is repeated. The seed fixes each agent's faults and the waits before them.
 """
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -49,7 +50,7 @@ from tests.support.pipelines import (
 
 SHARED = ["env.wrappers=benchmarks.paced_env:Paced", "steps=4000", "evaluate.every=500"]
 SHARED += ["train.checkpoint_seconds=1", "outage_seconds=10"]
-SHARED += ["jobs={silence_seconds: 20, retries: 10}"]
+SHARED += ["jobs={start_seconds: 300, silence_seconds: 20, retries: 10}"]
 SOURCES = {"ppo": PPO, "sac": SAC, "dqn": DQN, "mlsh": MLSH}
 SOURCES |= {kind: [*WORLD, f"agent.kind={kind}"] for kind in ("dreamer", "tia", "inverse")}
 AGENTS = {kind: [*sources, *SHARED] for kind, sources in SOURCES.items()}
@@ -69,7 +70,7 @@ FAULTS = {
 }
 """An agent's faults in each place, in random order. A larger COUNT repeats them."""
 HANG_SECONDS = 400
-_EXPLAINED = "[Cc]annot use|Prefect's server|has no worker"
+_EXPLAINED = "[Cc]annot use|Prefect's server|has no worker|did not start within"
 
 
 class Services(contextlib.ExitStack):
@@ -312,9 +313,9 @@ class OnPool(Victim):
 PLACES = {"s3": Victim, "disk": OnDisk, "pool": OnPool}
 
 
-def deal(count: int, rng: np.random.Generator) -> dict[str, list[str]]:
+def deal(count: int, places: list[str], rng: np.random.Generator) -> dict[str, list[str]]:
     """Returns an agent's faults by place."""
-    deck = [(place, fault) for place, faults in FAULTS.items() for fault in faults]
+    deck = [(place, fault) for place in places for fault in FAULTS[place]]
     order = itertools.chain.from_iterable(rng.permutation(len(deck)) for _ in itertools.count())
     dealt: dict[str, list[str]] = {}
     for index in itertools.islice(order, count):
@@ -340,12 +341,14 @@ def inflict(victim: Victim, faults: list[str], rng: np.random.Generator) -> Iter
             yield faults.pop()
 
 
-def campaign(services: Services, agent: str, count: int, seed: int) -> Iterator[str]:
+def campaign(
+    services: Services, places: list[str], seed: int, agent: str, count: int
+) -> Iterator[str]:
     """Yields each fault, and each run's end."""
     arguments = [*AGENTS[agent], "--store", services.folder / "unbroken", "--json"]
     unbroken, _ = command("run", *arguments, cwd=services.folder, prefect=True)
     rng, numbers = np.random.default_rng([seed, *agent.encode()]), itertools.count()
-    for place, faults in deal(count, rng).items():
+    for place, faults in deal(count, places, rng).items():
         for number in numbers:
             try:
                 with PLACES[place](services, agent, number) as victim:
@@ -362,12 +365,10 @@ def campaign(services: Services, agent: str, count: int, seed: int) -> Iterator[
                 break
 
 
-def main(agents: list[str], count: int = 308, seed: int = 0) -> None:
+def main(agents: list[str], places: list[str], count: int = 308, seed: int = 0) -> None:
     with Services(agents) as services, ThreadPoolExecutor(len(agents)) as threads:
         shares = map(len, np.array_split(range(count), len(agents)))
-        campaigns = map(
-            campaign, itertools.repeat(services), agents, shares, itertools.repeat(seed)
-        )
+        campaigns = map(functools.partial(campaign, services, places, seed), agents, shares)
         events = collections.Counter(itertools.chain(*threads.map(list, campaigns)))
         for event, times in sorted(events.items()):
             print(f"{times:4} {event}")
@@ -376,5 +377,7 @@ def main(agents: list[str], count: int = 308, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    named = [word for word in sys.argv[1:] if word in AGENTS]
-    main(named or list(AGENTS), *(int(word) for word in sys.argv[1:] if word not in AGENTS))
+    chosen = (
+        [name for name in sys.argv if name in names] or [*names] for names in (AGENTS, PLACES)
+    )
+    main(*chosen, *map(int, filter(str.isdecimal, sys.argv)))

@@ -25,6 +25,7 @@ from rollyard.flows.errors_and_cancellation import errors_as_states, watching_ca
 from rollyard.flows.executor import PrefectExecutor
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import run_rounds
+from rollyard.flows.server import naming_outages
 from rollyard.flows.work_pools.check import Probe, answer_probe
 from rollyard.infra.flow_run_states import STEP_FLOW
 from rollyard.infra.mpi.launcher import require_launcher
@@ -244,6 +245,8 @@ def _run_job(handle: RunHandle) -> None:
                 preload(job.config.agent)
         job.record(lambda state: state.mark_inexact(*doubts))
         if job.actor is None:
-            run_rounds(job, PrefectExecutor(job))
+            with naming_outages():
+                executor = PrefectExecutor(job)
+            run_rounds(job, executor)
         else:
             run_actor(job, job.actor)

@@ -12,7 +12,7 @@ from prefect import settings
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.context import SettingsContext, get_settings_context
 
-from rollyard.core.errors import InputError, RollyardError
+from rollyard.core.errors import InputError, LostError, RollyardError
 from rollyard.flows import temporary_server
 
 HEARTBEAT = 30
@@ -20,6 +20,7 @@ HEARTBEAT = 30
 _IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
 """One retry, for a user's own server on SQLite: it answers 503 when two writes meet."""
 _HEARTBEATS: dict[Any, Any] = {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
+_DATABASE_IS_AWAY = 500  # the status while PostgreSQL restarts, which Prefect would not retry
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)
@@ -70,21 +71,29 @@ def impatient_client() -> SyncPrefectClient:
 
 
 @contextlib.contextmanager
+def naming_outages(advice: str = "") -> Iterator[None]:
+    """Turns a request's failure inside into a LostError, after which a job is replaced."""
+    try:
+        yield
+    except (httpx.HTTPError, RuntimeError) as error:
+        # Prefect's check of the server's version wraps the error in one of its own.
+        cause = error.__cause__ if isinstance(error, RuntimeError) else error
+        if not isinstance(cause, httpx.HTTPError):
+            raise
+        is_answer = isinstance(cause, httpx.HTTPStatusError)
+        what = str(cause).partition(" for url")[0] if is_answer else type(cause).__name__
+        raise LostError(f"Prefect's server stopped answering ({what}). {advice}".strip()) from None
+
+
+@contextlib.contextmanager
 def connection() -> Iterator[None]:
     """Inside, Prefect's settings name the user's server, or else a temporary one."""
     if has_own_server():
-        try:
-            with settings.temporary_settings(_HEARTBEATS):
-                yield
-        except (httpx.HTTPError, RuntimeError) as error:
-            # Prefect's check of the server's version wraps the error in one of its own.
-            cause = error.__cause__ if isinstance(error, RuntimeError) else error
-            if not isinstance(cause, httpx.HTTPError):
-                raise
-            raise RollyardError(
-                f"Prefect's server stopped answering ({type(cause).__name__}). The store has all "
-                "that was committed: run the same command again."
-            ) from None
+        codes = {*settings.get_current_settings().client.retry_extra_codes, _DATABASE_IS_AWAY}
+        patience: dict[Any, Any] = {settings.PREFECT_CLIENT_RETRY_EXTRA_CODES: codes}
+        advice = "The store has all that was committed: run the same command again."
+        with naming_outages(advice), settings.temporary_settings(_HEARTBEATS | patience):
+            yield
         return
     server = temporary_server.start()
     bypass_proxies()

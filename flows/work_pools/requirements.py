@@ -10,7 +10,7 @@ from prefect.client.schemas.objects import WorkerStatus, WorkPool
 from prefect.exceptions import ObjectNotFound
 
 from rollyard.core.errors import InputError, suggest
-from rollyard.flows.server import has_own_server
+from rollyard.flows.server import has_own_server, naming_outages
 from rollyard.infra.flow_run_states import STEP_FLOW
 from rollyard.tasks.config.placement import Placement, Resources
 from rollyard.tasks.config.run_config import RunConfig
@@ -20,6 +20,7 @@ from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 PIPELINE = "rollyard/pipeline"
+_TRY_AGAIN = "Run the same command again."
 _ACTORS_TTL = 15  # seconds: enough for Prefect's worker to read why a pod has died
 
 
@@ -66,6 +67,7 @@ def ready_bundle(plan: RunPlan) -> bytes | None:
     return bundle_for(plan.config, plan.code, plan.store)
 
 
+@naming_outages(_TRY_AGAIN)
 def require_redis_in_reach(config: RunConfig) -> None:
     """Raises InputError if actors might not reach the trainer's Redis by its host's name."""
     actors = config.train.actors
@@ -95,6 +97,7 @@ def require_server(what: str) -> None:
         )
 
 
+@naming_outages(_TRY_AGAIN)
 def require_ready(placements: list[Placement], needs_workers: bool = True) -> None:
     for placement in (placement for placement in placements if not placement.actor):
         try:
@@ -108,6 +111,7 @@ def require_ready(placements: list[Placement], needs_workers: bool = True) -> No
         _require_fit(pool, placement)
 
 
+@naming_outages(_TRY_AGAIN)
 def require_pipeline_worker() -> None:
     with get_client(sync_client=True) as client:
         try:

@@ -9,7 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+import uuid
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,10 +23,10 @@ from prefect.events import Event
 from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from rollyard import InputError, RollyardError
-from rollyard.core.errors import Cancelled
+from rollyard.core.errors import Cancelled, LostError
 from rollyard.flows import deployed, model_events
 from rollyard.flows.deployments.key_order import require_written_order
 from rollyard.flows.deployments.parameters import parse_keys
@@ -33,11 +35,14 @@ from rollyard.flows.errors_and_cancellation import reraising_errors, rescheduled
 from rollyard.flows.pipeline import pipeline
 from rollyard.flows.results import RollyardStore, block_name
 from rollyard.flows.server import connection
+from rollyard.flows.work_pools.requirements import require_ready
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.yaml_parser import dump_yaml
 from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.runs.run import RunHandle, open_run_handle
 from tests.support import servers
 from tests.support.gate_policies import FAIR, GOOD, ask, shelve
+from tests.support.jobs import claimed
 from tests.support.pipelines import ENVS, TOY, combine, command, config_of, stored_run
 from tests.support.scored_runs import seeds
 from tests.support.sites import deploy_here, until
@@ -60,6 +65,7 @@ compare()
 def server(tmp_path_factory):
     with servers.Postgres().running() as database:
         server = servers.prefect(tmp_path_factory.mktemp("prefect"), database=database).start()
+        server.database = database
         yield server
         APILogHandler().flush()
         server.stop()
@@ -234,6 +240,28 @@ def test_text_that_postgres_cannot_hold_loses_no_log_line_and_no_state(fire, ser
 
     query(server, "logs", flow_run["id"], has_lines)
     query(server, "task_runs", flow_run["id"], lambda tasks: shown in messages_of(tasks))
+
+
+@pytest.mark.integration
+def test_a_restart_of_postgres_is_waited_out_or_loses_only_the_job(server, store, monkeypatch):
+    run = open_run_handle(claimed(store, "prefill.pool=process"))
+    job = RunHandle(run=run.name, uri=run.folder.uri, attempt=run.state.jobs[0].id)
+    monkeypatch.setenv("PREFECT__FLOW_RUN_ID", str(uuid.uuid4()))
+    restart = threading.Timer(1, server.database.start)
+    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}):
+        server.database.stop()
+        try:
+            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+                with pytest.raises(LostError, match=r"stopped answering.*500.*same command"):
+                    require_ready(run.config.placements())
+                with pytest.raises(LostError, match="stopped answering"):
+                    deployed._run_job(job)
+        finally:
+            restart.start()
+        with connection(), get_client(sync_client=True) as client:
+            client.read_flows()
+    restart.join()
+    assert run.refresh().is_live and "stopped answering" in run.state.jobs[0].attempt.ending
 
 
 def messages_of(runs):
