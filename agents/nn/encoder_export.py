@@ -90,7 +90,7 @@ def _converted(encoder: KerasEncoder) -> bytes:
 
     def forward(is_training: bool, *tensors: Tensor) -> Tensor:
         given, layers = dict(zip(shapes, tensors, strict=True)), Layers({}, ops)
-        layers.losses = [] if is_training else None
+        layers.is_training = is_training
         return encoder(layers, given, {key: given[key] for key in rows})
 
     training, acting = (

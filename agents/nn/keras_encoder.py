@@ -61,9 +61,9 @@ class KerasEncoder:
             before,
             self._observations(inputs),
             return_losses=True,
-            training=layers.losses is not None,
+            training=layers.is_training,
         )
-        if layers.losses is not None:
+        if layers.is_training:
             layers.losses += [ops.cast(loss, "float32") for loss in losses]
             for (key, variable), new in zip(self._untrained.items(), after, strict=True):
                 change = weights[key] - _as_weight(variable, new)

@@ -7,9 +7,9 @@ arrays for acting, and on the symbols of `onnx/` for export.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -22,7 +22,6 @@ Tensor: TypeAlias = Any
 Tensors: TypeAlias = dict[str, Tensor]
 Shape: TypeAlias = tuple[int, ...]
 Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros", "ones"]
-Extra = TypeVar("Extra")
 
 UNTRAINED = ".untrained."
 """Marks the name of a weight that its layer sets itself. Its gradient is the amount to subtract."""
@@ -87,14 +86,10 @@ class Layers:
         self.dtype = dtype
         self._fused = fused
         self.uses_user_encoder = False
-        self.losses: list[Tensor] | None = None
-        """During `training`, the terms that a user's encoder adds to the loss."""
-
-    def training(self, loss: Callable[["Layers"], tuple[Tensor, Extra]]) -> tuple[Tensor, Extra]:
-        """Compute a loss with a user's encoder in training mode, as for dropout."""
-        self.losses = []
-        value, extra = loss(self)
-        return sum(self.losses, value), extra
+        self.is_training = False
+        """Whether this is a gradient step, in which a user's encoder applies dropout, say."""
+        self.losses: list[Tensor] = []
+        """The terms that such an encoder then adds to the loss."""
 
     def weight(self, name: str, shape: Shape, initializer: Initializer) -> Tensor:
         """Return one weight. Its shape and initializer are used when the weights are first made."""

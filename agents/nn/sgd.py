@@ -135,12 +135,13 @@ class SGD:
         minibatch = keras.tree.map_structure(lambda x: take(x, rows), minibatches.batch)
         minibatch |= {name: take(x, index) for name, x in minibatches.columns.items()}
 
-        def loss(layers: Layers) -> tuple[Tensor, list[Tensor]]:
-            return self._loss(layers, minibatch | minibatches.scalars)
+        def loss(parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
+            layers = self.layers(parameters)
+            layers.is_training = True
+            value, terms = self._loss(layers, minibatch | minibatches.scalars)
+            return sum(layers.losses, value), terms
 
-        gradient, terms = backend.gradient(
-            lambda x: self.layers(x).training(loss), state.parameters
-        )
+        gradient, terms = backend.gradient(loss, state.parameters)
         return gradient, ops.stack(terms)
 
     def step(

@@ -106,10 +106,14 @@ class Learner(abc.ABC):
         max_norm: float | None = None,
     ) -> tuple[LearnerState, Extra]:
         """Take one step of Adam on these groups. Also returns the loss's second result."""
-        gradients, extra = backend.gradient(
-            lambda trained: self.layers(state.vectors | trained).training(loss),
-            {group: state.vectors[group] for group in groups},
-        )
+
+        def whole_loss(trained: Tensors) -> tuple[Tensor, Extra]:
+            layers = self.layers(state.vectors | trained)
+            layers.is_training = True
+            value, extra = loss(layers)
+            return sum(layers.losses, value), extra
+
+        gradients, extra = backend.gradient(whole_loss, {x: state.vectors[x] for x in groups})
         vectors, moments = dict(state.vectors), dict(state.moments)
         for group, whole in gradients.items():
             vector, gradient = set_untrained(self.layouts[group], vectors[group], whole)

@@ -76,7 +76,14 @@ def test_the_clone_acts_fades_and_is_dropped_alike_in_a_trainer_that_is_resumed_
 def test_the_clone_acts_in_place_of_random_play_until_learning_starts():
     sources = [*DQN, POLE, "agent={imitate: 20, learning_starts: 500, exploration_final_eps: 0}"]
     with trainer_for(base=sources) as (trainer, collector):
-        trainer.load(trainer.weights() | {"q.advantage.bias": np.float32([0, 99])}, None)
+        trainer.add_demonstration(LEANING)
+        trainer.imitate(lambda: None)
         train(trainer, collector, 130)
         [(_, rows)] = trainer.replay.pieces(trainer.replay.span, 2**20)
-    assert rows["action"][~rows["first"]].all()
+        seen = trainer.replay.take("observation", np.arange(len(rows["first"])))
+        following = trainer.replay.following(taken := np.arange(len(seen)))
+        wanted, _ = trainer.policy().act({"observation": seen}, {}, None, True)
+    has_step = following > taken
+    assert has_step.sum() > 100 and np.array_equal(
+        rows["action"][following[has_step]], wanted[has_step]
+    )
