@@ -89,7 +89,7 @@ def naming_outages(advice: str = "") -> Iterator[None]:
 def connection() -> Iterator[None]:
     """Inside, Prefect's settings name the user's server, or else a temporary one."""
     if has_own_server():
-        codes = {*settings.get_current_settings().client.retry_extra_codes, _DATABASE_IS_AWAY}
+        codes = {*settings.PREFECT_CLIENT_RETRY_EXTRA_CODES.value(), _DATABASE_IS_AWAY}
         patience: dict[Any, Any] = {settings.PREFECT_CLIENT_RETRY_EXTRA_CODES: codes}
         advice = "The store has all that was committed: run the same command again."
         with naming_outages(advice), settings.temporary_settings(_HEARTBEATS | patience):
