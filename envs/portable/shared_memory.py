@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
-import sys
 import tempfile
 from typing import Any
 
@@ -61,7 +60,7 @@ class SharedMemory:
 
 
 def _anonymous_file() -> int:
-    if sys.platform == "linux":  # unlike /dev/shm, this is not small in a container
+    if hasattr(os, "memfd_create"):  # unlike /dev/shm, this is not small in a container
         return os.memfd_create("rollyard")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
