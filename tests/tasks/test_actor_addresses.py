@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.mpi_hosts import two_hosts
 from tests.support.pipelines import ROOT
 
 TRAINER = """
@@ -33,15 +34,14 @@ print(streams.address)
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(os.geteuid() != 0, reason="Network namespaces need root.")
 def test_a_trainer_whose_host_name_does_not_resolve_is_reached_by_its_address(tmp_path, store):
-    (tmp_path / "private").mkdir()
-    actor = [tmp_path / "ssh", "-x", "far", shlex.join([sys.executable, "-c", ACTOR, str(store)])]
-    trainer = [sys.executable, "-c", TRAINER, store, *actor]
-    done = subprocess.run(
-        [ROOT / "tests/support/two-hosts", tmp_path, *trainer],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.startswith("10.77.0.1:"), done.stderr
+    with two_hosts(tmp_path / "hosts", "mpich") as hosts:
+        acting = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-c", ACTOR, str(store)]
+        actor = [tmp_path / "hosts/ssh", "far", shlex.join(acting)]
+        done = subprocess.run(
+            ["unshare", "--uts", sys.executable, "-c", TRAINER, store, *actor],
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            capture_output=True,
+            text=True,
+        )
+    assert done.stdout.startswith(f"{hosts.address}:"), done.stderr
