@@ -259,8 +259,10 @@ def test_a_failover_changes_nothing(start_redis, store, digest):
 
     endpoint = Proxy(old.port)  # like a name in DNS, it leaves open connections where they are
     url = old.url.replace(str(old.port), str(endpoint.server_address[1]))
-    with endpoint, Rig(url, store, SYNC, "outage_seconds=60") as rig:
-        rig.callback(endpoint.shutdown)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(endpoint)
+        stack.callback(endpoint.shutdown)  # after the rig, which clears its streams through it
+        rig = stack.enter_context(Rig(url, store, SYNC, "outage_seconds=60"))
         rig.start(0), rig.start(1)
         rig.learn(2)
         new.client.replicaof("NO", "ONE")
