@@ -267,7 +267,7 @@ def test_a_failover_changes_nothing(start_redis, store, digest):
         rig.learn(2)
         new.client.replicaof("NO", "ONE")
         rig.learn(1)  # the new primary never hears of this
-        endpoint.port = new.port
+        endpoint.store = ("127.0.0.1", new.port)
         old.client.replicaof("127.0.0.1", new.port)
         assert rig.learn(3) == digest
 
