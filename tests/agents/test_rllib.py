@@ -138,12 +138,14 @@ def test_a_resume_has_the_optimiser_filter_counters_and_replay(ray, algorithm, a
     ("algorithm", "name"), [("APPO", "_last_update_ts_by_mid"), ("DQN", "last_update_ts_by_mid")]
 )
 def test_a_learners_value_is_restored_and_never_left_out_in_silence(ray, algorithm, name):
+    from rollyard.agents.rllib import observation_filter
+
     with trainer_of(*spaced(algorithm, "vector", "discrete")) as trainer:
         learner = trainer.algorithm.learner_group._learner
         getattr(learner, name)["default_policy"] = 77
-        state = trainer.state()
+        state, seen = trainer.state(), observation_filter.statistics_of(trainer.algorithm)
         getattr(learner, name).clear()
-        trainer.load({}, state)
+        trainer.load(observation_filter.as_weights(seen), state)
         assert getattr(learner, name) == {"default_policy": 77}
         delattr(learner, name)
         with pytest.raises(rollyard.RollyardError, match=f"{algorithm} learner has no {name}"):
