@@ -4,7 +4,5 @@ agent:
   kind: dqn
   batch_size: 128
   final_learning_rate: 0
-  gamma: 0.995
-  n_steps: 5
 steps: 100_000
 evaluate: {episodes: 20}
