@@ -101,6 +101,11 @@ class BatchCollector(BaseCollector[BatchedVecEnv]):
         return states
 
     def _restore(self, state: State, on_step: Callable[[], object]) -> set[str]:
+        reasons = self._restore_batch(state, on_step)
+        self._envs.make_due_calls()
+        return reasons
+
+    def _restore_batch(self, state: State, on_step: Callable[[], object]) -> set[str]:
         saved, count = state["lanes"][0], self._envs.num_envs
         self._due = list(range(count))
         if len(state["due"]) == count:  # no episode had begun

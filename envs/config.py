@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.core.config import HOUSEKEEPING, NamedSection, Section
 
 Reduction: TypeAlias = Literal["last", "sum", "mean", "max", "min"]
 BUILT_IN_METRICS = ("return", "length")
@@ -81,16 +81,11 @@ def _by_dotted_key(given: Any, path: tuple[str, ...]) -> dict[str, Any]:
     return {} if given is None else {".".join(path): str(given) if type(given) is int else given}
 
 
-class WrapperConfig(Section):
+class WrapperConfig(NamedSection):
     id: str
     """`module:callable`. It is given the environment and returns the wrapped one."""
     kwargs: dict[str, JsonValue] = {}
     """Further arguments for the callable."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, given: Any) -> Any:
-        return {"id": given} if isinstance(given, str) else given
 
 
 class EnvConfig(Section):

@@ -77,6 +77,15 @@ class Section(BaseModel):
                 yield name, plain[name]
 
 
+class NamedSection(Section):
+    """A section that may be written as its `id` alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        return {"id": given} if isinstance(given, str) else given
+
+
 def _as_meant(value: Any, annotation: Any) -> Any:
     is_choice = any(get_origin(kind) is Literal for kind in (annotation, *get_args(annotation)))
     if isinstance(value, str) and is_choice:

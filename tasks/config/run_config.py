@@ -23,7 +23,7 @@ from pydantic import (
 from rollyard.agents.capabilities import Adapts, LearnsFromActors, StepsOwnEnvs, TrainsOnRanks
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
-from rollyard.core.config import HOUSEKEEPING, Section
+from rollyard.core.config import HOUSEKEEPING, NamedSection, Section
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
 from rollyard.tasks.config.merging import merged
@@ -48,16 +48,11 @@ class PrefillConfig(Placeable):
         return self
 
 
-class HookConfig(Section):
+class HookConfig(NamedSection):
     id: str
     """`module:Class`."""
     kwargs: dict[str, JsonValue] = {}
     """Arguments for the class."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, given: Any) -> Any:
-        return {"id": given} if isinstance(given, str) else given
 
 
 class TrainConfig(Placeable):

@@ -83,10 +83,7 @@ class RankTrainer:
         if calls:
             own = self._context.communicator.share(len(state["lanes"]))
             self._own_envs().repeat_calls(calls, [state["lanes"][index] for index in own])
-        inexact = self.collector.load(state, self._context.tick)
-        if calls and isinstance(self.collector, BatchCollector):
-            self.collector.envs.make_due_calls()
-        return inexact
+        return self.collector.load(state, self._context.tick)
 
     def follow_advance(self) -> None:
         """Does on a follower what the train step does on the leader."""
