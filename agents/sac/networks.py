@@ -76,8 +76,25 @@ class ActorCritic:
     ) -> Tensor:
         """Return `[critic, row, output]` for these `rows`: one value, or the logits of the atoms.
 
-        The weights have a first axis for the critics, so a layer of all of them is one product.
+        The weights have a first axis for the critics. With batch normalisation, a layer of all
+        critics is fastest as one product. Without, XLA runs the critics faster apart.
         """
+        ops, inputs = layers.ops, (features, action, statistics, rows)
+        if self.has_batch_norm:
+            return self.critic(layers, *inputs)
+        names = [name for name in layers.weights if name.startswith("critic")]
+        apart = zip(*(ops.unstack(layers.weights[name]) for name in names), strict=True)
+        each = [layers.replacing(dict(zip(names, weights, strict=True))) for weights in apart]
+        return ops.stack([self.critic(one, *inputs) for one in each])
+
+    def critic(
+        self,
+        layers: Layers,
+        features: Tensor,
+        action: Tensor,
+        statistics: Tensors | None = None,
+        rows: slice = slice(None),
+    ) -> Tensor:
         x = layers.ops.concatenate([features, action], axis=-1)
         x = self._hidden(layers, "critic", x, self.critic_widths, statistics)[..., rows, :]
         return layers.dense("critic.out", x, ATOMS if self.is_categorical else 1)
@@ -109,6 +126,6 @@ def critic_network(model: ActorCritic) -> Network:
     """The encoder and a single critic."""
 
     def forward(layers: Layers, inputs: Tensors) -> Tensor:
-        return model.critics(layers, model.features(layers, inputs), inputs["action"])
+        return model.critic(layers, model.features(layers, inputs), inputs["action"])
 
     return Network(forward, dict(model.input_shapes) | {"action": (model.action_size,)})

@@ -52,7 +52,7 @@ class EstimatingPolicy(SACPolicy):
         model, critics = self._model, self._critics
         features = model.features(critics[0], self._inputs.of(observation))
         action = np.tanh(model.actor(critics[0], features)[0])
-        outputs = np.array([model.critics(layers, features, action) for layers in critics])
+        outputs = np.array([model.critic(layers, features, action) for layers in critics])
         if model.is_categorical:
             odds = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
             outputs = odds @ SUPPORT[:, None] / odds.sum(axis=-1, keepdims=True)
