@@ -10,7 +10,7 @@ from rollyard.core import libraries
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 
 if TYPE_CHECKING:
-    from rollyard.api import load_policy, run, run_group
+    from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
     from rollyard.tasks.runs.run_summary import RunSummary
@@ -33,9 +33,16 @@ _HOMES = {
     "GroupSummary": "rollyard.tasks.groups.group_summary",
     "Policy": "rollyard.tasks.evaluation.policies",
     "RunSummary": "rollyard.tasks.runs.run_summary",
-    "load_policy": "rollyard.api",
-    "run": "rollyard.api",
-    "run_group": "rollyard.api",
+    "compare": "rollyard.api.models",
+    "evaluate": "rollyard.api.snapshots",
+    "export": "rollyard.api.snapshots",
+    "models": "rollyard.api.models",
+    "promote": "rollyard.api.models",
+    "rollback": "rollyard.api.models",
+    "rollout": "rollyard.api.snapshots",
+    "load_policy": "rollyard.api.training",
+    "run": "rollyard.api.training",
+    "run_group": "rollyard.api.training",
 }
 
 libraries.set_defaults()

@@ -209,7 +209,8 @@ class Supervisor:
             return spec.attempt.ending
         if watch.is_dead:
             return self._pools.cause(watch.child)
-        if watch.silence.seconds >= self._rules.silence_seconds:
+        # Silence counts from the poll after the last heartbeat, and the next poll may be too late.
+        if watch.silence.seconds + 2 * watch.silence.interval >= self._rules.silence_seconds:
             return f"It has shown no sign of life for {watch.silence.seconds:.0f} s."
         return None
 

@@ -59,16 +59,16 @@ def run(
     with Printer(json) as printer:
         plan = _plan(config, name, seeds, store, fresh, accept_changes, local)
 
-        from rollyard import api
+        from rollyard.api import training
         from rollyard.cli import group_output, run_output
         from rollyard.tasks.groups.group_plan import GroupPlan
 
         try:
             with printer.progress_bars():
                 if isinstance(plan, GroupPlan):
-                    output = group_output.summary(api.execute_group(plan, detach))
+                    output = group_output.summary(training.execute_group(plan, detach))
                 else:
-                    output = run_output.summary(api.execute(plan, detach))
+                    output = run_output.summary(training.execute(plan, detach))
         except (RollyardError, KeyboardInterrupt) as error:
             if isinstance(plan, GroupPlan):
                 printer.add_to_error(*group_output.unfinished(plan, error, fresh))

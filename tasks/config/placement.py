@@ -139,7 +139,7 @@ class JobsConfig(Section):
     start_seconds: PositiveFloat = 900
     """How long a job may take to start: to find a worker and a node, and to pull its image."""
     silence_seconds: float = Field(default=90, ge=10)
-    """A job that sends no heartbeat for this long is given up, and replaced."""
+    """A job is given up, and replaced, within this time of its last heartbeat."""
     retries: NonNegativeInt = 3
     """How many lost jobs in a row are replaced although they committed nothing."""
 

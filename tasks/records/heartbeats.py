@@ -46,12 +46,15 @@ class SilenceTimer:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.interval = 0.0
+        """The time between the last two readings, up to `HEARTBEAT_SECONDS`."""
         self._last: Heartbeat | None = None
         self._heard = time.monotonic()
 
     def hear(self, heartbeat: Heartbeat | None) -> float:
         """Take in the heartbeat that was just read, and return the seconds of silence."""
         before, self._heard = self._heard, time.monotonic()
+        self.interval = min(self._heard - before, HEARTBEAT_SECONDS)
         if heartbeat is None or (self._last and heartbeat.time == self._last.time):
             self.seconds += min(self._heard - before, 2 * HEARTBEAT_SECONDS)
         else:

@@ -11,7 +11,7 @@ from rollyard.agents.mlsh.networks import MLSHInputs, MLSHNetworks
 from rollyard.agents.nn.features import Features
 from rollyard.agents.nn.normalization import ObservationStatistics, RewardScaler, clipped
 from rollyard.agents.nn.outliers import Outliers
-from rollyard.api import plan_run
+from rollyard.api.training import plan_run
 from rollyard.cli import run_output
 from rollyard.core.communicator import ALONE
 from rollyard.core.errors import InputError

@@ -108,7 +108,7 @@ def test_256_jobs_take_a_few_requests_a_poll_and_a_lost_one_none(
                 heartbeats.write_heartbeat(run.folder, job.attempt.id, [])
             parent.supervisor.poll_heartbeats()
             lost_at = {job.actor: seconds for job in run.refresh().jobs if job.failures} | lost_at
-        assert lost_at == {255: 6, 0: 90} and not parent.requests
+        assert lost_at == {255: 6, 0: 87} and not parent.requests
         parent.poll()
     assert all(job.flow_run for job in run.state.jobs)
     assert http.get(f"flow_runs/{jobs[0].flow_run}").json()["state_type"] == "CANCELLED"
@@ -225,6 +225,6 @@ def test_a_lost_job_of_256_is_noticed_in_time_behind_a_rate_limit(new_run, http)
             lost = time.monotonic()
             until(lambda: run.refresh().jobs[-1].failures, "the replacement")
             print(f"{len(limit.times) - 400} requests; lost for {time.monotonic() - lost:.1f} s")
-            assert limit.refused and time.monotonic() - lost < 20 + 10
+            assert limit.refused and time.monotonic() - lost < 20
             assert sum(job.failures for job in run.state.jobs) == 1
     limit.shutdown()

@@ -14,7 +14,7 @@ import rollyard
 from tests.support.pipelines import ROOT
 
 KERAS, PREFECT = {"keras", "tensorflow"}, {"prefect"}
-READ_A_CONFIG = "from rollyard.api import requested; requested(['cartpole'], None, None)"
+READ_A_CONFIG = "from rollyard.api.training import requested; requested(['cartpole'], None, None)"
 
 
 def run_python(code, variables=None):

@@ -20,7 +20,7 @@ import threading
 
 PRELOADED = (
     "rollyard.cli.app",
-    "rollyard.api",
+    "rollyard.api.training",
     "rollyard.flows.foreground",
     "rollyard.flows.submit_detached",
     "rollyard.flows.pipeline",

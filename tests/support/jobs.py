@@ -1,6 +1,6 @@
 """A run's jobs without Prefect: the real loop, with the direct executor."""
 
-from rollyard import api
+from rollyard.api import training
 from rollyard.flows import pipeline
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
@@ -11,7 +11,9 @@ from tests.support.pipelines import TOY
 
 
 def claimed(store, *overrides, **options):
-    return claim(api.plan_run([*TOY, *overrides], None, open_store(store), False, False), **options)
+    return claim(
+        training.plan_run([*TOY, *overrides], None, open_store(store), False, False), **options
+    )
 
 
 def work(handle, spec=None):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rollyard
-from rollyard import api
+from rollyard.api import training
 from rollyard.infra.stores import open_store
 from rollyard.tasks.planning.claim import claim
 from rollyard.tasks.runs.run_summary import summarize
@@ -66,7 +66,7 @@ class Project:
 
     def run(self, *overrides, name="mine", fresh=False, accept_changes=False):
         store = open_store(self.store)
-        plan = api.plan_run([*SHOP, *overrides], name, store, fresh, accept_changes)
+        plan = training.plan_run([*SHOP, *overrides], name, store, fresh, accept_changes)
         if not plan.finished:
             work(claim(plan))
         return summarize(plan.reopened())

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import rollyard
-from rollyard import api
+from rollyard.api import training
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import open_store
 from rollyard.infra.stores.directory import Directory
@@ -27,7 +27,7 @@ KEEP_LITTLE = ["train.keep=1", "snapshot.keep=1"]
 
 
 def train(store, steps):
-    plan = api.plan_run(
+    plan = training.plan_run(
         [*TOY, *KEEP_LITTLE, f"steps={steps}"], "live", open_store(store), False, False
     )
     work(claim(plan))
@@ -114,7 +114,7 @@ def test_a_damaged_snapshot_is_still_refused(overtaken, store):
 
 
 def test_a_starting_groups_members_are_not_missed_before_they_are_created(store):
-    request = api.requested([*TOY, "sweep.seeds=0-1"], "pair", open_store(store))
+    request = training.requested([*TOY, "sweep.seeds=0-1"], "pair", open_store(store))
     plan = plan_group(request, open_store(store), "pair", False, False, False)
     lifecycle.claim(plan, "owner", False)
     assert verify_group(plan.group).problems == []

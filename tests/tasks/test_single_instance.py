@@ -7,7 +7,7 @@ import pytest
 
 import rollyard
 from rollyard import InputError
-from rollyard.api import plan_run
+from rollyard.api.training import plan_run
 from rollyard.flows.groups import flow
 from rollyard.infra.stores import open_store
 from tests.support.pipelines import TOY, command, curve

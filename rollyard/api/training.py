@@ -1,4 +1,4 @@
-"""The public functions. Each imports what it needs late, so that bad input is refused quickly."""
+"""Starting and resuming runs and groups, and loading a policy."""
 
 import logging
 import os
