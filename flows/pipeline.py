@@ -26,6 +26,7 @@ from rollyard.tasks.steps.rollout import rollout
 from rollyard.tasks.steps.scheduler import Scheduler
 from rollyard.tasks.steps.snapshot import snapshot
 from rollyard.tasks.steps.train import train
+from rollyard.tasks.tracking.live import tracking
 
 
 @flow(name="rollyard", flow_run_name="{handle[run]}", persist_result=False)
@@ -56,6 +57,7 @@ def open_parent_job(handle: RunHandle) -> Iterator[Job]:
     with (
         signals.deferred(),
         logging_to_prefect(),
+        tracking(run),
         showing(run),
         supervising(run, attempt),
         open_job(run, attempt) as job,

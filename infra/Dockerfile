@@ -5,7 +5,7 @@
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 FROM $BASE AS build
 # For TensorFlow on NVIDIA GPUs, add `gpu`. The node has to supply only the driver.
-ARG EXTRAS=kubernetes,redis,mujoco,dmc
+ARG EXTRAS=kubernetes,redis,mlflow,mujoco,dmc
 COPY . /source
 RUN python3 -m venv /opt/rollyard \
  && /opt/rollyard/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRAS]"

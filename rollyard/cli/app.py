@@ -16,6 +16,7 @@ from rollyard.cli import (
     run_commands,
     server_commands,
     snapshot_commands,
+    track_command,
 )
 from rollyard.core.errors import Interrupted
 
@@ -36,6 +37,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rollout": snapshot_commands.rollout,
     "verify": run_commands.verify,
     "report": report_command.report,
+    "track": track_command.track,
     "export": snapshot_commands.export,
     "compare": model_commands.compare,
     "promote": model_commands.promote,

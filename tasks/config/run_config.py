@@ -5,6 +5,7 @@ Each field's docstring is its entry in docs/reference/configuration.md.
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -142,6 +143,27 @@ class StopConfig(Section):
     """Stop training after this many evaluations in a row without a new best `evaluate.metric`."""
 
 
+class TrackConfig(Section):
+    mlflow: str | None = None
+    """The URL of an [MLflow](../guides/tracking.md) server, which is sent the run as it goes."""
+    experiment: str = Field("rollyard", min_length=1, max_length=256)
+    """MLflow's experiment. It is created if it is missing."""
+
+    @field_validator("mlflow")
+    @classmethod
+    def _plain_url(cls, given: str) -> str:
+        """The message does not quote the URL, which may hold a secret."""
+        if re.search("[@?]", given):
+            raise ValueError(
+                "cannot hold credentials or a query, as the URL is stored and shown. Set "
+                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+            )
+        server = given.partition("#")[0].rstrip("/")  # a browser's address names a page too
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/\S*)?", server):
+            raise ValueError("must be a server's URL, such as http://localhost:5000")
+        return server
+
+
 class RunConfig(Section):
     env: EnvConfig
     agent: SerializeAsAny[AgentConfig]
@@ -162,6 +184,7 @@ class RunConfig(Section):
     rollout: Annotated[RolloutConfig, HOUSEKEEPING] = RolloutConfig()
     stop: Annotated[StopConfig, HOUSEKEEPING] = StopConfig()
     jobs: Annotated[JobsConfig, HOUSEKEEPING] = JobsConfig()
+    track: Annotated[TrackConfig, HOUSEKEEPING] = TrackConfig()
 
     @property
     def round_steps(self) -> int:

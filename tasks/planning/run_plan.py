@@ -4,6 +4,7 @@ import contextlib
 import logging
 from dataclasses import dataclass, field, replace
 
+from rollyard.core.libraries import require_extra
 from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.module_reload import reload_edited
 from rollyard.envs.spaces import Spaces
@@ -67,7 +68,8 @@ class RunPlan:
         return trains_in_its_parent(self.config, self.local)
 
     def require_launcher(self) -> None:
-        """Raise InputError if the ranks or actors of this machine could not start."""
+        """Raise InputError if the ranks, actors or sender to MLflow could not start here."""
+        self._require_mlflow()
         redis_connection.require_ready(self.config, self.spaces, self.code, self.trains_here)
         keys = self.config.rank_keys(STEPS, pooled=False)
         require_launcher(keys)
@@ -77,6 +79,7 @@ class RunPlan:
 
     def prepare_process(self) -> None:
         """Set this process's threads, and raise InputError if its steps lack a GPU."""
+        self._require_mlflow()  # a detached group's members are first checked here
         if self.trains_here:
             devices.choose_threads(self.config, None if self.env_check else self.run)
         self.require_gpus()
@@ -98,6 +101,10 @@ class RunPlan:
     def reopened(self) -> Run:
         """Open the run again, in a store that waits out an outage."""
         return self.run.reopened(self.config.outage_seconds)
+
+    def _require_mlflow(self) -> None:
+        if self.config.track.mlflow:
+            require_extra("mlflow", "track.mlflow", "mlflow")
 
 
 def trains_in_its_parent(config: RunConfig, local: bool) -> bool:

@@ -18,6 +18,7 @@ from rollyard.tasks.records.scores import Score
 
 Row: TypeAlias = dict[str, Any]
 """One line of metrics: `step`, `time`, and any number of `group/name: value`."""
+_TIME = re.compile(rb'"time": [\d.]+')
 
 
 def row(step: int, **groups: Mapping[str, float]) -> Row:
@@ -39,10 +40,14 @@ def decode_rows(data: bytes) -> list[Row]:
 
 
 def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> None:
-    if rows:
-        run.write(f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows))
-        events = _encode_events(list(map(_summary, rows)))
-        run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", events)
+    """A row that is made again with the same values keeps its time, by which MLflow knows it."""
+    if not rows:
+        return
+    key, data = f"metrics/{step:012d}{suffix}.jsonl", encode_rows(rows)
+    if _TIME.sub(b"", run.read(key) or b"") != _TIME.sub(b"", data):
+        run.write(key, data)
+    events = _encode_events(list(map(_summary, rows)))
+    run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", events)
 
 
 def withdraw_after(run: Store, step: int) -> None:

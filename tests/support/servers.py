@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import redis
 
@@ -176,6 +177,32 @@ class Postgres:
     def _start(self, program, *options):
         command = [self.programs / program, "-D", "data", *options]
         return subprocess.Popen(command, cwd=self.folder, user=self.user, stdout=subprocess.DEVNULL)
+
+
+class Mlflow(Server):
+    """`mlflow server` starts the server proper as its child."""
+
+    def send_signal(self, number):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.process.pid)
+            for process in parent.children(recursive=True):
+                process.send_signal(number)
+
+    def stop(self):
+        if self.process.poll() is None:
+            children = psutil.Process(self.process.pid).children(recursive=True)
+            self.send_signal(signal.SIGKILL)
+            super().stop()
+            psutil.wait_procs(children, timeout=5)
+
+
+def mlflow(folder):
+    """On SQLite, with its artifacts beside that. Both are still there when it starts again."""
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", "{port}"]
+    command += ["--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    health = "/api/2.0/mlflow/experiments/get?experiment_id=0"
+    return Mlflow(command, variables, health, folder, "127.0.0.1")
 
 
 def prefect(folder, host="127.0.0.1", password=None, database=None):
