@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rollyard.core.errors import DamagedError
 from rollyard.core.secret_detection import masked
 from rollyard.infra.stores import Listed
+from rollyard.tasks.config.merging import leaves
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.manifests import Rollout
@@ -84,10 +85,10 @@ def params(run: Run) -> dict[str, str]:
 def tags(run: Run, summary: RunSummary) -> dict[str, str]:
     """Returns what a resume may change: the status, and the other keys that are not defaults."""
     config, learning = run.config, flattened(run.config.learning_keys())
-    given = flattened(masked(config.model_dump(mode="json", exclude_defaults=True)))
+    given = leaves(masked(config.model_dump(mode="json", exclude_defaults=True)))
     facts = {"status", "stopped_by", "exact", "snapshot", "interval", "error"}
     own = summary.model_dump(mode="json", include=facts, exclude_none=True)
-    own["config"] = {key: text for key, text in given.items() if key not in learning}
+    own["config"] = {key: value for key, value in given if key not in learning}
     git = {"mlflow.source.git.commit": run.manifest.git["commit"]} if run.manifest.git else {}
     return _texts({"rollyard": own, **git})
 

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import rollyard
+from rollyard.api.tracking import track
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import metrics
 from rollyard.tasks.tracking.messages import Request, Target
@@ -71,7 +72,8 @@ def test_mlflow_ends_with_the_stores_points_after_an_outage_and_a_kill(
     server.stop()
     (holds / "500").unlink()
     until(lambda: len(list(uri.glob("snapshots/*/manifest.json"))) == 2, "the second round")
-    [sender] = psutil.Process(process.pid).children()
+    children = psutil.Process(process.pid).children()
+    [sender] = [child for child in children if "tracking.sender" in " ".join(child.cmdline())]
     process.kill()
     finish(process, -signal.SIGKILL)
     until(lambda: not is_alive(sender.pid), "the sender to die with its parent")
@@ -133,7 +135,7 @@ def test_the_members_of_a_group_nest_under_one_run_which_ends_with_them(
 def test_runs_of_earlier_formats_are_sent_with_their_onnx_files(mlflow, store):
     shutil.copytree(ROOT / "tests/fixtures/format-4", store)
     shutil.copytree(next((ROOT / "tests/fixtures/format-1").iterdir()), store / "oldest")
-    sent = rollyard.track("oldest", "group", mlflow=mlflow.url, experiment=mlflow.name, store=store)
+    sent = track("oldest", "group", mlflow=mlflow.url, experiment=mlflow.name, store=store)
     runs = mlflow.runs()
     assert [one.run for one in sent] == ["oldest", "group-s1"]
     assert runs["group-s1"]["tags"]["mlflow.parentRunId"] == runs["group"]["run_id"]
