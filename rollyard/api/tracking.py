@@ -3,7 +3,6 @@
 import logging
 from typing import TYPE_CHECKING
 
-from rollyard.api.training import Location
 from rollyard.core.errors import InputError, Interrupted, LostError, RollyardError
 from rollyard.core.libraries import require_extra
 from rollyard.infra.stores import Store, open_store
@@ -12,6 +11,7 @@ from rollyard.tasks.config.run_config import TrackConfig
 from rollyard.tasks.tracking.messages import Request, ServerError, Target, TrackedRun
 
 if TYPE_CHECKING:
+    from rollyard.api.training import Location
     from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def track(
     *names: str,
     mlflow: str | None = None,
     experiment: str | None = None,
-    store: Location | None = None,
+    store: "Location | None" = None,
 ) -> list[TrackedRun]:
     """Send MLflow what it lacks of stored runs, as `rollyard track` does.
 
@@ -69,10 +69,12 @@ def _selected(store: Store, names: tuple[str, ...]) -> list[tuple["Run", str | N
     runs: dict[str, Run] = {}
     groups: dict[str, str] = {}
     for name in names:
-        _, found, missing = select(store, [name])
-        runs |= {run.folder.uri: run for run in found}
         if group := find_group(store, name):
+            found, missing = group.runs(), group.missing()
             groups |= {run.folder.uri: group.folder.uri for run in found}
+        else:
+            _, found, missing = select(store, [name])
+        runs |= {run.folder.uri: run for run in found}
         for folder, reason in missing.items():
             logger.warning("%s is left out. %s", folder, reason)
     return [(run, groups.get(uri)) for uri, run in runs.items()]
