@@ -6,7 +6,8 @@ from typing import Any
 
 from rollyard.core.errors import InputError
 from rollyard.envs.factory import Factory
-from rollyard.envs.portable.source_files import EnvSource
+from rollyard.envs.portable.main_code import PREFIX
+from rollyard.envs.portable.source_files import EnvSource, main_code_of
 from rollyard.envs.vec_env.workers import InterpreterWorker
 
 
@@ -25,9 +26,19 @@ def library_checksums(factory: Factory, names: Collection[str]) -> dict[str, str
     return _inspect(factory, EnvSource.library_checksums, sorted(names)) if names else {}
 
 
+def main_variables(factory: Factory) -> dict[str, str]:
+    """The checksum of each variable of the running script or notebook that the environment uses."""
+    return main_code_of(factory.builder).variable_checksums() if factory.builder else {}
+
+
+def main_constants(factory: Factory) -> set[str]:
+    """Those of the `main_variables` whose change is an edit, whatever a replay shows."""
+    return main_code_of(factory.builder).constants() if factory.builder else set()
+
+
 def require_importable(code: dict[str, str], key: str, importers: str) -> None:
     """Refuses an environment whose fingerprint shows that other processes cannot import it."""
-    if any(name.startswith("__main__:") for name in code):
+    if any(name.startswith(PREFIX) for name in code):
         raise InputError(
             f"{key}: {importers} cannot import what is defined in the script or notebook that "
             "starts the run. Move it to a module of its own."

@@ -1,11 +1,15 @@
 """Imports an environment's modules again, if they were edited after this process loaded them."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import inspect
 import logging
 import sys
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import psutil
 
@@ -15,7 +19,12 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.builder import EnvBuilder
 from rollyard.envs.portable.checksums import checksum, entry_checksum
-from rollyard.envs.portable.source_files import definitions, find_sources, is_installed
+from rollyard.envs.portable.source_files import (
+    definitions,
+    find_sources,
+    is_installed,
+    main_code_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +34,12 @@ def reload_edited(config: EnvConfig) -> None:
     if not (builder := Factory.of(config).builder):
         return  # env.python starts a new process
     file_accesses.restart_logs()
-    if not (outdated := _outdated(builder)):
-        return
+    if outdated := _outdated(builder):
+        _reload(outdated, builder, config)
+    _require_current_imports(builder)
+
+
+def _reload(outdated: set[str], builder: EnvBuilder, config: EnvConfig) -> None:
     names = [
         name
         for name, module in list(sys.modules.items())
@@ -58,6 +71,33 @@ def _require_new(old: list[object], config: EnvConfig) -> None:
             f"{kept[0].__module__} was edited after {config.id} was registered with its old class. "
             "Register it again, or restart Python."
         )
+
+
+def _require_current_imports(builder: EnvBuilder) -> None:
+    """Refuses code in a notebook that still holds an old version of one of the user's modules."""
+    if not (imported := main_code_of(builder).imported):
+        return
+    files = (
+        name.removesuffix(".py").removesuffix("/__init__") for name in find_sources(builder).files
+    )
+    own = {name.replace("/", ".") for name in files}
+    for value in imported:
+        name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        if name in own and not _is_current(value, sys.modules.get(name)):
+            raise InputError(
+                f"{name} was edited after the notebook or script imported it. Run that import "
+                f"again, and then the cells that define {builder.name}, or restart Python."
+            )
+
+
+def _is_current(value: Any, module: ModuleType | None) -> bool:
+    if isinstance(value, ModuleType) or module is None:
+        return value is module
+    try:
+        now = functools.reduce(getattr, value.__qualname__.split("."), module)
+    except AttributeError:  # it never had a name there, as a lambda
+        return True
+    return inspect.unwrap(getattr(now, "__func__", now)) is inspect.unwrap(value)
 
 
 def _outdated(builder: EnvBuilder) -> set[str]:

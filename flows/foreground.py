@@ -13,9 +13,11 @@ from collections.abc import Callable, Sequence
 
 from rollyard.agents.capabilities import preload
 from rollyard.core.libraries import importing
+from rollyard.envs.portable import main_code
 from rollyard.flows import temporary_server
 from rollyard.flows.groups.forkserver import open_forkserver
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.main_definitions import pickled_definitions
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.lifecycle import holding
 from rollyard.tasks.jobs import signals
@@ -71,10 +73,14 @@ def run_group_in_foreground(plan: GroupPlan) -> None:
 
 
 def member_imports(configs: Sequence[RunConfig], local: bool) -> list[Callable[[], object]]:
-    """Returns the imports that every member would otherwise make for itself."""
+    """Returns the imports that every member would otherwise make for itself.
+
+    One of them hands over what no member could import: the code of this script or notebook.
+    """
     agents = {c.agent.kind: c.agent for c in configs if trains_in_its_parent(c, local)}
     flows = functools.partial(importlib.import_module, "rollyard.flows.groups.member")
-    return [flows, *(functools.partial(preload, agent) for agent in agents.values())]
+    own_code = functools.partial(main_code.receive, pickled_definitions(configs))
+    return [flows, own_code, *(functools.partial(preload, agent) for agent in agents.values())]
 
 
 def _start_server_early(plans: Sequence[RunPlan]) -> None:

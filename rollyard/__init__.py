@@ -10,45 +10,72 @@ from rollyard.core import libraries
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 
 if TYPE_CHECKING:
+    from rollyard.api.checking import GroupCheck, RunCheck, check, presets
+    from rollyard.api.deploying import deploy
+    from rollyard.api.reporting import ReportSummary, report
+    from rollyard.api.run_view import RunView, open_run
+    from rollyard.api.runs import Verification, cancel, gc, list_groups, list_runs, show, verify
     from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
+    from rollyard.tasks.runs.garbage_collection import Collected
     from rollyard.tasks.runs.run_summary import RunSummary
 
 __all__ = [
+    "Collected",
+    "GroupCheck",
     "GroupFailed",
     "GroupSummary",
     "InputError",
     "Interrupted",
     "Policy",
+    "ReportSummary",
     "RollyardError",
+    "RunCheck",
     "RunSummary",
+    "RunView",
+    "Verification",
+    "cancel",
+    "check",
+    "deploy",
+    "gc",
+    "list_groups",
+    "list_runs",
     "load_policy",
+    "open_run",
+    "presets",
+    "report",
     "run",
     "run_group",
+    "show",
+    "verify",
 ]
 
 _HOMES = {
-    "GroupFailed": "rollyard.tasks.groups.group_summary",
-    "GroupSummary": "rollyard.tasks.groups.group_summary",
-    "Policy": "rollyard.tasks.evaluation.policies",
-    "RunSummary": "rollyard.tasks.runs.run_summary",
-    "compare": "rollyard.api.models",
-    "evaluate": "rollyard.api.snapshots",
-    "export": "rollyard.api.snapshots",
-    "models": "rollyard.api.models",
-    "promote": "rollyard.api.models",
-    "rollback": "rollyard.api.models",
-    "rollout": "rollyard.api.snapshots",
-    "load_policy": "rollyard.api.training",
-    "run": "rollyard.api.training",
-    "run_group": "rollyard.api.training",
+    "api.checking": ["GroupCheck", "RunCheck", "check", "presets"],
+    "api.deploying": ["deploy"],
+    "api.models": ["compare", "models", "promote", "rollback"],
+    "api.reporting": ["ReportSummary", "report"],
+    "api.run_view": ["RunView", "open_run"],
+    "api.runs": ["Verification", "cancel", "gc", "list_groups", "list_runs", "show", "verify"],
+    "api.snapshots": ["evaluate", "export", "rollout"],
+    "api.training": ["load_policy", "run", "run_group"],
+    "tasks.evaluation.policies": ["Policy"],
+    "tasks.groups.group_summary": ["GroupFailed", "GroupSummary"],
+    "tasks.runs.garbage_collection": ["Collected"],
+    "tasks.runs.run_summary": ["RunSummary"],
 }
 
 libraries.set_defaults()
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"rollyard.{module}"), name)
+    raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Lets a notebook complete the names that have not been loaded."""
+    return list(__all__)

@@ -10,7 +10,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +19,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ...core.errors import InputError, RollyardError, suggest
-from . import file_accesses, mistakes
+from . import file_accesses, main_code, mistakes
 
 Env = gym.Env[Any, Any]
 _REGISTERED_BY = {
@@ -119,6 +119,8 @@ def find_maker(
             "For an environment of your own, write module:callable."
         ) from None
     if isinstance(spec.entry_point, str):
+        if spec.entry_point.startswith(main_code.PREFIX):  # which no subprocess could look up
+            return replace(spec, entry_point=find_callable(spec.entry_point, "env.id"))
         _import(spec.entry_point.partition(":")[0], "env.id")
     return spec
 
@@ -131,6 +133,12 @@ def find_callable(name: str, key: str) -> Callable[..., Any]:
     try:
         found: object = functools.reduce(getattr, path.split("."), module)
     except AttributeError:
+        if module_name == main_code.MAIN:
+            raise InputError(
+                f"{key}: {path} is not defined in this process. {name} names a class or function "
+                "of the running script or notebook: define it there first. For a command or "
+                "another process to import it, move it to a module of its own."
+            ) from None
         public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
         raise InputError(f"{key}: {module_name} has no {path}. {suggest(path, public)}") from None
     if not callable(found):
@@ -143,6 +151,8 @@ def _import(name: str, key: str) -> ModuleType:
         raise InputError(f"{key}: {name[:57]}... has too many dots to be a module's name.")
     search_working_directory()
     try:
+        if name == main_code.MAIN:
+            main_code.load_received()
         return file_accesses.log_of(name).call(importlib.import_module, name)
     except RollyardError:  # a signal, during a slow import
         raise

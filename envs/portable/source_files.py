@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from . import python_source
 from .builder import EnvBuilder
 from .checksums import checksum, library_checksum
 from .file_accesses import library_of
+from .main_code import MAIN, PREFIX, MainCode, is_from_main
 
 _NOT_THE_USERS = ("gymnasium", "rollyard")
 _ENTRY_POINT = re.compile(r"\w+(\.\w+)*:[\w./-]+")
@@ -49,13 +49,7 @@ class EnvSource:
 
     def checksums(self) -> dict[str, str]:
         found = {name: checksum(Path(path)) for name, path in self.paths().items()}
-        for definition in definitions(self._builder):
-            if getattr(definition, "__module__", "") == "__main__":
-                # The rest of a script is not the environment, and a notebook may have no source.
-                with contextlib.suppress(OSError, TypeError):
-                    source = python_source.source_of(definition).encode()
-                    found[f"__main__:{definition.__name__}"] = hashlib.sha256(source).hexdigest()
-        return dict(sorted(found.items()))
+        return dict(sorted((found | main_code_of(self._builder).checksums()).items()))
 
     def library_checksums(self, names: list[str]) -> dict[str, str]:
         return {name: library_checksum(name) for name in names}
@@ -67,15 +61,32 @@ def find_sources(builder: EnvBuilder) -> Sources:
     names = [builder.name, *dict(builder.wrappers), entry]
     named = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
     named += [getattr(definition, "__module__", "") for definition in definitions(builder)]
-    return sources_of(named)
+    return sources_of(named, main_code_of(builder).modules)
 
 
-def sources_of(named: list[str]) -> Sources:
-    """Follows imports in the modules' source, whatever else this process has loaded."""
+def main_code_of(builder: EnvBuilder) -> MainCode:
+    """The part of an environment that is in the running script or notebook."""
+    maker, named = builder.maker, dict(builder.wrappers)
+    is_registered = isinstance(maker, EnvSpec)
+    named[builder.name] = maker.entry_point if isinstance(maker, EnvSpec) else maker
+    roots = {}
+    for name, value in named.items():
+        if name.startswith(PREFIX) and not (is_registered and name == builder.name):
+            roots[name.removeprefix(PREFIX)] = value
+        elif is_from_main(value):
+            roots[getattr(value, "__name__", name)] = value
+    return MainCode(roots)
+
+
+def sources_of(named: list[str], imported: Iterable[str] = ()) -> Sources:
+    """Follows imports in the modules' source, whatever else this process has loaded.
+
+    A module that is only `imported` counts as a library if it is installed.
+    """
     packages = {name.partition(".")[0] for name in named}
     sources = Sources({}, {}, set(), named)
-    paths: dict[str, Path | None] = {"__main__": None, "": None}
-    pending: list[tuple[str, Path | None]] = [(name, None) for name in named]
+    paths: dict[str, Path | None] = {MAIN: None, "": None}
+    pending: list[tuple[str, Path | None]] = [(name, None) for name in [*named, *imported]]
     while pending:
         name, importer = pending.pop()
         package = name.partition(".")[0]
@@ -89,8 +100,8 @@ def sources_of(named: list[str]) -> Sources:
                 paths[name] = sources.files["/".join([*folders, path.name])] = path
                 sources.imports[path] = set()
                 if path.suffix == ".py":
-                    imported = _imports(path, checksum(path), spec.parent or "")
-                    pending += [(one, path) for one in imported]
+                    imports = _imports(path, checksum(path), spec.parent or "")
+                    pending += [(one, path) for one in imports]
             elif library := library_of(str(path)):
                 sources.libraries.add(library)
         if importer and (found := paths.get(name)):

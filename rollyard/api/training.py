@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
+from rollyard.api.notebook import inline_progress
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
+from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.loading import Source
 from rollyard.tasks.groups.request import GroupRequest, requested
 
@@ -35,7 +37,7 @@ def run(
 
     Args:
         config: Presets, YAML files and mappings, merged from left to right, and then
-            `key.path=value` overrides.
+            `key.path=value` overrides. A mapping may hold a class or function in place of its name.
         name: The run's name. By default, one made from the config.
         store: A directory or `s3://bucket/prefix`. By default `ROLLYARD_STORE`, else `./runs`.
         fresh: Start anew although the run exists. The old one is kept.
@@ -48,7 +50,9 @@ def run(
         Interrupted: Ctrl-C, SIGTERM or a cancel stopped the run, which the same call resumes.
         RollyardError: Any other failure; also the base of those two.
     """
-    return execute(plan_run(config, name, open_store(store), fresh, accept_changes, local), detach)
+    with inline_progress():
+        plan = plan_run(config, name, open_store(store), fresh, accept_changes, local)
+        return execute(plan, detach)
 
 
 def run_group(
@@ -72,14 +76,18 @@ def run_group(
     Raises:
         GroupFailed: Some members did not complete. Its `summary` holds them, and the others.
     """
-    opened = open_store(store)
-    request = requested(config, name, opened, seeds)
-    if not isinstance(request, GroupRequest):
-        raise InputError("A group needs `seeds`, or a sweep section with seeds, a grid or sets.")
+    with inline_progress():
+        opened = open_store(store)
+        request = requested(by_name(config), name, opened, seeds)
+        if not isinstance(request, GroupRequest):
+            raise InputError(
+                "A group needs `seeds`, or a sweep section with seeds, a grid or sets."
+            )
 
-    from rollyard.tasks.groups.group_plan import plan_group
+        from rollyard.tasks.groups.group_plan import plan_group
 
-    return execute_group(plan_group(request, opened, name, fresh, accept_changes, local), detach)
+        plan = plan_group(request, opened, name, fresh, accept_changes, local)
+        return execute_group(plan, detach)
 
 
 def load_policy(
@@ -126,7 +134,7 @@ def plan_run(
     accept_changes: bool,
     local: bool = False,
 ) -> "RunPlan":
-    request = requested(sources, name, store)
+    request = requested(by_name(sources), name, store)
     if isinstance(request, GroupRequest):
         raise InputError(
             "sweep: this is a group of runs. Call rollyard.run_group, or add 'sweep=off'."
@@ -134,6 +142,26 @@ def plan_run(
 
     from rollyard.tasks.planning.run_plan import plan
 
+    return replace(plan(request, store, name, fresh, accept_changes), local=local)
+
+
+def plan_any(
+    sources: Sequence[Source],
+    name: str | None,
+    seeds: object,
+    store: Store,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool,
+) -> "RunPlan | GroupPlan":
+    """Plan a run or, with seeds or a sweep, a group."""
+    request = requested(by_name(sources), name, store, seeds)
+
+    from rollyard.tasks.groups.group_plan import plan_group
+    from rollyard.tasks.planning.run_plan import plan
+
+    if isinstance(request, GroupRequest):
+        return plan_group(request, store, name, fresh, accept_changes, local)
     return replace(plan(request, store, name, fresh, accept_changes), local=local)
 
 
@@ -171,7 +199,7 @@ def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
         settle(plan, publish)
         return summarize_group(group)
     if not detached:
-        plan.require_startable()
+        require_startable(plan)
     logger.info("Starting the group %s in %s.", group.name, group.store.uri)
     if detached:
         from rollyard.flows.submit_detached import detach_group
@@ -182,6 +210,13 @@ def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
 
         run_group_in_foreground(plan)
     return summarize_group(group)
+
+
+def require_startable(plan: "GroupPlan") -> None:
+    """Raise InputError if the members cannot start as new processes on this machine."""
+    for sample in plan.samples.values():
+        sample.require_launcher()
+        sample.require_gpus()
 
 
 def _require_one_place(local: bool, detached: bool) -> None:

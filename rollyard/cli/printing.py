@@ -7,7 +7,6 @@ import signal
 import sys
 import textwrap
 from collections.abc import Iterable
-from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 import typer
@@ -15,6 +14,9 @@ from rich.console import Console
 from rich.text import Text
 
 from rollyard.core import strict_json
+from rollyard.core.display import mean as mean
+from rollyard.core.display import number as number
+from rollyard.core.display import time as time
 from rollyard.core.errors import Interrupted, RollyardError
 from rollyard.core.secret_detection import masked, masked_text
 
@@ -93,18 +95,6 @@ class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         self._console.print(Text.assemble((prefix, "yellow"), masked_text(record.getMessage())))
-
-
-def mean(value: float, interval: tuple[float, float] | None) -> str:
-    return f"{value:.5g}" + (f" (95%: {interval[0]:.5g} to {interval[1]:.5g})" if interval else "")
-
-
-def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.5g}"
-
-
-def time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def facts(labelled: Iterable[tuple[str, str | None]]) -> Text:

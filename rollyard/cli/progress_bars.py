@@ -3,13 +3,12 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from rollyard.tasks.groups.group_summary import MemberProgress
+from rollyard.api.progress_text import has_left, member_prefix, progress_text, row_key
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records.heartbeats import Progress
 
@@ -31,9 +30,7 @@ def progress_bars(console: Console) -> Iterator[None]:
     with bars.Progress(*columns, console=console, refresh_per_second=4) as display:
 
         def show(progress: Progress) -> None:
-            """A group's member has one row, for whatever it is doing, while it is at work."""
-            member = _member_prefix(progress)
-            key = member or progress.activity
+            key = row_key(progress)
             if key not in rows:
                 rows[key] = display.add_task(progress.activity, text="")
             display.update(
@@ -41,9 +38,9 @@ def progress_bars(console: Console) -> Iterator[None]:
                 description=progress.activity,
                 completed=progress.done,
                 total=progress.total,
-                text=f"{member}{_progress_text(progress)}",
+                text=member_prefix(progress) + progress_text(progress),
             )
-            if isinstance(progress, MemberProgress) and progress.has_left:
+            if has_left(progress):
                 display.remove_task(rows.pop(key))
 
         with listening(show):
@@ -56,26 +53,12 @@ class _LogLines:
         self._due: dict[str, float] = {}
 
     def show(self, progress: Progress) -> None:
-        if isinstance(progress, MemberProgress) and progress.has_left:
+        if has_left(progress):
             return
-        member = _member_prefix(progress)
+        member = member_prefix(progress)
         # The first line waits until there is a return and a speed to tell.
         due = self._due.setdefault(member, time.monotonic() + 3)
         last = progress.activity == "train" and progress.done >= progress.total
         if last or time.monotonic() >= due:
-            self._console.print(Text(f"{member}{progress.activity} {_progress_text(progress)}"))
+            self._console.print(Text(f"{member}{progress.activity} {progress_text(progress)}"))
             self._due[member] = time.monotonic() + _LINE_SECONDS
-
-
-def _member_prefix(progress: Progress) -> str:
-    return f"[{progress.member}] " if isinstance(progress, MemberProgress) else ""
-
-
-def _progress_text(progress: Progress) -> str:
-    words = [f"{progress.done:,}/{progress.total:,}"]
-    if progress.mean_return is not None:
-        words.append(f"return {progress.mean_return:.5g}")
-    if speed := progress.steps_per_second:
-        left = timedelta(seconds=round(max(0, progress.total - progress.done) / speed))
-        words += [f"{speed:,.0f} steps/s", f"{left} left"]
-    return "  ".join(words)

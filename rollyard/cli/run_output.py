@@ -10,40 +10,21 @@ from rich.text import Text
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
-from rollyard.core.secret_detection import masked
-from rollyard.tasks.records.scores import Score, crash_text, mean_texts
+from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.run_summary import RunSummary, summarize
+from rollyard.tasks.runs.run_summary import LIST_COLUMNS, RunSummary, facts, list_row, summarize
+from rollyard.tasks.runs.run_summary import columns as columns
 from rollyard.tasks.runs.state import JobSpec
-from rollyard.tasks.runs.verification import Findings
 
 if TYPE_CHECKING:  # planning is slow to import, and `list` and `show` do not need it
+    from rollyard.api.runs import Verification
     from rollyard.tasks.planning.env_check import EnvCheck
     from rollyard.tasks.planning.run_plan import RunPlan
 
 
 def summary(run: RunSummary) -> Output:
-    exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
-    cause = "a " if (run.stopped_by or "").startswith("hook") else "stop."
-    rule = f", stopped by {cause}{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
-    baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
-    score = None if run.mean_return is None else printing.mean(run.mean_return, run.interval)
-    if run.crashed:
-        score = f"unknown ({crash_text(run.crashed, run.reported['return'])})"
-    facts = [
-        ("run", run.run),
-        ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
-        ("error", run.error),
-        ("exact", exact),
-        ("batches", _batches(**run.batches) if run.batches else None),
-        ("weights", run.weights_sha256),
-        ("snapshot", run.snapshot),
-        ("return", score and score + baseline),
-        *(item for item in mean_texts(run.metrics, run.reported).items() if item[0] != "return"),
-        *(("video", video) for video in run.videos),
-    ]
-    return Output(run.model_dump(mode="json"), printing.facts(facts))
+    return Output(run.model_dump(mode="json"), printing.facts(facts(run)))
 
 
 def unfinished(plan: "RunPlan", error: BaseException, fresh: bool) -> tuple[Output, str]:
@@ -99,45 +80,26 @@ def details(run: Run) -> Output:
     return Output(data, text)
 
 
-def columns(run: RunSummary) -> list[str]:
-    """A run's status, steps and return, for a row of a table."""
-    return [run.status, f"{run.steps:,}", printing.number(run.mean_return)]
-
-
-def listing(summaries: Sequence[RunSummary], store: str) -> Output:
-    rows = [[run.run, *columns(run), printing.time(run.updated)] for run in summaries]
-    table = printing.table(["run", "status", "steps", "return", "updated"], rows)
+def listing(summaries: Sequence[RunSummary], store: str, is_filtered: bool = False) -> Output:
+    table = printing.table(LIST_COLUMNS, [list_row(run) for run in summaries])
     data = {"runs": [run.model_dump(mode="json") for run in summaries]}
-    return Output(data, table or Text(f"There are no runs in {store}."))
+    return Output(data, table or Text(f"There are no {'such ' * is_filtered}runs in {store}."))
 
 
 def check(plan: "RunPlan", env_check: "EnvCheck") -> Output:
     """In the text, the findings are comments, so that the whole output is a config file."""
+    from rollyard.api.checking import RunCheck
     from rollyard.tasks.planning import scaling_summary
 
-    findings = {
-        "run": plan.run.name,
-        "uri": plan.run.folder.uri,
-        "would": plan.action,
-        "observation_space": str(plan.spaces.observation),
-        "action_space": str(plan.spaces.action),
-        "repeatable": env_check.repeatable,
-        "jobs": [
-            {"pool": placement.pool, "steps": placement.steps or [f"actor {placement.actor}"]}
-            for placement in plan.placements
-        ],
-    }
-    config = masked(plan.config.plain())
-    listed = scaling_summary.entries(plan.config.agent, plan.spaces)
-    lines = [*(f"{k}: {v}" for k, v in findings.items()), *scaling_summary.entry_lines(listed)]
-    data = {**findings, "entries": listed, "config": config}
-    return Output(data, printing.config_file(config, lines))
+    data = RunCheck.of(plan, env_check).model_dump()
+    findings = [f"{k}: {v}" for k, v in data.items() if k not in ("entries", "config")]
+    lines = findings + scaling_summary.entry_lines(data["entries"])
+    return Output(data, printing.config_file(data["config"], lines))
 
 
-def verification(name: str, findings: Findings) -> Output:
-    files, problems = findings.files, findings.problems
-    data = {"run": name, "ok": not problems, "files": files, "problems": problems}
-    return Output(data, Text("\n".join(problems) or f"All {files} files of {name} are whole."))
+def verification(found: "Verification") -> Output:
+    text = "\n".join(found.problems) or f"All {found.files} files of {found.run} are whole."
+    return Output(dataclasses.asdict(found), Text(text))
 
 
 def garbage(collected: Collected, dry_run: bool) -> Output:
@@ -148,12 +110,6 @@ def garbage(collected: Collected, dry_run: bool) -> Output:
         f"{verb} {len(collected.removed):,} files, {filesize.decimal(collected.bytes)}.",
     ]
     return Output({"dry_run": dry_run, **dataclasses.asdict(collected)}, Text("\n".join(lines)))
-
-
-def _batches(sent: int, committed: int, discarded: int, causes: dict[str, int], strays: int) -> str:
-    why = ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
-    text = f"{sent:,} sent = {committed:,} committed + {discarded:,} discarded"
-    return text + (f" ({why})" if why else "") + (f"; {strays:,} stray messages" if strays else "")
 
 
 def task_table(score: Score) -> Text:

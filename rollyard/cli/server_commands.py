@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +14,9 @@ from rollyard.cli import printing
 from rollyard.cli.options import Json, StoreUri
 from rollyard.cli.printing import Output, Printer
 from rollyard.core.errors import Interrupted
-from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
     from rollyard.flows.server_setup.deploy import Change
-    from rollyard.flows.server_setup.desired_state import DesiredState
     from rollyard.flows.server_setup.up import LocalServer
 
 logger = logging.getLogger(__name__)
@@ -35,12 +32,9 @@ Site = Annotated[
 def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> None:
     """Make pools, deployments, result storage and an automation on Prefect's server."""
     with Printer(json) as printer:
-        desired = _desired_state(site, store)
+        from rollyard.api.deploying import deploy
 
-        from rollyard.flows.server_setup.deploy import deploy
-
-        is_named = bool(store or os.environ.get("ROLLYARD_STORE"))
-        printer.result(_changes_output(deploy(desired, store_is_named=is_named)))
+        printer.result(_changes_output(deploy(*site or [], store=store)))
 
 
 def up(
@@ -54,7 +48,9 @@ def up(
 ) -> None:
     """Run a local Prefect server, its UI and workers, with everything deployed."""
     with Printer(json) as printer, contextlib.suppress(KeyboardInterrupt, Interrupted):
-        desired = _desired_state(site, store, is_local=True)
+        from rollyard.api.deploying import desired_state_of
+
+        desired = desired_state_of(site or [], store, is_local=True)
 
         from rollyard.flows.server_setup.up import up
 
@@ -62,19 +58,6 @@ def up(
         with up(desired, home.expanduser().resolve(), port) as server:
             printer.result(_server_output(server))
             server.wait()
-
-
-def _desired_state(
-    site: list[str] | None, store: str | None, is_local: bool = False
-) -> "DesiredState":
-    from rollyard.tasks.config.loading import combine, validate_as
-    from rollyard.tasks.config.site import SiteConfig
-
-    config = validate_as(SiteConfig, combine(site or []))
-
-    from rollyard.flows.server_setup.desired_state import desired_state
-
-    return desired_state(config, open_store(store), is_local)
 
 
 def _changes_output(changes: Sequence["Change"]) -> Output:

@@ -10,6 +10,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import library_checksums, source_paths
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.file_accesses import Accesses
+from rollyard.envs.portable.main_code import PREFIX
 from rollyard.envs.recorded_episodes import Difference, RecordedEpisode, first_difference, recorded
 from rollyard.envs.vec_env import VecEnv
 from rollyard.tasks.dependencies import env_dependencies, input_files, provenance
@@ -34,6 +35,7 @@ class Monitor:
             for name, path in source_paths(Factory.of(env)).items()
         }
         self._libraries: dict[str, dict[str, str]] = {key: {} for key in self._envs}
+        self._variables = env_dependencies.variable_checksums(self._envs[TRAINING])
         self._recording: list[RecordedEpisode] | None = None
 
     def versions(self, accesses: Accesses | None = None) -> dict[str, str]:
@@ -41,7 +43,11 @@ class Monitor:
         known = self._job.run.state.dependencies.get(TRAINING)
         names = [*(known.libraries if known else ()), *(accesses["libraries"] if accesses else ())]
         libraries = self._library_checksums(TRAINING, names)
-        return libraries | env_dependencies.variable_checksums(self._envs[TRAINING])
+        return libraries | {
+            name: checksum
+            for name, checksum in self._variables.items()
+            if not name.startswith(PREFIX) or (known and name in known.variables)  # or an output
+        }
 
     def check(self, envs: VecEnv) -> None:
         """Compare the scoring environment with its record, and commit what has changed."""

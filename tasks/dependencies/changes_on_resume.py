@@ -12,7 +12,7 @@ from rollyard.core.errors import DamagedError, EnvError, InputError, NonFiniteEr
 from rollyard.envs import recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import library_checksums
+from rollyard.envs.fingerprint import library_checksums, main_constants
 from rollyard.envs.recorded_episodes import Difference, RecordedEpisode
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.run_config import RunConfig
@@ -120,11 +120,14 @@ class _EnvComparison:
         installed = library_checksums(Factory.of(env), known.libraries)
         libraries = differing_in_common(known.libraries, installed)
         variables = differing_in_common(known.variables, env_dependencies.variable_checksums(env))
+        constants = sorted(main_constants(Factory.of(env)).intersection(variables))
         difference, has_failed = None, False
         try:
             difference = self._replay(math.inf if libraries or variables else _SECONDS)
         except (EnvError, InputError, NonFiniteError) as error:
-            if not (accept_changes or self._run.state.rollout or self._changed_files()):
+            if not (
+                accept_changes or constants or self._run.state.rollout or self._changed_files()
+            ):
                 raise
             self._replays, has_failed = False, accept_changes
             logger.warning("%s could not be compared with how it played. %s", env.id, error)
@@ -136,7 +139,7 @@ class _EnvComparison:
         if difference and difference.is_rounding and (libraries or not self._was_played_here()):
             difference = None
 
-        if files:
+        if files or constants:
             review.edits += variables
         elif difference or has_failed or self._known.deviation is not None:
             is_upgrade = not variables and (libraries or not self._is_recorded)

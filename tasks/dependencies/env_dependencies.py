@@ -22,7 +22,7 @@ from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs import input_paths, recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import library_checksums
+from rollyard.envs.fingerprint import library_checksums, main_variables
 from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.checksums import entry_checksum
 from rollyard.envs.portable.file_accesses import MOST_FILES, Accesses
@@ -139,8 +139,16 @@ def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Acces
 
 
 def variable_checksums(env: EnvConfig) -> dict[str, str]:
-    """Return checksums of variables that hold a number or a word, and no secret or address."""
-    return {
+    """Return short checksums of the variables that an environment uses, less secrets and addresses.
+
+    They are each `${env:NAME}` that holds a number or a word, and those of a script or notebook.
+    """
+    in_main = {
+        name: checksum[:4]
+        for name, checksum in main_variables(Factory.of(env)).items()
+        if not _NOT_A_SETTING.search(words_of(name))
+    }
+    return in_main | {
         f"${{env:{name}}}": digest([name, os.environ[name]])[:4]
         for key, name in _variables(input_paths.arguments(env), "")
         if name in os.environ
@@ -185,6 +193,9 @@ def discover(config: RunConfig, key: str, spaces: Spaces, known: Dependencies) -
         accesses = current_accesses(envs)
     found = with_accesses(known, env, accesses)
     found = without_outputs(found, changed_files(found))
+    # A variable that playing has changed, such as a log or a cache, is an output too.
+    unchanged = found.variables.items() & variable_checksums(env).items()
+    found = found.but(variables=dict(sorted(unchanged)))
     recording = array_trees.pack(episodes) if episodes and repeatable else None
     libraries = library_checksums(Factory.of(env), accesses["libraries"])
     file = recording and File.of(f"recordings/{sha256(recording)}.safetensors", recording)

@@ -8,7 +8,7 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ from rollyard.core.keras_import import import_quietly, importing_for_forks
 from rollyard.core.libraries import THREAD_VARIABLES, usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
-from rollyard.envs.portable import python_source
 from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.portable.checksums import checksum
+from rollyard.envs.portable.main_code import PREFIX, MainCode
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.run_config import RunConfig
@@ -136,19 +136,17 @@ def training_code(config: RunConfig) -> dict[str, str]:
 
 
 def _code_of(definitions: dict[str, Callable[..., Any]], whose: str) -> dict[str, str]:
-    """Of a script, only the definition itself counts. A notebook's may have no source."""
-    found = _loaded_code([name.partition(":")[0] for name in definitions], whose)
-    for name, definition in definitions.items():
-        if definition.__module__ == "__main__":
-            found[name] = ""
-            with contextlib.suppress(OSError, TypeError):
-                found[name] = sha256(python_source.source_of(definition).encode())
-    return found
+    """Of a script or notebook, the definitions count, with the code and numbers that they use."""
+    own = {k.removeprefix(PREFIX): v for k, v in definitions.items() if k.startswith(PREFIX)}
+    in_main, modules = MainCode(own), [name.partition(":")[0] for name in definitions]
+    values = in_main.variable_checksums()
+    constants = {name: values[name][:4] for name in in_main.constants()}
+    return _loaded_code(modules, whose, in_main.modules) | in_main.checksums() | constants
 
 
-def _loaded_code(modules: list[str], whose: str) -> dict[str, str]:
+def _loaded_code(modules: list[str], whose: str, imported: Iterable[str] = ()) -> dict[str, str]:
     found = {}
-    for name, path in sources_of(modules).files.items():
+    for name, path in sources_of(modules, imported).files.items():
         found[name] = checksum(path)
         if _first_seen.setdefault(str(path), found[name]) != found[name]:
             raise InputError(f"{whose}'s {name} was edited after it was loaded. Restart Python.")

@@ -9,13 +9,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from rollyard.core import display
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
+from rollyard.tasks.groups.request import label
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import REPORT_FILE
-from rollyard.tasks.runs.run_summary import RunSummary, summarize
+from rollyard.tasks.runs.run_summary import RunSummary, columns, summarize
 
 logger = logging.getLogger(__name__)
 _MOST_NAMED = 10
@@ -61,6 +63,25 @@ class GroupSummary(BaseModel):
     """The URI of the group's report, once all members have ended."""
     error: str | None
     """What ended the last attempt, if it did not complete."""
+
+    def _repr_html_(self) -> str:
+        failed = causes([run for run in self.runs if run.status == "failed"], self.missing)
+        facts = [("group", self.group), ("status", self.status), ("report", self.report)]
+        facts.append(("error", "\n".join(failed) or self.error))
+        means = [
+            [
+                label(r.overrides) or "all",
+                f"{r.completed} of {r.seeds}",
+                display.number(r.mean_return),
+            ]
+            for r in self.recipes
+        ]
+        runs = [[run.run, label(run.overrides, run.seed), *columns(run)] for run in self.runs]
+        return (
+            display.html_facts(facts)
+            + display.html_table(["recipe", "seeds", "mean return"], means)
+            + display.html_table(["run", "member", "status", "steps", "return"], runs)
+        )
 
 
 class GroupFailed(RollyardError):

@@ -6,16 +6,19 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from rollyard.core import display
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.records.actor_batch_counts import batch_totals
 from rollyard.tasks.records.caches import SUMMARY_CACHE, read_cache
 from rollyard.tasks.records.commits import Record, find
 from rollyard.tasks.records.manifests import Prefill, Rollout
+from rollyard.tasks.records.scores import crash_text, mean_texts
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
+LIST_COLUMNS = ["run", "status", "steps", "return", "env", "agent", "updated"]
 
 
 class RunSummary(BaseModel):
@@ -84,6 +87,47 @@ class RunSummary(BaseModel):
         return self.model_copy(
             update={"run": run.name, "videos": [*map(moved, self.videos)], **uris}
         )
+
+    def _repr_html_(self) -> str:
+        return display.html_facts(facts(self))
+
+
+def facts(run: RunSummary) -> list[tuple[str, str | None]]:
+    """Return a summary's texts with their labels, for a terminal or a notebook."""
+    exact = "yes" if run.exact else "no: " + "; ".join(run.inexact_reasons)
+    cause = "a " if (run.stopped_by or "").startswith("hook") else "stop."
+    rule = f", stopped by {cause}{run.stopped_by}" if run.stopped_by not in (None, "steps") else ""
+    baseline = "" if run.baseline_return is None else f"; random play {run.baseline_return:.5g}"
+    score = None if run.mean_return is None else display.mean(run.mean_return, run.interval)
+    if run.crashed:
+        score = f"unknown ({crash_text(run.crashed, run.reported['return'])})"
+    return [
+        ("run", run.run),
+        ("status", f"{run.status} at step {run.steps:,} of {run.target_steps:,}{rule}"),
+        ("error", run.error),
+        ("exact", exact),
+        ("batches", _batches(**run.batches) if run.batches else None),
+        ("weights", run.weights_sha256),
+        ("snapshot", run.snapshot),
+        ("return", score and score + baseline),
+        *(item for item in mean_texts(run.metrics, run.reported).items() if item[0] != "return"),
+        *(("video", video) for video in run.videos),
+    ]
+
+
+def columns(run: RunSummary) -> list[str]:
+    """Return a run's status, steps and return, for a row of a table."""
+    return [run.status, f"{run.steps:,}", display.number(run.mean_return)]
+
+
+def list_row(run: RunSummary) -> list[str]:
+    return [run.run, *columns(run), run.env, run.agent, display.time(run.updated)]
+
+
+def _batches(sent: int, committed: int, discarded: int, causes: dict[str, int], strays: int) -> str:
+    why = ", ".join(f"{count:,} {cause}" for cause, count in causes.items())
+    text = f"{sent:,} sent = {committed:,} committed + {discarded:,} discarded"
+    return text + (f" ({why})" if why else "") + (f"; {strays:,} stray messages" if strays else "")
 
 
 class CachedSummary(Record):
