@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rollyard.api.reporting import ReportSummary, report
     from rollyard.api.run_view import RunView, open_run
     from rollyard.api.runs import Verification, cancel, gc, list_groups, list_runs, show, verify
+    from rollyard.api.tracking import track
     from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
@@ -48,6 +49,7 @@ __all__ = [
     "run",
     "run_group",
     "show",
+    "track",
     "verify",
 ]
 
@@ -58,7 +60,9 @@ _HOMES = {
     "api.reporting": ["ReportSummary", "report"],
     "api.run_view": ["RunView", "open_run"],
     "api.runs": ["Verification", "cancel", "gc", "list_groups", "list_runs", "show", "verify"],
+    "api.search": ["tune"],
     "api.snapshots": ["evaluate", "export", "rollout"],
+    "api.tracking": ["track"],
     "api.training": ["load_policy", "run", "run_group"],
     "tasks.evaluation.policies": ["Policy"],
     "tasks.groups.group_summary": ["GroupFailed", "GroupSummary"],

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import InputError, api
+from rollyard import InputError
+from rollyard.api.training import plan_run
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.planning.claim import claim
@@ -34,7 +35,7 @@ def write(files):
 
 def planned(*overrides):
     sources = ["corridor.yaml", "agent.kind=toy", *overrides]
-    plan = api.plan_run(sources, None, open_store("my store"), False, False)
+    plan = plan_run(sources, None, open_store("my store"), False, False)
     return plan, pool_checks.bundle_for(plan.config, plan.code, plan.store)
 
 
@@ -79,7 +80,7 @@ def test_equal_files_give_equal_bytes_and_arrive_as_they_were(project):
 
 
 def test_nothing_travels_for_an_installed_environment():
-    plan = api.plan_run(["cartpole"], None, open_store("runs"), False, False)
+    plan = plan_run(["cartpole"], None, open_store("runs"), False, False)
     assert pool_checks.bundle_for(plan.config, plan.code, plan.store) is None
 
 

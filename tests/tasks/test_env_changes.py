@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import InputError, api
+from rollyard import InputError
+from rollyard.api.training import plan_run
 from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.planning.claim import claim
@@ -291,7 +292,7 @@ def test_a_run_that_waits_to_begin_does_not_take_other_data_in_silence(project):
     """As a member of a group does."""
     project.shop(READ)
     project.write({"bonus.txt": "1"})
-    claim(api.plan_run(SHOP, "mine", open_store(project.store), False, False))
+    claim(plan_run(SHOP, "mine", open_store(project.store), False, False))
     project.write({"bonus.txt": "2"})
     with pytest.raises(InputError, match=r"bonus\.txt"):
         project.run()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import InputError, api
+from rollyard import InputError
+from rollyard.api.training import plan_run
 from rollyard.infra.stores import open_store
 from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.planning.claim import claim
@@ -37,7 +38,7 @@ def write(files):
 def claimed(store, paths, *more, accept_changes=False):
     sources = [*TOY, {"env": {"kwargs": {"paths": [str(path) for path in paths]}}}, *more]
     sources += ["env.id=tests.support.readers:Reader"]
-    plan = api.plan_run(sources, "mine", open_store(store), False, accept_changes)
+    plan = plan_run(sources, "mine", open_store(store), False, accept_changes)
     bundle = pool_checks.bundle_for(plan.config, plan.code, plan.store) if plan.placements else None
     return open_run_handle(claim(plan, bundle))
 

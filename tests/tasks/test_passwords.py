@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 import rollyard
-from rollyard import InputError, api
+from rollyard import InputError
+from rollyard.api.training import plan_run
 from rollyard.core import secret_detection
 from rollyard.envs.portable import env_variables
 from rollyard.flows.server_setup.desired_state import desired_state
@@ -132,7 +133,7 @@ def as_an_older_release():
 
 
 def planned(store, *sources):
-    return api.plan_run(sources, "old", open_store(store), False, False)
+    return plan_run(sources, "old", open_store(store), False, False)
 
 
 LOGIN = f"env.kwargs={{password: {SECRET}, url: 'pg://ann:{OTHER}@db/shop'}}"

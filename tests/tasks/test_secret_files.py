@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import InputError, api
+from rollyard import InputError
+from rollyard.api.training import plan_run
 from rollyard.flows.groups.flow import pack_bundles
 from rollyard.flows.server_setup.desired_state import desired_state
 from rollyard.infra.stores import open_store
@@ -82,7 +83,7 @@ def write(files, mode=0o644):
 
 def claimed(store, *overrides):
     sources = ["corridor.yaml", "agent.kind=toy", "train.pool=far", *overrides]
-    plan = api.plan_run(sources, None, open_store(store), False, False)
+    plan = plan_run(sources, None, open_store(store), False, False)
     return open_run_handle(claim(plan, pool_checks.bundle_for(plan.config, plan.code, plan.store)))
 
 
@@ -156,9 +157,7 @@ def test_an_input_with_a_password_is_not_stored_by_a_run_without_pools(store, ca
     write({"db.yaml": BY_CONTENT["db.yaml"], "a.yaml": "size: 3"})
     reader = ["env.id=tests.support.readers:Reader", "env.kwargs.paths=[db.yaml, a.yaml]"]
     claim(
-        api.plan_run(
-            [*reader, "agent.kind=toy", "steps=2000"], None, open_store(store), False, False
-        )
+        plan_run([*reader, "agent.kind=toy", "steps=2000"], None, open_store(store), False, False)
     )
     assert [path.name for path in store.glob("*/inputs/*/*")] == ["a.yaml"]
     assert "db.yaml is not stored" in caplog.text
