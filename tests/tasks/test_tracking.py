@@ -14,7 +14,11 @@ import yaml
 
 import rollyard
 from rollyard.api.tracking import track
+from rollyard.core.errors import EnvError
 from rollyard.infra.stores import open_store
+from rollyard.tasks.groups import lifecycle
+from rollyard.tasks.groups.group_plan import plan_group
+from rollyard.tasks.groups.request import requested
 from rollyard.tasks.records import metrics
 from rollyard.tasks.tracking.messages import Request, Target
 from tests.support import servers
@@ -101,6 +105,7 @@ def test_mlflow_ends_with_the_stores_points_after_an_outage_and_a_kill(
 def test_a_run_ends_without_a_silent_server_and_the_command_sends_the_rest(
     server, mlflow, store, run, caplog
 ):
+    run(name="walk")  # a completed run is sent too, once it is given the keys
     server.send_signal(signal.SIGSTOP)
     try:
         summary = run(*mlflow.keys, name="walk")
@@ -130,6 +135,23 @@ def test_the_members_of_a_group_nest_under_one_run_which_ends_with_them(
         assert runs[member["run"]]["tags"]["mlflow.parentRunId"] == runs["pair"]["run_id"]
         assert mlflow.points(member["run"]) == stored_points(member["uri"])
     assert b"pair-s1" in mlflow.file("pair", "report.html")
+
+
+def test_a_group_runs_until_no_member_will_start(mlflow, store, send):
+    from rollyard.flows.groups.flow import enqueue
+
+    opened = open_store(store)
+    plan = plan_group(requested(TOY, "trio", opened, "0-2"), opened, "trio", False, False, True)
+    enqueue(plan, {"": None}, "owner")
+    for name, error, status in [
+        ("trio-s0", EnvError("It broke."), "RUNNING"),
+        ("trio-s1", rollyard.Interrupted(signal.SIGINT), "KILLED"),  # so the third will not start
+    ]:
+        lifecycle.abandon(stored_run(store, name), "owner", error)
+        send(name)
+        assert mlflow.runs()["trio"]["status"] == status
+    failed = mlflow.runs()["trio-s0"]
+    assert (failed["status"], failed["tags"]["rollyard.error"]) == ("FAILED", "It broke.")
 
 
 def test_runs_of_earlier_formats_are_sent_with_their_onnx_files(mlflow, store):
