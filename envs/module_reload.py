@@ -61,6 +61,11 @@ def _reload(outdated: set[str], builder: EnvBuilder, config: EnvConfig) -> None:
     _require_new(old, config)
 
 
+def is_outdated(path: str) -> bool:
+    """Whether a loaded module's source, or a file that it read as it loaded, has changed since."""
+    return _has_changed(path, set())
+
+
 def _require_new(old: list[object], config: EnvConfig) -> None:
     """Refuses an edited class that a script has registered by hand, since no import replaces it."""
     for name in (definition.__module__ for definition in old):  # each may register its ids again

@@ -16,7 +16,8 @@ from rollyard.flows.model_events import verdict_event
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.loading import Source
 from rollyard.tasks.records.model_registry import Model
-from rollyard.tasks.registry import json_summaries, retraining
+from rollyard.tasks.registry import retraining
+from rollyard.tasks.registry.summaries import PromotionSummary
 from rollyard.tasks.runs.run import Run
 
 
@@ -37,7 +38,8 @@ def retrain_and_promote(
 
 def _conclude(run: Run, model: Model, gate: GateConfig) -> dict[str, Any]:
     ruling = retraining.judge(run, model, gate)
-    result = json_summaries.of_promotion(ruling, model) | {"run": run.name, "onnx": None}
+    summary = PromotionSummary.of_result(ruling, model)
+    result = summary.model_dump(mode="json") | {"run": run.name, "onnx": None}
     if ruling.decision.verdict != "promote":
         _emit_verdict(result, model)
     elif ruling.version and ruling.version == model.production:  # on a retry, it may be no longer

@@ -1,22 +1,19 @@
 """The commands of the model registry and its gate: compare, promote, rollback and models."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rollyard.cli.options import Imports, Json, Ref, StoreUri, Trust
-from rollyard.cli.printing import Printer
-from rollyard.infra.stores import open_store
-
-if TYPE_CHECKING:
-    from rollyard.tasks.config.gate import GateConfig
+from rollyard.cli.printing import Output, Printer
+from rollyard.cli.snapshot_commands import Player
 
 _NOT_PROMOTED = 3
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[FILE]... [gate.KEY=VALUE]...",
-        help="Such as gate.margin=5, gate.range=[0,500] or gate.limits.crashes.max=0.01.",
+        help="Such as gate.margin=5, gate.limits.crashes.max=0.01 or gate.env.kwargs.data=new.csv.",
     ),
 ]
 Episodes = Annotated[
@@ -25,8 +22,8 @@ Episodes = Annotated[
 
 
 def compare(
-    candidate: Ref,
-    incumbent: Annotated[str, typer.Argument(help="Another such REF, or a module:callable.")],
+    candidate: Player,
+    incumbent: Annotated[str, typer.Argument(help="Another such player.")],
     settings: Settings = None,
     episodes: Episodes = None,
     store: StoreUri = None,
@@ -36,14 +33,22 @@ def compare(
 ) -> None:
     """Play two policies on the same new seeds, and say whether the first is better."""
     with Printer(json) as printer:
-        gate = _gate(settings, episodes)
-
-        from rollyard.cli import model_output
-        from rollyard.tasks.registry.gate.comparison import compare
+        from rollyard.api.models import compare
 
         with printer.progress_bars():
-            stored = compare((candidate, incumbent), open_store(store), gate, trust, imports or [])
-        printer.result(model_output.comparison(stored))
+            summary = compare(
+                candidate,
+                incumbent,
+                *settings or [],
+                episodes=episodes,
+                store=store,
+                trust=trust,
+                imports=imports or [],
+            )
+
+        from rollyard.cli import model_output
+
+        printer.result(Output(summary.model_dump(mode="json"), model_output.comparison(summary)))
 
 
 def promote(
@@ -57,24 +62,17 @@ def promote(
 ) -> None:
     """Make a snapshot a model's production, if it beats the present one. Exits 3 if not."""
     with Printer(json) as printer:
-        gate = _gate(settings, episodes)
+        from rollyard.api.models import promote
+
+        with printer.progress_bars():
+            summary = promote(
+                ref, *settings or [], model=model, episodes=episodes, store=store, trust=trust
+            )
 
         from rollyard.cli import model_output
-        from rollyard.tasks.records.model_registry import Model
-        from rollyard.tasks.registry.promotion import find_candidate, promote
 
-        opened = Model(open_store(store), _without_prefix(model))
-        with printer.progress_bars():
-            candidate = find_candidate(ref, opened.store, trust)
-            result = promote(candidate, opened, gate)
-        output = model_output.promotion(result, opened)
-        printer.result(output)
-        if not result.repeated:
-            from rollyard.flows import model_events
-
-            source = {"run": candidate.playable.snapshot.manifest.run, "onnx": None}
-            model_events.send(model_events.verdict_event(output.data | source, opened))
-    if result.decision.verdict != "promote":
+        printer.result(Output(summary.model_dump(mode="json"), model_output.promotion(summary)))
+    if summary.verdict != "promote":
         raise typer.Exit(_NOT_PROMOTED)
 
 
@@ -88,18 +86,11 @@ def rollback(
 ) -> None:
     """Withdraw a model's production, and restore the version before it."""
     with Printer(json) as printer:
+        from rollyard.api.models import rollback
         from rollyard.cli import model_output
-        from rollyard.tasks.records.model_registry import Model
-        from rollyard.tasks.registry.promotion import roll_back
 
-        opened = Model.existing(open_store(store), _without_prefix(model))
-        before, withdrawn = opened.production, roll_back(opened, to)
-        printer.result(model_output.rollback(opened, withdrawn))
-        if opened.production != before:
-            from rollyard.flows import model_events
-
-            numbers = [version.number for version in withdrawn]
-            model_events.send(model_events.rollback_event(opened, numbers))
+        summary = rollback(model, to=to, store=store)
+        printer.result(Output(summary.model_dump(mode="json"), model_output.rollback(summary)))
 
 
 def models(
@@ -111,28 +102,8 @@ def models(
 ) -> None:
     """List a store's models, a model's versions and history, or a version's card."""
     with Printer(json) as printer:
+        from rollyard.api.models import models
         from rollyard.cli import model_output
-        from rollyard.tasks.records.model_registry import Model, all_models
 
-        opened = open_store(store)
-        if name is None:
-            printer.result(model_output.listing(list(all_models(opened)), opened.uri))
-            return
-        name, _, which = _without_prefix(name).partition("@")
-        model = Model.existing(opened, name)
-        if which:
-            printer.result(model_output.card(model, model.version(which)))
-        else:
-            printer.result(model_output.history(model))
-
-
-def _without_prefix(name: str) -> str:
-    return name.removeprefix("model:")
-
-
-def _gate(settings: list[str] | None, episodes: int | None) -> "GateConfig":
-    from rollyard.tasks.config.gate import GateSettings
-    from rollyard.tasks.config.loading import combine, validate_as
-
-    flags = [] if episodes is None else [f"gate.episodes={episodes}"]
-    return validate_as(GateSettings, combine([*(settings or []), *flags])).gate
+        summary = models(store=store) if name is None else models(name, store=store)
+        printer.result(Output(summary.model_dump(mode="json"), model_output.models(summary)))

@@ -1,25 +1,37 @@
-"""The commands that take one snapshot: evaluate, rollout and export."""
+"""The commands that take one policy: evaluate, rollout and export."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.text import Text
 
 from rollyard.cli import printing
-from rollyard.cli.options import Imports, Json, Ref, StoreUri, Trust
+from rollyard.cli.options import Imports, Json, StoreUri, Trust
 from rollyard.cli.printing import Output, Printer
-from rollyard.core.errors import InputError
-from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
-    from rollyard.tasks.exports.minari_dataset import Dataset
-    from rollyard.tasks.exports.onnx import Export, Port
-    from rollyard.tasks.records.commits import Stored
-    from rollyard.tasks.records.manifests import Rollout, Snapshot
-    from rollyard.tasks.records.scores import Score
+    from rollyard.tasks.evaluation.summaries import EvaluationSummary
+    from rollyard.tasks.exports.onnx import Port
+    from rollyard.tasks.exports.summaries import ExportSummary
 
+Player = Annotated[
+    str,
+    typer.Argument(
+        help="A snapshot: RUN (its best), RUN@latest, RUN@STEP, model:NAME@production, a path or "
+        "a URI. Or a controller, as module:callable. Or an ONNX file."
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
+]
+Environment = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG]... [env.KEY=VALUE]...",
+        help="Changes to the environment. A controller or an ONNX file needs env.id, a preset or "
+        "a config file.",
+    ),
 ]
 Episodes = Annotated[
     int | None, typer.Option(min=1, max=100_000, help="By default, the run's rollout.episodes.")
@@ -28,8 +40,8 @@ Seed = Annotated[int | None, typer.Option(min=0, help="Draws the episodes. By de
 
 
 def evaluate(
-    ref: Ref,
-    overrides: Overrides = None,
+    ref: Player,
+    overrides: Environment = None,
     episodes: Episodes = None,
     seed: Seed = None,
     store: StoreUri = None,
@@ -37,19 +49,26 @@ def evaluate(
     imports: Imports = None,
     json: Json = False,
 ) -> None:
-    """Score a snapshot."""
+    """Score a snapshot, a controller or an ONNX file."""
     with Printer(json) as printer:
-        from rollyard.tasks.evaluation.standalone import open_evaluator
+        from rollyard.api.snapshots import evaluate
 
-        opened = open_evaluator(ref, open_store(store), overrides or [], seed, trust, imports or [])
-        with opened as evaluator, printer.progress_bars():
-            score = evaluator.evaluate(episodes)
-        printer.result(_score_output(evaluator.snapshot, score))
+        with printer.progress_bars():
+            summary = evaluate(
+                ref,
+                *overrides or [],
+                episodes=episodes,
+                seed=seed,
+                store=store,
+                trust=trust,
+                imports=imports or [],
+            )
+        printer.result(_score_output(summary))
 
 
 def rollout(
-    ref: Ref,
-    overrides: Overrides = None,
+    ref: Player,
+    overrides: Environment = None,
     episodes: Episodes = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many frames.")] = None,
     videos: Annotated[int | None, typer.Option(min=0, help="How many episodes to film.")] = None,
@@ -70,15 +89,28 @@ def rollout(
     imports: Imports = None,
     json: Json = False,
 ) -> None:
-    """Play a snapshot, saving every step and some videos."""
+    """Play a policy, saving every step and some videos."""
     with Printer(json) as printer:
-        from rollyard.tasks.evaluation.standalone import open_evaluator
+        from rollyard.api.snapshots import rollout
 
-        changes = _with_flags(overrides, task=task, subpolicy=subpolicy, csv=csv or None)
-        opened = open_evaluator(ref, open_store(store), changes, seed, trust, imports or [])
-        with opened as evaluator, printer.progress_bars():
-            stored = evaluator.rollout(episodes, steps, videos, out)
-        printer.result(_score_output(evaluator.snapshot, stored.manifest.score, stored))
+        with printer.progress_bars():
+            summary = rollout(
+                ref,
+                *overrides or [],
+                episodes=episodes,
+                steps=steps,
+                videos=videos,
+                out=out,
+                csv=csv,
+                task=task,
+                subpolicy=subpolicy,
+                seed=seed,
+                store=store,
+                trust=trust,
+                imports=imports or [],
+            )
+        facts = [("steps", f"{summary.steps:,}"), ("saved in", summary.rollout)]
+        printer.result(_score_output(summary, *facts, *(("video", uri) for uri in summary.videos)))
 
 
 def export(
@@ -107,88 +139,58 @@ def export(
 ) -> None:
     """Export a snapshot as an ONNX model, or its rollout as a Minari dataset."""
     with Printer(json) as printer:
-        changes = _with_flags(overrides, task=task, subpolicy=subpolicy)
-        if onnx is None and minari is None:
-            raise InputError("Say what to export: --onnx FILE, --minari ID, or both.")
-        if onnx is None and changes:
-            raise InputError(
-                f"--minari exports episodes as they were played, so {changes[0]} cannot apply. "
-                "Give it to rollyard rollout, and export the folder that this saves."
-            )
+        from rollyard.api.snapshots import export
 
-        from rollyard.tasks.evaluation.standalone import open_evaluator
-        from rollyard.tasks.exports import minari_dataset, saved_rollouts
-        from rollyard.tasks.exports.onnx import destination, export_onnx, require_onnx
-
-        opened, outputs = open_store(store), []
-        if minari is not None:
-            minari_dataset.vacant_folder(minari)
-            saved = saved_rollouts.find_saved_rollout(ref, opened)
-        if onnx is not None:
-            require_onnx()
-            target = destination(onnx)
-            if saved_rollouts.rollout_at(ref):
-                raise InputError(f"--onnx needs a snapshot, and {ref} is a rollout. Name its run.")
-            with open_evaluator(ref, opened, changes, None, trust) as evaluator:
-                if evaluator.snapshot.folder.key_of(target.uri):
-                    raise InputError(f"--onnx: {onnx} is inside the snapshot, which never changes.")
-                exported = export_onnx(evaluator)
-            target.parent.write(target.name, exported.model)
-            outputs.append(_onnx_output(exported, target.uri, evaluator.snapshot.folder.uri))
-        if minari is not None:
-            dataset = minari_dataset.export_minari(saved, minari)
-            outputs.append(_minari_output(dataset, saved.rollout.folder.uri))
-        data = {key: value for output in outputs for key, value in output.data.items()}
-        printer.result(Output(data, printing.paragraphs(*(output.text for output in outputs))))
+        summary = export(
+            ref,
+            *overrides or [],
+            onnx=onnx,
+            minari=minari,
+            task=task,
+            subpolicy=subpolicy,
+            store=store,
+            trust=trust,
+        )
+        text = printing.paragraphs(_onnx_text(summary), _minari_text(summary))
+        printer.result(Output(summary.model_dump(mode="json"), text))
 
 
-def _with_flags(overrides: list[str] | None, **flags: int | None) -> list[str]:
-    given = (f"rollout.{key}={value}" for key, value in flags.items() if value is not None)
-    return [*(overrides or []), *given]
-
-
-def _score_output(
-    snapshot: "Stored[Snapshot]", score: "Score", rollout: "Stored[Rollout] | None" = None
-) -> Output:
+def _score_output(summary: "EvaluationSummary", *more: tuple[str, str]) -> Output:
     from rollyard.cli.run_output import task_table
 
-    data = {"snapshot": snapshot.folder.uri, **score.model_dump(mode="json")}
-    facts = [("snapshot", snapshot.folder.uri), ("episodes", str(len(score.returns)))]
-    texts = score.mean_texts()
-    if score.mean_return is not None:
-        texts["return"] = printing.mean(score.mean_return, score.interval)
-    facts += texts.items()
-    if rollout:
-        videos = [(rollout.folder / path).uri for path in rollout.manifest.videos]
-        data |= {"rollout": rollout.folder.uri, "steps": rollout.manifest.frames, "videos": videos}
-        facts += [("steps", f"{rollout.manifest.frames:,}"), ("saved in", rollout.folder.uri)]
-        facts += [("video", video) for video in videos]
-    return Output(data, printing.paragraphs(printing.facts(facts), task_table(score)))
+    texts = summary.mean_texts()
+    if summary.mean_return is not None:
+        texts["return"] = printing.mean(summary.mean_return, summary.interval)
+    who = ("snapshot" if summary.snapshot else "player", summary.player)
+    facts = printing.facts([who, ("episodes", str(len(summary.returns))), *texts.items(), *more])
+    return Output(summary.model_dump(mode="json"), printing.paragraphs(facts, task_table(summary)))
 
 
-def _onnx_output(exported: "Export", uri: str, snapshot: str) -> Output:
-    metadata = exported.metadata
+def _onnx_text(summary: "ExportSummary") -> Text | None:
+    if not (metadata := summary.metadata):
+        return None
+    steps = summary.checked_steps
     seen = [*metadata.observations, *metadata.action_masks]
     inputs: list[Port] = [*seen, *metadata.state, *filter(None, [metadata.task])]
     outputs = [*metadata.actions, *(port.but(name=port.next) for port in metadata.state)]
     facts = [
-        ("snapshot", snapshot),
-        ("model", uri),
+        ("snapshot", summary.snapshot),
+        ("model", summary.onnx),
         *(("input", _port_text(port)) for port in inputs),
         *(("output", _port_text(port)) for port in outputs),
         ("actions", "the likeliest" if metadata.deterministic else "sampled"),
-        ("checked", f"acts as the snapshot does on {exported.steps:,} steps, in onnxruntime"),
+        ("checked", f"acts as the snapshot does on {steps:,} steps, in onnxruntime"),
     ]
-    data: dict[str, Any] = {"snapshot": snapshot, "onnx": uri, "checked_steps": exported.steps}
-    return Output(data | {"metadata": metadata.model_dump(mode="json")}, printing.facts(facts))
+    return printing.facts(facts)
 
 
 def _port_text(port: "Port") -> str:
     return f"{port.name}: {port.dtype} [{', '.join(['batch', *map(str, port.shape)])}]"
 
 
-def _minari_output(dataset: "Dataset", rollout: str) -> Output:
-    data = {"rollout": rollout, "dataset": dataset.id, "path": str(dataset.path)}
-    counts = {"episodes": dataset.episodes, "steps": dataset.steps}
-    facts = [*data.items(), *((key, f"{count:,}") for key, count in counts.items())]
-    return Output(data | counts, printing.facts(facts))
+def _minari_text(summary: "ExportSummary") -> Text | None:
+    if not summary.dataset:
+        return None
+    places = [("rollout", summary.rollout), ("dataset", summary.dataset), ("path", summary.path)]
+    counts = [("episodes", f"{summary.episodes:,}"), ("steps", f"{summary.steps:,}")]
+    return printing.facts([*places, *counts])

@@ -5,11 +5,19 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
-from rollyard.envs.config import BUILT_IN_METRICS
+from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
+from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.run_config import MOST_EPISODES
 
 MODEL_NAME = r"[^\W_][\w.-]{0,49}"
@@ -33,6 +41,15 @@ def names_a_model(ref: str) -> bool:
 
 def names_a_callable(ref: str) -> bool:
     return bool(re.fullmatch(CALLABLE, ref)) and not names_a_model(ref)
+
+
+def names_an_onnx_file(ref: str) -> bool:
+    return ref.lower().endswith(".onnx") and not names_a_model(ref)
+
+
+def names_an_external_player(ref: str) -> bool:
+    """Whether it is a controller or an ONNX file, and so no snapshot's REF."""
+    return names_a_callable(ref) or names_an_onnx_file(ref)
 
 
 def _require_range(given: tuple[float, ...]) -> tuple[float, ...]:
@@ -112,14 +129,18 @@ class GateConfig(Section):
     `{crashes: {max: 0.01}}`. Each takes `min`, `max`, `missing` and `range`."""
     floor: float | None = None
     """The 95% lower bound of a first version's mean return has to reach this."""
-    incumbent: str | None = None
-    """A `module:callable` that a model's first version has to beat, such as today's controller."""
+    incumbent: str | None = Field(default=None, min_length=1)
+    """The player that a model's first version has to beat, such as today's controller: a
+    `module:callable`, an ONNX file or a REF."""
+    env: dict[str, JsonValue] = {}
+    """Keys of `env` that differ where both policies play, such as held-out or newer data. A
+    promotion [makes this the model's environment](../guides/promotion.md#judging-on-new-data)."""
 
-    @field_validator("incumbent")
+    @field_validator("env")
     @classmethod
-    def _is_a_callable(cls, given: str) -> str:
-        if not names_a_callable(given):
-            raise ValueError(f"must be module:callable, such as controllers:pid; got {given!r}")
+    def _has_keys_of_env(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        refuse_passwords({"gate": {"env": given}})
+        EnvConfig.model_validate({"id": "the model's"} | given)
         return given
 
     @model_validator(mode="after")
@@ -162,6 +183,8 @@ class GateSettings(Section):
 
     @classmethod
     def _hint_for(cls, unknown: str) -> str:
+        if unknown == "env":
+            return "Both policies play one environment. To change it, write gate.env.KEY=VALUE."
         if unknown in GateConfig.model_fields:
             return f"Did you mean gate.{unknown}?"
         return f"Only the gate can be set here: gate.{', gate.'.join(GateConfig.model_fields)}."

@@ -8,7 +8,7 @@ from typing import Any
 from rollyard.core.errors import InputError
 
 _DEPTH_LIMIT = 64  # a file's own 32 levels, and as many again from dots in its keys
-_OF_A_METRIC = re.compile(r"((?:evaluate\.)?env\.metrics)\.(.+)\.(.+)")
+_OF_A_METRIC = re.compile(r"((?:evaluate\.|gate\.)?env\.metrics)\.(.+)\.(.+)")
 
 
 def merged(
@@ -67,7 +67,7 @@ def _path(dotted: str) -> list[str]:
 
 def _in_full(value: Any, path: tuple[str, ...]) -> Any:
     """Expand a short form of `env.metrics`, or of one of its metrics, to a mapping."""
-    match path[1:] if path[0] == "evaluate" else path, value:
+    match path[1:] if path[0] in ("evaluate", "gate") else path, value:
         case ("env", "metrics"), str(name):
             return {name: {}}
         case ("env", "metrics"), [*names] if all(isinstance(name, str) for name in names):

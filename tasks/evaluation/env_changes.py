@@ -12,7 +12,7 @@ from rollyard.tasks.dependencies.provenance import differing_in_common
 from rollyard.tasks.evaluation.environments import EvaluationEnvs
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import Stored
-from rollyard.tasks.records.manifests import CHANGED, RECORDING, Dependencies, Snapshot
+from rollyard.tasks.records.manifests import RECORDING, Dependencies, Snapshot
 
 logger = logging.getLogger(__name__)
 _REPLAY_SECONDS = 2.0
@@ -21,10 +21,12 @@ _REPLAY_SECONDS = 2.0
 class Changes:
     """Warns of each change once. Call `before_playing` first, and `after_playing` at the end."""
 
-    def __init__(self, snapshots: dict[str, Stored[Snapshot]], env: EnvConfig) -> None:
-        """Each key ends the phrase "Changed since ..."."""
+    def __init__(
+        self, snapshots: dict[str, Stored[Snapshot]], env: EnvConfig, is_other_env: bool = False
+    ) -> None:
+        """Each key ends the phrase "Changed since ...". `is_other_env` is for other data."""
         reload_edited(env)
-        self._snapshots = snapshots
+        self._snapshots, self._is_other_env = snapshots, is_other_env
         self._recorded = list(filter(None, (s.manifest.dependencies for s in snapshots.values())))
         outputs = [path for known in self._recorded for path in known.outputs]
         self._in_use = env_dependencies.without_outputs(env_dependencies.from_config(env), outputs)
@@ -34,6 +36,20 @@ class Changes:
     def files(self) -> dict[str, str]:
         """Checksums of the files that the config names, and that the environments have read."""
         return self._in_use.files
+
+    @property
+    def steady_files(self) -> dict[str, str]:
+        """The `files` that are expected to stay as they are.
+
+        Those are the files that did so in the snapshots' runs, and any of other data.
+        """
+        steady: set[str] = set()
+        is_recorded = any(known.settings == self._in_use.settings for known in self._recorded)
+        if self._is_other_env and not is_recorded:
+            steady = set(self.files).difference(*(k.changed_while_live for k in self._recorded))
+        for known in self._recorded:
+            steady |= known.files.keys() - known.changed_while_live
+        return {path: checksum for path, checksum in self.files.items() if path in steady}
 
     def before_playing(self, eval_envs: EvaluationEnvs) -> None:
         env_dependencies.current_accesses(eval_envs.envs)
@@ -54,10 +70,9 @@ class Changes:
                 self._warn(since, differing_in_common(known.checksums, self.files))
         changed = {*env_dependencies.changed_files(self._in_use)}
         changed.update(env_dependencies.read_in_another_version(self._in_use, env, accesses))
-        recorded = (item for known in self._recorded for item in known.files.items())
-        steady = {path for path, checksum in recorded if not checksum.startswith(CHANGED)}
-        self._warn("playing began", sorted(changed & steady))
-        return sorted(changed & steady)
+        unexpected = sorted(changed & self.steady_files.keys())
+        self._warn("playing began", unexpected)
+        return unexpected
 
     def _warn(self, since: str, names: list[str]) -> None:
         if new := [name for name in names if name not in self.names]:

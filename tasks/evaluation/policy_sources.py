@@ -14,7 +14,7 @@ from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_a_callable
+from rollyard.tasks.config.gate import names_a_callable, names_an_onnx_file
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.evaluation.callable_policy import CallablePolicy, find_callable
 from rollyard.tasks.records.commits import digest, sha256
@@ -38,7 +38,7 @@ class PolicySource(Protocol):
 
 
 def find_policy_source(name: str, store: Store) -> PolicySource:
-    if name.lower().endswith(".onnx"):
+    if names_an_onnx_file(name):
         return _OnnxSource(name, _read_onnx(name))
     if names_a_callable(name):
         return _CallableSource(name)

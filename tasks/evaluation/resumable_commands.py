@@ -15,6 +15,7 @@ from rollyard.envs.recorded_episodes import RecordedEpisode, first_difference
 from rollyard.infra.stores import Store
 from rollyard.tasks.dependencies import env_dependencies, provenance
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
+from rollyard.tasks.evaluation.external_players import PlayerAgent
 from rollyard.tasks.evaluation.played_episodes import StoredEpisodes
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.records import array_trees
@@ -32,7 +33,9 @@ class CommandEpisodes(StoredEpisodes):
 
     def __init__(self, context: StepContext, weights: Arrays, folder: Store) -> None:
         self._eval_envs, config = context.warm(warm_evaluation_envs), context.config
-        self._env, self._can_save = config.env, True
+        # A controller may depend on anything, so its episodes are never kept.
+        is_controller = isinstance(config.agent, PlayerAgent) and config.agent.player.is_controller
+        self._env, self._can_save = config.env, not is_controller
         self._known = env_dependencies.from_config(config.env)
         self._versions = (
             code_fingerprint(self._eval_envs.factory)
@@ -91,7 +94,7 @@ class CommandEpisodes(StoredEpisodes):
         return not first_difference(self._eval_envs.envs, recording, self._eval_envs.tick)
 
     def _record(self, context: StepContext, weights: Arrays) -> list[RecordedEpisode]:
-        if self._env.restore == "reset":  # it may be hardware
+        if self._env.restore == "reset" or not self._can_save:  # the first may be hardware
             return []
         policy, task = context.config.agent.policy(context.spaces, weights), None
         if isinstance(policy, MultiTaskPolicy) and policy.tasks:

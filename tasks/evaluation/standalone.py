@@ -1,23 +1,27 @@
-"""Scores or rolls out an existing snapshot outside any run, as the commands do."""
+"""Scores or rolls out any player outside any run, as the commands do."""
 
 import contextlib
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from rollyard.core.errors import InputError, RollyardError, StoreError
 from rollyard.core.seeds import Purpose
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.loading import combine, is_override, validate
-from rollyard.tasks.config.merging import merged
+from rollyard.tasks.config.gate import names_an_external_player
+from rollyard.tasks.config.loading import Source, combine, is_override, validate
+from rollyard.tasks.config.merging import leaves, merged
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import fitting_spaces, warm_evaluation_envs
+from rollyard.tasks.evaluation.external_players import ExternalPlayer, PlayerAgent, PlayerSnapshot
 from rollyard.tasks.evaluation.resumable_commands import CommandEpisodes, saving_on_failure
 from rollyard.tasks.evaluation.rllib_checkpoint import RLlibCheckpoint, open_checkpoint
 from rollyard.tasks.evaluation.rollouts import roll_out
@@ -86,6 +90,7 @@ class StandaloneEvaluator:
         defaults = self.context.config.rollout
         episodes = episodes if episodes or frames else defaults.episodes
         request = self._request(episodes, frames)
+        is_external = isinstance(self.snapshot, PlayerSnapshot)
         folder, played = self._rollout_folder(request, out, parent)
         try:
             with saving_on_failure(played, self.context):
@@ -97,6 +102,7 @@ class StandaloneEvaluator:
                     episodes=episodes,
                     frames=frames,
                     videos=defaults.videos if videos is None else videos,
+                    rules=self.context.config.evaluate if is_external else None,
                     kept=played,
                 )
         except RollyardError:
@@ -163,7 +169,7 @@ class Playable:
         return f"{manifest.run}@{manifest.step}" if manifest.step else manifest.run
 
 
-def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playable:
+def playable(snapshot: Stored[Snapshot], overrides: Sequence[Source] = ()) -> Playable:
     config = _overridden(validate(snapshot.manifest.config), overrides)
     if isinstance(snapshot, RLlibCheckpoint):
         config = config.model_copy(update={"agent": snapshot.agent})
@@ -172,12 +178,28 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[str] = ()) -> Playa
     return Playable(snapshot, config, Spaces.from_description(snapshot.manifest.spaces))
 
 
+def external_playable(player: ExternalPlayer, sources: Sequence[Source]) -> Playable:
+    """Plays it as a run of these sources would be evaluated."""
+    changeable = (*_CHANGEABLE, "seed", "rollout.episodes", "rollout.videos")
+    # These go last, so that they also replace what a config file sets in `evaluate.env`.
+    overrides = [one for one in sources if is_override(one) or not _refused_key(one, changeable)]
+    whole = player.config(sources)
+    refuse_passwords(whole.plain())
+    config = _overridden(whole, overrides, changeable)
+    agent = PlayerAgent(player=player, action_repeat=config.env.action_repeat)
+    config = config.model_copy(update={"agent": agent})
+    return Playable(PlayerSnapshot.of(player), config, fitting_spaces(config))
+
+
 def find_playable(
-    ref: str, store: Store, overrides: Sequence[str], trust: bool, imports: Sequence[str] = ()
+    ref: str, store: Store, overrides: Sequence[Source], trust: bool, imports: Sequence[str] = ()
 ) -> Playable:
-    from_rllib = open_checkpoint(ref, imports, trust)
+    is_external = names_an_external_player(ref)
+    from_rllib = None if is_external else open_checkpoint(ref, imports, trust)
     if imports and not from_rllib:
         raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
+    if is_external:
+        return external_playable(ExternalPlayer.find(ref, store), overrides)
     found = playable(from_rllib or find_snapshot(ref, store), overrides)
     if not trust and store.key_of(uri := found.snapshot.folder.uri) is None:
         raise InputError(
@@ -191,7 +213,7 @@ def find_playable(
 def open_evaluator(
     ref: str,
     store: Store,
-    overrides: Sequence[str],
+    overrides: Sequence[Source],
     seed: int | None,
     trust: bool,
     imports: Sequence[str] = (),
@@ -211,17 +233,32 @@ def open_evaluator(
         changes.after_playing(context.warm(warm_evaluation_envs))
 
 
-def _overridden(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+def _refused_key(source: Source, changeable: Sequence[str]) -> str | None:
+    """A file's name, or else the first key that the source may not set."""
+    if isinstance(source, Mapping):
+        keys = [key for key, _ in leaves(source)]
+    else:
+        keys = [os.fspath(source).partition("=")[0].strip()]
+        if not is_override(source):
+            return keys[0]
+    prefixes = tuple(f"{own}." for own in changeable)
+    return next((key for key in keys if not f"{key}.".startswith(prefixes)), None)
+
+
+def _overridden(
+    config: RunConfig, overrides: Sequence[Source], changeable: Sequence[str] = _CHANGEABLE
+) -> RunConfig:
     for override in overrides:
-        key = override.partition("=")[0].strip()
-        is_changeable = any(f"{key}.".startswith(f"{own}.") for own in _CHANGEABLE)
-        if not (is_override(override) and is_changeable):
+        if (key := _refused_key(override, changeable)) is not None:
             raise InputError(
-                f"{key} cannot be set for a trained policy. Give key=value for a key of env, "
-                f"or for {', '.join(_CHANGEABLE[1:])}."
+                f"{key} cannot be set for a policy that is only played. Give key=value for a key "
+                f"of env, or for {', '.join(changeable[1:])}."
             )
     refuse_passwords(combine(overrides))
-    as_evaluated = config.plain() | {"env": config.evaluation_env.model_dump(mode="json")}
+    as_evaluated: dict[str, Any] = config.plain()
+    as_evaluated["env"] = config.evaluation_env.model_dump(mode="json")
+    if isinstance(config.agent, PlayerAgent):
+        as_evaluated["agent"] = config.agent
     if config.evaluator:
         as_evaluated["env"]["count"] = config.env.count  # which sizes a master's group
     for step in STEPS:

@@ -58,8 +58,16 @@ class Side(Part):
 
     name: str
     weights_sha256: str | None
-    """None for a callable, which has no weights."""
+    """None for a controller or an ONNX file."""
+    source_sha256: str | None = None
+    """The checksum of an ONNX model, or of a controller's source code."""
+    files: dict[str, str] = {}
+    """Checksums of the files that a controller has read."""
     score: Score
+
+    @property
+    def sha256(self) -> str | None:
+        return self.weights_sha256 or self.source_sha256
 
 
 class Comparison(Manifest):
@@ -79,6 +87,17 @@ class Comparison(Manifest):
     """Checksums of the environment's input files, as they were played."""
     changed: list[str] = []
     """What had changed since the candidate, or the environment's snapshot, was scored."""
+    moved_env: dict[str, Any] | None = None
+    """The environment that the model has if this verdict promotes, unless it keeps its own."""
+
+
+class Ask(Manifest):
+    """The environment in which the gate first looked at a pair. It is stored before the verdict."""
+
+    filename: ClassVar[str] = "ask.json"
+    env: dict[str, Any]
+    inputs: dict[str, str]
+    """Checksums of its input files, but for those that always change."""
 
 
 class Card(Manifest):
@@ -116,7 +135,7 @@ class Version(Part):
 class Event(Record):
     """An entry of a model's history, with the model's whole state after it."""
 
-    action: Verdict | Literal["rollback"]
+    action: Verdict | Literal["rollback", "move"]
     subject: str
     """The candidate, or the version that a rollback restored."""
     reason: str
@@ -124,6 +143,8 @@ class Event(Record):
     versions: list[Version]
     line: list[int]
     """The numbers of the versions that are not withdrawn. The last is production."""
+    env: dict[str, Any] | None = None
+    """The environment that the model has moved to. None while it has its first version's."""
 
 
 class Model:
@@ -152,6 +173,15 @@ class Model:
     def line(self) -> list[int]:
         """The numbers of the versions that are not withdrawn, in the order of their promotion."""
         return self.log.head.line if self.log.head else []
+
+    @property
+    def env(self) -> dict[str, Any] | None:
+        return self.log.head.env if self.log.head else None
+
+    def next_event(self, **fields: Any) -> Event:
+        """Return an event that keeps the model's state, except as the fields say."""
+        state: dict[str, Any] = {"versions": self.versions, "line": self.line, "env": self.env}
+        return Event(**state | fields)
 
     def append(self, event: Event) -> bool:
         """Append an event and refresh the model. Returns False if another writer was first."""

@@ -1,17 +1,19 @@
 """Promotes a snapshot to a model's production through the gate, and rolls production back."""
 
+import functools
 import logging
+import secrets
 from dataclasses import dataclass, replace
 
 from rollyard.core.errors import InputError, StoreError
 from rollyard.envs.config import EnvConfig
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import GateConfig, names_a_callable
+from rollyard.tasks.config.gate import GateConfig, names_an_external_player
 from rollyard.tasks.dependencies import bundles, input_files
-from rollyard.tasks.dependencies.provenance import differing
+from rollyard.tasks.dependencies.provenance import differing, differing_in_common
 from rollyard.tasks.dependencies.secret_files import why_content_is_credential
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
-from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
+from rollyard.tasks.evaluation.standalone import Playable, find_playable
 from rollyard.tasks.records.commits import (
     Link,
     Stored,
@@ -24,9 +26,11 @@ from rollyard.tasks.records.commits import (
     write_files,
 )
 from rollyard.tasks.records.manifests import WEIGHTS, Prefill, Rollout, RunManifest, Snapshot
-from rollyard.tasks.records.model_registry import Card, Comparison, Decision, Event, Model, Version
+from rollyard.tasks.records.model_registry import Ask, Card, Comparison, Decision, Model, Version
 from rollyard.tasks.registry.gate import observed_ranges
-from rollyard.tasks.registry.gate.comparison import GateEnv, play_comparison
+from rollyard.tasks.registry.gate.comparison import Competitor, play_comparison
+from rollyard.tasks.registry.gate.gate_env import GateEnv, differing_settings
+from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -46,6 +50,9 @@ class Candidate:
     def weights_sha256(self) -> str:
         """The checksum that identifies the policy, whichever REF named it."""
         return self.playable.snapshot.manifest.files[WEIGHTS].sha256
+
+    def is_production_of(self, model: Model) -> bool:
+        return bool(model.production and model.production.weights_sha256 == self.weights_sha256)
 
     def copy_into(self, model: Store) -> Stored[Snapshot]:
         """Copies the snapshot to a folder named for its content, so racing writers agree."""
@@ -69,10 +76,10 @@ class PromotionResult:
 
 
 def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
-    if names_a_callable(ref):
+    if names_an_external_player(ref):
         raise InputError(
-            f"{ref} is code, which the registry does not take. To have a first version beat it, "
-            f"promote a snapshot with gate.incumbent={ref}."
+            f"{ref} is no snapshot, and the registry takes only those. To have a first version "
+            f"beat it, promote a snapshot with gate.incumbent={ref}."
         )
     if rllibs_folder(ref):
         raise InputError(
@@ -87,32 +94,39 @@ def find_candidate(ref: str, store: Store, trust: bool) -> Candidate:
 
 
 def promote(
-    candidate: Candidate, model: Model, gate: GateConfig, unattended: bool = False
+    candidate: Candidate,
+    model: Model,
+    gate: GateConfig,
+    unattended: bool = False,
+    trust: bool = False,
 ) -> PromotionResult:
-    """Judges the candidate against production, and again if production moves meanwhile."""
+    """Judges the candidate against production, and again if production moves meanwhile.
+
+    `unattended` is for a scheduled run's candidate, and `trust` for `gate.incumbent`.
+    """
     model.store.probe()
     for _ in range(_MOST_CONFLICTS):
         result = _unattended_result(candidate, model) if unattended else None
         if result := result or _as_known_version(candidate, model):
             return result
-        comparison = _judge(candidate, model, gate)
+        comparison = _judge(candidate, model, gate, unattended, trust)
         decision, link = comparison.manifest.decision, model.link(comparison)
         if any(event.comparison == link for event in model.history()):
             return PromotionResult(decision, comparison, repeated=True)
 
-        event = Event(
+        event = model.next_event(
             action=decision.verdict,
             subject=candidate.playable.name,
             reason=decision.reason,
             comparison=link,
-            versions=model.versions,
-            line=model.line,
         )
         version = None
         if decision.verdict == "promote":
             judged = comparison.manifest
-            env = EnvConfig.model_validate(judged.env)
-            input_files.keep(input_files.storable(judged.inputs, [env]), model.folder)
+            _keep_inputs(judged, model)
+            if judged.moved_env:
+                moved = _move_text(model, judged) if model.production else ""
+                event = event.but(env=judged.moved_env, reason=f"{event.reason} {moved}".strip())
             version = Version(
                 number=len(model.versions) + 1,
                 weights_sha256=candidate.weights_sha256,
@@ -122,6 +136,57 @@ def promote(
             event = event.but(
                 versions=[*event.versions, version], line=[*event.line, version.number]
             )
+        if model.append(event):
+            return PromotionResult(decision, comparison, version)
+    raise _too_many_conflicts(model)
+
+
+def first_incumbent(
+    gate: GateConfig, gate_env: GateEnv, store: Store, trust: bool
+) -> Competitor | None:
+    """The player that `gate.incumbent` names, if it can play in the gate's environment."""
+    if not gate.incumbent:
+        return None
+    try:
+        incumbent = Competitor.find(gate.incumbent, store, trust)
+        incumbent.policy(gate_env)
+        if incumbent.trained:
+            gate_env.require_same_serving(incumbent.trained.config.env)
+    except InputError as error:
+        raise InputError(f"gate.incumbent: {error}") from None
+    return incumbent
+
+
+def move_env(model: Model, gate: GateConfig) -> PromotionResult:
+    """Moves the model's environment by `gate.env`, once production has played there."""
+    version, present = model.production, GateEnv.of_model(model)
+    assert version
+    gate = GateConfig(env=gate.env, episodes=gate.episodes)  # production has nothing to pass
+    gate_env = GateEnv.for_promotion(model, present, gate, is_scheduled=False)
+    if not gate_env.moved_env:
+        reason = "The model has this environment already."
+        return PromotionResult(Decision(verdict="promote", reason=reason), None, version, True)
+    model.store.probe()
+    production, before = Competitor.of_version(model, version), model.env
+    played = play_comparison(gate_env, production, None, gate, secrets.randbits(64), model.store)
+    decision = played.decision.but(
+        reason=_move_text(model, played) or "Its episodes stay the same."
+    )
+    comparison = commit(model.folder / "moves" / new_id(), played.but(decision=decision))
+    _keep_inputs(played, model)
+    for _ in range(_MOST_CONFLICTS):
+        if (model.production, model.env) != (version, before):
+            raise StoreError(
+                f"The model {model.name} has just changed, so its environment was not moved. "
+                f"See `rollyard models {model.name}`."
+            )
+        event = model.next_event(
+            action="move",
+            subject=production.name,
+            reason=decision.reason,
+            comparison=model.link(comparison),
+            env=played.moved_env,
+        )
         if model.append(event):
             return PromotionResult(decision, comparison, version)
     raise _too_many_conflicts(model)
@@ -149,16 +214,27 @@ def roll_back(model: Model, to: str | None) -> list[Version]:
                 f"The production of {model.name} has just moved, so nothing was rolled back. "
                 f"See `rollyard models {model.name}`."
             )
-        event = Event(
+        event = model.next_event(
             action="rollback",
             subject=model.ref(target),
             reason=reason or f"Version {target.number} is reinstated.",
-            versions=model.versions,
             line=line,
         )
         if model.append(event):
             return withdrawn
     raise _too_many_conflicts(model)
+
+
+def _keep_inputs(played: Comparison, model: Model) -> None:
+    env = EnvConfig.model_validate(played.env)
+    input_files.keep(input_files.storable(played.inputs, [env]), model.folder)
+
+
+def _move_text(model: Model, played: Comparison) -> str:
+    """Empty if the move changes no episode."""
+    old, new = GateEnv.of_model(model).config.env, EnvConfig.model_validate(played.moved_env)
+    keys = ", ".join(f"env.{key}" for key in differing_settings(old, new))
+    return keys and f"The model's environment has moved to another {keys}."
 
 
 def _recorded_result(model: Model, link: Link, version: Version | None) -> PromotionResult:
@@ -200,13 +276,18 @@ def _unattended_result(candidate: Candidate, model: Model) -> PromotionResult | 
     return None
 
 
-def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Comparison]:
+def _judge(
+    candidate: Candidate, model: Model, gate: GateConfig, unattended: bool, trust: bool
+) -> Stored[Comparison]:
     """Plays each pair of policies once. Its first verdict stands, whatever the later settings.
+
+    That includes `gate.env`: a policy that is no better overall is better on some data, so a second
+    ask on other data would have no known error rate.
 
     The seeds derive from both policies' weights. So they are new, nobody knew them in training,
     and a promotion that is killed, or runs beside another, draws no others.
     """
-    production = model.production
+    production, store = model.production, model.store
     theirs = production.weights_sha256[:16] if production else "first"
     pair = [candidate.weights_sha256[:16], theirs]
     folder = model.folder / "verdicts" / "-".join(pair)
@@ -215,20 +296,17 @@ def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Compa
         gate = gate.for_a_later_version()
     if not (comparison := find(folder, Comparison)):
         own = candidate.playable
-        gate_env = GateEnv.of_model(model) if production else GateEnv.of(own, own.name)
-        gate_env = gate_env.for_candidate(own.config, own.spaces)
-        gate_env.require_same_serving(own.config)
-        incumbent = None
+        gate_env = GateEnv.for_promotion(model, GateEnv.of(own, own.name), gate, unattended)
         if production:
-            serving = playable(model.snapshot(production))
-            incumbent = gate_env.competitor(model.ref(production), serving, model.store)
-        elif gate.incumbent:
-            incumbent = gate_env.competitor(gate.incumbent, None, model.store)
+            incumbent: Competitor | None = Competitor.of_version(model, production)
+        else:
+            incumbent = first_incumbent(gate, gate_env, store, trust)
         logger.info("Judging %s%s.", own.name, f" against {incumbent.name}" if incumbent else "")
         seed = int(digest([model.name, *pair])[:16], 16)
-        ours = gate_env.competitor(own.name, own, model.store)
+        ours = Competitor.of(own.name, own, store)
         ours = replace(ours, extremes=ours.extremes.including(candidate.card.extremes))
-        played = play_comparison(gate_env, ours, incumbent, gate, seed, model.store)
+        on_look = functools.partial(_require_first_env, folder)
+        played = play_comparison(gate_env, ours, incumbent, gate, seed, store, on_look)
         comparison = commit(folder, played)
     asked = GateConfig.model_validate(comparison.manifest.gate)
     if keys := differing(dict(asked), dict(gate)):
@@ -237,6 +315,22 @@ def _judge(candidate: Candidate, model: Model, gate: GateConfig) -> Stored[Compa
             ", ".join(f"gate.{key}" for key in keys),
         )
     return comparison
+
+
+def _require_first_env(folder: Store, ask: Ask) -> None:
+    """Holds a pair to the environment of its first look.
+
+    Otherwise an ask that is going badly could be stopped, and begun again with other episodes.
+    """
+    first = commit(folder, ask).manifest
+    envs = (EnvConfig.model_validate(one.env) for one in (first, ask))
+    changed = [f"env.{key}" for key in differing_settings(*envs)]
+    if changed := changed + differing_in_common(first.inputs, ask.inputs):
+        raise InputError(
+            f"The gate has begun to judge this candidate with another {', '.join(changed)}, and "
+            f"can only go on as it began: see {folder.uri}/{Ask.filename}. Restore that, or train "
+            "another candidate."
+        )
 
 
 def _provenance(snapshot: Stored[Snapshot]) -> tuple[Card, bytes | None, dict[str, bytes]]:

@@ -4,16 +4,21 @@ import logging
 
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.evaluation.callable_policy import find_callable
+from rollyard.tasks.dependencies.env_dependencies import open_env
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.evaluation.standalone import open_evaluator, playable
+from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
 from rollyard.tasks.records.commits import commit, find, write_files
 from rollyard.tasks.records.model_registry import ONNX, Exported, Model, Version
 from rollyard.tasks.records.score_ranges import ScoreRanges
-from rollyard.tasks.registry.gate import observed_ranges
-from rollyard.tasks.registry.gate.comparison import GateEnv, require_decidable
-from rollyard.tasks.registry.promotion import PromotionResult, find_candidate, promote
+from rollyard.tasks.registry.gate.comparison import Competitor, require_decidable
+from rollyard.tasks.registry.gate.gate_env import GateEnv
+from rollyard.tasks.registry.promotion import (
+    PromotionResult,
+    find_candidate,
+    first_incumbent,
+    promote,
+)
 from rollyard.tasks.runs.lease import new_id
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
@@ -31,20 +36,23 @@ def warm_start(model: Model, name: str) -> dict[str, str | None]:
 def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     """Refuses before training what the gate or the export would refuse after it."""
     require_onnx()
-    earlier = ScoreRanges()
+    rules = config.evaluate.model_copy(update={"env": {}})
+    evaluated = config.model_copy(update={"env": config.evaluation_env, "evaluate": rules})
+    own = GateEnv("the run", evaluated, fitting_spaces(config))
+    gate_env = GateEnv.for_promotion(model, own, gate, is_scheduled=True)
+    if gate.env:
+        with open_env(config, gate_env.config.env, own.spaces, "Building gate.env") as (envs, _):
+            envs.spaces.require_same(own.spaces, "the policy")
     if model.production:
-        gate_env = GateEnv.of_model(model).for_candidate(config, fitting_spaces(config))
-        gate_env.require_same_serving(config)
-        config, gate = gate_env.config, gate.for_a_later_version()
-        serving = playable(model.snapshot(model.production))
-        earlier = observed_ranges.of_snapshot(serving.snapshot, serving.config, model.store)
-    elif gate.incumbent:
-        find_callable(gate.incumbent)
-    require_decidable(gate, config, earlier)
+        production = Competitor.of_version(model, model.production)
+        require_decidable(gate.for_a_later_version(), gate_env.config, production.extremes)
+    else:
+        first_incumbent(gate, gate_env, model.store, trust=False)
+        require_decidable(gate, gate_env.config, ScoreRanges())
 
 
 def judge(run: Run, model: Model, gate: GateConfig) -> PromotionResult:
-    """Submits the run's best snapshot to the gate."""
+    """Submits the run's best snapshot to the gate, which plays on the run's own, present data."""
     model.log.refresh()
     result = promote(find_candidate(run.name, model.store, False), model, gate, unattended=True)
     logger.info("The verdict is %s. %s", result.decision.verdict, result.decision.reason)

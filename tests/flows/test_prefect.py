@@ -25,6 +25,7 @@ from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
+import rollyard
 from rollyard import InputError, RollyardError
 from rollyard.core.errors import Cancelled, LostError
 from rollyard.flows import deployed, model_events
@@ -272,8 +273,9 @@ def test_promote_and_rollback_emit_their_events(server, store, unbroken):
     api, resource = f"{server.url}/api", "rollyard.model.heard"
     ask(store, shelve(store, unbroken.snapshot, FAIR), model="heard")
     better = shelve(store, unbroken.snapshot, GOOD)
-    for arguments in [("promote", better, "--model", "heard"), ("rollback", "heard")]:
-        command(*arguments, "--store", store, PREFECT_API_URL=api)
+    command("promote", better, "--model", "heard", "--store", store, PREFECT_API_URL=api)
+    with temporary_settings({PREFECT_API_URL: api}):
+        rollyard.rollback("heard", store=store)
 
     def events():
         only = {"filter": {"resource": {"id": [resource]}, "order": "ASC"}}

@@ -12,7 +12,6 @@ import pytest
 import rollyard
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.model_registry import Model
-from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.runs.lookup import RunIndex
 from tests.support.gate_policies import HERE, ask
 from tests.support.pipelines import ROOT, combine, stored_run
@@ -76,7 +75,7 @@ def test_a_better_policy_is_promoted_a_worse_one_rejected_and_rollback_restores_
     better = site.result_of(site.ending_of(fire(site, FIRST, model="archer", overrides=recipe(1))))
     assert (better["verdict"], better["version"], better["production"]) == ("promote", 2, 2)
     model = Model(open_store(site.store), "archer")
-    card = json_summaries.card(model, model.production)
+    card = rollyard.models("archer", "production", store=site.store).model_dump()
     assert (card["parent"], card["onnx"]) == ("model:archer@1", better["onnx"])
     assert card["config"]["stop"]["seconds"] == 3600
     session = onnxruntime.InferenceSession(model.store.read(model.store.key_of(better["onnx"])))

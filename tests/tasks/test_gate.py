@@ -152,7 +152,9 @@ def test_the_episodes_that_a_refusal_asks_for_are_just_enough():
         ("range=[0, .inf]", "finite"),
         ("limits.return={min: 1, range: [0, 2]}", "declare it as gate.range"),
         ("limits.length={min: 1, missing: 0}", "every episode has a length"),
-        ("incumbent=pid", "gate.incumbent: must be module:callable"),
+        ("env.kwarg.demand=march.csv", "gate.env.kwarg: unknown key. Did you mean kwargs?"),
+        ("env.time_limit=0", "gate.env.time_limit: must be greater than 0"),
+        ("env.kwargs.password=hunter2-x9", "gate.env.kwargs.password: a password or token"),
     ],
 )
 def test_a_bad_setting_names_its_key(setting, message):

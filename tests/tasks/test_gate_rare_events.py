@@ -12,7 +12,6 @@ from rollyard import InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.commits import digest, sha256
 from rollyard.tasks.records.model_registry import Model
-from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.retraining import require_fit
 from rollyard.tasks.runs.lookup import find_snapshot
@@ -164,7 +163,7 @@ def test_a_return_outside_the_declared_range_is_refused_and_remembered(store, ha
             ask(store, have("calm"), "range=[0, 1]")
     with pytest.raises(InputError, match=refusal):
         ask(store, "calm", "range=[0, 1]")
-    assert not (store / "_models").exists()
+    assert rollyard.models(store=store).models == []
 
 
 def test_a_policy_that_crashes_in_2_percent_of_episodes_does_not_pass_1_percent(store, have):
@@ -221,8 +220,7 @@ def test_a_verdict_shows_an_infinite_mean_and_how_many_episodes_reported_a_metri
 
 def test_a_verdict_of_format_4_opens_and_stands(store, caplog):
     shutil.copytree(ROOT / "tests/fixtures/format-4", store)
-    model = Model(open_store(store), "swing")
-    promotion = json_summaries.card(model, model.production)["promotion"]
-    assert (promotion["verdict"], promotion["episodes"], promotion["limits"]) == ("promote", 10, [])
+    promotion = rollyard.models("swing", "production", store=store).promotion
+    assert (promotion.verdict, promotion.episodes, promotion.limits) == ("promote", 10, [])
     assert ask(store, "ppo", "episodes=10", model="swing").repeated
     assert "another gate" not in caplog.text

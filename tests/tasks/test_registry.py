@@ -19,7 +19,6 @@ from rollyard.infra.stores import open_store
 from rollyard.tasks.evaluation.callable_policy import CallablePolicy
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records.model_registry import Comparison, Model, all_models
-from rollyard.tasks.registry import json_summaries
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.promotion import roll_back
 from rollyard.tasks.runs.garbage_collection import collect
@@ -53,7 +52,7 @@ def walker(store):
 
 
 def actions(store):
-    return [event["action"] for event in json_summaries.history(walker(store))]
+    return [event.action for event in rollyard.models("walker", store=store).history]
 
 
 def compared(store, candidate, incumbent, *settings):
@@ -108,14 +107,13 @@ def test_a_version_outlives_its_run_and_gc_and_has_a_card(any_store, unbroken, m
         assert playback.evaluate(None).mean_return == unbroken.mean_return
     policy = rollyard.load_policy("model:walker@1", store=any_store)
     assert policy.act([0, 0])[0] in range(3) and policy.version == 1
-    card = json_summaries.card(walker(any_store), walker(any_store).production)
+    card = rollyard.models("walker", "production", store=any_store).model_dump()
     assert card["config"]["steps"] == 1300 and "numpy" in card["packages"]
     assert card["git"] == run.manifest.git
     assert card["scores"]["rollout"]["mean_return"] == unbroken.mean_return
     assert card["scores"].keys() == {"gate", "rollout", "evaluation", "random"}
     ask(any_store, "model:walker", model="copy")
-    copy = Model(store, "copy")
-    assert json_summaries.card(copy, copy.production)["packages"] == card["packages"]
+    assert rollyard.models("copy", 1, store=any_store).packages == card["packages"]
 
 
 def test_a_warm_start_names_its_parent_and_a_schedule_cannot_bring_a_withdrawn_one_back(
@@ -125,11 +123,8 @@ def test_a_warm_start_names_its_parent_and_a_schedule_cannot_bring_a_withdrawn_o
     ask(store, shelf(FAIR))
     run("init_from=model:walker@production", "steps=200", name="child")
     ask(store, "child", model="other")
-    other = Model(open_store(store), "other")
-    assert (
-        json_summaries.card(other, other.production)["parent"]
-        == find_snapshot("model:walker", other.store).folder.uri
-    )
+    parent = find_snapshot("model:walker", open_store(store)).folder.uri
+    assert rollyard.models("other", 1, store=store).parent == parent
 
     roll_back(walker(store), None)
     decision = ask(store, "child", unattended=True).decision
@@ -392,7 +387,7 @@ def test_bad_input_is_refused_by_its_cause_and_records_nothing(store, shelf, unb
         (lambda: compared(store, good, f"{HERE}:HERE"), "is not a class or a function"),
         (lambda: compared(store, good, f"{HERE}:off_the_scale"), "returned 3, which is not an"),
         (lambda: compared(store, good, f"{HERE}:shelve"), "shelve raised TypeError"),
-        (lambda: compared(store, "a:b", "c:d"), "one of the two must be a snapshot"),
+        (lambda: compared(store, "a:b", "c:d"), "Add gate.env.id=ID"),
     ]:
         with pytest.raises(InputError, match=re.escape(message)):
             attempt()

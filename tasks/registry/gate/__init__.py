@@ -1,5 +1,5 @@
 """The gate, which decides on fresh episodes whether a candidate beats the incumbent.
 
-`comparison.py` plays the episodes, `sequential_test.py` tests them, and `verdict.py` explains the
-result.
+`gate_env.py` chooses the environment, `comparison.py` plays the episodes, `sequential_test.py`
+tests them, and `verdict.py` explains the result.
 """

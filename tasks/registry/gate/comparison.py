@@ -1,10 +1,9 @@
 """Compares two policies by playing both in one environment, on the same seeds."""
 
 import itertools
-import json
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -14,16 +13,19 @@ from rollyard.core.seeds import Purpose
 from rollyard.envs.config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.player import episode_specs
-from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import GateConfig, names_a_callable, names_a_model
+from rollyard.tasks.config.gate import GateConfig, names_a_model, names_an_external_player
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies.provenance import differing
-from rollyard.tasks.evaluation.callable_policy import CallablePolicy
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import open_evaluation_envs
+from rollyard.tasks.evaluation.external_players import ExternalPlayer
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
-from rollyard.tasks.evaluation.standalone import Playable, find_playable, playable
+from rollyard.tasks.evaluation.standalone import (
+    Playable,
+    external_playable,
+    find_playable,
+    playable,
+)
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.commits import Stored, commit, now
@@ -31,15 +33,18 @@ from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.model_registry import (
     COMPARISONS,
+    Ask,
     Comparison,
     Decision,
     Model,
     Side,
+    Version,
     find_version,
 )
 from rollyard.tasks.records.score_ranges import UNKNOWN_ENV, Ranges, ScoreRanges
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.registry.gate import observed_ranges
+from rollyard.tasks.registry.gate.gate_env import GateEnv
 from rollyard.tasks.registry.gate.sequential_test import looks
 from rollyard.tasks.registry.gate.verdict import decide, is_final, outside_range, require_showable
 from rollyard.tasks.runs.lease import new_id
@@ -49,115 +54,88 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Competitor:
-    """The candidate or the incumbent, ready to act as it would in production."""
+    """The candidate or the incumbent."""
 
     name: str
-    policy: BatchPolicy
-    source: Playable | None = None
-    """The snapshot that the policy comes from. A callable has none."""
+    source: Playable | ExternalPlayer
     extremes: ScoreRanges = field(default_factory=ScoreRanges)
     """The extremes of the episodes of its runs."""
-
-    @property
-    def weights_sha256(self) -> str | None:
-        return self.source.snapshot.manifest.files[WEIGHTS].sha256 if self.source else None
-
-    @property
-    def deterministic(self) -> bool:
-        return self.source.config.evaluate.deterministic if self.source else True
-
-
-@dataclass(frozen=True)
-class GateEnv:
-    """The environment in which both policies play: the one where `snapshot` was evaluated."""
-
-    owner: str
-    """The name of that snapshot or its model, for messages."""
-    config: RunConfig
-    spaces: Spaces
-    snapshot: Stored[Snapshot]
+    model: Model | None = None
+    """The model, if it was named as a model's version."""
 
     @classmethod
-    def of(cls, source: Playable, owner: str) -> Self:
-        return cls(owner, source.config, source.spaces, source.snapshot)
-
-    @classmethod
-    def of_model(cls, model: Model) -> Self:
-        """A model keeps the environment in which its first version was evaluated."""
-        return cls.of(playable(model.snapshot(model.versions[0])), f"the model {model.name}")
-
-    def require_same_serving(self, candidate: RunConfig) -> None:
-        """Refuses a candidate whose config would serve it otherwise than it is judged here."""
-        ours, theirs = self.config.env, candidate.evaluation_env
-        for key in ("wrappers", "action_repeat"):
-            if getattr(ours, key) != getattr(theirs, key):
-                was, now = (json.dumps(env.model_dump(mode="json")[key]) for env in (ours, theirs))
-                raise InputError(
-                    f"env.{key} is {now}, but {self.owner} is served with {was}. Restore it (for "
-                    f"judging alone, as evaluate.env.{key}), or start a new model."
-                )
-
-    def for_candidate(self, candidate: RunConfig, spaces: Spaces) -> Self:
-        """This environment with the candidate's further metrics and its way to start the env."""
-        spaces.require_same(self.spaces, self.owner)
-        ours, theirs = self.config.env, candidate.evaluation_env
-        keys = differing(ours.learning_keys(), theirs.learning_keys())
-        if others := [f"env.{key}" for key in keys if key != "count"]:
-            logger.warning(
-                "The candidate was made with another %s. It is judged in the environment of %s.",
-                *(", ".join(others), self.owner),
-            )
-        starting = {"python": theirs.python, "parallel": theirs.parallel, "count": theirs.count}
-        metrics = theirs.metrics | ours.metrics
-        for name, given in theirs.metrics.items():
-            if metrics[name] == MetricConfig(reduce=given.reduce):  # it may add `missing`
-                metrics[name] = given
-        changes = {"metrics": metrics} | ({} if "id" in keys else starting)
-        config = self.config.model_copy(update={"env": ours.model_copy(update=changes)})
-        return replace(self, config=config)
-
-    def competitor(self, name: str, source: Playable | None, store: Store) -> Competitor:
-        """The policy of a snapshot or, without a `source`, the callable of this name."""
-        if source is None:
-            return Competitor(name, CallablePolicy(name, self.spaces))
-        self.spaces.require_same(source.spaces, name)
-        policy = source.config.agent.policy(source.spaces, source.snapshot.arrays(WEIGHTS))
+    def of(cls, name: str, source: Playable, store: Store, model: Model | None = None) -> Self:
         extremes = observed_ranges.of_snapshot(source.snapshot, source.config, store)
-        return Competitor(name, policy, source, extremes)
+        return cls(name, source, extremes, model)
+
+    @classmethod
+    def of_version(cls, model: Model, version: Version) -> Self:
+        return cls.of(model.ref(version), playable(model.snapshot(version)), model.store, model)
+
+    @classmethod
+    def find(cls, ref: str, store: Store, trust: bool, imports: Sequence[str] = ()) -> Self:
+        """Looks up any player."""
+        if names_an_external_player(ref):
+            return cls(ref, ExternalPlayer.find(ref, store))
+        if names_a_model(ref):
+            return cls.of_version(*find_version(ref, store))
+        found = find_playable(ref, store, [], trust, imports)
+        return cls.of(found.name, found, store)
+
+    @property
+    def trained(self) -> Playable | None:
+        return self.source if isinstance(self.source, Playable) else None
+
+    @property
+    def sha256(self) -> str | None:
+        if isinstance(self.source, ExternalPlayer):
+            return self.source.sha256 or None
+        return self.source.snapshot.manifest.files[WEIGHTS].sha256
+
+    def policy(self, gate_env: GateEnv) -> BatchPolicy:
+        source = self.source
+        if isinstance(source, ExternalPlayer):
+            return source.policy(gate_env.spaces, gate_env.config.env.action_repeat)
+        gate_env.spaces.require_same(source.spaces, self.name)
+        return source.config.agent.policy(source.spaces, source.snapshot.arrays(WEIGHTS))
+
+    def side(self, score: Score) -> Side:
+        side = Side(name=self.name, weights_sha256=None, score=score)
+        if isinstance(self.source, ExternalPlayer):
+            return side.but(source_sha256=self.sha256, files=self.source.files())
+        return side.but(weights_sha256=self.sha256)
 
 
 def compare(
     refs: tuple[str, str], store: Store, gate: GateConfig, trust: bool, imports: Sequence[str] = ()
 ) -> Stored[Comparison]:
-    """Compares a candidate with an incumbent, and changes no model. Either may be a callable."""
+    """Compares a candidate with an incumbent, and changes no model. Each may be any player."""
     if gate.incumbent:
-        raise InputError("gate.incumbent is for promote. Give compare the callable as its second.")
+        raise InputError("gate.incumbent is for promote. Give compare that player as its second.")
     foreign = [ref for ref in refs if rllibs_folder(ref)]
     if imports and not foreign:
         raise InputError("--import is for a checkpoint that RLlib wrote, which neither of them is.")
-    names = {ref: ref for ref in refs}
-    sources: dict[str, Playable] = {}
-    models: list[Model] = []
-    for ref in refs:
-        if names_a_model(ref):
-            model, version = find_version(ref, store)
-            names[ref], sources[ref] = model.ref(version), playable(model.snapshot(version))
-            models.append(model)
-        elif not names_a_callable(ref):
-            found = find_playable(ref, store, [], trust, imports if ref in foreign else ())
-            names[ref], sources[ref] = found.name, found
-    if not sources:
-        raise InputError("Callables name no environment, so one of the two must be a snapshot.")
-
-    first, last = (list(sources.values())[end] for end in (0, -1))
-    gate_env = GateEnv.of_model(models[-1]) if models else GateEnv.of(last, last.name)
-    gate_env = gate_env.for_candidate(first.config, first.spaces)
+    if all(map(names_an_external_player, refs)) and not gate.env.get("id"):
+        raise InputError(f"Neither {refs[0]} nor {refs[1]} has an environment. Add gate.env.id=ID.")
     candidate, incumbent = (
-        gate_env.competitor(names[ref], sources.get(ref), store) for ref in refs
+        Competitor.find(ref, store, trust, imports if ref in foreign else ()) for ref in refs
     )
+    gate_env = _env_for(candidate, incumbent, gate)
     store.probe()
     comparison = play_comparison(gate_env, candidate, incumbent, gate, secrets.randbits(64), store)
     return _save(comparison, store)
+
+
+def _env_for(candidate: Competitor, incumbent: Competitor, gate: GateConfig) -> GateEnv:
+    """A model's environment comes before a run's, and the incumbent's before the candidate's."""
+    first, last = candidate.trained or incumbent.trained, incumbent.trained or candidate.trained
+    if not (first and last):
+        assert isinstance(incumbent.source, ExternalPlayer)
+        found = external_playable(incumbent.source, [{"env": gate.env}])
+        return GateEnv("gate.env", found.config, found.spaces, is_other_env=True)
+    model = incumbent.model or candidate.model
+    gate_env = GateEnv.of_model(model) if model else GateEnv.of(last, last.name)
+    return gate_env.with_changes(gate.env).for_candidate(first.config, first.spaces, gate.env)
 
 
 def require_decidable(gate: GateConfig, config: RunConfig, earlier: ScoreRanges) -> None:
@@ -180,33 +158,38 @@ def play_comparison(
     gate: GateConfig,
     seed: int,
     store: Store,
+    on_look: Callable[[Ask], None] = lambda ask: None,
 ) -> Comparison:
-    """Plays until the gate can decide, on seeds that no training or evaluation uses."""
+    """Plays until the gate can decide, on seeds that no training or evaluation uses.
+
+    `on_look` is called once the first episodes have been tested, before anything shows how.
+    """
     config = _with_missing(gate_env.config, gate)
     env = observed_ranges.evaluation_key(config)
     competitors = {"candidate": candidate} | ({"incumbent": incumbent} if incumbent else {})
-    policies = [(competitor.name, competitor.weights_sha256) for competitor in competitors.values()]
-    earlier = observed_ranges.of_comparisons(store, config.env.id, policies)
+    policies = {role: competitor.policy(gate_env) for role, competitor in competitors.items()}
+    named = [(competitor.name, competitor.sha256) for competitor in competitors.values()]
+    earlier = observed_ranges.of_comparisons(store, config.env.id, named)
     earlier = earlier.including(*(competitor.extremes for competitor in competitors.values()))
     require_decidable(gate, config, earlier)
 
-    planned = episode_specs(seed, Purpose.GATE, None, _tasks([*competitors.values()]))
+    planned = episode_specs(seed, Purpose.GATE, None, _tasks(policies.values()))
     played: dict[str, list[Episode]] = {role: [] for role in competitors}
-    scored = {f"the environment of {gate_env.owner} was recorded": gate_env.snapshot}
-    if candidate.source and candidate.source.snapshot.sha256 != gate_env.snapshot.sha256:
-        scored = {f"{candidate.name} was made": candidate.source.snapshot} | scored
-    changes = Changes(scored, config.env)
+    changes = Changes(_earlier_snapshots(gate_env, candidate), config.env, gate_env.is_other_env)
+    recorded_env, decision = config.env.model_dump(mode="json"), None
     with Watchdog(config.stall_seconds, "Playing") as watchdog:
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, competitor in competitors.items():
                 # A snapshot's own spaces say how it reads observations and scales actions.
-                spaces = (competitor.source or gate_env).spaces
+                own = competitor.trained
+                spaces = (own or gate_env).spaces
                 with open_evaluation_envs(config, spaces, watchdog.beat) as eval_envs:
                     if not played["candidate"]:
                         changes.before_playing(eval_envs)
-                    own_envs = replace(eval_envs, deterministic=competitor.deterministic)
-                    for episode in own_envs.player(competitor.policy).play(eval_envs.envs, batch):
+                    deterministic = own.config.evaluate.deterministic if own else True
+                    player = replace(eval_envs, deterministic=deterministic).player(policies[role])
+                    for episode in player.play(eval_envs.envs, batch):
                         played[role].append(episode)
                         report(Progress(role, len(played[role]), count))
                     if meanwhile := ", ".join(changes.after_playing(eval_envs)):
@@ -215,7 +198,13 @@ def play_comparison(
             extremes = [ScoreRanges.of(env, score.columns()) for score in scores.values()]
             refusal = outside_range(gate, ScoreRanges().including(*extremes).overall())
             seen = _seen(gate, config, earlier.including(*extremes))
-            if refusal or is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
+            if refusal:
+                decision = Decision(verdict="inconclusive", reason=refusal)
+            elif is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
+                decision = decide(scores["candidate"], scores.get("incumbent"), gate, seen)
+            if count <= gate.episodes:
+                on_look(Ask(env=recorded_env, inputs=changes.steady_files))
+            if decision:
                 break
             if count == gate.episodes:
                 logger.info(
@@ -223,25 +212,20 @@ def play_comparison(
                     *(f"{count:,}", f"{gate.most_episodes:,}"),
                 )
         code = code_fingerprint(eval_envs.factory)
-    sides = {
-        role: Side(
-            name=c.name, weights_sha256=c.weights_sha256, score=eval_envs.scored(played[role])
-        )
-        for role, c in competitors.items()
-    }
+    assert decision  # the last look is final
+    sides = {role: c.side(eval_envs.scored(played[role])) for role, c in competitors.items()}
     comparison = Comparison(
-        decision=Decision(verdict="inconclusive", reason=refusal)
-        if refusal
-        else decide(scores["candidate"], scores.get("incumbent"), gate, seen),
+        decision=decision,
         candidate=sides["candidate"],
         incumbent=sides.get("incumbent"),
         gate=gate.model_dump(mode="json"),
-        env=config.env.model_dump(mode="json"),
+        env=recorded_env,
         env_key=env,
         max_frames=eval_envs.max_frames,
         code=code,
         inputs=changes.files,
         changed=changes.names,
+        moved_env=gate_env.moved_env.model_dump(mode="json") if gate_env.moved_env else None,
     )
     if refusal:
         _save(comparison, store)  # so that the next comparison knows of the episode
@@ -252,6 +236,17 @@ def play_comparison(
 def _save(comparison: Comparison, store: Store) -> Stored[Comparison]:
     """Stores a comparison outside any model, so that it binds no later promotion."""
     return commit(store / COMPARISONS / f"{now():%Y%m%d-%H%M%S}-{new_id()}", comparison)
+
+
+def _earlier_snapshots(gate_env: GateEnv, candidate: Competitor) -> dict[str, Stored[Snapshot]]:
+    """The snapshots that have recorded the environment's code and files, for `Changes`."""
+    first, own = gate_env.snapshot, candidate.trained
+    if first is None:
+        return {}
+    found = {f"the environment of {gate_env.owner} was recorded": first}
+    if own and own.snapshot.sha256 != first.sha256:
+        return {f"{candidate.name} was made": own.snapshot} | found
+    return found
 
 
 def _with_missing(config: RunConfig, gate: GateConfig) -> RunConfig:
@@ -270,7 +265,7 @@ def _seen(gate: GateConfig, config: RunConfig, extremes: ScoreRanges) -> Ranges:
     return extremes.including(possible).overall()
 
 
-def _tasks(competitors: Sequence[Competitor]) -> list[int]:
+def _tasks(policies: Iterable[BatchPolicy]) -> list[int]:
     """The tasks that a meta-learner plays. The incumbent's come first, so none is left out."""
-    held = [c.policy.tasks for c in competitors if isinstance(c.policy, MultiTaskPolicy)]
+    held = [policy.tasks for policy in policies if isinstance(policy, MultiTaskPolicy)]
     return held[-1] if held else []

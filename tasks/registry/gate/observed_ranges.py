@@ -35,7 +35,7 @@ def of_snapshot(snapshot: Stored[Snapshot], config: RunConfig, store: Store) -> 
 def of_comparisons(
     store: Store, env_id: str, policies: Sequence[tuple[str, str | None]]
 ) -> ScoreRanges:
-    """The extremes of earlier comparisons. Each of `policies` is a name and a weights' checksum."""
+    """The extremes of earlier comparisons. Each of `policies` is a name and a checksum."""
     runs = {_run_of(name) for name, _ in policies}
     weights = {checksum for _, checksum in policies if checksum}
     marks = {"first", *(checksum[:16] for checksum in weights)}
@@ -45,7 +45,7 @@ def of_comparisons(
         folders += [verdicts / name for name in verdicts.names() if marks & {*name.split("-")}]
 
     def is_ours(side: Side) -> bool:
-        return side.weights_sha256 in weights or _run_of(side.name) in runs
+        return side.sha256 in weights or _run_of(side.name) in runs
 
     def read(folder: Store) -> ScoreRanges:
         played = _read_or_warn(folder, Comparison)
