@@ -17,7 +17,7 @@ class ExportSummary(Part):
     """The URI of the ONNX file."""
     checked_steps: int | None = None
     """On how many real steps the ONNX model was compared with the snapshot."""
-    metadata: OnnxMetadata | None = Field(None, repr=False)
+    metadata: OnnxMetadata | None = Field(default=None, repr=False)
     """The model's inputs, outputs and environment, which the file also holds."""
     rollout: str | None = None
     """The URI of the rollout that was exported to Minari."""

@@ -17,7 +17,6 @@ from rollyard.tasks.records.model_registry import (
 )
 from rollyard.tasks.records.score_ranges import Ranges
 from rollyard.tasks.records.scores import Score
-from rollyard.tasks.registry.gate.gate_env import GateEnv
 from rollyard.tasks.registry.promotion import PromotionResult
 
 
@@ -67,16 +66,16 @@ class ComparisonSummary(Decision, _Summary):
     incumbent: SideSummary | None = None
     episodes: int = 0
     """How many episodes each policy has played."""
-    seeds: list[int] = Field([], repr=False)
-    gate: dict[str, Any] | None = Field(None, repr=False)
+    seeds: list[int] = Field(default=[], repr=False)
+    gate: dict[str, Any] | None = Field(default=None, repr=False)
     """The gate's keys."""
-    env: dict[str, Any] | None = Field(None, repr=False)
+    env: dict[str, Any] | None = Field(default=None, repr=False)
     """The config of the environment in which both played."""
-    inputs: dict[str, str] = Field({}, repr=False)
+    inputs: dict[str, str] = Field(default={}, repr=False)
     """Checksums of that environment's input files."""
-    changed: list[str] = Field([], repr=False)
+    changed: list[str] = Field(default=[], repr=False)
     """The code and files that had changed since the policies were scored."""
-    record: str | None = Field(None, repr=False)
+    record: str | None = Field(default=None, repr=False)
     """The URI of the stored verdict."""
 
     @classmethod
@@ -216,7 +215,9 @@ class ModelHistory(ModelSummary):
             )
             for event in reversed(list(model.history()))
         ]
-        env = GateEnv.of_model(model).config.env.model_dump(mode="json") if model.line else None
+        env = model.env
+        if not env and model.versions:
+            env = model.follow(model.versions[0].comparison, Comparison).manifest.env
         versions = [VersionSummary.of(model, version) for version in model.versions]
         return cls.of(model, env=masked(env), versions=versions, history=events)
 

@@ -43,6 +43,8 @@ def of_comparisons(
     for model in (store / MODELS).names():
         verdicts = store / MODELS / model / "verdicts"
         folders += [verdicts / name for name in verdicts.names() if marks & {*name.split("-")}]
+        moves = store / MODELS / model / "moves"
+        folders += [moves / name for name in moves.names()]
 
     def is_ours(side: Side) -> bool:
         return side.sha256 in weights or _run_of(side.name) in runs
