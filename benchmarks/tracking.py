@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import rollyard
 from benchmarks.running import training_rows
-from rollyard.api.tracking import track
 from tests.support import servers
 from tests.support.tracking import Experiment, stored_points
 
@@ -71,7 +70,7 @@ def main(budget: float, given: list[str]) -> None:
             if 2 * time.monotonic() - turn_began - began > budget - 15:
                 break
         mlflow, up, stopped = Experiment(server, "benchmark"), *(stores[c] for c in CASES[1:])
-        [late] = track(stopped.name, store=stopped)
+        [late] = rollyard.track(stopped.name, store=stopped)
         is_exact = all(mlflow.points(s.name) == stored_points(s / s.name) for s in (up, stopped))
         points = len(stored_points(up / up.name))
 

@@ -146,7 +146,7 @@ class StopConfig(Section):
 class TrackConfig(Section):
     mlflow: str | None = None
     """The URL of an [MLflow](../guides/tracking.md) server, which is sent the run as it goes."""
-    experiment: str = Field("rollyard", min_length=1, max_length=256)
+    experiment: str = Field(default="rollyard", min_length=1, max_length=256)
     """MLflow's experiment. It is created if it is missing."""
 
     @field_validator("mlflow")

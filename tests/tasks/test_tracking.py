@@ -13,7 +13,6 @@ import pytest
 import yaml
 
 import rollyard
-from rollyard.api.tracking import track
 from rollyard.core.errors import EnvError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups import lifecycle
@@ -157,7 +156,7 @@ def test_a_group_runs_until_no_member_will_start(mlflow, store, send):
 def test_runs_of_earlier_formats_are_sent_with_their_onnx_files(mlflow, store):
     shutil.copytree(ROOT / "tests/fixtures/format-4", store)
     shutil.copytree(next((ROOT / "tests/fixtures/format-1").iterdir()), store / "oldest")
-    sent = track("oldest", "group", mlflow=mlflow.url, experiment=mlflow.name, store=store)
+    sent = rollyard.track("oldest", "group", mlflow=mlflow.url, experiment=mlflow.name, store=store)
     runs = mlflow.runs()
     assert [one.run for one in sent] == ["oldest", "group-s1"]
     assert runs["group-s1"]["tags"]["mlflow.parentRunId"] == runs["group"]["run_id"]

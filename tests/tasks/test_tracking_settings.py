@@ -5,7 +5,6 @@ import importlib.util
 import pytest
 
 import rollyard
-from rollyard.api.tracking import track
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import metrics
@@ -39,7 +38,7 @@ def test_an_address_from_the_browser_names_its_server():
 def test_a_wrong_url_is_refused_and_not_quoted(url, complaint, run, store):
     for attempt in (
         lambda: run({"track": {"mlflow": url}}),
-        lambda: track("any", mlflow=url, store=store),
+        lambda: rollyard.track("any", mlflow=url, store=store),
     ):
         with pytest.raises(InputError, match=complaint) as caught:
             attempt()
@@ -58,7 +57,7 @@ def test_a_missing_extra_is_refused_before_a_run_is_made(run, store, monkeypatch
 
 def test_a_run_without_a_server_needs_one_named(unbroken):
     with pytest.raises(InputError, match="--mlflow URL"):
-        track(unbroken.run, store=open_store(unbroken.uri).parent.uri)
+        rollyard.track(unbroken.run, store=open_store(unbroken.uri).parent.uri)
 
 
 def test_keys_that_mlflow_refuses_are_changed_and_stay_distinct():
