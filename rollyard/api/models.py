@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, overload
 
+from rollyard.api.notebook import inline_progress
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.gate import REF_PREFIX, GateConfig, GateSettings, names_a_model
 from rollyard.tasks.config.loading import Source, combine, validate_as
 from rollyard.tasks.config.players import player_name
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     )
 
 
+@inline_progress()
 def compare(
     candidate: "Player",
     incumbent: "Player",
@@ -57,6 +60,7 @@ def compare(
     return ComparisonSummary.of(comparison.compare(names, open_store(store), gate, trust, imports))
 
 
+@inline_progress()
 def promote(
     ref: "Location",
     *settings: Source,
@@ -163,4 +167,4 @@ def models(
 
 def _gate(settings: Sequence[Source], episodes: int | None) -> GateConfig:
     flags = [] if episodes is None else [f"gate.episodes={episodes}"]
-    return validate_as(GateSettings, combine([*settings, *flags])).gate
+    return validate_as(GateSettings, combine([*by_name(settings), *flags])).gate

@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from rollyard.api.notebook import inline_progress
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.gate import names_an_external_player
 from rollyard.tasks.config.loading import Source, validate_as
 from rollyard.tasks.config.players import PlayCounts, player_name
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 Player: TypeAlias = str | os.PathLike[str] | Callable[..., Any]
 
 
+@inline_progress()
 def evaluate(
     player: Player,
     *config: Source,
@@ -45,14 +48,16 @@ def evaluate(
         RollyardError: Any other failure; also the base of `InputError`.
     """
     name, counts = player_name(player), _counts(episodes=episodes, seed=seed)
+    changes = by_name(config)
 
     from rollyard.tasks.evaluation.standalone import open_evaluator
     from rollyard.tasks.evaluation.summaries import EvaluationSummary
 
-    with open_evaluator(name, open_store(store), config, counts.seed, trust, imports) as evaluator:
+    with open_evaluator(name, open_store(store), changes, counts.seed, trust, imports) as evaluator:
         return EvaluationSummary.of_score(evaluator.snapshot, evaluator.evaluate(counts.episodes))
 
 
+@inline_progress()
 def rollout(
     player: Player,
     *config: Source,
@@ -93,6 +98,7 @@ def rollout(
         return RolloutSummary.of_rollout(evaluator.snapshot, stored)
 
 
+@inline_progress()
 def export(
     ref: "Location",
     *config: Source,
@@ -169,4 +175,4 @@ def _counts(**given: int | None) -> PlayCounts:
 
 def _with_flags(config: Sequence[Source], **flags: int | None) -> list[Source]:
     given = (f"rollout.{key}={value}" for key, value in flags.items() if value is not None)
-    return [*config, *given]
+    return [*by_name(config), *given]

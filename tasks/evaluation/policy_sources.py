@@ -1,7 +1,5 @@
 """Finds a policy that is only played: a snapshot's REF, a `module:callable`, or an ONNX file."""
 
-import contextlib
-import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +9,7 @@ from rollyard.core.libraries import require_extra
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.envs.portable.builder import search_working_directory
 from rollyard.envs.portable.checksums import checksum
+from rollyard.envs.portable.main_code import PREFIX, MainCode
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
@@ -83,8 +82,9 @@ class _CallableSource:
         module = self.name.partition(":")[0]
         found = {key: checksum(path) for key, path in sources_of([module]).files.items()}
         if module == "__main__":
-            with contextlib.suppress(OSError, TypeError):  # a notebook may have no source
-                found[module] = inspect.getsource(find_callable(self.name))
+            code = MainCode({self.name.removeprefix(PREFIX): find_callable(self.name)})
+            values = code.variable_checksums()
+            found |= code.checksums() | {name: values[name] for name in code.constants()}
         return digest(found) if found else ""
 
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:

@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.tasks.records.commits import sha256
+from tests.support.environments import Walk
 from tests.support.gate_policies import GOOD, HERE, POOR, leftwards, rightwards, shelve
 from tests.support.pipelines import ENVS, command
 
@@ -113,6 +115,17 @@ def test_a_verdict_identifies_a_controller_by_its_code_and_the_files_it_reads(st
         now = rollyard.evaluate("by_hand:act", WALK, episodes=1)
         assert now.files == {"action.txt": sha256(b"2")}
         assert (now.sha256 == beaten.sha256) == (name == "action.txt")
+
+
+def test_a_scripts_controller_is_identified_with_the_numbers_that_it_uses(monkeypatch):
+    write("script.py", "def act(observation):\n    return ACTION\n")
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    script.__file__ = str(Path("script.py").absolute())
+    exec(compile(Path("script.py").read_text(), script.__file__, "exec"), vars(script))
+    checksums = set()
+    for script.ACTION in (0, 2):
+        checksums.add(rollyard.evaluate(script.act, {"env.id": Walk}, episodes=1).sha256)
+    assert len(checksums - {None}) == 2
 
 
 def test_a_controllers_episodes_are_never_kept_for_a_rerun(store):
