@@ -1,7 +1,7 @@
 """What only some agents can do. An agent's config inherits from each capability that it has."""
 
 import abc
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
@@ -144,6 +144,21 @@ class UsesGoals(abc.ABC):
     @abc.abstractmethod
     def relabels_goals(self) -> bool:
         """If so, the environment is checked for it, and the trainer `RelabelsGoals`."""
+
+
+class Tunable(abc.ABC):
+    """The agent has a space of settings that `tune` searches unless it is given one."""
+
+    @abc.abstractmethod
+    def search_space(self, steps: int) -> dict[str, Any]:
+        """As `search.space`, by the agent's own keys.
+
+        Trials are first compared once each environment has taken `steps` to learn from.
+        """
+
+    def steps_before_learning(self) -> int:
+        """The step of the run until which the agent only collects."""
+        return 0
 
 
 class StoresFramesOnce(abc.ABC):  # noqa: B024

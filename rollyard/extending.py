@@ -17,6 +17,7 @@ from rollyard.agents.capabilities import (
     TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
+    Tunable,
     UsesGoals,
 )
 from rollyard.agents.config import AgentConfig
@@ -86,6 +87,7 @@ __all__ = [
     "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",
+    "Tunable",
     "UserEncoder",
     "UsesGoals",
     "allowed_options",

@@ -104,5 +104,12 @@ class DQNConfig(OffPolicyConfig):
             )
         super().check(spaces, env_count)
 
+    def search_space(self, steps: int) -> dict[str, Any]:
+        return super().search_space(steps) | {
+            "target_update_interval": {"log": [50, 2000]},
+            "exploration_fraction": {"log": [0.02, 0.3]},
+            "exploration_final_eps": {"log": [0.005, 0.1]},
+        }
+
     def _shaping_keys(self) -> list[str]:
         return [*super()._shaping_keys(), "dueling"]

@@ -2,7 +2,7 @@
 
 import abc
 import logging
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -24,6 +24,7 @@ from rollyard.agents.capabilities import (
     Preloads,
     StoresFramesOnce,
     TakesEncoder,
+    Tunable,
     UsesGoals,
     check_imitation,
 )
@@ -62,6 +63,7 @@ class OffPolicyConfig(
     StoresFramesOnce,
     TakesEncoder,
     Preloads,
+    Tunable,
 ):
     buffer_size: int = Field(1_000_000, ge=2)
     """The most rows in the replay: one for each transition, and one more for each episode."""
@@ -206,6 +208,17 @@ class OffPolicyConfig(
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.off_policy.trainer")
+
+    def search_space(self, steps: int) -> dict[str, Any]:
+        return {
+            "learning_rate": {"log": [1e-4, 3e-3]},
+            "gamma": {"logit": [0.9, 0.999]},
+            "n_steps": [1, 2, 3, 5],
+            "batch_size": [64, 128, 256],
+        }
+
+    def steps_before_learning(self) -> int:
+        return self.learning_starts
 
     def misfits(self, source: Self) -> list[str]:
         return [key for key in self._shaping_keys() if getattr(self, key) != getattr(source, key)]

@@ -24,6 +24,7 @@ from rollyard.agents.capabilities import (
     TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
+    Tunable,
     check_imitation,
 )
 from rollyard.agents.config import AgentConfig
@@ -64,6 +65,7 @@ class PPOConfig(
     Preloads,
     TakesEncoder,
     TakesMixedActions,
+    Tunable,
 ):
     n_steps: PositiveInt = 256
     """Steps that each environment takes between updates."""
@@ -233,6 +235,19 @@ class PPOConfig(
         }
         return {
             name: scheduled(schedule, *ends[name], fraction) for name, schedule in self.schedule
+        }
+
+    def search_space(self, steps: int) -> dict[str, Any]:
+        lengths = sorted({max(1, self.n_steps * n // 8) for n in (1, 2, 4, 8, 16)})
+        return {
+            "learning_rate": {"log": [1e-4, 5e-3]},
+            "gamma": {"logit": [0.9, 0.999]},
+            "gae_lambda": {"logit": [0.8, 0.99]},
+            "clip_range": [0.1, 0.2, 0.3, 0.4],
+            "ent_coef": {"log": [1e-4, 0.05]},
+            "n_epochs": [3, 5, 10, 20],
+            "n_steps": [n for n in lengths if 2 * n <= steps] or lengths[:1],
+            "batch_size": [self.batch_size * n for n in (1, 2, 4)],
         }
 
     def misfits(self, source: Self) -> list[str]:

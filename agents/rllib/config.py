@@ -1,6 +1,6 @@
 """RLlib's settings. Reading them needs neither Ray nor torch."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import JsonValue, field_validator
 
@@ -10,6 +10,7 @@ from rollyard.agents.capabilities import (
     Normalizes,
     Preloads,
     StepsOwnEnvs,
+    Tunable,
     Workers,
 )
 from rollyard.agents.config import AgentConfig
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 
-class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads):
+class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads, Tunable):
     algorithm: str = "PPO"
     """`PPO`, `APPO`, `IMPALA`, `DQN` or `SAC`."""
     settings: dict[str, JsonValue] = {}
@@ -59,6 +60,16 @@ class RLlibConfig(AgentConfig, StepsOwnEnvs, Normalizes, ChecksMachine, Preloads
 
     def steps_per_update(self) -> int:
         return 0
+
+    def search_space(self, steps: int) -> dict[str, Any]:
+        rates = ["actor_lr", "critic_lr"] if self.algorithm == "SAC" else ["lr"]
+        space: dict[str, Any] = {rate: {"log": [3e-5, 3e-3]} for rate in rates}
+        space["gamma"] = {"logit": [0.9, 0.999]}
+        if self.algorithm in ("SAC", "DQN"):
+            space["n_step"] = [1, 2, 3, 5]
+        else:
+            space["entropy_coeff"] = {"log": [1e-4, 0.05]}
+        return {f"settings.{key}": values for key, values in space.items()}
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         """RLlib scales no rewards, so a `NormalizeReward` stays in for its learning."""

@@ -125,6 +125,12 @@ class SACConfig(OffPolicyConfig):
             )
         super().check(spaces, env_count)
 
+    def search_space(self, steps: int) -> dict[str, Any]:
+        space = super().search_space(steps) | {"tau": {"log": [0.002, 0.05]}}
+        if isinstance(self.ent_coef, str) and self.target_entropy is None:
+            space["target_entropy_scale"] = {"log": [0.25, 2.0]}
+        return space
+
     def _shaping_keys(self) -> list[str]:
         own = ["critic_net_arch", "n_critics", "batch_norm", "weight_norm", "categorical_critic"]
         return [*super()._shaping_keys(), *own]

@@ -32,12 +32,14 @@ from rollyard.flows.logs import logging_to_prefect
 from rollyard.flows.server import has_own_server, impatient_client
 from rollyard.flows.work_pools.supervisor import claim_with_pools, dismiss
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies.bundles import naming_once
+from rollyard.tasks.dependencies.bundles import bundle_of, naming_once, working_in
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import MemberProgress
 from rollyard.tasks.groups.request import label, sweep_of
+from rollyard.tasks.groups.search_plan import plan_next_stage
+from rollyard.tasks.groups.search_request import search_of
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.planning.run_plan import RunPlan
@@ -72,10 +74,27 @@ def enqueue(
     with lifecycle.holding(plan.group, attempt):
         if before and before.queued_as and before.owner != owner:
             dismiss([before.queued_as])
-        for one, its_plan in plan.pending:
-            claim_with_pools(its_plan, bundles[label(one.overrides)], owner, queued=True)
-            signals.raise_if_pending()
+        _queue_members(plan, bundles, owner)
     return attempt
+
+
+def _queue_members(plan: GroupPlan, bundles: dict[str, bytes | None], owner: str) -> None:
+    for one, its_plan in plan.pending:
+        claim_with_pools(its_plan, bundles[label(one.overrides)], owner, queued=True)
+        signals.raise_if_pending()
+
+
+def _queue_next_stage(group: Group, attempt: str, options: MemberOptions) -> bool:
+    """Queues the next members of a search, and returns whether there are any."""
+    if not group.state.search:
+        return False
+    bundle = bundle_of(max(group.runs(), key=lambda run: run.state.time))
+    with working_in(bundle) if options.on_pool else contextlib.nullcontext():
+        if not (plan := plan_next_stage(group, options.local)):
+            return False
+        group.update_as(attempt, lambda state: state.next_stage(plan.listed, plan.search))
+        _queue_members(plan, dict.fromkeys(plan.samples, bundle), group.state.owner)
+    return bool(plan.pending)
 
 
 def run_group_flow(
@@ -102,7 +121,11 @@ def run_members(group: Group, attempt: str, forkserver: Forkserver, options: Mem
         watcher.poll()
         try:
             with repeating(watcher.poll, _POLL_SECONDS, exit_seconds=1):
-                _MemberQueue(group, forkserver, options).run_all(watcher.raise_ending)
+                has_more = True
+                while has_more:
+                    _MemberQueue(group, forkserver, options).run_all(watcher.raise_ending)
+                    watcher.raise_ending()
+                    has_more = _queue_next_stage(group, attempt, options)
         except Interrupted:
             watcher.poll()  # a process worker passes the Cancel button on as a plain SIGTERM
             watcher.raise_ending()
@@ -160,7 +183,7 @@ class _MemberQueue:
         self._options = options
         self._owner = group.state.owner
         self._waiting = deque(
-            _MemberRun(run, label(one.overrides, one.seed))
+            _MemberRun(run, one.title)
             for one, run in group.members()
             if isinstance(run, Run)
             and (run.state.owner, run.state.status) == (self._owner, "queued")
@@ -168,13 +191,16 @@ class _MemberQueue:
         self._working: dict[str, _MemberRun] = {}
         self._total = len(group.state.members)
         configs = [member_run.run.config for member_run in self._waiting]
-        asked = sweep_of(group.state.config).concurrency
+        self._search = group.state.search
+        asked = (search_of if self._search else sweep_of)(group.state.config).concurrency
         self._concurrency = asked or _default_concurrency(configs, options.local)
         self._gpus_each = max(map(_gpus, configs), default=1)
         self._parent = ParentFlowRun.current(min(len(configs), self._concurrency))
 
     def run_all(self, raise_ending: Callable[[], None]) -> None:
         count, at_once = len(self._waiting), self._parent.runs_at_once
+        if self._search:
+            logger.info("%s", self._search.stage())
         logger.info("%d of %d runs are to do, %d at a time.", count, self._total, at_once)
         try:
             while self._waiting or self._working:

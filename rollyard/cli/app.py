@@ -17,6 +17,7 @@ from rollyard.cli import (
     server_commands,
     snapshot_commands,
     track_command,
+    tune_command,
 )
 from rollyard.core.errors import Interrupted
 
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run_commands.run,
+    "tune": tune_command.tune,
     "check": run_commands.check,
     "presets": run_commands.presets,
     "list": run_commands.list_runs,

@@ -50,7 +50,7 @@ def validate(given: Mapping[str, Any]) -> RunConfig:
             "sweep: this takes a single run. A group is for `rollyard run`, rollyard.run_group "
             "and the pipeline deployment."
         )
-    return validate_as(RunConfig, given)
+    return validate_as(RunConfig, {key: value for key, value in given.items() if key != "search"})
 
 
 def validate_as(section: type[S], given: Mapping[str, Any]) -> S:

@@ -130,6 +130,9 @@ class Target(Section):
 
 
 class StopConfig(Section):
+    at_step: PositiveInt | None = None
+    """Stop training at this step, while schedules still span `steps`. Raise or remove it to go on
+    as if the run had not stopped."""
     episodes: PositiveInt | None = None
     """Stop training after this many training episodes."""
     target_return: float | None = None
@@ -298,6 +301,9 @@ class RunConfig(Section):
                 f"{self.steps} leaves nothing to train on, as it includes prefill.steps "
                 f"({self.prefill.steps}). Raise it, or lower that.",
             )
+        if self.stop.at_step and self.stop.at_step <= self.prefill.steps:
+            reason = f"must be above prefill.steps ({self.prefill.steps}), which it includes."
+            raise self.refusal("stop.at_step", reason)
         try:
             metrics = [*BUILT_IN_METRICS, *self.evaluation_env.metrics]
         except ValidationError as error:

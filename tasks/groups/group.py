@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from rollyard.core.errors import DamagedError, InputError, Revoked
 from rollyard.infra.stores import Store
+from rollyard.tasks.groups.request import label
+from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.records.append_log import AppendLog, slot_key
 from rollyard.tasks.records.commits import Part
 from rollyard.tasks.records.manifests import RunManifest
@@ -25,18 +27,34 @@ class Member(Part):
     """The name of the run's folder in the store."""
     seed: int
     overrides: dict[str, Any]
-    """The member's recipe: the values that the sweep gives it, by dotted key."""
+    """The member's recipe: the values that the sweep or the search gives it, by dotted key."""
+    trial: int | None = None
+    """In a search, the trial that has these overrides."""
+    is_trial: bool = False
+    """Whether this is that trial's own run, whose score was selected for and is no result."""
+
+    @property
+    def title(self) -> str:
+        if self.trial is None:
+            return label(self.overrides, self.seed)
+        return f"trial {self.trial}" + ("" if self.is_trial else f" seed={self.seed}")
 
 
 class GroupState(LeasedState):
-    """One entry of a group's log. `config` is as it was given, with `sweep` and all seeds."""
+    """One entry of a group's log. `config` is as it was given, with its `sweep` or `search`."""
 
     members: list[Member]
     owner: str
     """The members are queued under this name, so that a cancelled member does not start."""
+    search: Search | None = None
 
-    def redefine(self, config: dict[str, Any], members: list[Member]) -> Self:
-        return self.but(config=config, members=members, error=None, bad_input=False)
+    def redefine(
+        self, config: dict[str, Any], members: list[Member], search: Search | None
+    ) -> Self:
+        return self.but(config=config, members=members, search=search, error=None, bad_input=False)
+
+    def next_stage(self, members: list[Member], search: Search | None) -> Self:
+        return self.but(members=members, search=search)
 
     def take_up(self, parent: Attempt, owner: str) -> Self:
         """Start the parent of a group that was handed over, or whose parent has to start again."""
@@ -78,6 +96,10 @@ class Group(Leased[GroupState]):
     def runs(self) -> list[Run]:
         """Return the members' runs, also those that have failed or have not trained yet."""
         return [run for _, run in self.members() if isinstance(run, Run)]
+
+    def compared_runs(self) -> list[Run]:
+        """Return the runs whose scores are results: all but a search's trials."""
+        return [run for one, run in self.members() if isinstance(run, Run) and not one.is_trial]
 
     def missing(self) -> dict[str, str]:
         """Return the folders of the members that have no readable run, each with the reason."""

@@ -14,6 +14,7 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
 from rollyard.tasks.groups.request import GroupRequest, label, plain, require_within_limit
+from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.commits import digest
@@ -30,8 +31,11 @@ class GroupPlan:
     group: Group
     is_new: bool
     config: dict[str, Any]
+    listed: list[Member]
     members: list[tuple[Member, RunPlan]]
+    """Those of the listed members that were planned. A search leaves out some that have ended."""
     local: bool
+    search: Search | None = None
 
     @property
     def pending(self) -> list[tuple[Member, RunPlan]]:
@@ -78,9 +82,11 @@ def plan_group(
     ]
     # Recipes that differ only in housekeeping, such as `steps`, would have one default name.
     has_own_names = name is not None or len(set(default_names)) < len(default_names)
-    name = _free_name(name, names) if name is not None else _default_name(request, default_names)
+    name = free_name(name, names) if name is not None else _default_name(request, default_names)
     earlier = groups.generations(name)
     existing = earlier.pop() if earlier and not fresh else None
+    if existing and existing.state.search:
+        raise InputError(f"{name} is a search. Resume it with `tune`, or choose another --name.")
     seeds = _seeds(request, existing)
     require_within_limit(len(request.recipes), len(seeds))
     sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
@@ -112,15 +118,22 @@ def plan_group(
             member = Member(folder=plan.run.folder.name, seed=seed, overrides=recipe.overrides)
             members.append((member, replace(plan, local=local)))
 
+    listed = [member for member, _ in members]
     if existing:
-        _warn_of_leavers(existing, [member for member, _ in members])
-    group = existing or (groups.next_generation if earlier else groups.first_generation)(name)
-    patience = request.recipes[0].config.outage_seconds
-    group = Group(replace(store, patience=patience), name, replace(group.folder, patience=patience))
-    return GroupPlan(group, not existing, given, members, local)
+        _warn_of_leavers(existing, listed)
+    group = group_to_plan(store, name, existing, request.recipes[0].config.outage_seconds)
+    return GroupPlan(group, not existing, given, listed, members, local)
 
 
-def _free_name(name: str, names: RunIndex) -> str:
+def group_to_plan(store: Store, name: str, existing: Group | None, patience: float) -> Group:
+    """Return the existing group or the name's next one, in a store that waits out an outage."""
+    groups = groups_of(store)
+    new = groups.next_generation if groups.newest(name) else groups.first_generation
+    folder = replace((existing or new(name)).folder, patience=patience)
+    return Group(replace(store, patience=patience), name, folder)
+
+
+def free_name(name: str, names: RunIndex) -> str:
     if len(check_name(name).encode()) > _LONGEST_NAME:
         raise InputError(f"{name} is too long for a group. Use up to {_LONGEST_NAME} letters.")
     if names.newest(name):

@@ -27,6 +27,16 @@ class MemberSummary(RunSummary):
     seed: int
     overrides: dict[str, Any]
     """The values that the sweep sets for this member, by dotted key."""
+    trial: int | None = None
+    """In a search, the trial that has these overrides."""
+    is_trial: bool = False
+    """Whether this is that trial's own run, and not one on a fresh seed."""
+    counts_as_bad: bool = False
+    """Whether it has diverged in a search, where that is a result and no failure."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.status == "completed" or self.counts_as_bad
 
 
 class RecipeSummary(BaseModel):
@@ -100,11 +110,9 @@ class GroupFailed(RollyardError):
         return "\n  ".join([head, *lines[:_MOST_NAMED], *more])
 
 
-def causes(runs: Sequence[RunSummary], missing: dict[str, str]) -> list[str]:
+def causes(runs: Sequence[MemberSummary], missing: dict[str, str]) -> list[str]:
     """Return a line for each member that has not completed."""
-    errors = {
-        run.run: run.error or f"It is {run.status}." for run in runs if run.status != "completed"
-    }
+    errors = {run.run: run.error or f"It is {run.status}." for run in runs if not run.is_done}
     return [f"{name}: {_without_traceback(error)}" for name, error in (errors | missing).items()]
 
 
@@ -116,20 +124,25 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
     recipes: dict[str, tuple[dict[str, Any], list[float | None]]] = {}
     for member, run in group.members():
         overrides = masked(member.overrides)
-        _, scores = recipes.setdefault(digest(member.overrides), (overrides, []))
+        scores: list[float | None] = []
+        if not member.is_trial:
+            _, scores = recipes.setdefault(digest(member.overrides), (overrides, scores))
         if isinstance(run, str):
             missing[member.folder] = run
             scores.append(None)
             continue
         summary = by_uri.get(run.folder.uri) or summarize(run)
-        runs.append(MemberSummary(**dict(summary), seed=member.seed, overrides=overrides))
+        own = member.model_dump(exclude={"folder"}) | {"overrides": overrides}
+        is_bad = bool(state.search and run.state.diverged)
+        runs.append(MemberSummary(**dict(summary), **own, counts_as_bad=is_bad))
         scores.append(summary.mean_return if summary.status == "completed" else None)
 
     status = state.status
     if status == "running" and not state.attempt.may_be_alive():
         status = "interrupted"
     if status not in ("queued", "running"):  # its runs may have been resumed or removed since
-        if not missing and all(run.status == "completed" for run in runs):
+        is_last_stage = not state.search or state.search.is_retesting
+        if is_last_stage and not missing and all(run.is_done for run in runs):
             status = "completed"
         elif status == "completed":
             status = "failed" if missing else "interrupted"

@@ -19,11 +19,9 @@ Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
 
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
     """Record the group's members, and take the lease from whichever parent had it."""
-    log, parent, members = plan.group.log, Attempt.new(), [member for member, _ in plan.members]
+    log, parent, defined = plan.group.log, Attempt.new(), (plan.config, plan.listed, plan.search)
     new = GroupState(status="queued", attempt=parent, config=plan.config, members=[], owner=owner)
-    log.update(
-        lambda: (log.head or new).redefine(plan.config, members).claim(parent, owner, queued)
-    )
+    log.update(lambda: (log.head or new).redefine(*defined).claim(parent, owner, queued))
     return parent.id
 
 
@@ -90,7 +88,7 @@ def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
 
 def close(group: Group, attempt: str, report: Reporter) -> None:
     """Write the report and end the group. Raises GroupFailed unless every member has completed."""
-    report(group.folder, group.name, group.runs(), group.missing())
+    report(group.folder, group.name, group.compared_runs(), group.missing())
     summary = summarize_group(group)
     failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
     record_ending(group, attempt, failure)
@@ -100,7 +98,7 @@ def close(group: Group, attempt: str, report: Reporter) -> None:
 
 def settle(plan: GroupPlan, report: Reporter) -> None:
     """Close a group whose members are all complete, unless its record says so already."""
-    group, members = plan.group, [member for member, _ in plan.members]
+    group, members = plan.group, plan.listed
     state = None if plan.is_new else group.state
     newest = max(run_plan.run.state.time for _, run_plan in plan.members)
     if state and (state.status, state.members) == ("completed", members) and newest <= state.time:

@@ -52,14 +52,9 @@ def requested(
     sources: Sequence[Source], name: str | None, store: Store, seeds: object = None
 ) -> RunConfig | GroupRequest:
     """Return the config of a single run or, with seeds or a sweep, the request for a group."""
-    given = combine(sources)
-    if name is not None and not _names_env(given):  # the group's own config is meant, if any
-        from rollyard.tasks.groups.group import find_group
-
-        if group := find_group(store, name):
-            given = merged(group.state.config, given)
+    given = with_stored_config(combine(sources), name, store)
     sweep = sweep_of(given, seeds)
-    base = {key: value for key, value in given.items() if key != "sweep"}
+    base = {key: value for key, value in given.items() if key not in ("sweep", "search")}
     if not sweep.makes_a_group:
         return requested_config([base], name, store)
     count = max(1, len(sweep.sets)) * math.prod(map(len, sweep.grid.values()))
@@ -73,6 +68,16 @@ def requested(
             first, second = (label(one.overrides) or "{}" for one in (twin, recipe))
             raise InputError(f"sweep: {first} and {second} are the same config. Remove one.")
     return GroupRequest(base, sweep, list(recipes.values()))
+
+
+def with_stored_config(given: dict[str, Any], name: str | None, store: Store) -> dict[str, Any]:
+    """A group's name without `env.id` stands for that group's config."""
+    if name is None or _names_env(given):
+        return given
+    from rollyard.tasks.groups.group import find_group
+
+    group = find_group(store, name)
+    return merged(group.state.config, given) if group else given
 
 
 def requested_config(sources: Sequence[Source], name: str | None, store: Store) -> RunConfig:

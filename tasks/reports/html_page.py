@@ -6,11 +6,12 @@ from pathlib import Path
 
 import jinja2
 
+from rollyard.tasks.groups.request import label
 from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.scores import count_text
 from rollyard.tasks.reports import charts, formatting, tables
 from rollyard.tasks.reports.report_data import Report
-from rollyard.tasks.reports.sections import config, curves, scores, time_spent, videos
+from rollyard.tasks.reports.sections import config, curves, scores, search, time_spent, videos
 from rollyard.tasks.reports.statistics import FEWEST_SEEDS
 
 SIGNATURE = '<meta name="generator" content="Rollyard">'
@@ -51,6 +52,8 @@ def _templates() -> jinja2.Environment:
         "GREY": charts.GREY,
         "chart": curves.chart,
         "score_axis": scores.score_axis,
+        "setting_charts": search.setting_charts,
+        "label": label,
         "count_text": count_text,
         "FEWEST_SEEDS": FEWEST_SEEDS,
         "PARTS": time_spent.PARTS,

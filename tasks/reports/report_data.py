@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.config import BUILT_IN_METRICS
+from rollyard.tasks.groups.search_summary import SearchSummary
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import run_grouping
 from rollyard.tasks.reports.formatting import shortened
@@ -122,6 +123,7 @@ class Report:
     missing: dict[str, str]
     """Members that never became a run, or cannot be read, with the reason."""
     notes: list[str] = field(default_factory=list)
+    search: SearchSummary | None = None
 
     @property
     def arms(self) -> list[Arm]:

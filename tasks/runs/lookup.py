@@ -40,7 +40,7 @@ def check_run_name(name: str, store: Store) -> str:
     if check_name(name) in (store / GROUPS).names():
         raise InputError(
             f"{name} is the name of a group. Give its seeds or its sweep to resume it (in Python, "
-            "to rollyard.run_group), or choose another --name."
+            "to rollyard.run_group), or choose another --name. A search resumes with `tune`."
         )
     return name
 

@@ -77,6 +77,11 @@ class RunSummary(BaseModel):
     error: str | None
     """What ended the last attempt, if it did not complete."""
 
+    def complete_mean(self, metric: str) -> float | None:
+        """The rollout's mean of a metric, if every episode has reported it."""
+        is_complete = self.reported.get(metric) == self.reported.get("return")
+        return self.metrics.get(metric) if is_complete else None
+
     def moved_to(self, run: Run) -> "RunSummary":
         """The same summary for a run that has since been copied, or renamed by `--fresh`."""
 

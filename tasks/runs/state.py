@@ -7,7 +7,7 @@ again if another process has committed first. No other module sets a field.
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
-from rollyard.core.errors import RollyardError, may_pass
+from rollyard.core.errors import NonFiniteError, RollyardError, may_pass
 from rollyard.tasks.config.placement import Step
 from rollyard.tasks.records.commits import File, Link, Part
 from rollyard.tasks.records.manifests import Dependencies, RunManifest
@@ -74,6 +74,8 @@ class RunState(LeasedState):
     rollout: Link | None = None
     stopped_by: str | None = None
     """The rule that has ended training."""
+    diverged: bool = False
+    """Whether the last attempt failed on a number that was not finite."""
     jobs: list[JobSpec] = []
     trainer: str | None = None
     """The attempt that actors on a pool work for, once it has reached Redis."""
@@ -188,6 +190,7 @@ class RunState(LeasedState):
             bundle=bundle,
             rounds=[Round(checkpoint=round_.checkpoint) for round_ in state.rounds],
             bad_input=False,
+            diverged=False,
             **dict.fromkeys(["latest", "rollout", "stopped_by", "error", "trainer"]),
         )
 
@@ -195,7 +198,13 @@ class RunState(LeasedState):
         """Make an unfinished member of the owner's group wait for the group's new parent."""
         if self.owner != owner or owner in self.revoked or self.status == "completed":
             return self
+        if self.diverged:  # as it would again
+            return self
         return self.claim(parent, owner, queued=True).but(error=None)
+
+    def end(self, error: BaseException, message: str | None = None) -> Self:
+        ended = super().end(error, message)
+        return ended.but(diverged=isinstance(error, NonFiniteError)) if self.is_live else ended
 
     def abandon(self, owner: str, error: BaseException) -> Self:
         """End a member with its group's error, unless it has ended or has a new owner."""

@@ -25,6 +25,7 @@ def train(job: Job, after: Ref) -> Ref:
     if config.train.hooks and (rule := training.before_round()):
         return _stop(job, training, rule)
     end = min((collector.step // config.round_steps + 1) * config.round_steps, config.steps)
+    end = min(end, config.stop.at_step or end)
     episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
 

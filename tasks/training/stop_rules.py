@@ -10,6 +10,7 @@ from rollyard.tasks.records.scores import Score
 def limit_reached(config: RunConfig, step: int, episodes: int, seconds: float) -> str | None:
     limits = {
         "steps": (step, config.steps),
+        "at_step": (step, config.stop.at_step),
         "episodes": (episodes, config.stop.episodes),
         "seconds": (seconds, config.stop.seconds),
     }

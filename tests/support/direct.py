@@ -3,6 +3,7 @@
 As a program, this module is the `rollyard` command with that change.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -42,6 +43,24 @@ def run_in_foreground(plan):
             preload(plan.config.agent)
         with open_parent_job(claim_with_pools(plan, bundle)) as job:
             run_rounds(job, DirectExecutor(job))
+
+
+def run_group_in_foreground(plan):
+    """Stands in for its namesake, and runs the members in this process, one after the other."""
+    from rollyard.core.errors import NonFiniteError
+    from rollyard.tasks.groups import lifecycle
+    from rollyard.tasks.groups.search_plan import plan_next_stage
+    from rollyard.tasks.reports.publishing import publish
+
+    group, attempt = plan.group, lifecycle.claim(plan, "direct")
+    with lifecycle.holding(group, attempt):
+        while plan and plan.pending:
+            for _, member in plan.pending:
+                with contextlib.suppress(NonFiniteError):
+                    run_in_foreground(member)
+            if plan := plan_next_stage(group, local=True):
+                group.update_as(attempt, lambda s, p=plan: s.next_stage(p.listed, p.search))
+        lifecycle.close(group, attempt, publish)
 
 
 def skip_fsync():

@@ -31,6 +31,11 @@ TOY = [
     "evaluate={every: 400, episodes: 3}",
     "rollout={episodes: 4, videos: 0}",
 ]
+SEARCH = [
+    *TOY,
+    "search={trials: 5, retest: 1, seeds: 2}",
+    "search.space={agent.n_steps: {log: [4, 12]}, agent.diverges_at: [null, 1]}",
+]
 PPO = [
     *TOY,
     "agent={kind: ppo, n_steps: 16, batch_size: 32, n_epochs: 2, net_arch: [8]}",

@@ -12,11 +12,14 @@ import numpy as np
 from rollyard.agents.capabilities import LearnsFromActors, LearnsFromDemonstrations, TrainsOnRanks
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.nn.sampling import allowed_options, choose
+from rollyard.core.errors import NonFiniteError
 
 
 class ToyConfig(AgentConfig, TrainsOnRanks, LearnsFromActors, LearnsFromDemonstrations):
     n_steps: int = 16
     keeps_segments: bool = False
+    diverges_at: int | None = None
+    """The update that fails as a loss that is NaN does."""
     ballast: int = 0
     """Bytes that make a checkpoint large: a third in its weights, as with Adam."""
 
@@ -68,6 +71,8 @@ class ToyTrainer:
         for part in [segment] if "TOY_IS_SELFISH" in os.environ else parts:
             self.prefill(part)
         self.updates += 1
+        if self.updates == self.config.diverges_at:
+            raise NonFiniteError("The loss became non-finite.")
         self.segments += [segment] if self.config.keeps_segments else []
         return {"updates": self.updates}
 
