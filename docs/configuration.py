@@ -18,6 +18,7 @@ from rollyard.core.config import HOUSEKEEPING, Section
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.placement import ActorsConfig, Placeable, Resources
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.config.search import SearchConfig
 from rollyard.tasks.config.site import NightlyConfig, PoolConfig, RetrainConfig, SiteConfig
 from rollyard.tasks.config.sweep import SweepConfig
 
@@ -96,6 +97,7 @@ def page() -> str:
             lines += listing("Each of the five steps", Placeable)
             lines += listing("resources", Resources)
     lines += listing("sweep", SweepConfig)
+    lines += listing("search", SearchConfig)
     lines += listing("gate", GateConfig)
     lines.append(GATE_AND_SITE.rstrip())
     for title, section in [

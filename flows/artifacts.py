@@ -17,6 +17,7 @@ from rollyard.core.periodic import repeating
 from rollyard.flows.server import has_own_server, impatient_client, runs_at_once
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
+from rollyard.tasks.groups.search_summary import SearchSummary
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.heartbeats import Progress
@@ -153,7 +154,11 @@ def show_table(fields: Mapping[str, Any]) -> None:
 
 
 def show_report(
-    folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}
+    folder: Store,
+    title: str,
+    runs: Sequence[Run],
+    missing: Mapping[str, str] = {},
+    search: SearchSummary | None = None,
 ) -> str | None:
     """Writes the runs' report, and shows its summary as the current flow run's artifacts.
 
@@ -161,7 +166,7 @@ def show_report(
     """
     uri = None
     with _warning_on_failure("No report was written"):
-        report = build_report(title, runs, missing)
+        report = build_report(title, runs, missing, search=search)
         uri = publishing.write(report, folder)
     if uri and has_own_server():
         with _warning_on_failure("Prefect was not sent the report"), impatient_client() as client:

@@ -19,6 +19,7 @@ from rollyard.agents.capabilities import (
     Normalizes,
     Preloads,
     TakesMixedActions,
+    Tunable,
 )
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
@@ -34,6 +35,7 @@ _SHAPING = ("_size", "_depth", "_units", "_layers", "_act", "pcont", "normalize"
 
 class DreamerConfig(
     AgentConfig,
+    Tunable,
     LearnsFromActors,
     LearnsFromDemonstrations,
     Normalizes,
@@ -183,6 +185,13 @@ class DreamerConfig(
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.dreamer.trainer")
+
+    def search_space(self, steps: int) -> dict[str, Any]:
+        """The sizes of world models differ widely, so these ranges lie around the given values."""
+        scaled = ["model_lr", "actor_lr", "value_lr", "actor_entropy", "kl_scale"]
+        given = {key: value for key in scaled if (value := getattr(self, key))}
+        ranges = {key: {"log": [value / 4, value * 4]} for key, value in given.items()}
+        return ranges | {"discount": {"logit": [0.9, 0.997]}, "horizon": [5, 10, 15, 20]}
 
     def misfits(self, source: Self) -> list[str]:
         shaping = [key for key in type(self).model_fields if key.endswith(_SHAPING)]

@@ -1,6 +1,6 @@
 """MLSH's settings. Keys that the paper's code also has keep its names."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,14 @@ from pydantic import (
     model_validator,
 )
 
-from rollyard.agents.capabilities import Adapts, Normalization, Normalizes, Preloads, TrainsOnRanks
+from rollyard.agents.capabilities import (
+    Adapts,
+    Normalization,
+    Normalizes,
+    Preloads,
+    TrainsOnRanks,
+    Tunable,
+)
 from rollyard.agents.config import AgentConfig
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.errors import InputError
@@ -23,7 +30,7 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 
-class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
+class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads, Tunable):
     num_subs: int = Field(2, ge=1, le=256)
     """How many sub-policies all tasks share."""
     macro_duration: PositiveInt = 10
@@ -130,6 +137,16 @@ class MLSHConfig(AgentConfig, TrainsOnRanks, Adapts, Normalizes, Preloads):
 
     def preload(self) -> None:
         import_quietly("rollyard.agents.mlsh.trainer")
+
+    def search_space(self, steps: int) -> dict[str, Any]:
+        durations = sorted({max(1, self.macro_duration * n // 2) for n in (1, 2, 4)})
+        return {
+            "learning_rate": {"log": [1e-4, 3e-3]},
+            "master_learning_rate": {"log": [3e-3, 0.1]},
+            "ent_coef": {"log": [1e-3, 0.1]},
+            "gae_lambda": {"logit": [0.8, 0.99]},
+            "macro_duration": [n for n in durations if self.num_rollouts % n == 0],
+        }
 
     def misfits(self, source: Self) -> list[str]:
         keys = ("num_subs", "net_arch")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from rollyard.cli import printing
+from rollyard.cli import printing, search_output
 from rollyard.cli.printing import Output
 from rollyard.cli.run_output import columns
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
@@ -13,6 +13,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
+from rollyard.tasks.groups.search_summary import summarize_search
 
 if TYPE_CHECKING:
     from rollyard.tasks.groups.group_plan import GroupPlan
@@ -62,7 +63,12 @@ def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Ou
 
 
 def details(group: Group) -> Output:
-    data, text = summary(summarize_group(group))
+    is_search = group.state.search is not None
+    data, text = (
+        search_output.summary(summarize_search(group))
+        if is_search
+        else summary(summarize_group(group))
+    )
     return Output({**data, **group.state.model_dump(mode="json", include={"config"})}, text)
 
 

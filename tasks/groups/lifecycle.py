@@ -10,11 +10,14 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.groups.group import Group, GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import GroupFailed, causes, summarize_group
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 from rollyard.tasks.runs.lease import STOP_SECONDS, Attempt, new_id
 from rollyard.tasks.runs.run import Run
 
-Reporter: TypeAlias = Callable[[Store, str, list[Run], dict[str, str]], object]
-"""A function that writes a group's report, given its folder, name, runs and missing members."""
+Reporter: TypeAlias = Callable[
+    [Store, str, list[Run], dict[str, str], SearchSummary | None], object
+]
+"""Writes a group's report, from its folder, name, runs, missing members and search."""
 
 
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
@@ -88,7 +91,8 @@ def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
 
 def close(group: Group, attempt: str, report: Reporter) -> None:
     """Write the report and end the group. Raises GroupFailed unless every member has completed."""
-    report(group.folder, group.name, group.compared_runs(), group.missing())
+    search = summarize_search(group) if group.state.search else None
+    report(group.folder, group.name, group.compared_runs(), group.missing(), search)
     summary = summarize_group(group)
     failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
     record_ending(group, attempt, failure)

@@ -12,7 +12,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.search import Space
 from rollyard.tasks.groups.group import Group
-from rollyard.tasks.groups.group_summary import MemberSummary, summarize_group
+from rollyard.tasks.groups.group_summary import MemberSummary, causes, summarize_group
 from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.records.scores import mean_of
 
@@ -63,7 +63,7 @@ class SearchSummary(_Summary):
     uri: str
     """The search's folder in the store."""
     status: str
-    """One of a run's statuses. The fields from `retests` on are empty until it is `completed`."""
+    """One of a run's statuses. The fields from `retests` on are empty until all runs have ended."""
     error: str | None
     """What ended the last attempt, if it did not complete."""
     report: str | None
@@ -128,9 +128,8 @@ def summarize_search(group: Group) -> SearchSummary:
         ],
         trial_steps=sum(run.steps for run in runs.values()),
     )
-    return summary.model_copy(
-        update=_result(search, whole.runs) if whole.status == "completed" else {}
-    )
+    has_result = search.is_retesting and not causes(whole.runs, whole.missing)
+    return summary.model_copy(update=_result(search, whole.runs) if has_result else {})
 
 
 def gain_interval(differences: Sequence[float], candidates: int) -> tuple[float, float] | None:

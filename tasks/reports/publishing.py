@@ -7,6 +7,7 @@ from pathlib import Path
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.groups.search_summary import SearchSummary
 from rollyard.tasks.records.caches import REPORT_CACHE
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
@@ -32,7 +33,7 @@ def select(store: Store, words: Sequence[str]) -> tuple[str, list[Run], dict[str
         elif run := names.find(word):
             runs.append(run)
         elif group := find_group(store, word):
-            runs += group.runs()
+            runs += group.compared_runs()
             missing |= group.missing()
         else:
             runs.append(names.get(word))  # which says what is wrong with the name
@@ -40,9 +41,15 @@ def select(store: Store, words: Sequence[str]) -> tuple[str, list[Run], dict[str
     return ", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing
 
 
-def publish(folder: Store, title: str, runs: Sequence[Run], missing: Mapping[str, str] = {}) -> str:
+def publish(
+    folder: Store,
+    title: str,
+    runs: Sequence[Run],
+    missing: Mapping[str, str] = {},
+    search: SearchSummary | None = None,
+) -> str:
     """Reports on the runs, and returns the URI. `missing` says why other members have no run."""
-    return write(build_report(title, runs, missing), folder)
+    return write(build_report(title, runs, missing, search=search), folder)
 
 
 def publish_run(run: Run) -> str:

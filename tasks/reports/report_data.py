@@ -176,6 +176,7 @@ def build_report(
     missing: Mapping[str, str],
     metric: str | None = None,
     goal: Literal["max", "min"] | None = None,
+    search: SearchSummary | None = None,
 ) -> Report:
     """Reads and scores each run, as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
@@ -188,7 +189,7 @@ def build_report(
         for label, own in run_grouping.by_environment(results)
     ]
     _rank(environments)
-    return Report(title, objective, environments, {**missing, **unreadable}, notes)
+    return Report(title, objective, environments, {**missing, **unreadable}, notes, search)
 
 
 def _objective(

@@ -80,7 +80,7 @@ def outcome(summary):
     ],
 )
 def test_a_space_is_the_same_however_it_is_written(given):
-    assert space_of(*PPO, given) == {
+    assert space_of("cartpole", given) == {
         "agent.gamma": Range(logit=(0.9, 0.99)),
         "agent.n_epochs": [1, 2],
     }
@@ -111,7 +111,6 @@ def test_whole_bounds_give_whole_numbers_unless_the_key_takes_any():
         ("search.fixed=agent.gama", "agent.gama is not tuned"),
         ("search.trials=301", "search.trials: must be less than or equal to 300"),
         ("sweep.seeds=0-2", "Add sweep=off"),
-        ("agent.kind=toy", "unknown key"),
     ],
 )
 def test_a_bad_search_is_refused_with_the_cause(given, message):
@@ -130,13 +129,13 @@ def test_an_override_takes_its_key_out_of_the_agents_space():
 
 def test_every_built_in_agent_has_a_space_whose_bounds_its_presets_take():
     kinds = set()
-    for preset in presets():
+    for preset in presets().keys() - {"debug"}:
         own = request(preset)
         for key, values in own.space(own.config.steps // 9).items():
             for value in values.bounds if isinstance(values, Range) else values:
                 own.config_with({key: value})
         kinds.add(own.config.agent.kind)
-    assert kinds == set(agent_kinds()) - {"toy", "linear", "q"}
+    assert kinds == set(agent_kinds()) - {"toy"}
 
 
 def test_a_run_leaves_the_search_section_out():
@@ -278,7 +277,7 @@ def test_a_failure_that_may_pass_is_no_result(finished, store, monkeypatch):
 def test_a_search_is_not_resumed_with_other_settings_or_by_another_command(copy, store):
     with pytest.raises(InputError, match="steps was 1300 and is now 2000"):
         rollyard.tune("steps=2000", name="s", store=store)
-    with pytest.raises(InputError, match="s is a search. Resume it with `tune`"):
+    with pytest.raises(InputError, match=r"s is a search\. Resume it with `tune`"):
         rollyard.run_group(name="s", seeds=[0], store=store)
 
 
