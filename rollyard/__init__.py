@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from rollyard.api.reporting import ReportSummary, report
     from rollyard.api.run_view import RunView, open_run
     from rollyard.api.runs import Verification, cancel, gc, list_groups, list_runs, show, verify
+    from rollyard.api.search import tune
     from rollyard.api.tracking import track
     from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
+    from rollyard.tasks.groups.search_summary import SearchSummary
     from rollyard.tasks.runs.garbage_collection import Collected
     from rollyard.tasks.runs.run_summary import RunSummary
 
@@ -35,6 +37,7 @@ __all__ = [
     "RunCheck",
     "RunSummary",
     "RunView",
+    "SearchSummary",
     "Verification",
     "cancel",
     "check",
@@ -50,6 +53,7 @@ __all__ = [
     "run_group",
     "show",
     "track",
+    "tune",
     "verify",
 ]
 
@@ -66,6 +70,7 @@ _HOMES = {
     "api.training": ["load_policy", "run", "run_group"],
     "tasks.evaluation.policies": ["Policy"],
     "tasks.groups.group_summary": ["GroupFailed", "GroupSummary"],
+    "tasks.groups.search_summary": ["SearchSummary"],
     "tasks.runs.garbage_collection": ["Collected"],
     "tasks.runs.run_summary": ["RunSummary"],
 }

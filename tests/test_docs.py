@@ -17,6 +17,7 @@ from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import combine, validate_as
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.groups.request import requested
+from rollyard.tasks.groups.search_request import requested_search
 from tests.support.pipelines import ROOT, TOY, command, finish, stored_run
 from tests.support.sites import until
 
@@ -86,6 +87,8 @@ def validated_commands(text):
         given = COMMANDS[name].make_context(name, list(words)).params  # it empties the list
         if name in ("run", "check"):
             requested(given["config"] or [], None, open_store("runs"), given["seeds"] or None)
+        elif name == "tune" and given["config"]:
+            requested_search(given["config"], None, open_store("runs"), given["trials"])
         elif name in ("deploy", "up"):
             validate_as(SiteConfig, combine(given["site"] or []))
         elif name in ("compare", "promote"):

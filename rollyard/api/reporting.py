@@ -78,7 +78,9 @@ def report(
     from rollyard.tasks.reports.sections import scores
 
     destination = None if out is None else publishing.destination(os.fspath(out))
-    built = build_report(*publishing.select(open_store(store), names), metric, goal)
+    opened = open_store(store)
+    search = publishing.search_named(opened, names)
+    built = build_report(*publishing.select(opened, names), metric, goal, search)
     page, winner, uri = render(built), scores.winner(built), None
     if destination:
         folder, name = destination

@@ -9,6 +9,7 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import Group, find_group, groups_of, verify_group
 from rollyard.tasks.groups.group_summary import GroupSummary, summarize_group, summarize_groups
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 from rollyard.tasks.runs import garbage_collection, verification
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.lookup import RunIndex
@@ -109,9 +110,14 @@ def list_groups(
     return wanted.groups(opened, summarize_store(opened))
 
 
-def show(name: str, *, store: "Location | None" = None) -> RunSummary | GroupSummary:
-    """Return the status and the result of a run or a group. `open_run` gives more."""
-    return summary_of(find(name, open_store(store)))
+def show(
+    name: str, *, store: "Location | None" = None
+) -> RunSummary | GroupSummary | SearchSummary:
+    """Return the status and the result of a run, a group or a search. `open_run` gives more."""
+    found = find(name, open_store(store))
+    if isinstance(found, Group) and found.state.search:
+        return summarize_search(found)
+    return summary_of(found)
 
 
 def verify(name: str, *, store: "Location | None" = None) -> Verification:

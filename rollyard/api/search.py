@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from rollyard.api.notebook import inline_progress
 from rollyard.api.training import Location, execute_group
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.loading import Source
 from rollyard.tasks.groups.search_request import requested_search
 
@@ -29,12 +31,13 @@ def tune(
         config: As for `run`, with a `search` section or without.
         trials: In place of `search.trials`.
     """
-    opened = open_store(store)
-    request = requested_search(config, name, opened, trials)
+    with inline_progress():
+        opened = open_store(store)
+        request = requested_search(by_name(config), name, opened, trials)
 
-    from rollyard.tasks.groups.search_plan import plan_search
-    from rollyard.tasks.groups.search_summary import summarize_search
+        from rollyard.tasks.groups.search_plan import plan_search
+        from rollyard.tasks.groups.search_summary import summarize_search
 
-    plan = plan_search(request, opened, name, fresh, accept_changes, local)
-    execute_group(plan, detach)
-    return summarize_search(plan.group)
+        plan = plan_search(request, opened, name, fresh, accept_changes, local)
+        execute_group(plan, detach)
+        return summarize_search(plan.group)

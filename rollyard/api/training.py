@@ -195,7 +195,8 @@ def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
     _require_one_place(plan.local, detached)
     group = plan.group
     if not plan.pending:
-        logger.info("%s is already complete. Add seeds, or raise steps, to extend it.", group.name)
+        more = "Add trials" if plan.search else "Add seeds, or raise steps,"
+        logger.info("%s is already complete. %s to extend it.", group.name, more)
         settle(plan, publish)
         return summarize_group(group)
     if not detached:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from rollyard.cli import printing, search_output
+from rollyard.cli import printing
 from rollyard.cli.printing import Output
 from rollyard.cli.run_output import columns
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
@@ -13,7 +13,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
-from rollyard.tasks.groups.search_summary import summarize_search
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 
 if TYPE_CHECKING:
     from rollyard.tasks.groups.group_plan import GroupPlan
@@ -46,6 +46,14 @@ def summary(group: GroupSummary, with_causes: bool = True) -> Output:
     return Output(group.model_dump(mode="json"), printing.paragraphs(*parts))
 
 
+def search_summary(search: SearchSummary) -> Output:
+    parts = [printing.facts(search.facts()), printing.table(*search.table())]
+    if search.best:
+        comment = "# Paste these into your config, or save them in a file and name that after it."
+        parts.append(Text(f"{comment}\n{search.best_as_yaml()}"))
+    return Output(search.model_dump(mode="json"), printing.paragraphs(*parts))
+
+
 def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Output, str]:
     """The state of a group that an error ended, and advice on how to go on."""
     try:
@@ -65,9 +73,7 @@ def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Ou
 def details(group: Group) -> Output:
     is_search = group.state.search is not None
     data, text = (
-        search_output.summary(summarize_search(group))
-        if is_search
-        else summary(summarize_group(group))
+        search_summary(summarize_search(group)) if is_search else summary(summarize_group(group))
     )
     return Output({**data, **group.state.model_dump(mode="json", include={"config"})}, text)
 

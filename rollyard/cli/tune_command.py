@@ -40,7 +40,7 @@ def tune(
         request = requested_search(config or [], name, opened, trials)
 
         from rollyard.api.training import execute_group
-        from rollyard.cli import group_output, search_output
+        from rollyard.cli import group_output
         from rollyard.tasks.groups.search_plan import plan_search
         from rollyard.tasks.groups.search_summary import summarize_search
 
@@ -51,4 +51,4 @@ def tune(
         except (RollyardError, KeyboardInterrupt) as error:
             printer.add_to_error(*group_output.unfinished(plan, error, fresh))
             raise
-        printer.result(search_output.summary(summarize_search(plan.group)))
+        printer.result(group_output.search_summary(summarize_search(plan.group)))

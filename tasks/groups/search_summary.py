@@ -1,5 +1,6 @@
 """`SearchSummary`: a search's trials, and the result of training the best on fresh seeds."""
 
+import html
 import math
 import statistics
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict
 
+from rollyard.core import display
 from rollyard.core.secret_detection import masked
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.search import Space
@@ -91,6 +93,30 @@ class SearchSummary(_Summary):
     """The score of the best tuned config, less that of the untuned one."""
     gain_interval: tuple[float, float] | None = None
     """The 95% interval of the gain over seeds, widened for the choice among the trials."""
+
+    def facts(self) -> list[tuple[str, str | None]]:
+        bad = sum(bool(trial.failure) for trial in self.trials)
+        cost = f"{len(self.trials)}, in {self.trial_steps:,} steps"
+        return [
+            ("search", self.group),
+            ("status", self.status),
+            ("trials", cost + (f"; {bad} diverged or had no score" if bad else "")),
+            ("result", self.verdict()),
+            ("report", self.report),
+            ("error", self.error),
+        ]
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """Return the header and the rows of the scores on fresh seeds."""
+        header = ["on fresh seeds", self.metric, *(f"seed {seed}" for seed in self.seeds)]
+        return header, [
+            [own.title, *(display.number(score) or "none" for score in [own.score, *own.scores])]
+            for own in self.retests
+        ]
+
+    def _repr_html_(self) -> str:
+        best = f"<pre>{html.escape(self.best_as_yaml())}</pre>" if self.best else ""
+        return display.html_facts(self.facts()) + display.html_table(*self.table()) + best
 
     def best_as_yaml(self) -> str:
         """Return the winner's overrides as a config file."""

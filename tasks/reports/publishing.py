@@ -7,7 +7,7 @@ from pathlib import Path
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import find_group
-from rollyard.tasks.groups.search_summary import SearchSummary
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 from rollyard.tasks.records.caches import REPORT_CACHE
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
@@ -39,6 +39,12 @@ def select(store: Store, words: Sequence[str]) -> tuple[str, list[Run], dict[str
             runs.append(names.get(word))  # which says what is wrong with the name
     shown, rest = words[:_MOST_NAMES_IN_A_TITLE], words[_MOST_NAMES_IN_A_TITLE:]
     return ", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing
+
+
+def search_named(store: Store, words: Sequence[str]) -> SearchSummary | None:
+    """The search that the words name, if they name nothing else."""
+    group = find_group(store, words[0]) if len(set(words)) == 1 else None
+    return summarize_search(group) if group and group.state.search else None
 
 
 def publish(

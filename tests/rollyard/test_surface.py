@@ -19,6 +19,7 @@ from rollyard.flows import deployed
 from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import presets
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.config.search import SearchConfig
 from rollyard.tasks.config.site import SiteConfig
 from rollyard.tasks.config.sweep import SweepConfig
 
@@ -68,6 +69,7 @@ def surface():
         yield from (f"command {name} {word}" for given in command.params for word in given.opts)
     yield from keys("key ", RunConfig)
     yield from keys("key sweep.", SweepConfig)
+    yield from keys("key search.", SearchConfig)
     yield from keys("key ", GateSettings)
     yield from keys("site key ", SiteConfig)
     for kind in set(agent_kinds()) - {"toy"}:

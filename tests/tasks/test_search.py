@@ -251,6 +251,10 @@ def test_the_report_shows_each_setting_and_compares_only_the_fresh_seeds(finishe
     assert finished.verdict() in page and page.count('class="cross"') > 0
     assert all(f"<figcaption>{key}<" in page for key in ("agent.n_steps", "agent.diverges_at"))
     assert "4 runs · 2 recipes" in page
+    asked = rollyard.report("s", out=None, store=Path(finished.uri).parents[1])
+    assert (
+        finished.verdict() in asked._repr_html_() and finished.verdict() in finished._repr_html_()
+    )
 
 
 def test_a_finished_search_trains_nothing_and_more_trials_extend_it(copy, store, meter):
