@@ -1,12 +1,12 @@
 """Imports an environment's modules again, if they were edited after this process loaded them."""
 
 import contextlib
-import functools
 import importlib
 import importlib.util
 import inspect
 import logging
 import sys
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -99,7 +99,7 @@ def _is_current(value: Any, module: ModuleType | None) -> bool:
     if isinstance(value, ModuleType) or module is None:
         return value is module
     try:
-        now = functools.reduce(getattr, value.__qualname__.split("."), module)
+        now = attrgetter(value.__qualname__)(module)
     except AttributeError:  # it never had a name there, as a lambda
         return True
     return inspect.unwrap(getattr(now, "__func__", now)) is inspect.unwrap(value)

@@ -12,10 +12,12 @@ from rollyard.core.errors import InputError, Interrupted, RollyardError
 if TYPE_CHECKING:
     from rollyard.api.checking import GroupCheck, RunCheck, check, presets
     from rollyard.api.deploying import deploy
+    from rollyard.api.models import compare, models, promote, rollback
     from rollyard.api.reporting import ReportSummary, report
     from rollyard.api.run_view import RunView, open_run
     from rollyard.api.runs import Verification, cancel, gc, list_groups, list_runs, show, verify
     from rollyard.api.search import tune
+    from rollyard.api.snapshots import evaluate, export, rollout
     from rollyard.api.tracking import track
     from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
@@ -41,14 +43,21 @@ __all__ = [
     "Verification",
     "cancel",
     "check",
+    "compare",
     "deploy",
+    "evaluate",
+    "export",
     "gc",
     "list_groups",
     "list_runs",
     "load_policy",
+    "models",
     "open_run",
     "presets",
+    "promote",
     "report",
+    "rollback",
+    "rollout",
     "run",
     "run_group",
     "show",

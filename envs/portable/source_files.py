@@ -66,7 +66,8 @@ def find_sources(builder: EnvBuilder) -> Sources:
 
 def main_code_of(builder: EnvBuilder) -> MainCode:
     """The part of an environment that is in the running script or notebook."""
-    maker, named = builder.maker, dict(builder.wrappers)
+    maker = builder.maker
+    named: dict[str, Any] = dict(builder.wrappers)
     is_registered = isinstance(maker, EnvSpec)
     named[builder.name] = maker.entry_point if isinstance(maker, EnvSpec) else maker
     roots = {}

@@ -9,6 +9,7 @@ import types
 from pathlib import Path
 
 import cloudpickle
+import prefect  # noqa: F401 (imported during a test, it would remove caplog's handler)
 import pytest
 
 import rollyard

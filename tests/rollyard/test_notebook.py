@@ -155,6 +155,11 @@ def test_what_cannot_travel_is_refused_before_a_run_is_made(kernel, folder):
     assert not list((folder / "runs").rglob("refused*"))
 
 
+def test_evaluate_plays_a_cell_s_environment_as_the_run_did(kernel):
+    [shown] = kernel.run("rollyard.evaluate('thermostat').mean_return == result.mean_return")
+    assert shown.data["text/plain"] == "True"
+
+
 def test_deploy_works_beside_the_kernel_s_event_loop(kernel):
     assert not errors(kernel.run(DEPLOY))
     first, second = kernel.value("[[change.outcome for change in one] for one in deployed]")

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import prefect  # noqa: F401 (imported during a test, it would remove caplog's handler)
 import pytest
 
 import rollyard
