@@ -9,10 +9,10 @@ import types
 from pathlib import Path
 
 import cloudpickle
-import prefect  # noqa: F401 (imported during a test, it would remove caplog's handler)
 import pytest
 
 import rollyard
+import rollyard.flows.pipeline  # in a test, this import of Prefect would remove caplog's handler
 from rollyard.envs.portable.main_code import MainCode
 from tests.support.pipelines import ENVS, ROOT, TOY
 

@@ -156,8 +156,8 @@ def test_what_cannot_travel_is_refused_before_a_run_is_made(kernel, folder):
 
 
 def test_evaluate_plays_a_cell_s_environment_as_the_run_did(kernel):
-    [shown] = kernel.run("rollyard.evaluate('thermostat').mean_return == result.mean_return")
-    assert shown.data["text/plain"] == "True"
+    bar, shown = kernel.run("rollyard.evaluate('thermostat').mean_return == result.mean_return")
+    assert shown.data["text/plain"] == "True" and "20/20" in bar.data["text/plain"]
 
 
 def test_deploy_works_beside_the_kernel_s_event_loop(kernel):

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
-import prefect  # noqa: F401 (imported during a test, it would remove caplog's handler)
 import pytest
 
 import rollyard
+import rollyard.flows.pipeline  # in a test, this import of Prefect would remove caplog's handler
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.records.metrics import read_rows
 from tests.support.pipelines import ROOT, TOY, command, flip_a_bit
