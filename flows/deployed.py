@@ -11,9 +11,12 @@ from rollyard.agents.capabilities import preload
 from rollyard.core import strict_json
 from rollyard.core.errors import InputError
 from rollyard.core.libraries import importing
-from rollyard.flows.artifacts import show_table
+from rollyard.flows.artifacts import show_summary
+from rollyard.flows.deployments import flow_runs
 from rollyard.flows.deployments.parameters import (
     Keys,
+    Line,
+    deployed_config,
     lasting_store,
     open_ref,
     parse_keys,
@@ -36,6 +39,7 @@ from rollyard.tasks.dependencies import bundles, devices, pool_checks
 from rollyard.tasks.distributed.actors.pool_job import run_actor
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.records.model_registry import Model
+from rollyard.tasks.reports import summaries
 from rollyard.tasks.runs.run import RunHandle, open_run_handle
 
 if TYPE_CHECKING:
@@ -59,22 +63,32 @@ def _sources(preset: Preset, overrides: Keys) -> list[Source]:
 def pipeline(
     preset: Preset = NO_PRESET,
     overrides: Keys = "",
-    name: str = "",
-    store: str = "",
-    code: str = "",
+    name: Line = "",
+    store: Line = "",
+    code: Line = "",
+    config: Line = "",
+    fresh: bool = False,
+    accept_changes: bool = False,
 ) -> Any:
     """Train a policy, keep its best snapshot, and score that on fresh episodes.
 
     Args:
         preset: The config to start from.
-        overrides: Keys that differ from it, such as {steps: 50000, train.pool: process}.
+        config: A config file that was deployed with your code. Its keys replace the preset's.
+        overrides: Further keys, or a whole config, such as {steps: 50000, train.pool: process}.
             With {sweep.seeds: [0, 1, 2]}, or any other sweep, it runs a group.
-        name: The run's name. By default, made from the config. An existing run is resumed.
+        name: The run's name. By default the Run Name, if you typed one, and otherwise made from
+            the config. An existing run is resumed.
         store: A directory or s3://bucket/prefix. By default, the worker's ROLLYARD_STORE.
         code: The folder that `rollyard deploy` sent, by its checksum.
+        fresh: Start anew, even if the run exists. The old run is kept.
+        accept_changes: Resume although the environment's code or files have changed.
     """
     opened = lasting_store(store)
-    return run_or_group_as_parent(_sources(preset, overrides), name or None, opened, code)
+    base, changes = _sources(preset, overrides)
+    sources = [base, deployed_config(config, opened, code), changes]
+    chosen = name or flow_runs.typed_name(flow_runs.current_flow_run())
+    return run_or_group_as_parent(sources, chosen, opened, code, fresh, accept_changes)
 
 
 @deployable
@@ -82,9 +96,9 @@ def pipeline(
 def nightly(
     preset: Preset = NO_PRESET,
     overrides: Keys = "",
-    prefix: str = "nightly",
-    store: str = "",
-    code: str = "",
+    prefix: Line = "nightly",
+    store: Line = "",
+    code: Line = "",
 ) -> Any:
     """A new run at each firing, named and seeded from its scheduled time. A retry resumes it.
 
@@ -104,13 +118,13 @@ def nightly(
 @deployable
 @errors_as_states
 def retrain(
-    model: str = "",
+    model: Line = "",
     preset: Preset = NO_PRESET,
     overrides: Keys = "",
     seconds: float | None = None,
     gate: Keys = "",
-    store: str = "",
-    code: str = "",
+    store: Line = "",
+    code: Line = "",
 ) -> Any:
     """Train on from a model's production. If the result is better, promote and export it.
 
@@ -142,14 +156,14 @@ def retrain(
 @deployable
 @errors_as_states
 def evaluate(
-    ref: str,
+    ref: Line,
     episodes: int | None = None,
     seed: int | None = None,
-    overrides: list[str] = [],  # noqa: B006 (the form shows a default, and nothing changes it)
-    store: str = "",
-    code: str = "",
+    overrides: list[Line] = [],  # noqa: B006 (the form shows a default, and nothing changes it)
+    store: Line = "",
+    code: Line = "",
     trust: bool = False,
-    imports: list[str] = [],  # noqa: B006
+    imports: list[Line] = [],  # noqa: B006
 ) -> Any:
     """Score an existing snapshot.
 
@@ -164,28 +178,27 @@ def evaluate(
         imports: For RLlib's checkpoint: modules that register what it names.
     """
     require_ranges(episodes=episodes, seed=seed)
+    flow_runs.require_first_submission()
     with open_ref(ref, lasting_store(store), overrides, seed, code, trust, imports) as evaluator:
         score = evaluator.evaluate(episodes)
-    result = {"snapshot": evaluator.snapshot.folder.uri, **score.model_dump(mode="json")}
-    tasks = {f"task {task.task}": task.means() for task in score.tasks}
-    facts = {"snapshot": result["snapshot"], **score.mean_texts(), "interval": score.interval}
-    show_table(facts | tasks)
-    return result
+    snapshot = evaluator.snapshot.folder.uri
+    show_summary(summaries.of_score(score, snapshot), score.tasks)
+    return {"snapshot": snapshot, **score.model_dump(mode="json")}
 
 
 @deployable
 @errors_as_states
 def rollout(
-    ref: str,
+    ref: Line,
     episodes: int | None = None,
     steps: int | None = None,
     videos: int | None = None,
     seed: int | None = None,
-    overrides: list[str] = [],  # noqa: B006
-    store: str = "",
-    code: str = "",
+    overrides: list[Line] = [],  # noqa: B006
+    store: Line = "",
+    code: Line = "",
     trust: bool = False,
-    imports: list[str] = [],  # noqa: B006
+    imports: list[Line] = [],  # noqa: B006
 ) -> Any:
     """Play an existing snapshot, saving every step and some videos in the store's `_rollouts`.
 
@@ -202,12 +215,13 @@ def rollout(
         imports: For RLlib's checkpoint: modules that register what it names.
     """
     require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    flow_runs.require_first_submission()
     opened = lasting_store(store)
     with open_ref(ref, opened, overrides, seed, code, trust, imports) as evaluator:
         stored = evaluator.rollout(episodes, steps, videos, None, opened / "_rollouts")
     score = stored.manifest.score
     places = {"snapshot": evaluator.snapshot.folder.uri, "rollout": stored.folder.uri}
-    show_table({**places, **score.mean_texts(), "interval": score.interval})
+    show_summary(summaries.of_rollout(stored, places["snapshot"]))
     return {**places, **score.model_dump(mode="json")}
 
 

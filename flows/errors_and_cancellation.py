@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import logging
+import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec
@@ -109,6 +111,17 @@ def _prefect_kept_off_the_terminal() -> Iterator[None]:
 # Flows that a worker runs
 
 
+class Skipped(RollyardError):
+    """Another flow run does this one's work."""
+
+
+class _CancelledByItsWorker(Cancelled):
+    """A worker has passed a cancel on, and forces the state Cancelled after the process has left.
+
+    Until then the flow run has to stay Cancelling, or the worker would undo an early Retry.
+    """
+
+
 def errors_as_states(body: Callable[P, Any]) -> Callable[P, Any]:
     """Makes a deployed flow log to Prefect, and end with a message in place of a traceback."""
 
@@ -118,8 +131,14 @@ def errors_as_states(body: Callable[P, Any]) -> Callable[P, Any]:
         with logging_to_prefect():
             try:
                 result = body(*arguments, **options)
+            except Skipped as error:
+                result = states.Cancelled(name="Skipped", message=str(error))
+            except _CancelledByItsWorker as error:
+                logger.info("%s Retry resumes it.", error)
+                raise Abort from None
             except RollyardError as error:
                 result = state_for(error)
+                result.message = _in_the_forms_terms(str(error), inspect.signature(body).parameters)
         if isinstance(result, State):  # the engine would go on to log it as a traceback
             logging.getLogger("prefect.flow_runs").addFilter(lambda record: not record.exc_info)
         return result
@@ -127,19 +146,41 @@ def errors_as_states(body: Callable[P, Any]) -> Callable[P, Any]:
     return reported
 
 
+def _in_the_forms_terms(message: str, parameters: Collection[str]) -> str:
+    """Where a message advises a command's option, names the flow's parameter for it."""
+
+    def reworded(found: re.Match[str]) -> str:
+        name = {"import": "imports"}.get(found["option"], found["option"].replace("-", "_"))
+        if name not in parameters:
+            return found[0]
+        verb = found["verb"] or ""
+        if name in ("fresh", "accept_changes", "trust"):
+            verb = verb.replace("Add", "Switch on").replace("add", "switch on")
+        return f"{verb}`{name}`"
+
+    return re.sub(r"(?P<verb>\b[Aa]dd )?(?<!\S)--(?P<option>[a-z-]+)", reworded, message)
+
+
 @contextlib.contextmanager
 def rescheduled_by_a_signal() -> Iterator[None]:
     """Inside, a signal waits until the work is saved. The pool then starts the flow run again."""
+    was_signalled = False
     try:
         with signals.deferred():
-            yield
-            signals.raise_if_pending()
-    except Cancelled:
-        raise
+            try:
+                yield
+                signals.raise_if_pending()
+            finally:
+                was_signalled = signals.pending()
     except Interrupted as error:
+        if isinstance(error, Cancelled) and not was_signalled:
+            raise
         flow_run_id, message = UUID(flow_run.get_id()), f"{error} It resumes where it has saved."
         with get_client(sync_client=True) as client:
-            if is_cancelled(client.read_flow_run(flow_run_id).state):  # the worker has signalled
+            state = client.read_flow_run(flow_run_id).state
+            if state and state.is_cancelling():
+                raise _CancelledByItsWorker from None
+            if is_cancelled(state) or isinstance(error, Cancelled):
                 raise Cancelled from None
             client.set_flow_run_state(flow_run_id, states.AwaitingRetry(message=message))
         # A flow that returned this state would exit with 1, which its worker reports as a crash.

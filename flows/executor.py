@@ -1,14 +1,17 @@
 """The executor, which runs a step's task and hands its result on to the next step."""
 
+import functools
+import logging
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
-from prefect import Task
+from prefect import Task, states
 from prefect.results import ResultStore
 from prefect.serializers import JSONSerializer
 
-from rollyard.core.errors import DamagedError
+from rollyard.core.errors import DamagedError, Interrupted, SupersededError
 from rollyard.flows.results import RollyardStore
+from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.records.commits import Ref
 
@@ -39,12 +42,13 @@ class PrefectExecutor:
     def prepare(self, task: Task[..., Ref], result_key: str) -> Callable[..., Ref]:
         # Every key is new, so Prefect's cache never answers for a step, which knows by its own
         # manifest whether it is done. With `NO_CACHE`, Prefect would persist nothing.
-        return task.with_options(
+        prepared = task.with_options(
             persist_result=True,
             result_serializer="json",
             result_storage=self._storage,
             result_storage_key=result_key,
         )
+        return _cancelled_when_stopped(prepared)
 
     def keep(self, key: str, result: Ref) -> None:
         self._own_results[key] = result
@@ -62,3 +66,37 @@ class PrefectExecutor:
                 f"{self._folder.uri}/{key} is missing or damaged. Run the same command again: "
                 "it makes the results anew, and repeats no work."
             ) from None
+
+
+def _cancelled_when_stopped(task: Task[..., Ref]) -> Callable[..., Ref]:
+    """A step that is told to stop ends its task run as Cancelled, and then raises as usual.
+
+    An error that passed through Prefect would show as a failed task run, with a traceback.
+    """
+    step, stops = task.fn, list[Exception]()
+
+    @functools.wraps(step)
+    def catching(*inputs: Ref, **named: Ref) -> Any:
+        try:
+            return step(*inputs, **named)
+        except Exception as error:
+            if not isinstance(stop := signals.explaining(error), Interrupted | SupersededError):
+                raise
+            stops.append(stop)
+            logging.getLogger("prefect.task_runs").addFilter(_cancel_is_no_error)
+            return states.Cancelled(message=str(stop))
+
+    def execute(*inputs: Ref) -> Ref:
+        result = task(*inputs)
+        if stops:
+            raise stops.pop()
+        return result
+
+    task.fn = catching
+    return execute
+
+
+def _cancel_is_no_error(record: logging.LogRecord) -> bool:
+    if record.getMessage().startswith("Finished in state Cancelled"):
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return True

@@ -14,7 +14,10 @@ from prefect.context import SettingsContext, get_settings_context
 
 from rollyard.core.errors import InputError, LostError, RollyardError
 from rollyard.flows import temporary_server
+from rollyard.tasks.records.manifests import REPORT_FILE
 
+VIEWER = "/rollyard/file"
+"""The path of the viewer that `server_setup/serve.py` adds, and of its files below the API."""
 HEARTBEAT = 30
 """Seconds, and the least that Prefect allows. The automation for dead runs counts on it."""
 _IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
@@ -44,6 +47,13 @@ class _ImpatientClient(SyncPrefectClient):
 def has_own_server() -> bool:
     """Whether the user has named a server, by PREFECT_API_URL or in a Prefect profile."""
     return bool(settings.get_current_settings().api.url) and not _is_temporary.get()
+
+
+def media_type(uri: str) -> str | None:
+    """The type of a report or a video. A store's other files are not offered to a browser."""
+    if uri.endswith(f"/{REPORT_FILE}"):
+        return "text/html; charset=utf-8"
+    return "video/mp4" if uri.endswith(".mp4") else None
 
 
 def require_answer() -> None:

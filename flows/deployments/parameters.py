@@ -1,18 +1,20 @@
 """Resolves the parameters of a deployed flow on its pool: configs, `store`, `code` and `ref`."""
 
 import contextlib
+import io
 import os
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
-from rollyard.core.errors import InputError
+from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.gate import names_a_model
-from rollyard.tasks.config.run_config import MOST_EPISODES
+from rollyard.tasks.config.run_config import MOST_EPISODES, RunConfig
 from rollyard.tasks.config.yaml_parser import parse_yaml
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator, open_evaluator
@@ -26,10 +28,12 @@ Keys: TypeAlias = (
     Annotated[str, Field(title="YAML")] | Annotated[dict[str, Any], Field(title="JSON object")]
 )
 """Part of a config. Only text keeps the order of its keys on every server: see `key_order.py`."""
+Line: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True)]
+"""One line of text. In the form, Enter adds a newline to any field."""
 
 
-def parse_keys(given: Keys, name: str) -> dict[str, Any]:
-    keys = parse_yaml(given, name) if isinstance(given, str) else given
+def parse_keys(given: Keys | bytes, name: str) -> dict[str, Any]:
+    keys = parse_yaml(given, name) if isinstance(given, str | bytes) else given
     if not isinstance(keys, dict | None):
         raise InputError(f"{name} must hold keys and values, each as `key: value`.")
     return keys or {}
@@ -61,6 +65,34 @@ def deployed_bundle(store: Store, code: str) -> bytes | None:
             "store, or clear the parameter."
         )
     return bundle
+
+
+def config_files(bundle: bytes) -> list[str]:
+    """Lists the YAML files in a bundle that set a key of a run's config."""
+    keys, found = {*RunConfig.model_fields, "sweep", "search"}, []
+    for name in bundles.names(bundle):
+        with contextlib.suppress(InputError):
+            content = _read_yaml(bundle, name) if name.endswith((".yaml", ".yml")) else {}
+            if keys.intersection(str(key).partition(".")[0] for key in content):
+                found.append(name)
+    return found
+
+
+def deployed_config(name: str, store: Store, code: str) -> dict[str, Any]:
+    """Returns the keys of a config file that was deployed with the code."""
+    if not name:
+        return {}
+    if not (bundle := deployed_bundle(store, code)):
+        raise InputError(f"config: no code is deployed. Run `rollyard deploy` beside {name}.")
+    if name not in bundles.names(bundle):
+        hint = suggest(name, config_files(bundle))
+        raise InputError(f"config: the deployed code has no file {name}. {hint}".strip())
+    return _read_yaml(bundle, name)
+
+
+def _read_yaml(bundle: bytes, name: str) -> dict[str, Any]:
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        return parse_keys(archive.read(name), name)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import FlowRun
-from prefect.context import FlowRunContext
-
 from rollyard.agents.capabilities import preload
 from rollyard.core.errors import InputError, Revoked
 from rollyard.core.libraries import importing
+from rollyard.flows.artifacts import showing
+from rollyard.flows.deployments import flow_runs
+from rollyard.flows.deployments.flow_runs import current_flow_run
 from rollyard.flows.deployments.key_order import require_written_order
 from rollyard.flows.deployments.parameters import deployed_bundle
 from rollyard.flows.errors_and_cancellation import rescheduled_by_a_signal
@@ -35,6 +34,7 @@ from rollyard.tasks.groups.group_summary import summarize_group
 from rollyard.tasks.groups.request import GroupRequest, requested, requested_config, sweep_of
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
+from rollyard.tasks.runs.lease import Leased
 from rollyard.tasks.runs.lookup import RunIndex, check_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import summarize
@@ -50,14 +50,19 @@ def run_as_parent(
     code: str,
     check: Callable[[RunConfig], None] = lambda _: None,
     finish: Callable[[Run], Any] = lambda done: summarize(done).model_dump(mode="json"),
+    fresh: bool = False,
+    accept_changes: bool = False,
 ) -> Any:
     """Runs the pipeline. `check` is called before and `finish` after, both in the user's code."""
-    owner = _owner()
+    owner = flow_runs.owner()
     existing = RunIndex(store).newest(check_name(name)) if name else None
     if not existing and not any(sources):
         lack = f"This pool sees no run {name} in {store.uri}. " if name else ""
         raise InputError(f"{lack}Choose a preset, or give env.id, agent.kind and steps.")
     is_ours = existing is not None and existing.state.owner == owner
+    if existing and _has_held(existing, owner):
+        fresh = False  # this flow run has started the run, and now resumes it
+        _reinstate_after_a_retry([existing], owner)
     try:
         if existing and is_ours and existing.state.status == "queued":
             pool_checks.require_release(existing.state.release)
@@ -68,8 +73,9 @@ def run_as_parent(
                 config = requested_config(sources, name, store)
                 require_written_order(config, current_flow_run().parameters)
                 check(config)
-                plan = run_plan.plan(config, store, name, False, False)
-                _rename_flow_run(plan.run.name)
+                plan = run_plan.plan(config, store, name, fresh, accept_changes)
+                flow_runs.require_first_submission(plan.run.name)
+                flow_runs.rename(plan.run.name)
                 _execute(plan, bundle, owner)
             return finish(plan.reopened())
     except Exception as error:
@@ -80,11 +86,12 @@ def run_as_parent(
 
 def _execute(plan: run_plan.RunPlan, bundle: bytes | None, owner: str) -> None:
     for earlier in RunIndex(plan.store).generations(plan.run.name)[:-1]:
-        if owner in (earlier.state.owner, *earlier.state.revoked):  # --fresh has come between
+        if _has_held(earlier, owner):  # --fresh has come between
             raise Revoked
     if plan.finished:
         logger.info("%s is already complete. Raise steps to extend it.", plan.run.name)
-        return
+        with showing(plan.reopened()):
+            return
     require_pools(plan)
     plan.require_launcher()
     plan.prepare_process()
@@ -101,27 +108,40 @@ def _end_if_queued(owner: str, error: Exception, state: RunState) -> RunState:
 
 
 def run_or_group_as_parent(
-    sources: Sequence[Source], name: str | None, store: Store, code: str
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    code: str,
+    fresh: bool,
+    accept_changes: bool,
 ) -> Any:
     """Runs a group if the name or the config stands for one, and otherwise a single run."""
     existing = find_group(store, name) if name else None
     if not existing and not sweep_of(combine(sources)).makes_a_group:
-        return run_as_parent(sources, name, store, code)
-    owner = _owner()
+        return run_as_parent(sources, name, store, code, fresh=fresh, accept_changes=accept_changes)
+    owner = flow_runs.owner()
     with rescheduled_by_a_signal():
         if existing and _has_held(existing, owner):
+            _reinstate_after_a_retry([existing, *existing.runs()], owner)
             group, attempt = existing, lifecycle.take_up(existing, owner)
         else:
             bundle = _group_bundle(existing, store, code)
-            group, attempt = _plan_and_enqueue(sources, name, store, bundle, owner)
+            group, attempt = _plan_and_enqueue(sources, name, store, bundle, fresh, accept_changes)
         with lifecycle.holding(group, attempt):
-            _rename_flow_run(group.name)
+            flow_runs.rename(group.name)
             _run_group(group, attempt)
     return summarize_group(group).model_dump(mode="json")
 
 
-def _has_held(group: Group, owner: str) -> bool:
-    return owner in (group.state.owner, *group.state.revoked)
+def _has_held(work: Run | Group, owner: str) -> bool:
+    return owner in (work.state.owner, *work.state.revoked)
+
+
+def _reinstate_after_a_retry(held: Sequence[Leased[Any]], owner: str) -> None:
+    """A cancel bars a flow run that Prefect starts again by itself, but not one that is retried."""
+    if any(owner in work.state.revoked for work in held) and flow_runs.was_retried():
+        for work in held:
+            work.update(lambda state: state.reinstate(owner))
 
 
 def _group_bundle(existing: Group | None, store: Store, code: str) -> bytes | None:
@@ -131,14 +151,25 @@ def _group_bundle(existing: Group | None, store: Store, code: str) -> bytes | No
 
 
 def _plan_and_enqueue(
-    sources: Sequence[Source], name: str | None, store: Store, bundle: bytes | None, owner: str
+    sources: Sequence[Source],
+    name: str | None,
+    store: Store,
+    bundle: bytes | None,
+    fresh: bool,
+    accept_changes: bool,
 ) -> tuple[Group, str]:
+    owner = flow_runs.owner()
     with bundles.working_in(bundle):
         request = requested(sources, name, store)
-        assert isinstance(request, GroupRequest)  # a group's name is refused for a single run
+        if not isinstance(request, GroupRequest):
+            raise InputError(
+                f"{name} is the name of a group. Give its sweep, or no config at all, to resume "
+                "it. For a single run, choose another --name."
+            )
         for recipe in request.recipes:
             require_written_order(recipe.config, current_flow_run().parameters)
-        plan = plan_group(request, store, name, fresh=False, accept_changes=False, local=False)
+        plan = plan_group(request, store, name, fresh, accept_changes, local=False)
+        flow_runs.require_first_submission(plan.group.name)
         for earlier in groups_of(store).generations(plan.group.name)[:-1]:
             if _has_held(earlier, owner):  # --fresh has come between
                 raise Revoked
@@ -158,19 +189,3 @@ def _run_group(group: Group, attempt: str) -> None:
     with open_forkserver(imports) as forkserver:
         forkserver.await_imports()
         run_members(group, attempt, forkserver, MemberOptions(group.store.uri, on_pool=True))
-
-
-def current_flow_run() -> FlowRun:
-    context = FlowRunContext.get()
-    assert context and context.flow_run
-    return context.flow_run
-
-
-def _owner() -> str:
-    """Returns this flow run's name in a run's log. `--detach` chooses it before submitting."""
-    return current_flow_run().idempotency_key or str(current_flow_run().id)
-
-
-def _rename_flow_run(name: str) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_name(current_flow_run().id, name)

@@ -13,7 +13,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import State
 
-from rollyard.flows.deployments.parent import current_flow_run
+from rollyard.flows.deployments.flow_runs import current_flow_run
 from rollyard.infra.stores import Store
 from rollyard.tasks.records.commits import now
 from rollyard.tasks.records.heartbeats import read_heartbeat

@@ -143,6 +143,10 @@ def _keeping_deployed(
     if found.parameters.get("store") != spec["parameters"].get("store"):
         unset = unset - {"code"}  # which lies in that store
     parameters = spec["parameters"] | {k: v for k, v in found.parameters.items() if k in unset}
+    form = spec["parameter_openapi_schema"]
+    files = (found.parameter_openapi_schema or {}).get("properties", {}).get("config")
+    if files and "code" in unset:  # the list is of that code's files
+        form = form | {"properties": form["properties"] | {"config": files}}
     if _holds_a_password(parameters):
         logger.warning(
             "The deployed %s.config holds a password or token, so its runs will be refused. "
@@ -161,7 +165,7 @@ def _keeping_deployed(
             timing = wanted.schedule.model_copy(update=old.schedule.model_dump(include=unset))
             wanted = wanted.model_copy(update={"schedule": timing})
         kept.append(wanted)
-    return spec | {"parameters": parameters, "schedules": kept}
+    return spec | {"parameters": parameters, "parameter_openapi_schema": form, "schedules": kept}
 
 
 def _holds_a_password(parameters: dict[str, Any]) -> bool:

@@ -23,6 +23,7 @@ from prefect.workers.base import BaseWorker
 from pydantic import ValidationError
 
 from rollyard.core.errors import InputError, suggest
+from rollyard.flows.deployments.parameters import config_files
 from rollyard.flows.results import block_name
 from rollyard.flows.server import HEARTBEAT
 from rollyard.infra.flow_run_states import STEP_FLOW
@@ -70,7 +71,8 @@ def desired_state(site: SiteConfig, store: Store, is_local: bool = False) -> Des
         bundle = bundles.pack(store) if site.code else None
     except InputError as error:
         raise InputError(f"{error} To send no code at all, add code=false.") from None
-    if bundle and not any(name.endswith(".py") for name in bundles.names(bundle)):
+    configs = config_files(bundle) if bundle else []
+    if bundle and not configs and not any(name.endswith(".py") for name in bundles.names(bundle)):
         is_needed = site.nightly.config or site.retrain.config  # which may name a data file
         bundle = bundle if is_needed else None
     shared = {"store": store.uri, "code": sha256(bundle) if bundle else ""}
@@ -88,6 +90,7 @@ def desired_state(site: SiteConfig, store: Store, is_local: bool = False) -> Des
     for entry in entries:
         schedule = schedules[entry["name"]] if "schedules" in entry else None
         flow, spec = _deployment(entry, shared, results, schedule)
+        _offer_configs(spec["parameter_openapi_schema"]["properties"], configs)
         deployments.append((flow, spec))
         has_keys = schedule is not None and bool(schedule.model_fields_set)
         is_wanted = is_local or has_keys or entry["name"] in site.deployments
@@ -97,6 +100,16 @@ def desired_state(site: SiteConfig, store: Store, is_local: bool = False) -> Des
         unset[entry["entrypoint"]] = keys if bundle or not site.code else keys | {"code"}
     pools = [_pool(name, site.pools.get(name), store) for name in _STANDARD_POOLS | site.pools]
     return DesiredState(store, results, bundle, pools, deployments, asked_for, unset)
+
+
+def _offer_configs(fields: dict[str, Any], configs: list[str]) -> None:
+    """Puts a form's `config` beside its `preset`, as a list of the deployed files."""
+    if "config" in fields:
+        for field in fields.values():
+            field["position"] += field["position"] > 0
+        fields["config"]["position"] = 1
+        if configs:
+            fields["config"] |= {"enum": ["", *configs], "x-enum-varnames": ["none", *configs]}
 
 
 def _unset_keys(schedule: ScheduleConfig) -> set[str]:

@@ -141,7 +141,7 @@ def up(desired: DesiredState, home: Path, port: int) -> Iterator[LocalServer]:
 
         address = ["--host", "127.0.0.1", "--port", str(port)]
         [api] = start(
-            {"server": ["rollyard.flows.database", "server", "start", *address]},
+            {"server": ["rollyard.flows.server_setup.serve", *address]},
             {
                 "PREFECT_SERVER_API_AUTH_STRING": password,
                 "PREFECT_SERVER_UI_API_URL": "/api",

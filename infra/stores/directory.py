@@ -77,6 +77,9 @@ class Directory:
             else:
                 path.unlink()
 
+    def signed_url(self, key: str, media_type: str, seconds: int) -> None:
+        return None
+
 
 @contextlib.contextmanager
 def _at(key: str) -> Iterator[Path]:

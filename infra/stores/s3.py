@@ -122,6 +122,13 @@ class Bucket:
             for one in [*self._list(f"{key}/", ""), key]:
                 self._s3.delete_object(Bucket=self._name, Key=one)
 
+    def signed_url(self, key: str, media_type: str, seconds: int) -> str:
+        # For a URL, boto3 would choose version 2 of the signature, which new buckets refuse.
+        signer = self._session.client("s3", config=Config(signature_version="s3v4"))
+        request = {"Bucket": self._name, "Key": key, "ResponseContentType": media_type}
+        with self._explained(key):
+            return signer.generate_presigned_url("get_object", request, ExpiresIn=seconds)
+
     def _pages(self, prefix: str, delimiter: str, **part: Any) -> Iterator[Any]:
         paginator = self._s3.get_paginator("list_objects_v2")
         for page in paginator.paginate(

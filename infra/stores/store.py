@@ -74,6 +74,9 @@ class Backend(Protocol):
     def delete(self, key: str) -> None:
         """Removes a file, or a folder with all that it holds, if it exists."""
 
+    def signed_url(self, key: str, media_type: str, seconds: int) -> str | None:
+        """A URL that lets its holder read this one file for a time, if the store has such URLs."""
+
 
 @dataclass(frozen=True)
 class Store:
@@ -143,6 +146,10 @@ class Store:
 
     def delete(self, key: str) -> None:
         self._retrying(lambda: self.backend.delete(self._inside(key)))
+
+    def signed_url(self, media_type: str, seconds: int) -> str | None:
+        """A URL for the file at this path. See `Backend.signed_url`."""
+        return self.backend.signed_url(self.path, media_type, seconds)
 
     def probe(self) -> None:
         """Makes sure that the store keeps what is written, and honours create-if-absent."""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from rollyard.tasks.reports.formatting import shortened
+
 COLOURS = ("#3572e8", "#e06c1b", "#169c6b", "#a45ad6", "#dc4677", "#1499b5", "#a38a12", "#96684d")
 """A chart has at most as many lines as there are colours."""
 GREY = "#7d8898"
@@ -85,13 +87,15 @@ class Chart:
 
     def image(self) -> str:
         """The chart as an SVG file, with a legend."""
-        image = Element("svg", xmlns="http://www.w3.org/2000/svg", width="720", height="340")
-        image.set("font-family", "sans-serif")
+        image = Element("svg", xmlns="http://www.w3.org/2000/svg", width="720")
+        image.attrib |= {"height": str(325 + 20 * len(self.lines)), "font-family": "sans-serif"}
         _add(image, "rect", width="100%", height="100%", fill="white")
-        legend = _add(image, "text", x=50, y=22, font_size=13)
-        for line in self.lines:
-            _add(legend, "tspan", line.label, dx=20, fill=_colour(line))
-        frame = _add(image, "svg", x=70, y=40, width=610, height=265, overflow="visible")
+        legend = _add(image, "g", class_="legend", font_size=13)
+        for row, line in enumerate(sorted(self.lines, key=lambda line: line.colour)):
+            entry = _add(legend, "g", fill=_colour(line))
+            _add(entry, "rect", x=70, y=324 + 20 * row, width=18, height=3)
+            _add(entry, "text", shortened(line.label, 90), x=96, y=330 + 20 * row)
+        frame = _add(image, "svg", x=70, y=20, width=610, height=265, overflow="visible")
         frame.append(self._plot_area())
         return tostring(image, encoding="unicode")
 
@@ -164,7 +168,7 @@ def _add(parent: Element, tag: str, text: str = "", /, **attributes: object) -> 
     """Adds a child. `class_` stands for `class`, and `font_size` for `font-size`."""
     named = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
     child = SubElement(parent, tag, named)
-    child.text = text
+    child.text = "".join(c if c.isprintable() else " " for c in text)  # XML cannot hold the others
     return child
 
 

@@ -119,6 +119,12 @@ class LeasedState(Record):
             revoked=[*self.revoked, *replaced],
         )
 
+    def reinstate(self, owner: str) -> Self:
+        """Let a cancelled owner claim again, unless another has taken over since."""
+        if self.owner != owner:
+            return self
+        return self.but(revoked=[other for other in self.revoked if other != owner])
+
     def queue_as(self, flow_run: str | None, attempt: str) -> Self:
         """Note the flow run that is to take over from `attempt`, unless it already has."""
         return self.but(queued_as=flow_run) if self.attempt.id == attempt else self

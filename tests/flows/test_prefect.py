@@ -19,19 +19,21 @@ import httpx
 import pytest
 from prefect import flow, get_client, states
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
 from prefect.events import Event
 from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.utilities.names import generate_slug
 
 import rollyard
 from rollyard import InputError, RollyardError
 from rollyard.core.errors import Cancelled, LostError
 from rollyard.flows import deployed, model_events
+from rollyard.flows.deployments.flow_runs import current_flow_run, typed_name
 from rollyard.flows.deployments.key_order import require_written_order
 from rollyard.flows.deployments.parameters import parse_keys
-from rollyard.flows.deployments.parent import current_flow_run
 from rollyard.flows.errors_and_cancellation import reraising_errors, rescheduled_by_a_signal
 from rollyard.flows.pipeline import pipeline
 from rollyard.flows.results import RollyardStore, block_name
@@ -118,10 +120,9 @@ def test_a_run_shows_its_tasks_log_and_artifacts(server, bucket):
 
     artifacts = {a["type"]: a["data"] for a in query(server, "artifacts", flow_run["id"])}
     assert artifacts["progress"] == 100
-    assert {"field": "snapshot", "value": summary["snapshot"]} in json.loads(artifacts["table"])
-    assert "absent not reported (in 0 of 4 episodes)" in artifacts["table"]
-    report = f"{summary['uri']}/report.html"
-    assert {"field": "report", "value": report} in json.loads(artifacts["table"])
+    assert summary["snapshot"] in artifacts["markdown"]
+    assert re.search("<td>absent</td>.*<td>0 of 4</td>", artifacts["markdown"])
+    assert "/seen/report.html?response-content-type=text%2Fhtml" in artifacts["markdown"]
     chart = ElementTree.fromstring(base64.b64decode(artifacts["image"].partition(",")[2]))
     assert len(chart.findall(".//{*}polyline")[-1].get("points").split()) == 4
     query(server, "logs", flow_run["id"], lambda logs: "Step 1,300: return" in str(logs))
@@ -140,12 +141,16 @@ def test_a_report_s_summary_shows_as_artifacts(server, store):
     ]
     [chance] = tables["Probability of improvement"]
     assert (chance["recipe"], chance["over"]) == ("ppo gamma=0.5", "ppo gamma=0.99")
-    assert chance["probability"].startswith("1 (0.39") and "do not show" in str(tables["Summary"])
+    assert chance["probability"].startswith("1 (0.39")
+    [summary] = (a["data"] for a in found if a["type"] == "markdown")
+    headline = "ppo gamma=0.5: return 5 (95% interval 1.742 to 8.258, 3 seeds). The seeds do not"
+    assert summary.startswith(f"<h2>{headline}")
+    assert "cannot open the store's files" in summary and f"{store}/report.html" in summary
     [partial] = tables["Metrics that some episodes lack"]
     assert (partial["metric"], partial["reported"], partial["episodes"]) == ("cost", 2, 3)
     assert tables["Runs without a score"] == [{"run": "lost", "reason": "[a](b)"}]
     assert [a["description"] for a in found if a["type"] == "image"] == [
-        "Evaluations in environment 1"
+        "<p>Evaluation return in Maze-v0</p>"
     ]
 
 
@@ -185,6 +190,47 @@ def test_a_schedule_gets_its_config_as_it_was_written(fire, store):
     assert flow_run["state_type"] == "COMPLETED", flow_run["state"]
     prices = stored_run(store, flow_run["name"]).config.env.kwargs["prices"]
     assert repr(prices) == "{'zebra': 2, 'ant': 1, 'most': inf, 'many': 1e+20, 'text': '1e5'}"
+
+
+def test_fresh_starts_a_run_anew_but_not_again_at_a_retry(fire, server, store):
+    form = {"overrides": dump_yaml(combine([*TOY, "steps=400"])), "name": "twice\n"}
+    assert fire("pipeline", **form)["state_type"] == "COMPLETED"
+    second = fire("pipeline", **form, fresh=True)
+    assert retried(second)["run_count"] == 2
+    assert [name for name in open_store(store).names() if "twice" in name] == ["twice", "twice~2"]
+    assert [a["type"] for a in query(server, "artifacts", second["id"])].count("markdown") == 1
+
+
+def retried(flow_run, after=None):
+    """Runs a flow run again, as after the UI's Retry. `after` is the state that it ended in."""
+    with get_client(sync_client=True) as client:
+        for state in filter(None, [after, states.AwaitingRetry()]):
+            client.set_flow_run_state(flow_run["id"], state, force=True)
+        run_flow(deployed.pipeline, client.read_flow_run(flow_run["id"]), return_type="state")
+        return client.read_flow_run(flow_run["id"]).model_dump(mode="json")
+
+
+def test_a_cancel_bars_a_restart_after_a_crash_but_not_a_retry(fire, store):
+    done = fire("pipeline", overrides=dump_yaml(combine([*TOY, "steps=400"])))
+    run = stored_run(store, done["name"])
+    assert re.fullmatch(r"walk-toy-s0-\w{8}", run.name)
+    run.update(lambda state: state.but(status="running", rollout=None).cancel())
+    assert retried(done, after=states.Crashed())["state_type"] == "CANCELLED"
+    assert retried(done)["state_type"] == "COMPLETED" and run.refresh().status == "completed"
+
+
+def test_a_name_that_prefect_has_made_up_is_not_the_runs():
+    def taken(name):
+        return typed_name(FlowRun(flow_id=uuid.uuid4(), name=name))
+
+    assert {taken(name) for name in ["Sleek-Barbet", *map(generate_slug, [2] * 300)]} == {None}
+    typed = ["ppo-baseline", "Small-network", " My first run"]
+    assert [*map(taken, typed)] == ["ppo-baseline", "Small-network", "My-first-run"]
+
+
+def test_a_config_file_that_was_not_deployed_is_refused(fire):
+    ending = fire("pipeline", config="mine.yaml")["state"]
+    assert (ending["name"], ending["message"][:28]) == ("Refused", "config: no code is deployed.")
 
 
 def test_a_config_that_postgres_has_reordered_is_refused(fire, store):

@@ -12,11 +12,13 @@ from datetime import UTC, datetime
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from rollyard.infra.stores import open_store
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run_summary import summarize, summarize_all
 from tests.support import pipelines
+from tests.support.browsers import PrefectUI, chromium, photograph
 from tests.support.pipelines import ROOT, stored_run
 from tests.support.sites import Gate, Site, is_alive, until
 
@@ -50,6 +52,7 @@ def test_deploying_again_changes_nothing(site):
     [pipeline] = [d for d in site.post("deployments/filter") if d["name"] == "pipeline"]
     form = pipeline["parameter_openapi_schema"]
     assert "cartpole" in form["definitions"]["Preset"]["enum"] and not form.get("required")
+    assert form["properties"]["config"]["enum"] == ["", "corridor.yaml"]
 
 
 @slow
@@ -199,10 +202,6 @@ def yard(tmp_path):
 
 @slow
 def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is missing. On Debian: apt-get install chromium")
     process, yard = yard
     home, store = tmp_path / "home", tmp_path / "project/runs"
     password = (home / "password").read_text().strip()
@@ -212,35 +211,26 @@ def test_up_serves_a_ui_in_which_a_preset_and_run_are_enough(yard, tmp_path):
     sockets = [s for program in programs for s in program.net_connections() if s.status == "LISTEN"]
     assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
 
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        page = browser.new_page(viewport={"width": 1280, "height": 1000})
-        page.set_default_timeout(60_000)
-        page.goto(yard["url"])
-        page.locator("input[type=password]").fill(password)
-        page.keyboard.press("Enter")
-        page.get_by_role("link", name="Deployments").first.click()
-        page.get_by_role("link", name="pipeline", exact=True).click()
-        page.get_by_role("button", name="Run", exact=True).click()
-        page.get_by_text("Custom run").click()
-        page.get_by_role("button", name="Select preset").click()
-        page.get_by_role("option", name="cartpole", exact=True).click()
-        page.locator("textarea").first.fill("rollout: {videos: 0, episodes: 20}")
-        page.screenshot(path="/tmp/prefect-form.png", full_page=True)
-        page.get_by_role("button", name="Submit").click()
+    with chromium() as browser:
+        ui = PrefectUI(browser, yard["url"], password)
+        ui.open_form("pipeline")
+        ui.choose("preset", "cartpole")
+        ui.field("overrides").fill("rollout: {videos: 1, episodes: 20}")
+        flow_run = ui.submit()
+        ui.rest()
+        auth, address = tuple(password.split(":")), f"{yard['url']}/api/flow_runs/{flow_run['id']}"
+        until(lambda: httpx.get(address, auth=auth).json()["end_time"], "the run")
+        [summary] = summarize_all(RunIndex(open_store(store)).all())
+        assert summary.mean_return >= 475 and len(summary.videos) == 1
+        assert summary.run.startswith("cartpole-v1-ppo-s0-")
 
-        def results():
-            return [run for run in summarize_all(RunIndex(open_store(store)).all()) if run.rollout]
-
-        [summary] = until(results, "the run")
-        assert summary.mean_return >= 475 and not summary.videos
-        auth = tuple(password.split(":"))
-        [flow_run] = httpx.post(f"{yard['url']}/api/flow_runs/filter", auth=auth).json()
-        assert flow_run["parameters"]["overrides"] == "rollout: {videos: 0, episodes: 20}"
-        page.get_by_role("link", name="Runs").first.click()
-        page.get_by_role("link", name=summary.run).first.click()
-        expect(page.get_by_text("17 Task runs")).to_be_visible(timeout=60_000)
-        page.get_by_role("tab", name="Artifacts").click()
-        for description in ("100,000 of 100,000 steps", "Mean return by step", "Summary"):
-            expect(page.get_by_text(description)).to_be_visible(timeout=60_000)
+        ui.page.unroute_all()
+        ui.open_flow_run(flow_run, "Artifacts")
+        for text in ("17 Task runs", "100,000 of 100,000 steps", "Mean return by step", "Summary"):
+            expect(ui.page.get_by_text(text)).to_be_visible()
+        photograph(ui.page, "up-artifacts")
+        link = ui.summary(flow_run).get_by_role("link", name="Report")
+        expect(link).to_be_visible()
+        photograph(ui.page, "up-summary")
+        link.click()
+        expect(ui.page.frame_locator("iframe").locator("h1")).to_have_text(summary.run)

@@ -95,6 +95,11 @@ def test_the_cancel_button_stops_the_whole_group(site, name):
     site.assert_nothing_runs(name)
     shown = site.command("show", name, "--json")[0]
     assert {shown["status"], *(run["status"] for run in shown["runs"])} == {"cancelled"}
+    if name == "far":
+        site.gate.order = "go"
+        retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}, "force": True}
+        site.post(f"flow_runs/{parent['id']}/set_state", retry)
+        assert site.result_of(site.ending_of(parent))["status"] == "completed"
 
 
 def test_a_killed_member_shows_as_crashed(site):

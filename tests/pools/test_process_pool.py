@@ -42,7 +42,7 @@ def test_five_steps_on_one_pool_are_one_job_that_reports_to_the_terminal(site, p
     assert [node["parents"] for node in chain[1:]] == [[{"id": node["id"]}] for node in chain[:-1]]
     only = {"flow_runs": {"id": {"any_": [parent["id"]]}}}
     artifacts = {a["type"]: a["data"] for a in site.post("artifacts/filter", only)}
-    assert artifacts.keys() == {"progress", "image", "table"} and artifacts["progress"] == 100
+    assert artifacts.keys() == {"progress", "image", "markdown"} and artifacts["progress"] == 100
     site.assert_nothing_runs("whole")
 
 

@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import rollyard
 from rollyard.infra.stores import open_store
 from rollyard.tasks.reports.publishing import publish
 from rollyard.tasks.runs.run import Run
+from tests.support.browsers import chromium, photograph
 from tests.support.pipelines import TOY
 from tests.support.scored_runs import seeds, written
 from tests.support.tables import rows_of
@@ -28,11 +29,8 @@ def filmed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser(filmed):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is missing. On Debian: apt-get install chromium")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
+    with chromium() as launched:
+        yield launched
 
 
 @contextlib.contextmanager
@@ -96,7 +94,34 @@ def test_a_group_s_page_draws_scores_where_its_axes_say_and_names_failures(brows
         label = chart.locator(".axes .y", has_text=re.compile("^2$"))
         y = middle(label.locator("xpath=preceding-sibling::*[1]"))[1]  # its grid line
         assert middle(chart.locator(".cross")) == pytest.approx((x, y), abs=1)
-        assert page.locator(".matrix td b").all_inner_texts() == ["100%", "0%"]
+        assert page.locator(".matrix td > b").all_inner_texts() == ["100%", "0%"]
+
+
+def test_on_a_phone_the_improvements_say_who_beats_whom(browser, store):
+    runs = [
+        *seeds(store, "slow", [1, 2, 3]),
+        *seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5"),
+        *seeds(store, "even", [2, 3, 5], "agent.gamma=0.9", "agent.learning_rate=0.001"),
+    ]
+    with opened(browser, publish(open_store(store), "three", runs)) as page:
+        photograph(page, "improvement-wide")
+        page.set_viewport_size({"width": 360, "height": 700})
+        photograph(page, "improvement-phone")
+        best = " ".join(page.locator(".matrix tbody tr").first.inner_text().split())
+        rivals = r"beats B ppo .*gamma=0.9\b.* 83% .* beats C ppo .*gamma=0.99.* 100% .*"
+        assert re.fullmatch(rf"A ppo .*gamma=0.5.* {rivals}", best)
+        assert page.locator("#improvement .card").evaluate("it => it.scrollWidth <= it.clientWidth")
+
+
+def test_what_differs_from_the_defaults_has_every_such_key(browser, store):
+    run = written(store, "one", "evaluate={episodes: 7, metric: cost}", "env.metrics=[cost]")
+    with opened(browser, publish(open_store(store), "one", [run])) as page:
+        photograph(page, "config")
+        rows = page.locator("#config .card > .pairs > div").all_inner_texts()
+        assert dict(row.split() for row in rows) == {
+            **{"env.id": "Maze-v0", "agent.kind": "ppo", "steps": "400", "prefill.steps": "10"},
+            **{"evaluate.episodes": "7", "evaluate.metric": "cost", "env.metrics.cost": "last"},
+        }
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -205,11 +205,20 @@ def mlflow(folder):
     return Mlflow(command, variables, health, folder, "127.0.0.1")
 
 
-def prefect(folder, host="127.0.0.1", password=None, database=None):
-    """As `rollyard up` starts it, on SQLite, or else on the `Postgres` that is given."""
-    program = [sys.executable, "-m", "rollyard.flows.database"]
-    command = [*program, "server", "start", "--host", host, "--port", "{port}", "--no-ui"]
-    variables = {"PREFECT_HOME": str(folder)}
+def prefect(folder, host="127.0.0.1", password=None, database=None, ui=False):
+    """As `rollyard up` starts it, on SQLite, or else on the `Postgres` that is given.
+
+    Its viewer shows the store `runs` in the folder.
+    """
+    program = [sys.executable, "-m", "rollyard.flows.server_setup.serve"]
+    command = [*program, "--host", host, "--port", "{port}", "--ui" if ui else "--no-ui"]
+    variables = {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "ROLLYARD_STORE": str(folder / "runs"),
+    }
     variables |= {"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}
     variables |= {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database.url} if database else {}
     return Server(command, variables, "/api/health", folder, host)

@@ -91,7 +91,7 @@ class Site:
         for name in ("minio", "server"):
             (folder / name).mkdir()
         self.minio = servers.minio(folder / "minio", host)
-        self.server = servers.prefect(folder / "server", host, PASSWORD, database)
+        self.server = servers.prefect(folder / "server", host, PASSWORD, database, ui=True)
         self.gate = Gate(host)
         self.store = "s3://site/runs"
         self.credentials = {

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.reports.report_data import Environment, Recipe, Report
 from rollyard.tasks.reports.run_grouping import Keys, flattened, shown
 from rollyard.tasks.reports.run_results import RunResult
@@ -24,7 +25,7 @@ class Settings(NamedTuple):
     differing: dict[str, list[Variant]]
     shared: Keys
     chosen: Keys
-    """The shared keys that affect learning and are not at their defaults."""
+    """The shared keys that are not at their defaults."""
 
 
 def settings(report: Report) -> Settings:
@@ -42,10 +43,15 @@ def settings(report: Report) -> Settings:
             differing[key] = [
                 _variant(report, shown(key, text), own) for text, own in holders.items()
             ]
-    first = report.results[:1]
-    given = [key for r in first for key in flattened(r.run.config.learning_keys(defaults=False))]
-    chosen = {key: shared[key] for key in [*given, "steps"] if key in shared}
+    given = [key for result in report.results[:1] for key in _changed_keys(result.run.config)]
+    chosen = {key: shared[key] for key in given if key in shared}
     return Settings(differing, shared, chosen)
+
+
+def _changed_keys(config: RunConfig) -> Keys:
+    """The keys that are not at their defaults, with those that affect learning first."""
+    others = config.model_dump(mode="json", exclude_defaults=True)
+    return flattened(config.learning_keys(defaults=False)) | flattened(others)
 
 
 def _keys(result: RunResult) -> Keys:

@@ -1,0 +1,106 @@
+"""Chromium, and Prefect's UI as a user works it."""
+
+import base64
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 240_000
+"""Milliseconds. The limit only ends a test that has failed already."""
+
+
+@contextlib.contextmanager
+def chromium():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("Chromium is missing. On Debian: apt-get install chromium")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+def photograph(page, name):
+    """Saves the screen in the folder that TEST_SCREENSHOTS names, if it is set."""
+    if folder := os.environ.get("TEST_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+class PrefectUI:
+    def __init__(self, browser, url, password):
+        self.url = url
+        self.page = page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page.set_default_timeout(PATIENCE)
+        page.emulate_media(reduced_motion="reduce")
+        expect.set_options(timeout=PATIENCE)
+        # Without a GPU, the graph of a flow run's tasks would keep a core busy.
+        page.route("**/flow_runs/*/graph-v2", lambda route: route.abort())
+        page.goto(url)
+        page.locator("input[type=password]").fill(password)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="Deployments").first.wait_for()
+
+    def open_section(self, name):
+        """By the UI's own router, which spares loading all its scripts again."""
+        if not self.page.url.startswith(f"{self.url}/v2"):
+            self.page.goto(self.url)
+        self.page.get_by_role("link", name=name, exact=True).first.click()
+
+    def open_form(self, deployment):
+        page = self.page
+        self.open_section("Deployments")
+        page.get_by_role("link", name=deployment, exact=True).click()
+        page.get_by_role("button", name="Run", exact=True).click()
+        page.get_by_text("Custom run").click()
+        page.get_by_label("Run Name").wait_for()
+
+    def field(self, name):
+        label = self.page.locator("label", has_text=re.compile(rf"^{name}( \(Optional\))?$"))
+        group = label.locator("xpath=ancestor::div[contains(@class, 'group')][1]")
+        return group.locator("textarea, input:visible, [role=switch]").first
+
+    def choose(self, name, option):
+        self.page.get_by_role("button", name=f"Select {name}").click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def submit(self):
+        """Returns the new flow run."""
+        with self.page.expect_response("**/create_flow_run") as answer:
+            self.page.get_by_role("button", name="Submit").click()
+        return answer.value.json()
+
+    def open_flow_run(self, flow_run, tab):
+        self.open_section("Runs")
+        self.page.locator(f"a[href*='flow-run/{flow_run['id']}']").first.click()
+        self.page.get_by_role("tab", name=tab).click()
+
+    def press(self, flow_run, action):
+        """Chooses Cancel or Retry in the flow run's menu, and confirms it."""
+        self.open_flow_run(flow_run, "Details")
+        page = self.page
+        page.locator("main button[aria-haspopup=menu]").first.click()
+        page.get_by_role("menuitem", name=action).click()
+        with page.expect_response("**/set_state"):
+            page.locator("[role$=dialog]").get_by_role("button").last.click()
+
+    def open_artifact(self, flow_run, description):
+        self.open_flow_run(flow_run, "Artifacts")
+        self.page.get_by_test_id("flow-run-artifacts-grid").get_by_text(description).click()
+
+    def summary(self, flow_run):
+        self.open_artifact(flow_run, "Summary")
+        return self.page.get_by_test_id("markdown-display")
+
+    def chart(self, flow_run, description):
+        self.open_artifact(flow_run, description)
+        image = self.page.get_by_alt_text("artifact-image")
+        assert image.evaluate("image => image.decode().then(() => image.naturalWidth)")
+        return ElementTree.fromstring(base64.b64decode(image.get_attribute("src").split(",")[1]))
+
+    def rest(self):
+        """Leaves the pages that poll the server."""
+        self.open_section("Variables")
