@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from datetime import datetime
 
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import Group, groups_of
+from rollyard.tasks.groups.search_summary import summarize_search
 from rollyard.tasks.reports.report_data import Report, build_report
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
@@ -36,21 +38,24 @@ class GroupSync:
 
     def send(self, member: Run, with_files: bool) -> None:
         """Call `mirror.refresh` first, so that another member's newer status is not undone."""
-        group = self._group
-        state = group.refresh()
-        status: str = state.status
-        as_of = state.time
-        if state.status == "running" and not state.attempt.may_be_alive():
-            status = "interrupted"
-        elif state.status == "running" and (ended := self._ended_members(member)):
-            # The group records its end only after its last member's process has left.
-            statuses = {other.status for other in ended}
-            status = next((ending for ending in _ENDINGS if ending in statuses), "completed")
-            as_of = max(other.time for other in ended)
+        state = self._group.refresh()
+        status, as_of = self._status(member)
         self.mirror.show_status(status, as_of, {})
         if with_files:
             self.mirror.upload_config(state.config)
             self.mirror.upload_report(status, as_of, self._report)
+
+    def _status(self, member: Run) -> tuple[str, datetime]:
+        """A group records its end only after its last member has left, so members infer it."""
+        state, search = self._group.state, self._group.state.search
+        if state.status == "running" and not state.attempt.may_be_alive():
+            return "interrupted", state.time
+        if state.status != "running" or not (ended := self._ended_members(member)):
+            return state.status, state.time
+        statuses = {own.status for own in ended if not (search and own.diverged)}
+        otherwise = "running" if search and not search.is_retesting else "completed"
+        status = next((ending for ending in _ENDINGS if ending in statuses), otherwise)
+        return status, max(own.time for own in ended)
 
     def _ended_members(self, member: Run) -> list[RunState]:
         """Returns the members' states, or none as long as one works or will start."""
@@ -73,4 +78,6 @@ class GroupSync:
                     yield run.state
 
     def _report(self) -> Report:
-        return build_report(self._group.name, self._group.runs(), self._group.missing())
+        group = self._group
+        search = summarize_search(group) if group.state.search else None
+        return build_report(group.name, group.compared_runs(), group.missing(), search=search)

@@ -21,7 +21,17 @@ from rollyard.tasks.groups.request import requested
 from rollyard.tasks.records import metrics
 from rollyard.tasks.tracking.messages import Request, Target
 from tests.support import servers
-from tests.support.pipelines import PPO, ROOT, TOY, command, finish, flip_a_bit, start, stored_run
+from tests.support.pipelines import (
+    PPO,
+    ROOT,
+    SEARCH,
+    TOY,
+    command,
+    finish,
+    flip_a_bit,
+    start,
+    stored_run,
+)
 from tests.support.sites import is_alive, until
 from tests.support.tracking import Experiment, stored_points
 
@@ -151,6 +161,29 @@ def test_a_group_runs_until_no_member_will_start(mlflow, store, send):
         assert mlflow.runs()["trio"]["status"] == status
     failed = mlflow.runs()["trio-s0"]
     assert (failed["status"], failed["tags"]["rollyard.error"]) == ("FAILED", "It broke.")
+
+
+@pytest.mark.slow
+def test_a_search_runs_until_its_last_seed_although_trials_pause_and_diverge(
+    mlflow, store, shared_server
+):
+    keys = [*SEARCH, *mlflow.keys, "search={seeds: 1, concurrency: 1}"]
+    process, seen = start("tune", *keys, "--name=s", "--store", store, "--json"), []
+
+    def has_ended():
+        runs = mlflow.runs()
+        seen.append((runs.get("s", {}).get("status"), len(runs)))
+        return process.poll() is not None
+
+    until(has_ended, "the search to end", seconds=900)
+    search, runs = finish(process)[0], mlflow.runs()
+    assert any(trial["failure"] for trial in search["trials"])
+    assert len(runs) == 1 + len(search["trials"]) + 2 and runs["s"]["status"] == "FINISHED"
+    assert {status for status, count in seen if count < len(runs)} == {None, "RUNNING"}
+    page = mlflow.file("s", "report.html").decode()
+    assert "did best" in page and "2 runs · 2 recipes" in page
+    [last] = [trial["run"] for trial in search["trials"] if len(trial["scores"]) == 3]
+    assert mlflow.points(last) == stored_points(store / last)
 
 
 def test_runs_of_earlier_formats_are_sent_with_their_onnx_files(mlflow, store):
