@@ -3,18 +3,20 @@
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
 from benchmarks.bare import bare
 from benchmarks.running import measure, rollyard, training_rows
-from rollyard.core.protocols import Arrays
+from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import Purpose
+from rollyard.envs.suite import families
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.reports.charts import line_chart
 
 SEEDS, FLOOR, MOST_SECONDS = range(5), 35, 120
+ROOM_SEEDS, ROOM_STEPS = range(10, 15), 100
 PLOT = Path(__file__).parents[1] / "docs/images/adaptation.svg"
 ITERATIONS = 20
 FLAT = [
@@ -48,10 +50,41 @@ def bandits(overrides: list[str]) -> None:
         print(f"On {ranks} rank(s), {passed} of 5 specialise in time (aim: 4)", flush=True)
 
 
+def fourrooms_optimum(goal: int) -> tuple[float, float, Array]:
+    """By dynamic programming: the best return, and a sub-policy's return and action in each cell.
+
+    A sub-policy cannot see the time, so it always takes the action that is best at the first step.
+    """
+    cells = np.arange(len(families.CELLS))
+    moves = np.zeros((len(cells), 4, len(cells)))
+    for cell, action in np.ndindex(len(cells), 4):
+        if (moved := families.NEIGHBOURS[cell][action]) is None:
+            moves[cell, action, cell] = 1
+            continue
+        free = [other for other in families.NEIGHBOURS[moved] if other is not None]
+        moves[cell, action, moved] = 1 - families.SLIP
+        moves[cell, action, free] = families.SLIP / len(free)
+    reward, best, earned = cells == goal, np.zeros(len(cells)), np.zeros(len(cells))
+    for _ in range(ROOM_STEPS):
+        worth = moves @ (reward + best)
+        best = worth.max(axis=1)
+    actions = worth.argmax(axis=1)
+    for _ in range(ROOM_STEPS):
+        earned = moves[cells, actions] @ (reward + earned)
+    return best[families.START], earned[families.START], actions
+
+
 def fourrooms(overrides: list[str]) -> None:
-    for seed in range(3):
-        masters, _, seconds = outcome("mlsh-fourrooms", f"seed={seed}", *overrides)
-        print(f"{fmean(masters):.1f}: {np.round(masters, 1)} in {seconds:.0f} s", flush=True)
+    best, earned, _ = zip(*map(fourrooms_optimum, families.GOALS), strict=True)
+    for name, returns in (("The optimum", best), ("With a sub-policy for each goal", earned)):
+        print(f"{name}: {fmean(returns):.2f}: {np.round(returns, 2)}")
+    scores = []
+    for seed in ROOM_SEEDS:
+        masters, table, seconds = outcome("mlsh-fourrooms", f"seed={seed}", *overrides)
+        scores.append(fmean(masters))
+        shown = f"{scores[-1]:.1f}: {np.round(masters, 1)}"
+        print(f"seed={seed}", shown, np.round(table).tolist(), f"{seconds:.0f} s", flush=True)
+    print(f"Median: {median(scores):.1f} (aim: 62, with 30 on the second and third goals)")
 
 
 def flat_curve(start: Arrays | None) -> list[tuple[float, float]]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from benchmarks.hierarchies import fourrooms_optimum
 from rollyard.envs.suite import families
 
 families.register()
@@ -35,22 +36,12 @@ def test_only_the_tasks_goal_pays(task, goal, expected):
     assert found == pytest.approx(expected, abs=0.8)
 
 
-def test_the_best_returns_in_the_four_rooms():
-    moves = np.zeros((104, 4, 104))
-    for cell, action in np.ndindex(104, 4):
-        if (moved := families.NEIGHBOURS[cell][action]) is None:
-            moves[cell, action, cell] = 1
-            continue
-        free = [other for other in families.NEIGHBOURS[moved] if other is not None]
-        moves[cell, action, [moved, *free]] = [2 / 3, *[1 / 3 / len(free)] * len(free)]
-    for task, expected in enumerate([97.24, 37.28, 37.88, 94.53]):
-        value = np.zeros(104)
-        for _ in range(100):
-            worth = moves @ (value + (np.arange(104) == families.GOALS[task]))
-            value = worth.max(axis=1)
-        assert value[families.START] == pytest.approx(expected, abs=0.01)
-        played = mean_return("Fourrooms-v0", task, worth.argmax(axis=1).__getitem__, 200)
-        assert played == pytest.approx(expected, abs=1)
+@pytest.mark.parametrize(("task", "expected"), list(enumerate([97.24, 37.28, 37.88, 94.53])))
+def test_one_subpolicy_can_earn_a_goals_best_return_in_the_four_rooms(task, expected):
+    best, earned, actions = fourrooms_optimum(families.GOALS[task])
+    assert [best, earned] == pytest.approx([expected] * 2, abs=0.01)
+    played = mean_return("Fourrooms-v0", task, actions.__getitem__, 200)
+    assert played == pytest.approx(expected, abs=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*infinity")
