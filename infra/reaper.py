@@ -16,11 +16,10 @@ from uuid import UUID
 import kubernetes
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import LogCreate
-from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.types import DateTime
 
-from rollyard.infra.flow_run_states import is_cancelled
+from rollyard.infra.flow_run_states import is_cancelled, pages_of
 from rollyard.infra.redis import on_kubernetes
 
 logger = logging.getLogger(__name__)
@@ -60,13 +59,13 @@ class Reaper:
         self._reported = {
             pod.metadata.name: self._reported.get(pod.metadata.name, "") for pod in pods
         }
-        for pod in pods:
-            flow_run = UUID(pod.metadata.labels["prefect.io/flow-run-id"])
-            try:
-                state = self._prefect.read_flow_run(flow_run).state
-            except ObjectNotFound:  # it may be another server's
+        ids = [UUID(pod.metadata.labels["prefect.io/flow-run-id"]) for pod in pods]
+        pages = (self._prefect.read_flow_runs(flow_run_filter=page) for page in pages_of(ids))
+        states = {run.id: run.state for page in pages for run in page}
+        for pod, flow_run in zip(pods, ids, strict=True):
+            if flow_run not in states:  # it may be another server's
                 continue
-            if is_cancelled(state):
+            if is_cancelled(states[flow_run]):
                 job = pod.metadata.labels["job-name"]
                 self._batch.delete_namespaced_job(
                     job, self._namespace, propagation_policy="Background", _request_timeout=30

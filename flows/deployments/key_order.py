@@ -17,6 +17,7 @@ from rollyard.envs.factory import Factory
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.env_dependencies import environments
+from rollyard.tasks.dependencies.hook_classes import hook_class
 
 
 def require_written_order(config: RunConfig, parameters: Mapping[str, Any]) -> None:
@@ -40,7 +41,7 @@ def require_written_order(config: RunConfig, parameters: Mapping[str, Any]) -> N
                 raise InputError(
                     f"{path}: the order of its keys is lost, since Prefect's database sorts the "
                     f"keys of a JSON object. Give `{name}` as YAML text, such as "
-                    f"-p '{name}={{key: value}}', or deploy the schedule's config again."
+                    f"-p '{name}=\"{{key: value}}\"', or deploy the schedule's config again."
                 )
 
 
@@ -60,7 +61,7 @@ def _keys_by_path(path: str, value: object) -> Iterator[tuple[str, list[str]]]:
 
 
 def _ordered_keys(config: RunConfig) -> Iterator[tuple[str, list[str]]]:
-    """Yields the keys of every mapping whose order an agent or an environment can see."""
+    """Yields the keys of every mapping whose order an agent, an environment or a hook can see."""
     for name, value in config.agent:
         yield from _keys_by_path(f"agent.{name}", value)
     for section, env in environments(config).items():
@@ -69,9 +70,18 @@ def _ordered_keys(config: RunConfig) -> Iterator[tuple[str, list[str]]]:
             f"{section}.wrappers[{i}].kwargs": w.kwargs for i, w in enumerate(env.wrappers)
         }
         for (path, kwargs), named in zip(arguments.items(), _named_parameters(env), strict=True):
-            yield path, [key for key in kwargs if key not in named]
-            for key, value in kwargs.items():
-                yield from _keys_by_path(f"{path}.{key}", value)
+            yield from _argument_keys(path, kwargs, named)
+    for index, hook in enumerate(config.train.hooks):
+        named = set(inspect.signature(hook_class(hook)).parameters)
+        yield from _argument_keys(f"train.hooks[{index}].kwargs", hook.kwargs, named)
+
+
+def _argument_keys(
+    path: str, kwargs: Mapping[str, Any], named: set[str]
+) -> Iterator[tuple[str, list[str]]]:
+    yield path, [key for key in kwargs if key not in named]
+    for key, value in kwargs.items():
+        yield from _keys_by_path(f"{path}.{key}", value)
 
 
 def _named_parameters(env: EnvConfig) -> Iterator[set[str]]:

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from rollyard.core.child_process import SocketChild, connect_to_parent, ignore_sigterm
 from rollyard.core.errors import LostError, RollyardError
 from rollyard.core.keras_import import importing_for_forks
-from rollyard.core.libraries import importing
+from rollyard.core.libraries import importing, users_variables
 from rollyard.envs.portable.env_subprocesses import follow_parent
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.watchdog import exit_despite_threads
@@ -75,7 +75,7 @@ def open_forkserver(imports: Sequence[Callable[[], object]]) -> Iterator[Forkser
     child = SocketChild(
         [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
         # Torch's threads would otherwise spin on the cores that other members need.
-        env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+        env={"OMP_WAIT_POLICY": "PASSIVE", **users_variables()},
         start_new_session=True,
     )
     try:

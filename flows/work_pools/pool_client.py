@@ -113,13 +113,17 @@ class PoolClient:
                         for log in reader.read(ids, all_logs) if ids else ():
                             _relay(log, submitted[str(log.flow_run_id)])
 
-    def dismiss(self, flow_runs: Iterable[str | None]) -> None:
-        """Cancels flow runs. On Kubernetes, that is prompt only until a pod has started."""
+    def dismiss(self, flow_runs: Iterable[str | None], are_gone: bool = False) -> None:
+        """Cancels flow runs. On Kubernetes, that is prompt only until a pod has started.
+
+        A flow run stays Cancelling until its process confirms that, unless they `are_gone`.
+        """
         ids = list(filter(None, flow_runs))
         live = {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING", "PAUSED"]}}
+        live["type"]["any_"] += ["CANCELLING"] if are_gone else []
         for start in range(0, len(ids), _MOST_CANCELLED):
             only = {"id": {"any_": ids[start : start + _MOST_CANCELLED]}, "state": live}
-            body = {"flow_runs": only, "state": {"type": "CANCELLING"}}
+            body = {"flow_runs": only, "state": {"type": "CANCELLED" if are_gone else "CANCELLING"}}
             for _ in range(_CANCEL_TRIES):
                 with self.tolerating_errors():
                     self._post("/flow_runs/bulk_set_state", body)

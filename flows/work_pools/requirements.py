@@ -173,7 +173,7 @@ def _require_fit(pool: WorkPool, placement: Placement) -> None:
     unknown = [name for name in job_variables(placement.resources) if name not in _variables(pool)]
     keys = ", ".join(f"{placement.key}.resources.{name}" for name in unknown)
     if unknown and pool.type in ("process", "mpi"):
-        logger.warning("%s runs plain processes, so it ignores %s.", pool.name, keys)
+        logger.warning("%s runs plain processes, so it reserves nothing for %s.", pool.name, keys)
     elif unknown:
         raise InputError(
             f"{keys}: the job template of the pool {pool.name} has no such variable. Remove the "

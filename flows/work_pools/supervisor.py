@@ -69,6 +69,8 @@ class Supervisor:
         self._polls = 0
         self._watches: dict[str, _WatchedJob] = {}
         self._unwanted: collections.deque[str | None] = collections.deque()
+        self._replaced: list[tuple[PoolFlowRun, float]] = []
+        """The flow runs of lost jobs, each with the time of its replacement."""
         self._watch_new_jobs(run)
         for spec in run.state.jobs:
             if spec.attempt and spec.attempt.ending is None:
@@ -80,6 +82,7 @@ class Supervisor:
             self._dismiss_unwanted()
             if self._polls % server.runs_at_once() == 0:
                 self._pools.poll()
+                self._end_replaced(STOP_SECONDS)
             self._polls += 1
             run.refresh()
             run.require_lease(self._attempt)
@@ -115,6 +118,7 @@ class Supervisor:
             if not spec.attempt or spec.attempt.ending is None:
                 self._unwanted.append(self._watches[spec.id].child.id)
         self._dismiss_unwanted()
+        self._end_replaced(0)
 
     # Before a job has started
 
@@ -229,6 +233,7 @@ class Supervisor:
         run.update_as(self._attempt, lambda state: state.replace_job(spec, retries, cause))
         if all(other.id != spec.id for other in run.state.jobs):
             logger.warning("%s was lost, and is replaced. %s", spec.title, cause)
+            self._replaced += [(watch.child, time.monotonic())] if spec.attempt else []
             if spec.attempt and spec.attempt.ending is None and not watch.child.has_ended:
                 self._unwanted.append(watch.child.id)
 
@@ -242,6 +247,12 @@ class Supervisor:
 
     def _dismiss_unwanted(self) -> None:
         self._pools.dismiss([self._unwanted.popleft() for _ in range(len(self._unwanted))])
+
+    def _end_replaced(self, seconds: float) -> None:
+        """Ends the flow runs of jobs that were lost so long ago, since no process is left to."""
+        before = time.monotonic() - seconds
+        left = [child.id for child, at in self._replaced if at <= before and not child.has_ended]
+        self._pools.dismiss(left if self._pools.is_answering else [], are_gone=True)
 
     @contextlib.contextmanager
     def _deciding(self, run: Run) -> Iterator[None]:

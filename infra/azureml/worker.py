@@ -6,7 +6,6 @@ import time
 import uuid
 from typing import Any
 
-import httpx
 from anyio.abc import TaskStatus
 from prefect import states
 from prefect.client.schemas.objects import FlowRun, State
@@ -17,7 +16,7 @@ from prefect.workers.base import BaseWorker, BaseWorkerResult
 from rollyard.core.errors import RollyardError
 from rollyard.infra.azureml.jobs import DELETED, CommandJob, JobMonitor
 from rollyard.infra.azureml.settings import AzureMLJobConfiguration, AzureMLVariables
-from rollyard.infra.flow_run_states import STEP_FLOW, is_cancelled, state_for
+from rollyard.infra.flow_run_states import STEP_FLOW, FlowRunWatcher, is_cancelled, state_for
 
 
 class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWorkerResult]):
@@ -27,6 +26,10 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
 
     _description = "Run Rollyard's steps as AzureML jobs, on a Ray cluster of their own."
     _display_name = "AzureML"
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._watcher = FlowRunWatcher()
 
     async def run(
         self,
@@ -74,9 +77,8 @@ class AzureMLWorker(BaseWorker[AzureMLJobConfiguration, AzureMLVariables, BaseWo
         """
         due, has_begun = None, False
         while not monitor.has_ended:
-            await asyncio.sleep(get_current_settings().worker.query_seconds)
-            with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
-                now = await self.client.read_flow_run(flow_run.id)
+            await asyncio.sleep(seconds := get_current_settings().worker.query_seconds)
+            if now := await self._watcher.read(self.client, flow_run.id, seconds):
                 has_begun = now.run_count > flow_run.run_count
                 if not due and is_cancelled(now.state):
                     due = time.monotonic() + (grace_seconds if now.start_time else 0)

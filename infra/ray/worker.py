@@ -12,9 +12,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.abc
 import anyio.to_thread
-import httpx
 from prefect.client.schemas.objects import FlowRun
-from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.workers.base import BaseJobConfiguration, BaseVariables, BaseWorker, BaseWorkerResult
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter
@@ -22,7 +20,7 @@ from pydantic import BaseModel, ByteSize, Field, TypeAdapter
 from rollyard.core.errors import InputError, LostError, RollyardError
 from rollyard.core.libraries import TELEMETRY, require_extra
 from rollyard.core.ray_cluster import ON_CLUSTER
-from rollyard.infra.flow_run_states import is_cancelled, state_for
+from rollyard.infra.flow_run_states import FlowRunWatcher, is_cancelled, state_for
 
 T = TypeVar("T")
 _POLL_SECONDS = 2
@@ -82,6 +80,7 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, BaseWorkerResult])
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._reached: set[str] = set()
+        self._watcher = FlowRunWatcher()
 
     async def run(
         self,
@@ -148,9 +147,8 @@ class RayWorker(BaseWorker[RayJobConfiguration, RayVariables, BaseWorkerResult])
                     log.warning("The Ray job %s is pending. %s", job, info.message)
 
     async def _is_cancelling(self, flow_run: FlowRun) -> bool:
-        with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
-            return is_cancelled((await self.client.read_flow_run(flow_run.id)).state)
-        return False
+        now = await self._watcher.read(self.client, flow_run.id, _POLL_SECONDS)
+        return now is not None and is_cancelled(now.state)
 
 
 async def _in_thread(call: Callable[..., T], *arguments: Any, **options: Any) -> T:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -29,6 +30,24 @@ def take_gpus(place: int, count: int = 1) -> None:
     if len(found := visible_gpus()) > count:
         own = (found[(place * count + i) % len(found)] for i in range(count))
         os.environ[VISIBLE] = ",".join(own)
+
+
+def take_free_gpus(count: int) -> None:
+    """Leaves this process GPUs that no other job on the machine has taken, if there are enough."""
+    if len(found := visible_gpus()) <= count:
+        return
+    for place in range(len(found) // count):
+        # An abstract socket's name is the machine's, and is free again once its process has died.
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0rollyard-gpu-{found[place * count]}")
+        except OSError:
+            claim.close()
+        else:
+            claim.detach()
+            take_gpus(place, count)
+            return
+    take_gpus(os.getpid(), count)
 
 
 def loaded_library() -> Library | None:
@@ -101,7 +120,7 @@ def _why_unused(framework: Framework) -> str:
 
 
 def _ask_driver() -> tuple[list[str], str]:
-    """The machine's GPUs by UUID, and what explains an empty list."""
+    """The machine's GPUs by index, which other hosts understand, and what explains an empty list."""
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_DRIVER_SECONDS)
@@ -110,4 +129,6 @@ def _ask_driver() -> tuple[list[str], str]:
     except subprocess.TimeoutExpired:
         return [], "nvidia-smi does not answer"
     found = [line for line in done.stdout.split() if line.startswith("GPU-")]
-    return found, f"nvidia-smi: {' '.join((done.stdout + done.stderr).split())}"
+    return list(
+        map(str, range(len(found)))
+    ), f"nvidia-smi: {' '.join((done.stdout + done.stderr).split())}"

@@ -24,6 +24,9 @@ def prepare_job(job: Job) -> None:
     """Does for a job on a pool what `RunPlan.prepare_process` does for the parent."""
     if "train" in job.steps and not job.ranks("train"):
         choose_threads(job.config, job.run)
+    section = getattr(job.config, job.steps[0]) if job.steps else job.config.train.actors
+    if section.resources.gpus:  # a pool of plain processes gives every job all of them
+        gpus.take_free_gpus(section.resources.gpus)
     for key, library in gpus_of_job(job.config, job.steps, job.actor is not None).items():
         gpus.require_gpu(key, library)
 

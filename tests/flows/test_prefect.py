@@ -251,6 +251,19 @@ def test_a_config_that_postgres_has_reordered_is_refused(fire, store):
         ({"overrides": {"env.kwargs.a": 1, "env.kwargs.b": 2}}, "env.kwargs"),
         ({"overrides": {"env.kwargs.prices.a": [{"x": 1, "y": 2}]}}, "env.kwargs.prices.a[0]"),
         ({"overrides": {"evaluate.env.kwargs": {"a": 1, "b": 2}}}, "evaluate.env.kwargs"),
+        (
+            {
+                "overrides": {
+                    "train.hooks": [
+                        {
+                            "id": "tests.support.hooks:Remembering",
+                            "kwargs": {"what": {"a": 1, "b": 2}},
+                        }
+                    ]
+                }
+            },
+            "train.hooks[0].kwargs.what",
+        ),
         ({"gate": {"env.kwargs": {"a": 1, "b": 2}}, "overrides": ""}, "gate.env.kwargs"),
     ],
 )

@@ -1,5 +1,6 @@
 """A parent with a real server and simulated jobs: what it asks for, and what it notices."""
 
+import asyncio
 import contextlib
 import http.server
 import itertools
@@ -8,10 +9,13 @@ import signal
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
+from uuid import UUID
 
 import httpx
 import pytest
 from prefect import settings
+from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
@@ -19,8 +23,10 @@ from rollyard.core.errors import Cancelled, Interrupted, SupersededError
 from rollyard.core.periodic import repeating
 from rollyard.flows import server
 from rollyard.flows.errors_and_cancellation import watching_cancel_button
+from rollyard.flows.work_pools import supervisor
 from rollyard.flows.work_pools.pool_client import PoolClient
 from rollyard.flows.work_pools.supervisor import Supervisor, supervising
+from rollyard.infra.flow_run_states import FlowRunWatcher
 from rollyard.infra.stores import open_store
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.planning.claim import claim
@@ -57,15 +63,15 @@ def parent_of(run, http):
     with server.impatient_client() as client, FlowRunContext.model_construct(flow_run=flow_run):
         client._client.timeout, requests = 300, []
         client._client.event_hooks = {"request": [requests.append]}
-        supervisor = Supervisor(run, run.state.attempt.id, PoolClient(client))
+        ours = Supervisor(run, run.state.attempt.id, PoolClient(client))
 
         def poll():
             requests.clear()
-            supervisor.poll_server()
+            ours.poll_server()
             run.refresh()
             return sum("csrf" not in request.url.path for request in requests)
 
-        yield SimpleNamespace(poll=poll, supervisor=supervisor, requests=requests, id=flow_run.id)
+        yield SimpleNamespace(poll=poll, supervisor=ours, requests=requests, id=flow_run.id)
 
 
 def start_jobs(run):
@@ -95,6 +101,7 @@ def test_256_jobs_take_a_few_requests_a_poll_and_a_lost_one_none(
         lines = [line | {"flow_run_id": job.flow_run, "message": "Hello."} for job in jobs]
         http.post("logs/", json=lines).raise_for_status()
         set_state(http, jobs[255].flow_run, "CRASHED")
+        set_state(http, jobs[0].flow_run, "RUNNING")
         assert [parent.poll() for _ in range(4)] == [2] * 4
         relayed = [message for message in caplog.messages if message.endswith("Hello.")]
         assert sorted(relayed) == sorted(f"[actor {index}] Hello." for index in range(256))
@@ -109,9 +116,22 @@ def test_256_jobs_take_a_few_requests_a_poll_and_a_lost_one_none(
             parent.supervisor.poll_heartbeats()
             lost_at = {job.actor: seconds for job in run.refresh().jobs if job.failures} | lost_at
         assert lost_at == {255: 6, 0: 87} and not parent.requests
-        parent.poll()
-    assert all(job.flow_run for job in run.state.jobs)
-    assert http.get(f"flow_runs/{jobs[0].flow_run}").json()["state_type"] == "CANCELLED"
+        for state in ("CANCELLING", "CANCELLED"):  # no process is there to confirm it
+            parent.poll()
+            assert http.get(f"flow_runs/{jobs[0].flow_run}").json()["state_type"] == state
+            monkeypatch.setattr(supervisor, "STOP_SECONDS", 0)
+        assert all(job.flow_run for job in run.state.jobs)
+
+    async def watch():
+        watcher, requests, ids = FlowRunWatcher(), [], [UUID(job.flow_run) for job in jobs]
+        async with get_client() as client:
+            client._client.event_hooks = {"request": [AsyncMock(side_effect=requests.append)]}
+            for seconds in (600, 0):
+                found = await watcher.read(client, ids[0], seconds)
+                found = [await watcher.read(client, id_, 600) for id_ in ids]
+        return [run.id for run in found] == ids, sum("filter" in r.url.path for r in requests)
+
+    assert asyncio.run(watch()) == (True, 3)  # as a worker reads them
 
 
 def test_the_members_of_a_group_share_one_parents_rate_of_polls(new_run, http):

@@ -9,7 +9,9 @@ import pytest
 
 import rollyard
 from rollyard.core import gpus
+from rollyard.core.gpus import take_free_gpus
 from rollyard.core.keras_import import xla_cache
+from rollyard.core.libraries import THREAD_VARIABLES, set_threads
 from rollyard.infra.mpi.launcher import take_ranks_gpu
 from rollyard.tasks.dependencies import devices
 from rollyard.tasks.jobs.job import open_job
@@ -74,8 +76,8 @@ def test_a_job_without_its_gpu_refuses(store, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "own"),
     [
-        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "SLURM_LOCALID": "0"}, "GPU-1"),
-        ({"MPI_LOCALRANKID": "4"}, "GPU-1"),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "SLURM_LOCALID": "0"}, "1"),
+        ({"MPI_LOCALRANKID": "4"}, "1"),
         ({"SLURM_LOCALID": "1", "ROLLYARD_MPI_GPUS": "0,2"}, "2"),
         ({"SLURM_LOCALID": "1", "ROLLYARD_MPI_GPUS": "0,2", "CUDA_VISIBLE_DEVICES": "1"}, "1"),
         ({"MPI_LOCALRANKID": "1", "ROLLYARD_MPI_GPUS": ""}, ""),
@@ -89,6 +91,15 @@ def test_a_rank_takes_one_of_the_gpus_that_it_may_use(tmp_path, monkeypatch, var
     assert os.environ["CUDA_VISIBLE_DEVICES"] == own
 
 
+def test_jobs_on_one_machine_take_gpus_that_are_free(monkeypatch):
+    names, taken = [f"test-{os.getpid()}-{index}" for index in range(5)], []
+    for _ in range(3):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
+        take_free_gpus(2)
+        taken.append(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    assert taken[:2] == [names[:2], names[2:4]] and len(taken[2]) == 2
+
+
 @pytest.mark.integration
 def test_real_ranks_each_get_a_gpu_and_refuse_one_that_is_missing(run, tmp_path, monkeypatch):
     pretend_gpus(monkeypatch, tmp_path, 2)
@@ -100,22 +111,24 @@ def test_real_ranks_each_get_a_gpu_and_refuse_one_that_is_missing(run, tmp_path,
     caught.match("Rank . on .*train.resources.gpus asks for a GPU")
     run(*keys)
     assert [rank["variables"]["CUDA_VISIBLE_DEVICES"] for rank in notes(tmp_path)] == [
-        "GPU-0",
-        "GPU-1",
+        "0",
+        "1",
     ]
 
 
 @pytest.mark.integration
-def test_members_each_get_a_gpu_and_their_threads(store, tmp_path, monkeypatch):
+def test_members_each_get_a_gpu_and_their_threads(store, tmp_path, monkeypatch, request):
     pretend_gpus(monkeypatch, tmp_path, 2)
     monkeypatch.setenv("NOTES", str(tmp_path))
     keys = [NOTING, "steps=200", "sweep={seeds: [0, 1], concurrency: 2}", "train.resources.cpus=3"]
     monkeypatch.delenv("TF_XLA_FLAGS")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    set_threads(dict.fromkeys(THREAD_VARIABLES, "5"))  # as an earlier run in this process does
+    request.addfinalizer(lambda: set_threads({}))
     rollyard.run_group(*PPO, *keys, store=store)
     given = [note["variables"] for note in notes(tmp_path, "process")]
     members = [one for one in given if "CUDA_VISIBLE_DEVICES" in one]
-    assert sorted(one["CUDA_VISIBLE_DEVICES"] for one in members) == ["GPU-0", "GPU-1"]
+    assert sorted(one["CUDA_VISIBLE_DEVICES"] for one in members) == ["0", "1"]
     assert [one["TF_NUM_INTRAOP_THREADS"] for one in members] == ["3", "3"]
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "3")
