@@ -75,6 +75,7 @@ class RLlibTrainer:
         if faults := [ending for ending in endings if isinstance(ending, Exception)]:
             raise faults[0]
         self._experience.add(_steps_sampled(self.algorithm) - before, endings)
+        self._finite_weights()  # or torch would fail when it next samples, and name no cause
         learned = result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
         means = {key: float(x) for key, x in learned.items() if isinstance(x, numbers.Real)}
         return {key: mean for key, mean in means.items() if math.isfinite(mean)}
@@ -84,19 +85,23 @@ class RLlibTrainer:
 
     def weights(self) -> Arrays:
         if self._weights is None:
-            module = _module_weights(self.algorithm)
+            module = self._finite_weights()
             seen = observation_filter.statistics_of(self.algorithm)
-            if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
-                raise NonFiniteError(
-                    f"RLlib's {bad[0]} became non-finite before step {self._experience.step:,}. "
-                    "Try a lower learning rate, and agent.normalize_observations."
-                )
             self._weights = {
                 GRAPH: self._exporter.export(module, seen, self._experience.observation),
                 **{_MODULE + name: np.array(array) for name, array in module.items()},
                 **observation_filter.as_weights(seen),
             }
         return self._weights
+
+    def _finite_weights(self) -> Arrays:
+        module = _module_weights(self.algorithm)
+        if bad := [name for name, array in module.items() if not np.isfinite(array).all()]:
+            raise NonFiniteError(
+                f"RLlib's {bad[0]} became non-finite before step {self._experience.step:,}. "
+                "Try a lower learning rate, and agent.normalize_observations."
+            )
+        return module
 
     def state(self) -> State:
         pickled = _pickled_state(self.algorithm, self._config.algorithm)

@@ -62,7 +62,8 @@ def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Ou
         group = None
     again = f"Run the same command again{' without --fresh' if fresh and group else ''}"
     if group and isinstance(error, GroupFailed):
-        return summary(group, with_causes=False), f"{again} to retry only those."
+        skip = " To give a trial up, add search.skip=[NUMBER]." if plan.search else ""
+        return summary(group, with_causes=False), f"{again} to retry only those.{skip}"
     advice = f"{again} to resume." if may_pass(error) or isinstance(error, Cancelled) else ""
     if group:
         advice = f"{_completed(group)} runs of {group.group} have completed. {advice}".strip()

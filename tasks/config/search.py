@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from rollyard.core.config import Section
 from rollyard.tasks.config.sweep import MOST_MEMBERS
@@ -83,6 +90,8 @@ class SearchConfig(Section):
     """How many of the best trials are trained again, beside the untuned config."""
     seeds: int = Field(5, ge=1, le=20)
     """How many fresh seeds each of those is trained on. They follow `seed`."""
+    skip: tuple[NonNegativeInt, ...] = ()
+    """The numbers of trials to give up, which then count as bad."""
     concurrency: int | None = Field(default=None, ge=1, le=MOST_MEMBERS)
     """How many runs train at once. It changes no result. The default is a sweep's."""
 
@@ -102,10 +111,10 @@ class SearchConfig(Section):
                 space[key] = _choices(key, values)
         return space
 
-    @field_validator("fixed", mode="before")
+    @field_validator("fixed", "skip", mode="before")
     @classmethod
     def _one_alone(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+        return [given] if isinstance(given, str | int) else given
 
     @classmethod
     def _hint_for(cls, unknown: str) -> str:

@@ -96,16 +96,20 @@ def working_in(bundle: bytes | None) -> Iterator[None]:
     """Inside, the working directory is a copy of the bundle or, without one, an empty folder."""
     search_path = list(sys.path)
     with tempfile.TemporaryDirectory(prefix=_COPY) as root, contextlib.chdir(root):
+        copy = Path.cwd()
         if bundle:
             with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
                 for entry in archive.infolist():
                     Path(archive.extract(entry)).chmod(entry.external_attr >> 16 & 0o755)
                 paths = json.loads(archive.comment)["import_paths"]
-            sys.path[:0] = [str(Path.cwd() / path) for path in paths]
+            sys.path[:0] = [str(copy / path) for path in paths]
         try:
             yield
         finally:
             sys.path[:] = search_path
+            for name, module in list(sys.modules.items()):  # their files are about to go
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(copy)):
+                    del sys.modules[name]
 
 
 def is_in_a_copy() -> bool:

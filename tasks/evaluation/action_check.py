@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollyard.core.errors import RollyardError
+from rollyard.core.errors import NonFiniteError, RollyardError
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.core.seeds import generator
 from rollyard.tasks.records import array_trees
@@ -20,6 +20,8 @@ def record(policy: BatchPolicy, observation: Arrays) -> bytes:
         action, state = policy.act(few, states[-1], rng, deterministic)
         actions.append(action)
         states.append(state)
+    if not np.isfinite(actions).all():
+        raise NonFiniteError("The policy's actions became non-finite. Try a lower learning rate.")
     return array_trees.pack(
         {"observation": few, "actions": np.array(actions), "states": states[:-1]}
     )

@@ -101,7 +101,7 @@ def _distributions(search: Search) -> dict[str, BaseDistribution]:
 
 def _recorded(search: Search, trial: Trial, is_known: bool) -> FrozenTrial:
     """TPE proposes away from a running trial. It would ignore a failed one, so that gets -inf."""
-    value = -math.inf if trial.failure or not trial.scores else search.merit(trial.scores[0])
+    value = search.merit(trial.scores[0]) if trial.scores else -math.inf
     return create_trial(
         state=TrialState.COMPLETE if is_known else TrialState.RUNNING,
         value=value if is_known else None,

@@ -8,11 +8,11 @@ import functools
 import json
 import logging
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rollyard.agents.capabilities import check_agent
-from rollyard.core.errors import InputError, Interrupted, RollyardError
+from rollyard.core.errors import DamagedError, InputError, Interrupted, RollyardError
 from rollyard.core.secret_detection import masked
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
@@ -20,14 +20,15 @@ from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.groups.group import Group, Member, groups_of
+from rollyard.tasks.groups.group import Group, Member, find_group, groups_of
 from rollyard.tasks.groups.group_plan import GroupPlan, free_name, group_to_plan
 from rollyard.tasks.groups.search_request import SearchRequest, request_of
-from rollyard.tasks.groups.trials import Search, Trial, rungs_of
+from rollyard.tasks.groups.trials import SKIPPED, Search, Trial, rungs_of
 from rollyard.tasks.jobs import signals
-from rollyard.tasks.planning import run_plan
+from rollyard.tasks.planning import run_plan, warm_start
 from rollyard.tasks.planning.run_plan import RunPlan
 from rollyard.tasks.records.commits import digest
+from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.runs.lookup import RunIndex, default_name
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import summarize
@@ -50,7 +51,7 @@ def plan_search(
     earlier = groups_of(store).generations(free_name(name, RunIndex(store)))
     existing = earlier[-1] if earlier and not fresh else None
     refuse_passwords(request.plain(), existing.state.config if existing else None)
-    search = _resumed(existing, request) if existing else _new(request)
+    search = _resumed(existing, request) if existing else _new(request, store)
     group = group_to_plan(store, name, existing, request.config.outage_seconds)
     planner = _StagePlanner(request, group, not existing, local, accept_changes)
     return planner.plan(search, checks_all=True)
@@ -58,23 +59,18 @@ def plan_search(
 
 def plan_next_stage(group: Group, local: bool) -> GroupPlan | None:
     """Return None if the group is no search, or if one of its runs has yet to be repeated."""
-    search = group.refresh().search
-    if not search or not all(
-        r.state.status == "completed" or r.state.diverged for r in group.runs()
-    ):
+    search, states = group.refresh().search, (run.state for run in group.runs())
+    if not search or not all(state.status == "completed" or state.diverged for state in states):
         return None
+    if (newest := find_group(group.store, group.name)) and newest.folder.uri != group.folder.uri:
+        raise RollyardError(f"--fresh has started another search {group.name}, so this one stops.")
     planner = _StagePlanner(request_of(group.state.config), group, False, local, False)
     return planner.plan(search, checks_all=False)
 
 
-def _new(request: SearchRequest) -> Search:
-    config, first_update = request.config, request.first_update()
-    if first_update >= (last := min(config.stop.at_step or config.steps, config.steps)):
-        raise InputError(
-            f"steps: no trial would learn anything in {last:,} steps, as learning starts at step "
-            f"{first_update:,}. Raise it."
-        )
-    rungs = rungs_of(config, first_update)
+def _new(request: SearchRequest, store: Store) -> Search:
+    config = request.config
+    rungs, source = rungs_of(config, request.first_update()), warm_start.warm_source(config, store)
     return Search(
         settings=request.settings(),
         space=request.space(rungs[0]),
@@ -83,6 +79,7 @@ def _new(request: SearchRequest) -> Search:
         goal=config.evaluate.goal,
         retest=request.search.retest,
         seeds=_fresh_seeds(request),
+        init_from=source.folder.uri if source else None,
     )
 
 
@@ -100,14 +97,15 @@ def _resumed(group: Group, request: SearchRequest) -> Search:
             "Restore them, choose another --name, or add --fresh."
         )
     seeds = max(search.seeds, _fresh_seeds(request), key=len)
-    return search.but(retest=request.search.retest, seeds=seeds)
+    return search.but(retest=request.search.retest, seeds=seeds).skipping(request.search.skip)
 
 
 def _fresh_seeds(request: SearchRequest) -> list[int]:
     return [(request.config.seed + n + 1) % 2**64 for n in range(request.search.seeds)]
 
 
-class _Wanted(NamedTuple):
+@dataclass(frozen=True)
+class _Wanted:
     """A member as the search needs it now."""
 
     member: Member
@@ -119,12 +117,15 @@ class _Wanted(NamedTuple):
     def has_diverged(self) -> bool:
         return bool(self.run and self.run.state.diverged)
 
-    @property
+    @functools.cached_property
     def is_done(self) -> bool:
-        if not self.run or self.has_diverged:
+        if not (run := self.run) or not run.state.rollout:
             return self.has_diverged
-        is_completed = self.run.state.status == "completed"
-        return is_completed and self.run.config.stop.at_step == self.config.stop.at_step
+        try:
+            run.follow(run.state.rollout, Rollout)
+        except DamagedError:  # the run makes it again
+            return False
+        return run.config.stop.at_step == self.config.stop.at_step
 
 
 class _StagePlanner:
@@ -134,13 +135,15 @@ class _StagePlanner:
         self._request, self._group, self._is_new = request, group, is_new
         self._local, self._accept_changes = local, accept_changes
         self._names = RunIndex(group.store)
+        self._spaces: dict[int, Spaces] = {}
         self._folders = set() if is_new else {member.folder for member in group.state.members}
 
     def plan(self, search: Search, checks_all: bool) -> GroupPlan:
         """Without `checks_all`, one finished run stands for all in the check for changes."""
         search, training = self._next_stage(search)
-        wanted = [self._trial(search, trial, trial in training) for trial in search.trials]
-        if search.is_retesting or search.finalists:
+        kept = (trial for trial in search.trials if trial.failure != SKIPPED)
+        wanted = [self._trial(search, trial, trial in training) for trial in kept]
+        if search.finalists:
             wanted += self._retests(search)
         usable = [one for one in wanted if not one.has_diverged]
         anchor = next((one for one in usable if one.is_done), None)
@@ -166,14 +169,20 @@ class _StagePlanner:
         return GroupPlan(self._group, self._is_new, config, members, planned, self._local, search)
 
     def _next_stage(self, search: Search) -> tuple[Search, list[Trial]]:
-        """Take in the finished stages. Returns the search, and the trials that train next."""
+        """Take in the finished stages. Returns the search, and the trials that train next.
+
+        Halving that has begun ends before more trials are proposed, so none is left between rungs.
+        """
+        is_halving, total = not search.unscored(), self._request.search.trials
         while True:
-            if not search.unscored() and len(search.trials) < self._request.search.trials:
+            is_halving = is_halving and bool(search.promoted())
+            if not is_halving and not search.unscored() and len(search.trials) < total:
                 from rollyard.tasks.groups.proposals import next_batch
 
-                total, seed = self._request.search.trials, self._request.config.seed
-                if batch := next_batch(search, total, seed, self._check):
-                    search = search.with_trials(batch)
+                check = functools.partial(self._check, search)
+                search = search.with_trials(
+                    next_batch(search, total, self._request.config.seed, check)
+                )
             if not (training := search.unscored() or search.promoted()):
                 break
             wanted = [self._trial(search, trial, goes_on=True) for trial in training]
@@ -184,12 +193,16 @@ class _StagePlanner:
                 [_scored(t, one.run, search) for t, one in pairs if one.run]
             )
         if all(trial.failure for trial in search.trials):
-            raise RollyardError(f"No trial has a score. Trial 0: {search.trials[0].failure}")
+            raise RollyardError(
+                f"No trial has a score. Trial 0: {search.trials[0].failure} Change search.space, "
+                "or mend the environment and add --fresh."
+            )
         return search.with_finalists(), []
 
     def _trial(self, search: Search, trial: Trial, goes_on: bool) -> _Wanted:
         rung = len(trial.scores) - (not goes_on and not trial.failure)
-        config = self._request.config_with(
+        config = self._config(
+            search,
             trial.overrides,
             {
                 "stop.at_step": search.rungs[rung],
@@ -205,7 +218,7 @@ class _StagePlanner:
         for number in [None, *search.finalists]:
             overrides = {} if number is None else search.trials[number].overrides
             for seed in search.seeds:
-                config = self._request.config_with(overrides, {"seed": seed})
+                config = self._config(search, overrides, {"seed": seed})
                 member = Member(folder="", seed=seed, overrides=overrides, trial=number)
                 tag = "untuned" if number is None else f"t{number}"
                 wanted.append(self._wanted(member, f"{tag}-s{seed}", config))
@@ -229,13 +242,17 @@ class _StagePlanner:
             raise type(error)(f"In the search, for {one.member.title}: {error}") from None
         return replace(plan, local=self._local)
 
-    def _check(self, overrides: dict[str, Any]) -> None:
-        config = self._request.config_with(overrides)
-        check_agent(config.agent, self._spaces, config.env.count)
+    def _config(self, search: Search, *changes: dict[str, Any]) -> RunConfig:
+        return self._request.config_with({"init_from": search.init_from}, *changes)
 
-    @functools.cached_property
-    def _spaces(self) -> Spaces:
-        return fitting_spaces(self._request.config)
+    def _check(self, search: Search, overrides: dict[str, Any]) -> None:
+        config = self._config(search, overrides, {"stop.at_step": search.rungs[0]})
+        source = warm_start.warm_source(config, self._group.store)
+        version = warm_start.spaces_version(source)
+        if version not in self._spaces:
+            self._spaces[version] = fitting_spaces(self._request.config, version)
+        check_agent(config.agent, self._spaces[version], config.env.count)
+        warm_start.require_fit(config, self._spaces[version], source)
 
 
 def _scored(trial: Trial, run: Run, search: Search) -> Trial:

@@ -120,7 +120,7 @@ def requested_search(
     request = request_of(given)
     typed = {key for key, _ in leaves(combine(filter(is_override, sources)))}
     search, agent = request.search, request.config.agent
-    if key := min(typed & search.space.keys(), default=None):
+    if key := min({*typed, *search.fixed} & search.space.keys(), default=None):
         raise InputError(f"{key} would have no effect, as search.space tunes it. Remove one.")
     if search.space or not isinstance(agent, Tunable):
         return request

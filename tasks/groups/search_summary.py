@@ -81,6 +81,8 @@ class SearchSummary(_Summary):
     """The steps of all trials together, without the training on fresh seeds."""
     seeds: list[int]
     """The fresh seeds."""
+    inexact_reasons: list[str]
+    """Why some runs are not exact. Unless there are none, another try may end otherwise."""
     retests: list[Retest] = []
     """The best trials' settings and the untuned config, the winner first."""
     best: dict[str, Any] | None = None
@@ -102,6 +104,7 @@ class SearchSummary(_Summary):
             ("status", self.status),
             ("trials", cost + (f"; {bad} diverged or had no score" if bad else "")),
             ("result", self.verdict()),
+            ("not exact", "; ".join(self.inexact_reasons[:3]) or None),
             ("report", self.report),
             ("error", self.error),
         ]
@@ -152,6 +155,7 @@ def summarize_search(group: Group) -> SearchSummary:
             )
             for trial in search.trials
         ],
+        inexact_reasons=sorted({why for run in whole.runs for why in run.inexact_reasons}),
         trial_steps=sum(run.steps for run in runs.values()),
     )
     has_result = search.is_retesting and not causes(whole.runs, whole.missing)

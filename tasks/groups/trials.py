@@ -4,12 +4,15 @@ All trials reach a rung before any goes on, so the order in which they finish de
 """
 
 import math
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
+from rollyard.core.errors import InputError
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.search import Space
 from rollyard.tasks.records.commits import Part
 
+SKIPPED = "It is listed in search.skip."
 _RUNGS, _REDUCTION = 3, 3
 
 
@@ -33,6 +36,8 @@ class Search(Part):
     retest: int
     seeds: list[int]
     """The fresh seeds."""
+    init_from: str | None = None
+    """The URI of what the config's `init_from` meant at first, so that all runs start alike."""
     trials: list[Trial] = []
     finalists: list[int] = []
     """The trials that are trained again. A search that is extended keeps the earlier ones."""
@@ -72,6 +77,11 @@ class Search(Part):
         trials = {trial.number: trial for trial in [*self.trials, *changed]}
         return self.but(trials=list(trials.values()), is_retesting=False)
 
+    def skipping(self, numbers: Collection[int]) -> Self:
+        skipped = [t.but(failure=SKIPPED) for t in self.trials if t.number in numbers]
+        finalists = [number for number in self.finalists if number not in numbers]
+        return self.with_trials(skipped).but(finalists=finalists)
+
     def with_finalists(self) -> Self:
         best = [trial.number for trial in self.ranked(len(self.rungs) - 1)[: self.retest]]
         return self.but(finalists=sorted({*self.finalists, *best}), is_retesting=True)
@@ -83,6 +93,11 @@ def rungs_of(config: RunConfig, first_update: int) -> list[int]:
     A rung moves to the end of a round nearby, where the run is evaluated anyway.
     """
     last = min(config.stop.at_step or config.steps, config.steps)
+    if first_update >= last:
+        raise InputError(
+            f"steps: no trial would learn anything in {last:,} steps, as learning starts at step "
+            f"{first_update:,}. Raise it."
+        )
     rungs = {last}
     for halvings in range(1, _RUNGS):
         span = math.ceil((last - first_update) / _REDUCTION**halvings)

@@ -15,7 +15,9 @@ from rollyard.flows import foreground
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import presets
 from rollyard.tasks.config.search import Range
+from rollyard.tasks.groups.group import find_group
 from rollyard.tasks.groups.proposals import next_batch
+from rollyard.tasks.groups.search_plan import plan_next_stage, plan_search
 from rollyard.tasks.groups.search_request import requested_search
 from rollyard.tasks.groups.search_summary import gain_interval
 from rollyard.tasks.groups.trials import Search, Trial, rungs_of
@@ -276,6 +278,33 @@ def test_a_failure_that_may_pass_is_no_result(finished, store, monkeypatch):
         patch.setattr(direct, "run_in_foreground", fails_in_the_second_rung)
         rollyard.tune(*SEARCH, name="s", store=store)
     assert outcome(rollyard.tune(name="s", store=store)) == outcome(finished)
+
+
+def test_a_finalist_that_is_given_up_leaves_its_place_to_the_next(copy, store):
+    [finalist] = {retest.trial for retest in copy.retests} - {None}
+    again = rollyard.tune(f"search.skip={finalist}", name="s", store=store)
+    [successor] = {retest.trial for retest in again.retests} - {None}
+    assert again.trials[finalist].failure and len(again.trials[successor].scores) == 3
+
+
+def test_a_search_stops_once_another_has_taken_its_name(copy, store):
+    old = find_group(open_store(store), "s")
+    shutil.copytree(copy.uri, f"{copy.uri}~2")
+    with pytest.raises(RollyardError, match="has started another search s"):
+        plan_next_stage(old, local=True)
+
+
+def test_every_run_starts_from_the_same_snapshot_and_misfits_are_not_drawn(unbroken, store):
+    shutil.copytree(unbroken.uri, store / unbroken.run)
+    keys = (f"init_from={unbroken.run}", "search.space.prefill.steps=[50, 1200]")
+    given = requested_search(
+        [*(one for one in SEARCH if one != "prefill.steps=100"), *keys], None, None
+    )
+    plan = plan_search(given, open_store(store), None, False, False, False)
+    assert {own.config.prefill.steps for _, own in plan.members} == {50}
+    assert {own.config.init_from for _, own in plan.members} == {
+        str(store / unbroken.run / "snapshots" / Path(unbroken.snapshot).name)
+    }
 
 
 def test_a_search_is_not_resumed_with_other_settings_or_by_another_command(copy, store):
