@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import threading
 from importlib.metadata import EntryPoints, entry_points
 from typing import TYPE_CHECKING, Self
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from rollyard.envs.spaces import Spaces
 
 ENTRY_POINT_GROUP = "rollyard.agents"
+_loading = (
+    threading.RLock()
+)  # pydantic parses docstrings, and Python 3.11's parser is for one thread
 
 
 class AgentConfig(Section, abc.ABC):
@@ -56,5 +60,6 @@ def agent_kinds() -> list[str]:
 
 
 def agent_config_class(kind: str) -> type[AgentConfig]:
-    found: type[AgentConfig] = _registered()[kind].load()
+    with _loading:
+        found: type[AgentConfig] = _registered()[kind].load()
     return found

@@ -1,4 +1,4 @@
-"""Prefect's flow-run states, for flows and workers: reading many at once, and what errors become."""
+"""Prefect's flow-run states, for flows and workers: what errors become, and reading many."""
 
 import asyncio
 import contextlib

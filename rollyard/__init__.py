@@ -21,25 +21,46 @@ if TYPE_CHECKING:
     from rollyard.api.tracking import track
     from rollyard.api.training import load_policy, run, run_group
     from rollyard.tasks.evaluation.policies import Policy
+    from rollyard.tasks.evaluation.summaries import EvaluationSummary, RolloutSummary
+    from rollyard.tasks.exports.summaries import ExportSummary
     from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary
     from rollyard.tasks.groups.search_summary import SearchSummary
+    from rollyard.tasks.registry.summaries import (
+        ComparisonSummary,
+        ModelCard,
+        ModelHistory,
+        ModelList,
+        PromotionSummary,
+        RollbackSummary,
+    )
     from rollyard.tasks.runs.garbage_collection import Collected
     from rollyard.tasks.runs.run_summary import RunSummary
+    from rollyard.tasks.tracking.messages import TrackedRun
 
 __all__ = [
     "Collected",
+    "ComparisonSummary",
+    "EvaluationSummary",
+    "ExportSummary",
     "GroupCheck",
     "GroupFailed",
     "GroupSummary",
     "InputError",
     "Interrupted",
+    "ModelCard",
+    "ModelHistory",
+    "ModelList",
     "Policy",
+    "PromotionSummary",
     "ReportSummary",
+    "RollbackSummary",
+    "RolloutSummary",
     "RollyardError",
     "RunCheck",
     "RunSummary",
     "RunView",
     "SearchSummary",
+    "TrackedRun",
     "Verification",
     "cancel",
     "check",
@@ -78,10 +99,21 @@ _HOMES = {
     "api.tracking": ["track"],
     "api.training": ["load_policy", "run", "run_group"],
     "tasks.evaluation.policies": ["Policy"],
+    "tasks.evaluation.summaries": ["EvaluationSummary", "RolloutSummary"],
+    "tasks.exports.summaries": ["ExportSummary"],
     "tasks.groups.group_summary": ["GroupFailed", "GroupSummary"],
     "tasks.groups.search_summary": ["SearchSummary"],
+    "tasks.registry.summaries": [
+        "ComparisonSummary",
+        "ModelCard",
+        "ModelHistory",
+        "ModelList",
+        "PromotionSummary",
+        "RollbackSummary",
+    ],
     "tasks.runs.garbage_collection": ["Collected"],
     "tasks.runs.run_summary": ["RunSummary"],
+    "tasks.tracking.messages": ["TrackedRun"],
 }
 
 libraries.set_defaults()

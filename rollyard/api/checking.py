@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from rollyard.api.notebook import inline_progress
-from rollyard.api.training import Location, plan_any, require_startable
+from rollyard.api.training import Location, plan_any
 from rollyard.core.secret_detection import masked
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config import loading
@@ -117,7 +117,7 @@ def try_group(plan: "GroupPlan") -> None:
     from rollyard.tasks.dependencies.main_definitions import pickled_definitions
     from rollyard.tasks.planning.env_check import play_to_an_end
 
-    require_startable(plan)
+    plan.require_startable()
     plans = [member_plan for _, member_plan in plan.members]
     pickled_definitions(one.config for one in plan.samples.values())
     for one in {repr(environments(one.config)): one for one in plans}.values():

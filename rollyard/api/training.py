@@ -200,7 +200,7 @@ def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
         settle(plan, publish)
         return summarize_group(group)
     if not detached:
-        require_startable(plan)
+        plan.require_startable()
     logger.info("Starting the group %s in %s.", group.name, group.store.uri)
     if detached:
         from rollyard.flows.submit_detached import detach_group
@@ -211,13 +211,6 @@ def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
 
         run_group_in_foreground(plan)
     return summarize_group(group)
-
-
-def require_startable(plan: "GroupPlan") -> None:
-    """Raise InputError if the members cannot start as new processes on this machine."""
-    for sample in plan.samples.values():
-        sample.require_launcher()
-        sample.require_gpus()
 
 
 def _require_one_place(local: bool, detached: bool) -> None:

@@ -120,7 +120,7 @@ def _why_unused(framework: Framework) -> str:
 
 
 def _ask_driver() -> tuple[list[str], str]:
-    """The machine's GPUs by index, which other hosts understand, and what explains an empty list."""
+    """The machine's GPUs by index, as any host can name them, and what explains an empty list."""
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_DRIVER_SECONDS)

@@ -9,7 +9,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import require_importable
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
@@ -51,7 +50,6 @@ class GroupPlan:
         for plan in self.samples.values():
             plan.require_launcher()
             plan.require_gpus()
-            require_importable(plan.code, "env.id", "a group's members")
 
     def registrations(self) -> bytes:
         """Pickle the members' Gymnasium registrations, which only this process may know."""

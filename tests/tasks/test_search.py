@@ -289,7 +289,7 @@ def test_a_finalist_that_is_given_up_leaves_its_place_to_the_next(copy, store):
 
 def test_a_search_stops_once_another_has_taken_its_name(copy, store):
     old = find_group(open_store(store), "s")
-    shutil.copytree(copy.uri, f"{copy.uri}~2")
+    shutil.copytree(copy.uri, f"{old.folder.uri}~2")
     with pytest.raises(RollyardError, match="has started another search s"):
         plan_next_stage(old, local=True)
 
