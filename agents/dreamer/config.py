@@ -56,7 +56,7 @@ class DreamerConfig(
     reward_layers: PositiveInt = 2
     """Hidden layers in the reward head."""
     pcont_layers: PositiveInt = 1
-    """Hidden layers in the continue head."""
+    """Hidden layers in the continue head, and in the head that predicts action masks."""
     actor_layers: PositiveInt = 2
     """Hidden layers in the actor."""
     value_layers: PositiveInt = 2

@@ -56,7 +56,7 @@ class Learner:
 
     def layers(self, groups: Groups) -> Layers:
         vectors = {name: group.vector for name, group in groups.items()}
-        return Layers(self.optimizer.tensors(vectors), ops, self.optimizer.dtype)
+        return Layers(self.optimizer.tensors(vectors), backend.fast_ops, self.optimizer.dtype)
 
     def _update(self, old: LearnerState, batch: Tensors) -> tuple[LearnerState, Tensors]:
         """All three losses see the weights as they were before the update."""
@@ -109,7 +109,7 @@ class Learner:
         self, adversary: ParameterGroup, adversary_loss: Callable[[Layers], Tensor]
     ) -> ParameterGroup:
         def loss(weights: Tensors) -> tuple[Tensor, None]:
-            return adversary_loss(Layers(weights, ops)), None
+            return adversary_loss(Layers(weights, backend.fast_ops)), None
 
         def step(_index: Tensor, group: ParameterGroup) -> ParameterGroup:
             stepped, _, _ = self.optimizer.step({_ADVERSARY: group}, loss, dtype="float32")
@@ -144,6 +144,7 @@ class Learner:
         """Run the losses on one sequence of two rows, so that `layers` records their weights."""
         scalars = dict.fromkeys(("reward", "continues", "not_first"), (1,))
         row = {**shapes.observation, "action": (shapes.action,), **scalars}
+        row |= {"allowed": (shapes.one_hot,)} if shapes.has_masks else {}
         batch = {key: ops.zeros((2, *shape)) for key, shape in row.items()}
         noise = Noise(ops.zeros((SEEDS, 2), "uint32"))
         brief = self.config.model_copy(update={"batch_length": 2, "horizon": 1})

@@ -18,10 +18,12 @@ from rollyard.agents.dreamer.networks import (
     Latent,
     Normal,
     distractor_rssm,
+    feature,
     task_rssm,
 )
 from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.unrolling import (
+    Imagined,
     Noise,
     Observed,
     as_rows,
@@ -69,15 +71,17 @@ class Dreamer:
         return terms | self._task_terms(layers, batch, seen), seen
 
     def _task_terms(self, layers: Layers, batch: Tensors, seen: Observed) -> dict[str, Term]:
-        """Return the KL and the losses of the reward and continue heads, which all models have."""
+        """Return the KL and the losses of the heads that imagination needs, in all models."""
         c, heads = self.config, self.heads
         terms = {"div": Term(self._kl_loss(seen), c.kl_scale)}
         reward = heads.reward(layers, seen.state)
-        terms["reward_loss"] = Term(_gaussian_nll(reward, batch["reward"]), c.reward_scale)
+        terms["reward_loss"] = Term(_reward_loss(reward, batch), c.reward_scale)
         if c.pcont:
             logit = heads.continues(layers, seen.state)
-            cross_entropy = ops.softplus(logit) - batch["continues"] * logit
-            terms["pcont_loss"] = Term(ops.mean(cross_entropy), c.pcont_scale)
+            terms["pcont_loss"] = Term(_bernoulli_nll(logit, batch["continues"]), c.pcont_scale)
+        if self.shapes.has_masks:
+            logits = heads.mask(layers, seen.state)
+            terms["mask_loss"] = Term(_bernoulli_nll(logits, batch["allowed"]))
         return terms
 
     def _kl_loss(self, seen: Observed) -> Tensor:
@@ -107,7 +111,8 @@ class Inverse(Dreamer):
         )
         action, not_first = batch["action"][step:], batch["not_first"][step:]
         (one_hot, numbers), (logits, means) = shapes.split(action), shapes.split(predicted)
-        errors = [-one_hot * log_probabilities(shapes, logits)] if shapes.options else []
+        exists = existing_options(shapes).ravel()
+        errors = [-one_hot * log_probabilities(shapes, logits, exists)] if shapes.options else []
         errors += [0.5 * ops.square(means - numbers)] if shapes.numbers else []
         loss = _added([ops.sum(not_first * error, axis=-1) for error in errors])
         terms = {"action_loss": Term(ops.mean(loss))}
@@ -146,7 +151,7 @@ class TIA(Dreamer):
         other = observe(layers, self.distractor, batch, targets, noise, c.batch_length)
 
         def adversary_loss(layers: Layers, state: Tensor) -> Tensor:
-            return _gaussian_nll(self.heads.reward(layers, state, "disen_reward"), batch["reward"])
+            return _reward_loss(self.heads.reward(layers, state, "disen_reward"), batch)
 
         fixed = ops.stop_gradient(layers.to_float32(other.state))
         fitted = fit(lambda adversary: adversary_loss(adversary, fixed))
@@ -186,7 +191,8 @@ class Trajectories(NamedTuple):
     """Imagined trajectories, `[horizon, start, ...]`. Each starts at a state of the batch."""
 
     states: Tensor
-    actions: Tensor
+    """The state that each step leaves."""
+    steps: Imagined
     returns: Tensor
     baselines: Tensor
     weights: Tensor
@@ -198,15 +204,17 @@ def imagine_trajectories(
 ) -> Trajectories:
     """Imagine trajectories, with λ-returns that bootstrap from the value head in `layers`."""
     c = heads.config
-    states, actions = imagine(layers, heads, start, noise)
-    value = c.value_scale * by_time(heads.value(layers, as_rows(states)), c.horizon + 1)
-    reached = as_rows(states[1:])
+    steps, first = imagine(layers, heads, start, noise), feature(layers, start)
+    reached = as_rows(steps.state)
+    value = c.value_scale * by_time(heads.value(layers, reached), c.horizon)
     reward = by_time(heads.reward(layers, reached), c.horizon)
     alive = ops.sigmoid(heads.continues(layers, reached)) if c.pcont else ops.ones_like(reward)
     discount = c.discount * ops.reshape(alive, reward.shape)
     weights = ops.cumprod(ops.concatenate([continues[None], discount[:-1]]), axis=0)
-    returns = lambda_returns(reward, discount, value[1:], c.disclam)
-    return Trajectories(states[:-1], actions, returns, value[:-1], ops.stop_gradient(weights))
+    returns = lambda_returns(reward, discount, value, c.disclam)
+    states = ops.concatenate([first[None], steps.state[:-1]])
+    baselines = ops.concatenate([c.value_scale * heads.value(layers, first)[None], value[:-1]])
+    return Trajectories(states, steps, returns, baselines, ops.stop_gradient(weights))
 
 
 def lambda_returns(reward: Tensor, discount: Tensor, value: Tensor, lam: float) -> Tensor:
@@ -226,13 +234,16 @@ def actor_loss(
     Discrete parts learn by REINFORCE, and continuous ones by gradients through the dynamics.
     """
     c, shapes = heads.config, heads.shapes
-    logits, rest = shapes.split(heads.actor(layers, ops.stop_gradient(as_rows(imagined.states))))
+    actor = as_rows(imagined.steps.actor)
+    if not shapes.numbers:  # the trajectories have no gradient, and one large pass is the fastest
+        actor = heads.actor(layers, ops.stop_gradient(as_rows(imagined.states)))
+    logits, rest = shapes.split(actor)
     entropies, objectives = [], []
     if shapes.options:
-        log_p = log_probabilities(shapes, logits, UNIFORM_SHARE)
-        exists = existing_options(shapes).ravel()
-        entropies.append(-ops.sum(exists * ops.exp(log_p) * log_p, axis=-1))
-        one_hot, _ = shapes.split(layers.to_float32(as_rows(imagined.actions)))
+        allowed = as_rows(imagined.steps.allowed)
+        log_p = log_probabilities(shapes, logits, allowed, UNIFORM_SHARE)
+        entropies.append(-ops.sum(allowed * ops.exp(log_p) * log_p, axis=-1))
+        one_hot, _ = shapes.split(layers.to_float32(as_rows(imagined.steps.action)))
         taken = ops.sum(log_p * one_hot, axis=-1)
         advantage = ops.stop_gradient(as_rows(imagined.returns - imagined.baselines)[:, 0])
         objectives.append(taken * advantage)
@@ -260,6 +271,15 @@ def _added(terms: list[Tensor]) -> Tensor:
 def _gaussian_nll(predicted: Tensor, true: Tensor) -> Tensor:
     """Return a unit Gaussian's negative log-likelihood, less its constant, summed within a row."""
     return 0.5 * ops.sum(ops.square(predicted - true)) / true.shape[0]
+
+
+def _bernoulli_nll(logits: Tensor, true: Tensor) -> Tensor:
+    return ops.sum(ops.softplus(logits) - true * logits) / true.shape[0]
+
+
+def _reward_loss(predicted: Tensor, batch: Tensors) -> Tensor:
+    """An episode's first row is left out. No step led to it, so its reward of 0 is a filler."""
+    return _gaussian_nll(batch["not_first"] * predicted, batch["not_first"] * batch["reward"])
 
 
 def _reconstruction(layers: Layers, decoded: Tensors, targets: Tensors) -> Tensor:

@@ -150,6 +150,11 @@ class Heads:
         """Return the logit of the probability that the episode has not terminated."""
         return self.head(layers, "model.pcont", state, self.config.pcont_layers, 1, "glorot")
 
+    def mask(self, layers: Layers, state: Tensor) -> Tensor:
+        """Return `[row, part * option]`: the logit of the probability that an option is allowed."""
+        depth, size = self.config.pcont_layers, self.shapes.one_hot
+        return self.head(layers, "model.mask", state, depth, size, "glorot")
+
     def value(self, layers: Layers, state: Tensor) -> Tensor:
         """Return the value, in units of `value_scale`."""
         return self.head(layers, "value.head", state, self.config.value_layers)

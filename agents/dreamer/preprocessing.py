@@ -12,6 +12,7 @@ from rollyard.agents.nn.features import VECTOR, Features
 from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.outliers import Outliers
+from rollyard.agents.nn.sampling import allowed_options
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.observations import Image, as_rows
@@ -34,6 +35,8 @@ class Shapes:
     """How many options each discrete part of an action has."""
     numbers: int
     """How many continuous entries an action has."""
+    has_masks: bool = False
+    """Whether the model predicts action masks. A run of formats 1 to 4 has no head for them."""
 
     @property
     def one_hot(self) -> int:
@@ -93,7 +96,8 @@ class DreamerInputs:
         choices, continuous = self.spaces.choices, self.spaces.continuous
         options = tuple(choices.sizes.tolist()) if choices else ()
         numbers = continuous.size if continuous else 0
-        return Shapes(self.features.size, self.features.images, options, numbers)
+        has_masks = bool(self.spaces.mask) and self.spaces.version > 1
+        return Shapes(self.features.size, self.features.images, options, numbers, has_masks)
 
     def weights(self) -> Arrays:
         return {**self.statistics.weights(), "reward.size": np.array(self.reward_size)}
@@ -138,13 +142,17 @@ class DreamerInputs:
     def batch(self, sequences: Arrays) -> Arrays:
         """Turn the replay's sequences `[time, batch, ...]` into a batch `[time * batch, ...]`."""
         rows = as_rows(sequences)
-        return {
+        batch = {
             **self.observation(rows),
             "action": self.action(rows["action"]),
             "reward": self._squashed(rows["reward"])[:, None] / np.float32(self.reward_size),
             "continues": (~rows["terminated"])[:, None].astype(np.float32),
             "not_first": (~rows["first"])[:, None].astype(np.float32),
         }
+        if self.shapes.has_masks:
+            allowed = allowed_options(self.spaces, rows)
+            batch["allowed"] = allowed.reshape(len(allowed), -1).astype(np.float32)
+        return batch
 
     def _squashed(self, reward: Array) -> Array:
         return np.tanh(reward) if self.config.clip_rewards == "tanh" else reward

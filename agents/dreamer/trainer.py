@@ -70,6 +70,10 @@ class DreamerTrainer:
         means = {name: total / count for name, total in totals.items()}
         return means | {"updates": self._updates} | self._outliers.metrics()
 
+    @property
+    def burst_updates(self) -> int:
+        return int(self._totals.get("updates", 0))
+
     def policy(self) -> DreamerPolicy:
         return DreamerPolicy(self._config, self._inputs, self.weights())
 

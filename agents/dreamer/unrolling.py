@@ -3,6 +3,7 @@
 A batch's arrays are `[time * batch, ...]`, with time first.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ class Noise:
 
     def gumbel(self, *shape: int) -> Tensor:
         return -ops.log(-ops.log(ops.maximum(backend.uniform(shape, self._next()), 1e-20)))
+
+    def logistic(self, *shape: int) -> Tensor:
+        uniform = ops.maximum(backend.uniform(shape, self._next()), 1e-20)
+        return ops.log(uniform / (1 - uniform))
 
     def _next(self) -> Tensor:
         self._used += 1
@@ -84,65 +89,100 @@ def observe(
     return Observed(embedding, latent, feature(layers, latent), posterior, prior)
 
 
-def imagine(layers: Layers, heads: Heads, start: Latent, noise: Noise) -> tuple[Tensor, Tensor]:
-    """Return `horizon + 1` states from the prior, and the actor's actions between them."""
+class Imagined(NamedTuple):
+    """One step in imagination, `[start, ...]`, or all of them, `[horizon, start, ...]`."""
+
+    actor: Tensor
+    """The actor's output in the state that the step leaves."""
+    allowed: Tensor
+    """`[..., part * option]`, with 1 for each option that the step could take."""
+    action: Tensor
+    latent: Latent
+    state: Tensor
+    """The `feature` of the latent that the step reaches."""
+
+
+def imagine(layers: Layers, heads: Heads, start: Latent, noise: Noise) -> Imagined:
+    """Take `horizon` steps with the actor's actions and the prior's states."""
     rssm, shapes = task_rssm(heads.config, heads.shapes), heads.shapes
-    steps = (heads.config.horizon, start.deter.shape[0])
+    steps, rows = heads.config.horizon, start.deter.shape[0]
 
-    def step(before: tuple[Latent, Tensor], noises: list[Tensor]) -> tuple[Latent, Tensor]:
-        actor = heads.actor(layers, ops.stop_gradient(feature(layers, before[0])))
-        action = layers.to_dtype(_sample_action(heads, actor, noises[0]))
-        deter = rssm.advance(layers, before[0], action)
-        return sample_latent(layers, deter, rssm.prior(layers, deter), noises[1]), action
+    def step(before: Imagined, draws: Tensors) -> Imagined:
+        state = ops.stop_gradient(before.state)
+        actor, allowed = heads.actor(layers, state), before.allowed
+        if shapes.has_masks:
+            allowed = _sample_mask(shapes, heads.mask(layers, state) + draws["mask"])
+        action = layers.to_dtype(_sample_action(heads, actor, allowed, draws))
+        deter = rssm.advance(layers, before.latent, action)
+        latent = sample_latent(layers, deter, rssm.prior(layers, deter), draws["state"])
+        return Imagined(actor, allowed, action, latent, feature(layers, latent))
 
-    draws = [noise.gumbel(*steps, shapes.one_hot)] if shapes.options else []
-    draws += [noise.normal(*steps, shapes.numbers)] if shapes.numbers else []
-    noises = [_joined(draws), noise.normal(*steps, rssm.stoch_size)]
-    no_action = ops.zeros((steps[1], shapes.action), layers.dtype)
-    latents, actions = backend.scan(step, (start, no_action), noises)
-    return ops.concatenate([feature(layers, start)[None], feature(layers, latents)]), actions
+    draws = {"options": noise.gumbel(steps, rows, shapes.one_hot)} if shapes.options else {}
+    draws |= {"numbers": noise.normal(steps, rows, shapes.numbers)} if shapes.numbers else {}
+    draws["state"] = noise.normal(steps, rows, rssm.stoch_size)
+    draws |= {"mask": noise.logistic(steps, rows, shapes.one_hot)} if shapes.has_masks else {}
+    first = Imagined(
+        actor=ops.zeros((rows, shapes.one_hot + 2 * shapes.numbers)),
+        allowed=ops.zeros((rows, shapes.one_hot)) + existing_options(shapes).ravel(),
+        action=ops.zeros((rows, shapes.action), layers.dtype),
+        latent=start,
+        state=feature(layers, start),
+    )
+    imagined: Imagined = backend.scan(step, first, draws)
+    return imagined
 
 
-def log_probabilities(shapes: Shapes, logits: Tensor, uniform_share: float = 0) -> Tensor:
-    """Return `[row, part * option]`. An option that only pads its part gets a very low value."""
-    exists = existing_options(shapes)
-    absent = (exists - 1) * np.float32(1e4)
-    log_p = ops.log_softmax(ops.reshape(logits, (-1, *exists.shape)) + absent)
+def log_probabilities(
+    shapes: Shapes, logits: Tensor, allowed: Tensor, uniform_share: float = 0
+) -> Tensor:
+    """All are `[row, part * option]`. An option that is not `allowed` gets a very low value."""
+    allowed = _by_part(shapes, allowed)
+    absent = (allowed - 1) * 1e4
+    log_p = ops.log_softmax(_by_part(shapes, logits) + absent)
     if uniform_share:
-        uniform = np.float32(uniform_share) / exists.sum(axis=1, keepdims=True)
+        uniform = uniform_share / ops.sum(allowed, axis=-1, keepdims=True)
         log_p = ops.log((1 - uniform_share) * ops.exp(log_p) + uniform) + absent
     return ops.reshape(log_p, logits.shape)
 
 
 def existing_options(shapes: Shapes) -> Array:
     """Return `[part, option]`, with 1 for each option that exists and 0 for padding."""
-    exists: Array = np.arange(max(shapes.options)) < np.array(shapes.options)[:, None]
+    exists: Array = np.arange(max(shapes.options, default=0)) < np.array(shapes.options)[:, None]
     return exists.astype(np.float32)
 
 
 def by_time(rows: Tensor, length: int) -> Tensor:
-    return ops.reshape(rows, (length, -1, *rows.shape[1:]))
+    return ops.reshape(rows, (length, rows.shape[0] // length, *rows.shape[1:]))
 
 
 def as_rows(sequences: Tensor) -> Tensor:
-    return ops.reshape(sequences, (-1, *sequences.shape[2:]))
+    return ops.reshape(sequences, (math.prod(sequences.shape[:2]), *sequences.shape[2:]))
 
 
-def _sample_action(heads: Heads, actor: Tensor, noise: Tensor) -> Tensor:
+def _by_part(shapes: Shapes, columns: Tensor) -> Tensor:
+    return ops.reshape(columns, (-1, *existing_options(shapes).shape))
+
+
+def _sample_mask(shapes: Shapes, noisy_logits: Tensor) -> Tensor:
+    """Allow the options whose logit, with logistic noise, is positive, and at least one in a part.
+
+    The likeliest mask would never allow an option that is available now and then, by chance.
+    """
+    scores = _by_part(shapes, noisy_logits) + (existing_options(shapes) - 1) * np.float32(1e9)
+    allowed = scores >= ops.minimum(ops.max(scores, axis=-1, keepdims=True), 0.0)
+    return ops.reshape(ops.cast(allowed, "float32"), noisy_logits.shape)
+
+
+def _sample_action(heads: Heads, actor: Tensor, allowed: Tensor, draws: Tensors) -> Tensor:
     """Return one-hot options from Gumbel noise, and then a squashed Gaussian's sample."""
     shapes, sampled = heads.shapes, []
-    (logits, rest), (gumbel, normal) = shapes.split(actor), shapes.split(noise)
+    logits, rest = shapes.split(actor)
     if shapes.options:
-        parts, options = existing_options(shapes).shape
-        scores = log_probabilities(shapes, logits, UNIFORM_SHARE) + gumbel
-        chosen = ops.argmax(ops.reshape(scores, (-1, parts, options)), axis=-1)
-        one_hot = chosen[..., None] == np.arange(options, dtype=np.int32)
+        scores = log_probabilities(shapes, logits, allowed, UNIFORM_SHARE) + draws["options"]
+        chosen = ops.argmax(_by_part(shapes, scores), axis=-1)
+        one_hot = chosen[..., None] == np.arange(max(shapes.options), dtype=np.int32)
         sampled.append(ops.cast(ops.reshape(one_hot, scores.shape), "float32"))
     if shapes.numbers:
         mean, std = heads.before_tanh(ops, rest)
-        sampled.append(ops.tanh(mean + std * normal))
-    return _joined(sampled)
-
-
-def _joined(columns: list[Tensor]) -> Tensor:
-    return ops.concatenate(columns, axis=-1) if len(columns) > 1 else columns[0]
+        sampled.append(ops.tanh(mean + std * draws["numbers"]))
+    return ops.concatenate(sampled, axis=-1) if len(sampled) > 1 else sampled[0]

@@ -35,9 +35,9 @@ rng = np.random.default_rng(0)
 
 
 class Rig:
-    def __init__(self, kind, *overrides, observation=BOTH, action=BOX):
+    def __init__(self, kind, *overrides, observation=BOTH, action=BOX, mask=None):
         self.config = config_of(*WORLD, f"agent.kind={kind}", "agent.free_nats=0", *overrides).agent
-        self.spaces = spaces = Spaces(observation, action)
+        self.spaces = spaces = Spaces(observation, action, mask)
         self.inputs = DreamerInputs.blank(self.config, spaces)
         self.learner = learner_for(self.config, self.inputs.shapes)
         # Heads start at zero, and would pass no gradient on.
@@ -135,7 +135,68 @@ def test_actor_and_value_losses_do_not_reach_each_other(action):
     imagined = imagine(rig.weights)
     np.testing.assert_array_equal(imagined.weights[0], batch["continues"])
     if action is CHOICES:  # the third option of the first part only pads it
-        assert not np.any(imagined.actions[..., 2]) and np.all(ops.sum(imagined.actions, -1) == 2)
+        assert not np.any(imagined.steps.action[..., 2]) and np.all(ops.sum(imagined.steps.action, -1) == 2)
+
+
+MASKED = gs.Dict(legal=gs.MultiBinary(5), speed=BOX)
+
+
+def masked_rig():
+    rig = Rig("dreamer", "agent.horizon=50", observation=MASKED, action=CHOICES, mask="legal")
+    rig.rows["observation.legal"][:] = [1, 0, 0, 1, 1]
+    return rig
+
+
+def test_the_mask_head_learns_the_options_that_each_row_allows():
+    rig = masked_rig()
+    rig.weights["model.mask.out.kernel"] *= 0
+    rig.weights["model.mask.out.bias"] = np.float32([20, -20, -20, -20, 20, 0])
+    loss = rig.terms(rig.weights)[0]["mask_loss"].value
+    assert float(loss) == pytest.approx(np.log(2), abs=1e-5)  # of the last option alone
+    assert rig.moved_by(lambda w: rig.terms(w)[0]["mask_loss"].value) == {"model.mask"}
+
+
+@pytest.mark.parametrize(
+    ("logits", "shares"),
+    [
+        ([20, -20, 20, -20, 20, 20], [1, 0, 0, 0, 0.005, 0.995]),
+        ([-40, -20, 20, 20, -20, 0], [0, 1, 0, 0.5, 0, 0.5]),
+    ],
+    ids=["certain", "none allowed, and one by chance"],
+)
+def test_imagination_takes_only_the_options_that_the_model_allows(logits, shares):
+    rig = masked_rig()
+    for head, bias in {"model.mask": logits, "actor.head": [0, 20, 40, 0, 0, 20]}.items():
+        rig.weights[f"{head}.out.kernel"] *= 0
+        rig.weights[f"{head}.out.bias"] = np.float32(bias)
+    layers, heads, batch = Layers(rig.weights, ops), rig.learner.model.heads, rig.batch()
+    start, noise = rig.terms(rig.weights)[1].latent, Noise(batch["seeds"])
+    imagined = imagine_trajectories(layers, heads, start, batch["continues"], noise)
+    taken = np.mean(imagined.steps.action, axis=(0, 1))
+    np.testing.assert_allclose(taken, shares, rtol=0.1, atol=0.005)
+    assert not np.any(imagined.steps.action * (1 - imagined.steps.allowed))
+    assert 0 < actor_loss(layers, heads, imagined, 1.0)[1] < 0.04  # nor has the entropy others
+
+
+def test_a_masked_run_of_an_earlier_format_keeps_its_weights():
+    config = config_of(*WORLD).agent
+    old, new = (Spaces(MASKED, CHOICES, "legal", version=version) for version in (1, 2))
+    assert [DreamerInputs.blank(config, x).shapes.has_masks for x in (old, new)] == [False, True]
+
+
+def test_no_head_learns_the_filler_reward_of_a_first_row():
+    rig = Rig("tia", observation=BOX)
+    rig.rows["first"][2] = True
+
+    def losses():
+        terms, _ = rig.terms(rig.weights)
+        return np.array([terms[name].value for name in ("reward_loss", "disen_reward_loss")])
+
+    before = losses()
+    rig.rows["reward"][2] += 5
+    assert np.all(losses() == before)
+    rig.rows["reward"][3] += 5
+    assert np.all(losses() != before)
 
 
 def test_the_inverse_head_predicts_the_action_between_two_observations_without_seeing_it():

@@ -1,6 +1,7 @@
 """What agents need from TensorFlow or JAX beyond `keras.ops`, under one set of names."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -26,6 +27,8 @@ normal = _engine.normal
 uniform = _engine.uniform
 take_rows = _engine.take_rows
 on_host = _engine.on_host
+fast_ops = SimpleNamespace(**vars(ops) | {"elu": _engine.elu})
+"""`keras.ops` for `Layers`, with faster gradients that round differently."""
 
 
 def suits_xla(convolutional: bool) -> bool:

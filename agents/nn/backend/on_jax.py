@@ -21,6 +21,7 @@ def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
 
 
 bind = functools.partial
+elu = jax.nn.elu
 
 
 def dry_run(function: Callable[[], object]) -> None:

@@ -88,6 +88,13 @@ def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
     return tf.nest.map_structure(lambda *parts: tf.stack(parts), *states[1:])
 
 
+@tf.custom_gradient  # type: ignore[untyped-decorator]
+def elu(x: Any) -> Any:
+    """Do `keras.ops.elu`, with a gradient that is one operation on its result, and not three."""
+    y = tf.nn.elu(x)
+    return y, lambda gradient: tf.raw_ops.EluGrad(gradients=gradient, outputs=y)
+
+
 def take_rows(tensor: Any, rows: Any) -> Any:
     """Do `keras.ops.take` without its handling of negative indices, which slows small updates."""
     return tf.gather(tensor, rows)
