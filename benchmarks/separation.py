@@ -1,49 +1,42 @@
-"""Does TIA keep task and distractor apart? python -m benchmarks.separation KIND SEED [k=v...]
+"""TIA and Dreamer among distractors: python -m benchmarks.separation [ARM...] [SEED...] [k=v...]
 
-Prints one line of JSON: the return on unseen backgrounds and, for TIA, the probes and the mask.
+Prints a line of JSON for each run: the last policy's return and, for TIA, the probes and the mask.
 """
 
 import json
 import sys
+import time
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from benchmarks.bare import Bare, bare
-from benchmarks.spotlight import Spotlight
+from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.core.protocols import Array, Arrays
 from rollyard.core.seeds import Purpose, episode_seed, generator
+from rollyard.envs.suite.distractors import Distractors
 
-SHARED = [
-    "env={id: 'benchmarks.spotlight:Spotlight', count: 2}",
-    "agent={num_units: 64, batch_size: 16, batch_length: 8, horizon: 8, model_lr: 2e-3}",
-    "agent={pcont: false, cnn_act: elu, reward_scale: 100}",
-    "agent={train_every: 50, train_steps: 25, replay_capacity: 50_000}",
-    "prefill.steps=4000",
-    "steps=20_000",
-]
-# Dreamer's one stream is widened until the two world models have about as many weights.
-SIZES = {
-    "tia": [
-        "agent={kind: tia, deter_size: 32, stoch_size: 4, cnn_depth: 8}",
-        "agent={disen_deter_size: 32, disen_stoch_size: 16, disen_cnn_depth: 8}",
-        "agent={disen_neg_rew_scale: 1000, disen_rec_scale: 0.6}",
-    ],
-    "dreamer": ["agent={kind: dreamer, deter_size: 48, stoch_size: 20, cnn_depth: 12}"],
+ARMS = {
+    "tia": ["tia-distractors"],
+    "dreamer": ["dreamer-distractors"],
+    "undistracted": ["dreamer-distractors", "env.kwargs.count=0"],
+    "weighted": ["dreamer-distractors", "agent.reward_scale=25"],  # about TIA's own
+    "inverse": ["dreamer-distractors", "agent={kind: inverse, deter_size: 48, cnn_depth: 9}"],
 }
-EPISODES, LENGTH = 200, 26
+EPISODES, LENGTH = 300, 16
 
 
 def held_out(run: Bare) -> tuple[Arrays, Array]:
     """Random episodes on seeds of evaluation, `[time, episode, ...]`, and where the agent was."""
-    env, rng, episodes = Spotlight(), generator(0, "held out"), []
+    env, rng, episodes = Distractors(**run.config.env.kwargs), generator(0, "held out"), []
     for index in range(EPISODES):
         seen, _ = env.reset(seed=episode_seed(run.config.seed, Purpose.EVALUATE, "probe", index))
-        rows = [(seen, np.zeros(2, np.float32), 0.0, env.cover())]
+        rows = [(seen, np.zeros(2, np.float32), 0.0, env.agent_mask())]
         while len(rows) < LENGTH:
             action = rng.uniform(-1, 1, 2).astype(np.float32)
             seen, reward, *_ = env.step(action)
-            rows.append((seen, action, reward, env.cover()))
+            rows.append((seen, action, reward, env.agent_mask()))
         episodes.append([np.array(column) for column in zip(*rows, strict=True)])
     seen, action, reward, cover = (np.stack(x, axis=1) for x in zip(*episodes, strict=True))
     first = np.broadcast_to(np.arange(LENGTH)[:, None] == 0, reward.shape)
@@ -52,24 +45,40 @@ def held_out(run: Bare) -> tuple[Arrays, Array]:
 
 
 def explained(states: Array, reward: Array) -> float:
-    """R² of a new two-layer probe, fitted on half of the episodes and scored on the others."""
-    import keras
+    """R² of a new two-layer probe, which is fitted, stopped and scored on separate episodes."""
+    from keras import ops
 
-    keras.utils.set_random_seed(0)
-    half = EPISODES // 2
-    x, y = states[1:], (reward[1:] - reward[1:].mean()) / reward[1:].std()
-    x = (x - x.mean(axis=(0, 1))) / (x.std(axis=(0, 1)) + 1e-6)
-    (x_fit, x_test), (y_fit, y_test) = (
-        [np.concatenate(part.swapaxes(0, 1)) for part in (a[:, :half], a[:, half:])] for a in (x, y)
-    )
-    probe = keras.Sequential(
-        [*(keras.layers.Dense(64, "elu") for _ in "ab"), keras.layers.Dense(1)]
-    )
-    probe.compile(keras.optimizers.Adam(3e-3), "mse")
+    from rollyard.agents.nn import backend
+    from rollyard.agents.nn.network import Network
+    from rollyard.agents.nn.optimizers import GroupedAdam
+
+    x, y = (np.concatenate(a[1:].swapaxes(0, 1)) for a in (states, reward[..., None]))
+    x, y = ((a - a.mean(axis=0)) / (a.std(axis=0) + 1e-6) for a in (x, y))
+    fitted, *unseen = np.split(np.arange(len(x)), [len(x) * 7 // 10, len(x) * 8 // 10])
+
+    def forward(layers: Layers, inputs: Tensors) -> Tensor:
+        return layers.dense("probe.out", layers.mlp("probe", inputs["x"], [64, 64], "elu"), 1)
+
+    probe = Network(forward, {"x": x.shape[1:]})
+    adam = GroupedAdam(probe.layout.shapes, {"probe": 3e-3}, 100, 0, "float32")
+
+    def step(groups: Any, x: Tensor, y: Tensor) -> Any:
+        def loss(weights: Tensors) -> tuple[Tensor, None]:
+            return ops.mean(ops.square(forward(Layers(weights, ops), {"x": x}) - y)), None
+
+        return adam.step(groups, loss)[0]
+
+    groups, update = adam.initial_groups(probe.initial_weights(0)), backend.jit(step, xla=False)
+    scores = []
+    for batches in generator(0, "probe").choice(fitted, (20, 50, 128)):
+        for rows in batches:
+            groups = update(groups, x[rows], y[rows])
+        predict = probe.bind(adam.weights(groups))
+        scores.append(
+            [1 - np.mean((predict({"x": x[r]}) - y[r]) ** 2) / y[r].var() for r in unseen]
+        )
     # An overfitted probe would score low on anything, so it stops at its best on unseen episodes.
-    best = keras.callbacks.EarlyStopping(patience=15, restore_best_weights=True)
-    probe.fit(x_fit, y_fit, 128, 150, verbose=0, validation_split=0.2, callbacks=[best])
-    return float(1 - np.mean((probe.predict(x_test, verbose=0)[:, 0] - y_test) ** 2) / y_test.var())
+    return float(max(scores)[1])
 
 
 def overlap(mask: Array, cover: Array) -> float:
@@ -109,17 +118,33 @@ def separation(run: Bare) -> dict[str, float]:
     }
 
 
-def main(kind: str, seed: str, *overrides: str) -> None:
-    with bare(*SHARED, *SIZES[kind], f"seed={seed}", *overrides) as run:
-        metrics = run.train_to(run.config.steps)
-        weights = run.trainer.weights()
-        world = [x.size for k, x in weights.items() if k.startswith(("model", "disen.", "decode"))]
-        result: dict[str, Any] = {"kind": kind, "seed": int(seed), "weights": sum(world)}
-        result |= {"seconds": run.seconds, "return": run.score(100, Purpose.ROLLOUT)}
-        result |= separation(run) if kind == "tia" else {}
-        print(json.dumps(metrics), file=sys.stderr)
-        print(json.dumps(result))
+def outcome(arm: str, seed: int, overrides: list[str]) -> dict[str, float]:
+    with bare(*ARMS[arm], f"seed={seed}", *overrides) as run:
+        start = time.process_time()
+        updates = run.train_to(run.config.steps)["updates"]
+        result = {"cpu_seconds": time.process_time() - start, "updates": updates}
+        world = ("model", "disen.", "decode")
+        weights = run.trainer.weights().items()
+        result["weights"] = sum(x.size for name, x in weights if name.startswith(world))
+        result["return"] = run.score(100, Purpose.ROLLOUT)
+        return result | (separation(run) if arm == "tia" else {})
+
+
+def main(arguments: list[str]) -> None:
+    overrides = [word for word in arguments if "=" in word]
+    seeds = [int(word) for word in arguments if word.isdigit()] or range(5)
+    returns: dict[str, list[float]] = {}
+    for arm in [word for word in arguments if word in ARMS] or ARMS:
+        for seed in seeds:
+            result = outcome(arm, seed, overrides)
+            returns.setdefault(arm, []).append(result["return"])
+            print(json.dumps({"arm": arm, "seed": seed} | result), flush=True)
+    for arm in returns if "tia" in returns and len(seeds) > 1 else ():
+        if arm != "tia":
+            test = stats.ttest_ind(returns["tia"], returns[arm], equal_var=False)
+            low, high = test.confidence_interval()
+            print(f"tia less {arm}: {(low + high) / 2:.1f}, 95% from {low:.1f} to {high:.1f}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])

@@ -1,9 +1,13 @@
-"""Dreamer's updates beside SheepRL's, at equal sizes: python -m benchmarks.world_speed [TURNS]"""
+"""Dreamer's updates beside SheepRL's, at equal sizes: python -m benchmarks.world_speed [TURNS]
+
+With `cpu` after the turns, both take one thread and CPU time counts, as suits a busy machine.
+"""
 
 import json
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -38,22 +42,26 @@ class Blank(gym.Env[Any, Any]):
         return self.observation_space.sample(), float(action[0]), False, False, {}
 
 
-def ours(size: str, xla: str) -> None:
+def ours(size: str, clock: str) -> None:
     from benchmarks.bare import bare
 
     s = SIZES[size]
     agent = {"kind": "dreamer", "deter_size": s["deter"], "stoch_size": s["stoch"], "pcont": False}
     agent |= {"num_units": s["units"], "cnn_depth": s["depth"], "vector_layers": 2, "horizon": 10}
     agent |= {"batch_size": s["batch"], "batch_length": s["length"], "imagine_starts": 10_000}
-    agent |= {"pretrain": 10**6, "replay_capacity": 1000, "xla": xla == "xla"}
+    agent |= {"pretrain": 10**6, "replay_capacity": 1000}
     env = {"id": "benchmarks.world_speed:Blank", "kwargs": {"size": size}, "count": 1}
     with bare({"env": env, "agent": agent, "steps": 1000, "prefill.steps": 300}) as run:
-        milliseconds, first = run.milliseconds_per_update(SECONDS)
+        _, first = run.milliseconds_per_update(0)
+        now, updates = getattr(time, clock), run.trainer.burst_updates
+        start = now()
+        run.trainer.advance(lambda: now() > start + SECONDS)
+        milliseconds = 1000 * (now() - start) / (run.trainer.burst_updates - updates)
         weights = sum(array.size for array in run.trainer.weights().values())
     print(json.dumps({"milliseconds": milliseconds, "first": first, "weights": weights}))
 
 
-def theirs(size: str, threads: int, logs: str) -> list[str]:
+def theirs(size: str, threads: int, clock: str, logs: str) -> list[str]:
     s, keys = SIZES[size], ("[rgb]", "[]") if size == "pixels" else ("[]", "[state]")
     model = {"stochastic_size": s["stoch"], "encoder.cnn_channels_multiplier": s["depth"]}
     model |= {f"{part}_model.hidden_size": s["deter"] for part in ("transition", "representation")}
@@ -67,6 +75,7 @@ def theirs(size: str, threads: int, logs: str) -> list[str]:
             f"OMP_NUM_THREADS={threads}",
             PEER,
             str(Path(__file__).parent / "peers/sheeprl_dreamer.py"),
+            clock,
             str(SECONDS),
         ),
         *("exp=dreamer_v1", "env=dummy", "env.id=continuous_dummy", "env.num_envs=1"),
@@ -84,15 +93,14 @@ def theirs(size: str, threads: int, logs: str) -> list[str]:
     ]
 
 
-def compare(size: str, turns: int) -> None:
-    own = [sys.executable, "-m", "benchmarks.world_speed", size]
+def compare(size: str, turns: int, by_cpu: bool) -> None:
+    clock = "process_time" if by_cpu else "perf_counter"
+    alone = ["env", "TF_NUM_INTRAOP_THREADS=1", "TF_NUM_INTEROP_THREADS=1"] if by_cpu else []
     with tempfile.TemporaryDirectory() as logs:
         commands = {
-            "graph": [*own, "graph"],
-            "xla": [*own, "xla"],
-            "sheeprl, 1 thread": theirs(size, 1, logs),
-            "sheeprl, 2 threads": theirs(size, 2, logs),
-        }
+            "rollyard": [*alone, sys.executable, "-m", "benchmarks.world_speed", size, clock],
+            "sheeprl, 1 thread": theirs(size, 1, clock, logs),
+        } | ({} if by_cpu else {"sheeprl, 2 threads": theirs(size, 2, clock, logs)})
         results = [
             {k: measure(command).result for k, command in commands.items()} for _ in range(turns)
         ]
@@ -101,7 +109,7 @@ def compare(size: str, turns: int) -> None:
             min(turn[k]["milliseconds"] for k in commands if "sheeprl" in k) for turn in results
         ]
         times = [turn[name]["milliseconds"] for turn in results]
-        ratios = ", ".join(f"{best / time:.2f}" for best, time in zip(peer, times, strict=True))
+        ratios = ", ".join(f"{best / own:.2f}" for best, own in zip(peer, times, strict=True))
         last = results[-1][name]
         print(
             f"{size}, {name}: {1000 / median(times):.1f} updates/s; against the peer: {ratios}; "
@@ -111,8 +119,8 @@ def compare(size: str, turns: int) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
+    if set(sys.argv) & SIZES.keys():
         ours(*sys.argv[1:])
     else:
         for size in SIZES:
-            compare(size, int(sys.argv[1]) if sys.argv[1:] else 3)
+            compare(size, int(sys.argv[1]) if sys.argv[1:] else 3, "cpu" in sys.argv)

@@ -14,7 +14,7 @@ from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.runner import RunnerSettings
-from rollyard.envs.suite import bit_flipping, control, families
+from rollyard.envs.suite import bit_flipping, control, distractors, families
 
 
 @dataclass(frozen=True)
@@ -79,3 +79,4 @@ def _maker(name: str) -> EnvSpec | Callable[..., Any]:
 def _register_suite() -> None:
     families.register()
     bit_flipping.register()
+    distractors.register()

@@ -94,7 +94,7 @@ class DreamerConfig(
     kl_balance: bool = True
     """Pull the prior ten times as hard as the posterior, and floor each step's KL, not the mean."""
     reward_scale: NonNegativeFloat = 1.0
-    """The weight of the reward's loss."""
+    """The weight of the reward's loss. For `tia`, the default follows the images and rewards."""
     pcont: bool = True
     """Learn where episodes terminate. Without it, imagined ones never do."""
     pcont_scale: NonNegativeFloat = 1.0
@@ -231,10 +231,14 @@ class TIAConfig(DreamerConfig):
     """The weight of the distractor model's KL."""
     disen_rec_scale: NonNegativeFloat = 1.5
     """The weight of reconstructing the observation from the distractor state alone."""
-    disen_neg_rew_scale: NonNegativeFloat = 1.0
-    """The weight of hiding the reward from the distractor state. Raise it with the pixel count."""
+    reward_scale: NonNegativeFloat | None = None  # type: ignore[assignment]
+    """The weight of the reward's loss. By default as `disen_neg_rew_scale`, with 1 for its 5."""
+    disen_neg_rew_scale: NonNegativeFloat | None = None
+    """The weight of hiding the reward from the distractor state. By default 5 for every 128 values
+    of the images, divided by the scaled rewards' variance; but 1 without images or `normalize`."""
     crisp_mask: bool = True
-    """Start the mask near 0, and bound both pictures, so that none can shine through a low mask."""
+    """Start the mask near 0, charge for opening it, and bound both pictures so that none can shine
+    through a low mask."""
     disen_reward_lr: PositiveFloat = 3e-3
     """The learning rate of the adversary, which predicts the reward from the distractor state."""
     num_reward_opt_iters: PositiveInt = 20

@@ -146,6 +146,7 @@ class Learner:
         row = {**shapes.observation, "action": (shapes.action,), **scalars}
         row |= {"allowed": (shapes.one_hot,)} if shapes.has_masks else {}
         batch = {key: ops.zeros((2, *shape)) for key, shape in row.items()}
+        batch["reward_variance"] = ops.ones(())
         noise = Noise(ops.zeros((SEEDS, 2), "uint32"))
         brief = self.config.model_copy(update={"batch_length": 2, "horizon": 1})
         model = losses.model_for(brief, shapes)

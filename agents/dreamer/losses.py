@@ -37,11 +37,13 @@ from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 
 FitAdversary: TypeAlias = Callable[[Callable[[Layers], Tensor]], Layers]
 """Trains TIA's adversary on a loss, and returns the model's layers with its new weights."""
+# TIA's weights, for each value of an image
+_REWARD_WEIGHT, _HIDING_WEIGHT, _OPENING_WEIGHT = 1 / 128, 5 / 128, 0.02
 
 
 class Term(NamedTuple):
     value: Tensor
-    weight: float = 1.0
+    weight: Tensor = 1.0
 
 
 Losses: TypeAlias = tuple[dict[str, Term], Observed]
@@ -75,7 +77,7 @@ class Dreamer:
         c, heads = self.config, self.heads
         terms = {"div": Term(self._kl_loss(seen), c.kl_scale)}
         reward = heads.reward(layers, seen.state)
-        terms["reward_loss"] = Term(_reward_loss(reward, batch), c.reward_scale)
+        terms["reward_loss"] = Term(_reward_loss(reward, batch), self._reward_scale(batch))
         if c.pcont:
             logit = heads.continues(layers, seen.state)
             terms["pcont_loss"] = Term(_bernoulli_nll(logit, batch["continues"]), c.pcont_scale)
@@ -83,6 +85,9 @@ class Dreamer:
             logits = heads.mask(layers, seen.state)
             terms["mask_loss"] = Term(_bernoulli_nll(logits, batch["allowed"]))
         return terms
+
+    def _reward_scale(self, batch: Tensors) -> Tensor:
+        return self.config.reward_scale
 
     def _kl_loss(self, seen: Observed) -> Tensor:
         q, p, free_nats = seen.posterior, seen.prior, self.config.free_nats
@@ -155,14 +160,24 @@ class TIA(Dreamer):
 
         fixed = ops.stop_gradient(layers.to_float32(other.state))
         fitted = fit(lambda adversary: adversary_loss(adversary, fixed))
-        joint = {key: mix.joint for key, mix in self.mix(layers, task.state, other.state).items()}
+        mixtures = self.mix(layers, task.state, other.state)
+        joint = {key: mixture.joint for key, mixture in mixtures.items()}
         alone = self.distractor.encoders.decode(layers, "disen.decoder", other.state)
-        return self._task_terms(layers, batch, task) | {
+        hiding = self._scale(c.disen_neg_rew_scale, _HIDING_WEIGHT, batch)
+        terms = self._task_terms(layers, batch, task) | {
             "image_loss": Term(_reconstruction(layers, joint, targets)),
             "disen_div": Term(self._kl_loss(other), c.disen_kl_scale),
             "disen_only_loss": Term(_reconstruction(layers, alone, targets), c.disen_rec_scale),
-            "disen_reward_loss": Term(adversary_loss(fitted, other.state), -c.disen_neg_rew_scale),
-        }, task
+            "disen_reward_loss": Term(adversary_loss(fitted, other.state), -hiding),
+        }
+        if c.crisp_mask and self.shapes.images:
+            # Where both pictures could show the same, nothing else would close the mask.
+            opened = [
+                image.shape[-1] * _gaussian_nll(layers.to_float32(mixtures[key].mask), 0.0)
+                for key, image in self.shapes.named_images.items()
+            ]
+            terms["opening_loss"] = Term(_added(opened), _OPENING_WEIGHT)
+        return terms, task
 
     def mix(self, layers: Layers, task: Tensor, distractor: Tensor) -> dict[str, Mixture]:
         """Decode both states. Half of each decoder's channels are features for the mask."""
@@ -175,10 +190,22 @@ class TIA(Dreamer):
             both = ops.concatenate([for_mask, other_for_mask], axis=-1)
             logit = layers.dense(f"decode.mask.{key}", ops.reshape(both, (-1, both.shape[-1])), 1)
             if self.config.crisp_mask and key != "vector":
-                image, other, logit = 0.5 * ops.tanh(image), 0.5 * ops.tanh(other), logit - 3
+                # Bytes reach 0.5. Standard scores, which the targets divide by 4, reach about 8.
+                bound = 2.0 if self.shapes.named_images[key].standardized else 0.5
+                image, other, logit = bound * ops.tanh(image), bound * ops.tanh(other), logit - 3
             mask = ops.reshape(ops.sigmoid(logit), (-1, *both.shape[1:-1], 1))
             mixtures[key] = Mixture(image, other, mask)
         return mixtures
+
+    def _reward_scale(self, batch: Tensors) -> Tensor:
+        return self._scale(self.config.reward_scale, _REWARD_WEIGHT, batch)
+
+    def _scale(self, given: float | None, per_value: float, batch: Tensors) -> Tensor:
+        """A picture's loss grows with its values, and a reward's with the rewards' variance."""
+        values = sum(math.prod(image.shape) for image in self.shapes.images)
+        if given is None and values and self.config.normalize:
+            return per_value * values / batch["reward_variance"]
+        return 1.0 if given is None else given
 
 
 def model_for(config: DreamerConfig, shapes: Shapes) -> Dreamer:
@@ -248,8 +275,7 @@ def actor_loss(
         advantage = ops.stop_gradient(as_rows(imagined.returns - imagined.baselines)[:, 0])
         objectives.append(taken * advantage)
     if shapes.numbers:
-        std = heads.before_tanh(ops, rest).std
-        entropies.append(ops.sum(ops.log(std) + 0.5 * math.log(math.tau * math.e), axis=-1))
+        entropies.append(_squashed_entropy(heads.before_tanh(ops, rest)))
         objectives.append(as_rows(imagined.returns)[:, 0])
     entropy, objective = _added(entropies), _added(objectives)
     if c.normalize_returns:
@@ -264,13 +290,22 @@ def value_loss(layers: Layers, heads: Heads, imagined: Trajectories) -> Tensor:
     return 0.5 * ops.mean(as_rows(imagined.weights) * ops.square(error))
 
 
+def _squashed_entropy(normal: Normal) -> Tensor:
+    """Return the entropy of tanh of a Gaussian, with the slope of tanh taken at the mean.
+
+    The slope's term pulls a mean back from where tanh is flat, and returns give it no gradient.
+    """
+    log_slope = 2 * (math.log(2) - normal.mean - ops.softplus(-2 * normal.mean))
+    return ops.sum(ops.log(normal.std) + 0.5 * math.log(math.tau * math.e) + log_slope, axis=-1)
+
+
 def _added(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
 def _gaussian_nll(predicted: Tensor, true: Tensor) -> Tensor:
     """Return a unit Gaussian's negative log-likelihood, less its constant, summed within a row."""
-    return 0.5 * ops.sum(ops.square(predicted - true)) / true.shape[0]
+    return 0.5 * ops.sum(ops.square(predicted - true)) / predicted.shape[0]
 
 
 def _bernoulli_nll(logits: Tensor, true: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from rollyard.envs.spaces import Spaces
 
 _LEAST_VARIANCE = 1e-10
 _LEAST_REWARD_SIZE = 0.1  # random play may have seen nothing but a small cost of living
+_LEAST_REWARD_VARIANCE = 0.05  # or a reward that has not varied yet would outweigh all else
 _LINEAR_SCORES = 5
 _MOST_SCORES = 1e6
 _IMAGE_SCORES = (-2, 2)  # which gives about the contrast of a photograph
@@ -73,6 +74,8 @@ class DreamerInputs:
     spaces: Spaces
     statistics: ObservationStatistics
     reward_size: float
+    reward_variance: float = 1.0
+    """Of the rewards, once they are divided by `reward_size`."""
 
     @classmethod
     def blank(cls, config: DreamerConfig, spaces: Spaces) -> Self:
@@ -81,7 +84,8 @@ class DreamerInputs:
     @classmethod
     def trained(cls, config: DreamerConfig, spaces: Spaces, weights: Arrays) -> Self:
         statistics = ObservationStatistics.from_weights(_features(config, spaces), weights)
-        return cls(config, spaces, statistics, weights["reward.size"].item())
+        variance = float(weights.get("reward.variance", 1))  # which formats 1 to 4 lack
+        return cls(config, spaces, statistics, weights["reward.size"].item(), variance)
 
     @property
     def features(self) -> Features:
@@ -100,18 +104,21 @@ class DreamerInputs:
         return Shapes(self.features.size, self.features.images, options, numbers, has_masks)
 
     def weights(self) -> Arrays:
-        return {**self.statistics.weights(), "reward.size": np.array(self.reward_size)}
+        reward = {"reward.size": self.reward_size, "reward.variance": self.reward_variance}
+        return self.statistics.weights() | {name: np.array(x) for name, x in reward.items()}
 
     def fitted(self, pieces: Iterable[Arrays], outliers: Outliers) -> Self:
         """Fit the scales to these rows. They stay fixed, as the model's targets must."""
-        seen, squares, largest = ObservationStatistics.blank(self.features), 0.0, 0.0
+        seen, total, squares, largest = ObservationStatistics.blank(self.features), 0.0, 0.0, 0.0
         for rows in pieces:
             seen = seen.including([rows], outliers)
             reward = self._squashed(outliers.limited(rows["reward"])).astype(np.float64)
             squares, largest = squares + float(reward @ reward), max(largest, np.abs(reward).max())
+            total += float(reward.sum())
+        count = seen.normalizers[VECTOR].count
         # A rare reward must not become a huge one.
-        usual = math.sqrt(squares / seen.normalizers[VECTOR].count)
-        size = max(usual, largest / 10, _LEAST_REWARD_SIZE)
+        size = max(math.sqrt(squares / count), largest / 10, _LEAST_REWARD_SIZE)
+        variance = (squares / count - (total / count) ** 2) / size**2
         normalizers = dict(seen.normalizers)
         for index, image in enumerate(self.spaces.images.values()):
             if (key := f"image_{index}") in normalizers:
@@ -121,6 +128,7 @@ class DreamerInputs:
             self,
             statistics=replace(seen, normalizers=normalizers),
             reward_size=float(size) if self.config.normalization(self.spaces).rewards else 1.0,
+            reward_variance=max(float(variance), _LEAST_REWARD_VARIANCE),
         )
 
     def observation(self, leaves: Arrays) -> Arrays:
@@ -148,6 +156,7 @@ class DreamerInputs:
             "reward": self._squashed(rows["reward"])[:, None] / np.float32(self.reward_size),
             "continues": (~rows["terminated"])[:, None].astype(np.float32),
             "not_first": (~rows["first"])[:, None].astype(np.float32),
+            "reward_variance": np.array(self.reward_variance, np.float32),
         }
         if self.shapes.has_masks:
             allowed = allowed_options(self.spaces, rows)

@@ -29,7 +29,8 @@ def draw_predictions(learner: Learner, groups: Groups, batch: Arrays) -> Arrays:
     truth, predicted = seen["truth"], seen["predicted"]
     strips = {"open_loop": _strips(truth, predicted, (predicted - truth) / 2)}
     if "mask" in seen:
-        strips["separation"] = _strips(truth, seen["task"], seen["distractor"], seen["mask"] - 0.5)
+        task = seen["mask"] * (seen["task"] + 0.5) - 0.5  # no loss shapes what the mask hides
+        strips["separation"] = _strips(truth, task, seen["distractor"], seen["mask"] - 0.5)
     return strips
 
 

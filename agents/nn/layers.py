@@ -159,11 +159,7 @@ class Layers:
             product = rows @ ops.transpose(ops.reshape(kernel, (-1, inputs)))
             return ops.reshape(product, (-1, size, size, channels)) + bias
         if channels < _FEW_CHANNELS:
-            grown = _subpixel_conv(ops, x, kernel, bias)
-            if padding == "valid":
-                return grown
-            edge = (size - 2) // 2
-            return grown[:, edge : edge + 2 * height, edge : edge + 2 * width]
+            return _subpixel_conv(ops, x, kernel, bias, padding)
         return ops.conv_transpose(x, kernel, 2, padding, data_format="channels_last") + bias
 
     def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
@@ -259,7 +255,7 @@ def conv_output_shape(images: Shape, kernel: Shape, stride: int, padding: str) -
     return images[0], height, width, kernel[-1]
 
 
-def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor, padding: str) -> Tensor:
     """Compute a transposed convolution as a plain one with channels for each of 2 x 2 pixels."""
     size, _, channels, inputs = kernel.shape
     taps, is_odd = (size + 1) // 2, size % 2
@@ -270,8 +266,13 @@ def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     blocks = ops.conv(x, kernel, 1, "valid", "channels_last") + ops.tile(bias, [4])
     _, height, width, _ = blocks.shape
     lines = ops.transpose(ops.reshape(blocks, (-1, width, 2, 2 * channels)), (0, 2, 1, 3))
-    grown = ops.reshape(lines, (-1, 2 * height, 2 * width, channels))
-    return grown[:, :-1, :-1] if is_odd else grown
+    # It is cropped with a line's pixels in one axis, where the gradient is many times faster.
+    grown = ops.reshape(lines, (-1, 2 * height, 2 * width * channels))
+    edge, excess = (0, is_odd) if padding == "valid" else ((size - 2) // 2, 2 * (taps - 1))
+    rows, height, width = x.shape[0], 2 * height - excess, 2 * width - excess
+    if excess:
+        grown = ops.slice(grown, (0, edge, edge * channels), (rows, height, width * channels))
+    return ops.reshape(grown, (rows, height, width, channels))
 
 
 def _initial(rng: np.random.Generator, shape: Shape, initializer: Initializer) -> Array:

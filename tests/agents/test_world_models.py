@@ -83,6 +83,7 @@ MOVES = {
         "disen_div": OTHER,
         "disen_only_loss": {*OTHER, "disen.decoder"},
         "disen_reward_loss": OTHER,
+        "opening_loss": {*TASK, *OTHER, "decode.task", "decode.distractor", "decode.mask"},
     },
 }
 
@@ -135,7 +136,9 @@ def test_actor_and_value_losses_do_not_reach_each_other(action):
     imagined = imagine(rig.weights)
     np.testing.assert_array_equal(imagined.weights[0], batch["continues"])
     if action is CHOICES:  # the third option of the first part only pads it
-        assert not np.any(imagined.steps.action[..., 2]) and np.all(ops.sum(imagined.steps.action, -1) == 2)
+        assert not np.any(imagined.steps.action[..., 2]) and np.all(
+            ops.sum(imagined.steps.action, -1) == 2
+        )
 
 
 MASKED = gs.Dict(legal=gs.MultiBinary(5), speed=BOX)
@@ -182,6 +185,65 @@ def test_a_masked_run_of_an_earlier_format_keeps_its_weights():
     config = config_of(*WORLD).agent
     old, new = (Spaces(MASKED, CHOICES, "legal", version=version) for version in (1, 2))
     assert [DreamerInputs.blank(config, x).shapes.has_masks for x in (old, new)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("override", "observation", "rewards", "scales"),
+    [
+        ("seed=0", PICTURE, [0, 2], [1, -5]),
+        ("seed=0", gs.Box(0, 255, (16, 16, 2), np.uint8), [0, 200], [8, -40]),
+        ("seed=0", PICTURE, [1, 3], [2.5, -12.5]),
+        ("seed=0", PICTURE, [1, 1], [10, -50]),
+        ("seed=0", BOX, [1, 3], [1, -1]),
+        ("agent.normalize=false", PICTURE, [1, 3], [1, -1]),
+        ("agent={reward_scale: 0, disen_neg_rew_scale: 7}", PICTURE, [1, 3], [0, -7]),
+    ],
+)
+def test_tias_scales_follow_the_picture_and_the_rewards(override, observation, rewards, scales):
+    rig = Rig("tia", override, observation=observation)
+    rows = {"observation": rig.rows["observation"][0, :2], "reward": np.float32(rewards)}
+    stored = rig.inputs.fitted([rows], Outliers()).weights()
+    rig.inputs = DreamerInputs.trained(rig.config, rig.spaces, stored)
+    terms, _ = rig.terms(rig.weights)
+    found = [float(terms[name].weight) for name in ("reward_loss", "disen_reward_loss")]
+    assert found == pytest.approx(scales)
+
+
+def test_the_papers_preset_keeps_the_papers_scales():
+    papers = config_of("tia-dmc").agent.model_dump()
+    rig = Rig(
+        "tia",
+        {"agent": {k: v for k, v in papers.items() if k.endswith(("_scale", "mask", "normalize"))}},
+        observation=PICTURE,
+    )
+    assert {name: term.weight for name, term in rig.terms(rig.weights)[0].items()} == {
+        **dict.fromkeys(("div", "reward_loss", "image_loss", "disen_div"), 1),
+        **{"pcont_loss": 10, "disen_only_loss": 1.5, "disen_reward_loss": -20_000},
+    }
+
+
+def test_the_entropy_bonus_pulls_back_an_actor_that_tanh_has_saturated():
+    rig = Rig("dreamer", observation=BOX)
+    for head in ("actor.head", "model.reward", "value.head"):
+        rig.weights[f"{head}.out.kernel"] *= 0
+    rig.weights["model.pcont.out.kernel"] *= 0  # so that no action changes a return
+    rig.weights["actor.head.out.bias"] = np.float32([5, -5, 0, 0])
+    heads, batch = rig.learner.model.heads, rig.batch()
+    start = rig.terms(rig.weights)[1].latent
+
+    def loss(weights):
+        layers, noise = Layers(weights, ops), Noise(batch["seeds"])
+        imagined = imagine_trajectories(layers, heads, start, batch["continues"], noise)
+        return actor_loss(layers, heads, imagined, 1.0)[0], None
+
+    gradients, _ = backend.gradient(loss, backend.to_device(rig.weights))
+    assert np.all(gradients["actor.head.out.bias"][:2] * np.float32([1, -1]) > 1e-4)
+
+
+def test_the_faster_elu_has_the_same_gradient():
+    x = ops.convert_to_tensor(np.float32([-9, -1, 0, 2]))
+    slope, _ = backend.gradient(lambda x: (ops.sum(backend.fast_ops.elu(x)), None), x)
+    np.testing.assert_allclose(slope, np.exp(np.minimum(x, 0)), atol=1e-6)
 
 
 def test_no_head_learns_the_filler_reward_of_a_first_row():
