@@ -65,4 +65,7 @@ class Waiting(NamedTuple):
     """Comes before a reply, as each request to the server begins and ends."""
 
     since: float | None
-    """By `time.monotonic`, which a machine's processes share. None once the server has answered."""
+    """When the request should have arrived, which for a file lies ahead. None once it is answered.
+
+    It is by `time.monotonic`, which a machine's processes share.
+    """

@@ -17,6 +17,7 @@ from rollyard.tasks.tracking.messages import ServerError, Target
 T = TypeVar("T")
 # A request holds at most 1 MB, and the client splits only by count.
 _POINTS_AT_ONCE, _TEXTS_AT_ONCE = 500, 10
+_SLOWEST_BYTES_PER_SECOND = 100_000
 _SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
@@ -34,8 +35,8 @@ class MlflowRun(NamedTuple):
 class MlflowServer:
     """One experiment on a server. A request that fails raises ServerError."""
 
-    def __init__(self, target: Target, note_waiting: Callable[[bool], None]) -> None:
-        """`note_waiting` is told when a request begins and ends, unless that uploads a file."""
+    def __init__(self, target: Target, note_waiting: Callable[[float | None], None]) -> None:
+        """`note_waiting` gets the seconds that sending a request may take, and None at its end."""
         self._url, self._note_waiting = target.url, note_waiting
         self._client: Any = MlflowClient(target.url)
         self._experiment = self._experiment_id(target.experiment)
@@ -97,10 +98,13 @@ class MlflowServer:
     def upload(self, run: MlflowRun, name: str, data: bytes) -> None:
         with tempfile.TemporaryDirectory(prefix="rollyard-file-") as folder:
             (path := Path(folder, name)).write_bytes(data)
+            self._note_waiting(len(data) / _SLOWEST_BYTES_PER_SECOND)
             try:
                 self._client.log_artifact(run.id, str(path))
             except Exception as error:  # each kind of artifact store has errors of its own
                 raise self._failure(f"did not take {name}", error) from None
+            finally:
+                self._note_waiting(None)
 
     def _experiment_id(self, name: str) -> str:
         if not (found := self._ask(self._client.get_experiment_by_name, name)):
@@ -114,13 +118,13 @@ class MlflowServer:
         return str(found.experiment_id)
 
     def _ask(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        self._note_waiting(True)
+        self._note_waiting(0)
         try:
             return request(*arguments, **options)
         except MlflowException as error:
             raise self._failure("cannot be used", error) from None
         finally:
-            self._note_waiting(False)
+            self._note_waiting(None)
 
     def _failure(self, problem: str, error: BaseException) -> ServerError:
         """The innermost error names the cause, such as a refused connection."""

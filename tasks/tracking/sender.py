@@ -119,18 +119,24 @@ def open_sender(is_beside_training: bool) -> Iterator[Sender]:
 
 
 def _exported(snapshot: str, store: Store) -> OnnxFile | None:
-    """Returns None without the onnx extra, for a policy that has no graph, or after a warning."""
+    """Returns None without the onnx extra, for a policy that has no graph, or after saying why."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         return None
 
     from rollyard.agents.nn.onnx.contract import Exportable
     from rollyard.tasks.evaluation.policies import policy_of
-    from rollyard.tasks.evaluation.standalone import open_evaluator
+    from rollyard.tasks.evaluation.standalone import open_evaluator, playable
     from rollyard.tasks.exports.onnx import export_onnx
     from rollyard.tasks.runs.lookup import find_snapshot
 
     try:
-        if not isinstance(policy_of(find_snapshot(snapshot, store)), Exportable):
+        if not isinstance(policy_of(stored := find_snapshot(snapshot, store)), Exportable):
+            return None
+        if playable(stored).config.env.restore == "reset":
+            logger.info(
+                "MLflow is sent no ONNX file, as checking one would play an environment with "
+                "env.restore=reset. `rollyard export --onnx` makes it."
+            )
             return None
         with open_evaluator(snapshot, store, [], None, False) as evaluator:
             return OnnxFile(snapshot, export_onnx(evaluator).model)

@@ -18,7 +18,7 @@ _NICENESS = 10
 class Answerer:
     """Keeps the last run's `RunSync`, so that a request costs only what is new."""
 
-    def __init__(self, note_waiting: Callable[[bool], None]) -> None:
+    def __init__(self, note_waiting: Callable[[float | None], None]) -> None:
         with importing():
             from rollyard.tasks.tracking.run_sync import RunSync
         self._note_waiting = note_waiting
@@ -46,7 +46,11 @@ def main() -> None:
     logging.disable()  # the parent reports what matters
     with connect_to_parent() as parent:
         sys.path[:], is_beside_training = parent.recv()
-        answerer = Answerer(lambda waits: parent.send(Waiting(time.monotonic() if waits else None)))
+
+        def note_waiting(seconds: float | None) -> None:
+            parent.send(Waiting(None if seconds is None else time.monotonic() + seconds))
+
+        answerer = Answerer(note_waiting)
         if is_beside_training:
             os.nice(_NICENESS)
         while True:

@@ -60,7 +60,7 @@ def send(mlflow, store):
     """What a sender's process does for a run, in this one. Each call goes on from the last."""
     from rollyard.tasks.tracking.sender_process import Answerer
 
-    answerer = Answerer(lambda is_waiting: None)
+    answerer = Answerer(lambda seconds: None)
 
     def send(name, is_final=True):
         uri = stored_run(store, name).folder.uri
@@ -129,6 +129,16 @@ def test_a_run_ends_without_a_silent_server_and_the_command_sends_the_rest(
     assert sent["mlflow_run"] == mlflow.runs()["walk"]["run_id"]
     assert sent["points"] == len(stored_points(summary.uri)) + len(summary.metrics)
     assert sent["files"] == ["config.yaml", "report.html"]
+
+
+def test_an_upload_is_a_wait_for_the_server_with_time_for_its_size(mlflow):
+    from rollyard.tasks.tracking.mlflow_server import MlflowServer
+
+    notes = []
+    server = MlflowServer(Target(mlflow.url, mlflow.name), notes.append)
+    server.upload(server.create("walk", 0, {}), "model.onnx", bytes(300_000))
+    assert notes[-4:] == [0, None, 3, None]
+    assert len(mlflow.file("walk", "model.onnx")) == 300_000
 
 
 def test_the_members_of_a_group_nest_under_one_run_which_ends_with_them(

@@ -1,16 +1,21 @@
 """Tracking's keys, and what needs no server."""
 
 import importlib.util
+import logging
+import shutil
 
 import pytest
 
 import rollyard
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
+from rollyard.tasks.config.merging import merged
+from rollyard.tasks.evaluation import standalone
 from rollyard.tasks.records import metrics
-from rollyard.tasks.runs.lookup import default_name
+from rollyard.tasks.runs.lookup import default_name, find_snapshot
+from rollyard.tasks.tracking import sender
 from rollyard.tasks.tracking.entries import valid_key
-from tests.support.pipelines import TOY, config_of
+from tests.support.pipelines import ROOT, TOY, config_of
 
 URL = "track.mlflow=http://127.0.0.1:5000"
 
@@ -58,6 +63,17 @@ def test_a_missing_extra_is_refused_before_a_run_is_made(run, store, monkeypatch
 def test_a_run_without_a_server_needs_one_named(unbroken):
     with pytest.raises(InputError, match="--mlflow URL"):
         rollyard.track(unbroken.run, store=open_store(unbroken.uri).parent.uri)
+
+
+def test_hardware_is_not_played_for_an_onnx_file(store, monkeypatch, caplog):
+    shutil.copytree(ROOT / "tests/fixtures/format-4", store)
+    snapshot = find_snapshot("ppo", open_store(store))
+    config = merged(snapshot.manifest.config, {"env": {"restore": "reset"}})
+    snapshot.folder.write("manifest.json", snapshot.manifest.but(config=config).encode())
+    monkeypatch.setattr(standalone, "open_evaluator", lambda *_: pytest.fail("It was played."))
+    with caplog.at_level(logging.INFO, "rollyard"):
+        assert sender._exported(snapshot.folder.uri, open_store(store)) is None
+    assert "env.restore=reset" in caplog.text
 
 
 def test_keys_that_mlflow_refuses_are_changed_and_stay_distinct():
