@@ -31,6 +31,11 @@ def main_variables(factory: Factory) -> dict[str, str]:
     return main_code_of(factory.builder).variable_checksums() if factory.builder else {}
 
 
+def main_numbers(factory: Factory) -> set[str]:
+    """Those of the `main_variables` that hold only numbers."""
+    return main_code_of(factory.builder).numbers() if factory.builder else set()
+
+
 def main_constants(factory: Factory) -> set[str]:
     """Those of the `main_variables` whose change is an edit, whatever a replay shows."""
     return main_code_of(factory.builder).constants() if factory.builder else set()

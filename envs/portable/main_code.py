@@ -13,18 +13,26 @@ import inspect
 import pickle
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from ...core.secret_detection import always_names_a_secret, is_access_number, masked, words_of
+
 MAIN = "__main__"
 PREFIX = f"{MAIN}:"
 _CONSTANTS = (type(None), type(...), bool, int, float, complex, str, bytes)
-_OF_THE_PROCESS = re.compile(r"time|clock|start|^t0$|(^|_)(pid|port|fd)$", re.IGNORECASE)
+_STOPWATCH = re.compile(r"t_?0|tic|t_start|start(ed|_?time)?", re.IGNORECASE)
+_PASSWORD = re.compile(r"passw|secret|(^|_)(pass|pwd?|pin)(_|$)")
+_YEAR = 365 * 86400
+_MOST_SEARCHED = 1000
+"""How many of a variable's dicts, and of a dict's items, are searched for passwords."""
 _received: list[bytes] = []
 
 
@@ -43,6 +51,8 @@ class MainCode:
         """The names of those modules, and of any that a function imports for itself."""
         self._texts: dict[str, set[str]] = defaultdict(set)
         self._assigned: set[str] = set()
+        self._appended: set[str] = set()
+        self._read: set[str] = set()
         self._seen: set[int] = set()
         self._pending: list[tuple[str, Any]] = []
         for name, value in named.items():
@@ -59,15 +69,28 @@ class MainCode:
         }
 
     def variable_checksums(self) -> dict[str, str]:
-        return {PREFIX + name: _checksum_of(value) for name, value in self.variables.items()}
+        """Leaves out readings of a clock, and lists that the code only appends to."""
+        return {
+            PREFIX + name: _checksum_of({name: value})
+            for name, value in self.variables.items()
+            if name in self._read or name not in self._appended
+            if not _is_a_clock_reading(name, value)
+        }
+
+    def assigned(self) -> set[str]:
+        """The global variables that the code itself assigns to."""
+        return {PREFIX + name for name in self._assigned}
+
+    def numbers(self) -> set[str]:
+        """The variables that hold only numbers, also in lists, dicts or arrays."""
+        return {PREFIX + name for name, value in self.variables.items() if _holds_numbers(value)}
 
     def constants(self) -> set[str]:
         """The global variables that hold numbers, and that only the user changes."""
         return {
             PREFIX + name
             for name, value in self.variables.items()
-            if _is_numeric(value) and name.isidentifier()
-            if name not in self._assigned and not _OF_THE_PROCESS.search(name)
+            if _is_numeric(value) and name.isidentifier() and name not in self._assigned
         }
 
     def _reference(self, label: str, value: Any) -> str:
@@ -124,6 +147,11 @@ class MainCode:
             used.update({name: scope[name] for name in names if name in scope and name[:2] != "__"})
             self.modules.update(_imports(code))
             self._assigned.update(_operands(code, "STORE_GLOBAL"))
+            steps = list(_instructions(code))
+            for one, following in zip(steps, steps[1:]):
+                if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                    is_log = type(scope.get(one.argval)) is list and _appends(following)
+                    (self._appended if is_log else self._read).add(one.argval)
             positional = code.co_varnames[: code.co_argcount]
             defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ())))
             defaults.update(function.__kwdefaults__ or {})
@@ -193,6 +221,36 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, (int, float, np.number, np.bool_))
 
 
+def _holds_numbers(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, (list, tuple, set, frozenset, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_holds_numbers(item, depth - 1) for item in items)
+    return value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else _is_numeric(value)
+
+
+def _is_a_clock_reading(name: str, value: Any) -> bool:
+    """A time that someone has typed, such as `START_TIME = 8.5`, has few decimals."""
+    if type(value) is datetime:
+        return bool(value.microsecond)
+    if type(value) is not float or round(value, 3) == value:
+        return False
+    return abs(value - time.time()) < _YEAR or bool(_STOPWATCH.fullmatch(name))
+
+
+def _gives_access(name: str, value: Any) -> bool:
+    """Stricter than a config's rule, since a short password could be guessed from a checksum."""
+    if isinstance(value, int):
+        return is_access_number(name, value)
+    is_named = always_names_a_secret(name) or _PASSWORD.search(words_of(name))
+    return bool(is_named) or is_access_number(name, value)
+
+
+def _may_be_secret(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return 0 < len(value) <= _MOST_SEARCHED and all(type(item) is str for item in value)
+    return type(value) in (str, bytes, int)
+
+
 def _literal(value: Any) -> str:
     """A constant, or code, as a text that is the same in every process."""
     if isinstance(value, CodeType):
@@ -217,6 +275,10 @@ def _operands(code: CodeType, *operations: str) -> Iterator[str]:
     return (one.argval for one in _instructions(code) if one.opname in operations)
 
 
+def _appends(one: dis.Instruction) -> bool:
+    return one.opname in ("LOAD_METHOD", "LOAD_ATTR") and one.argval in ("append", "extend")
+
+
 def _imports(code: CodeType) -> Iterator[str]:
     module = ""
     for one in _instructions(code):
@@ -236,9 +298,20 @@ def _checksum_of(value: Any) -> str:
 
 
 class _StablePickler(pickle.Pickler):
-    """Writes equal bytes for equal values, whatever a set's order, and whatever is shared."""
+    """Writes equal bytes for equal values, whatever a set's order, and whatever is shared.
+
+    Passwords and tokens are masked, so that no checksum depends on one.
+    """
+
+    _searched = 0
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) is dict and max(len(value), self._searched) <= _MOST_SEARCHED:
+            self._searched += 1
+            plain = {k: v for k, v in value.items() if type(k) is str and _may_be_secret(v)}
+            if plain:
+                hidden = {k: None for k, v in plain.items() if _gives_access(k, v)}
+                return list((value | masked(plain) | hidden).items())
         if type(value) is str:
             return value.encode(errors="surrogatepass")
         if isinstance(value, np.dtype):

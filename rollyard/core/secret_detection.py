@@ -83,6 +83,10 @@ _NEVER_SECRET = re.compile(
 # A way of signing in, an address on a blockchain, a tokenizer's marker, or a relative path.
 _PUBLIC = re.compile(r"(?i)oauth2?|anonymous|0x[\da-f]{40}|\[.*\]|\{.*\}|[a-z_]+(?:/[a-z_]+)+")
 _MAY_BE_A_QUANTITY = re.compile(r"(?:^|_)(?:pw|pass)(?:_|$)|s$")
+_ACCESS_NUMBER = re.compile(
+    r"(?:^|_)(?:secret|token|key|pass|pin|auth|cred|credential|licen[cs]e|session|user|port|pid)"
+    rf"(?:_(?:id|number|code))?{_QUALIFIERS}$"
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -95,6 +99,14 @@ def words_of(name: str) -> str:
 def always_names_a_secret(name: str) -> bool:
     words = words_of(name)
     return bool(_ALWAYS_SECRET.search(words)) and not _NEVER_SECRET.search(words)
+
+
+def is_access_number(name: str, value: object) -> bool:
+    """Whether a value is a number such as a PIN or a port. The name's last word decides."""
+    is_long = isinstance(value, str) and len(value) >= 3 and value.isdigit()
+    if not (is_long or (type(value) is int and value >= 100)):
+        return False
+    return always_names_a_secret(name) or bool(_ACCESS_NUMBER.search(words_of(name)))
 
 
 def looks_random(text: str) -> bool:

@@ -1,13 +1,12 @@
 """The arguments with which a player is named and played, outside any run."""
 
 import os
-import sys
-from operator import attrgetter
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
+from rollyard.tasks.config.callables import described, name_of
 from rollyard.tasks.config.run_config import MOST_EPISODES
 
 
@@ -22,14 +21,9 @@ def player_name(player: object) -> str:
     """Return a REF or a path as text, and a function or a class as its `module:callable`."""
     if isinstance(player, str | os.PathLike):
         return str(os.fspath(player))
-    module, name = getattr(player, "__module__", ""), getattr(player, "__qualname__", "")
-    try:
-        is_found = attrgetter(name)(sys.modules[module]) == player
-    except (AttributeError, KeyError):
-        is_found = False
-    if not is_found:
-        raise InputError(
-            f"Cannot play this {type(player).__name__}. Give a REF, an ONNX file, or a function or "
-            "a class that is defined at the top level of a module, a script or a notebook."
-        )
-    return f"{module}:{name}"
+    if name := name_of(player):  # an older definition is refused, as it may be the incumbent
+        return name
+    raise InputError(
+        f"Cannot play {described(player)}. Give a REF, an ONNX file, or a function or a class that "
+        "is defined at the top level of a module, a script or a notebook."
+    )

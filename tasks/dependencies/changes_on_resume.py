@@ -55,7 +55,9 @@ def review(
 ) -> ChangeReview:
     """Compare each environment with its record, and replay its episodes. This writes nothing."""
     found = ChangeReview(outputs=run.state.outputs | sibling.outputs, cleared=set(sibling.cleared))
-    found.edits += differing_in_common(run.state.agent_code, training_code(config))
+    changed = differing_in_common(run.state.agent_code, training_code(config))
+    mutable = sorted(provenance.mutable_variables(config).intersection(changed))
+    found.edits += [name for name in changed if name not in mutable]
     for key, env in env_dependencies.environments(config).items():
         known = run.state.dependencies.get(key)
         is_scoring = key == env_dependencies.scoring_key(config)
@@ -65,6 +67,12 @@ def review(
         if known.settings == settings if known else is_scoring:
             comparison = _EnvComparison(run, config, env, spaces, known, is_scoring, found)
             comparison.make(accept_changes)
+    if mutable:
+        logger.warning(
+            "Changed since %s last started: %s. Further training is not exact.",
+            *(run.name, listed(mutable)),
+        )
+        found.doubts.append(f"it resumed with a change in: {listed(mutable)}")
     return found
 
 

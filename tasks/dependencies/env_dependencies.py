@@ -17,12 +17,12 @@ from typing import Any
 from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import InputError
 from rollyard.core.protocols import BatchPolicy
-from rollyard.core.secret_detection import VARIABLE, words_of
+from rollyard.core.secret_detection import VARIABLE, is_access_number, words_of
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs import input_paths, recorded_episodes
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.factory import Factory
-from rollyard.envs.fingerprint import library_checksums, main_variables
+from rollyard.envs.fingerprint import library_checksums, main_numbers, main_variables
 from rollyard.envs.portable import env_variables
 from rollyard.envs.portable.checksums import entry_checksum
 from rollyard.envs.portable.file_accesses import MOST_FILES, Accesses
@@ -42,11 +42,13 @@ logger = logging.getLogger(__name__)
 UNREPEATABLE = "the environment ignores its seed, or shares a random generator"
 _ENOUGH_STEPS, _MOST_STEPS, _MOST_EPISODES, _SECONDS = 100, 2000, 10, 1.0
 _MOST_OUTPUTS = 200
-_PLAIN_VALUE = re.compile(r"[A-Za-z_]{0,16}|[-+]?(\d{1,7}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-_NOT_A_SETTING = re.compile(
-    r"secret|passw|token|cred|auth|licen[cs]e|session|host|server|endpoint|addr"
-    r"|(^|_)(key|apikey|pass|pwd?|pin|user|username|port|url|uri|dsn|path|dir|folder|file)s?(_|$)"
+_NUMBER = re.compile(r"[-+]?(\d{1,7}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_WORD_OR_DATE = re.compile(r"[A-Za-z_]{0,16}|\d{4}(-\d\d){1,2}")
+_CREDENTIAL_OR_ADDRESS = re.compile(
+    r"secret|passw|token|cred(?!it)|auth|licen[cs]e|session|(?<!g)host|(?<!ob)server|endpoint|addr"
+    r"|(^|_)(key|apikey|pass|pwd?|pin|user|username|port|url|uri|dsn)s?(_|$)"
 )
+_PATH = re.compile(r"(^|_)(path|dir|folder|file)s?(_|$)")
 
 
 def environments(config: RunConfig) -> dict[str, EnvConfig]:
@@ -138,22 +140,32 @@ def read_in_another_version(known: Dependencies, env: EnvConfig, accesses: Acces
     ]
 
 
-def variable_checksums(env: EnvConfig) -> dict[str, str]:
+def variable_checksums(env: EnvConfig, with_paths: bool = False) -> dict[str, str]:
     """Return short checksums of the variables that an environment uses, less secrets and addresses.
 
-    They are each `${env:NAME}` that holds a number or a word, and those of a script or notebook.
+    They are each `${env:NAME}` that holds a number, a word or a date, and those of a script or
+    notebook. Paths are left out by default, so that a project can move.
     """
+
+    def suggests_a_setting(name: str) -> bool:
+        words = words_of(name)
+        return not _CREDENTIAL_OR_ADDRESS.search(words) and (with_paths or not _PATH.search(words))
+
+    def is_setting(value: str, *names: str) -> bool:
+        if _NUMBER.fullmatch(value):
+            return not any(is_access_number(name, value) for name in names)
+        return bool(_WORD_OR_DATE.fullmatch(value)) and all(map(suggests_a_setting, names))
+
+    numbers = main_numbers(factory := Factory.of(env))
     in_main = {
         name: checksum[:4]
-        for name, checksum in main_variables(Factory.of(env)).items()
-        if not _NOT_A_SETTING.search(words_of(name))
+        for name, checksum in main_variables(factory).items()
+        if name in numbers or suggests_a_setting(name)
     }
     return in_main | {
         f"${{env:{name}}}": digest([name, os.environ[name]])[:4]
         for key, name in _variables(input_paths.arguments(env), "")
-        if name in os.environ
-        and _PLAIN_VALUE.fullmatch(os.environ[name])
-        and not _NOT_A_SETTING.search(f"{words_of(key)}_{words_of(name)}")
+        if name in os.environ and is_setting(os.environ[name], key, name)
     }
 
 

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from rollyard.agents.capabilities import encoder_of
 from rollyard.agents.config import AgentConfig
@@ -30,6 +30,7 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.hook_classes import hook_class
 from rollyard.tasks.records.commits import digest, sha256
 
+_Definitions: TypeAlias = dict[str, Callable[..., Any]]
 _LAYERS = ("core", "infra", "envs", "agents", "tasks", "flows")
 _NUMERIC_PACKAGES = ("rollyard", "gymnasium", "keras", "mujoco", "numpy")
 _CLASS = re.compile(r'"(\w+(?:\.\w+)*):\w+"')
@@ -119,11 +120,7 @@ def encoder_facts(agent: AgentConfig, spaces: Spaces) -> dict[str, str]:
 
 def plugged_in_code(config: RunConfig) -> dict[str, dict[str, str]]:
     """Return the same of `train.hooks` and `agent.encoder`, by key. This imports them."""
-    hooks, encoders = {hook.id: hook_class(hook) for hook in config.train.hooks}, {}
-    if name := encoder_of(config.agent):
-        with importing_for_forks():  # the run has yet to choose its threads
-            import_quietly("keras")
-        encoders[name] = find_callable(name, "agent.encoder")
+    hooks, encoders = _hooks_and_encoders(config)
     return {
         "train.hooks": _code_of(hooks, "A hook"),
         "agent.encoder": _code_of(encoders, "The encoder"),
@@ -135,13 +132,31 @@ def training_code(config: RunConfig) -> dict[str, str]:
     return agent_code(config.agent) | plugged_in["train.hooks"] | plugged_in["agent.encoder"]
 
 
-def _code_of(definitions: dict[str, Callable[..., Any]], whose: str) -> dict[str, str]:
-    """Of a script or notebook, the definitions count, with the code and numbers that they use."""
-    own = {k.removeprefix(PREFIX): v for k, v in definitions.items() if k.startswith(PREFIX)}
-    in_main, modules = MainCode(own), [name.partition(":")[0] for name in definitions]
-    values = in_main.variable_checksums()
-    constants = {name: values[name][:4] for name in in_main.constants()}
-    return _loaded_code(modules, whose, in_main.modules) | in_main.checksums() | constants
+def mutable_variables(config: RunConfig) -> set[str]:
+    """Return the variables in `training_code` that a hook or an encoder may have changed itself."""
+    hooks, encoders = _hooks_and_encoders(config)
+    in_main = _main_code(hooks | encoders)
+    return {PREFIX + name for name in in_main.variables} - in_main.constants()
+
+
+def _hooks_and_encoders(config: RunConfig) -> tuple[_Definitions, _Definitions]:
+    hooks, encoders = {hook.id: hook_class(hook) for hook in config.train.hooks}, {}
+    if name := encoder_of(config.agent):
+        with importing_for_forks():  # the run has yet to choose its threads
+            import_quietly("keras")
+        encoders[name] = find_callable(name, "agent.encoder")
+    return hooks, encoders
+
+
+def _main_code(named: _Definitions) -> MainCode:
+    return MainCode({k.removeprefix(PREFIX): v for k, v in named.items() if k.startswith(PREFIX)})
+
+
+def _code_of(definitions: _Definitions, whose: str) -> dict[str, str]:
+    """Of a script or notebook, the definitions count, with the code and variables that they use."""
+    in_main, modules = _main_code(definitions), [name.partition(":")[0] for name in definitions]
+    variables = {name: value[:4] for name, value in in_main.variable_checksums().items()}
+    return _loaded_code(modules, whose, in_main.modules) | in_main.checksums() | variables
 
 
 def _loaded_code(modules: list[str], whose: str, imported: Iterable[str] = ()) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """A user's `module:callable`, such as a hand-written controller, as a policy."""
 
 import inspect
-import pkgutil
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +9,12 @@ import numpy as np
 
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
-from rollyard.envs.portable.builder import search_working_directory
+from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.spaces import Spaces
 
 
-def find_callable(name: str) -> Callable[..., Any]:
-    """Imports a `module:callable`."""
-    search_working_directory()
-    try:
-        found: Callable[..., Any] = pkgutil.resolve_name(name)
-    except RollyardError:  # a signal, during a slow import
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Cannot import {name}: {type(error).__name__}: {error}.") from None
-    if not callable(found):
-        raise InputError(f"{name} is not a class or a function.")
-    return found
+def find_controller(name: str) -> Callable[..., Any]:
+    return find_callable(name, "controller")
 
 
 class CallablePolicy:
@@ -37,7 +26,7 @@ class CallablePolicy:
     is_unbatched = True
 
     def __init__(self, name: str, spaces: Spaces) -> None:
-        self._name, self._found, self._spaces = name, find_callable(name), spaces
+        self._name, self._found, self._spaces = name, find_controller(name), spaces
 
     def initial_state(self, batch: int) -> Arrays:
         actor = np.empty(1, object)

@@ -31,11 +31,18 @@ class Changes:
         outputs = [path for known in self._recorded for path in known.outputs]
         self._in_use = env_dependencies.without_outputs(env_dependencies.from_config(env), outputs)
         self.names: list[str] = []
+        self.code: dict[str, str] = {}
 
     @property
     def files(self) -> dict[str, str]:
         """Checksums of the files that the config names, and that the environments have read."""
         return self._in_use.files
+
+    @property
+    def data_files(self) -> dict[str, str]:
+        """The `files`, but for those that kept changing in the snapshots' runs."""
+        live = {path for known in self._recorded for path in known.changed_while_live}
+        return {path: checksum for path, checksum in self.files.items() if path not in live}
 
     @property
     def steady_files(self) -> dict[str, str]:
@@ -46,16 +53,16 @@ class Changes:
         steady: set[str] = set()
         is_recorded = any(known.settings == self._in_use.settings for known in self._recorded)
         if self._is_other_env and not is_recorded:
-            steady = set(self.files).difference(*(k.changed_while_live for k in self._recorded))
+            steady = set(self.data_files)
         for known in self._recorded:
             steady |= known.files.keys() - known.changed_while_live
         return {path: checksum for path, checksum in self.files.items() if path in steady}
 
     def before_playing(self, eval_envs: EvaluationEnvs) -> None:
         env_dependencies.current_accesses(eval_envs.envs)
-        code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
+        self.code, settings = code_fingerprint(eval_envs.factory), self._in_use.settings
         for since, snapshot in self._snapshots.items():
-            names = differing_in_common(snapshot.manifest.code, code)
+            names = differing_in_common(snapshot.manifest.code, self.code)
             known = snapshot.manifest.dependencies
             if known and known.settings == settings:
                 names += _in_the_same_environment(snapshot, known, eval_envs, bool(names))

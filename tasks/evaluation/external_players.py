@@ -23,9 +23,13 @@ from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.secret_files import is_key_file
-from rollyard.tasks.evaluation.callable_policy import find_callable
-from rollyard.tasks.evaluation.policy_sources import PolicySource, find_policy_source
-from rollyard.tasks.records.commits import File, Stored
+from rollyard.tasks.evaluation.callable_policy import find_controller
+from rollyard.tasks.evaluation.policy_sources import (
+    PolicySource,
+    find_policy_source,
+    main_code_of_policy,
+)
+from rollyard.tasks.records.commits import File, Stored, digest
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.records.scores import Score
 
@@ -37,16 +41,18 @@ class ExternalPlayer:
     name: str
     source: PolicySource
     sha256: str
-    """Of the ONNX model, or of the controller's source code. Empty if that has no source."""
+    """Of the ONNX model, or of the controller's code and variables. Empty if it has no source."""
 
     @classmethod
     def find(cls, name: str, store: Store) -> Self:
         source = find_policy_source(name, store)
         if names_a_callable(name):
-            _log_of(name).build(find_callable, name)
+            _log_of(name).build(find_controller, name)
             modules = list(sys.modules.values())
             loaded = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
             _require_current(name, [p for p in _sources(name) if p in loaded and is_outdated(p)])
+        if variables := main_code_of_policy(name).variable_checksums():
+            return cls(name, source, digest([source.checksum, variables]))
         return cls(name, source, source.checksum)
 
     @property

@@ -15,7 +15,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.gate import names_a_callable, names_an_onnx_file
 from rollyard.tasks.config.loading import validate
-from rollyard.tasks.evaluation.callable_policy import CallablePolicy, find_callable
+from rollyard.tasks.evaluation.callable_policy import CallablePolicy, find_controller
 from rollyard.tasks.records.commits import digest, sha256
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.runs.lookup import find_snapshot
@@ -43,6 +43,15 @@ def find_policy_source(name: str, store: Store) -> PolicySource:
         return _CallableSource(name)
     snapshot = find_snapshot(name, store).verify()
     return _SnapshotSource(name, snapshot.manifest, snapshot.arrays(WEIGHTS))
+
+
+def main_code_of_policy(name: str) -> MainCode:
+    """The part of a controller that is in the running script or notebook. Other policies have none.
+
+    Its variables are in no `PolicySource.checksum`, since playing may change them.
+    """
+    is_in_main = name.startswith(PREFIX) and names_a_callable(name)
+    return MainCode({name.removeprefix(PREFIX): find_controller(name)} if is_in_main else {})
 
 
 @dataclass(frozen=True)
@@ -79,12 +88,9 @@ class _CallableSource:
     @property
     def checksum(self) -> str:
         search_working_directory()
-        module = self.name.partition(":")[0]
-        found = {key: checksum(path) for key, path in sources_of([module]).files.items()}
-        if module == "__main__":
-            code = MainCode({self.name.removeprefix(PREFIX): find_callable(self.name)})
-            values = code.variable_checksums()
-            found |= code.checksums() | {name: values[name] for name in code.constants()}
+        in_main = main_code_of_policy(self.name)
+        files = sources_of([self.name.partition(":")[0]], in_main.modules).files
+        found = {key: checksum(path) for key, path in files.items()} | in_main.checksums()
         return digest(found) if found else ""
 
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:

@@ -181,8 +181,14 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[Source] = ()) -> Pl
 def external_playable(player: ExternalPlayer, sources: Sequence[Source]) -> Playable:
     """Plays it as a run of these sources would be evaluated."""
     changeable = (*_CHANGEABLE, "seed", "rollout.episodes", "rollout.videos")
-    # These go last, so that they also replace what a config file sets in `evaluate.env`.
-    overrides = [one for one in sources if is_override(one) or not _refused_key(one, changeable)]
+    # Overrides also replace what the config sets in `evaluate.env`. So do mappings of such keys
+    # that follow the whole config, which has named the environment.
+    parts, overrides = (
+        [one for one in sources if not is_override(one)],
+        [*filter(is_override, sources)],
+    )
+    while parts and not _refused_key(parts[-1], changeable) and "env" in combine(parts[:-1]):
+        overrides.insert(0, parts.pop())
     whole = player.config(sources)
     refuse_passwords(whole.plain())
     config = _overridden(whole, overrides, changeable)

@@ -29,6 +29,7 @@ from rollyard.tasks.training.demonstrations import (
     POLICY_KEY,
     about,
     changed_sources,
+    controller_variables,
     require_room,
 )
 
@@ -40,7 +41,7 @@ _UNREPEATABLE = "prefill.policy draws random numbers without a seed"
 @dataclass(frozen=True)
 class DemonstrationCheck:
     checksums: dict[str, str] = field(default_factory=dict)
-    """Of each source by its key, and of the files that a controller reads by their paths."""
+    """Of each source by its key, and of a controller's files and variables by their names."""
     inexact: list[str] = field(default_factory=list)
 
 
@@ -80,10 +81,13 @@ def check_demonstrations(config: RunConfig, env: EnvCheck, store: Store) -> Demo
         with about(POLICY_KEY):
             source = find_policy_source(name, store)
             log = file_accesses.log_of(name.partition(":")[0], POLICY_KEY)
+            variables = controller_variables(name)
             if not _plays_alike_twice(config, spaces, source, log) and env.repeatable:
                 logger.warning("%s, so this run cannot be repeated exactly.", _UNREPEATABLE)
                 inexact.append(_UNREPEATABLE)
             checksums |= {POLICY_KEY: source.checksum} | _files_read(log)
+            # A variable that playing has changed is the controller's state, and no setting.
+            checksums |= dict(sorted(variables.items() & controller_variables(name).items()))
     return DemonstrationCheck(checksums, inexact)
 
 

@@ -98,6 +98,9 @@ class Ask(Manifest):
     env: dict[str, Any]
     inputs: dict[str, str]
     """Checksums of its input files, but for those that always change."""
+    code: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    """Short checksums of the variables that it uses, but for those that playing changes."""
 
 
 class Card(Manifest):

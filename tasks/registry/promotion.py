@@ -10,6 +10,7 @@ from rollyard.envs.config import EnvConfig
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_an_external_player
 from rollyard.tasks.dependencies import bundles, input_files
+from rollyard.tasks.dependencies.changes_on_resume import listed
 from rollyard.tasks.dependencies.provenance import differing, differing_in_common
 from rollyard.tasks.dependencies.secret_files import why_content_is_credential
 from rollyard.tasks.evaluation.rllib_checkpoint import rllibs_folder
@@ -325,9 +326,14 @@ def _require_first_env(folder: Store, ask: Ask) -> None:
     first = commit(folder, ask).manifest
     envs = (EnvConfig.model_validate(one.env) for one in (first, ask))
     changed = [f"env.{key}" for key in differing_settings(*envs)]
-    if changed := changed + differing_in_common(first.inputs, ask.inputs):
+    changed += differing(first.code, ask.code) + differing_in_common(first.variables, ask.variables)
+    # More episodes may only have read more files. Otherwise some have taken the place of others.
+    then, now = first.inputs, ask.inputs
+    is_nested = then.keys() <= now.keys() or now.keys() <= then.keys()
+    files = differing_in_common(then, now) if is_nested else differing(then, now)
+    if changed := changed or files:
         raise InputError(
-            f"The gate has begun to judge this candidate with another {', '.join(changed)}, and "
+            f"The gate has begun to judge this candidate with another {listed(changed)}, and "
             f"can only go on as it began: see {folder.uri}/{Ask.filename}. Restore that, or train "
             "another candidate."
         )

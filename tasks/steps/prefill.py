@@ -36,7 +36,8 @@ def prefill(job: Job) -> Ref:
     folder, config = job.run.folder / "prefill", job.config.prefill
     if done := job.done(folder, Prefill):
         return done.ref
-    if changed := changed_sources(job.run):
+    # Planning has compared the variables, of which a group's member has only copies.
+    if changed := changed_sources(job.run, with_variables=False):
         raise InputError(f"{', '.join(changed)} is not as when the run began. Add --fresh.")
 
     with about(EPISODES_KEY):

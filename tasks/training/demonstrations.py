@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from rollyard.agents.capabilities import LearnsFromDemonstrations
 from rollyard.core.errors import InputError
 from rollyard.envs.portable.checksums import entry_checksum
+from rollyard.envs.portable.main_code import PREFIX
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import PrefillConfig, RunConfig
-from rollyard.tasks.evaluation.policy_sources import find_policy_source
+from rollyard.tasks.dependencies.provenance import differing_in_common
+from rollyard.tasks.evaluation.policy_sources import find_policy_source, main_code_of_policy
 from rollyard.tasks.records.imported_episodes import find_episodes
 from rollyard.tasks.runs.run import Run
 
@@ -34,13 +36,24 @@ def source_checksum(name: str, prefill: PrefillConfig, store: Store) -> str:
     return entry_checksum(name)
 
 
-def changed_sources(run: Run) -> list[str]:
+def controller_variables(name: str) -> dict[str, str]:
+    """Short checksums of a script's or notebook's variables that a controller does not assign."""
+    in_main = main_code_of_policy(name)
+    checksums, assigned = in_main.variable_checksums(), in_main.assigned()
+    return {key: checksum[:4] for key, checksum in checksums.items() if key not in assigned}
+
+
+def changed_sources(run: Run, with_variables: bool = True) -> list[str]:
     """Name the sources that differ from what the run began with. One that is gone does not."""
-    changed = []
-    for name, then in run.manifest.demonstrations.items():
+    known, prefill, changed = run.manifest.demonstrations, run.config.prefill, []
+    for name, then in known.items():
         with contextlib.suppress(InputError):
-            if source_checksum(name, run.config.prefill, run.folder.parent) not in (then, ""):
+            is_source = not name.startswith(PREFIX)
+            if is_source and source_checksum(name, prefill, run.folder.parent) not in (then, ""):
                 changed.append(name)
+    if with_variables and prefill.policy:
+        with contextlib.suppress(InputError):
+            changed += differing_in_common(known, controller_variables(prefill.policy))
     return changed
 
 

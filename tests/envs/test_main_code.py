@@ -13,7 +13,13 @@ import pytest
 
 import rollyard
 import rollyard.flows.pipeline  # in a test, this import of Prefect would remove caplog's handler
+from rollyard.envs.config import EnvConfig
+from rollyard.envs.portable import main_code
 from rollyard.envs.portable.main_code import MainCode
+from rollyard.tasks.config.callables import by_name
+from rollyard.tasks.config.players import player_name
+from rollyard.tasks.dependencies.env_dependencies import variable_checksums
+from rollyard.tasks.evaluation.policy_sources import find_policy_source
 from tests.support.pipelines import ENVS, ROOT, TOY
 
 CELL = """
@@ -192,6 +198,134 @@ def test_an_edited_hook_is_noticed(cell, run):
     for old, new, named in [("'x'", "'y'", "Hook"), ("= 1", "= 2", "LIMIT")]:
         with pytest.raises(rollyard.InputError, match=f"The hook of .* __main__:{named}\\."):
             run({"train.hooks": [cell(hook.replace(old, new)).Hook]}, "steps=400")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "counts"),
+    [
+        ("START_TIME", "8.5", "9.5", True),
+        ("T0", "20.0", "21.0", True),
+        ("HERTZ", "time.time() // 1", "2.4e9", True),
+        ("N_SERVERS", "200", "300", True),
+        ("CREDIT_LIMIT", "500", "600", True),
+        ("GHOST_SPEED", "0.5", "0.6", True),
+        ("TOKEN_PRICES", "[100]", "[200]", True),
+        ("DB", "{'password': 'hunter2', 'month': 3}", "{'password': 'hunter2', 'month': 4}", True),
+        (
+            "DB",
+            "{'password': 'hunter2', 'pin': 1234}",
+            "{'password': 'hunter3', 'pin': 4321}",
+            False,
+        ),
+        ("DB", "'pg://ann:hunter2@db/shop'", "'pg://ann:hunter3@db/shop'", False),
+        ("MY_PASS", "'abc'", "'abd'", False),
+        ("API_KEY", "b'abc'", "b'abd'", False),
+        ("PIN_CODE", "1234", "4321", False),
+        ("SIM_PORT", "5555", "5556", False),
+        ("began", "time.time() // 1 + 0.1234", "time.time() // 1 + 0.4321", False),
+        ("t0", "12.345678", "23.456789", False),
+    ],
+)
+def test_settings_count_whatever_their_names_and_secrets_and_clocks_do_not(
+    cell, name, old, new, counts
+):
+    found = []
+    for value in (old, new):
+        main = cell(f"import time\n{name} = {value}\ndef make(): return {name}")
+        found.append((checksums(main), variable_checksums(EnvConfig(id="__main__:make"))))
+    assert [one != other for one, other in zip(*found, strict=True)] == [counts] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "counts"),
+    [
+        ("N_SERVERS", "200", True),
+        ("MONTH", "2024-03", True),
+        ("DB_PASSWORD", "123456", False),
+        ("SIM_TOKEN", "123456", False),
+        ("SIM_TOKEN", "letmein", False),
+    ],
+)
+def test_a_number_in_a_process_variable_counts_unless_it_gives_access(
+    monkeypatch, name, value, counts
+):
+    monkeypatch.setenv(name, value)
+    env = EnvConfig(id=f"{ENVS}:Walk", kwargs={"x": f"${{env:{name}}}"})
+    assert bool(variable_checksums(env)) == counts
+
+
+def test_a_hooks_other_variables_make_further_training_inexact_but_not_its_log(cell, run, caplog):
+    main = cell("""
+        START_LEVEL, LEVELS, log = 1, [1, 2], []
+        class Hook:
+            def after_update(self, run): log.append(START_LEVEL + LEVELS[0])
+    """)
+
+    def train(steps):
+        return run({"train.hooks": [main.Hook]}, f"steps={steps}", name="hooked")
+
+    train(200)
+    assert train(300).exact and main.log and "Changed" not in caplog.text
+    main.START_LEVEL = 2
+    with pytest.raises(rollyard.InputError, match=r"The hook of .* __main__:START_LEVEL\."):
+        train(400)
+    main.START_LEVEL, main.LEVELS[0] = 1, 5
+    assert train(400).inexact_reasons == ["it resumed with a change in: __main__:LEVELS"]
+
+
+def test_a_controllers_settings_are_part_of_the_run_and_its_state_is_not(cell, run):
+    main = cell("""
+        LEAD_TIME, GAINS, seen = 1, [1], {"calls": 0}
+        def act(observation):
+            seen["calls"] += 1
+            return LEAD_TIME * GAINS[0]
+    """)
+
+    def train():
+        return run({"prefill.policy": main.act}, "steps=200", name="shown")
+
+    assert train() == train()
+    for edit, named in [("LEAD_TIME = 2", "LEAD_TIME"), ("LEAD_TIME, GAINS[0] = 1, 2", "GAINS")]:
+        cell(edit)
+        with pytest.raises(rollyard.InputError, match=f"since it began: __main__:{named}\\."):
+            train()
+
+
+def test_a_groups_member_finds_the_controller_that_it_was_sent(cell):
+    main = cell("def act(observation): return 2")
+    checksum = find_policy_source("__main__:act", None).checksum
+    main_code.receive(cloudpickle.dumps({"act": vars(main).pop("act")}))
+    assert find_policy_source("__main__:act", None).checksum == checksum
+
+
+def test_a_name_stands_only_for_its_own_object_or_a_cells_newer_definition(cell):
+    source = """
+        import functools
+        def make(): pass
+        def delayed(function): return functools.wraps(function)(lambda: function())
+        @delayed
+        def decorated(): pass
+        class Maker:
+            def make(self): pass
+            @classmethod
+            def usual(cls): pass
+    """
+    main = cell(source)
+    for given in (main.make, main.decorated, main.Maker, main.Maker.usual):
+        name = f"__main__:{given.__qualname__}"
+        assert by_name({"env.id": given}) == {"env.id": name} and player_name(given) == name
+    for given, words in [
+        (main.delayed(main.make), "a wrapper around make"),
+        (main.Maker().make, "the method Maker.make of an instance"),
+    ]:
+        for naming in (player_name, lambda given: by_name({"env.id": given})):
+            with pytest.raises(rollyard.InputError, match=words):
+                naming(given)
+    old = [main.make, main.Maker]
+    cell(source)
+    assert by_name({"ids": old}) == {"ids": ["__main__:make", "__main__:Maker"]}
+    with pytest.raises(rollyard.InputError, match="Cannot play make"):
+        player_name(old[0])
 
 
 def test_a_registered_entry_point_in_main_is_tracked(cell, run):

@@ -112,3 +112,11 @@ def test_an_earlier_releases_run_goes_on_inexactly_and_competes_as_it_acted(stor
     comparison = gate_policies.ask(store, "new", "episodes=20").comparison.manifest
     assert comparison.candidate.score.mean("return") == 1000
     assert comparison.incumbent.score.mean("return") > 800
+
+
+def test_a_controller_sees_raw_observations_beside_an_earlier_releases_run(store, run, monkeypatch):
+    monkeypatch.setattr(warm_start, "spaces_version", lambda _: 1)
+    run(f"env.id={HERE}:cleanrl", "steps=200", name="old")
+    few = "gate={episodes: 10, max_episodes: 10}"
+    compared = rollyard.compare("old", f"{HERE}:by_threshold", few, store=store)
+    assert compared.incumbent.returns == [1000] * 10

@@ -94,6 +94,11 @@ def cleanrl():
     return wrappers.TransformReward(env, lambda reward: np.clip(reward, -10, 10))
 
 
+def by_threshold(observation):
+    """The best controller of a Gauge, if it sees the raw readings."""
+    return int(observation[1] > 550)
+
+
 def squashed():
     env = wrappers.NormalizeObservation(Gauge())
     return wrappers.TransformObservation(env, np.tanh, env.observation_space)

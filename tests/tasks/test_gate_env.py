@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import types
 from pathlib import Path
 
 import pytest
 
 import rollyard
 from rollyard import InputError
+from rollyard.envs.portable import file_accesses
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.commits import sha256
 from rollyard.tasks.records.model_registry import Model
@@ -149,6 +152,40 @@ def test_an_ask_that_was_stopped_undecided_goes_on_only_as_it_began(stocking, mo
     Path("march.csv").write_text("1")
     verdict = promote(tie, on("march"))
     assert verdict.verdict == "inconclusive" and seen < set(verdict.seeds)
+
+
+@pytest.mark.parametrize(
+    ("data", "edit", "named"),
+    [
+        ("os.environ['MONTH'] + '.csv'", "os.environ['MONTH'] = 'april'", "april.csv, march.csv"),
+        ("DATA_FILE", "DATA_FILE = 'april.csv'", "__main__:DATA_FILE"),
+        ("'march.csv'", "def make(**_): return Shop('april.csv')", "__main__:make"),
+        ("'march.csv'", "os.environ['SALT'] = '4'", "${env:SALT}"),
+    ],
+)
+def test_a_stopped_ask_is_held_to_its_code_variables_and_files(
+    stocking, monkeypatch, data, edit, named
+):
+    def stop_at_the_second_look(seed):
+        seen.add(seed)
+        if len(seen) > 20:
+            raise KeyboardInterrupt
+
+    monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+    monkeypatch.setenv("MONTH", "march")
+    monkeypatch.setenv("SALT", "0")
+    vars(main).update(os=os, Shop=Shop, DATA_FILE="march.csv")
+    exec(f"def make(**_): return Shop({data})", vars(main))
+    seen, tie = set(), stocking(0, twin=1)
+    env = {"gate.env": {"id": "__main__:make", "kwargs": {"salt": "${env:SALT}"}}}
+    monkeypatch.setattr(Shop, "watcher", stop_at_the_second_look)
+    with pytest.raises(KeyboardInterrupt):
+        promote(tie, env)
+    monkeypatch.setattr(Shop, "watcher", None)
+    monkeypatch.setattr(file_accesses, "_logs", {})  # as in a new process
+    exec(edit, vars(main))
+    with pytest.raises(InputError, match=f"with another {re.escape(named)}, and can only"):
+        promote(tie, env)
 
 
 def test_of_two_asks_at_once_on_other_data_only_the_first_to_look_counts(stocking, monkeypatch):

@@ -69,6 +69,13 @@ def test_a_configs_evaluation_environment_applies_and_then_the_overrides():
         assert rollyard.evaluate(rightwards, "walk.yaml", override).lengths == [2, 2]
 
 
+def test_a_mapping_that_is_part_of_the_config_does_not_replace_its_evaluation_environment():
+    train = {"env": {"id": Walk, "kwargs": {"length": 2}}}
+    test = {"evaluate": {"env": {"kwargs": {"length": 3}}}}
+    for config in [(train, test), (test, train), (WALK, {"env.kwargs.length": 2}, test)]:
+        assert rollyard.evaluate(rightwards, *config, episodes=1).lengths == [3]
+
+
 def test_a_controller_is_rolled_out_from_the_command_line():
     options = ["--episodes", 2, "--videos", 1, "--csv", "--json"]
     result, _ = command("rollout", f"{HERE}:TiresAfterTen", WALK, *options, cwd=Path.cwd())
@@ -117,13 +124,13 @@ def test_a_verdict_identifies_a_controller_by_its_code_and_the_files_it_reads(st
         assert (now.sha256 == beaten.sha256) == (name == "action.txt")
 
 
-def test_a_scripts_controller_is_identified_with_the_numbers_that_it_uses(monkeypatch):
-    write("script.py", "def act(observation):\n    return ACTION\n")
+def test_a_scripts_controller_is_identified_with_the_variables_that_it_uses(monkeypatch):
+    write("script.py", "def act(observation):\n    return ACTIONS[0]\n")
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     script.__file__ = str(Path("script.py").absolute())
     exec(compile(Path("script.py").read_text(), script.__file__, "exec"), vars(script))
     checksums = set()
-    for script.ACTION in (0, 2):
+    for script.ACTIONS in ([0], [2]):
         checksums.add(rollyard.evaluate(script.act, {"env.id": Walk}, episodes=1).sha256)
     assert len(checksums - {None}) == 2
 

@@ -11,11 +11,12 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import BatchPolicy, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.config import BUILT_IN_METRICS, MetricConfig
-from rollyard.envs.fingerprint import code_fingerprint
 from rollyard.envs.player import episode_specs
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig, names_a_model, names_an_external_player
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.dependencies.env_dependencies import variable_checksums
 from rollyard.tasks.evaluation.env_changes import Changes
 from rollyard.tasks.evaluation.environments import open_evaluation_envs
 from rollyard.tasks.evaluation.external_players import ExternalPlayer
@@ -92,10 +93,14 @@ class Competitor:
             return self.source.sha256 or None
         return self.source.snapshot.manifest.files[WEIGHTS].sha256
 
+    def spaces(self, gate_env: GateEnv) -> Spaces:
+        """A snapshot's own spaces say how it reads observations and scales actions."""
+        return self.trained.spaces if self.trained else gate_env.current_spaces
+
     def policy(self, gate_env: GateEnv) -> BatchPolicy:
         source = self.source
         if isinstance(source, ExternalPlayer):
-            return source.policy(gate_env.spaces, gate_env.config.env.action_repeat)
+            return source.policy(self.spaces(gate_env), gate_env.config.env.action_repeat)
         gate_env.spaces.require_same(source.spaces, self.name)
         return source.config.agent.policy(source.spaces, source.snapshot.arrays(WEIGHTS))
 
@@ -177,13 +182,12 @@ def play_comparison(
     played: dict[str, list[Episode]] = {role: [] for role in competitors}
     changes = Changes(_earlier_snapshots(gate_env, candidate), config.env, gate_env.is_other_env)
     recorded_env, decision = config.env.model_dump(mode="json"), None
+    variables = variable_checksums(config.env, with_paths=True)
     with Watchdog(config.stall_seconds, "Playing") as watchdog:
         for count in looks(gate):
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, competitor in competitors.items():
-                # A snapshot's own spaces say how it reads observations and scales actions.
-                own = competitor.trained
-                spaces = (own or gate_env).spaces
+                own, spaces = competitor.trained, competitor.spaces(gate_env)
                 with open_evaluation_envs(config, spaces, watchdog.beat) as eval_envs:
                     if not played["candidate"]:
                         changes.before_playing(eval_envs)
@@ -203,7 +207,9 @@ def play_comparison(
             elif is_final(scores["candidate"], scores.get("incumbent"), gate, seen):
                 decision = decide(scores["candidate"], scores.get("incumbent"), gate, seen)
             if count <= gate.episodes:
-                on_look(Ask(env=recorded_env, inputs=changes.steady_files))
+                kept = variables.items() & variable_checksums(config.env, with_paths=True).items()
+                ask = Ask(env=recorded_env, inputs=changes.data_files, code=changes.code)
+                on_look(ask.but(variables=dict(sorted(kept))))
             if decision:
                 break
             if count == gate.episodes:
@@ -211,7 +217,6 @@ def play_comparison(
                     "%s episodes do not decide. Playing on, up to %s (gate.max_episodes).",
                     *(f"{count:,}", f"{gate.most_episodes:,}"),
                 )
-        code = code_fingerprint(eval_envs.factory)
     assert decision  # the last look is final
     sides = {role: c.side(eval_envs.scored(played[role])) for role, c in competitors.items()}
     comparison = Comparison(
@@ -222,7 +227,7 @@ def play_comparison(
         env=recorded_env,
         env_key=env,
         max_frames=eval_envs.max_frames,
-        code=code,
+        code=changes.code,
         inputs=changes.files,
         changed=changes.names,
         moved_env=gate_env.moved_env.model_dump(mode="json") if gate_env.moved_env else None,

@@ -1,5 +1,6 @@
 """The environment in which the gate has both policies play."""
 
+import functools
 import json
 import logging
 from collections.abc import Collection, Mapping
@@ -8,14 +9,17 @@ from typing import Any, Self
 
 from rollyard.core.errors import InputError
 from rollyard.core.secret_detection import masked
-from rollyard.envs.config import EnvConfig, MetricConfig
+from rollyard.envs.config import VERSION, EnvConfig, MetricConfig
+from rollyard.envs.factory import Factory
 from rollyard.envs.spaces import Spaces
+from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.loading import validate_as
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.evaluation.standalone import Playable, playable
+from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.model_registry import Model
@@ -68,6 +72,17 @@ class GateEnv:
         if asked.config.env != present.config.env:
             asked = replace(asked, moved_env=asked.config.env)
         return asked.for_candidate(own.config, own.spaces, gate.env)
+
+    @functools.cached_property
+    def current_spaces(self) -> Spaces:
+        """An external player's spaces. Those of an older snapshot keep normalising wrappers."""
+        if self.spaces.version == VERSION:
+            return self.spaces
+        with (
+            Watchdog(self.config.stall_seconds, "Building the environment"),
+            open_vec_env(Factory.of(self.config.env), 1) as envs,
+        ):
+            return envs.spaces
 
     def with_changes(self, changes: Mapping[str, Any]) -> Self:
         """This environment with the keys of `gate.env`."""
