@@ -192,9 +192,11 @@ def test_a_schedule_gets_its_config_as_it_was_written(fire, store):
     assert repr(prices) == "{'zebra': 2, 'ant': 1, 'most': inf, 'many': 1e+20, 'text': '1e5'}"
 
 
-def test_fresh_starts_a_run_anew_but_not_again_at_a_retry(fire, server, store):
+def test_a_finished_run_shows_its_result_and_fresh_starts_it_anew_once(fire, server, store):
     form = {"overrides": dump_yaml(combine([*TOY, "steps=400"])), "name": "twice\n"}
     assert fire("pipeline", **form)["state_type"] == "COMPLETED"
+    again = query(server, "artifacts", fire("pipeline", **form)["id"])
+    assert "<h2>Mean return" in str(again)
     second = fire("pipeline", **form, fresh=True)
     assert retried(second)["run_count"] == 2
     assert [name for name in open_store(store).names() if "twice" in name] == ["twice", "twice~2"]
@@ -217,6 +219,15 @@ def test_a_cancel_bars_a_restart_after_a_crash_but_not_a_retry(fire, store):
     run.update(lambda state: state.but(status="running", rollout=None).cancel())
     assert retried(done, after=states.Crashed())["state_type"] == "CANCELLED"
     assert retried(done)["state_type"] == "COMPLETED" and run.refresh().status == "completed"
+
+
+def test_a_rollouts_summary_has_its_score_and_its_video(fire, server, unbroken):
+    form = {"ref": unbroken.snapshot, "episodes": 2, "videos": 1}
+    refusal = fire("rollout", "deployments=[rollout]", **form)["state"]["message"]
+    assert refusal.endswith("switch on `trust`.")
+    [summary] = query(server, "artifacts", fire("rollout", **form, trust=True)["id"])
+    assert re.match(r"<h2>Mean return \S+ \(95% interval .*, 2 episodes\)", summary["data"])
+    assert "video-00000.mp4" in summary["data"]
 
 
 def test_a_name_that_prefect_has_made_up_is_not_the_runs():

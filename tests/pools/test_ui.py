@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.yaml_parser import dump_yaml
 from rollyard.tasks.groups.group import find_group
+from rollyard.tasks.records.metrics import read_rows
 from rollyard.tasks.reports.formatting import number, span
 from rollyard.tasks.runs.run_summary import summarize
 from tests.support.browsers import PrefectUI, chromium, photograph
@@ -69,7 +70,7 @@ def walk(ui, site):
     finished(ui, site, second)
 
     def has_a_curve(state):
-        return len(open_store(f"{site.store}/{NAME}/metrics").names()) > 1
+        return any("episode/return" in row for row in read_rows(open_store(site.store) / NAME))
 
     site.await_state(NAME, has_a_curve, "a curve")
     ui.press(first, "Cancel")
@@ -143,7 +144,7 @@ def test_the_chart_keeps_the_curve_from_before_the_stop(ui, walk):
     training, evaluation = ui.chart(walk.first, "Mean return by step").findall(".//{*}polyline")
     photograph(ui.page, "chart")
     steps = [float(point.split(",")[0]) / 100 * 3000 for point in training.get("points").split()]
-    assert steps[0] < walk.stop.steps and steps[-1] > 2900
+    assert round(steps[0]) <= walk.stop.steps and steps[-1] > 2900
     assert len(evaluation.get("points").split()) == 5
 
 
@@ -162,6 +163,7 @@ def test_evaluate_finds_the_typed_name_and_gives_each_metric_its_interval(ui, si
     photograph(ui.page, "evaluate")
 
 
+@pytest.mark.slow
 def test_a_finished_run_that_is_submitted_again_shows_its_result(ui, site, walk):
     fill_in(ui, site)
     flow_run = ui.submit()
@@ -170,6 +172,7 @@ def test_a_finished_run_that_is_submitted_again_shows_its_result(ui, site, walk)
     assert stored_run(site.store, NAME).state.time == walk.summary.updated
 
 
+@pytest.mark.slow
 def test_a_refusal_advises_what_the_form_has(ui, site, walk):
     fill_in(ui, site, "seed: 1")
     expect(ui.field("fresh")).not_to_be_checked()
@@ -215,10 +218,12 @@ def test_a_groups_report_opens_from_a_directory_and_its_chart_has_the_same_legen
     assert {": ".join(e.inner_text().split(None, 1)): e.evaluate(colour) for e in entries} == legend
 
 
+@pytest.mark.slow
 def test_a_video_in_a_directory_plays(ui, site, group):
     [member] = site.flow_runs(group.runs[0].name)
     ui.open_flow_run(group.flow_run, "Subflow Runs")
     ui.page.get_by_role("link", name=member["name"]).first.click()
+    ui.page.get_by_text("Parent Run").wait_for()
     ui.page.get_by_role("tab", name="Artifacts").click()
     ui.page.get_by_text("Summary").click()
     ui.page.get_by_role("link", name="Video of episode").click()

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 PATIENCE = 240_000
 """Milliseconds. The limit only ends a test that has failed already."""
+_NO_GRAPH = "export const FlowRunGraph = () => null"
 
 
 @contextlib.contextmanager
@@ -38,7 +39,8 @@ class PrefectUI:
         page.emulate_media(reduced_motion="reduce")
         expect.set_options(timeout=PATIENCE)
         # Without a GPU, the graph of a flow run's tasks would keep a core busy.
-        page.route("**/flow_runs/*/graph-v2", lambda route: route.abort())
+        no_graph = {"content_type": "text/javascript", "body": _NO_GRAPH}
+        page.route("**/flow-run-graph-*.js", lambda route: route.fulfill(**no_graph))
         page.goto(url)
         page.locator("input[type=password]").fill(password)
         page.keyboard.press("Enter")
@@ -76,6 +78,7 @@ class PrefectUI:
     def open_flow_run(self, flow_run, tab):
         self.open_section("Runs")
         self.page.locator(f"a[href*='flow-run/{flow_run['id']}']").first.click()
+        self.page.get_by_role("tab", name="Job Variables").wait_for()  # the list has tabs too
         self.page.get_by_role("tab", name=tab).click()
 
     def press(self, flow_run, action):
