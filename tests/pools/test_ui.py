@@ -200,6 +200,7 @@ def group(ui, site):
     return SimpleNamespace(flow_run=flow_run, runs=find_group(open_store(store), name).runs())
 
 
+@pytest.mark.slow
 def test_a_groups_report_opens_from_a_directory_and_its_chart_has_the_same_legend(ui, group):
     chart = ui.chart(group.flow_run, "Evaluation return in")
     photograph(ui.page, "group-chart")
@@ -231,6 +232,7 @@ def test_a_video_in_a_directory_plays(ui, site, group):
     photograph(ui.page, "video")
 
 
+@pytest.mark.slow
 def test_the_viewer_runs_no_script_of_a_report(ui, site, group):
     (page := site.folder / "server/runs/report.html").write_text(
         "<p>plain</p><script>document.querySelector('p').textContent = 'scripted'</script>"
@@ -239,6 +241,7 @@ def test_the_viewer_runs_no_script_of_a_report(ui, site, group):
     expect(ui.page.frame_locator("iframe").locator("p")).to_have_text("plain")
 
 
+@pytest.mark.slow
 def test_the_viewer_needs_the_password_and_shows_only_its_stores_reports(site, group, tmp_path):
     folder = group.runs[0].folder.uri
     (outside := tmp_path / "report.html").write_text("private")
