@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from typing import Any
 
 from coolname.data import config as slug_words
 from prefect.client.orchestration import get_client
@@ -52,7 +53,7 @@ def _is_slug(name: str) -> bool:
 
 
 def _words(key: str) -> set[str]:
-    entry = slug_words[key]
+    entry: Any = slug_words[key]
     return set(entry.get("words", [])).union(*map(_words, entry.get("lists", [])))
 
 
