@@ -225,7 +225,8 @@ def test_a_rollouts_summary_has_its_score_and_its_video(fire, server, unbroken):
     form = {"ref": unbroken.snapshot, "episodes": 2, "videos": 1}
     refusal = fire("rollout", "deployments=[rollout]", **form)["state"]["message"]
     assert refusal.endswith("switch on `trust`.")
-    [summary] = query(server, "artifacts", fire("rollout", **form, trust=True)["id"])
+    found = query(server, "artifacts", fire("rollout", **form, trust=True)["id"])
+    [summary] = (artifact for artifact in found if artifact["type"] == "markdown")
     assert re.match(r"<h2>Mean return \S+ \(95% interval .*, 2 episodes\)", summary["data"])
     assert "video-00000.mp4" in summary["data"]
 
