@@ -14,17 +14,19 @@ import rollyard
 from rollyard.tasks.groups.search_summary import gain_interval
 
 TASKS = {
-    "pendulum": ["env.id=Pendulum-v1", "steps=60_000"],
-    "double-pendulum": ["env.id=InvertedDoublePendulum-v5", "steps=40_000"],
+    "pendulum": ["env.id=Pendulum-v1", "steps=30_000"],
+    "double-pendulum": ["env.id=InvertedDoublePendulum-v5", "steps=30_000"],
 }
-SHARED = ["agent.kind=ppo", "rollout={episodes: 30, videos: 0}"]
+SHARED = ["agent.kind=ppo", "seed=10", "rollout={episodes: 30, videos: 0}"]
+"""The rungs and PPO's space were chosen on seed 0."""
 
 
 def compare(sources: list[str], store: str) -> bool:
     """Returns whether `tune` has beaten the defaults, by an interval that excludes 0."""
     search = rollyard.tune(*sources, store=store)
-    runs = search.trial_steps / search.rungs[-1]
+    runs = search.trial_steps / rollyard.open_run(search.group, store=store).config()["steps"]
     [untuned] = [retest for retest in search.retests if retest.trial is None]
+    tuned = next(retest for retest in search.retests if retest is not untuned)
 
     def returns(recipes: list[dict[str, Any]], *more: Any) -> list[list[float]]:
         group = rollyard.run_group(*sources, {"sweep": {"sets": recipes}}, *more, store=store)
@@ -39,8 +41,8 @@ def compare(sources: list[str], store: str) -> bool:
     gains = [ours - theirs for ours, theirs in zip(random, untuned.scores, strict=True)]
 
     print(f"  untuned {untuned.score:8.1f}  {_shown(untuned.scores)}")
-    print(f"  tune    {search.best_return:8.1f}  {_shown(search.retests[0].scores)}")
-    print(f"    {runs:.1f} runs; gain {_shown(search.gain_interval)}; {search.best}")
+    print(f"  tune    {tuned.score:8.1f}  {_shown(tuned.scores)}")
+    print(f"    {runs:.1f} runs; gain {_shown(search.gain_interval)}; {tuned.overrides}")
     print(f"  random  {fmean(random):8.1f}  {_shown(random)}")
     print(f"    {len(drawn)} runs; gain {_shown(gain_interval(gains, len(best)))}")
     return bool(search.gain_interval and search.gain_interval[0] > 0)

@@ -238,14 +238,15 @@ class PPOConfig(
         }
 
     def search_space(self, steps: int) -> dict[str, Any]:
+        """It leans to faster learning, since slow settings look safe throughout a short trial."""
         lengths = sorted({max(1, self.n_steps * n // 8) for n in (1, 2, 4, 8, 16)})
         return {
-            "learning_rate": {"log": [1e-4, 5e-3]},
+            "learning_rate": {"log": [self.learning_rate / 1.5, max(3e-3, 3 * self.learning_rate)]},
             "gamma": {"logit": [0.9, 0.999]},
             "gae_lambda": {"logit": [0.8, 0.99]},
             "clip_range": [0.1, 0.2, 0.3, 0.4],
             "ent_coef": {"log": [1e-4, 0.05]},
-            "n_epochs": [3, 5, 10, 20],
+            "n_epochs": sorted({max(1, self.n_epochs * n // 2) for n in (1, 2, 4)}),
             "n_steps": [n for n in lengths if 2 * n <= steps] or lengths[:1],
             "batch_size": [self.batch_size * n for n in (1, 2, 4)],
         }

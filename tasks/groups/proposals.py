@@ -5,6 +5,7 @@ before it. So the proposals depend neither on how many trials run at once nor on
 """
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from optuna.distributions import (
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from rollyard.core.errors import InputError
-from rollyard.core.seeds import derive
+from rollyard.core.seeds import derive, generator
 from rollyard.tasks.config.search import Range
 from rollyard.tasks.groups.request import label
 from rollyard.tasks.groups.trials import Search, Trial
@@ -41,6 +42,7 @@ def next_batch(search: Search, total: int, seed: int, check: Check) -> list[Tria
         for number in range(len(trials), min(end, total)):
             history = [_recorded(search, trial, trial.number < start) for trial in trials]
             draws = _draws(search, history if start else [], derive(seed, "search", number))
+            draws = draws if start else itertools.chain([_spread(search, number, seed)], draws)
             if (overrides := _first_usable(draws, trials, check)) is None:
                 break
             trials.append(Trial(number=number, overrides=overrides))
@@ -65,6 +67,22 @@ def _first_usable(
     if not trials:
         raise InputError(f"search.space: none of its settings can be trained. {refusal}")
     return None
+
+
+def _spread(search: Search, number: int, seed: int) -> dict[str, Any]:
+    """The first batch is a Latin hypercube: it has a trial in each ninth of every key's range."""
+    overrides = {}
+    for key, own in search.space.items():
+        rng = generator(seed, "search", key)
+        share = (
+            float((rng.permutation(_FIRST_BATCH) + rng.random(_FIRST_BATCH))[number]) / _FIRST_BATCH
+        )
+        if isinstance(own, Range):
+            low, high = map(own.position, own.bounds)
+            overrides[key] = own.value_at(low + share * (high - low))
+        else:
+            overrides[key] = own[int(share * len(own))]
+    return overrides
 
 
 def _draws(search: Search, history: list[FrozenTrial], seed: int) -> Iterator[dict[str, Any]]:

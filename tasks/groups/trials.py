@@ -13,7 +13,10 @@ from rollyard.tasks.config.search import Space
 from rollyard.tasks.records.commits import Part
 
 SKIPPED = "It is listed in search.skip."
-_RUNGS, _REDUCTION = 3, 3
+_RUNGS = (0.2, 0.5)
+"""Shares of the training. Any sooner, settings that learn nothing outscore those that have begun
+to. No trial trains to the end, since the finalists do that on fresh seeds."""
+_REDUCTION = 4
 
 
 class Trial(Part):
@@ -88,7 +91,7 @@ class Search(Part):
 
 
 def rungs_of(config: RunConfig, first_update: int) -> list[int]:
-    """Return the steps at a ninth, a third and the whole of the training after `first_update`.
+    """Return the steps at a fifth and a half of the training after `first_update`.
 
     A rung moves to the end of a round nearby, where the run is evaluated anyway.
     """
@@ -98,9 +101,9 @@ def rungs_of(config: RunConfig, first_update: int) -> list[int]:
             f"steps: no trial would learn anything in {last:,} steps, as learning starts at step "
             f"{first_update:,}. Raise it."
         )
-    rungs = {last}
-    for halvings in range(1, _RUNGS):
-        span = math.ceil((last - first_update) / _REDUCTION**halvings)
+    rungs = set()
+    for share in _RUNGS:
+        span = math.ceil((last - first_update) * share)
         step = first_update + span
         nearest = round(step / config.round_steps) * config.round_steps
         rungs.add(min(last, nearest if abs(nearest - step) <= span / 4 else step))

@@ -5,4 +5,4 @@ agent:
   batch_size: 128
   final_learning_rate: 0
 steps: 100_000
-evaluate: {episodes: 20}
+evaluate: {every: 4000, episodes: 25}  # the greedy policy changes much from one round to the next

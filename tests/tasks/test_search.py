@@ -53,7 +53,7 @@ def space_of(*sources):
 
 
 def search_in(space, **more):
-    keys = {"settings": {}, "rungs": [1, 3, 9], "metric": "return", "goal": "max", "seeds": [1]}
+    keys = {"settings": {}, "rungs": [2, 5], "metric": "return", "goal": "max", "seeds": [1]}
     return Search(space=space, **(keys | {"retest": 3} | more))
 
 
@@ -157,6 +157,7 @@ def test_later_trials_gather_near_the_best_and_away_from_those_that_diverged(goa
 
     search = search_in({"rate": Range(log=(1e-6, 1.0)), "size": [[8], [8, 8]]}, goal=goal)
     rates = np.log10([trial.overrides["rate"] for trial in proposed(search, [27], score)])
+    assert sorted(((rates[:9] + 6) * 9 / 6).astype(int)) == [*range(9)]
     assert np.median(abs(rates[18:] + 4)) < 0.6 < 1 < np.median(abs(rates[:9] + 4))
 
 
@@ -182,25 +183,25 @@ def test_repeats_and_values_that_do_not_go_together_cost_no_trial():
 # Successive halving
 
 
-def test_27_trials_cost_at_most_seven_runs_and_the_best_third_goes_on():
+def test_27_trials_cost_under_eight_runs_and_the_best_quarter_goes_on():
     search = search_in({}, trials=[Trial(number=n, overrides={}) for n in range(27)])
     stages = []
     while trials := search.unscored() or search.promoted():
         stages.append(sorted(trial.number for trial in trials))
         search = search.with_trials([t.but(scores=[*t.scores, t.number // 2]) for t in trials])
-    assert stages == [[*range(27)], [*range(18, 27)], [24, 25, 26]]
-    assert sum(search.rungs[len(trial.scores) - 1] for trial in search.trials) == 7 * 9
-    assert [trial.number for trial in search.ranked(2)] == [26, 24, 25]
+    assert stages == [[*range(27)], [*range(20, 27)]]
+    assert sum(search.rungs[len(trial.scores) - 1] for trial in search.trials) == 7.5 * 10
+    assert search.with_finalists().finalists == [24, 25, 26]
     search = search.with_trials([search.trials[26].but(failure="NaN")])
-    assert [trial.number for trial in search.promoted()] == [16]
+    assert [trial.number for trial in search.promoted()] == [18]
 
 
 @pytest.mark.parametrize(
     ("keys", "first_update", "rungs"),
     [
-        (["evaluate.every="], 1000, [10_000, 30_000, 100_000]),
-        (["evaluate.every=50_000"], 10_000, [20_000, 40_000, 100_000]),
-        (["evaluate.every=50_000", "stop.at_step=10_000"], 1000, [2000, 4000, 10_000]),
+        (["evaluate.every="], 1000, [20_000, 50_000]),
+        (["evaluate.every=50_000"], 10_000, [28_000, 50_000]),
+        (["evaluate.every=50_000", "stop.at_step=10_000"], 1000, [2800, 5500]),
     ],
 )
 def test_rungs_follow_the_first_update_and_meet_a_round_nearby(keys, first_update, rungs):
@@ -243,9 +244,10 @@ def test_only_fresh_seeds_are_reported_and_a_trial_that_diverges_counts_as_bad(f
 
 
 def test_a_trial_that_went_through_every_rung_has_the_weights_of_an_ordinary_run(finished, store):
-    [last] = [trial for trial in finished.trials if len(trial.scores) == 3]
+    last = next(trial for trial in finished.trials if len(trial.scores) == 2)
     own = stored_run(Path(finished.uri).parents[1], last.run).newest_checkpoint()
-    assert own.weights_sha256 == rollyard.run(*TOY, last.overrides, store=store).weights_sha256
+    alone = rollyard.run(*TOY, last.overrides, f"stop.at_step={finished.rungs[1]}", store=store)
+    assert own.weights_sha256 == alone.weights_sha256
 
 
 def test_the_report_shows_each_setting_and_compares_only_the_fresh_seeds(finished):
@@ -284,7 +286,7 @@ def test_a_finalist_that_is_given_up_leaves_its_place_to_the_next(copy, store):
     [finalist] = {retest.trial for retest in copy.retests} - {None}
     again = rollyard.tune(f"search.skip={finalist}", name="s", store=store)
     [successor] = {retest.trial for retest in again.retests} - {None}
-    assert again.trials[finalist].failure and len(again.trials[successor].scores) == 3
+    assert again.trials[finalist].failure and len(again.trials[successor].scores) == 2
 
 
 def test_a_search_stops_once_another_has_taken_its_name(copy, store):
