@@ -20,7 +20,6 @@ from rollyard.flows.deployments.parameters import (
     lasting_store,
     open_ref,
     parse_keys,
-    require_ranges,
 )
 from rollyard.flows.deployments.parent import run_as_parent, run_or_group_as_parent
 from rollyard.flows.deployments.scheduled_runs import name_and_seed, skip_if_busy
@@ -35,8 +34,10 @@ from rollyard.infra.mpi.launcher import require_launcher
 from rollyard.tasks.config.gate import GateSettings
 from rollyard.tasks.config.loading import Source, combine, presets, validate, validate_as
 from rollyard.tasks.config.merging import expanded
+from rollyard.tasks.config.players import PlayCounts
 from rollyard.tasks.dependencies import bundles, devices, pool_checks
 from rollyard.tasks.distributed.actors.pool_job import run_actor
+from rollyard.tasks.evaluation.summaries import EvaluationSummary, RolloutSummary
 from rollyard.tasks.jobs.job import open_job
 from rollyard.tasks.records.model_registry import Model
 from rollyard.tasks.reports import summaries
@@ -69,6 +70,7 @@ def pipeline(
     config: Line = "",
     fresh: bool = False,
     accept_changes: bool = False,
+    trials: int = 0,
 ) -> Any:
     """Train a policy, keep its best snapshot, and score that on fresh episodes.
 
@@ -83,12 +85,15 @@ def pipeline(
         code: The folder that `rollyard deploy` sent, by its checksum.
         fresh: Start anew, even if the run exists. The old run is kept.
         accept_changes: Resume although the environment's code or files have changed.
+        trials: Above 0, search for better settings with this many trials, as `rollyard tune` does.
     """
     opened = lasting_store(store)
     base, changes = _sources(preset, overrides)
     sources = [base, deployed_config(config, opened, code), changes]
     chosen = name or flow_runs.typed_name(flow_runs.current_flow_run())
-    return run_or_group_as_parent(sources, chosen, opened, code, fresh, accept_changes)
+    return run_or_group_as_parent(
+        sources, chosen, opened, code, fresh, accept_changes, trials or None
+    )
 
 
 @deployable
@@ -169,6 +174,7 @@ def evaluate(
 
     Args:
         ref: RUN (its best snapshot), RUN@latest, RUN@STEP, model:NAME@production, or a URI.
+            Also a deployed module:callable or ONNX file, with env.id among the overrides.
         episodes: By default, the run's rollout.episodes.
         seed: Draws the episodes. By default, the run's.
         overrides: Changes to the environment, each as env.KEY=VALUE.
@@ -177,13 +183,12 @@ def evaluate(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    require_ranges(episodes=episodes, seed=seed)
+    validate_as(PlayCounts, {"episodes": episodes, "seed": seed})
     flow_runs.require_first_submission()
     with open_ref(ref, lasting_store(store), overrides, seed, code, trust, imports) as evaluator:
-        score = evaluator.evaluate(episodes)
-    snapshot = evaluator.snapshot.folder.uri
-    show_summary(summaries.of_score(score, snapshot), score.tasks)
-    return {"snapshot": snapshot, **score.model_dump(mode="json")}
+        result = EvaluationSummary.of_score(evaluator.snapshot, evaluator.evaluate(episodes))
+    show_summary(summaries.of_score(result, result.player), result.tasks)
+    return result.model_dump(mode="json")
 
 
 @deployable
@@ -204,6 +209,7 @@ def rollout(
 
     Args:
         ref: RUN (its best snapshot), RUN@latest, RUN@STEP, model:NAME@production, or a URI.
+            Also a deployed module:callable or ONNX file, with env.id among the overrides.
         episodes: By default, the run's rollout.episodes.
         steps: Stop after this many frames.
         videos: How many episodes to film.
@@ -214,15 +220,14 @@ def rollout(
         trust: Play a snapshot from outside the store, or RLlib's checkpoint. That runs its code.
         imports: For RLlib's checkpoint: modules that register what it names.
     """
-    require_ranges(episodes=episodes, steps=steps, videos=videos, seed=seed)
+    validate_as(PlayCounts, {"episodes": episodes, "steps": steps, "videos": videos, "seed": seed})
     flow_runs.require_first_submission()
     opened = lasting_store(store)
     with open_ref(ref, opened, overrides, seed, code, trust, imports) as evaluator:
         stored = evaluator.rollout(episodes, steps, videos, None, opened / "_rollouts")
-    score = stored.manifest.score
-    places = {"snapshot": evaluator.snapshot.folder.uri, "rollout": stored.folder.uri}
-    show_summary(summaries.of_rollout(stored, places["snapshot"]))
-    return {**places, **score.model_dump(mode="json")}
+        result = RolloutSummary.of_rollout(evaluator.snapshot, stored)
+    show_summary(summaries.of_rollout(stored, result.player))
+    return result.model_dump(mode="json")
 
 
 @flow(name=STEP_FLOW, persist_result=False)

@@ -13,8 +13,8 @@ from pydantic import Field, StringConstraints
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_a_model
-from rollyard.tasks.config.run_config import MOST_EPISODES, RunConfig
+from rollyard.tasks.config.gate import names_a_model, names_an_external_player
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.yaml_parser import parse_yaml
 from rollyard.tasks.dependencies import bundles
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator, open_evaluator
@@ -23,7 +23,6 @@ from rollyard.tasks.records.model_registry import find_version
 from rollyard.tasks.runs.lookup import RunIndex
 
 DEPLOYED_CODE = "_code"
-_LEAST = {"episodes": 1, "steps": 1, "videos": 0, "seed": 0}
 Keys: TypeAlias = (
     Annotated[str, Field(title="YAML")] | Annotated[dict[str, Any], Field(title="JSON object")]
 )
@@ -110,18 +109,10 @@ def open_ref(
     if names_a_model(ref):
         model, version = find_version(ref, store)
         ref, own = model.ref(version), model.bundle(version)
-    elif "/" not in ref:
+    elif "/" not in ref and not names_an_external_player(ref):
         own = bundles.bundle_of(RunIndex(store).get(ref.partition("@")[0]))
     with (
         bundles.working_in(own or deployed_bundle(store, code)),
         open_evaluator(ref, store, overrides, seed, trust, imports) as opened,
     ):
         yield opened
-
-
-def require_ranges(**given: int | None) -> None:
-    for key, value in given.items():
-        if value is not None and value < _LEAST[key]:
-            raise InputError(f"{key}: must be at least {_LEAST[key]}; got {value}.")
-    if (given.get("episodes") or 0) > MOST_EPISODES:
-        raise InputError(f"episodes: must be at most {MOST_EPISODES:,}.")

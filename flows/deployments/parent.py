@@ -29,9 +29,12 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group, find_group, groups_of
-from rollyard.tasks.groups.group_plan import plan_group
+from rollyard.tasks.groups.group_plan import GroupPlan, plan_group
 from rollyard.tasks.groups.group_summary import summarize_group
 from rollyard.tasks.groups.request import GroupRequest, requested, requested_config, sweep_of
+from rollyard.tasks.groups.search_plan import plan_search
+from rollyard.tasks.groups.search_request import requested_search
+from rollyard.tasks.groups.search_summary import summarize_search
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.runs.lease import Leased
@@ -114,10 +117,11 @@ def run_or_group_as_parent(
     code: str,
     fresh: bool,
     accept_changes: bool,
+    trials: int | None,
 ) -> Any:
-    """Runs a group if the name or the config stands for one, and otherwise a single run."""
+    """Runs a search or a group if the parameters stand for one, and otherwise a single run."""
     existing = find_group(store, name) if name else None
-    if not existing and not sweep_of(combine(sources)).makes_a_group:
+    if not existing and trials is None and not sweep_of(combine(sources)).makes_a_group:
         return run_as_parent(sources, name, store, code, fresh=fresh, accept_changes=accept_changes)
     owner = flow_runs.owner()
     with rescheduled_by_a_signal():
@@ -126,11 +130,20 @@ def run_or_group_as_parent(
             group, attempt = existing, lifecycle.take_up(existing, owner)
         else:
             bundle = _group_bundle(existing, store, code)
-            group, attempt = _plan_and_enqueue(sources, name, store, bundle, fresh, accept_changes)
+            with bundles.working_in(bundle):
+                if trials is not None or (existing and existing.state.search):
+                    search = requested_search(sources, name, store, trials)
+                    require_written_order(search.config, current_flow_run().parameters)
+                    plan = plan_search(search, store, name, fresh, accept_changes, local=False)
+                else:
+                    request = _requested_group(sources, name, store)
+                    plan = plan_group(request, store, name, fresh, accept_changes, local=False)
+                group, attempt = plan.group, _claim_group(plan, bundle, owner)
         with lifecycle.holding(group, attempt):
             flow_runs.rename(group.name)
             _run_group(group, attempt)
-    return summarize_group(group).model_dump(mode="json")
+    summary = summarize_search(group) if group.state.search else summarize_group(group)
+    return summary.model_dump(mode="json")
 
 
 def _has_held(work: Run | Group, owner: str) -> bool:
@@ -150,35 +163,30 @@ def _group_bundle(existing: Group | None, store: Store, code: str) -> bytes | No
     return next(filter(None, map(bundles.bundle_of, existing.runs())), None)
 
 
-def _plan_and_enqueue(
-    sources: Sequence[Source],
-    name: str | None,
-    store: Store,
-    bundle: bytes | None,
-    fresh: bool,
-    accept_changes: bool,
-) -> tuple[Group, str]:
-    owner = flow_runs.owner()
-    with bundles.working_in(bundle):
-        request = requested(sources, name, store)
-        if not isinstance(request, GroupRequest):
-            raise InputError(
-                f"{name} is the name of a group. Give its sweep, or no config at all, to resume "
-                "it. For a single run, choose another --name."
-            )
-        for recipe in request.recipes:
-            require_written_order(recipe.config, current_flow_run().parameters)
-        plan = plan_group(request, store, name, fresh, accept_changes, local=False)
-        flow_runs.require_first_submission(plan.group.name)
-        for earlier in groups_of(store).generations(plan.group.name)[:-1]:
-            if _has_held(earlier, owner):  # --fresh has come between
-                raise Revoked
-        if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
-            return plan.group, lifecycle.take_up(plan.group, owner)
-        plan.require_startable()
-        for sample in plan.samples.values():
-            require_pools(sample)
-        return plan.group, enqueue(plan, dict.fromkeys(plan.samples, bundle), owner)
+def _requested_group(sources: Sequence[Source], name: str | None, store: Store) -> GroupRequest:
+    request = requested(sources, name, store)
+    if not isinstance(request, GroupRequest):
+        raise InputError(
+            f"{name} is the name of a group. Give its sweep, or no config at all, to resume it. "
+            "For a single run, choose another --name."
+        )
+    for recipe in request.recipes:
+        require_written_order(recipe.config, current_flow_run().parameters)
+    return request
+
+
+def _claim_group(plan: GroupPlan, bundle: bytes | None, owner: str) -> str:
+    """Returns the attempt's id."""
+    flow_runs.require_first_submission(plan.group.name)
+    for earlier in groups_of(plan.group.store).generations(plan.group.name)[:-1]:
+        if _has_held(earlier, owner):  # --fresh has come between
+            raise Revoked
+    if not plan.is_new and _has_held(plan.group, owner):  # it is retried, and has no `name`
+        return lifecycle.take_up(plan.group, owner)
+    plan.require_startable()
+    for sample in plan.samples.values():
+        require_pools(sample)
+    return enqueue(plan, dict.fromkeys(plan.samples, bundle), owner)
 
 
 def _run_group(group: Group, attempt: str) -> None:

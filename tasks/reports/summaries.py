@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rollyard.infra.stores import Store
+from rollyard.tasks.groups.request import label as overrides_text
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.records.scores import Score
@@ -122,7 +123,11 @@ def of_report(report: Report, page: Store) -> Summary:
         "Better is": f"{'more' if goal == 'max' else 'less'} {metric}",
         "Notes": " ".join(report.notes),
     }
-    return Summary(f"{headline} {winner_text(report) or ''}".strip(), {"Report": page}, rows, facts)
+    headline = f"{headline} {winner_text(report) or ''}".strip()
+    if report.search:
+        headline = report.search.verdict() or headline
+        facts["Overrides to use"] = overrides_text(report.search.best or {})
+    return Summary(headline, {"Report": page}, rows, facts)
 
 
 def _headline(score: Score, metric: str) -> str:

@@ -66,7 +66,7 @@ def test_what_a_deploy_leaves_out_stays(site):
 
 @slow
 def test_prefect_deployment_run_trains_the_users_code_and_plays_its_snapshot(site, toy):
-    overrides = json.dumps(corridor(site, **{"train.pool": "process"}))
+    overrides = json.dumps(json.dumps(corridor(site, **{"train.pool": "process"})))  # as text
     arguments = ("--param", f"overrides={overrides}", "--param", "name=asked", "--watch")
     site.prefect("deployment", "run", "rollyard/pipeline", *arguments)
     summary = site.result_of(site.ending_of(site.flow_runs("asked")[0]))

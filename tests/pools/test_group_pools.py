@@ -69,6 +69,17 @@ def test_a_detached_group_resumes_at_a_retry_and_is_extended_by_name(site, toy):
     site.assert_nothing_runs("away")
 
 
+def test_a_search_with_the_users_code_is_handed_over_and_extended_from_the_form(site):
+    keys = ("agent.kind=toy", "search={retest: 1, seeds: 1, space: {agent.n_steps: [4, 8, 12]}}")
+    site.command("tune", *site.corridor("tuned", *keys), "--trials", "2", "--detach")
+    first = site.result_of(site.ending_of(parent_of(site, "tuned")))
+    assert len(first["trials"]) == len(first["retests"]) == 2 and first["best"] is not None
+    more = site.submit("rollyard/pipeline", name="tuned", trials=3, code="")
+    assert len(site.result_of(site.ending_of(more))["trials"]) == 3
+    only = {"artifacts": {"flow_run_id": {"any_": [more["id"]]}}}
+    assert "did best" in str(site.post("artifacts/filter", only))
+
+
 def test_the_pipeline_deployment_takes_a_sweep_and_fails_if_a_member_does(site, toy):
     config = pipelines.combine([site.project / "corridor.yaml", "agent.kind=toy"])
     faulty = {"env.kwargs.gate": site.gate.url}
