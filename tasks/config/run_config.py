@@ -302,8 +302,10 @@ class RunConfig(Section):
                 f"({self.prefill.steps}). Raise it, or lower that.",
             )
         if self.stop.at_step and self.stop.at_step <= self.prefill.steps:
-            reason = f"must be above prefill.steps ({self.prefill.steps}), which it includes."
-            raise self.refusal("stop.at_step", reason)
+            raise self.refusal(
+                "stop.at_step",
+                f"must be above prefill.steps ({self.prefill.steps}), which it includes.",
+            )
         try:
             metrics = [*BUILT_IN_METRICS, *self.evaluation_env.metrics]
         except ValidationError as error:

@@ -79,16 +79,16 @@ Space: TypeAlias = dict[str, Range | list[Any]]
 
 
 class SearchConfig(Section):
-    trials: int = Field(27, ge=1, le=MOST_TRIALS)
+    trials: int = Field(default=27, ge=1, le=MOST_TRIALS)
     """How many settings are tried. Raise it to extend a search."""
     space: Space = {}
     """By dotted key: a list of values, or `{linear: [low, high]}`, `{log: ...}` or `{logit: ...}`.
     By default, the agent's own [space](../guides/tuning.md#the-space)."""
     fixed: tuple[str, ...] = ()
     """Keys to leave out of the agent's own space, besides those that an override sets."""
-    retest: int = Field(3, ge=1, le=9)
+    retest: int = Field(default=3, ge=1, le=9)
     """How many of the best trials are trained again, beside the untuned config."""
-    seeds: int = Field(5, ge=1, le=20)
+    seeds: int = Field(default=5, ge=1, le=20)
     """How many fresh seeds each of those is trained on. They follow `seed`."""
     skip: tuple[NonNegativeInt, ...] = ()
     """The numbers of trials to give up, which then count as bad."""

@@ -109,7 +109,8 @@ def _distributions(search: Search) -> dict[str, BaseDistribution]:
     found: dict[str, BaseDistribution] = {}
     for key, own in search.space.items():
         if isinstance(own, Range):
-            found[key] = FloatDistribution(*map(own.position, own.bounds))
+            low, high = map(own.position, own.bounds)
+            found[key] = FloatDistribution(low, high)
         elif all(type(value) in (int, float) for value in own) and own == sorted(own):
             found[key] = IntDistribution(0, len(own) - 1)
         else:
