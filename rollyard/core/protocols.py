@@ -215,6 +215,15 @@ class TakesDemonstrations(Protocol):
         """Called once in a run: after the whole prefill, and before the first `advance`."""
 
 
+@runtime_checkable
+class PausesInBursts(Protocol):
+    """A trainer that also asks `pause` between updates, so a checkpoint needs no new step."""
+
+    @property
+    def burst_updates(self) -> int:
+        """The updates so far of a burst that `advance` has not yet reported, and otherwise 0."""
+
+
 class RelabelsGoals(Protocol):
     """The trainer of an agent that `UsesGoals`."""
 

@@ -28,13 +28,16 @@ def train(job: Job, after: Ref) -> Ref:
     end = min(end, config.stop.at_step or end)
     episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
+    saved_updates = training.burst_updates
 
     def pause() -> bool:
         job.beat()
         if job.must_stop():
             return True
-        # At least one step between checkpoints, however short their interval.
-        return collector.step > saved_step and (
+        # At least one step or update between checkpoints, however short their interval.
+        if collector.step == saved_step:
+            return training.burst_updates > saved_updates and time.monotonic() > until
+        return (
             collector.step >= end or collector.episodes >= episodes_due or time.monotonic() > until
         )
 
@@ -54,14 +57,17 @@ def train(job: Job, after: Ref) -> Ref:
         if training.hooks.stop_reason:
             return training.save(ends_round=True).ref
         limit = limit_reached(config, collector.step, collector.episodes, training.seconds)
-        if collector.step > saved_step:
-            if collector.step >= end or limit:
-                return training.save(ends_round=True).ref
-            if training.seconds >= due or collector.episodes >= episodes_due or job.must_stop():
-                training.save(ends_round=False)
-                saved_step, saved_seconds = collector.step, training.seconds
-                episodes_due = _episodes_due(config, collector.episodes)
-        if collector.step == saved_step:  # a signal is obeyed only when nothing is unsaved
+        is_over = collector.step >= end or limit
+        if collector.step > saved_step and is_over:
+            return training.save(ends_round=True).ref
+        has_news = (collector.step, training.burst_updates) > (saved_step, saved_updates)
+        is_due = training.seconds >= due or collector.episodes >= episodes_due
+        if has_news and not is_over and (is_due or job.must_stop()):
+            training.save(ends_round=False)
+            saved_step, saved_seconds = collector.step, training.seconds
+            saved_updates, has_news = training.burst_updates, False
+            episodes_due = _episodes_due(config, collector.episodes)
+        if is_over or not has_news:  # a signal is obeyed only when nothing could be saved
             job.tick()
 
 

@@ -14,6 +14,7 @@ from rollyard.core.protocols import (
     Illustrates,
     KeepsReplay,
     Outcome,
+    PausesInBursts,
     State,
     TakesDemonstrations,
 )
@@ -68,6 +69,7 @@ class Training:
         self._actors = open_actors(job, frames, self._batch_counts) if actors else None
         self._ranks = Replicated(job, RankTrainer, job.run.name, frames, self._actors)
         self.collector, self.trainer = self._ranks.own.collector, self._ranks.own.trainer
+        self._bursting = self.trainer if isinstance(self.trainer, PausesInBursts) else None
         if self._actors:
             self._actors.weights = self.trainer.weights
         self._inexact = [job.config.agent.why_inexact()]
@@ -81,6 +83,10 @@ class Training:
         self._advance_began = 0.0
         self._closed_at: Stored[Checkpoint] | None = None
         """The checkpoint at which `env.single_instance` had the environment closed."""
+
+    @property
+    def burst_updates(self) -> int:
+        return self._bursting.burst_updates if self._bursting else 0
 
     def before_round(self) -> str | None:
         """Call this before each round of a run with hooks. Returns why training has to end."""
@@ -157,8 +163,11 @@ class Training:
             beat = job.watchdog.beat
             tail = replay_chunks.save(job.run.folder, job.attempt, trainer.replay, tail, beat)
         folder = job.run.folder / "checkpoints" / f"{collector.step:012d}-{job.attempt}"
-        if (last := job.checkpoint) and last.manifest.step == collector.step:  # a hook has stopped
-            folder = job.run.folder / "checkpoints" / f"{last.folder.name}-{job.attempt}"
+        if (last := job.checkpoint) and last.manifest.step == collector.step:
+            # A hook has stopped training, or a burst goes on. Either name sorts after the last.
+            in_burst = f"{collector.step:012d}-u{self.burst_updates:09d}"
+            name = last.folder.name if ends_round else in_burst
+            folder = job.run.folder / "checkpoints" / f"{name}-{job.attempt}"
             self._rows[:0] = metrics.decode_rows(last.read(METRICS))
             contents[METRICS] = metrics.encode_rows(self._rows)
         checkpoint = Checkpoint(

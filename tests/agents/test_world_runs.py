@@ -1,5 +1,6 @@
 """What the world models add to a run: a stored replay, imported episodes and pictures."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -146,3 +147,46 @@ def test_a_checkpoint_in_the_middle_of_a_burst_resumes_exactly(run, tmp_path, mo
     resumed = run(*SMALL, "steps=400")
     assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
     assert curve(resumed.uri) == curve(whole.uri)
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_before(update, patch):
+    """Returns the updates that are sampled. No checkpoint is written for the kill."""
+    sampled, batch = [], DreamerTrainer._batch
+
+    def sampling(trainer, number):
+        if number == update:
+            raise Killed
+        sampled.append(number)
+        return batch(trainer, number)
+
+    patch.setattr(DreamerTrainer, "_batch", sampling)
+    return sampled
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "env.count=4",
+        pytest.param("env.id=tests.support.batched:SavingLadders", marks=pytest.mark.slow),
+        pytest.param("train.actors={count: 1, max_lag: 0}", marks=pytest.mark.slow),
+    ],
+    ids=["plain", "batched", "actors"],
+)
+def test_a_kill_in_a_long_burst_costs_one_checkpoint_interval(run, store, tmp_path, source):
+    """Pretraining is updates 0 to 11. A round ends at step 164, before updates 12 to 23."""
+    long = (source, "agent={pretrain: 12, train_steps: 12}", "evaluate.every=164", "steps=250")
+    whole = run(*long, store=tmp_path / "whole")
+    often = (*long, "train={checkpoint_seconds: 1e-9, keep: 2}")
+    for update, saved in [(9, 0), (21, 5), (None, 17)]:
+        with pytest.MonkeyPatch.context() as patch:
+            sampled = kill_before(update, patch)
+            with pytest.raises(Killed) if update else contextlib.nullcontext():
+                resumed = run(*often)
+        assert saved <= sampled[0]
+    assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+    assert curve(resumed.uri) == curve(whole.uri)
+    assert verify(stored_run(store, resumed.run)).problems == []
