@@ -1,8 +1,9 @@
 """The executor, which runs a step's task and hands its result on to the next step."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from prefect import Task, states
@@ -19,8 +20,10 @@ from rollyard.tasks.records.commits import Ref
 class Executor(Protocol):
     """Results are kept by key, where every job of the run can read them."""
 
-    def prepare(self, task: Task[..., Ref], result_key: str) -> Callable[..., Ref]:
-        """Returns the function that runs the task once."""
+    def running(
+        self, task: Task[..., Ref], result_key: str
+    ) -> contextlib.AbstractContextManager[Callable[..., Ref]]:
+        """Gives the function that runs the task once."""
 
     def keep(self, key: str, result: Ref) -> None:
         """Makes sure that `read` finds the result."""
@@ -39,7 +42,9 @@ class PrefectExecutor:
         )
         self._own_results: dict[str, Ref] = {}
 
-    def prepare(self, task: Task[..., Ref], result_key: str) -> Callable[..., Ref]:
+    def running(
+        self, task: Task[..., Ref], result_key: str
+    ) -> contextlib.AbstractContextManager[Callable[..., Ref]]:
         # Every key is new, so Prefect's cache never answers for a step, which knows by its own
         # manifest whether it is done. With `NO_CACHE`, Prefect would persist nothing.
         prepared = task.with_options(
@@ -68,7 +73,8 @@ class PrefectExecutor:
             ) from None
 
 
-def _cancelled_when_stopped(task: Task[..., Ref]) -> Callable[..., Ref]:
+@contextlib.contextmanager
+def _cancelled_when_stopped(task: Task[..., Ref]) -> Iterator[Callable[..., Ref]]:
     """A step that is told to stop ends its task run as Cancelled, and then raises as usual.
 
     An error that passed through Prefect would show as a failed task run, with a traceback.
@@ -86,14 +92,10 @@ def _cancelled_when_stopped(task: Task[..., Ref]) -> Callable[..., Ref]:
             logging.getLogger("prefect.task_runs").addFilter(_cancel_is_no_error)
             return states.Cancelled(message=str(stop))
 
-    def execute(*inputs: Ref) -> Ref:
-        result = task(*inputs)
-        if stops:
-            raise stops.pop()
-        return result
-
     task.fn = catching
-    return execute
+    yield task
+    if stops:
+        raise stops.pop()
 
 
 def _cancel_is_no_error(record: logging.LogRecord) -> bool:

@@ -44,8 +44,8 @@ def run_rounds(job: Job, executor: Executor) -> None:
     while scheduler.has_more():
         for step_task in tasks:
             if step := scheduler.start(step_task.name):
-                execute = executor.prepare(step_task, step.result_key)
-                result = execute(*map(executor.read, step.input_keys))
+                with executor.running(step_task, step.result_key) as execute:
+                    result = execute(*map(executor.read, step.input_keys))
                 executor.keep(step.result_key, result)
                 scheduler.finish(step)
 

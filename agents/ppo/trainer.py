@@ -81,12 +81,22 @@ class PPOTrainer:
             self._config.gamma,
             self._config.gae_lambda,
         ).ravel()
-        metrics = self._update(
+        schedule = self._config.schedules(self._experience.step / self._steps)
+        minibatches = self._minibatches(
             for_actor={**batch, "old_log_p": log_p},
             for_critic={"inputs": inputs, "old_value": value, "target": value + advantage},
             advantage=advantage[rows],
             rows=rows,
+            schedule=schedule,
         )
+        try:
+            metrics = self._sgd.update(minibatches) | schedule
+        except NonFiniteError as error:
+            raise NonFiniteError(
+                f"PPO's {error} in the update at step {self._experience.step:,}. Try a lower "
+                "agent.learning_rate, and normalising observations and rewards."
+            ) from None
+        self._updates += 1
         unexplained = advantage.var(dtype=float) / max((value + advantage).var(dtype=float), 1e-12)
         metrics |= self._normalization.outliers.metrics()
         return metrics | {"explained_variance": float(1 - unexplained)}
@@ -140,12 +150,15 @@ class PPOTrainer:
             return self._normalization.rewards.scaled(segment)
         return segment["reward"].astype(np.float32)
 
-    def _update(
-        self, for_actor: Batch, for_critic: Batch, advantage: Array, rows: Array
-    ) -> dict[str, float]:
-        """`advantage` and `rows` are `[gradient step, row]`."""
-        step = self._experience.step
-        schedule = self._config.schedules(step / self._steps)
+    def _minibatches(
+        self,
+        for_actor: Batch,
+        for_critic: Batch,
+        advantage: Array,
+        rows: Array,
+        schedule: dict[str, float],
+    ) -> list[Minibatches]:
+        """Those of each optimiser. `advantage` and `rows` are `[gradient step, row]`."""
         scalars = {name: np.array(value, np.float32) for name, value in schedule.items()}
         if self._config.normalize_advantage:
             advantage = standardized(advantage, self._communicator)
@@ -154,15 +167,7 @@ class PPOTrainer:
             "critic": Minibatches(for_critic, rows, {}, scalars),
             "shared": Minibatches(for_actor | for_critic, rows, {"advantage": advantage}, scalars),
         }
-        try:
-            means = self._sgd.update([data[name] for name in self._optimizers])
-        except NonFiniteError as error:
-            raise NonFiniteError(
-                f"PPO's {error} in the update at step {step:,}. Try a lower "
-                "agent.learning_rate, and normalising observations and rewards."
-            ) from None
-        self._updates += 1
-        return means | schedule
+        return [data[name] for name in self._optimizers]
 
     def _minibatch_rows(self, shape: tuple[int, ...]) -> Array:
         """Return `[gradient step, row]`. Each epoch takes this rank's rows in a new order."""

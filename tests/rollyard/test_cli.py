@@ -80,7 +80,7 @@ def test_check_prints_a_config_that_can_be_run(ask, tmp_path, unbroken):
 
 
 def test_presets_list_and_show(ask, unbroken):
-    assert "cartpole          Balance a pole" in ask("presets")
+    assert "cartpole Balance a pole" in " ".join(ask("presets").split())
     assert ask("list").splitlines()[1].split()[:3] == [unbroken.run, "completed", "1,300"]
     shown = ask("show", unbroken.run, "--json")
     assert shown.items() >= unbroken.model_dump(mode="json").items()

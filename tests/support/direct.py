@@ -20,8 +20,8 @@ class DirectExecutor:
     def __init__(self, job):
         self.folder = job.run.folder / "results"
 
-    def prepare(self, task, result_key):
-        return task.fn
+    def running(self, task, result_key):
+        return contextlib.nullcontext(task.fn)
 
     def keep(self, key, result):
         self.folder.write(key, json.dumps(result).encode())

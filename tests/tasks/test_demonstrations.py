@@ -104,9 +104,9 @@ def test_a_changed_dataset_is_another_run_and_a_deleted_one_is_not_missed(run, d
 
 
 def test_a_prefill_never_reads_another_dataset_than_the_one_checked(run, datasets, monkeypatch):
-    def after_a_change(stored):
+    def after_a_change(stored, **options):
         write_dataset(datasets, rewards=[0.0] * 3)
-        return changed_sources(stored)
+        return changed_sources(stored, **options)
 
     write_dataset(datasets)
     changed_sources = prefill_step.changed_sources
