@@ -9,12 +9,14 @@ TASKS = {
     "pendulum": (["dreamer-pendulum", "steps=3000"], -250, range(10, 15)),
     "cartpole": (["dreamer-cartpole"], 450, range(5)),
     "inverse": (["dreamer-pendulum", "agent.kind=inverse", "steps=4000"], -250, range(10, 20)),
+    "swingup": (["dreamer-control"], 513, range(3)),
+    "balance": (["dreamer-control", "env.id=dmc_cartpole_balance"], 821, range(3)),
 }
 MOST_SECONDS = 180
 
 
 def outcome(sources: list[str], seed: int) -> tuple[float, float]:
-    """The best snapshot's return on 100 fresh episodes, and the seconds of training."""
+    """The best snapshot's return on fresh episodes, and the seconds of training."""
     measured, rows = rollyard_run(*sources, f"seed={seed}", "rollout.videos=0")
     return measured.result["mean_return"], rows[-1]["run/seconds"]
 
