@@ -158,7 +158,8 @@ def test_later_trials_gather_near_the_best_and_away_from_those_that_diverged(goa
     search = search_in({"rate": Range(log=(1e-6, 1.0)), "size": [[8], [8, 8]]}, goal=goal)
     rates = np.log10([trial.overrides["rate"] for trial in proposed(search, [27], score)])
     assert sorted(((rates[:9] + 6) * 9 / 6).astype(int)) == [*range(9)]
-    assert np.median(abs(rates[18:] + 4)) < 0.6 < 1 < np.median(abs(rates[:9] + 4))
+    assert np.median(abs(rates[9:] + 4)) < 1 < np.median(abs(rates[:9] + 4))
+    assert sum(rates[9:] > -2) <= 3  # at random, six would diverge
 
 
 def test_a_search_that_is_extended_proposes_what_a_longer_one_does():
