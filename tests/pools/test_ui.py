@@ -130,16 +130,6 @@ def test_the_summary_and_the_log_state_the_score(ui, walk):
     photograph(ui.page, "summary")
 
 
-def test_a_report_on_s3_opens_by_a_link_that_expires_and_holds_no_secret(ui, site, walk):
-    link = ui.summary(walk.first).get_by_role("link", name="Report")
-    url = link.get_attribute("href")
-    assert parse_qs(urlsplit(url).query)["X-Amz-Expires"] == [str(7 * 24 * 3600)]
-    assert site.credentials["AWS_SECRET_ACCESS_KEY"] not in str(site.post("artifacts/filter"))
-    link.click()
-    expect(ui.page.locator(".tiles b").first).to_have_text(number(walk.summary.mean_return))
-    photograph(ui.page, "report-on-s3")
-
-
 def test_the_chart_keeps_the_curve_from_before_the_stop(ui, walk):
     training, evaluation = ui.chart(walk.first, "Mean return by step").findall(".//{*}polyline")
     photograph(ui.page, "chart")
@@ -161,6 +151,16 @@ def test_evaluate_finds_the_typed_name_and_gives_each_metric_its_interval(ui, si
         ["return", number(walk.summary.mean_return), span(walk.summary.interval), "3"]
     )
     photograph(ui.page, "evaluate")
+
+
+def test_a_report_on_s3_opens_by_a_link_that_expires_and_holds_no_secret(ui, site, walk):
+    link = ui.summary(walk.first).get_by_role("link", name="Report")
+    url = link.get_attribute("href")
+    assert parse_qs(urlsplit(url).query)["X-Amz-Expires"] == [str(7 * 24 * 3600)]
+    assert site.credentials["AWS_SECRET_ACCESS_KEY"] not in str(site.post("artifacts/filter"))
+    link.click()
+    expect(ui.page.locator(".tiles b").first).to_have_text(number(walk.summary.mean_return))
+    photograph(ui.page, "report-on-s3")
 
 
 @pytest.mark.slow

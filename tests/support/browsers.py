@@ -33,7 +33,7 @@ def photograph(page, name):
 
 class PrefectUI:
     def __init__(self, browser, url, password):
-        self.url = url
+        self.url, self.password = url, password
         self.page = page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.set_default_timeout(PATIENCE)
         page.emulate_media(reduced_motion="reduce")
@@ -41,15 +41,23 @@ class PrefectUI:
         # Without a GPU, the graph of a flow run's tasks would keep a core busy.
         no_graph = {"content_type": "text/javascript", "body": _NO_GRAPH}
         page.route("**/flow-run-graph-*.js", lambda route: route.fulfill(**no_graph))
-        page.goto(url)
-        page.locator("input[type=password]").fill(password)
-        page.keyboard.press("Enter")
+        self.load()
+
+    def load(self):
+        """Signs in if it is asked to, as it also is when the stored password's check fails."""
+        page = self.page
+        page.goto(self.url)
+        field, inside = page.locator("input[type=password]"), page.get_by_role("link", name="Runs")
+        field.or_(inside).first.wait_for()
+        if field.is_visible():
+            field.fill(self.password)
+            page.keyboard.press("Enter")
         page.get_by_role("link", name="Deployments").first.wait_for()
 
     def open_section(self, name):
         """By the UI's own router, which spares loading all its scripts again."""
         if not self.page.url.startswith(f"{self.url}/v2"):
-            self.page.goto(self.url)
+            self.load()
         self.page.get_by_role("link", name=name, exact=True).first.click()
 
     def open_form(self, deployment):
