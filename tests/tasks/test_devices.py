@@ -117,15 +117,17 @@ def test_real_ranks_each_get_a_gpu_and_refuse_one_that_is_missing(run, tmp_path,
 
 
 @pytest.mark.integration
-def test_members_each_get_a_gpu_and_their_threads(store, tmp_path, monkeypatch, request):
+def test_members_each_get_a_gpu_and_their_threads(store, tmp_path, monkeypatch):
     pretend_gpus(monkeypatch, tmp_path, 2)
     monkeypatch.setenv("NOTES", str(tmp_path))
     keys = [NOTING, "steps=200", "sweep={seeds: [0, 1], concurrency: 2}", "train.resources.cpus=3"]
     monkeypatch.delenv("TF_XLA_FLAGS")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     set_threads(dict.fromkeys(THREAD_VARIABLES, "5"))  # as an earlier run in this process does
-    request.addfinalizer(lambda: set_threads({}))
-    rollyard.run_group(*PPO, *keys, store=store)
+    try:
+        rollyard.run_group(*PPO, *keys, store=store)
+    finally:
+        set_threads({})
     given = [note["variables"] for note in notes(tmp_path, "process")]
     members = [one for one in given if "CUDA_VISIBLE_DEVICES" in one]
     assert sorted(one["CUDA_VISIBLE_DEVICES"] for one in members) == ["0", "1"]
