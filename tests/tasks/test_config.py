@@ -272,7 +272,7 @@ def test_every_preset_is_complete_and_survives_being_stored():
     assert set(presets()) == {
         *("acrobot", "atari", "cartpole", "halfcheetah", "hopper", "pendulum", "debug"),
         *("dreamer-cartpole", "dreamer-pendulum", "dreamer-dmc", "inverse-dmc", "tia-dmc"),
-        *("dreamer-distractors", "tia-distractors"),
+        *("dreamer-control", "dreamer-distractors", "tia-distractors"),
         *("sac-pendulum", "sac-plain", "sac-xqc", "dqn-cartpole", "dqn-lunarlander"),
         *("mlsh-bandits", "mlsh-fourrooms", "rllib-cartpole", "rllib-pendulum"),
     }
