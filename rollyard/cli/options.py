@@ -17,6 +17,9 @@ StoreUri = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Go on although the environment was edited.")
+]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Run the code that a snapshot from outside the store names.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rollyard.cli import printing
-from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.options import AcceptChanges, Json, StoreUri
 from rollyard.cli.printing import Output, Printer
 from rollyard.core.errors import RollyardError
 from rollyard.infra.stores import open_store
@@ -38,9 +38,7 @@ def run(
         bool,
         typer.Option("--fresh", help="Start anew although the run exists. The old one is kept."),
     ] = False,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on although the environment was edited.")
-    ] = False,
+    accept_changes: AcceptChanges = False,
     local: Local = False,
     detach: Annotated[
         bool, typer.Option("--detach", help="Hand the whole run over to Prefect, and return.")

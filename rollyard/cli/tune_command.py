@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.options import AcceptChanges, Json, StoreUri
 from rollyard.cli.printing import Printer
 from rollyard.cli.run_commands import Config, Local
 from rollyard.core.errors import RollyardError
@@ -23,9 +23,7 @@ def tune(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Start anew although the search exists. It is kept.")
     ] = False,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on although the environment was edited.")
-    ] = False,
+    accept_changes: AcceptChanges = False,
     local: Local = False,
     detach: Annotated[
         bool, typer.Option("--detach", help="Hand the whole search over to Prefect, and return.")
