@@ -55,12 +55,17 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+# pygame and pygame-ce install the same files, so the first has to go before the second comes.
+.venv/.no-pygame: | $(BIN)/uv
+	$(BIN)/uv pip uninstall --quiet --python .venv pygame pygame-ce
+	@touch $@
+
+.venv/.core: pyproject.toml constraints.txt | .venv/.no-pygame
 	$(INSTALL) --editable .
 	@touch $@
 
 # Torch comes through pip, whose own settings may lead it to a small build for the CPU.
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+.venv/.dev: pyproject.toml constraints.txt | .venv/.no-pygame
 	$(BIN)/pip install --quiet --constraint constraints.txt $$(grep '^torch==' constraints.txt)
 	$(INSTALL) --editable '.[all,dev]'
 	@touch .venv/.core $@
