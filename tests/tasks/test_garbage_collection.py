@@ -17,6 +17,7 @@ from tests.support.pipelines import command, flip_a_bit, stored_run
 DEAD = "0123456789ab"
 LEFTOVERS = [
     f"checkpoints/000000001300-{DEAD}/weights.safetensors",
+    f"checkpoints/000000001300-u000000007-{DEAD}/weights.safetensors",
     f"code/{'0' * 64}.zip",
     f"log/.{'0' * 32}.part",
     f"prefill/000000000/{DEAD}/episodes.safetensors",
@@ -110,7 +111,7 @@ def test_the_command_lists_before_it_removes(store, unbroken):
     littered(store, unbroken)
     age(store, 3700)
     listed, _ = command("gc", "--dry-run", "--older-than", 0, "--store", store)
-    assert listed.endswith("Would remove 9 files, 45 bytes.\n")
+    assert listed.endswith("Would remove 10 files, 50 bytes.\n")
     removed, _ = command("gc", unbroken.run, "--older-than", 0, "--store", store, "--json")
     assert removed["removed"] == listed.splitlines()[:-1]
     assert not any(Path(path).exists() for path in removed["removed"])
