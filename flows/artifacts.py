@@ -22,7 +22,7 @@ from rollyard.core.periodic import repeating
 from rollyard.flows.server import VIEWER, has_own_server, impatient_client, media_type, runs_at_once
 from rollyard.infra.stores import Store
 from rollyard.infra.stores.store import Outage
-from rollyard.tasks.groups.search_summary import SearchSummary
+from rollyard.tasks.groups.group import Group
 from rollyard.tasks.jobs.progress import listening
 from rollyard.tasks.records import metrics
 from rollyard.tasks.records.commits import now
@@ -32,7 +32,7 @@ from rollyard.tasks.records.scores import TaskResult
 from rollyard.tasks.reports import publishing, summaries, tables
 from rollyard.tasks.reports.charts import Chart, Curve, line_chart
 from rollyard.tasks.reports.formatting import number, span
-from rollyard.tasks.reports.report_data import Report, build_report
+from rollyard.tasks.reports.report_data import Report, group_report
 from rollyard.tasks.reports.run_results import read_results
 from rollyard.tasks.reports.sections import curves
 from rollyard.tasks.reports.summaries import Link, Summary, escaped
@@ -205,26 +205,16 @@ def show_summary(summary: Summary, tasks: Sequence[TaskResult] = ()) -> None:
         artifacts.show_tasks(tasks, "The snapshot on each task")
 
 
-def show_report(
-    folder: Store,
-    title: str,
-    runs: Sequence[Run],
-    missing: Mapping[str, str] = {},
-    search: SearchSummary | None = None,
-) -> str | None:
-    """Writes the runs' report, and shows its summary as the current flow run's artifacts.
-
-    No fault in that fails the flow. Returns the page's URI, or None after a warning.
-    """
+def show_report(group: Group) -> None:
+    """Writes the group's report, and shows its scores as artifacts. No fault fails the flow."""
     uri = None
     with _warning_on_failure("No report was written"):
-        report = build_report(title, runs, missing, search=search)
-        uri = publishing.write(report, folder)
+        report = group_report(group)
+        uri = publishing.write(report, group.folder)
     if uri and has_own_server():
         with _warning_on_failure("Prefect was not sent the report"), impatient_client() as client:
-            show_summary(summaries.of_report(report, folder / REPORT_FILE))
+            show_summary(summaries.of_report(report, group.folder / REPORT_FILE))
             _show_comparison(Artifacts(client), report)
-    return uri
 
 
 def _show_comparison(artifacts: Artifacts, report: Report) -> None:

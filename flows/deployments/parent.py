@@ -30,11 +30,10 @@ from rollyard.tasks.dependencies import bundles, pool_checks
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group import Group, find_group, groups_of
 from rollyard.tasks.groups.group_plan import GroupPlan, plan_group
-from rollyard.tasks.groups.group_summary import summarize_group
 from rollyard.tasks.groups.request import GroupRequest, requested, requested_config, sweep_of
 from rollyard.tasks.groups.search_plan import plan_search
 from rollyard.tasks.groups.search_request import requested_search
-from rollyard.tasks.groups.search_summary import summarize_search
+from rollyard.tasks.groups.search_summary import summarize_group_or_search
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.runs.lease import Leased
@@ -142,8 +141,7 @@ def run_or_group_as_parent(
         with lifecycle.holding(group, attempt):
             flow_runs.rename(group.name)
             _run_group(group, attempt)
-    summary = summarize_search(group) if group.state.search else summarize_group(group)
-    return summary.model_dump(mode="json")
+    return summarize_group_or_search(group).model_dump(mode="json")
 
 
 def _has_held(work: Run | Group, owner: str) -> bool:

@@ -74,13 +74,10 @@ def report(
 
     from rollyard.tasks.reports import publishing, tables
     from rollyard.tasks.reports.html_page import render
-    from rollyard.tasks.reports.report_data import build_report
     from rollyard.tasks.reports.sections import scores
 
     destination = None if out is None else publishing.destination(os.fspath(out))
-    opened = open_store(store)
-    search = publishing.search_named(opened, names)
-    built = build_report(*publishing.select(opened, names), metric, goal, search)
+    built = publishing.report_on(open_store(store), names, metric, goal)
     page, winner, uri = render(built), scores.winner(built), None
     if destination:
         folder, name = destination

@@ -9,7 +9,7 @@ from rollyard.core.errors import InputError, suggest
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.groups.group import Group, find_group, groups_of, verify_group
 from rollyard.tasks.groups.group_summary import GroupSummary, summarize_group, summarize_groups
-from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_group_or_search
 from rollyard.tasks.runs import garbage_collection, verification
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.lookup import RunIndex
@@ -115,9 +115,7 @@ def show(
 ) -> RunSummary | GroupSummary | SearchSummary:
     """Return the status and the result of a run, a group or a search. `open_run` gives more."""
     found = find(name, open_store(store))
-    if isinstance(found, Group) and found.state.search:
-        return summarize_search(found)
-    return summary_of(found)
+    return summarize_group_or_search(found) if isinstance(found, Group) else summarize(found)
 
 
 def verify(name: str, *, store: "Location | None" = None) -> Verification:

@@ -190,14 +190,14 @@ def execute(plan: "RunPlan", detached: bool) -> "RunSummary":
 def execute_group(plan: "GroupPlan", detached: bool) -> "GroupSummary":
     from rollyard.tasks.groups.group_summary import summarize_group
     from rollyard.tasks.groups.lifecycle import settle
-    from rollyard.tasks.reports.publishing import publish
+    from rollyard.tasks.reports.publishing import publish_group
 
     _require_one_place(plan.local, detached)
     group = plan.group
     if not plan.pending:
         more = "Add trials" if plan.search else "Add seeds, or raise steps,"
         logger.info("%s is already complete. %s to extend it.", group.name, more)
-        settle(plan, publish)
+        settle(plan, publish_group)
         return summarize_group(group)
     if not detached:
         plan.require_startable()

@@ -13,7 +13,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
-from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_group_or_search
 
 if TYPE_CHECKING:
     from rollyard.tasks.groups.group_plan import GroupPlan
@@ -72,10 +72,8 @@ def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Ou
 
 
 def details(group: Group) -> Output:
-    is_search = group.state.search is not None
-    data, text = (
-        search_summary(summarize_search(group)) if is_search else summary(summarize_group(group))
-    )
+    found = summarize_group_or_search(group)
+    data, text = search_summary(found) if isinstance(found, SearchSummary) else summary(found)
     return Output({**data, **group.state.model_dump(mode="json", include={"config"})}, text)
 
 

@@ -3,21 +3,13 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 from rollyard.core.errors import RollyardError, SupersededError
-from rollyard.infra.stores import Store
 from rollyard.tasks.groups.group import Group, GroupState
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.groups.group_summary import GroupFailed, causes, summarize_group
-from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 from rollyard.tasks.runs.lease import STOP_SECONDS, Attempt, new_id
 from rollyard.tasks.runs.run import Run
-
-Reporter: TypeAlias = Callable[
-    [Store, str, list[Run], dict[str, str], SearchSummary | None], object
-]
-"""Writes a group's report, from its folder, name, runs, missing members and search."""
 
 
 def claim(plan: GroupPlan, owner: str, queued: bool = False) -> str:
@@ -89,10 +81,9 @@ def await_stop(group: Group, runs: list[Run]) -> list[Attempt]:
     return present + group.await_stop(deadline - time.monotonic())
 
 
-def close(group: Group, attempt: str, report: Reporter) -> None:
+def close(group: Group, attempt: str, write_report: Callable[[Group], object]) -> None:
     """Write the report and end the group. Raises GroupFailed unless every member has completed."""
-    search = summarize_search(group) if group.state.search else None
-    report(group.folder, group.name, group.compared_runs(), group.missing(), search)
+    write_report(group)
     summary = summarize_group(group)
     failure = GroupFailed(summary) if causes(summary.runs, summary.missing) else None
     record_ending(group, attempt, failure)
@@ -100,7 +91,7 @@ def close(group: Group, attempt: str, report: Reporter) -> None:
         raise GroupFailed(summarize_group(group))
 
 
-def settle(plan: GroupPlan, report: Reporter) -> None:
+def settle(plan: GroupPlan, write_report: Callable[[Group], object]) -> None:
     """Close a group whose members are all complete, unless its record says so already."""
     group, members = plan.group, plan.listed
     state = None if plan.is_new else group.state
@@ -109,4 +100,4 @@ def settle(plan: GroupPlan, report: Reporter) -> None:
         return
     attempt = claim(plan, new_id())
     with holding(group, attempt):
-        close(group, attempt, report)
+        close(group, attempt, write_report)

@@ -14,7 +14,7 @@ from rollyard.core.secret_detection import masked
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.search import Space
 from rollyard.tasks.groups.group import Group
-from rollyard.tasks.groups.group_summary import MemberSummary, causes, summarize_group
+from rollyard.tasks.groups.group_summary import GroupSummary, MemberSummary, causes, summarize_group
 from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.records.scores import mean_of
 
@@ -139,6 +139,10 @@ class SearchSummary(_Summary):
         low, high = self.gain_interval
         doubt = " That may be chance: raise search.seeds to tell." if low <= 0 <= high else ""
         return f"{who} did best. {change} (95%: {low:.5g} to {high:.5g}).{doubt}"
+
+
+def summarize_group_or_search(group: Group) -> GroupSummary | SearchSummary:
+    return summarize_search(group) if group.state.search else summarize_group(group)
 
 
 def summarize_search(group: Group) -> SearchSummary:

@@ -1,17 +1,17 @@
 """Finds the runs that a report is asked for, and writes the report's page."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.groups.group import find_group
-from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
+from rollyard.tasks.groups.group import Group, find_group
 from rollyard.tasks.records.caches import REPORT_CACHE
 from rollyard.tasks.records.manifests import REPORT_FILE
 from rollyard.tasks.reports.html_page import SIGNATURE, render
-from rollyard.tasks.reports.report_data import Report, build_report
+from rollyard.tasks.reports.report_data import Report, build_report, group_report, run_report
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import cache_summary
@@ -41,26 +41,22 @@ def select(store: Store, words: Sequence[str]) -> tuple[str, list[Run], dict[str
     return ", ".join(shown) + (f" and {len(rest)} more" if rest else ""), runs, missing
 
 
-def search_named(store: Store, words: Sequence[str]) -> SearchSummary | None:
-    """The search that the words name, if they name nothing else."""
-    group = find_group(store, words[0]) if len(set(words)) == 1 else None
-    return summarize_search(group) if group and group.state.search else None
+def report_on(
+    store: Store, words: Sequence[str], metric: str | None, goal: Literal["max", "min"] | None
+) -> Report:
+    """The report on what the words name. A search that is named alone also shows its trials."""
+    if len(set(words)) == 1 and (group := find_group(store, words[0])):
+        return group_report(group, metric, goal)
+    return build_report(*select(store, words), metric, goal)
 
 
-def publish(
-    folder: Store,
-    title: str,
-    runs: Sequence[Run],
-    missing: Mapping[str, str] = {},
-    search: SearchSummary | None = None,
-) -> str:
-    """Reports on the runs, and returns the URI. `missing` says why other members have no run."""
-    return write(build_report(title, runs, missing, search=search), folder)
+def publish_group(group: Group) -> str:
+    return write(group_report(group), group.folder)
 
 
 def publish_run(run: Run) -> str:
     """Writes the page of a run that has ended, and the caches that later readers use."""
-    report = build_report(run.name, [run], {})
+    report = run_report(run)
     uri = write(report, run.folder)
     for cache in filter(None, (result.to_cache() for result in report.results)):
         run.folder.write(REPORT_CACHE, cache.encode())
@@ -68,10 +64,10 @@ def publish_run(run: Run) -> str:
     return uri
 
 
-def write(report: Report, folder: Store, name: str = REPORT_FILE) -> str:
+def write(report: Report, folder: Store) -> str:
     """Writes the page, and returns its URI. A page is never committed, so it may be rewritten."""
-    folder.write(name, render(report))
-    return (folder / name).uri
+    folder.write(REPORT_FILE, render(report))
+    return (folder / REPORT_FILE).uri
 
 
 def destination(out: str) -> tuple[Store, str]:

@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 from rollyard.core.errors import InputError, suggest
 from rollyard.envs.config import BUILT_IN_METRICS
-from rollyard.tasks.groups.search_summary import SearchSummary
+from rollyard.tasks.groups.group import Group
+from rollyard.tasks.groups.search_summary import SearchSummary, summarize_search
 from rollyard.tasks.records.scores import count_text, mean_of, total_reported
 from rollyard.tasks.reports import run_grouping
 from rollyard.tasks.reports.formatting import shortened
@@ -176,7 +177,6 @@ def build_report(
     missing: Mapping[str, str],
     metric: str | None = None,
     goal: Literal["max", "min"] | None = None,
-    search: SearchSummary | None = None,
 ) -> Report:
     """Reads and scores each run, as it was when its `Run` last read the log."""
     results, unreadable = read_results(list({run.folder.uri: run for run in runs}.values()))
@@ -189,7 +189,19 @@ def build_report(
         for label, own in run_grouping.by_environment(results)
     ]
     _rank(environments)
-    return Report(title, objective, environments, {**missing, **unreadable}, notes, search)
+    return Report(title, objective, environments, {**missing, **unreadable}, notes)
+
+
+def run_report(run: Run) -> Report:
+    return build_report(run.name, [run], {})
+
+
+def group_report(
+    group: Group, metric: str | None = None, goal: Literal["max", "min"] | None = None
+) -> Report:
+    report = build_report(group.name, group.compared_runs(), group.missing(), metric, goal)
+    report.search = summarize_search(group) if group.state.search else None
+    return report
 
 
 def _objective(

@@ -7,8 +7,7 @@ from datetime import datetime
 from rollyard.core.errors import DamagedError, InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.groups.group import Group, groups_of
-from rollyard.tasks.groups.search_summary import summarize_search
-from rollyard.tasks.reports.report_data import Report, build_report
+from rollyard.tasks.reports.report_data import group_report
 from rollyard.tasks.runs.lookup import RunIndex
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.state import RunState
@@ -43,7 +42,7 @@ class GroupSync:
         self.mirror.show_status(status, as_of, {})
         if with_files:
             self.mirror.upload_config(state.config)
-            self.mirror.upload_report(status, as_of, self._report)
+            self.mirror.upload_report(status, as_of, lambda: group_report(self._group))
 
     def _status(self, member: Run) -> tuple[str, datetime]:
         """A group records its end only after its last member has left, so members infer it."""
@@ -76,8 +75,3 @@ class GroupSync:
             with contextlib.suppress(DamagedError, InputError):
                 if run := names.in_folder(member.folder):
                     yield run.state
-
-    def _report(self) -> Report:
-        group = self._group
-        search = summarize_search(group) if group.state.search else None
-        return build_report(group.name, group.compared_runs(), group.missing(), search=search)

@@ -7,7 +7,7 @@ with the store's, so a kill, an outage or a restored database can leave no gap a
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import Listed, at_once, open_store
 from rollyard.tasks.records.model_registry import ONNX
-from rollyard.tasks.reports.report_data import build_report
+from rollyard.tasks.reports.report_data import run_report
 from rollyard.tasks.runs.run import Run
 from rollyard.tasks.runs.run_summary import summarize
 from rollyard.tasks.runs.state import RunState
@@ -66,9 +66,7 @@ class RunSync:
             self._group.send(run, with_files=request.is_final)
         if request.is_final:
             mirror.upload_config(state.config)
-            mirror.upload_report(
-                state.status, state.time, lambda: build_report(run.name, [run], {})
-            )
+            mirror.upload_report(state.status, state.time, lambda: run_report(run))
         if onnx := request.onnx:
             mirror.upload(ONNX, _name_of(onnx.snapshot), lambda: onnx.model)
 

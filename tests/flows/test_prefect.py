@@ -47,18 +47,18 @@ from tests.support import servers
 from tests.support.gate_policies import FAIR, GOOD, ask, shelve
 from tests.support.jobs import claimed
 from tests.support.pipelines import ENVS, TOY, combine, command, config_of, stored_run
-from tests.support.scored_runs import seeds
+from tests.support.scored_runs import failed_group, seeds
 from tests.support.sites import deploy_here, until
 
 COMPARE = """
 from rollyard.flows.artifacts import show_report
 from rollyard.infra.stores import open_store
-from rollyard.tasks.runs.lookup import RunIndex
+from rollyard.tasks.groups.group import find_group
 from prefect import flow
 
 @flow(flow_run_name="compared")
 def compare():
-    assert show_report(open_store(), "both", RunIndex(open_store()).all(), {"lost": "[a](b)"})
+    show_report(find_group(open_store(), "both"))
 
 compare()
 """
@@ -132,6 +132,7 @@ def test_a_report_s_summary_shows_as_artifacts(server, store):
     seeds(store, "slow", [1, 2, (3, None)])
     seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5")
     variables = os.environ | {"PREFECT_API_URL": f"{server.url}/api", "ROLLYARD_STORE": str(store)}
+    failed_group(store, "both", [*open_store(store).names(), "[a](b)"])
     subprocess.run([sys.executable, "-P", "-c", COMPARE], env=variables, check=True, timeout=400)
     found = query(server, "artifacts", flow_run_named(server, "compared")["id"])
     tables = {a["description"]: json.loads(a["data"]) for a in found if a["type"] == "table"}
@@ -145,10 +146,11 @@ def test_a_report_s_summary_shows_as_artifacts(server, store):
     [summary] = (a["data"] for a in found if a["type"] == "markdown")
     headline = "ppo gamma=0.5: return 5 (95% interval 1.742 to 8.258, 3 seeds). The seeds do not"
     assert summary.startswith(f"<h2>{headline}")
-    assert "cannot open the store's files" in summary and f"{store}/report.html" in summary
+    assert "cannot open the store's files" in summary
+    assert f"{store}/_groups/both/report.html" in summary
     [partial] = tables["Metrics that some episodes lack"]
     assert (partial["metric"], partial["reported"], partial["episodes"]) == ("cost", 2, 3)
-    assert tables["Runs without a score"] == [{"run": "lost", "reason": "[a](b)"}]
+    assert [row["run"] for row in tables["Runs without a score"]] == ["[a](b)"]
     assert [a["description"] for a in found if a["type"] == "image"] == [
         "<p>Evaluation return in Maze-v0</p>"
     ]
@@ -185,11 +187,17 @@ SHOP = [*TOY, f"env.id={ENVS}:Shop", "steps=400"]
 PRICES = "env.kwargs.prices={zebra: 2, ant: 1, most: .inf, many: 1e20, text: '1e5'}"
 
 
-def test_a_schedule_gets_its_config_as_it_was_written(fire, store):
+def test_a_schedule_gets_its_config_as_written_and_no_advice_that_it_cannot_take(fire, store):
     flow_run = fire("nightly", {"nightly": {"config": [*SHOP, PRICES], "active": False}})
     assert flow_run["state_type"] == "COMPLETED", flow_run["state"]
     prices = stored_run(store, flow_run["name"]).config.env.kwargs["prices"]
     assert repr(prices) == "{'zebra': 2, 'ant': 1, 'most': inf, 'many': 1e+20, 'text': '1e5'}"
+
+    changed = flow_run["parameters"] | {"overrides": dump_yaml(combine(SHOP))}
+    with get_client(sync_client=True) as client:
+        client.update_flow_run(flow_run["id"], parameters=changed)
+    refusal = retried(flow_run, flow=deployed.nightly)["state"]["message"]
+    assert refusal.endswith("Restore them, or submit a new flow run.")
 
 
 def test_a_finished_run_shows_its_result_and_fresh_starts_it_anew_once(fire, server, store):
@@ -203,12 +211,12 @@ def test_a_finished_run_shows_its_result_and_fresh_starts_it_anew_once(fire, ser
     assert [a["type"] for a in query(server, "artifacts", second["id"])].count("markdown") == 1
 
 
-def retried(flow_run, after=None):
+def retried(flow_run, after=None, flow=deployed.pipeline):
     """Runs a flow run again, as after the UI's Retry. `after` is the state that it ended in."""
     with get_client(sync_client=True) as client:
         for state in filter(None, [after, states.AwaitingRetry()]):
             client.set_flow_run_state(flow_run["id"], state, force=True)
-        run_flow(deployed.pipeline, client.read_flow_run(flow_run["id"]), return_type="state")
+        run_flow(flow, client.read_flow_run(flow_run["id"]), return_type="state")
         return client.read_flow_run(flow_run["id"]).model_dump(mode="json")
 
 

@@ -7,26 +7,21 @@ import pytest
 
 from rollyard.core.errors import EnvError, InputError
 from rollyard.infra.stores import open_store
-from rollyard.tasks.groups.group import GroupState, Member, groups_of
 from rollyard.tasks.reports import publishing
 from rollyard.tasks.reports.html_page import render
 from rollyard.tasks.reports.publishing import select
 from rollyard.tasks.reports.report_data import build_report
 from rollyard.tasks.reports.sections import time_spent
 from rollyard.tasks.runs.garbage_collection import collect
-from rollyard.tasks.runs.lease import Attempt
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, ROOT, command, flip_a_bit, stored_run
-from tests.support.scored_runs import seeds, written
+from tests.support.scored_runs import failed_group, seeds, written
 
 
 def test_a_group_a_pattern_and_a_run_make_one_page(bucket, tmp_path):
     runs = seeds(bucket, "slow", [1, 2, 3])
     seeds(bucket, "fast", [4, 5, 6], "agent.gamma=0.5")
-    folders = [*(run.name for run in runs), "slow-3"]
-    members = [Member(folder=name, seed=seed, overrides={}) for seed, name in enumerate(folders)]
-    entry = GroupState(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
-    groups_of(open_store(bucket)).first_generation("slow").log.append(entry)
+    failed_group(bucket, "slow", [*(run.name for run in runs), "slow-3"])
 
     arguments = ("report", "slow", "fast-*", "slow-0", "--store", bucket)
     result, _ = command(*arguments, "--json", cwd=tmp_path)

@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 
 import rollyard
 from rollyard.infra.stores import open_store
-from rollyard.tasks.reports.publishing import publish
+from rollyard.tasks.reports import publishing
+from rollyard.tasks.reports.report_data import build_report
 from rollyard.tasks.runs.run import Run
 from tests.support.browsers import chromium, photograph
 from tests.support.pipelines import TOY
@@ -31,6 +32,10 @@ def filmed(tmp_path_factory):
 def browser(filmed):
     with chromium() as launched:
         yield launched
+
+
+def publish(store, title, runs, missing=None):
+    return publishing.write(build_report(title, runs, missing or {}), open_store(store))
 
 
 @contextlib.contextmanager
@@ -73,7 +78,7 @@ def test_a_group_s_page_draws_scores_where_its_axes_say_and_names_failures(brows
         written(store, "crashed", "seed=3", curve=[1, 2], status="failed", error="NaN loss"),
         *seeds(store, "fast", [4, 6], "agent.gamma=0.5"),
     ]
-    with opened(browser, publish(open_store(store), "both", runs, {"lost": "No pool."})) as page:
+    with opened(browser, publish(store, "both", runs, {"lost": "No pool."})) as page:
 
         def middle(locator):
             box = locator.first.bounding_box()
@@ -103,7 +108,7 @@ def test_on_a_phone_the_improvements_say_who_beats_whom(browser, store):
         *seeds(store, "fast", [4, 5, 6], "agent.gamma=0.5"),
         *seeds(store, "even", [2, 3, 5], "agent.gamma=0.9", "agent.learning_rate=0.001"),
     ]
-    with opened(browser, publish(open_store(store), "three", runs)) as page:
+    with opened(browser, publish(store, "three", runs)) as page:
         photograph(page, "improvement-wide")
         page.set_viewport_size({"width": 360, "height": 700})
         photograph(page, "improvement-phone")
@@ -115,7 +120,7 @@ def test_on_a_phone_the_improvements_say_who_beats_whom(browser, store):
 
 def test_what_differs_from_the_defaults_has_every_such_key(browser, store):
     run = written(store, "one", "evaluate={episodes: 7, metric: cost}", "env.metrics=[cost]")
-    with opened(browser, publish(open_store(store), "one", [run])) as page:
+    with opened(browser, publish(store, "one", [run])) as page:
         photograph(page, "config")
         rows = page.locator("#config .card > .pairs > div").all_inner_texts()
         assert dict(row.split() for row in rows) == {
@@ -132,7 +137,7 @@ def test_markup_and_formulas_stay_text(browser, store, count):
     second = written(store, "second", config, "env.id==1+1", {"init_from": MARKUP})
     runs = [Run(MARKUP, first.folder), Run("=SUM(A1)", second.folder)][:count]
     missing = {"@x": "-2+3"} if count > 1 else {}
-    with opened(browser, publish(open_store(store), MARKUP, runs, missing)) as page:
+    with opened(browser, publish(store, MARKUP, runs, missing)) as page:
         assert page.title().startswith(MARKUP) and page.locator("h1").inner_text() == MARKUP
         assert page.locator("#unscored li").first.inner_text().count(MARKUP) == 2
         assert MARKUP in page.locator("#config dd").all_inner_texts()

@@ -50,7 +50,7 @@ def run_group_in_foreground(plan):
     from rollyard.core.errors import NonFiniteError
     from rollyard.tasks.groups import lifecycle
     from rollyard.tasks.groups.search_plan import plan_next_stage
-    from rollyard.tasks.reports.publishing import publish
+    from rollyard.tasks.reports.publishing import publish_group
 
     group, attempt = plan.group, lifecycle.claim(plan, "direct")
     with lifecycle.holding(group, attempt):
@@ -60,7 +60,7 @@ def run_group_in_foreground(plan):
                     run_in_foreground(member)
             if plan := plan_next_stage(group, local=True):
                 group.update_as(attempt, lambda s, p=plan: s.next_stage(p.listed, p.search))
-        lifecycle.close(group, attempt, publish)
+        lifecycle.close(group, attempt, publish_group)
 
 
 def skip_fsync():

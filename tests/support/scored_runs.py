@@ -1,6 +1,7 @@
 """Runs whose scores are given, written as the records that the steps would have left."""
 
 from rollyard.infra.stores import open_store
+from rollyard.tasks.groups.group import GroupState, Member, groups_of
 from rollyard.tasks.records import manifests, metrics
 from rollyard.tasks.records.commits import commit, write_files
 from rollyard.tasks.records.scores import Score
@@ -76,3 +77,9 @@ def seeds(store, prefix, finals, *overrides, **options):
         written(store, f"{prefix}-{seed}", f"seed={seed}", *overrides, final=[final], **options)
         for seed, final in enumerate(finals)
     ]
+
+
+def failed_group(store, name, folders):
+    members = [Member(folder=one, seed=seed, overrides={}) for seed, one in enumerate(folders)]
+    entry = GroupState(status="failed", attempt=Attempt.new(), config={}, members=members, owner="")
+    groups_of(open_store(store)).first_generation(name).log.append(entry)
