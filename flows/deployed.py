@@ -23,7 +23,11 @@ from rollyard.flows.deployments.parameters import (
 )
 from rollyard.flows.deployments.parent import run_as_parent, run_or_group_as_parent
 from rollyard.flows.deployments.scheduled_runs import name_and_seed, skip_if_busy
-from rollyard.flows.errors_and_cancellation import errors_as_states, watching_cancel_button
+from rollyard.flows.errors_and_cancellation import (
+    advising_a_new_flow_run,
+    errors_as_states,
+    watching_cancel_button,
+)
 from rollyard.flows.executor import PrefectExecutor
 from rollyard.flows.logs import logging_prints
 from rollyard.flows.pipeline import run_rounds
@@ -117,7 +121,8 @@ def nightly(
     opened = lasting_store(store)
     name, seed = name_and_seed(prefix, flow_run.get_scheduled_start_time())
     sources: list[Source] = [*_sources(preset, overrides), {"seed": seed}]
-    return skip_if_busy(opened, prefix, name) or run_as_parent(sources, name, opened, code)
+    with advising_a_new_flow_run():
+        return skip_if_busy(opened, prefix, name) or run_as_parent(sources, name, opened, code)
 
 
 @deployable
@@ -155,7 +160,8 @@ def retrain(
     config = combine(sources)
     budget = validate(config).stop.seconds or _RETRAIN_SECONDS if seconds is None else seconds
     opened = Model(lasting_store(store), model)
-    return retrain_and_promote(opened, [config, {"stop.seconds": budget}], rules, code)
+    with advising_a_new_flow_run():
+        return retrain_and_promote(opened, [config, {"stop.seconds": budget}], rules, code)
 
 
 @deployable

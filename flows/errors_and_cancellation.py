@@ -162,6 +162,23 @@ def _in_the_forms_terms(message: str, parameters: Collection[str]) -> str:
 
 
 @contextlib.contextmanager
+def advising_a_new_flow_run() -> Iterator[None]:
+    """Rewords the advice of an error inside, for a schedule's flow.
+
+    Such a flow has no `fresh`, `name` or `accept_changes`: each of its flow runs starts a new run.
+    """
+    try:
+        yield
+    except RollyardError as error:
+        if "--fresh" not in (text := str(error)):
+            raise
+        text = re.sub(r", choose another --name|, or --accept-changes[^.]*", "", text)
+        for verb, ours in [("Add ", "Submit "), ("add ", "submit "), ("", "")]:
+            text = text.replace(f"{verb}--fresh", f"{ours}a new flow run")
+        raise type(error)(text) from None
+
+
+@contextlib.contextmanager
 def rescheduled_by_a_signal() -> Iterator[None]:
     """Inside, a signal waits until the work is saved. The pool then starts the flow run again."""
     was_signalled = False
