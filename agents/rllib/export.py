@@ -14,6 +14,7 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchSquashedGa
 from ray.rllib.utils.numpy import MAX_LOG_NN_OUTPUT, MIN_LOG_NN_OUTPUT, SMALL_NUMBER
 
 from rollyard.agents.nn.layers import Tensor
+from rollyard.agents.nn.onnx.contract import ACTION
 from rollyard.agents.nn.onnx.tracing import OPSET
 from rollyard.agents.rllib import observation_filter
 from rollyard.agents.rllib.algorithm_config import algorithm_config, refusing
@@ -26,8 +27,6 @@ from rollyard.core.seeds import generator
 from rollyard.envs.actions import Choices, Continuous
 from rollyard.envs.observations import Leaf
 from rollyard.envs.spaces import Spaces
-
-_CLIP = 10  # as in RLlib's MeanStdFilter
 
 
 def _mean(graph: Any, x: Any, *_: Any) -> Any:
@@ -69,7 +68,7 @@ class TorchPolicy(torch.nn.Module):  # type: ignore[misc]
         if (seen := self._statistics) is None:
             return x
         mean, std = (torch.tensor(np.float32(y)) for y in (seen.mean, seen.std + SMALL_NUMBER))
-        return ((x - mean) / std).clamp(-_CLIP, _CLIP)
+        return ((x - mean) / std).clamp(-observation_filter.CLIP, observation_filter.CLIP)
 
     def _sampled(self, inputs: Tensor, noise: Tensor) -> Tensor:
         mean, log_std = inputs.split(self._rllib.action.shape[0], dim=1)  # type: ignore[index]
@@ -133,9 +132,9 @@ class Exporter:
                 (torch.tensor(noise), *inputs),
                 file,
                 input_names=[NOISE, *observation],
-                output_names=["action"],
+                output_names=[ACTION],
                 dynamic_axes={NOISE: {0: "draws"}}
-                | {name: {0: "batch"} for name in (*observation, "action")},
+                | {name: {0: "batch"} for name in (*observation, ACTION)},
                 opset_version=OPSET,
                 dynamo=False,  # which takes seconds, and writes the weights to a second file
             )

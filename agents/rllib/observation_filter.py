@@ -11,10 +11,11 @@ from ray.rllib.utils.filter import RunningStat
 from rollyard.agents.nn.outliers import OBSERVATION_FACTOR, UNVARIED_LIMIT, Outliers
 from rollyard.core.protocols import Array, Arrays
 
+CLIP = 10
+"""RLlib's filter clips standard scores to this size."""
 _NAME = "MeanStdFilter"
 _PARTS = ("num_pushes", "mean_array", "sum_sq_diff_array")
 _ENOUGH_ROWS = 32  # to tell an outlier by
-_CLIP = 10
 _outliers = Outliers()  # only to report them, once in each process
 
 
@@ -118,7 +119,7 @@ def _limited(rows: Array, seen: Any) -> Array:
         return rows
     place = tuple(np.argwhere(is_outlier)[0])
     _outliers.report("observation", rows[place], mean[place[1:]])
-    reach = limit * _CLIP / OBSERVATION_FACTOR
+    reach = limit * CLIP / OBSERVATION_FACTOR
     return np.where(is_outlier, rows.clip(mean - reach, mean + reach), rows)
 
 

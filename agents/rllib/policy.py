@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import onnxruntime
 
+from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Continuous
 from rollyard.envs.spaces import Spaces
@@ -17,11 +17,11 @@ NOISE = "noise"
 
 
 class GraphPolicy:
+    """Its graph gives the likeliest action, or a sample if it is fed the optional `NOISE`."""
+
     def __init__(self, spaces: Spaces, weights: Arrays) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
         self._spaces, self._graph = spaces, weights[GRAPH]
-        self._session = onnxruntime.InferenceSession(self._graph.tobytes(), options)
+        self._session = open_session(self._graph.tobytes())
         self._noise = {given.name: given for given in self._session.get_overridable_initializers()}
 
     def initial_state(self, batch: int) -> Arrays:
