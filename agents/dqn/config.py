@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from rollyard.agents.off_policy.config import OffPolicyConfig, Schedules
+from rollyard.agents.off_policy.config import OffPolicyConfig, OffPolicySchedules
 from rollyard.agents.schedules import Schedule, scheduled
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.agents.off_policy.learner import Learner
+    from rollyard.agents.off_policy.learner import OffPolicyLearner
     from rollyard.agents.off_policy.scaling import Inputs
     from rollyard.core.protocols import Array, Arrays, BatchPolicy, Estimates
     from rollyard.envs.spaces import Spaces
@@ -19,7 +19,7 @@ EXPLORATION_RATE = "exploration_rate"
 """The weight that holds the chance of a random action, so that actors and snapshots know it."""
 
 
-class DQNSchedules(Schedules):
+class DQNSchedules(OffPolicySchedules):
     exploration_rate: Schedule = "linear"
 
     @model_validator(mode="after")
@@ -63,7 +63,7 @@ class DQNConfig(OffPolicyConfig):
             } | given
         return given
 
-    def learner(self, inputs: "Inputs") -> "Learner":
+    def learner(self, inputs: "Inputs") -> "OffPolicyLearner":
         from rollyard.agents.dqn.learner import learner_for
         from rollyard.agents.dqn.networks import QNetwork
 
@@ -77,10 +77,10 @@ class DQNConfig(OffPolicyConfig):
 
     def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
         from rollyard.agents.dqn.networks import QNetwork
-        from rollyard.agents.dqn.policy import EstimatingPolicy
+        from rollyard.agents.dqn.policy import EstimatingDQNPolicy
 
         inputs = self._stored_inputs(spaces, weights)
-        return EstimatingPolicy(QNetwork.of(self, inputs), inputs, weights)
+        return EstimatingDQNPolicy(QNetwork.of(self, inputs), inputs, weights)
 
     def target_moves(self, updates: "Array", steps: "Array") -> "Array":
         return steps // self.target_update_interval

@@ -11,13 +11,13 @@ from rollyard.agents.nn.layers import Tensor
 from rollyard.agents.nn.network import Network
 from rollyard.agents.nn.sampling import allowed_options
 from rollyard.agents.nn.sgd import Batch
-from rollyard.agents.off_policy.learner import CRITIC, Learner, LearnerState, Terms
+from rollyard.agents.off_policy.learner import CRITIC, OffPolicyLearner, OffPolicyState, Terms
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.core.protocols import Arrays
 from rollyard.envs.spaces import Spaces
 
 
-class DQNLearner(Learner):
+class DQNLearner(OffPolicyLearner):
     terms = ("loss", "target_value")
     acting = (CRITIC,)
 
@@ -40,7 +40,7 @@ class DQNLearner(Learner):
         allowed = np.broadcast_to(allowed, (len(transitions.action), *options.shape))
         return {"indices": transitions.action, "next_allowed": allowed}
 
-    def one_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Terms]:
+    def one_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Terms]:
         model, following = self.model, batch["next_inputs"]
         choosing = valuing = model.q_values(self.layers({CRITIC: state.target}), following)
         if self.config.double_q:
@@ -51,7 +51,7 @@ class DQNLearner(Learner):
         state, terms = self.step(state, [CRITIC], loss, rate, norm)
         return state, self.reported(terms)
 
-    def cloning_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Tensor]:
+    def cloning_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Tensor]:
         loss = functools.partial(losses.cloning_loss, self.model, batch=batch)
         rate, norm = batch["learning_rate"], self.config.max_grad_norm
         state, terms = self.step(state, [CRITIC], loss, rate, norm)

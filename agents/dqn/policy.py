@@ -39,7 +39,7 @@ class DQNPolicy:
         return trace_policy(self, self._spaces, deterministic)
 
 
-class EstimatingPolicy(DQNPolicy):
+class EstimatingDQNPolicy(DQNPolicy):
     def __init__(self, model: QNetwork, inputs: Inputs, weights: Arrays) -> None:
         super().__init__(model, inputs, weights)
         self._q_values = Network(model.q_values, dict(model.input_shapes)).bind(weights)

@@ -58,9 +58,7 @@ class MLSHEvaluator:
         for task in tasks:
             masters = adapted[task :: len(tasks)]
             scores.append(_task_score(task, masters, [returns[task] for returns in forced]))
-            scored = [
-                master for master in masters if master["episodes"]
-            ]  # the first always has some
+            scored = [one for one in masters if one["episodes"]]  # the first always has some
             best |= max(scored, key=lambda master: _mean_return(master["episodes"]))["weights"]
         episodes = [adapted[i % size]["episodes"][i // size] for i in range(count)]
         return Evaluated(episodes, scores, best)

@@ -1,5 +1,4 @@
 """The network kit that all agents share. `network.py` is the place to start.
 
-Keras is imported by `backend`, `optimizers`, `sgd`, `parallel_sgd` and `policy_gradient` only, so
-a policy that reads vectors acts without it.
+Only the modules for learning import Keras, so a policy that reads vectors acts without it.
 """

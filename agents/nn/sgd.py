@@ -18,6 +18,7 @@ from rollyard.agents.nn.optimizers import (
     initial_moments,
     set_untrained,
 )
+from rollyard.agents.nn.user_encoder import training_loss
 from rollyard.core.errors import NonFiniteError
 from rollyard.core.protocols import Arrays, State
 
@@ -136,10 +137,8 @@ class SGD:
         minibatch |= {name: take(x, index) for name, x in minibatches.columns.items()}
 
         def loss(parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
-            layers = self.layers(parameters)
-            layers.is_training = True
-            value, terms = self._loss(layers, minibatch | minibatches.scalars)
-            return sum(layers.losses, value), terms
+            given = minibatch | minibatches.scalars
+            return training_loss(self._loss, self.layers(parameters), given)
 
         gradient, terms = backend.gradient(loss, state.parameters)
         return gradient, ops.stack(terms)

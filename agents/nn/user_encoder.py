@@ -4,8 +4,9 @@ Its graph is stored among the weights, so a policy needs neither the user's code
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
     from rollyard.agents.nn.keras_encoder import KerasEncoder
 
+Extra = TypeVar("Extra")
 GRAPH = "encoder.onnx"
 """The weight that holds the bytes of the graph."""
 
@@ -97,6 +99,15 @@ class UserEncoder:
     @functools.cached_property
     def _size(self) -> int:
         return _shape_of(_parsed(self.graph).graph.output[0])[1]
+
+
+def training_loss(
+    loss: Callable[..., tuple[Tensor, Extra]], layers: Layers, *arguments: Any
+) -> tuple[Tensor, Extra]:
+    """Call a loss with any user's encoder in training mode, and add that encoder's own terms."""
+    layers.is_training = True
+    value, extra = loss(layers, *arguments)
+    return sum(layers.losses, value), extra
 
 
 @functools.lru_cache(16)

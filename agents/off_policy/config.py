@@ -35,7 +35,7 @@ from rollyard.core.errors import InputError
 from rollyard.core.keras_import import import_quietly
 
 if TYPE_CHECKING:
-    from rollyard.agents.off_policy.learner import Learner
+    from rollyard.agents.off_policy.learner import OffPolicyLearner
     from rollyard.agents.off_policy.scaling import Inputs
     from rollyard.core.protocols import Array, Arrays, BatchPolicy, Experience, Trainer
     from rollyard.envs.spaces import Spaces
@@ -47,7 +47,7 @@ HAS_LEARNED = "has_learned"
 """The weight that tells actors and warm starts whether the others are worth acting with."""
 
 
-class Schedules(Section):
+class OffPolicySchedules(Section):
     learning_rate: Schedule = "linear"
 
 
@@ -81,7 +81,7 @@ class OffPolicyConfig(
     """Adam's step size."""
     final_learning_rate: NonNegativeFloat | None = None
     """If set, the learning rate moves to this value at `steps`."""
-    schedule: Schedules = Schedules()
+    schedule: OffPolicySchedules = OffPolicySchedules()
     """How `learning_rate` gets there: `linear`, `cosine`, or through
     [points](../guides/customizing.md#schedules)."""
     gamma: float = Field(0.99, ge=0, le=1)
@@ -114,7 +114,7 @@ class OffPolicyConfig(
         return given
 
     @abc.abstractmethod
-    def learner(self, inputs: "Inputs") -> "Learner": ...
+    def learner(self, inputs: "Inputs") -> "OffPolicyLearner": ...
 
     @abc.abstractmethod
     def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":

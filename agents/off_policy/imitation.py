@@ -9,7 +9,7 @@ from rollyard.agents.nn import backend
 from rollyard.agents.nn.sampling import action_batch
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.off_policy.config import OffPolicyConfig
-from rollyard.agents.off_policy.learner import Learner, LearnerState
+from rollyard.agents.off_policy.learner import OffPolicyLearner, OffPolicyState
 from rollyard.agents.off_policy.scaling import Inputs
 from rollyard.agents.replay.demonstrations import Demonstrations
 from rollyard.core.protocols import Array, Arrays
@@ -45,14 +45,14 @@ class Clone:
 
 
 def cloned(
-    learner: Learner,
-    state: LearnerState,
+    learner: OffPolicyLearner,
+    state: OffPolicyState,
     inputs: Inputs,
     demonstrations: Demonstrations,
     updates: int,
     seed: int,
     on_update: Callable[[], None],
-) -> LearnerState:
+) -> OffPolicyState:
     """Return a state that acts as the demonstrations do, with optimisers that start anew."""
     update = backend.jit(learner.cloning_update, xla=backend.suits_xla(learner.convolutional))
 
@@ -70,7 +70,7 @@ def cloned(
         return float(np.mean(losses))
 
     demonstrations.clone(learn, updates, learner.convolutional, seed, on_update)
-    fresh: LearnerState = backend.to_device(
+    fresh: OffPolicyState = backend.to_device(
         learner.initial_state(learner.weights(state, learner.layouts))
     )
     return fresh

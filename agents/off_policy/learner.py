@@ -18,6 +18,7 @@ from rollyard.agents.nn.optimizers import (
     set_untrained,
 )
 from rollyard.agents.nn.sgd import Batch
+from rollyard.agents.nn.user_encoder import training_loss
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.core.protocols import Arrays
 from rollyard.envs.spaces import Spaces
@@ -28,7 +29,7 @@ CRITIC = "critic"
 _ADAM_EPSILON = 1e-8
 
 
-class LearnerState(NamedTuple):
+class OffPolicyState(NamedTuple):
     vectors: Tensors
     """Each group of weights, as a flat vector."""
     moments: dict[str, Moments]
@@ -37,13 +38,13 @@ class LearnerState(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """For each of `Learner.terms`, its sum over some updates, and how many of those reported it."""
+    """For each of a learner's `terms`, its sum over some updates, and how many reported it."""
 
     sums: Tensor
     counts: Tensor
 
 
-class Learner(abc.ABC):
+class OffPolicyLearner(abc.ABC):
     """An agent's updates. It holds no weights, so one serves every trainer of its shape.
 
     A batch holds `inputs`, `next_inputs`, `reward`, `discount` and the entries of `agent_batch`,
@@ -70,21 +71,21 @@ class Learner(abc.ABC):
         """The entries of a batch that are this agent's own: its actions, masks and noise."""
 
     @abc.abstractmethod
-    def one_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Terms]: ...
+    def one_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Terms]: ...
 
     @abc.abstractmethod
-    def cloning_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Tensor]:
+    def cloning_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Tensor]:
         """Take one step of behaviour cloning, and also return its loss.
 
         The batch holds `inputs`, `learning_rate` and the entries of `sampling.action_batch`.
         """
 
-    def initial_state(self, weights: Arrays) -> LearnerState:
+    def initial_state(self, weights: Arrays) -> OffPolicyState:
         vectors = {group: layout.flatten(weights) for group, layout in self.layouts.items()}
         moments = {group: initial_moments(layout.size) for group, layout in self.layouts.items()}
-        return LearnerState(vectors, moments, vectors[CRITIC])
+        return OffPolicyState(vectors, moments, vectors[CRITIC])
 
-    def weights(self, state: LearnerState, groups: Iterable[str]) -> Arrays:
+    def weights(self, state: OffPolicyState, groups: Iterable[str]) -> Arrays:
         """Return the weights of these groups by name, on the host."""
         weights: Arrays = {}
         for group in groups:
@@ -99,19 +100,16 @@ class Learner(abc.ABC):
 
     def step(
         self,
-        state: LearnerState,
+        state: OffPolicyState,
         groups: Sequence[str],
         loss: Callable[[Layers], tuple[Tensor, Extra]],
         rate: Tensor,
         max_norm: float | None = None,
-    ) -> tuple[LearnerState, Extra]:
+    ) -> tuple[OffPolicyState, Extra]:
         """Take one step of Adam on these groups. Also returns the loss's second result."""
 
         def whole_loss(trained: Tensors) -> tuple[Tensor, Extra]:
-            layers = self.layers(state.vectors | trained)
-            layers.is_training = True
-            value, extra = loss(layers)
-            return sum(layers.losses, value), extra
+            return training_loss(loss, self.layers(state.vectors | trained))
 
         gradients, extra = backend.gradient(whole_loss, {x: state.vectors[x] for x in groups})
         vectors, moments = dict(state.vectors), dict(state.moments)
@@ -121,7 +119,7 @@ class Learner(abc.ABC):
             vectors[group], moments[group] = adam(
                 vector, clipped, moments[group], rate, _ADAM_EPSILON
             )
-        return LearnerState(vectors, moments, state.target), extra
+        return OffPolicyState(vectors, moments, state.target), extra
 
     def reported(self, values: Tensors) -> Terms:
         """Return the terms of one update, which has these values and no others."""
@@ -130,14 +128,14 @@ class Learner(abc.ABC):
         return Terms(ops.stack(sums), ops.convert_to_tensor(counts))
 
     def _all_updates(
-        self, start: LearnerState, batches: Batch, target_rates: Tensor, scalars: Tensors
-    ) -> tuple[LearnerState, Terms]:
+        self, start: OffPolicyState, batches: Batch, target_rates: Tensor, scalars: Tensors
+    ) -> tuple[OffPolicyState, Terms]:
         """Make one update on each of `batches [update, row, ...]`.
 
         Before each, the target network moves towards the critic by that update's rate.
         """
 
-        def update(index: Tensor, state: LearnerState, total: Terms) -> tuple[Tensor, ...]:
+        def update(index: Tensor, state: OffPolicyState, total: Terms) -> tuple[Tensor, ...]:
             batch, rate = keras.tree.map_structure(
                 lambda x: backend.take_rows(x, index), (batches, target_rates)
             )

@@ -13,7 +13,7 @@ from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.off_policy.config import HAS_LEARNED, USUAL_BURST, OffPolicyConfig
 from rollyard.agents.off_policy.imitation import Clone, cloned
-from rollyard.agents.off_policy.learner import LearnerState
+from rollyard.agents.off_policy.learner import OffPolicyState
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
 from rollyard.agents.replay.buffer import Replay, episode_rows, row_bytes, row_layout
 from rollyard.agents.replay.demonstrations import Demonstrations
@@ -35,7 +35,7 @@ from rollyard.core.seeds import generator
 from rollyard.envs.goals import ACHIEVED
 from rollyard.envs.spaces import Spaces
 
-_STEPS_IN_A_ROW = 200  # transitions for each row of the curves
+_TRANSITIONS_PER_ROW = 200  # of the curves
 _CALL_BYTES = 16 * 2**20  # of the rows that are sampled for one compiled call
 
 
@@ -64,28 +64,29 @@ class OffPolicyTrainer:
         self._demonstrations = Demonstrations(spaces)
         self._clone: Clone | None = None
 
-        self._length, self._burst_updates = config.burst(experience.count)
-        self._burst_steps = self._length * experience.count
+        self._length, self._updates_per_burst = config.burst(experience.count)
+        self._steps_per_burst = self._length * experience.count
         batch_bytes = 2 * config.batch_size * row_bytes(row_layout(spaces))
         most = min(USUAL_BURST, max(1, _CALL_BYTES // batch_bytes))
         # All calls have one size, to be compiled once. A remainder waits for the next burst.
-        self._call_updates = self._burst_updates // math.ceil(self._burst_updates / most)
+        calls = math.ceil(self._updates_per_burst / most)
+        self._updates_per_call = self._updates_per_burst // calls
 
         self._collected_to = experience.step  # where the last whole segment ended
         self._collected = 0  # transitions since `learning_starts`
         self._updates = 0
         self._has_learned = False  # in this run, or in the one that it started warm from
-        self._unreported = _STEPS_IN_A_ROW  # transitions; the first burst has a row of its own
+        self._unreported = _TRANSITIONS_PER_ROW  # transitions; the first burst has a row of its own
         self._totals = np.zeros((2, len(learner.terms)))  # the `Terms` since the last row
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
         while True:
-            due = self._collected * self._burst_updates // self._burst_steps
-            if self._updates + self._call_updates <= due:
+            due = self._collected * self._updates_per_burst // self._steps_per_burst
+            if self._updates + self._updates_per_call <= due:
                 if pause():
                     return None
                 self._learn()
-            elif self._updates and self._unreported >= _STEPS_IN_A_ROW:
+            elif self._updates and self._unreported >= _TRANSITIONS_PER_ROW:
                 return self._take_metrics()
             elif segment := self._experience.collect(self._explorer(), self._length, pause):
                 self._add(segment)
@@ -104,7 +105,7 @@ class OffPolicyTrainer:
         return (clone.weights if clone else self._learned_weights()) | schedule
 
     def state(self) -> State:
-        current: LearnerState = backend.to_host(self._state)
+        current: OffPolicyState = backend.to_host(self._state)
         return {
             "moments": {group: moments._asdict() for group, moments in current.moments.items()},
             "target": current.target,
@@ -124,7 +125,7 @@ class OffPolicyTrainer:
         self._has_learned = bool(weights[HAS_LEARNED])
         if state is not None:
             moments = {group: Moments(**saved) for group, saved in state["moments"].items()}
-            current = LearnerState(current.vectors, moments, state["target"])
+            current = OffPolicyState(current.vectors, moments, state["target"])
             self.replay.load(state["replay"])
             self._collected_to, self._collected, self._updates, self._unreported = state["counts"]
             self._totals = state["totals"]
@@ -178,12 +179,12 @@ class OffPolicyTrainer:
     def _learn(self) -> None:
         """Make the updates of one compiled call."""
         rng = generator(self._seed, "update", self._updates)
-        transitions = self._sample(rng, self._call_updates * self._config.batch_size)
+        transitions = self._sample(rng, self._updates_per_call * self._config.batch_size)
         if self._config.her and not self._updates:
             reached = self.compute_outcomes(*[transitions.next_observation[ACHIEVED][:1]] * 2)
             self._scaling.expect_goal(reached.reward.item(), bool(np.any(reached.terminated)))
         batches = keras.tree.map_structure(
-            lambda x: x.reshape(self._call_updates, self._config.batch_size, *x.shape[1:]),
+            lambda x: x.reshape(self._updates_per_call, self._config.batch_size, *x.shape[1:]),
             self._batch(transitions, rng),
         )
         scalars = {
@@ -195,7 +196,7 @@ class OffPolicyTrainer:
         if not (is_finite := np.isfinite(totals[0])).all():
             raise self._non_finite(np.array(self._learner.terms)[~is_finite].tolist())
         self._state, self._totals, self._has_learned = state, totals, True
-        self._updates += self._call_updates
+        self._updates += self._updates_per_call
         if self._clone and self._updates >= self._clone.end:
             self._clone = None
 
@@ -227,8 +228,8 @@ class OffPolicyTrainer:
 
     def _target_rates(self) -> Array:
         """Return how far the target network moves before each update of the next call."""
-        updates = self._updates + np.arange(-1, self._call_updates)
-        steps = (updates // self._burst_updates + 1) * self._burst_steps
+        updates = self._updates + np.arange(-1, self._updates_per_call)
+        steps = (updates // self._updates_per_burst + 1) * self._steps_per_burst
         moves = np.diff(self._config.target_moves(updates, steps))
         return np.asarray(1 - (1 - self._config.tau) ** moves, np.float32)
 

@@ -18,7 +18,7 @@ from rollyard.agents.off_policy.config import OffPolicyConfig
 from rollyard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.agents.off_policy.learner import Learner
+    from rollyard.agents.off_policy.learner import OffPolicyLearner
     from rollyard.agents.off_policy.scaling import Inputs
     from rollyard.core.protocols import Array, Arrays, BatchPolicy, Estimates
     from rollyard.envs.spaces import Spaces
@@ -89,25 +89,25 @@ class SACConfig(OffPolicyConfig):
             return float(self.ent_coef.removeprefix("auto_"))
         return 0.01 if self.normalization(spaces).rewards else 1.0
 
-    def learner(self, inputs: "Inputs") -> "Learner":
+    def learner(self, inputs: "Inputs") -> "OffPolicyLearner":
         from rollyard.agents.sac.learner import learner_for
-        from rollyard.agents.sac.networks import ActorCritic
+        from rollyard.agents.sac.networks import SACNetworks
 
-        model = ActorCritic.of(self, inputs)
+        model = SACNetworks.of(self, inputs)
         return learner_for(self, model, self.first_temperature(inputs.spaces))
 
     def policy_on(self, inputs: "Inputs", weights: "Arrays") -> "BatchPolicy":
-        from rollyard.agents.sac.networks import ActorCritic
+        from rollyard.agents.sac.networks import SACNetworks
         from rollyard.agents.sac.policy import SACPolicy
 
-        return SACPolicy(ActorCritic.of(self, inputs), inputs, weights)
+        return SACPolicy(SACNetworks.of(self, inputs), inputs, weights)
 
     def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
-        from rollyard.agents.sac.networks import ActorCritic
-        from rollyard.agents.sac.policy import EstimatingPolicy
+        from rollyard.agents.sac.networks import SACNetworks
+        from rollyard.agents.sac.policy import EstimatingSACPolicy
 
         inputs = self._stored_inputs(spaces, weights)
-        return EstimatingPolicy(ActorCritic.of(self, inputs), inputs, weights)
+        return EstimatingSACPolicy(SACNetworks.of(self, inputs), inputs, weights)
 
     def target_moves(self, updates: "Array", steps: "Array") -> "Array":
         return updates // self.target_update_interval

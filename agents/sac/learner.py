@@ -9,12 +9,12 @@ from keras import ops
 
 from rollyard.agents.nn.layers import NUMPY, Layers, Tensor, Tensors, WeightLayout
 from rollyard.agents.nn.sgd import Batch
-from rollyard.agents.off_policy.learner import CRITIC, Learner, LearnerState, Terms
+from rollyard.agents.off_policy.learner import CRITIC, OffPolicyLearner, OffPolicyState, Terms
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.agents.sac import losses
 from rollyard.agents.sac.config import SACConfig
-from rollyard.agents.sac.losses import Report
-from rollyard.agents.sac.networks import ActorCritic, actor_network, critic_network
+from rollyard.agents.sac.losses import LossReport
+from rollyard.agents.sac.networks import SACNetworks, actor_network, critic_network
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import derive
 from rollyard.envs.spaces import Spaces
@@ -24,12 +24,12 @@ LOG_ALPHA = "temperature.log"
 _MOMENTUM = 0.99  # of batch normalisation's running statistics, for each update of the critics
 
 
-class SACLearner(Learner):
+class SACLearner(OffPolicyLearner):
     """A weight's name starts with its group. Only the critics' loss trains the encoder."""
 
     terms = ("critic_loss", "target_value", "clip_fraction", "ent_coef", "actor_loss", "entropy")
 
-    def __init__(self, config: SACConfig, model: ActorCritic, first_temperature: float) -> None:
+    def __init__(self, config: SACConfig, model: SACNetworks, first_temperature: float) -> None:
         self.config, self.model, self._first_temperature = config, model, first_temperature
         self._actor, self._critic = actor_network(model), critic_network(model)
         one_critic = _of_group(CRITIC, self._critic.layout.shapes)
@@ -65,7 +65,7 @@ class SACLearner(Learner):
         noise, next_noise = rng.standard_normal((2, *transitions.action.shape), np.float32)
         return {"numbers": transitions.action, "noise": noise, "next_noise": next_noise}
 
-    def one_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Terms]:
+    def one_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Terms]:
         if isinstance(self.config.ent_coef, str):
             alpha = ops.exp(state.vectors[TEMPERATURE][0])
         else:
@@ -74,29 +74,29 @@ class SACLearner(Learner):
         state, terms, features = self._update_critics(state, batch, alpha)
         terms |= {"ent_coef": alpha * batch["reward_scale"]}
 
-        def with_actor() -> tuple[LearnerState, Terms]:
+        def with_actor() -> tuple[OffPolicyState, Terms]:
             updated, more = self._update_actor(state, batch, features, alpha)
             return updated, self.reported(terms | more)
 
         if self.config.policy_delay == 1:
             return with_actor()
-        result: tuple[LearnerState, Terms]
+        result: tuple[OffPolicyState, Terms]
         result = ops.cond(is_actors_turn, with_actor, lambda: (state, self.reported(terms)))
         return result
 
-    def cloning_update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Tensor]:
+    def cloning_update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Tensor]:
         loss = functools.partial(losses.cloning_loss, self.model, batch=batch)
         state, report = self.step(state, self.acting, loss, batch["learning_rate"])
         return self._normalized(state, ACTOR, report, _MOMENTUM), report.terms["cloning_loss"]
 
     def _update_critics(
-        self, state: LearnerState, batch: Batch, alpha: Tensor
-    ) -> tuple[LearnerState, Tensors, Tensor]:
+        self, state: OffPolicyState, batch: Batch, alpha: Tensor
+    ) -> tuple[OffPolicyState, Tensors, Tensor]:
         """Also returns the features of the batch's observations, for the actor to use."""
         model, target = self.model, self.layers({CRITIC: state.target})
         next_features = model.features(self.layers(state.vectors), batch["next_inputs"])
 
-        def loss(layers: Layers) -> tuple[Tensor, tuple[Report, Tensor]]:
+        def loss(layers: Layers) -> tuple[Tensor, tuple[LossReport, Tensor]]:
             features = model.features(layers, batch["inputs"])
             value, report = losses.critic_loss(
                 model, layers, target, batch, features, next_features, alpha
@@ -108,15 +108,15 @@ class SACLearner(Learner):
         return self._normalized(state, CRITIC, report, _MOMENTUM), report.terms, features
 
     def _update_actor(
-        self, state: LearnerState, batch: Batch, features: Tensor, alpha: Tensor
-    ) -> tuple[LearnerState, Tensors]:
+        self, state: OffPolicyState, batch: Batch, features: Tensor, alpha: Tensor
+    ) -> tuple[OffPolicyState, Tensors]:
         config = self.config
         is_learned = isinstance(config.ent_coef, str)
         goal = config.target_entropy
         if goal is None:
             goal = -config.target_entropy_scale * self.model.action_size
 
-        def loss(layers: Layers) -> tuple[Tensor, Report]:
+        def loss(layers: Layers) -> tuple[Tensor, LossReport]:
             value, report = losses.actor_loss(self.model, layers, batch, features, alpha)
             log_alpha = layers.weights[LOG_ALPHA][0]
             return value + losses.temperature_loss(log_alpha, report.terms["entropy"], goal), report
@@ -126,8 +126,8 @@ class SACLearner(Learner):
         return self._normalized(state, ACTOR, report, _MOMENTUM**config.policy_delay), report.terms
 
     def _normalized(
-        self, state: LearnerState, group: str, report: Report, momentum: float
-    ) -> LearnerState:
+        self, state: OffPolicyState, group: str, report: LossReport, momentum: float
+    ) -> OffPolicyState:
         """After a group's step, move its running statistics and normalise its kernels."""
         if not (self.config.batch_norm or self.config.weight_norm):
             return state

@@ -9,26 +9,26 @@ from keras import ops
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 from rollyard.agents.nn.sgd import Batch
 from rollyard.agents.off_policy.scaling import LARGEST_RETURN
-from rollyard.agents.sac.networks import ATOMS, SUPPORT, ActorCritic
+from rollyard.agents.sac.networks import ATOMS, SUPPORT, SACNetworks
 
 _CLONED_STD = 0.2
 
 
-class Report(NamedTuple):
+class LossReport(NamedTuple):
     terms: Tensors
     statistics: Tensors
     """The means and variances that batch normalisation has found, by the names of its weights."""
 
 
 def critic_loss(
-    model: ActorCritic,
+    model: SACNetworks,
     layers: Layers,
     target_layers: Layers,
     batch: Batch,
     features: Tensor,
     next_features: Tensor,
     alpha: Tensor,
-) -> tuple[Tensor, Report]:
+) -> tuple[Tensor, LossReport]:
     """Fit each critic to reward + discount * (min Q'(s', a') - alpha * log p(a' | s'))."""
     next_action, next_log_p = sample(*model.actor(layers, next_features), batch["next_noise"])
     rows, statistics = features.shape[0], dict[str, Tensor]()
@@ -55,12 +55,12 @@ def critic_loss(
         terms["clip_fraction"] = ops.mean(ops.cast(ops.abs(target) > LARGEST_RETURN, "float32"))
     else:
         loss = 0.5 * ops.sum(ops.mean(ops.square(predicted[..., 0] - target), axis=1))
-    return loss, Report(terms | {"critic_loss": loss}, statistics)
+    return loss, LossReport(terms | {"critic_loss": loss}, statistics)
 
 
 def actor_loss(
-    model: ActorCritic, layers: Layers, batch: Batch, features: Tensor, alpha: Tensor
-) -> tuple[Tensor, Report]:
+    model: SACNetworks, layers: Layers, batch: Batch, features: Tensor, alpha: Tensor
+) -> tuple[Tensor, LossReport]:
     """Maximise min Q(s, a) - alpha * log p(a | s), with gradients through the sampled action.
 
     The distance to a clone's actions counts for more where values are large, as unscaled ones are.
@@ -70,7 +70,7 @@ def actor_loss(
     action, log_p = sample(mean, log_std, batch["noise"])
     value = ops.min(values(model, model.critics(layers, features, action)), axis=0)
     loss = ops.mean(alpha * log_p - value)
-    report = Report({"actor_loss": loss, "entropy": -ops.mean(log_p)}, statistics)
+    report = LossReport({"actor_loss": loss, "entropy": -ops.mean(log_p)}, statistics)
     if clone := batch.get("clone"):
         scale = ops.maximum(1.0, ops.mean(ops.abs(ops.stop_gradient(value))) / LARGEST_RETURN)
         loss += scale * ops.mean(clone["weight"] * _squared_distance(mean, clone["numbers"]))
@@ -82,7 +82,7 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
     return log_alpha * (ops.stop_gradient(entropy) - target_entropy)
 
 
-def cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tensor, Report]:
+def cloning_loss(model: SACNetworks, layers: Layers, batch: Batch) -> tuple[Tensor, LossReport]:
     """Behaviour cloning: fit the deterministic action to the batch's, and keep some noise.
 
     A likelihood would explain the states that are hard to fit by noise, and neglect them.
@@ -91,7 +91,7 @@ def cloning_loss(model: ActorCritic, layers: Layers, batch: Batch) -> tuple[Tens
     mean, log_std = model.actor(layers, model.features(layers, batch["inputs"]), statistics)
     loss = ops.mean(_squared_distance(mean, batch["numbers"]))
     loss += 0.01 * ops.mean(ops.square(log_std - math.log(_CLONED_STD)))
-    return loss, Report({"cloning_loss": loss}, statistics)
+    return loss, LossReport({"cloning_loss": loss}, statistics)
 
 
 def sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ def sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     return ops.tanh(unsquashed), ops.sum(gaussian - log_slope, axis=-1)
 
 
-def values(model: ActorCritic, outputs: Tensor) -> Tensor:
+def values(model: SACNetworks, outputs: Tensor) -> Tensor:
     """Return the values `[critic, row]` that the critics' outputs stand for."""
     if model.is_categorical:
         return ops.sum(ops.softmax(outputs) * SUPPORT, axis=-1)

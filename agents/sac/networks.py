@@ -23,7 +23,7 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 
 
 @dataclass(frozen=True)
-class ActorCritic:
+class SACNetworks:
     """The forward passes, with all that determines their shapes.
 
     Given `statistics`, batch normalisation uses those of the rows, and enters them there.
@@ -113,7 +113,7 @@ class ActorCritic:
 
 
 @functools.cache
-def actor_network(model: ActorCritic) -> Network:
+def actor_network(model: SACNetworks) -> Network:
     """The encoder and the actor. It holds no weights, so one serves every policy of its shape."""
 
     def forward(layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensor]:
@@ -122,7 +122,7 @@ def actor_network(model: ActorCritic) -> Network:
     return Network(forward, dict(model.input_shapes))
 
 
-def critic_network(model: ActorCritic) -> Network:
+def critic_network(model: SACNetworks) -> Network:
     """The encoder and a single critic."""
 
     def forward(layers: Layers, inputs: Tensors) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from rollyard.agents.nn.layers import NumPyLayers
 from rollyard.agents.nn.network import trace_policy
 from rollyard.agents.off_policy.scaling import Inputs, stored_reward_scale
-from rollyard.agents.sac.networks import SUPPORT, ActorCritic, actor_network
+from rollyard.agents.sac.networks import SUPPORT, SACNetworks, actor_network
 from rollyard.core.protocols import Array, Arrays
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class SACPolicy:
-    def __init__(self, model: ActorCritic, inputs: Inputs, weights: Arrays) -> None:
+    def __init__(self, model: SACNetworks, inputs: Inputs, weights: Arrays) -> None:
         self._inputs, self._actor = inputs, actor_network(model).bind(weights)
 
     def initial_state(self, batch: int) -> Arrays:
@@ -33,10 +33,10 @@ class SACPolicy:
         return trace_policy(self, self._inputs.spaces, deterministic)
 
 
-class EstimatingPolicy(SACPolicy):
+class EstimatingSACPolicy(SACPolicy):
     """A value is the lowest critic's, for the deterministic action, with the entropy bonus."""
 
-    def __init__(self, model: ActorCritic, inputs: Inputs, weights: Arrays) -> None:
+    def __init__(self, model: SACNetworks, inputs: Inputs, weights: Arrays) -> None:
         super().__init__(model, inputs, weights)
         self._model, self._reward_scale = model, stored_reward_scale(weights)
         stacked = {name: x for name, x in weights.items() if name.startswith("critic.")}
