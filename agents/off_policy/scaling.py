@@ -71,7 +71,7 @@ class Scaling:
         self._returns = Normalizer.blank(1)
         self._largest_return = 0.0
         self._running = np.zeros((3, env_count))  # as `_add_rewards` returns it
-        self._is_loaded = False
+        self._is_loaded = self._is_resumed = False
 
     @property
     def reward_scale(self) -> float:
@@ -83,10 +83,15 @@ class Scaling:
             return sums
         return self.outliers.limited(sums / n_steps) * np.float32(n_steps / self.reward_scale)
 
-    def prefill(self, episode: Arrays) -> None:
-        if self._is_loaded:  # a random policy's states would shift what trained weights expect
+    def prefill(self, episode: Arrays, is_demonstration: bool = False) -> None:
+        """After a warm start only the rewards of demonstrations count, as they may be far larger.
+
+        Other states than the trained policy's would shift the inputs that its weights expect.
+        """
+        if not self._is_loaded:
+            self._add_observations({x.name: episode[x.name] for x in self.inputs.spaces.leaves})
+        elif self._is_resumed or not is_demonstration:
             return
-        self._add_observations({x.name: episode[x.name] for x in self.inputs.spaces.leaves})
         reward, terminated = episode["reward"][:, None], episode["terminated"][:, None]
         *_, continued = self._add_rewards(
             reward, np.zeros(reward.shape, bool), terminated, np.zeros((3, 1))
@@ -126,7 +131,8 @@ class Scaling:
     def load(self, weights: Arrays, state: State | None) -> None:
         if self.inputs.encoder:
             self.inputs.encoder.require_fit(weights)
-        self.inputs, self._is_loaded = self.inputs.trained(weights), True
+        self.inputs = self.inputs.trained(weights)
+        self._is_loaded, self._is_resumed = True, state is not None
         if self._gamma is not None:
             self._returns = Normalizer.from_weights(weights, "return")
             self._largest_return = weights["return.largest"].item()

@@ -93,6 +93,10 @@ class OffPolicyTrainer:
             else:
                 return None
 
+    @property
+    def burst_updates(self) -> int:
+        return int(self._totals[1].max())
+
     def policy(self) -> BatchPolicy:
         if self._acting_clone():
             return self._config.policy(self._spaces, self.weights())
@@ -138,7 +142,7 @@ class OffPolicyTrainer:
 
     def add_demonstration(self, episode: Arrays) -> None:
         self._demonstrations.add(episode)
-        self._scaling.prefill(episode | self._as_learned(episode))
+        self._scaling.prefill(episode | self._as_learned(episode), is_demonstration=True)
 
     def imitate(self, on_update: Callable[[], None]) -> None:
         if updates := self._config.imitate:

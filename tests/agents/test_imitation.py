@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rollyard.agents.off_policy.scaling import stored_reward_scale
 from rollyard.core.seeds import generator
 from rollyard.tasks.records import array_trees
 from tests.agents.test_off_policy import train
@@ -87,3 +88,21 @@ def test_the_clone_acts_in_place_of_random_play_until_learning_starts():
     assert has_step.sum() > 100 and np.array_equal(
         rows["action"][following[has_step]], wanted[has_step]
     )
+
+
+def test_after_a_warm_start_the_demonstrations_returns_fit_the_atoms_and_count_once():
+    """The source has seen no return near the 1,000 of these. Its observations' scale is kept."""
+    rich = SWINGING | {"reward": np.full(500, 10.0)}
+    with trainer_for(base=SAC) as (trainer, _):
+        trainer.prefill(SWINGING)
+        source = trainer.weights()
+    with trainer_for(base=SAC) as (trainer, _):
+        trainer.load(source, None)
+        trainer.add_demonstration(rich | {"observation": rich["observation"] + 1})
+        warm, state = trainer.weights(), trainer.state()
+    assert stored_reward_scale(warm) >= 1000 / 5 > 5 * stored_reward_scale(source)
+    np.testing.assert_array_equal(warm["observation.mean"], source["observation.mean"])
+    with trainer_for(base=SAC) as (trainer, _):
+        trainer.load(warm, state)
+        trainer.add_demonstration(rich)
+        np.testing.assert_equal(trainer.weights(), warm)

@@ -19,6 +19,7 @@ from rollyard.agents.nn.batch_norm import batch_norm
 from rollyard.agents.nn.layers import Layers, NumPyLayers
 from rollyard.agents.nn.sampling import RandomPolicy, action_batch
 from rollyard.agents.off_policy.scaling import Inputs, Scaling
+from rollyard.agents.off_policy.trainer import OffPolicyTrainer
 from rollyard.agents.replay.transitions import Transitions
 from rollyard.agents.sac import losses as sac_losses
 from rollyard.core.errors import InputError, NonFiniteError
@@ -27,7 +28,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.metrics import read_rows
-from tests.support.pipelines import DQN, ENVS, ROOT, SAC, config_of, trainer_for
+from tests.support.pipelines import DQN, ENVS, ROOT, SAC, config_of, curve, trainer_for
 
 PLAIN = "agent={batch_norm: false, weight_norm: false, categorical_critic: false, policy_delay: 1}"
 PICTURES = [f"env.id={ENVS}:Spaced", "env.kwargs={observation: nested, action: box}"]
@@ -284,6 +285,31 @@ def test_a_new_trainer_goes_on_exactly_from_a_pause_anywhere(sources):
                 trainer.replay.restore(*piece)
     np.testing.assert_equal(trainer.weights(), expected)
     assert list(filter(None, rows)) == expected_rows and len(expected_rows) >= 1
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_in_a_long_burst_loses_one_call_of_updates(store, tmp_path, monkeypatch):
+    """A round ends at step 164. Then come updates 0 to 127, in four calls."""
+    sources = [*DQN, "agent.gradient_steps=128", "evaluate.every=164", "steps=172"]
+    whole = rollyard.run(*sources, store=tmp_path / "whole")
+    learn, begun = OffPolicyTrainer._learn, []
+
+    def killed_once(trainer):
+        begun.append(trainer._updates)
+        if begun == [0, 32, 64]:
+            raise Killed
+        learn(trainer)
+
+    monkeypatch.setattr(OffPolicyTrainer, "_learn", killed_once)
+    with pytest.raises(Killed):
+        rollyard.run(*sources, "train.checkpoint_seconds=1e-9", store=store)
+    resumed = rollyard.run(*sources, "train.checkpoint_seconds=1e-9", store=store)
+    assert begun == [0, 32, 64, 64, 96]
+    assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
+    assert curve(resumed.uri) == curve(whole.uri) != []
 
 
 def test_a_loss_that_is_not_finite_is_named_and_leaves_the_weights_as_they_were():
