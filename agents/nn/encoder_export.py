@@ -130,16 +130,18 @@ def _to_onnx(function: Any) -> onnx.ModelProto:
     """tf2onnx's own `from_function` takes the tensors that a layer holds for inputs."""
     import tf2onnx
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+    from tensorflow.python.util import deprecation
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
-    return tf2onnx.convert.from_graph_def(
-        frozen.graph.as_graph_def(add_shapes=True),
-        input_names=[x.name for x in frozen.inputs],
-        output_names=[x.name for x in frozen.outputs],
-        opset=OPSET,
-        custom_op_handlers={"Erfc": (_erfc, [])},
-    )[0]
+    with deprecation.silence():  # both calls use TensorFlow 1, which a user cannot change
+        frozen = convert_variables_to_constants_v2(function, False, aggressive_inlining=True)
+        return tf2onnx.convert.from_graph_def(
+            frozen.graph.as_graph_def(add_shapes=True),
+            input_names=[x.name for x in frozen.inputs],
+            output_names=[x.name for x in frozen.outputs],
+            opset=OPSET,
+            custom_op_handlers={"Erfc": (_erfc, [])},
+        )[0]
 
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:

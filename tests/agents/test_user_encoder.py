@@ -156,7 +156,8 @@ def test_an_edit_is_noticed_and_jax_trains_the_same_graph(tmp_path):
     sources = [*PPO, *BRIEF, "env.id=CartPole-v1", "agent.encoder=nets:recurrent", "steps=200"]
     words = ["run", *sources, "--store", tmp_path / "store", "--json"]
     for backend in ("tensorflow", "jax"):
-        command(*words, "--name", backend, cwd=tmp_path, under=(), KERAS_BACKEND=backend)
+        _, log = command(*words, "--name", backend, cwd=tmp_path, under=(), KERAS_BACKEND=backend)
+        assert "deprecated" not in log
     first, second = (file.read_bytes() for file in tmp_path.glob(f"store/*/snapshots/*/{GRAPH}"))
     assert first == second
     module.write_text(module.read_text().replace("GRU(3)", "GRU(3, go_backwards=True)"))
