@@ -108,6 +108,7 @@ def try_run(plan: "RunPlan") -> "EnvCheck":
     plan.prepare_process()
     env_check = plan.env_check or check_environments(plan.config, plan.spaces.version)
     play_to_an_end(plan.config, plan.spaces)
+    _warn_if_random(plan, env_check)
     _try_pools([plan])
     return env_check
 
@@ -122,7 +123,15 @@ def try_group(plan: "GroupPlan") -> None:
     pickled_definitions(one.config for one in plan.samples.values())
     for one in {repr(environments(one.config)): one for one in plans}.values():
         play_to_an_end(one.config, one.spaces)
+        _warn_if_random(one, one.env_check)
     _try_pools(plans)
+
+
+def _warn_if_random(plan: "RunPlan", env_check: "EnvCheck | None") -> None:
+    from rollyard.tasks.dependencies.env_dependencies import warn_of_randomness
+
+    if env_check and not env_check.repeatable:
+        warn_of_randomness(plan.config.env)
 
 
 def _try_pools(plans: list["RunPlan"]) -> None:

@@ -23,12 +23,12 @@ Player = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the environment."),
+    typer.Argument(metavar="env.KEY=VALUE", help="Changes to the environment."),
 ]
 Environment = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[CONFIG]... [env.KEY=VALUE]...",
+        metavar="CONFIG|env.KEY=VALUE",
         help="Changes to the environment. A controller or an ONNX file needs env.id, a preset or "
         "a config file.",
     ),
@@ -137,7 +137,7 @@ def export(
     trust: Trust = False,
     json: Json = False,
 ) -> None:
-    """Export a snapshot as an ONNX model, or its rollout as a Minari dataset."""
+    """Export a snapshot as ONNX, or its rollout as a Minari dataset."""
     with Printer(json) as printer:
         from rollyard.api.snapshots import export
 

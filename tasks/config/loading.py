@@ -83,7 +83,8 @@ def _read(source: Source) -> dict[str, Any]:
         with path.open("rb") as file:
             content = parse_yaml(file.read(SIZE_LIMIT + 1), name)
     except FileNotFoundError:
-        hint = suggest(name, presets())
+        is_env = re.fullmatch(r"[\w.]+:[\w.-]+", name)
+        hint = f"For an environment, write env.id={name}." if is_env else suggest(name, presets())
         raise InputError(
             f"{name} is not a file, a preset or a key=value override. {hint}"
         ) from None
@@ -119,7 +120,12 @@ def _explain(details: ErrorDetails) -> str:
             return f"{key}: {details['msg']}"
         case "missing":
             key = {"env": "env.id", "agent": "agent.kind"}.get(key, key)
-            return f"{key} is required. Add {key}=..., or start from one of `rollyard presets`."
+            if key not in ("env.id", "agent.kind", "steps"):
+                return f"{key} is required. Add {key}=..."
+            return (
+                f"{key} is required. A run needs three keys, as in env.id=my_module:MyEnv "
+                "agent.kind=ppo steps=1e6, or one of `rollyard presets`."
+            )
         case "model_type" | "dict_type":
             advice = f" Write {key}.id=... to name it." if key == "env" else ""
             return f"{key}: must be a section of keys and values, not {_shown(details)}.{advice}"

@@ -245,6 +245,7 @@ def warn_of_randomness(env: EnvConfig) -> None:
         "%s played differently twice from one seed, so this run cannot be repeated exactly. "
         "Call super().reset(seed=seed), and draw from self.np_random.",
         env.id,
+        extra={"once": True},
     )
 
 

@@ -160,4 +160,5 @@ def _warn_if_too_short(config: RunConfig) -> None:
             f"{config.prefill.steps + per_update:,}",
             f"{config.steps:,}",
             " from its own play" if config.prefill.episodes or config.prefill.policy else "",
+            extra={"once": True},
         )

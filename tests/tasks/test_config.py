@@ -99,6 +99,7 @@ def test_anchors_and_merge_keys_work(file):
         ("evaluate.metric=sucess", "^evaluate.metric: is not listed in env.metrics"),
         ("seed=[1", "The value of seed, line 1: not valid YAML"),
         ("cartpol", r"not a file, a preset or a key=value override. Did you mean cartpole\?"),
+        ("shop:Shop", "For an environment, write env.id=shop:Shop.$"),
     ],
 )
 def test_bad_input_names_its_key_and_the_fix(override, message):

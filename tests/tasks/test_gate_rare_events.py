@@ -102,7 +102,7 @@ def test_where_no_disaster_has_been_seen_the_verdict_says_what_it_cannot_exclude
     run = have("calm")
     decision = compared(store, run, IDLE).decision
     assert decision.verdict == "promote"
-    assert "100 episodes cannot exclude a failure in 3% of episodes" in decision.reason
+    assert "Without gate.range, 100 episodes cannot exclude a failure in 3%" in decision.reason
     decision = compared(store, run, IDLE, "range=[0, 0.1]").decision
     assert (decision.verdict, decision.reason) == ("promote", "The candidate is better.")
 

@@ -222,17 +222,19 @@ def _limit_reason(result: LimitResult, required: Requirement, count: int) -> str
 
 def _caveats(count: int, gate: GateConfig, assessment: Assessment) -> Iterator[str]:
     """The warning that, without a declared range, a rare episode may be worse than any seen."""
-    unseen = []
+    unseen, keys = [], []
     if assessment.gain and not gate.range:
         unseen.append(f"return below {float(assessment.gain.low):.5g}")
+        keys.append("gate.range")
     for finding in assessment.limits:
         if not (required := finding.required).range:
             side = "below" if required.sign > 0 else "above"
             unseen.append(f"{required.name} {side} {finding.worst:.5g}")
+            keys.append(required.range_key)
     if unseen:
         share = 100 * (1 - 0.05 ** (1 / count))
         yield (
-            f"Without a declared range, {count:,} episodes cannot exclude a failure in "
-            f"{share:.2g}% of episodes that is worse than any seen "
+            f"Without {' and '.join(dict.fromkeys(keys))}, {count:,} episodes cannot exclude a "
+            f"failure in {share:.2g}% of episodes that is worse than any seen "
             f"({', or '.join(dict.fromkeys(unseen))})."
         )
