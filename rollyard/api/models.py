@@ -1,5 +1,6 @@
 """The gate and the model registry: comparing, promoting, rolling back, and reading models."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, overload
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
         RollbackSummary,
     )
 
+logger = logging.getLogger(__name__)
+
 
 @inline_progress()
 def compare(
@@ -36,7 +39,7 @@ def compare(
 ) -> "ComparisonSummary":
     """Play two policies on the same new seeds, and say whether the first is better.
 
-    It changes no model, as `rollyard compare` does not.
+    Like `rollyard compare`, it changes no model, and can be repeated with any settings.
 
     Args:
         candidate: Any player, as for `evaluate`.
@@ -71,8 +74,9 @@ def promote(
 ) -> "PromotionSummary":
     """Make a snapshot a model's production if it passes the gate, as `rollyard promote` does.
 
-    A candidate that does not pass raises nothing: read the result's `verdict`. A new verdict is
-    sent to your Prefect server as an event. The other arguments and errors are those of `compare`.
+    A candidate gets one verdict against each production, so try the settings with `compare` first.
+    One that does not pass raises nothing: read the result's `verdict`. A new verdict is sent to
+    your Prefect server as an event. The other arguments and errors are those of `compare`.
 
     Args:
         ref: A snapshot's REF. With `model:NAME` itself and `gate.env`, only the model's environment
@@ -96,6 +100,13 @@ def promote(
 
         source = {"run": candidate.playable.snapshot.manifest.run, "onnx": None}
         model_events.send(model_events.verdict_event(summary.model_dump() | source, opened))
+    elif summary.verdict == "promote" and gate.env not in ({}, (summary.gate or {}).get("env")):
+        logger.warning(
+            "This candidate was promoted with another gate.env, and is not judged again. `compare` "
+            "tests it with this one. To judge later candidates with it, promote %s itself with "
+            "this gate.env.",
+            REF_PREFIX + opened.name,
+        )
     return summary
 
 

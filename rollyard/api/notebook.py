@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from rollyard.api.repeated_warnings import RepeatedWarnings
 from rollyard.core.display import Markup, html_table
 from rollyard.core.errors import Cancelled, RollyardError, may_pass, shown_text
 
@@ -23,7 +24,7 @@ _UPDATE_SECONDS = 0.5
 _LOG_LINES = 5
 _ARGUMENTS = {
     "--accept-changes": "accept_changes=True",
-    "--fresh": "fresh=True",
+    **{f"--{name}": f"{name}=True" for name in ("detach", "fresh", "local", "trust")},
     **{f"--{name}": f"`{name}`" for name in ("metric", "name", "out", "seeds", "store")},
 }
 _FLAG = re.compile(rf"(?<!\S)({'|'.join(_ARGUMENTS)})\b")
@@ -75,6 +76,7 @@ class _Display(logging.Handler):
 
     def __init__(self, shell: Any) -> None:
         super().__init__()
+        self.addFilter(RepeatedWarnings())
         self.shows_log = True
         self._publisher, self._id = shell.display_pub, uuid.uuid4().hex
         self._lines: collections.deque[str] = collections.deque(maxlen=_LOG_LINES)

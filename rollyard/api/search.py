@@ -1,16 +1,21 @@
 """Searching for better settings."""
 
+import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rollyard.api.notebook import inline_progress
 from rollyard.api.training import Location, execute_group
-from rollyard.infra.stores import open_store
+from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.loading import Source
 from rollyard.tasks.groups.search_request import requested_search
 
 if TYPE_CHECKING:
+    from rollyard.tasks.groups.group_plan import GroupPlan
     from rollyard.tasks.groups.search_summary import SearchSummary
+
+logger = logging.getLogger(__name__)
 
 
 def tune(
@@ -32,12 +37,34 @@ def tune(
         trials: In place of `search.trials`.
     """
     with inline_progress():
-        opened = open_store(store)
-        request = requested_search(by_name(config), name, opened, trials)
+        plan = plan_tuning(config, trials, name, open_store(store), fresh, accept_changes, local)
+        execute_group(plan, detach)
 
-        from rollyard.tasks.groups.search_plan import plan_search
         from rollyard.tasks.groups.search_summary import summarize_search
 
-        plan = plan_search(request, opened, name, fresh, accept_changes, local)
-        execute_group(plan, detach)
         return summarize_search(plan.group)
+
+
+def plan_tuning(
+    sources: Sequence[Source],
+    trials: int | None,
+    name: str | None,
+    store: Store,
+    fresh: bool,
+    accept_changes: bool,
+    local: bool,
+) -> "GroupPlan":
+    """Plan a search, and say what a new one will cost."""
+    request = requested_search(by_name(sources), name, store, trials)
+
+    from rollyard.tasks.groups.search_plan import plan_search
+
+    plan, search = plan_search(request, store, name, fresh, accept_changes, local), request.search
+    if plan.is_new:
+        finalists = min(search.retest, search.trials)
+        logger.info(
+            "The search takes %d short runs (search.trials), and then %d full ones: the best %d "
+            "(search.retest) and the untuned config, on %d fresh seeds (search.seeds).",
+            *(search.trials, (finalists + 1) * search.seeds, finalists, search.seeds),
+        )
+    return plan

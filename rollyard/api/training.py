@@ -115,11 +115,8 @@ def load_policy(
     from rollyard.tasks.records.model_registry import find_version
     from rollyard.tasks.runs.lookup import find_snapshot
 
-    name, opened, options = (
-        os.fspath(ref),
-        open_store(store),
-        (deterministic, seed, task, subpolicy),
-    )
+    name, opened = os.fspath(ref), open_store(store)
+    options = deterministic, seed, task, subpolicy
     if names_a_model(name):
         model, version = find_version(name, opened)
         return Policy(model.snapshot(version), *options, version.number)

@@ -7,6 +7,7 @@ import gc
 import signal
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -23,15 +24,17 @@ from rollyard.core.errors import Interrupted
 
 app = typer.Typer(
     help="Reinforcement-learning pipelines that survive preemption.",
+    epilog="A first run: rollyard run cartpole",
+    rich_markup_mode=None,  # rich's tables cut long keys short
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "run": run_commands.run,
-    "tune": tune_command.tune,
     "check": run_commands.check,
+    "tune": tune_command.tune,
+    "run": run_commands.run,
     "presets": run_commands.presets,
     "list": run_commands.list_runs,
     "show": run_commands.show,
@@ -52,6 +55,23 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"rollyard {version('rollyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

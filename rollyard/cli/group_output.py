@@ -7,13 +7,14 @@ from rich.text import Text
 
 from rollyard.cli import printing
 from rollyard.cli.printing import Output
-from rollyard.cli.run_output import columns
 from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.core.secret_detection import masked
+from rollyard.tasks.config.merging import expanded, merged
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupFailed, GroupSummary, causes, summarize_group
 from rollyard.tasks.groups.request import label
-from rollyard.tasks.groups.search_summary import SearchSummary, summarize_group_or_search
+from rollyard.tasks.groups.search_summary import summarize_search
+from rollyard.tasks.runs.run_summary import LIST_COLUMNS, RunSummary, columns, list_row
 
 if TYPE_CHECKING:
     from rollyard.tasks.groups.group_plan import GroupPlan
@@ -46,12 +47,19 @@ def summary(group: GroupSummary, with_causes: bool = True) -> Output:
     return Output(group.model_dump(mode="json"), printing.paragraphs(*parts))
 
 
-def search_summary(search: SearchSummary) -> Output:
-    parts = [printing.facts(search.facts()), printing.table(*search.table())]
-    if search.best:
-        comment = "# Paste these into your config, or save them in a file and name that after it."
-        parts.append(Text(f"{comment}\n{search.best_as_yaml()}"))
-    return Output(search.model_dump(mode="json"), printing.paragraphs(*parts))
+def search_summary(group: Group) -> Output:
+    """Once there is a winner, the text is its whole config, with the result as comments."""
+    search = summarize_search(group)
+    text = printing.paragraphs(printing.facts(search.facts()), printing.table(*search.table()))
+    if search.best is not None:
+        untuned = {k: v for k, v in group.state.config.items() if k != "search"}
+        config = masked(merged(untuned, expanded(search.best, "best")))
+        advice = (
+            "This output is the winner's config, for `rollyard run`. To save it:\n"
+            f"rollyard show {search.group} > best.yaml"
+        )
+        text = printing.config_file(config, [text.plain, "", advice])
+    return Output(search.model_dump(mode="json"), text)
 
 
 def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Output, str]:
@@ -72,13 +80,15 @@ def unfinished(plan: "GroupPlan", error: BaseException, fresh: bool) -> tuple[Ou
 
 
 def details(group: Group) -> Output:
-    found = summarize_group_or_search(group)
-    data, text = search_summary(found) if isinstance(found, SearchSummary) else summary(found)
+    data, text = search_summary(group) if group.state.search else summary(summarize_group(group))
     return Output({**data, **group.state.model_dump(mode="json", include={"config"})}, text)
 
 
-def listing(runs: Output, groups: Sequence[GroupSummary]) -> Output:
-    """The listing of a store's runs, followed by its groups."""
+def listing(runs: Sequence[RunSummary], groups: Sequence[GroupSummary]) -> Output:
+    """Runs, and then groups. In the text, a search's row stands for its many completed runs."""
+    searches = [group for group in groups if any(run.is_trial for run in group.runs)]
+    folded = {run.uri for group in searches for run in group.runs if run.status == "completed"}
+    run_rows = [list_row(run) for run in runs if run.uri not in folded]
     rows = [
         [group.group, group.status, _completed(group), printing.time(group.updated)]
         for group in groups
@@ -88,7 +98,8 @@ def listing(runs: Output, groups: Sequence[GroupSummary]) -> Output:
         group.model_dump(mode="json") | {"runs": [run.run for run in group.runs]}
         for group in groups
     ]
-    return Output(runs.data | {"groups": brief}, printing.paragraphs(runs.text, table))
+    data = {"runs": [run.model_dump(mode="json") for run in runs], "groups": brief}
+    return Output(data, printing.paragraphs(printing.table(LIST_COLUMNS, run_rows), table))
 
 
 def check(plan: "GroupPlan") -> Output:

@@ -12,7 +12,7 @@ _NOT_PROMOTED = 3
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[FILE]... [gate.KEY=VALUE]...",
+        metavar="FILE|gate.KEY=VALUE",
         help="Such as gate.margin=5, gate.limits.crashes.max=0.01 or gate.env.kwargs.data=new.csv.",
     ),
 ]
@@ -31,7 +31,10 @@ def compare(
     imports: Imports = None,
     json: Json = False,
 ) -> None:
-    """Play two policies on the same new seeds, and say whether the first is better."""
+    """Say whether one policy is better than another.
+
+    Both play the same new seeds. No model changes, so it can be repeated with any settings.
+    """
     with Printer(json) as printer:
         from rollyard.api.models import compare
 
@@ -60,7 +63,11 @@ def promote(
     trust: Trust = False,
     json: Json = False,
 ) -> None:
-    """Make a snapshot a model's production, if it beats the present one. Exits 3 if not."""
+    """Make a snapshot a model's production, if it passes the gate.
+
+    Exits 3 if not. A candidate gets one verdict against each production, so give gate.env and the
+    other settings the first time. `rollyard compare` tries them without a verdict.
+    """
     with Printer(json) as printer:
         from rollyard.api.models import promote
 
@@ -84,7 +91,7 @@ def rollback(
     store: StoreUri = None,
     json: Json = False,
 ) -> None:
-    """Withdraw a model's production, and restore the version before it."""
+    """Withdraw a model's production, and restore the version before."""
     with Printer(json) as printer:
         from rollyard.api.models import rollback
         from rollyard.cli import model_output
@@ -95,12 +102,12 @@ def rollback(
 
 def models(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME[@VERSION]]", help="By default, all models.")
+        str | None, typer.Argument(metavar="NAME[@VERSION]", help="By default, all models.")
     ] = None,
     store: StoreUri = None,
     json: Json = False,
 ) -> None:
-    """List a store's models, a model's versions and history, or a version's card."""
+    """List models, a model's history, or a version's card."""
     with Printer(json) as printer:
         from rollyard.api.models import models
         from rollyard.cli import model_output

@@ -46,7 +46,14 @@ def comparison(summary: ComparisonSummary, *more: tuple[str, str | None]) -> Tex
 def promotion(summary: PromotionSummary) -> Text:
     production = _ref(summary.model, summary.production) if summary.production else "none yet"
     again = "Recorded earlier; asking again does not change it." if summary.repeated else None
-    return comparison(summary, ("note", again), ("production", production))
+    advice = None
+    if summary.candidate and summary.verdict != "promote":
+        advice = (
+            "A candidate gets one verdict, whatever gate.env and the other settings are later. To "
+            "ask again, train a new one, with more steps, other data or another seed. Try the "
+            "settings first with `rollyard compare`, which can be repeated."
+        )
+    return comparison(summary, ("note", again), ("next", advice), ("production", production))
 
 
 def rollback(summary: RollbackSummary) -> Text:

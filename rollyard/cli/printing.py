@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rollyard.api.repeated_warnings import RepeatedWarnings
 from rollyard.core import strict_json
 from rollyard.core.display import mean as mean
 from rollyard.core.display import number as number
@@ -36,6 +37,7 @@ class Printer:
         self._partial = Output({}, Text())
         self._advice = ""
         self._stderr = Console(stderr=True, soft_wrap=True)
+        self._log = _LogHandler(self._stderr)
 
     def __enter__(self) -> Self:
         # Moving the descriptor also catches what native code and subprocesses print.
@@ -45,7 +47,7 @@ class Printer:
         logger = logging.getLogger("rollyard")
         logger.setLevel(logging.INFO)
         logger.propagate = False
-        logger.handlers = [_LogHandler(self._stderr)]
+        logger.handlers = [self._log]
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -79,6 +81,10 @@ class Printer:
         """Sets the partial result and the advice that are printed with the coming error."""
         self._partial, self._advice = partial, advice
 
+    def warnings(self) -> list[str]:
+        """The different warnings that have been printed so far."""
+        return list(self._log.warnings)
+
     def progress_bars(self) -> contextlib.AbstractContextManager[None]:
         from rollyard.cli.progress_bars import progress_bars
 
@@ -90,11 +96,16 @@ class _LogHandler(logging.Handler):
 
     def __init__(self, console: Console) -> None:
         super().__init__()
+        self.addFilter(RepeatedWarnings())
         self._console = console
+        self.warnings: dict[str, None] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        self._console.print(Text.assemble((prefix, "yellow"), masked_text(record.getMessage())))
+        line = Text.assemble((prefix, "yellow"), masked_text(record.getMessage()))
+        self._console.print(line)
+        if prefix:
+            self.warnings[line.plain] = None
 
 
 def facts(labelled: Iterable[tuple[str, str | None]]) -> Text:
@@ -120,9 +131,13 @@ def paragraphs(*parts: Text | None) -> Text:
     return Text("\n\n").join(filter(None, parts))
 
 
-def config_file(config: dict[str, Any], comments: Iterable[str] = ()) -> Text:
-    """The config as a YAML file that Rollyard accepts, below some lines of comment."""
+def config_file(config: dict[str, Any], notes: Iterable[str] = ()) -> Text:
+    """The config as a YAML file that Rollyard accepts. The notes come last, and so stay in view."""
     import yaml
 
-    header = textwrap.indent("".join(f"{line}\n" for line in comments), "# ")
-    return Text((header + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).rstrip())
+    keys = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    return paragraphs(Text(keys.rstrip()), comments(notes))
+
+
+def comments(lines: Iterable[str]) -> Text:
+    return Text(textwrap.indent("\n".join(lines), "# "))

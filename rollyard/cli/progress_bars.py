@@ -58,7 +58,8 @@ class _LogLines:
         member = member_prefix(progress)
         # The first line waits until there is a return and a speed to tell.
         due = self._due.setdefault(member, time.monotonic() + 3)
-        last = progress.activity == "train" and progress.done >= progress.total
+        # A member's end is logged by its group.
+        last = not member and progress.activity == "train" and progress.done >= progress.total
         if last or time.monotonic() >= due:
             self._console.print(Text(f"{member}{progress.activity} {progress_text(progress)}"))
             self._due[member] = time.monotonic() + _LINE_SECONDS

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.text import Text
 
-from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.options import Json, RunNames, StoreUri
 from rollyard.cli.printing import Output, Printer
 
 if TYPE_CHECKING:
@@ -13,10 +13,7 @@ if TYPE_CHECKING:
 
 
 def report(
-    names: Annotated[
-        list[str],
-        typer.Argument(metavar="RUN...", help="Runs, groups, or quoted patterns such as 'lr-*'."),
-    ],
+    names: RunNames,
     out: Annotated[str, typer.Option(help="A file, a folder or an S3 URI.")] = "report.html",
     metric: Annotated[
         str | None, typer.Option(help="What to rank by. By default, the runs' evaluate.metric.")
@@ -28,7 +25,7 @@ def report(
     store: StoreUri = None,
     json: Json = False,
 ) -> None:
-    """Write one HTML page that shows a run, or compares recipes over their seeds."""
+    """Write one HTML page that shows a run, or compares several."""
     with Printer(json) as printer:
         from rollyard.api.reporting import report
 

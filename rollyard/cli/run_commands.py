@@ -3,19 +3,14 @@
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from rollyard.cli import printing
-from rollyard.cli.options import AcceptChanges, Json, StoreUri
+from rollyard.cli.options import AcceptChanges, Config, Detach, Fresh, Json, Local, StoreUri
 from rollyard.cli.printing import Output, Printer
 from rollyard.core.errors import RollyardError
 from rollyard.infra.stores import open_store
 
-Config = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[CONFIG]... [KEY=VALUE]...", help="Presets and YAML files, then overrides."
-    ),
-]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a group's.")]
 Name = Annotated[
     str | None, typer.Option(help="The run's or group's name. By default, made from the config.")
@@ -24,9 +19,6 @@ Seeds = Annotated[
     list[str] | None,
     typer.Option("--seeds", metavar="0,1,2", help="Make a group, with a run for each. Also 0-4."),
 ]
-Local = Annotated[
-    bool, typer.Option("--local", help="Ignore every pool and its steps' ranks, and run here.")
-]
 
 
 def run(
@@ -34,18 +26,16 @@ def run(
     name: Name = None,
     seeds: Seeds = None,
     store: StoreUri = None,
-    fresh: Annotated[
-        bool,
-        typer.Option("--fresh", help="Start anew although the run exists. The old one is kept."),
-    ] = False,
+    fresh: Fresh = False,
     accept_changes: AcceptChanges = False,
     local: Local = False,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Hand the whole run over to Prefect, and return.")
-    ] = False,
+    detach: Detach = False,
     json: Json = False,
 ) -> None:
-    """Run the pipeline, or resume it. With --seeds or a sweep, a group of them."""
+    """Train, evaluate and roll out a policy, or resume that run.
+
+    With --seeds or a sweep, it makes a group of runs.
+    """
     with Printer(json) as printer:
         from rollyard.api import training
 
@@ -79,7 +69,10 @@ def check(
     local: Local = False,
     json: Json = False,
 ) -> None:
-    """Print the resolved config, and try the environment, the agent, the store and the pools."""
+    """Try a config's environment, agent, store and pools.
+
+    It trains nothing. It prints the config with every key, and then its findings as comments.
+    """
     with Printer(json) as printer:
         from rollyard.api import checking, training
 
@@ -92,9 +85,12 @@ def check(
 
         if isinstance(plan, GroupPlan):
             checking.try_group(plan)
-            printer.result(group_output.check(plan))
+            data, text = group_output.check(plan)
         else:
-            printer.result(run_output.check(plan, checking.try_run(plan)))
+            data, text = run_output.check(plan, checking.try_run(plan))
+        # The config has pushed the warnings off the screen.
+        ending = [*printer.warnings(), "It can run: give `rollyard run` the same config."]
+        printer.result(Output(data, printing.paragraphs(text, printing.comments(ending))))
 
 
 def presets(json: Json = False) -> None:
@@ -119,17 +115,18 @@ def list_runs(
     """List a store's runs and groups, newest last."""
     with Printer(json) as printer:
         from rollyard.api.runs import RunFilter
-        from rollyard.cli import group_output, run_output
+        from rollyard.cli import group_output
         from rollyard.tasks.runs.run_summary import summarize_store
 
         wanted, opened = RunFilter.of(env, agent, status), open_store(store)
         runs = summarize_store(opened)
-        listing = run_output.listing(wanted.runs(runs), opened.uri, is_filtered=any(wanted))
-        printer.result(group_output.listing(listing, wanted.groups(opened, runs)))
+        data, text = group_output.listing(wanted.runs(runs), wanted.groups(opened, runs))
+        nothing = Text(f"There are no {'such ' * any(wanted)}runs in {opened.uri}.")
+        printer.result(Output(data, text or nothing))
 
 
 def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Show a run's status, scores and evaluations, or a group's members."""
+    """Show a run's scores, a group's members or a search's result."""
     with Printer(json) as printer:
         from rollyard.api import runs
         from rollyard.cli import group_output, run_output
@@ -142,7 +139,7 @@ def show(name: RunName, store: StoreUri = None, json: Json = False) -> None:
 
 
 def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Compare all that a run, or a group's runs, have committed with its checksums."""
+    """Compare a run's or a group's files with their checksums."""
     with Printer(json) as printer:
         from rollyard.api import runs
         from rollyard.cli import run_output
@@ -154,7 +151,10 @@ def verify(name: RunName, store: StoreUri = None, json: Json = False) -> None:
 
 
 def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
-    """Stop a run or a group, and all its jobs, after a checkpoint. Its command resumes it."""
+    """Stop a run or a group, and all its jobs, after a checkpoint.
+
+    Its command resumes it.
+    """
     with Printer(json) as printer:
         from rollyard.api import runs
         from rollyard.cli import group_output, run_output
@@ -170,7 +170,7 @@ def cancel(name: RunName, store: StoreUri = None, json: Json = False) -> None:
 
 def gc(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="By default, every run.")
+        list[str] | None, typer.Argument(metavar="RUN", help="By default, every run.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
     older_than: Annotated[
@@ -184,10 +184,10 @@ def gc(
     store: StoreUri = None,
     json: Json = False,
 ) -> None:
-    """Remove what killed jobs have left behind, and nothing refers to."""
+    """Remove what killed jobs have left behind."""
     with Printer(json) as printer:
         from rollyard.api import runs
         from rollyard.cli import run_output
 
         collected = runs.gc(*names or [], dry_run=dry_run, older_than=older_than, store=store)
-        printer.result(run_output.garbage(collected, dry_run))
+        printer.result(run_output.gc(collected, dry_run))

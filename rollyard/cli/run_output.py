@@ -1,7 +1,6 @@
 """What the commands print about single runs."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich import filesize
@@ -13,8 +12,7 @@ from rollyard.core.errors import Cancelled, RollyardError, may_pass
 from rollyard.tasks.records.scores import Score
 from rollyard.tasks.runs.garbage_collection import Collected
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.runs.run_summary import LIST_COLUMNS, RunSummary, facts, list_row, summarize
-from rollyard.tasks.runs.run_summary import columns as columns
+from rollyard.tasks.runs.run_summary import RunSummary, facts, summarize
 from rollyard.tasks.runs.state import JobSpec
 
 if TYPE_CHECKING:  # planning is slow to import, and `list` and `show` do not need it
@@ -80,19 +78,13 @@ def details(run: Run) -> Output:
     return Output(data, text)
 
 
-def listing(summaries: Sequence[RunSummary], store: str, is_filtered: bool = False) -> Output:
-    table = printing.table(LIST_COLUMNS, [list_row(run) for run in summaries])
-    data = {"runs": [run.model_dump(mode="json") for run in summaries]}
-    return Output(data, table or Text(f"There are no {'such ' * is_filtered}runs in {store}."))
-
-
 def check(plan: "RunPlan", env_check: "EnvCheck") -> Output:
     """In the text, the findings are comments, so that the whole output is a config file."""
     from rollyard.api.checking import RunCheck
     from rollyard.tasks.planning import scaling_summary
 
     data = RunCheck.of(plan, env_check).model_dump()
-    findings = [f"{k}: {v}" for k, v in data.items() if k not in ("entries", "config")]
+    findings = [f"{k}: {v}" for k, v in data.items() if k not in ("entries", "config") and v != []]
     lines = findings + scaling_summary.entry_lines(data["entries"])
     return Output(data, printing.config_file(data["config"], lines))
 
@@ -102,7 +94,7 @@ def verification(found: "Verification") -> Output:
     return Output(dataclasses.asdict(found), Text(text))
 
 
-def garbage(collected: Collected, dry_run: bool) -> Output:
+def gc(collected: Collected, dry_run: bool) -> Output:
     verb = "Would remove" if dry_run else "Removed"
     lines = [
         *collected.removed,

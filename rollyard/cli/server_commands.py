@@ -23,14 +23,17 @@ logger = logging.getLogger(__name__)
 Site = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[FILE]... [KEY=VALUE]...",
+        metavar="FILE|KEY=VALUE",
         help="Pools and the schedule: YAML files, then overrides.",
     ),
 ]
 
 
 def deploy(site: Site = None, store: StoreUri = None, json: Json = False) -> None:
-    """Make pools, deployments, result storage and an automation on Prefect's server."""
+    """Set up your Prefect server for Rollyard.
+
+    It gets pools, deployments, result storage and an automation.
+    """
     with Printer(json) as printer:
         from rollyard.api.deploying import deploy
 
@@ -46,7 +49,7 @@ def up(
     ] = Path("~/.rollyard"),
     json: Json = False,
 ) -> None:
-    """Run a local Prefect server, its UI and workers, with everything deployed."""
+    """Run a local Prefect server and workers, ready to use."""
     with Printer(json) as printer, contextlib.suppress(KeyboardInterrupt, Interrupted):
         from rollyard.api.deploying import desired_state_of
 

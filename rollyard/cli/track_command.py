@@ -5,15 +5,12 @@ from typing import Annotated
 import typer
 
 from rollyard.cli import printing
-from rollyard.cli.options import Json, StoreUri
+from rollyard.cli.options import Json, RunNames, StoreUri
 from rollyard.cli.printing import Output, Printer
 
 
 def track(
-    names: Annotated[
-        list[str],
-        typer.Argument(metavar="RUN...", help="Runs, groups, or quoted patterns such as 'lr-*'."),
-    ],
+    names: RunNames,
     mlflow: Annotated[
         str | None, typer.Option(metavar="URL", help="By default, each run's track.mlflow.")
     ] = None,
@@ -23,7 +20,10 @@ def track(
     store: StoreUri = None,
     json: Json = False,
 ) -> None:
-    """Send MLflow what it lacks of stored runs: settings, curves, the report and the ONNX file."""
+    """Send MLflow what it lacks of stored runs.
+
+    It gets their settings, curves, reports and ONNX files.
+    """
     with Printer(json) as printer:
         from rollyard.api import tracking
 

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from rollyard.cli.options import AcceptChanges, Json, StoreUri
+from rollyard.cli.options import AcceptChanges, Config, Detach, Fresh, Json, Local, StoreUri
 from rollyard.cli.printing import Printer
-from rollyard.cli.run_commands import Config, Local
 from rollyard.core.errors import RollyardError
 from rollyard.infra.stores import open_store
 
@@ -20,33 +19,33 @@ def tune(
         str | None, typer.Option(help="The search's name. By default, made from the config.")
     ] = None,
     store: StoreUri = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Start anew although the search exists. It is kept.")
-    ] = False,
+    fresh: Fresh = False,
     accept_changes: AcceptChanges = False,
     local: Local = False,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Hand the whole search over to Prefect, and return.")
-    ] = False,
+    detach: Detach = False,
     json: Json = False,
 ) -> None:
-    """Search for better settings, and test the best on fresh seeds. Repeat it to resume."""
+    """Search for better settings, and print the best config.
+
+    After the trials, the best three and the untuned config are each trained in full on five fresh
+    seeds. For fewer than those 20 runs, add search.retest=1 search.seeds=3.
+
+    Repeat the command to resume it. Add `> best.yaml` to save the result for `rollyard run`.
+    """
     with Printer(json) as printer:
-        from rollyard.tasks.groups.search_request import requested_search
-
-        opened = open_store(store)
-        request = requested_search(config or [], name, opened, trials)
-
+        from rollyard.api.search import plan_tuning
         from rollyard.api.training import execute_group
-        from rollyard.cli import group_output
-        from rollyard.tasks.groups.search_plan import plan_search
-        from rollyard.tasks.groups.search_summary import summarize_search
 
-        plan = plan_search(request, opened, name, fresh, accept_changes, local)
+        plan = plan_tuning(
+            config or [], trials, name, open_store(store), fresh, accept_changes, local
+        )
+
+        from rollyard.cli import group_output
+
         try:
             with printer.progress_bars():
                 execute_group(plan, detach)
         except (RollyardError, KeyboardInterrupt) as error:
             printer.add_to_error(*group_output.unfinished(plan, error, fresh))
             raise
-        printer.result(group_output.search_summary(summarize_search(plan.group)))
+        printer.result(group_output.search_summary(plan.group))

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,23 @@ def test_check_prints_a_config_that_can_be_run(ask, tmp_path, unbroken):
     assert "# would: start" in printed and "# action_space: Box(-2.0, 2.0" in printed
     assert ask("check", *TOY, "steps=2000", "--json")["would"] == "resume"
     assert [run["target_steps"] for run in ask("list", "--json")["runs"]] == [1300]
+
+
+def test_check_warns_once_of_an_unseeded_environment_and_ends_with_that_warning(tmp_path):
+    (tmp_path / "dice.py").write_text(
+        f"import random, gymnasium\nfrom {ENVS} import Walk\n\n"
+        "def make():\n"
+        "    return gymnasium.wrappers.TransformReward(Walk(), lambda _: random.random())\n"
+    )
+    for sweep in ([], ["sweep.grid.env.count=[2, 3]"]):
+        config = ["env.id=dice:make", "agent.kind=toy", "steps=2000", *sweep]
+        output, errors = command("check", *config, cwd=tmp_path)
+        assert errors.count("played differently twice") == 1
+        assert output.splitlines()[-2].startswith("# Warning: dice:make played differently")
+
+
+def test_version_prints_the_installed_one():
+    assert command("--version")[0] == f"rollyard {metadata.version('rollyard')}\n"
 
 
 def test_presets_list_and_show(ask, unbroken):

@@ -13,6 +13,7 @@ import pytest
 
 import rollyard
 from rollyard import InputError
+from rollyard.cli import model_output
 from rollyard.envs.portable import file_accesses
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records.commits import sha256
@@ -95,8 +96,10 @@ def test_a_gain_on_todays_data_is_credited_recorded_and_moves_the_model(stocking
     assert demand_of(rollyard.models("shop")) == "march.csv"
 
 
-def test_the_environment_moves_without_a_new_version_only_if_the_model_is_named(stocking):
+def test_the_environment_moves_without_a_new_version_only_if_the_model_is_named(stocking, caplog):
+    assert promote(stocking(0)).repeated and "another gate.env" not in caplog.text
     assert promote(stocking(0), on("march")).repeated
+    assert "promoted with another gate.env, and is not judged again" in caplog.text
     assert demand_of(rollyard.models("shop")) == "january.csv"
     with pytest.raises(rollyard.RollyardError, match=r"missing\.csv"):
         promote("model:shop", on("missing"))
@@ -115,6 +118,7 @@ def test_no_change_of_the_environment_gives_a_candidate_another_chance(
 ):
     first = promote(stocking(2))
     assert first.verdict == "reject"
+    assert "To ask again, train a new one" in model_output.promotion(first).plain
     assert rollyard.compare(stocking(2), "model:shop", FEW, on("april")).verdict == "promote"
     promote("model:shop", on("april"))
 

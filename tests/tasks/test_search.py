@@ -22,7 +22,7 @@ from rollyard.tasks.groups.search_request import requested_search
 from rollyard.tasks.groups.search_summary import gain_interval
 from rollyard.tasks.groups.trials import Search, Trial, rungs_of
 from tests.support import direct
-from tests.support.pipelines import PPO, SEARCH, TOY, config_of, stored_run
+from tests.support.pipelines import PPO, SEARCH, TOY, command, config_of, stored_run
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -259,6 +259,17 @@ def test_the_report_shows_each_setting_and_compares_only_the_fresh_seeds(finishe
     asked = rollyard.report("s", out=None, store=Path(finished.uri).parents[1])
     assert (
         finished.verdict() in asked._repr_html_() and finished.verdict() in finished._repr_html_()
+    )
+
+
+def test_tune_prints_the_winner_s_config_and_list_gives_the_search_one_row(copy, store, tmp_path):
+    printed, _ = command("tune", "--name", "s", "--store", store)
+    (best := tmp_path / "best.yaml").write_text(printed)
+    assert config_of(best) == config_of(*TOY, copy.best) and copy.verdict() in printed
+    rows = [row.split()[:2] for row in command("list", "--store", store)[0].splitlines() if row]
+    assert [name for name, status in rows if status == "completed"] == ["s"]
+    assert [status for _, status in rows].count("failed") == sum(
+        bool(t.failure) for t in copy.trials
     )
 
 
