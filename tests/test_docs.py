@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("docs")  # groups start first, so these are
 PAGES = sorted(ROOT.glob("docs/**/*.md"))
 # The example in extending.md needs its own package, which test_example_agent.py installs and runs.
 GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "extending"]
-# The other guides open with the README's commands, or need a server, Redis, MPI or Ray.
+# The other guides open with the first run's commands, or need a server, Redis, MPI or Ray.
 LOCAL_GUIDES = ["running", "environments", "ppo", "off-policy", "world-models", "mlsh"]
 LOCAL_GUIDES += ["sweeps", "reports"]
 COMMANDS = typer.main.get_command(app).commands
@@ -83,7 +83,7 @@ def validated_commands(text):
     shell = "".join(blocks_of(text, "sh")).replace("\\\n", "")
     lines = re.findall(r"^(?:\w+=\S+ )*rollyard (.*)", shell, re.MULTILINE)
     commands = []
-    for name, *words in (shlex.split(line, comments=True) for line in lines):
+    for name, *words in (shlex.split(line.partition(" > ")[0], comments=True) for line in lines):
         given = COMMANDS[name].make_context(name, list(words)).params  # it empties the list
         if name in ("run", "check"):
             requested(given["config"] or [], None, open_store("runs"), given["seeds"] or None)
@@ -141,26 +141,40 @@ def test_a_wrong_example_would_be_noticed(line, complaint, tmp_path, monkeypatch
 
 
 def follow(text, folder):
+    """Saves a page's YAML example, and runs its commands."""
+    [config] = blocks_of(text, "yaml")
+    (folder / config.split()[1]).write_text(config)
     for line in re.findall(r"^rollyard (.*)", text, re.MULTILINE):
-        command(*shlex.split(line, comments=True), cwd=folder)
-    assert (folder / "policy.onnx").exists() and (folder / "report.html").exists()
+        words = shlex.split(line, comments=True)
+        if words[-2:-1] == [">"]:
+            (folder / words[-1]).write_text(command(*words[:-2], cwd=folder)[0])
+        else:
+            command(*words, cwd=folder)
 
 
-@pytest.mark.integration
-def test_the_readme_runs_as_it_is_written(tmp_path, monkeypatch):
-    """`.ci/check-install` runs its `make demo`."""
+@pytest.mark.parametrize(
+    "verb",
+    [
+        pytest.param("check", marks=pytest.mark.integration),
+        pytest.param("tune", marks=pytest.mark.slow),
+    ],
+)
+def test_the_readme_runs_as_it_is_written(verb, tmp_path, monkeypatch):
+    """In CI, `check` prints a config in place of `tune`. `.ci/check-install` runs `make demo`."""
     text = (ROOT / "README.md").read_text()
-    follow(text, tmp_path)
+    shutil.copy(ROOT / "examples/shop.py", tmp_path)
+    follow(text.replace("\nrollyard tune ", f"\nrollyard {verb} "), tmp_path)
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python(.*?)```", text, re.DOTALL)[1], names := {})
-    assert names["action"] in (0, 1)
+    validated_commands(text)
+    assert (tmp_path / "runs/first/report.html").exists()
+    [program] = blocks_of(text, "python")
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow
 def test_the_first_run_goes_as_it_is_written(tmp_path):
-    text = (ROOT / "docs/getting-started/first-run.md").read_text()
-    (tmp_path / "gentle.yaml").write_text(re.search(r"```yaml(.*?)```", text, re.DOTALL)[1])
-    follow(text, tmp_path)
+    follow((ROOT / "docs/getting-started/first-run.md").read_text(), tmp_path)
+    assert (tmp_path / "policy.onnx").exists() and (tmp_path / "report.html").exists()
 
 
 @pytest.mark.integration
