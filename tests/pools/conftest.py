@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,17 @@ def pytest_collection_modifyitems(items):
             group = "kubernetes" if item.path.stem in ON_KUBERNETES else item.path.stem
             item.add_marker(pytest.mark.xdist_group(group))
             item.add_marker(pytest.mark.integration)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure shows the flow runs and the browser's page, as far as they still answer."""
+    report = yield
+    if report.failed:
+        for fixture, title in (("installation", "Flow runs"), ("ui", "Page")):
+            with contextlib.suppress(Exception):
+                report.sections.append((title, item.funcargs[fixture].shown()))
+    return report
 
 
 @pytest.fixture(scope="package")

@@ -19,7 +19,9 @@ from rollyard.tasks.reports.formatting import number, span
 from rollyard.tasks.runs.run_summary import summarize
 from tests.support.browsers import PrefectUI, chromium, photograph
 from tests.support.pipelines import TOY, combine, stored_run
-from tests.support.sites import PASSWORD, until
+from tests.support.sites import PASSWORD
+
+pytestmark = pytest.mark.usefixtures("ui")  # first, so that a fixture's failure shows the page
 
 NAME = "my-walk"
 
@@ -41,7 +43,7 @@ def ui(site):
 
 def fill_in(ui, site, more=""):
     ui.open_form("pipeline")
-    ui.page.get_by_label("Run Name").fill(NAME)
+    ui.page.get_by_label("Run Name", exact=True).fill(NAME)
     ui.choose("config", "corridor.yaml")
     pasted = f"agent:\n  kind: toy\nenv.kwargs.gate: {site.gate.url}\ntrain:\n  pool: process\n"
     ui.field("overrides").fill(pasted + more)
@@ -49,7 +51,7 @@ def fill_in(ui, site, more=""):
 
 def finished(ui, site, flow_run):
     ui.rest()
-    return site.ending_of(flow_run)
+    return site.exit_of(flow_run)
 
 
 def headline_of(summary):
@@ -63,10 +65,8 @@ def walk(ui, site):
     site.gate.order = "hold"
     fill_in(ui, site)
     photograph(ui.page, "form")
-    # However fast the server answers, the second click comes first.
-    ui.page.get_by_role("button", name="Submit").evaluate("it => { it.click(); it.click(); }")
-    both = until(lambda: len(found := site.flow_runs(NAME)) >= 2 and found[:2], "two flow runs")
-    first, second = sorted(both, key=lambda flow_run: flow_run["created"])
+    first, second = ui.submit_twice()
+    assert first["name"] == second["name"] == NAME
     finished(ui, site, second)
 
     def has_a_curve(state):
@@ -75,8 +75,9 @@ def walk(ui, site):
     site.await_state(NAME, has_a_curve, "a curve")
     ui.press(first, "Cancel")
     cancelled = finished(ui, site, first)
-    stop = summarize(stored_run(site.store, NAME))
     job = site.flow_runs(f"{NAME}-train")[0]
+    site.exit_of(job)
+    stop = summarize(stored_run(site.store, NAME))
     site.gate.order = "go"
     ui.press(first, "Retry")
     ending = finished(ui, site, first)
@@ -96,7 +97,7 @@ def test_a_cancel_leaves_no_failed_task_and_no_traceback(ui, site, walk):
     expect(tasks.get_by_text("Cancelled", exact=True)).to_be_visible()
     assert tasks.get_by_text("Failed").count() == 0
     photograph(ui.page, "cancelled-tasks")
-    ui.page.get_by_role("tab", name="Logs").click()
+    ui.open_tab("Logs")
     expect(ui.page.get_by_text("Finished in state Cancelled").first).to_be_visible()
     photograph(ui.page, "cancelled-log")
     only = {"flow_run_id": {"any_": [walk.first["id"], walk.job["id"]]}}
@@ -123,7 +124,7 @@ def test_the_summary_and_the_log_state_the_score(ui, walk):
     ui.page.get_by_role("option", name="Newest to oldest").click()
     expect(ui.page.get_by_text(headline_of(walk.summary)).first).to_be_visible()
     photograph(ui.page, "log")
-    ui.page.get_by_role("tab", name="Artifacts").click()
+    ui.open_tab("Artifacts")
     expect(ui.page.get_by_text("Summary")).to_have_text([f"Summary: {headline_of(walk.summary)}"])
     photograph(ui.page, "artifacts")
     expect(ui.summary(walk.first).locator("> :first-child")).to_have_text(headline_of(walk.summary))
@@ -141,7 +142,7 @@ def test_the_chart_keeps_the_curve_from_before_the_stop(ui, walk):
 def test_evaluate_finds_the_typed_name_and_gives_each_metric_its_interval(ui, site, walk):
     ui.open_form("evaluate")
     ui.field("ref").fill(NAME)
-    ui.page.keyboard.press("Enter")
+    ui.field("ref").press("Enter")
     flow_run = ui.submit()
     assert flow_run["parameters"]["ref"] == f"{NAME}\n"
     assert finished(ui, site, flow_run)["type"] == "COMPLETED"
@@ -224,8 +225,8 @@ def test_a_video_in_a_directory_plays(ui, site, group):
     [member] = site.flow_runs(group.runs[0].name)
     ui.open_flow_run(group.flow_run, "Subflow Runs")
     ui.page.get_by_role("link", name=member["name"]).first.click()
-    ui.page.get_by_text("Parent Run").wait_for()
-    ui.page.get_by_role("tab", name="Artifacts").click()
+    ui.await_page(f"Flow Run: {member['name']}")
+    ui.open_tab("Artifacts")
     ui.page.get_by_text("Summary").click()
     ui.page.get_by_role("link", name="Video of episode").click()
     assert ui.page.locator("video").evaluate("it => it.play().then(() => it.videoWidth)") == 34

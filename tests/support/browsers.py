@@ -32,6 +32,12 @@ def photograph(page, name):
 
 
 class PrefectUI:
+    """Each step returns once its page is shown.
+
+    After a click on a link, the UI keeps the old page until the new one has loaded, and a step that
+    came too early would act on that one.
+    """
+
     def __init__(self, browser, url, password):
         self.url, self.password = url, password
         self.page = page = browser.new_page(viewport={"width": 1280, "height": 900})
@@ -52,21 +58,30 @@ class PrefectUI:
         if field.is_visible():
             field.fill(self.password)
             page.keyboard.press("Enter")
-        page.get_by_role("link", name="Deployments").first.wait_for()
+        self.await_page("Dashboard")
+
+    def await_page(self, title):
+        """The title changes with what is shown, whereas the address changes at the click."""
+        expect(self.page).to_have_title(re.compile(f"^{re.escape(title)}"))
+
+    def shown(self):
+        return f"{self.page.url}\n{self.page.locator('body').aria_snapshot(timeout=10_000)}"
 
     def open_section(self, name):
         """By the UI's own router, which spares loading all its scripts again."""
         if not self.page.url.startswith(f"{self.url}/v2"):
             self.load()
         self.page.get_by_role("link", name=name, exact=True).first.click()
+        self.await_page(name)
 
     def open_form(self, deployment):
         page = self.page
         self.open_section("Deployments")
         page.get_by_role("link", name=deployment, exact=True).click()
+        self.await_page(f"Deployment: {deployment}")
         page.get_by_role("button", name="Run", exact=True).click()
         page.get_by_text("Custom run").click()
-        page.get_by_label("Run Name").wait_for()
+        self.await_page(f"Create Flow Run for Deployment: {deployment}")
 
     def field(self, name):
         label = self.page.locator("label", has_text=re.compile(rf"^{name}( \(Optional\))?$"))
@@ -74,20 +89,44 @@ class PrefectUI:
         return group.locator("textarea, input:visible, [role=switch]").first
 
     def choose(self, name, option):
-        self.page.get_by_role("button", name=f"Select {name}").click()
+        button = self.page.get_by_role("button", name=f"Select {name}")
+        button.click()
         self.page.get_by_role("option", name=option, exact=True).click()
+        expect(button).to_be_focused()  # or the closing list takes the focus from the next field
 
     def submit(self):
         """Returns the new flow run."""
-        with self.page.expect_response("**/create_flow_run") as answer:
-            self.page.get_by_role("button", name="Submit").click()
-        return answer.value.json()
+        return self._submit(self.page.get_by_role("button", name="Submit").click, 1)[0]
+
+    def submit_twice(self):
+        """Returns the flow runs of a double click, in order. No answer comes between the clicks."""
+        button = self.page.get_by_role("button", name="Submit")
+        both = self._submit(lambda: button.evaluate("it => { it.click(); it.click(); }"), 2)
+        return sorted(both, key=lambda flow_run: (flow_run["created"], flow_run["id"]))
+
+    def _submit(self, click, count):
+        answers = []
+
+        def is_the_last(answer):
+            if answer.url.endswith("/create_flow_run"):
+                answers.append(answer)
+            return len(answers) == count
+
+        with self.page.expect_response(is_the_last):
+            click()
+        assert all(answer.ok for answer in answers), [answer.text() for answer in answers]
+        self.await_page("Deployment: ")
+        return [answer.json() for answer in answers]
 
     def open_flow_run(self, flow_run, tab):
         self.open_section("Runs")
-        self.page.locator(f"a[href*='flow-run/{flow_run['id']}']").first.click()
-        self.page.get_by_role("tab", name="Job Variables").wait_for()  # the list has tabs too
-        self.page.get_by_role("tab", name=tab).click()
+        self.page.locator(f"main a[href*='flow-run/{flow_run['id']}']").first.click()
+        self.await_page("Flow Run: ")
+        self.open_tab(tab)
+
+    def open_tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
+        self.page.get_by_role("tab", name=name, selected=True).wait_for()
 
     def press(self, flow_run, action):
         """Chooses Cancel or Retry in the flow run's menu, and confirms it."""
@@ -95,12 +134,14 @@ class PrefectUI:
         page = self.page
         page.locator("main button[aria-haspopup=menu]").first.click()
         page.get_by_role("menuitem", name=action).click()
-        with page.expect_response("**/set_state"):
+        with page.expect_response("**/set_state") as answer:
             page.locator("[role$=dialog]").get_by_role("button").last.click()
+        assert answer.value.json().get("status") == "ACCEPT", answer.value.text()
 
     def open_artifact(self, flow_run, description):
         self.open_flow_run(flow_run, "Artifacts")
         self.page.get_by_test_id("flow-run-artifacts-grid").get_by_text(description).click()
+        self.await_page("Artifact")
 
     def summary(self, flow_run):
         self.open_artifact(flow_run, "Summary")

@@ -185,7 +185,10 @@ class Site:
         return response.json() if response.content else None
 
     def flow_runs(self, prefix):
-        found = self.post("flow_runs/filter", {"sort": "EXPECTED_START_TIME_ASC"})
+        only = {"name": {"like_": prefix}}  # an answer holds at most 200
+        found = self.post(
+            "flow_runs/filter", {"flow_runs": only, "sort": "EXPECTED_START_TIME_ASC"}
+        )
         return [
             run for run in found if run["name"] == prefix or run["name"].startswith(f"{prefix}-")
         ]
@@ -215,6 +218,21 @@ class Site:
             return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state
 
         return until(final_state, f"the end of {flow_run['name']}")
+
+    def exit_of(self, flow_run):
+        """The ending, once the flow run's process on this machine has sent its log and ended."""
+        ending = self.ending_of(flow_run)
+        pid = self.http.get(f"flow_runs/{flow_run['id']}").json()["infrastructure_pid"]
+        until(lambda: not is_alive(int(pid)), f"the process of {flow_run['name']} to end")
+        return ending
+
+    def shown(self):
+        """The newest flow runs, a line each."""
+        found = self.post("flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC", "limit": 20})
+        return "\n".join(
+            f"{run['name']}: {run['state_name']}, {(run['state'] or {}).get('message')}"
+            for run in found
+        )
 
     def press_cancel(self, flow_run):
         self.post(f"flow_runs/{flow_run['id']}/set_state", {"state": {"type": "CANCELLING"}})
