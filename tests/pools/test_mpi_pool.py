@@ -1,6 +1,7 @@
 """Training on the MPI pool, from a deployment, with S3 as the store."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -47,7 +48,7 @@ def test_a_lost_rank_or_job_leaves_no_ranks_and_the_retry_is_exact(on_two, site)
     site.gate.order = "go"
     site.assert_same(site.result_of(site.ending_of(flow_run)), on_two)
     first = next(run for run in site.flow_runs("ranked") if run["name"] == "ranked-train")
-    assert "Rank 1 (process" in first["state"]["message"]
+    assert re.search(r"Rank 1 \(process|One of ranks 0, 1 on", first["state"]["message"])
     site.assert_nothing_runs("ranked")
 
 

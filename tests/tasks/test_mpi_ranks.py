@@ -13,6 +13,7 @@ from rollyard.core.libraries import usable_cores
 from rollyard.core.seeds import Purpose
 from rollyard.infra.mpi.launcher import launch_command, rank_variables
 from rollyard.infra.stores import open_store
+from rollyard.tasks.distributed.mpi.launcher import lost_rank
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.records import array_trees
@@ -69,7 +70,7 @@ def test_shared_episodes_are_those_of_one_process(run, unbroken, store):
     [
         ("1@raise@330", r"(?s)Rank 1 on .*seed \d+.*the axle broke"),
         ("0@raise@330", r"(?s)Rank 0 on .*the axle broke"),
-        ("1@kill@330", r"Rank 1 \(process \d+ on .*\) was lost"),
+        ("1@kill@330", r"(Rank 1 \(process \d+|One of ranks 0, 1) on .* was lost"),
         ("1@hang@330", r"Rank 1 on .*no progress"),
     ],
 )
@@ -84,6 +85,26 @@ def test_a_ranks_fault_ends_them_all_and_the_rerun_is_exact(
     assert "a crack shows" in capfd.readouterr().out or "kill" in fault
     until(lambda: not ranks_of(), "the ranks' end")
     assert_same(run(*TWO), on_two)
+
+
+@pytest.mark.parametrize(
+    ("printed", "named"),
+    [
+        ("= PID 11 RUNNING AT a\n= EXIT CODE: 9", "Rank 1 (process 11 on a)"),
+        ("= PID 10 RUNNING AT a\n= EXIT CODE: 9", "One of ranks 0, 1 on a"),
+        ("= PID 10 RUNNING AT a\n= EXIT CODE: 11", "Rank 0 (process 10 on a)"),
+        ("task 0\n= PID 12 RUNNING AT b\n= EXIT CODE: 9", "One of ranks 2, 3 on b or c"),
+        (
+            "srun: error: b: task 2: Killed\nsrun: error: a: task 0: Killed",
+            "Rank 2 (process 12 on b)",
+        ),
+        ("mpiexec noticed that process rank 1 with PID 0 on node a", "Rank 1 (process 11 on a)"),
+        ("Playing task 1", "One of 4 ranks"),
+    ],
+)
+def test_no_rank_is_blamed_that_the_launcher_may_have_killed_itself(printed, named):
+    processes = {0: (10, "a"), 1: (11, "a"), 2: (12, "b"), 3: (12, "c")}
+    assert lost_rank(processes, printed, 4) == named
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])

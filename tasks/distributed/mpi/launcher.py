@@ -149,8 +149,24 @@ class Ranks:
         ending = f"{name} ended with status {status}, after saying:\n{printed}"
         if not self._processes:
             return LostError(f"The ranks did not start. {ending}")
-        for rank, (process, host) in self._processes.items():
-            # As MPICH, Slurm and Open MPI name it.
-            if re.search(rf"\b(PID {process}|task {rank}|process rank {rank})\b", printed):
-                return LostError(f"Rank {rank} (process {process} on {host}) was lost. {ending}")
-        return LostError(f"One of {self._size} ranks was lost. {ending}")
+        return LostError(f"{lost_rank(self._processes, printed, self._size)} was lost. {ending}")
+
+
+def lost_rank(processes: dict[int, tuple[int, str]], printed: str, size: int) -> str:
+    """Names the rank that ended first, as closely as the launcher's last lines allow."""
+    ranks = []
+    if mpich := re.search(r"PID (\d+) RUNNING AT", printed):
+        # MPICH kills a host's other ranks, and may then name the lowest of all that were killed.
+        is_sure = re.search(r"EXIT CODE: (?!9\b)", printed)
+        named = {host: rank for rank, (pid, host) in processes.items() if pid == int(mpich[1])}
+        for rank, (_, host) in sorted(processes.items()):
+            if host in named and (rank == named[host] or (rank > named[host] and not is_sure)):
+                ranks.append(rank)
+    elif slurm_or_open_mpi := re.search(r"(?:: task|process rank) (\d+)\b", printed):
+        ranks = [rank for rank in processes if rank == int(slurm_or_open_mpi[1])]
+    if not ranks:
+        return f"One of {size} ranks"
+    hosts = " or ".join(dict.fromkeys(processes[rank][1] for rank in ranks))
+    if len(ranks) > 1:
+        return f"One of ranks {', '.join(map(str, ranks))} on {hosts}"
+    return f"Rank {ranks[0]} (process {processes[ranks[0]][0]} on {hosts})"
