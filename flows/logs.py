@@ -5,7 +5,6 @@ import io
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
@@ -16,7 +15,7 @@ from rollyard.flows.server import has_own_server
 from rollyard.tasks.config.run_config import RunConfig
 
 logger = logging.getLogger(__name__)
-MOST_PRINTED_LINES = 1000
+_MOST_LOGGED_LINES, _LONGEST_LINE = 1000, 10_000
 
 
 @contextlib.contextmanager
@@ -42,8 +41,13 @@ def logging_to_prefect() -> Iterator[None]:
         handler.flush()
 
 
-def logging_prints(config: RunConfig) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.redirect_stdout(_Printed(config))
+@contextlib.contextmanager
+def logging_prints(config: RunConfig) -> Iterator[None]:
+    with contextlib.redirect_stdout(printed := _Printed(config)):
+        try:
+            yield
+        finally:
+            printed.end_line()
 
 
 class _Printed(io.TextIOWrapper):
@@ -56,13 +60,20 @@ class _Printed(io.TextIOWrapper):
         self._lines = 0
 
     def write(self, text: str) -> int:
-        if self._lines > MOST_PRINTED_LINES:
-            return super().write(self._redact(text))
-        *lines, self._begun = (self._begun + text).split("\n")
-        for line in lines:
-            self._lines += 1
-            if self._lines <= MOST_PRINTED_LINES:
-                logger.info("%s", self._redact(line))
-            elif self._lines == MOST_PRINTED_LINES + 1:
-                logger.info("What the environment prints from here on stays with its pool.")
+        self._begun += text
+        # A progress display may never print a newline.
+        if text.endswith("\n") or len(self._begun) > _LONGEST_LINE:
+            self.end_line()
         return len(text)
+
+    def end_line(self) -> None:
+        """Passes on what has been written. It is redacted whole, as a secret may span lines."""
+        text, self._begun = self._redact(self._begun), ""
+        for line in text.removesuffix("\n").split("\n") if text else ():
+            self._lines += 1
+            if self._lines <= _MOST_LOGGED_LINES:
+                logger.info("%s", line)
+                continue
+            if self._lines == _MOST_LOGGED_LINES + 1:
+                logger.info("What the environment prints from here on stays with its pool.")
+            super().write(f"{line}\n")
