@@ -8,7 +8,7 @@ import pytest
 import rollyard
 from rollyard import InputError
 from rollyard.api.training import plan_run
-from rollyard.flows.groups import flow
+from rollyard.flows.groups import member_queue
 from rollyard.infra.stores import open_store
 from tests.support.pipelines import TOY, command, curve
 
@@ -80,17 +80,17 @@ def test_what_cannot_work_is_refused(run, store, keys, message):
 
 
 def test_a_group_runs_one_member_at_a_time(store, monkeypatch):
-    monkeypatch.setattr(flow, "usable_cores", lambda: 2)
+    monkeypatch.setattr(member_queue, "usable_cores", lambda: 2)
     plan = plan_run(
         [*TOY, *SMALL, "env.id=tests.support.licensed:Walk"], None, open_store(store), False, False
     )
-    assert flow._default_concurrency([plan.config], local=False) == 1
+    assert member_queue._default_concurrency([plan.config], local=False) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_server")
 def test_the_members_of_a_group_take_turns(store, unlimited, monkeypatch, caplog):
-    monkeypatch.setattr(flow, "usable_cores", lambda: 2)
+    monkeypatch.setattr(member_queue, "usable_cores", lambda: 2)
     caplog.set_level("INFO", "rollyard")
     keys = *TOY, *SMALL, "env.id=tests.support.licensed:Walk"
     group = rollyard.run_group(*keys, seeds=range(2), store=store)
