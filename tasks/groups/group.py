@@ -48,6 +48,11 @@ class GroupState(LeasedState):
     """The members are queued under this name, so that a cancelled member does not start."""
     search: Search | None = None
 
+    @property
+    def was_killed(self) -> bool:
+        """Whether the group is recorded as running, although its parent has died."""
+        return self.status == "running" and not self.attempt.may_be_alive()
+
     def redefine(
         self, config: dict[str, Any], members: list[Member], search: Search | None
     ) -> Self:

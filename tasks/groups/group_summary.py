@@ -7,8 +7,6 @@ from datetime import datetime
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
 from rollyard.core import display
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.core.secret_detection import masked
@@ -17,7 +15,7 @@ from rollyard.tasks.groups.request import label
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import REPORT_FILE
-from rollyard.tasks.runs.run_summary import RunSummary, columns, summarize
+from rollyard.tasks.runs.run_summary import RunSummary, Summary, columns, summarize
 
 logger = logging.getLogger(__name__)
 _MOST_NAMED = 10
@@ -39,9 +37,7 @@ class MemberSummary(RunSummary):
         return self.status == "completed" or self.counts_as_bad
 
 
-class RecipeSummary(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class RecipeSummary(Summary):
     overrides: dict[str, Any]
     seeds: int
     """How many members the recipe has."""
@@ -51,10 +47,8 @@ class RecipeSummary(BaseModel):
     """The mean of their rollouts' returns."""
 
 
-class GroupSummary(BaseModel):
+class GroupSummary(Summary):
     """What `rollyard.run_group` returns, and what `run` and `show` print with `--json`."""
-
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     group: str
     """The group's name."""
@@ -137,9 +131,7 @@ def summarize_group(group: Group, known: Sequence[RunSummary] = ()) -> GroupSumm
         runs.append(MemberSummary(**dict(summary), **own, counts_as_bad=is_bad))
         scores.append(summary.mean_return if summary.status == "completed" else None)
 
-    status = state.status
-    if status == "running" and not state.attempt.may_be_alive():
-        status = "interrupted"
+    status = "interrupted" if state.was_killed else state.status
     if status not in ("queued", "running"):  # its runs may have been resumed or removed since
         is_last_stage = not state.search or state.search.is_retesting
         if is_last_stage and not missing and all(run.is_done for run in runs):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict
 
 from rollyard.core import display
 from rollyard.core.secret_detection import masked
@@ -17,17 +16,12 @@ from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupSummary, MemberSummary, causes, summarize_group
 from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.records.scores import mean_of
+from rollyard.tasks.runs.run_summary import Summary
 
 _FEWEST_SEEDS, _ERROR = 3, 0.05
 
 
-class _Summary(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
-    )
-
-
-class TrialSummary(_Summary):
+class TrialSummary(Summary):
     number: int
     run: str | None
     """The name of the trial's run."""
@@ -39,7 +33,7 @@ class TrialSummary(_Summary):
     """Why it counts as bad, such as that it diverged."""
 
 
-class Retest(_Summary):
+class Retest(Summary):
     """One config, trained anew on each fresh seed."""
 
     trial: int | None
@@ -57,7 +51,7 @@ class Retest(_Summary):
         return "untuned" if self.trial is None else f"trial {self.trial}"
 
 
-class SearchSummary(_Summary):
+class SearchSummary(Summary):
     """What `rollyard.tune` returns, and what `tune` and `show` print with `--json`."""
 
     group: str

@@ -21,12 +21,16 @@ logger = logging.getLogger(__name__)
 LIST_COLUMNS = ["run", "status", "steps", "return", "env", "agent", "updated"]
 
 
-class RunSummary(BaseModel):
-    """What `rollyard.run` returns, and what `run --json` and `show --json` print."""
+class Summary(BaseModel):
+    """A result for the user. Pydantic's default would write an infinite value as null."""
 
     model_config = ConfigDict(
         frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
     )
+
+
+class RunSummary(Summary):
+    """What `rollyard.run` returns, and what `run --json` and `show --json` print."""
 
     run: str
     """The run's name."""

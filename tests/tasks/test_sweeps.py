@@ -1,6 +1,7 @@
 """From a sweep as people write it to a plan for each member."""
 
 import json
+import math
 import re
 
 import numpy as np
@@ -10,7 +11,9 @@ from rollyard.core.errors import InputError
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.config.run_config import RunConfig
+from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group_plan import plan_group
+from rollyard.tasks.groups.group_summary import summarize_group
 from rollyard.tasks.groups.request import requested
 from tests.support.pipelines import ENVS, TOY
 
@@ -145,3 +148,11 @@ def test_the_last_member_s_environment_is_tried_before_anything_is_written(store
     with pytest.raises(InputError, match=r"with env\.id=.*not_an_environment: .*gave str"):
         plan(store, {"sweep": sets}, seeds="0-1")
     assert list(store.iterdir()) == []
+
+
+def test_an_infinite_value_stays_infinite_in_a_groups_json(store):
+    shop = f"env.id={ENVS}:Shop", "env.kwargs.prices={zebra: 2, ant: 1}"
+    planned = plan(store, *shop, "sweep.grid.env.kwargs.prices.most=[60, .inf]")
+    lifecycle.claim(planned, "owner")
+    recipes = summarize_group(planned.group).model_dump(mode="json")["recipes"]
+    assert [recipe["overrides"]["env.kwargs.prices.most"] for recipe in recipes] == [60, math.inf]
