@@ -35,7 +35,7 @@ from rollyard.tasks.reports.formatting import number, span
 from rollyard.tasks.reports.report_data import Report, group_report
 from rollyard.tasks.reports.run_results import read_results
 from rollyard.tasks.reports.sections import curves
-from rollyard.tasks.reports.summaries import Link, Summary, escaped
+from rollyard.tasks.reports.summaries import BrowserLink, SummaryArtifact, escaped
 from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Artifacts:
         if rows:
             self.show("table", json.dumps(rows), description, name)
 
-    def show_summary(self, summary: Summary) -> None:
+    def show_summary(self, summary: SummaryArtifact) -> None:
         description = f"<p>Summary: {escaped(summary.headline)}</p>"
         self.show("markdown", summary.html(self._link_to), description)
 
@@ -95,15 +95,15 @@ class Artifacts:
             title = "Fresh masters' return as they adapt"
             self.show_chart(line_chart(adapting), title, "adaptation")
 
-    def _link_to(self, file: Store) -> Link | None:
+    def _link_to(self, file: Store) -> BrowserLink | None:
         """The UI's Markdown links only over HTTP: to this server's viewer, or else to S3."""
         viewer: Any = f"{VIEWER}?{urlencode({'uri': file.uri})}"
         with contextlib.suppress(httpx.HTTPStatusError):
             self._client.request("HEAD", viewer)  # type: ignore[arg-type]
-            return Link(viewer)
+            return BrowserLink(viewer)
         url = file.signed_url(str(media_type(file.uri)), int(_LINK_LIFE.total_seconds()))
         end = f"{now() + _LINK_LIFE:%Y-%m-%d %H:%M} UTC"
-        return Link(url, f"(Links expire by {end}.)") if url else None
+        return BrowserLink(url, f"(Links expire by {end}.)") if url else None
 
     def _from_earlier_starts(self) -> dict[str, tuple[UUID, Any]]:
         if flow_run.get_run_count() < 2:
@@ -196,7 +196,7 @@ def show_table(fields: Mapping[str, Any]) -> None:
         Artifacts(client).show_rows(rows, "Result", "result")
 
 
-def show_summary(summary: Summary, tasks: Sequence[TaskResult] = ()) -> None:
+def show_summary(summary: SummaryArtifact, tasks: Sequence[TaskResult] = ()) -> None:
     """States a result in the flow run's log and as an artifact. No fault in that fails the flow."""
     logger.info("%s", summary.headline)
     with _warning_on_failure("Prefect was not sent the summary"), impatient_client() as client:

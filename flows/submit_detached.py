@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from rollyard.core.errors import InputError, RollyardError
+from rollyard.core.errors import RollyardError
 from rollyard.flows import server
 from rollyard.flows.groups.flow import enqueue, pack_bundles
 from rollyard.flows.work_pools import requirements
@@ -18,7 +18,7 @@ from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group_plan import GroupPlan
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning.run_plan import RunPlan
-from rollyard.tasks.runs.lease import Attempt, Leased, S, new_id
+from rollyard.tasks.runs.lease import NOBODY, Leased, S, new_id
 from rollyard.tasks.runs.run import open_run_handle
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def detach_group(plan: GroupPlan) -> None:
     with signals.deferred():
         attempt = enqueue(plan, bundles, owner, queued=True)
         # From now on they wait for a pool, and no longer for this process.
-        lifecycle.requeue(group, owner, Attempt(id="", host="", pid=0))
+        lifecycle.requeue(group, owner, NOBODY)
     fail = functools.partial(lifecycle.record_ending, group, attempt)
     _hand_over(group, group.store, owner, attempt, fail)
 
@@ -69,17 +69,17 @@ def _hand_over(
         request = {"idempotency_key": owner, "name": name, "parameters": parameters}
         pools.submit(requirements.PIPELINE, {child: request})
         queued.update(lambda state: state.queue_as(child.id, attempt))
-        while (entry := queued.refresh()).status == "queued" and time.monotonic() < deadline:
+        while queued.refresh().status == "queued" and time.monotonic() < deadline:
             if child.has_ended:
-                state, subject = child.state, "Handing the run over"
+                ending, subject = child.state, "Handing the run over"
                 error = RollyardError(f"{subject} failed: {pools.cause(child)}")
-                error = error_for(state, subject) if state and state.is_failed() else error
+                error = error_for(ending, subject) if ending and ending.is_failed() else error
                 fail(error)
                 raise error
             time.sleep(0.5)
             pools.poll()
-        if entry.status == "queued":
+        if queued.state.status == "queued":
             logger.warning("It is handed over, but has not started yet. %s", pools.cause(child))
-    if entry.status == "failed":
-        raise (InputError if entry.bad_input else RollyardError)(entry.error)
+    if queued.state.status == "failed":
+        queued.state.raise_if_ended()
     logger.info("%s no longer needs this machine. Follow it with `rollyard show`.", name)

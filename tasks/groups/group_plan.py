@@ -55,8 +55,8 @@ class GroupPlan:
         """Pickle the members' Gymnasium registrations, which only this process may know."""
         configs = [plan.config for plan in self.samples.values()]
         envs = [env for config in configs for env in (config.env, config.evaluation_env)]
-        recipes = [Factory.of(env).builder for env in envs if ":" not in env.id]
-        specs = {r.maker.id: r.maker for r in recipes if r and isinstance(r.maker, EnvSpec)}
+        builders = [Factory.of(env).builder for env in envs if ":" not in env.id]
+        specs = {b.maker.id: b.maker for b in builders if b and isinstance(b.maker, EnvSpec)}
         try:
             return bytes(cloudpickle.dumps(specs))
         except Exception as error:

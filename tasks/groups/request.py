@@ -118,10 +118,11 @@ def plain(given: Mapping[str, Any]) -> dict[str, Any]:
 def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
     """Format overrides as one would type them, with passwords masked."""
     every = {**masked(overrides), **({} if seed is None else {"seed": seed})}
-    return " ".join(
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in every.items()
-    )
+    return " ".join(f"{key}={value_text(value)}" for key, value in every.items())
+
+
+def value_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:

@@ -10,7 +10,6 @@ from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.periodic import repeating
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.placement import STEPS
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.progress import listening
@@ -71,10 +70,9 @@ class Job(StepContext):
         self.input_files = lambda: run.state.files
         self.attempt = attempt
         spec = run.state.job_of(attempt)
-        placed = {step for spec in run.state.jobs for step in spec.steps}
         self.is_parent = spec is None
         self.actor = spec.actor if spec else None
-        self.steps = spec.steps if spec else [step for step in STEPS if step not in placed]
+        self.steps = spec.steps if spec else run.state.parent_steps
         impatient = run.reopened(patience=0)
         self.heartbeat = HeartbeatSender(impatient, attempt, watchdog, spec is not None)
         self.checkpoint: Stored[Checkpoint] | None = None

@@ -18,6 +18,7 @@ from rollyard.tasks.records.scores import Score
 
 Row: TypeAlias = dict[str, Any]
 """One line of metrics: `step`, `time`, and any number of `group/name: value`."""
+_EVENTS = "events.out.tfevents."
 _TIME = re.compile(rb'"time": [\d.]+')
 
 
@@ -47,16 +48,12 @@ def publish(run: Store, step: int, rows: Sequence[Row], suffix: str = "") -> Non
     if _TIME.sub(b"", run.read(key) or b"") != _TIME.sub(b"", data):
         run.write(key, data)
     events = _encode_events(list(map(_summary, rows)))
-    run.write(f"tensorboard/events.out.tfevents.{step:012d}{suffix}", events)
+    run.write(f"tensorboard/{_EVENTS}{step:012d}{suffix}", events)
 
 
 def withdraw_after(run: Store, step: int) -> None:
     """Remove what was published after `step`, as a damaged checkpoint's work is done again."""
-    for kind, prefix in {
-        "metrics": "",
-        "tensorboard": "events.out.tfevents.",
-        "pictures": "",
-    }.items():
+    for kind, prefix in [("metrics", ""), ("tensorboard", _EVENTS), ("pictures", "")]:
         folder = run / kind
         for name in folder.names_after(f"{prefix}{step:012d}"):
             if (found := re.search(r"\d{12}", name)) and int(found[0]) > step:
@@ -101,7 +98,7 @@ def publish_pictures(run: Store, step: int, pictures: Arrays) -> None:
         values.append({"tag": f"model/{name}", "image": image})
     if values:
         events = _encode_events([(time.time(), step, values)])
-        run.write(f"tensorboard/events.out.tfevents.{step:012d}_pictures", events)
+        run.write(f"tensorboard/{_EVENTS}{step:012d}_pictures", events)
 
 
 def newest_pictures(run: Store) -> dict[str, str]:

@@ -20,7 +20,7 @@ from rollyard.tasks.runs.run_summary import summarize
 _MOST_VIDEOS, _MOST_ROWS = 4, 50
 
 
-class Link(NamedTuple):
+class BrowserLink(NamedTuple):
     """An address at which a browser can open a file."""
 
     url: str
@@ -28,7 +28,7 @@ class Link(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Summary:
+class SummaryArtifact:
     headline: str
     """The result, as a sentence."""
     files: Mapping[str, Store] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Summary:
     rows: tables.Rows = field(default_factory=list)
     facts: Mapping[str, str | None] = field(default_factory=dict)
 
-    def html(self, link_to: Callable[[Store], Link | None]) -> str:
+    def html(self, link_to: Callable[[Store], BrowserLink | None]) -> str:
         """One block of HTML, inside which Markdown leaves a user's text alone."""
         links = {label: link for label, file in self.files.items() if (link := link_to(file))}
         anchors = [f'<a href="{escaped(link.url)}">{label}</a>' for label, link in links.items()]
@@ -60,16 +60,18 @@ def escaped(text: str) -> str:
     return html.escape(" ".join(text.split()))
 
 
-def of_score(score: Score, snapshot: str) -> Summary:
-    return Summary(_headline(score, "return"), {}, _metric_rows(score), {"Snapshot": snapshot})
+def of_score(score: Score, snapshot: str) -> SummaryArtifact:
+    return SummaryArtifact(
+        _headline(score, "return"), {}, _metric_rows(score), {"Snapshot": snapshot}
+    )
 
 
-def of_rollout(rollout: Stored[Rollout], snapshot: str) -> Summary:
+def of_rollout(rollout: Stored[Rollout], snapshot: str) -> SummaryArtifact:
     score, facts = rollout.manifest.score, {"Snapshot": snapshot, "Rollout": rollout.folder.uri}
-    return Summary(_headline(score, "return"), _videos(rollout), _metric_rows(score), facts)
+    return SummaryArtifact(_headline(score, "return"), _videos(rollout), _metric_rows(score), facts)
 
 
-def of_run(run: Run, report: Store | None) -> Summary:
+def of_run(run: Run, report: Store | None) -> SummaryArtifact:
     """The summary of a run that has ended."""
     summary, files = summarize(run), {"Report": report} if report else {}
     steps, baseline = f"{summary.steps:,} of {summary.target_steps:,}", summary.baseline_return
@@ -84,15 +86,17 @@ def of_run(run: Run, report: Store | None) -> Summary:
     if not (summary.status == "completed" and run.state.rollout):
         error = shortened(summary.error or "", 1000) if summary.status == "failed" else None
         headline = f"{summary.status.capitalize()} at step {steps}."
-        return Summary(headline, files, [], {"Error": error, **facts})
+        return SummaryArtifact(headline, files, [], {"Error": error, **facts})
     rollout = run.follow(run.state.rollout, Rollout)
     score, metric = rollout.manifest.score, run.config.evaluate.metric
     if run.why_chosen_by_return() or not score.reported.get(metric):
         metric = "return"
-    return Summary(_headline(score, metric), files | _videos(rollout), _metric_rows(score), facts)
+    return SummaryArtifact(
+        _headline(score, metric), files | _videos(rollout), _metric_rows(score), facts
+    )
 
 
-def of_report(report: Report, page: Store) -> Summary:
+def of_report(report: Report, page: Store) -> SummaryArtifact:
     metric, goal = report.objective
     several = len(report.environments) > 1
     rows = [
@@ -127,7 +131,7 @@ def of_report(report: Report, page: Store) -> Summary:
     if report.search:
         headline = report.search.verdict() or headline
         facts["Overrides to use"] = overrides_text(report.search.best or {})
-    return Summary(headline, {"Report": page}, rows, facts)
+    return SummaryArtifact(headline, {"Report": page}, rows, facts)
 
 
 def _headline(score: Score, metric: str) -> str:

@@ -65,6 +65,10 @@ class Attempt(Part):
         return True
 
 
+NOBODY = Attempt(id="", host="", pid=0)
+"""Stands for the parent of work that no process has taken up."""
+
+
 class LeasedState(Record):
     """The part of the state that a run and a group share. A transition returns a new state."""
 

@@ -190,10 +190,8 @@ class Run(Leased[RunState]):
         def merit(name: str) -> tuple[bool, bool, float, float, int]:
             evaluation = evaluations[name]
             mean = signed_mean(name, metric, 1 if goal == "max" else -1)
-            comparable, by_return = (
-                evaluation.conditions == conditions,
-                signed_mean(name, "return", 1),
-            )
+            by_return = signed_mean(name, "return", 1)
+            comparable = evaluation.conditions == conditions
             return comparable, mean is not None, mean or 0, by_return or 0, evaluation.step
 
         return sorted(evaluations, key=merit, reverse=True)

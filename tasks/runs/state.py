@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from rollyard.core.errors import NonFiniteError, RollyardError, may_pass
-from rollyard.tasks.config.placement import Step
+from rollyard.tasks.config.placement import STEPS, Step
 from rollyard.tasks.records.commits import File, Link, Part
 from rollyard.tasks.records.manifests import Dependencies, RunManifest
-from rollyard.tasks.runs.lease import Attempt, LeasedState, ending_text, new_id
+from rollyard.tasks.runs.lease import NOBODY, Attempt, LeasedState, ending_text, new_id
 
 
 class JobSpec(Part):
@@ -108,6 +108,11 @@ class RunState(LeasedState):
         return [self.attempt, *(job.attempt for job in self.jobs if job.attempt)]
 
     @property
+    def parent_steps(self) -> list[Step]:
+        """The steps that no job on a pool has."""
+        return [step for step in STEPS if all(step not in job.steps for job in self.jobs)]
+
+    @property
     def unstarted(self) -> list[str]:
         """Flow runs that are submitted, and have not claimed their work."""
         waiting = (job.flow_run for job in self.jobs if not job.attempt)
@@ -165,8 +170,7 @@ class RunState(LeasedState):
     def before_first_claim(cls, manifest: RunManifest) -> Self:
         """Return the state of a run that has been created, and has no log entry yet."""
         keys = {"time", "config", "code", "inputs", "inexact", "dependencies"}
-        nobody = Attempt(id="", host="", pid=0)
-        return cls(status="interrupted", attempt=nobody, **manifest.model_dump(include=keys))
+        return cls(status="interrupted", attempt=NOBODY, **manifest.model_dump(include=keys))
 
     def resume(self, config: dict[str, Any], code: dict[str, str], inputs: dict[str, str]) -> Self:
         """Replace the config, and the checksums of the code and the input files."""

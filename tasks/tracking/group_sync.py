@@ -47,7 +47,7 @@ class GroupSync:
     def _status(self, member: Run) -> tuple[str, datetime]:
         """A group records its end only after its last member has left, so members infer it."""
         state, search = self._group.state, self._group.state.search
-        if state.status == "running" and not state.attempt.may_be_alive():
+        if state.was_killed:
             return "interrupted", state.time
         if state.status != "running" or not (ended := self._ended_members(member)):
             return state.status, state.time

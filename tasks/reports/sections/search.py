@@ -1,12 +1,12 @@
 """A search's section: its result, and the trials' scores against each setting."""
 
-import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollyard.tasks.config.search import Range
+from rollyard.tasks.groups.request import value_text
 from rollyard.tasks.groups.search_summary import SearchSummary
 from rollyard.tasks.reports.charts import COLOURS, Axis, Chart, Line, Marker
 from rollyard.tasks.reports.formatting import number, shortened
@@ -35,7 +35,7 @@ def setting_charts(search: SearchSummary) -> dict[str, Chart]:
         markers: dict[int, list[Marker]] = {_STOPPED: [], _WENT_ON: [], _FAILED: []}
         for trial in (one for one in search.trials if one.scores or one.failure):
             value, outcome = trial.overrides[key], trial.failure or number(trial.scores[0])
-            tooltip = f"Trial {trial.number}, {key}={_text(value)}: {shortened(outcome, 200)}"
+            tooltip = f"Trial {trial.number}, {key}={value_text(value)}: {shortened(outcome, 200)}"
             kind = _FAILED if trial.failure else _WENT_ON if trial.scores[1:] else _STOPPED
             score = trial.scores[0] if trial.scores else worst
             has_won = trial.overrides == search.best
@@ -65,9 +65,5 @@ def _setting_axis(values: Range | list[Any]) -> Axis:
         ticks = [values.value_at(position) for position in (low, (low + high) / 2, high)]
         names, margin = [(values.position(x), f"{x:g}") for x in ticks], (high - low) / 20
         return _NamedAxis(low - margin, high + margin, 1, names)
-    names = [(index, shortened(_text(value), 12)) for index, value in enumerate(values)]
+    names = [(index, shortened(value_text(value), 12)) for index, value in enumerate(values)]
     return _NamedAxis(-0.5, len(values) - 0.5, 1, names[:: -(-len(names) // _MOST_TICKS)])
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rollyard.core.errors import DamagedError
 from rollyard.infra.stores import at_once
-from rollyard.tasks.config.placement import STEPS, Step
+from rollyard.tasks.config.placement import Step
 from rollyard.tasks.reports.report_data import Arm, Report
 from rollyard.tasks.reports.run_results import (
     RunResult,
@@ -106,9 +106,8 @@ def _activities(state: RunState, after: RunState) -> Iterator[str]:
     if state.status == "queued":
         yield WAITING
         return
-    placed = {step for job in state.jobs for step in job.steps}
     workers = [(job.attempt, job.steps) for job in state.jobs]
-    for attempt, steps in [*workers, (state.attempt, [s for s in STEPS if s not in placed])]:
+    for attempt, steps in [*workers, (state.attempt, state.parent_steps)]:
         step = next((step for step in _due(state) if step in steps), None)
         if step and attempt is None:
             yield WAITING
