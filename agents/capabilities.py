@@ -169,8 +169,21 @@ class TakesMixedActions(abc.ABC):  # noqa: B024
     """The agent can act in a Dict or Tuple that has both discrete parts and Boxes."""
 
 
+class TrainsSeveralAgents(abc.ABC):  # noqa: B024
+    """The agent can play in a PettingZoo environment, whose `Spaces` have `agents`."""
+
+    def plays_itself(self) -> bool:
+        """Whether it trains against its own policies, and so needs opponents to be scored."""
+        return False
+
+
 def check_agent(agent: AgentConfig, spaces: "Spaces", env_count: int) -> None:
     """Raises InputError if the agent cannot work with that environment."""
+    if spaces.agents and not isinstance(agent, TrainsSeveralAgents):
+        raise InputError(
+            f"agent.kind: {agent.kind} learns for a single agent, and this is a PettingZoo "
+            f"environment of {len(spaces.agents.names)}. Choose ppo."
+        )
     if spaces.choices and spaces.continuous and not isinstance(agent, TakesMixedActions):
         raise InputError(
             f"agent.kind: {agent.kind} cannot take actions that mix discrete and continuous parts, "
@@ -193,6 +206,10 @@ def encoder_of(agent: AgentConfig) -> str | None:
 
 def relabels_goals(agent: AgentConfig) -> bool:
     return isinstance(agent, UsesGoals) and agent.relabels_goals()
+
+
+def plays_itself(agent: AgentConfig) -> bool:
+    return isinstance(agent, TrainsSeveralAgents) and agent.plays_itself()
 
 
 def preload(agent: AgentConfig) -> None:

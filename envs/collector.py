@@ -112,7 +112,7 @@ class BaseCollector(abc.ABC, Generic[Envs]):
             self._rng.bit_generator.state = state["rng"]
         self.assign(state.get("tasks", self._tasks))
         rows = state["rows"]
-        self._rows = [_cut(rows, time) for time in range(len(rows["reward"]))] if rows else []
+        self._rows = [cut(rows, time) for time in range(len(rows["reward"]))] if rows else []
         return self._restore(state, on_step)
 
     @abc.abstractmethod
@@ -218,7 +218,7 @@ class Collector(BaseCollector[VecEnv]):
             memory = _with_rows(memory, lost, policy.initial_state(len(lost)))
             chosen, remembered = policy.act(self.observation, memory, self._rng, False)
             action[lost] = chosen[lost]
-            self._memory = _with_rows(self._memory or {}, lost, _cut(remembered, lost))
+            self._memory = _with_rows(self._memory or {}, lost, cut(remembered, lost))
             try:
                 return envs.step(envs.spaces.actions.to_env(action)), action
             except CrashError as crash:
@@ -260,9 +260,9 @@ def share_of(state: State, communicator: Communicator) -> State:
         **{key: state[key][rows] for key in PER_ENV_KEYS if key in state},
         "outcomes": [] if communicator.rank else state["outcomes"],
         "due": [own.index(i) for i in state["due"] if i in own],
-        "observation": _cut(state["observation"], rows),
-        "memory": _cut(state["memory"], rows),
-        "rows": _cut(state["rows"], (slice(None), rows)),
+        "observation": cut(state["observation"], rows),
+        "memory": cut(state["memory"], rows),
+        "rows": cut(state["rows"], (slice(None), rows)),
         "rng": rngs[communicator.rank] if len(rngs) == communicator.size else None,
     }
 
@@ -274,9 +274,10 @@ def joined(parts: Sequence[Any], axis: int) -> Any:
     return None if parts[0] is None else np.concatenate(parts, axis)
 
 
-def _cut(whole: Any, index: Any) -> Any:
+def cut(whole: Any, index: Any) -> Any:
+    """Indexes an array, or each of a nested dict of arrays."""
     if isinstance(whole, dict):
-        return {key: _cut(value, index) for key, value in whole.items()}
+        return {key: cut(value, index) for key, value in whole.items()}
     return None if whole is None else whole[index]
 
 

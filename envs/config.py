@@ -90,7 +90,8 @@ class WrapperConfig(NamedSection):
 
 class EnvConfig(Section):
     id: str = Field(min_length=1)
-    """A Gymnasium id, `module:Id-v0` to import that first, `module:callable`, or `dmc_...`."""
+    """A Gymnasium id, `module:Id-v0` to import that first, `module:callable`, or `dmc_...`. A
+    callable may give a [PettingZoo environment](../guides/multi-agent.md)."""
     kwargs: dict[str, JsonValue] = {}
     """Arguments for the environment. `${env:NAME}` in a text is replaced where a step runs."""
     wrappers: tuple[WrapperConfig, ...] = ()
@@ -112,6 +113,15 @@ class EnvConfig(Section):
     """The observation keys (dotted, if nested) that the agent is not given, such as a text."""
     images: tuple[str, ...] | None = None
     """The observation keys that are images, in place of the guess; `[]` for none."""
+    players: dict[str, str] = {}
+    """With several agents: a fixed player for some, by name or by a pattern such as `prey_*`. It is
+    a REF, a `module:callable`, an ONNX file or `random`."""
+    opponents: tuple[str, ...] | None = None
+    """Fixed players for a game of two sides. Each episode draws one, and the side that it plays."""
+    sides: tuple[tuple[str, ...], tuple[str, ...]] | None = None
+    """The agents or patterns of each side. By default, two agents, or two names with numbers."""
+    pinned: Annotated[tuple[tuple[str, str], ...], HOUSEKEEPING] = ()
+    """Set at a run's first start: each REF among the fixed players, with the URI that it meant."""
     parallel: Annotated[Literal["none", "thread", "process"], HOUSEKEEPING] = "none"
     """Step the environments one after another, in threads, or in subprocesses."""
     processes: Annotated[PositiveInt | None, HOUSEKEEPING] = None
@@ -133,7 +143,24 @@ class EnvConfig(Section):
     replay_limit: Annotated[PositiveInt, HOUSEKEEPING] = 100_000
     """The most actions of one episode that are kept for replay. A longer one starts anew."""
 
-    @field_validator("images", "ignore", mode="before")
+    @property
+    def player_names(self) -> list[str]:
+        """The names of the fixed players, each once."""
+        return sorted({*self.players.values(), *(self.opponents or ())})
+
+    @field_validator("players", mode="before")
+    @classmethod
+    def _players_by_dotted_name(cls, given: Any) -> Any:
+        return _by_dotted_key(given, ()) if isinstance(given, dict) else given
+
+    @field_validator("sides", mode="before")
+    @classmethod
+    def _two_sides(cls, given: Any) -> Any:
+        if not isinstance(given, list | tuple) or len(given) != 2:
+            raise ValueError("must be two lists of agents, as in [[red_*], [blue_0, blue_1]]")
+        return list(map(cls._keys_as_text, given))
+
+    @field_validator("images", "ignore", "opponents", mode="before")
     @classmethod
     def _keys_as_text(cls, given: Any) -> Any:
         """Accepts numbers too, which are the keys of a Tuple."""
@@ -156,7 +183,11 @@ class EnvConfig(Section):
         return [given] if isinstance(given, str | dict) else given
 
     @model_validator(mode="after")
-    def _batches_run_in_this_python(self) -> Self:
+    def _fits_another_python(self) -> Self:
+        if self.player_names and self.python:
+            raise self.refusal(
+                "python", "cannot run fixed players. Install the environment beside Rollyard."
+            )
         if self.batched and self.python:
             raise self.refusal(
                 "python", "cannot run a batched simulator. Install it beside Rollyard."

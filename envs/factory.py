@@ -1,19 +1,22 @@
 """An `env` config whose names have been looked up, from which environments are built."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from rollyard.core.player_names import names_a_callable
 from rollyard.envs import input_paths
 from rollyard.envs.batched.builder import BatchedBuilder, is_batched
 from rollyard.envs.config import VERSION, EnvConfig
 from rollyard.envs.portable import env_variables
-from rollyard.envs.portable.builder import EnvBuilder, find_maker, find_wrappers
+from rollyard.envs.portable.builder import EnvBuilder, find_callable, find_maker, find_wrappers
+from rollyard.envs.portable.joint_env import IGNORED_STATE
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.runner import RunnerSettings
+from rollyard.envs.portable.seating import FixedPlayer, SeatSettings
 from rollyard.envs.suite import bit_flipping, control, distractors, families
 
 
@@ -28,6 +31,8 @@ class Factory:
     """The `Spaces.version` of the policy that is to act in the environments."""
     normalized_rewards: bool = False
     """Whether steps give a `NormalizeReward`'s rewards. An episode's return never holds them."""
+    players: Mapping[str, FixedPlayer] = field(default_factory=dict)
+    """The fixed players by name. They may be in a store, so the caller has to load them."""
 
     @classmethod
     def of(cls, config: EnvConfig, version: int = VERSION) -> Self:
@@ -35,7 +40,9 @@ class Factory:
             return cls(config, None, version)
         wrappers = find_wrappers([wrapper.id for wrapper in config.wrappers])
         if not is_batched(config, maker := _maker(config.id)):
-            return cls(config, EnvBuilder(config.id, maker, wrappers), version)
+            names = filter(names_a_callable, config.player_names)
+            controllers = [(name, find_callable(name, "controller")) for name in names]
+            return cls(config, EnvBuilder(config.id, maker, wrappers, controllers), version)
         return cls(config, BatchedBuilder.of(config, maker, wrappers), version)
 
     @property
@@ -62,6 +69,13 @@ class Factory:
             normalized_rewards=self.normalized_rewards,
             redactor=env_variables.redactor(config),
             action_mask=config.action_mask if self.version > 1 else config.action_mask or {},
+            seats=SeatSettings(
+                config.players,
+                config.opponents or (),
+                config.sides or (),
+                IGNORED_STATE not in config.ignore,
+                self.players,
+            ),
         )
 
     def _kept_normalizers(self) -> list[str]:

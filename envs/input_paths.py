@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.core.errors import InputError
+from rollyard.core.player_names import names_an_onnx_file
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.portable.checksums import checksum
 
@@ -26,8 +27,8 @@ def arguments(config: EnvConfig) -> list[Any]:
 
 
 def named_paths(config: EnvConfig) -> list[str]:
-    """The files and folders that any argument names, as they are written there."""
-    return paths_among(arguments(config))
+    """The files and folders that any argument or fixed player names, as they are written there."""
+    return paths_among([arguments(config), [*filter(names_an_onnx_file, config.player_names)]])
 
 
 def paths_among(values: list[Any]) -> list[str]:

@@ -76,8 +76,13 @@ class ActionMask:
         allowed: Array = np.logical_or(marked, self._always)
         return allowed
 
-    def require_an_action(self, observation: Arrays, ended: Sequence[int]) -> None:
-        """Raises EnvError if a part has no option left, in a row that does not end its episode."""
+    def require_an_action(
+        self, observation: Arrays, ended: Sequence[int], is_idle: Array | None = None
+    ) -> None:
+        """Raises EnvError if a part has no option left, in a row that does not end its episode.
+
+        `is_idle [batch, part]` exempts the parts of agents whose turn it is not.
+        """
         for name in self._signed:
             if (lowest := observation[name].min()) < 0:  # as in a mask that is added to logits
                 raise EnvError(
@@ -85,6 +90,8 @@ class ActionMask:
                 )
         has_option = np.any(self.allowed(observation), axis=2)
         has_option[list(ended)] = True
+        if is_idle is not None:
+            has_option |= is_idle
         if not has_option.all():
             part = np.argwhere(~has_option)[0, 1]
             path = self._paths[self._options[:part].sum()]

@@ -1,8 +1,9 @@
 """The spaces that Rollyard supports, and their stored form."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -11,13 +12,15 @@ from gymnasium import spaces as gs
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Actions, Choices, Continuous, Mixed, actions_of
+from rollyard.envs.agents import AGENT, Agents
 from rollyard.envs.config import VERSION, EnvConfig
 from rollyard.envs.frame_stacks import FrameStack
 from rollyard.envs.masks import ActionMask
 from rollyard.envs.observations import Image, Leaf, images_of
 from rollyard.envs.portable import nesting
 from rollyard.envs.portable.action_rows import ActionRows
-from rollyard.envs.portable.mask_sources import MaskSetting, mask_sources
+from rollyard.envs.portable.joint_env import ACTING, IGNORED_STATE
+from rollyard.envs.portable.mask_sources import MaskSetting, MaskSource, mask_sources
 from rollyard.envs.portable.normalizers import OBSERVATION, REWARD
 from rollyard.envs.portable.runner import EnvSpaces
 from rollyard.envs.portable.serialization import LEAVES, describe, rebuild
@@ -45,6 +48,10 @@ class Spaces:
     """The values that wrappers still normalise, under version 1. This is not stored."""
     frame_stacks: Mapping[str, FrameStack] = field(default_factory=dict)
     """The leaves that were seen to stack frames, if the agent has asked."""
+    agents: Agents | None = None
+    """For a PettingZoo environment, whose two spaces are Dicts by agent."""
+    shared_by: Sequence[str] = ()
+    """For the spaces of one of its agents: all the agents that their policy plays."""
 
     def __post_init__(self) -> None:
         for root, leaves in {"action": self.action_leaves, "observation": self.observed}.items():
@@ -59,12 +66,37 @@ class Spaces:
     @classmethod
     def of(cls, found: EnvSpaces, config: EnvConfig, version: int) -> Self:
         """The spaces of a built environment, read as its config says."""
-        masks = found.action_mask
+        _require_usable_keys(config, has_agents=bool(found.agents))
+        masks, ignored, images = found.action_mask, config.ignore, config.images
+        if found.agents:
+            ignored = _of_each_agent(found.observation, [k for k in ignored if k != IGNORED_STATE])
+            images = images and _of_each_agent(found.observation, images)
         for key in masks.values() if isinstance(masks, dict) else filter(None, [masks]):
-            if key in config.ignore:
+            if key in ignored:
                 raise InputError(f"env.ignore: {key} is needed for env.action_mask. Leave it in.")
-        found = found._replace(observation=_without(found.observation, config.ignore))
-        return cls(**found._asdict(), named_images=config.images, version=version)
+        fields: dict[str, Any] = found._asdict() | {
+            "observation": _without(found.observation, ignored),
+            "agents": found.agents and Agents(**found.agents),
+        }
+        return cls(**fields, named_images=images, version=version)
+
+    def of_agents(self, agents: Sequence[str]) -> "Spaces":
+        """The spaces of one of these agents, which all have equal ones."""
+        assert isinstance(self.observation, gs.Dict) and isinstance(self.action, gs.Dict)
+        agent = agents[0]
+        masks = {
+            nesting.dotted(path[1:]): key if is_outside else key.removeprefix(f"{agent}.")
+            for key, is_outside, path, _ in self._mask_sources
+            if path[0] == agent
+        }
+        own = [x for x in self.observed if x.path[0] == agent and x.name in self.images]
+        return Spaces(
+            self.observation[agent],
+            self.action[agent],
+            masks.get("", masks) or None,
+            named_images=[Leaf(leaf.path[1:], leaf.space).name for leaf in own],
+            shared_by=agents,
+        )
 
     @functools.cached_property
     def observed(self) -> tuple[Leaf, ...]:
@@ -82,8 +114,11 @@ class Spaces:
 
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
-        """The arrays of a batch of observations: the `observed`, and any masks outside those."""
-        return (*self.observed, *self.outside_masks)
+        """The arrays of a batch of observations: the `observed`, and what is given beside those."""
+        leaves = (*self.observed, *self.outside_masks, *(self.agents.leaves if self.agents else ()))
+        if len(self.shared_by) > 1:
+            return (*leaves, Leaf((), gs.Discrete(len(self.shared_by)), AGENT))
+        return leaves
 
     @functools.cached_property
     def outside_masks(self) -> tuple[Leaf, ...]:
@@ -125,6 +160,14 @@ class Spaces:
         return ActionRows.of(self.action)
 
     @functools.cached_property
+    def action_owners(self) -> Array:
+        """With several agents: for each column of a policy's action, the index of its agent."""
+        assert self.agents
+        leaves = sorted(self.action_leaves, key=lambda leaf: isinstance(leaf.space, gs.Box))
+        owners = [self.agents.names.index(leaf.path[0]) for leaf in leaves]
+        return np.repeat(owners, [math.prod(leaf.shape) for leaf in leaves])
+
+    @functools.cached_property
     def images(self) -> dict[str, Image]:
         """The leaves that are images, by name."""
         return images_of(self.observed, self.named_images, standardized=self.version > 1)
@@ -141,10 +184,14 @@ class Spaces:
 
     @functools.cached_property
     def mask(self) -> ActionMask | None:
-        if not (sources := mask_sources(self.action_mask, self.observation, self.action)):
+        if not self._mask_sources:
             return None
         assert self.choices
-        return ActionMask(sources, self.observed, self.action, self.choices)
+        return ActionMask(self._mask_sources, self.observed, self.action, self.choices)
+
+    @functools.cached_property
+    def _mask_sources(self) -> list[MaskSource]:
+        return mask_sources(self.action_mask, self.observation, self.action)
 
     def describe(self) -> dict[str, Any]:
         stacks = {name: list(stack) for name, stack in self.frame_stacks.items()}
@@ -157,6 +204,7 @@ class Spaces:
             **({"removed_wrappers": dict(self.removed_wrappers)} if self.removed_wrappers else {}),
             **({"version": self.version} if self.version > 1 else {}),
             **({"frame_stacks": stacks} if stacks else {}),
+            **({"agents": asdict(self.agents)} if self.agents else {}),
         }
 
     @classmethod
@@ -171,6 +219,7 @@ class Spaces:
             stored.get("removed_wrappers", {}),
             stored.get("version", 1),
             frame_stacks={k: FrameStack(*x) for k, x in stored.get("frame_stacks", {}).items()},
+            agents=Agents(**stored["agents"]) if "agents" in stored else None,
         )
 
     def require_same(self, other: Self, whose: str) -> None:
@@ -185,6 +234,12 @@ class Spaces:
                     f"The environment does not fit {whose}: its {part} is "
                     f"{getattr(self, part)}, but was {getattr(other, part)}."
                 )
+        sizes = [spaces.agents.state_size if spaces.agents else "no" for spaces in (self, other)]
+        if sizes[0] != sizes[1]:
+            raise InputError(
+                f"The environment does not fit {whose}: its agents have a state() of {sizes[0]} "
+                f"numbers, but had one of {sizes[1]}."
+            )
 
     def require_task(self, task: int | None, key: str) -> None:
         if task is not None and task >= (self.tasks or 0):
@@ -194,18 +249,34 @@ class Spaces:
     def read(self, observations: Sequence[Any], ended: Sequence[int] = ()) -> Arrays:
         """A checked batch. The rows in `ended` end their episodes, so their masks may be empty.
 
-        With `outside_masks`, each observation is a pair, as `OutsideMasks` gives it.
+        With `agents`, each is a `JointObservation`. Otherwise, with `outside_masks`, each is a
+        pair, as `OutsideMasks` gives it.
         """
+        if self.agents:
+            return self._read_joint(self.agents, *zip(*observations, strict=True))
         if not self.mask:
             return {leaf.name: leaf.read(observations) for leaf in self.observed}
         outside = {}
         if self.outside_masks:
             observations, masks = zip(*observations, strict=True)
-            columns = zip(self.outside_masks, zip(*masks, strict=True), strict=True)
-            outside = {leaf.name: np.array(rows) for leaf, rows in columns}
+            outside = self._read_outside(masks)
         batch = {leaf.name: leaf.read(observations) for leaf in self.observed} | outside
         self.mask.require_an_action(batch, ended)
         return batch
+
+    def _read_joint(self, agents: Agents, *columns: Sequence[Any]) -> Arrays:
+        observations, masks, entries = columns
+        batch = {leaf.name: leaf.read(observations) for leaf in self.observed}
+        batch |= self._read_outside(masks)
+        batch |= {leaf.name: leaf.read([x[leaf.name] for x in entries]) for leaf in agents.leaves}
+        if self.mask and self.choices:
+            is_idle = ~batch[ACTING][:, self.action_owners[: self.choices.width]]
+            self.mask.require_an_action(batch, (), is_idle)
+        return batch
+
+    def _read_outside(self, masks: Sequence[Sequence[Array]]) -> Arrays:
+        columns = zip(self.outside_masks, zip(*masks, strict=True), strict=True)
+        return {leaf.name: np.array(rows) for leaf, rows in columns}
 
     def zeros(self, count: int) -> Arrays:
         """A batch of observations that are all zero."""
@@ -236,6 +307,30 @@ class Spaces:
     def env_action(self, action: Array) -> Any:
         """One row of what `actions.to_env` gives, as a member of the action space."""
         return self.action_rows.action(action) if self.action_rows else action
+
+
+def _require_usable_keys(config: EnvConfig, has_agents: bool) -> None:
+    if not has_agents:
+        for key in ("players", "opponents", "sides"):
+            if getattr(config, key):
+                raise InputError(f"env.{key} is for PettingZoo, and {config.id} has one agent.")
+    elif config.lives:
+        raise InputError("env.lives is for one agent. Have the environment end an agent's episode.")
+    elif config.action_repeat > 1:
+        raise InputError(
+            "env.action_repeat is for one agent, since others may leave, join or have a turn "
+            "meanwhile. Repeat actions with a wrapper of PettingZoo's (env.wrappers)."
+        )
+
+
+def _of_each_agent(joint: Space, keys: Sequence[str]) -> tuple[str, ...]:
+    """Turns keys of an agent's observation into the joint one's. An unknown key stays as it is."""
+    paths = [path for path, _ in nesting.entries(joint) if path]
+    found: list[str] = []
+    for key in keys:
+        own = [path for path in paths if (nesting.dotted(path[1:]) or "observation") == key]
+        found += map(nesting.dotted, own) if own else [key]
+    return tuple(found)
 
 
 def _without(observation: Space, ignored: Collection[str]) -> Space:

@@ -38,7 +38,25 @@ class Minibatches(NamedTuple):
     columns: Tensors
     """`[step, row]`: further entries of the minibatches, whose values depend on the step."""
     scalars: Tensors
-    """`learning_rate`, and any other numbers that every minibatch holds for the loss."""
+    """`learning_rate`, and any other numbers that every minibatch holds for the loss. With
+    `steps`, the update ends after so many."""
+
+    def padded(self) -> "Minibatches":
+        """The same update in one of a few shapes, since each shape has to be compiled."""
+        (steps, size), length = self.rows.shape, len(keras.tree.flatten(self.batch)[0])
+        unit = 1 << max(0, max(length, size).bit_length() - 3)
+        capacity = -(-max(length, size) // unit) * unit
+        most_steps = steps // max(1, length // size) * (capacity // size)
+
+        def lengthened(array: Tensor, rows: int) -> Tensor:
+            return np.resize(array, (rows, *array.shape[1:]))
+
+        return Minibatches(
+            keras.tree.map_structure(lambda x: lengthened(x, capacity), self.batch),
+            lengthened(self.rows, most_steps),
+            {name: lengthened(x, most_steps) for name, x in self.columns.items()},
+            self.scalars | {"steps": np.array(steps, np.int32)},
+        )
 
 
 class SGDState(NamedTuple):
@@ -170,8 +188,10 @@ class SGD:
         return terms[self._terms.index(self._limit[0])] <= self._limit[1] if self._limit else True
 
     def _all_steps(self, start: SGDState, minibatches: Minibatches) -> SGDState:
+        steps = minibatches.scalars.get("steps", minibatches.rows.shape[0])
+
         def is_unfinished(state: SGDState) -> Tensor:
-            return (state.steps < minibatches.rows.shape[0]) & self.may_continue(state)
+            return (state.steps < steps) & self.may_continue(state)
 
         def step(state: SGDState) -> list[SGDState]:
             return [self.step(state, minibatches, *self.gradient(state, minibatches, state.steps))]

@@ -51,6 +51,15 @@ class Schedules(Section):
     ent_coef: Schedule = "linear"
 
 
+class SelfPlay(Section):
+    every: PositiveInt = 5
+    """Updates between two copies of the policy for the pool of opponents."""
+    pool: int = Field(20, ge=2, le=1000)
+    """The most copies. The first stays, and a new one replaces another at random."""
+    latest: float = Field(0.5, ge=0, le=1)
+    """The share of episodes against the present policy, in which both sides learn."""
+
+
 _WIDTHS = TypeAdapter(tuple[PositiveInt, ...])
 
 
@@ -129,6 +138,14 @@ class PPOConfig(
     """The first log standard deviation of continuous actions, whose bounds are at -1 and 1."""
     imitate: NonNegativeInt = 0
     """Updates of behaviour cloning on the prefill's demonstrations, before training."""
+    self_play: SelfPlay | bool = False
+    """In a [game of two sides](../guides/multi-agent.md#self-play), train against the run's own
+    earlier policies. `true` takes the defaults of `{every, pool, latest}`."""
+
+    @field_validator("self_play", mode="before")
+    @classmethod
+    def _is_a_switch_or_a_section(cls, given: Any) -> Any:
+        return given is not False and SelfPlay.model_validate({} if given is True else given)
 
     @field_validator("net_arch", mode="before")
     @classmethod
@@ -158,15 +175,16 @@ class PPOConfig(
     def trainer(
         self, spaces: "Spaces", experience: "Experience", seed: int, steps: int
     ) -> "Trainer":
+        from rollyard.agents.ppo.multi_agent import MultiAgentTrainer
         from rollyard.agents.ppo.trainer import PPOTrainer
 
-        return PPOTrainer(self, spaces, experience, seed, steps)
+        kind = MultiAgentTrainer if spaces.agents else PPOTrainer
+        return kind(self, spaces, experience, seed, steps)
 
     def policy(self, spaces: "Spaces", weights: "Arrays") -> "BatchPolicy":
-        from rollyard.agents.ppo.networks import PPONetworks
-        from rollyard.agents.ppo.policy import policy_of
+        from rollyard.agents.ppo.policy import stored_policy
 
-        return policy_of(PPONetworks.stored(self, spaces, weights), weights)
+        return stored_policy(self, spaces, weights)
 
     def estimating_policy(self, spaces: "Spaces", weights: "Arrays") -> "Estimates":
         from rollyard.agents.ppo.networks import PPONetworks
@@ -183,10 +201,12 @@ class PPOConfig(
         return "synchronous"
 
     def explorer(self, spaces: "Spaces", weights: "Arrays", step: int) -> "BatchPolicy":
-        from rollyard.agents.ppo.networks import PPONetworks
-        from rollyard.agents.ppo.policy import policy_of
+        from rollyard.agents.ppo.policy import stored_policy
 
-        return policy_of(PPONetworks.stored(self, spaces, weights), weights, is_collecting=True)
+        return stored_policy(self, spaces, weights, is_collecting=True)
+
+    def plays_itself(self) -> bool:
+        return bool(self.self_play)
 
     def normalization(self, spaces: "Spaces") -> Normalization:
         return Normalization(
@@ -196,13 +216,22 @@ class PPOConfig(
 
     def check(self, spaces: "Spaces", env_count: int) -> None:
         from rollyard.agents.nn.features import Features
+        from rollyard.envs.joint_policy import policy_spaces
+        from rollyard.envs.portable.seating import NO_SIDES
 
-        Features(spaces)
-        if self.batch_size > self.n_steps * env_count:
+        features = [Features(own) for own in policy_spaces(spaces)]
+        agents = max(len(own.spaces.shared_by) or 1 for own in features)
+        if self.batch_size > (steps := self.n_steps * env_count * agents):
             raise InputError(
-                f"agent.batch_size: {self.batch_size} is more than the {self.n_steps * env_count} "
-                "steps in an update (agent.n_steps times env.count). Lower it, or raise those."
+                f"agent.batch_size: {self.batch_size} is more than the {steps} steps in an update "
+                f"(agent.n_steps times env.count{f', for {agents} agents' * (agents > 1)}). "
+                "Lower it, or raise those."
             )
+        if self.self_play and not (spaces.agents and spaces.agents.sides):
+            reason = NO_SIDES if spaces.agents else "it needs a PettingZoo environment"
+            raise InputError(f"agent.self_play: {reason}.")
+        if self.imitate and spaces.agents:
+            raise InputError("agent.imitate: demonstrations are for environments of one agent.")
 
     def check_demonstrations(self, are_given: bool) -> None:
         check_imitation(self.imitate, are_given)
@@ -225,7 +254,7 @@ class PPOConfig(
         return None
 
     def preload(self) -> None:
-        import_quietly("rollyard.agents.ppo.trainer")
+        import_quietly("rollyard.agents.ppo.multi_agent")
 
     def schedules(self, fraction: float) -> dict[str, float]:
         ends = {

@@ -16,8 +16,10 @@ from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import FEATURES, MEMORY, ActorCritic, joint_layout, networks_of
 from rollyard.core.protocols import Array, Arrays, Segment
 from rollyard.envs.observations import as_rows
+from rollyard.envs.portable.joint_env import STATE
 
 _IMAGES_AT_ONCE = 256  # bounds the memory that a forward pass takes
+_ROWS_AT_ONCE = 2048
 _USUAL_EPISODE = 16  # calls have a fixed size, and take one last observation for so many steps
 
 
@@ -40,21 +42,27 @@ class Learner:
         batch: Batch,
         segment: Segment,
         inputs_of: Callable[[Arrays], Arrays],
+        varies: bool,
     ) -> list[Array]:
         """Return each action's log-probability, and the values before and after it, as `[row]`.
 
-        `parameters` are each optimiser's, and `batch` holds the segment's inputs and actions.
+        `parameters` are each optimiser's, and `batch` holds the segment's inputs and actions. If
+        the number of rows `varies` between updates, they are padded, so as to compile only once.
         """
         first, following = segment["first"], as_rows(segment["next_observation"])
         on_device = backend.to_device(parameters)
-        size = _IMAGES_AT_ONCE if self._model.images else first.size
+        size = _IMAGES_AT_ONCE if self._model.images else _ROWS_AT_ONCE if varies else first.size
         if notes := as_rows(segment.get("notes", {})):
-            batch = batch | {"inputs": notes}
-        log_p, value = _in_parts(self._of_actions, on_device, batch, size)
+            state = {STATE: batch["inputs"][STATE]} if self._model.state_size else {}
+            batch = batch | {"inputs": notes | state}
+        if varies:
+            batch = _part(batch, _padded(np.arange(first.size), size))
+        estimated = _in_parts(self._of_actions, on_device, batch, size)
+        log_p, value = (column[: first.size] for column in estimated)
         # A next observation is the next step's own, except at an episode's or the segment's end.
         last = np.flatnonzero(np.concatenate([first[1:], np.ones_like(first[:1])]))
         size = max(_USUAL_EPISODE, size // _USUAL_EPISODE)
-        padded = np.resize(last, len(last) + -len(last) % size)
+        padded = _padded(last, size)
         inputs = inputs_of({name: x[padded] for name, x in following.items()})
         if self._model.memory_size:  # the state of that episode, although the next has begun
             inputs[MEMORY["critic"]] = notes[MEMORY["critic"]][padded]
@@ -69,7 +77,8 @@ class Learner:
         inputs: dict[str, Any] = dict.fromkeys(MEMORY, batch["inputs"])
         if model.memory_size or model.shares_extractor:  # their outputs were noted while acting
             notes = MEMORY if model.memory_size else dict.fromkeys(MEMORY, FEATURES)
-            inputs = {network: {VECTOR: batch["inputs"][key]} for network, key in notes.items()}
+            given = batch["inputs"]
+            inputs = {network: given | {VECTOR: given[key]} for network, key in notes.items()}
             model = model.heads
         log_p, _ = losses.log_prob_and_entropy(
             model, layers[0], batch | {"inputs": inputs["actor"]}
@@ -118,5 +127,10 @@ def _in_parts(
     return [np.concatenate(column) for column in zip(*results, strict=True)]
 
 
-def _part(batch: Batch, rows: slice) -> Batch:
+def _padded(rows: Array, size: int) -> Array:
+    """Repeat rows, up to a multiple of `size`."""
+    return np.resize(rows, len(rows) + -len(rows) % size)
+
+
+def _part(batch: Batch, rows: slice | Array) -> Batch:
     return dict(keras.tree.map_structure(lambda array: array[rows], batch))

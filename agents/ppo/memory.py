@@ -50,4 +50,5 @@ def unrolled(
     given = by_time(layers.dense(f"{name}.input", features, 3 * model.memory_size))
     recorded, restarts = by_time(inputs[name]), by_time(inputs[_RESTARTS][:, None])
     states = backend.scan(step, recorded[0], (given, recorded, restarts))
-    return model.heads, {VECTOR: ops.reshape(ops.swapaxes(states, 0, 1), (-1, model.memory_size))}
+    remembered = ops.reshape(ops.swapaxes(states, 0, 1), (-1, model.memory_size))
+    return model.heads, inputs | {VECTOR: remembered}

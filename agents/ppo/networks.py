@@ -16,7 +16,9 @@ from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.ppo.config import PPOConfig
 from rollyard.core.protocols import Arrays
 from rollyard.core.seeds import derive
+from rollyard.envs.agents import AGENT
 from rollyard.envs.observations import Image
+from rollyard.envs.portable.joint_env import STATE
 from rollyard.envs.spaces import Spaces
 
 LOG_STD = "spread.log_std"
@@ -50,6 +52,10 @@ class ActorCritic:
     memory_size: int
     """The width of the actor's GRU and of the critic's, or 0 without memory."""
     sequence_length: int
+    has_agent_id: bool
+    """Whether the input `AGENT`, a one-hot vector, follows the features of the observation."""
+    state_size: int
+    """The numbers in the input `STATE`, which only the critic's hidden layers read."""
 
     @functools.cached_property
     def logits(self) -> int:
@@ -68,7 +74,8 @@ class ActorCritic:
     def features(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
         """Return the `[row, feature]` that the actor or the critic finds in one observation."""
         owner = "actor" if self.shares_extractor else network
-        return encode(layers, owner, inputs, self.images, self.encoder)
+        x = encode(layers, owner, inputs, self.images, self.encoder)
+        return layers.ops.concatenate([x, inputs[AGENT]], axis=-1) if self.has_agent_id else x
 
     def remember(self, layers: Layers, network: str, inputs: Tensors) -> Tensor:
         """Return the actor's or the critic's memory after the observation."""
@@ -81,13 +88,16 @@ class ActorCritic:
         """Apply a shared extractor once. Returns the rest of the model, and its inputs."""
         if not self.shares_extractor:
             return self, inputs
-        rest = replace(self, images=(), encoder=None, shares_extractor=False)
-        return rest, inputs | {VECTOR: self.features(layers, "actor", inputs)}
+        return self._without_extractor, inputs | {VECTOR: self.features(layers, "actor", inputs)}
 
     @property
     def heads(self) -> "ActorCritic":
         """The layers after any extractor and memory, whose output they take as their vector."""
-        return replace(self, images=(), encoder=None, shares_extractor=False, memory_size=0)
+        return replace(self._without_extractor, memory_size=0)
+
+    @property
+    def _without_extractor(self) -> "ActorCritic":
+        return replace(self, images=(), encoder=None, shares_extractor=False, has_agent_id=False)
 
     def play(self, layers: Layers, inputs: Tensors) -> tuple[Tensor, Tensors]:
         """With memory: return the actor's output, and its next state."""
@@ -105,6 +115,8 @@ class ActorCritic:
 
     def _hidden(self, layers: Layers, network: str, inputs: Tensors, widths: Shape) -> Tensor:
         x = (self.remember if self.memory_size else self.features)(layers, network, inputs)
+        if network == "critic" and self.state_size:
+            x = layers.ops.concatenate([x, inputs[STATE]], axis=-1)
         for index, width in enumerate(widths):
             x = layers.dense(f"{network}_{index}", x, width, self.activation)
         return x
@@ -114,15 +126,23 @@ class PPONetworks:
     """The networks for a config and its spaces, with the inputs that acting and learning share."""
 
     def __init__(
-        self, config: PPOConfig, spaces: Spaces, encoder: UserEncoder | None = None
+        self,
+        config: PPOConfig,
+        spaces: Spaces,
+        encoder: UserEncoder | None = None,
+        state_size: int = 0,
     ) -> None:
+        """`state_size` is that of a multi-agent environment's `state()`. Acting never needs it."""
         self.spaces = spaces
         normalized = config.normalization(spaces).observations
         self.features = features = Features(spaces, (0, 1) if normalized else None)
         self.has_statistics = normalized and bool(features.size or features.standardized_images)
         memory_size = config.memory_size if config.memory else 0
         states = dict.fromkeys(MEMORY.values(), (memory_size,)) if memory_size else {}
-        shapes = tuple((features.shapes | states).items())
+        self._agent_ids = np.arange(len(spaces.shared_by)) if len(spaces.shared_by) > 1 else None
+        others = {} if self._agent_ids is None else {AGENT: self._agent_ids.shape}
+        others |= {STATE: (state_size,)} if state_size else {}
+        shapes = tuple((features.shapes | states | others).items())
         options = spaces.choices.options.shape if spaces.choices else ()
         means = spaces.continuous.size if spaces.continuous else 0
         can_share = bool(encoder or (features.images and spaces.version > 1))
@@ -137,6 +157,8 @@ class PPONetworks:
             config.share_features_extractor and can_share,
             memory_size,
             config.sequence_length,
+            AGENT in others,
+            state_size,
         )
         self.actor, self.critic = networks_of(self.model)
         self.layout = joint_layout(self.model)
@@ -148,8 +170,12 @@ class PPONetworks:
 
     def inputs(self, observation: Arrays, statistics: ObservationStatistics) -> Arrays:
         if self.has_statistics:
-            return statistics.inputs(observation, clipped)
-        return self.features.inputs(observation)
+            inputs = statistics.inputs(observation, clipped)
+        else:
+            inputs = self.features.inputs(observation)
+        if self._agent_ids is not None:
+            inputs[AGENT] = (observation[AGENT][:, None] == self._agent_ids).astype(np.float32)
+        return inputs | {STATE: observation[STATE]} if STATE in observation else inputs
 
     def initial_weights(self, seed: int, log_std: float) -> Arrays:
         """Return orthogonal kernels and zero biases, as Stable-Baselines3 starts with."""

@@ -8,8 +8,11 @@ from rollyard.agents.nn.layers import NUMPY
 from rollyard.agents.nn.network import trace_policy
 from rollyard.agents.nn.normalization import Normalizer, ObservationStatistics
 from rollyard.agents.nn.sampling import allowed_options, sample_action
+from rollyard.agents.ppo.config import PPOConfig
 from rollyard.agents.ppo.networks import LOG_STD, PPONetworks, stateful_network
-from rollyard.core.protocols import Array, Arrays
+from rollyard.core.protocols import Array, Arrays, BatchPolicy
+from rollyard.envs.joint_policy import JointPolicy, agent_types, of_type
+from rollyard.envs.spaces import Spaces
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -93,3 +96,17 @@ def policy_of(networks: PPONetworks, weights: Arrays, is_collecting: bool = Fals
     if networks.model.memory_size or (is_collecting and networks.model.shares_extractor):
         return StatefulPPOPolicy(networks, weights, is_collecting)
     return PPOPolicy(networks, weights)
+
+
+def stored_policy(
+    config: PPOConfig, spaces: Spaces, weights: Arrays, is_collecting: bool = False
+) -> BatchPolicy:
+    """The policy that weights alone give, for one agent or for several."""
+    if not spaces.agents:
+        return policy_of(PPONetworks.stored(config, spaces, weights), weights, is_collecting)
+    return JointPolicy(
+        [
+            (own, stored_policy(config, own.spaces, of_type(weights, index), is_collecting))
+            for index, own in enumerate(agent_types(spaces))
+        ]
+    )

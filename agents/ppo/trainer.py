@@ -30,12 +30,19 @@ class PPOTrainer:
     keeps_demonstrations = False
 
     def __init__(
-        self, config: PPOConfig, spaces: Spaces, experience: Experience, seed: int, steps: int
+        self,
+        config: PPOConfig,
+        spaces: Spaces,
+        experience: Experience,
+        seed: int,
+        steps: int,
+        state_size: int = 0,
     ) -> None:
         self._config, self._seed, self._steps = config, seed, steps
         self._experience, self._communicator = experience, experience.communicator
         self._encoder = UserEncoder.built(config.encoder, spaces)
-        self._networks = networks = PPONetworks(config, spaces, self._encoder)
+        self._networks = networks = PPONetworks(config, spaces, self._encoder, state_size)
+        self._rows_vary = bool(spaces.shared_by)  # as agents take turns, leave and join
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
@@ -49,8 +56,7 @@ class PPOTrainer:
         self._thread = ThreadPoolExecutor(1, "estimates")
 
     def advance(self, pause: Pause) -> dict[str, float] | None:
-        policy = policy_of(self._networks, self.weights(), is_collecting=True)
-        segment = self._experience.collect(policy, self._config.n_steps, pause)
+        segment = self._experience.collect(self.explorer(), self._config.n_steps, pause)
         if segment is None:
             return None
         networks, statistics = self._networks, self._normalization.statistics()
@@ -66,6 +72,7 @@ class PPOTrainer:
             batch,
             segment,
             functools.partial(networks.inputs, statistics=statistics),
+            self._rows_vary,
         )
         reward, rows = self._rewards(segment), self._minibatch_rows(segment["reward"].shape)
         if networks.has_statistics:  # `inputs` are already scaled, as they were for acting
@@ -103,6 +110,9 @@ class PPOTrainer:
 
     def policy(self) -> PPOPolicy:
         return policy_of(self._networks, self.weights())
+
+    def explorer(self) -> PPOPolicy:
+        return policy_of(self._networks, self.weights(), is_collecting=True)
 
     def weights(self) -> Arrays:
         weights = self._encoder.weights() if self._encoder else {}
@@ -167,7 +177,8 @@ class PPOTrainer:
             "critic": Minibatches(for_critic, rows, {}, scalars),
             "shared": Minibatches(for_actor | for_critic, rows, {"advantage": advantage}, scalars),
         }
-        return [data[name] for name in self._optimizers]
+        chosen = [data[name] for name in self._optimizers]
+        return [one.padded() for one in chosen] if self._rows_vary else chosen
 
     def _minibatch_rows(self, shape: tuple[int, ...]) -> Array:
         """Return `[gradient step, row]`. Each epoch takes this rank's rows in a new order."""
@@ -176,9 +187,11 @@ class PPOTrainer:
         rows, length = math.prod(shape), self._config.sequence_length
 
         def shuffled() -> Array:
+            if rows < size:  # of agents that have seldom acted
+                return np.resize(np.arange(rows), size)
             if self._config.memory:
                 return memory.shuffled_sequences(rng, shape, length)
             return rng.permutation(rows)
 
-        epochs = [shuffled()[: rows - rows % size] for _ in range(self._config.n_epochs)]
+        epochs = [shuffled()[: max(rows - rows % size, size)] for _ in range(self._config.n_epochs)]
         return np.array(epochs, np.int32).reshape(-1, size)

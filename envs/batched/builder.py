@@ -55,7 +55,7 @@ class BatchedBuilder(EnvBuilder):
                 "env.action_repeat: the environments of a batched simulator cannot stop repeating "
                 "one by one. Remove the key, and repeat actions inside the simulator."
             )
-        return cls(config.id, maker, wrappers, tuple(config.metrics), config.action_mask)
+        return cls(config.id, maker, wrappers, [], tuple(config.metrics), config.action_mask)
 
     def build(self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool) -> Env:
         """One environment, in a simulator of its own.

@@ -12,7 +12,7 @@ from gymnasium.wrappers import vector as wrappers
 from rollyard.core.errors import EnvError, InputError
 from rollyard.core.protocols import Array, State
 from rollyard.envs.batched.final_observations import FinalObservationCheck
-from rollyard.envs.portable.instance import offers_state
+from rollyard.envs.portable.unseeded_state import offers_state
 
 _NORMALIZERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _STATELESS = (wrappers.TransformAction, wrappers.TransformObservation, wrappers.TransformReward)

@@ -1,4 +1,4 @@
-"""Looks up `env.id` and `env.wrappers`, and builds a Gymnasium environment from them."""
+"""Looks up `env.id` and `env.wrappers`, and builds an environment from them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ...core.errors import InputError, RollyardError, suggest
 from . import file_accesses, main_code, mistakes
+from .pettingzoo_apis import is_pettingzoo
 
 Env = gym.Env[Any, Any]
 _REGISTERED_BY = {
@@ -27,7 +28,12 @@ _REGISTERED_BY = {
     "minigrid": r"(MiniGrid|BabyAI)-.*",
 }
 """Well-known ids, by the module whose import registers them."""
-_EXTRAS = {"ale_py": "atari", "gymnasium.envs.mujoco": "mujoco"}
+_EXTRAS = {
+    "ale_py": "atari",
+    "gymnasium.envs.mujoco": "mujoco",
+    "mpe2": "pettingzoo",
+    "pettingzoo": "pettingzoo",
+}
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,27 @@ class EnvBuilder:
     name: str
     maker: EnvSpec | Callable[..., Any]
     wrappers: list[tuple[str, Callable[..., Any]]]
+    controllers: list[tuple[str, Callable[..., Any]]]
+    """Those of the fixed players, whose code counts as the environment's."""
+
+    @property
+    def callables(self) -> dict[str, Callable[..., Any]]:
+        """The wrappers and the controllers, by name."""
+        return dict(self.wrappers + self.controllers)
 
     def build(self, arguments: Sequence[dict[str, Any]], limit: int | None, render: bool) -> Env:
-        """`arguments` are the environment's, and then each wrapper's."""
+        """`arguments` are the environment's, and then each wrapper's.
+
+        It may give a PettingZoo environment, to which the caller has to apply the `limit`.
+        """
         what = f"env.id: cannot build {self.name}{' from env.kwargs' if arguments[0] else ''}"
         env = None
         try:
             env = self._make(arguments[0], limit, render)
             for (name, wrap), kwargs in zip(self.wrappers, arguments[1:]):
                 what = f"env.wrappers: cannot apply {name}"
-                env = _checked(wrap(env, **with_tuples(wrap, kwargs)), name)
+                inner, env = env, _checked(wrap(env, **with_tuples(wrap, kwargs)), name)
+                env = _limited(env, limit) if is_pettingzoo(inner) else env
         except RollyardError:
             raise
         except (Exception, SystemExit) as error:
@@ -71,8 +88,7 @@ class EnvBuilder:
             if limit:
                 kwargs["max_episode_steps"] = limit
             return gym.make(self.maker, **{"disable_env_checker": True, **kwargs})
-        env = _checked(self.maker(**with_tuples(self.maker, kwargs)), self.name)
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
+        return _limited(_checked(self.maker(**with_tuples(self.maker, kwargs)), self.name), limit)
 
     def _takes_render_mode(self) -> bool:
         if isinstance(self.maker, EnvSpec):
@@ -158,7 +174,8 @@ def _import(name: str, key: str) -> ModuleType:
         raise
     except (Exception, SystemExit) as error:
         problem, advice = mistakes.in_one_line(error), ""
-        if name.startswith((*_EXTRAS, *_REGISTERED_BY)):
+        is_a_games_need = name.startswith("pettingzoo.") and "pettingzoo" in sys.modules
+        if name.startswith((*_EXTRAS, *_REGISTERED_BY)) and not is_a_games_need:
             advice = _installation(name)
         elif name.endswith(".py") or "/" in name:
             advice = " Name a module as you would import it: dots, and no .py."
@@ -194,7 +211,11 @@ def _as_tuple(value: Any) -> Any:
     return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
 
 
-def _checked(env: object, name: str) -> Env:
+def _limited(env: Env, limit: int | None) -> Env:
+    return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
+
+
+def _checked(env: Any, name: str) -> Env:
     if isinstance(env, gym.vector.VectorEnv):
         env.close()
         raise InputError(
@@ -202,6 +223,6 @@ def _checked(env: object, name: str) -> Env:
             "parameter num_envs. If its **kwargs take that, set env.batched=true. A batch cannot "
             "be used with env.python."
         )
-    if not isinstance(env, gym.Env):
+    if not (isinstance(env, gym.Env) or is_pettingzoo(env)):
         raise InputError(mistakes.not_an_env(env, name))
-    return env
+    return cast(Env, env)

@@ -16,11 +16,14 @@ from ...core.errors import EnvError
 from . import file_accesses, mistakes
 from .action_rows import RowActions
 from .builder import Env, EnvBuilder
+from .joint_env import JointEnv, joint_env
 from .mask_sources import MaskSetting, OutsideMasks, mask_sources, setting_for
 from .nesting import CONTAINERS
 from .normalizers import Meter, PassThroughCheck, normalized_values, without_normalizers
+from .pettingzoo_apis import is_pettingzoo
+from .seating import NO_PLAYERS, SeatSettings
 from .source_files import Sources, find_sources
-from .unseeded_state import GlobalDraws, attribute_checksums, has_unseeded_generator
+from .unseeded_state import GlobalDraws, attribute_checksums, has_unseeded_generator, offers_state
 
 _SLOW_BUILD_SECONDS = 0.5
 _ALWAYS_USED = ("gymnasium", "numpy")
@@ -52,6 +55,7 @@ class WrapperStack:
             layers.append(layers[-1].env)
         self.all = [layer for layer in layers if not isinstance(layer, (Meter, PassThroughCheck))]
         self.kept = normalized_values(self.all)
+        self.joint = layers[-1] if isinstance(layers[-1], JointEnv) else None
 
     def metered_reward(self) -> float:
         """The rewards below a `NormalizeReward` that was kept, since the last call."""
@@ -102,10 +106,6 @@ def _get(layer: Any) -> Any:
     return layer._elapsed_steps if isinstance(layer, TimeLimit) else None
 
 
-def offers_state(layer: object) -> bool:
-    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
-
-
 def accesses_of(log: file_accesses.AccessLog, sources: Sources) -> file_accesses.Accesses:
     """The files and libraries that an environment, and the modules that it names, have used."""
     logs = [log, *map(file_accesses.log_of, sources.named)]
@@ -117,7 +117,7 @@ def accesses_of(log: file_accesses.AccessLog, sources: Sources) -> file_accesses
 def _adapted(layers: WrapperStack, action_mask: MaskSetting) -> Env:
     """The environment, which takes each action as an array and gives all its masks as it steps."""
     env: Env = layers.env
-    if action_mask:
+    if action_mask and not layers.joint:
         sources = mask_sources(action_mask, env.observation_space, env.action_space)
         if outside := [source for source in sources if source.is_outside]:
             env = OutsideMasks(env, outside, layers.all)
@@ -138,8 +138,10 @@ class Instance:
         render: bool,
         kept: Sequence[str] = (),
         action_mask: MaskSetting = None,
+        seats: SeatSettings = NO_PLAYERS,
     ) -> None:
-        self._builder, self._arguments, self._options = builder, arguments, (limit, render)
+        self._builder, self._arguments, self._seats = builder, arguments, seats
+        self._limit, self._renders = limit, render
         self._kept_normalizers, self._configured_mask = kept, action_mask
         self._log = file_accesses.log_of(builder.name, arguments)
         self._draws = GlobalDraws()
@@ -207,11 +209,10 @@ class Instance:
     def _build(self) -> None:
         start = time.monotonic()
         arguments = copy.deepcopy(self._arguments)  # which the environment may change
-        built = self._draws.build(
-            lambda: self._log.build(lambda a: self._builder.build(a, *self._options), arguments)
-        )
+        built = self._draws.build(lambda: self._log.build(self._gymnasium_env, arguments))
         self.layers = WrapperStack(built, self._kept_normalizers)
-        self.action_mask = setting_for(self._configured_mask, self.layers.all)
+        joint, configured = self.layers.joint, self._configured_mask
+        self.action_mask = joint.action_mask if joint else setting_for(configured, self.layers.all)
         try:
             self.env = _adapted(self.layers, self.action_mask)
         except BaseException:
@@ -220,6 +221,12 @@ class Instance:
         self._is_slow = time.monotonic() - start > _SLOW_BUILD_SECONDS
         self._as_built = self._attributes()
         self._first_reset = None
+
+    def _gymnasium_env(self, arguments: Sequence[dict[str, Any]]) -> Env:
+        env = self._builder.build(arguments, self._limit, self._renders)
+        if is_pettingzoo(env):
+            return joint_env(env, self._seats, self._configured_mask, self._limit)
+        return env
 
     def _attributes(self) -> dict[str, int]:
         return attribute_checksums(self.layers.all)

@@ -21,6 +21,7 @@ import gymnasium as gym
 import numpy as np
 
 from . import python_source
+from .pettingzoo_apis import is_pettingzoo
 from .unseeded_state import with_simulators
 
 _IMPORT_GYMNASIUM = (
@@ -62,13 +63,15 @@ def not_an_env(made: object, name: str) -> str:
             f"`{_RETURNS['step']}`. Shimmy's GymV21CompatibilityV0 wraps one that you cannot edit."
         )
     if hasattr(made, "step") and (place := _class_place(type(made))):
-        return f"{problem}{place}. Derive the class from gymnasium.Env."
+        has_agents = hasattr(made, "possible_agents")
+        base = "PettingZoo's ParallelEnv or AECEnv" if has_agents else "gymnasium.Env"
+        return f"{problem}{place}. Derive the class from {base}."
     return f"{problem}."
 
 
 def wrong_space(env: Any) -> str | None:
     """Why a space of the environment is not one of Gymnasium's, if one is not."""
-    for name in ("observation_space", "action_space"):
+    for name in () if is_pettingzoo(env) else ("observation_space", "action_space"):
         space = getattr(env, name, None)
         if isinstance(space, gym.Space):
             continue

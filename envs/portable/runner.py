@@ -21,6 +21,7 @@ from .instance import Instance
 from .mask_sources import MaskSetting
 from .nesting import look_up
 from .normalizers import REWARD
+from .seating import SeatSettings
 from .serialization import describe
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class RunnerSettings(NamedTuple):
     normalized_rewards: bool
     redactor: Redactor
     action_mask: MaskSetting
+    seats: SeatSettings
 
 
 class EnvSpaces(NamedTuple):
@@ -61,6 +63,7 @@ class EnvSpaces(NamedTuple):
     removed_wrappers: dict[str, list[str]]
     kept_normalizers: list[str]
     action_mask: MaskSetting
+    agents: dict[str, Any] | None = None
 
 
 class EpisodePosition(NamedTuple):
@@ -85,7 +88,9 @@ class EnvRunner:
         self._reads_info = bool(settings.metrics or settings.lives)
         options = settings.time_limit, settings.render, settings.kept_normalizers
         try:
-            self._instance = Instance(builder, settings.arguments, *options, settings.action_mask)
+            self._instance = Instance(
+                builder, settings.arguments, *options, settings.action_mask, settings.seats
+            )
         except InputError as error:
             raise InputError(settings.redactor(str(error))) from None
         self._is_metered = REWARD in self._instance.layers.kept
@@ -106,8 +111,9 @@ class EnvRunner:
         layers = self._instance.layers
         observation = getattr(self.env, "observation_space", None)
         action = getattr(self.env, "action_space", None)
-        mask = self._instance.action_mask
-        return EnvSpaces(observation, action, layers.tasks(), layers.removed, layers.kept, mask)
+        mask, agents = self._instance.action_mask, layers.joint.agents() if layers.joint else None
+        wrappers = layers.removed, layers.kept
+        return EnvSpaces(observation, action, layers.tasks(), *wrappers, mask, agents)
 
     def described_spaces(self) -> EnvSpaces:
         """The spaces as plain values, for another interpreter."""
@@ -172,11 +178,12 @@ class EnvRunner:
         return observation, total, bool(terminated), bool(truncated), frames
 
     def outcome(self) -> Outcome:
+        joint = self._instance.layers.joint
         return {
             "seed": self._seed,
             "reward": self._reward,
             "frames": self._frames,
-            "metrics": self._metrics.reduced(),
+            "metrics": {**self._metrics.reduced(), **(joint.scores() if joint else {})},
         }
 
     def take_lost_life(self) -> bool:
@@ -191,7 +198,9 @@ class EnvRunner:
     def call(self, method: str, arguments: Sequence[Any]) -> Any:
         if not self._instance.has_been_reset:  # which may set what the method reads
             self.reset(seed=3)  # not one of training's
-        owner = next((x for x in self._instance.layers.all if hasattr(x, method)), None)
+        layers = self._instance.layers
+        offered = layers.joint.simulator_layers if layers.joint else layers.all
+        owner = next((x for x in offered if hasattr(x, method)), None)
         if not callable(found := getattr(owner, method, None)):
             raise EnvError(f"{self._id} has no method {method}.")
         result = self._guarded(lambda: found(*copy.deepcopy(arguments)))

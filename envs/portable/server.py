@@ -18,6 +18,7 @@ from . import env_subprocesses, serialization
 from .builder import EnvBuilder, find_maker, find_wrappers
 from .env_variables import Redactor
 from .runner import EnvRunner, RunnerSettings, format_trace
+from .seating import SeatSettings
 from .shared_memory import SharedMemory
 from .source_files import EnvSource
 
@@ -66,11 +67,12 @@ class InterpreterServer:
 
     def _build(self) -> EnvRunner | EnvSource:
         wrappers = find_wrappers(self._wrappers)
-        builder = EnvBuilder(self._id, find_maker(self._id), wrappers)
+        builder = EnvBuilder(self._id, find_maker(self._id), wrappers, [])
         if self._settings is None:
             return EnvSource(builder)
         settings = RunnerSettings(*self._settings)
-        self._runner = EnvRunner(builder, settings._replace(redactor=Redactor(*settings.redactor)))
+        redactor, seats = Redactor(*settings.redactor), SeatSettings(*settings.seats)
+        self._runner = EnvRunner(builder, settings._replace(redactor=redactor, seats=seats))
         return self._runner
 
     def _receive(self) -> Any:

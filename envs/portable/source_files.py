@@ -58,7 +58,7 @@ class EnvSource:
 def find_sources(builder: EnvBuilder) -> Sources:
     maker = builder.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else None
-    names = [builder.name, *dict(builder.wrappers), entry]
+    names = [builder.name, *builder.callables, entry]
     named = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
     named += [getattr(definition, "__module__", "") for definition in definitions(builder)]
     return sources_of(named, main_code_of(builder).modules)
@@ -67,7 +67,7 @@ def find_sources(builder: EnvBuilder) -> Sources:
 def main_code_of(builder: EnvBuilder) -> MainCode:
     """The part of an environment that is in the running script or notebook."""
     maker = builder.maker
-    named: dict[str, Any] = dict(builder.wrappers)
+    named: dict[str, Any] = {**builder.callables}
     is_registered = isinstance(maker, EnvSpec)
     named[builder.name] = maker.entry_point if isinstance(maker, EnvSpec) else maker
     roots = {}
@@ -114,7 +114,7 @@ def definitions(builder: EnvBuilder) -> list[Any]:
     """The classes and functions that the config names."""
     maker = builder.maker
     entry = maker.entry_point if isinstance(maker, EnvSpec) else maker
-    return list(filter(callable, [entry, *dict(builder.wrappers).values()]))
+    return list(filter(callable, [entry, *builder.callables.values()]))
 
 
 def import_paths() -> list[str]:

@@ -61,8 +61,12 @@ def module_checksums(modules: Sequence[ModuleType]) -> dict[str, int]:
     }
 
 
+def offers_state(layer: object) -> bool:
+    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
+
+
 def with_simulators(layers: Iterable[Any]) -> list[Any]:
-    """The layers, and those of a batched simulator that one of them stands for."""
+    """The layers, and those of a batched or PettingZoo environment that the last stands for."""
     layers = list(layers)
     return [*layers, *getattr(layers[-1], "simulator_layers", ())] if layers else []
 

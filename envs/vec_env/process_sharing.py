@@ -28,7 +28,7 @@ from rollyard.envs.vec_env.workers import ProcessWorker
 
 _KNOWN_LIBRARIES = {
     *("ale_py", "Box2D", "cv2", "matplotlib", "minigrid", "mujoco", "networkx", "numpy"),
-    *("pandas", "PIL", "pygame", "scipy", "typing_extensions", "yaml"),
+    *("mpe2", "pandas", "pettingzoo", "PIL", "pygame", "scipy", "typing_extensions", "yaml"),
 }
 """Libraries that keep no simulation in global variables."""
 _HIDDEN_STATE = re.compile(rb"^\s*global\s+\w+\s*[,#;\r\n]|\bctypes", re.MULTILINE)

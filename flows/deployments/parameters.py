@@ -12,8 +12,8 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field, StringConstraints
 
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.player_names import names_a_model, names_an_external_player
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_a_model, names_an_external_player
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.yaml_parser import parse_yaml
 from rollyard.tasks.dependencies import bundles

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, overload
 
 from rollyard.api.notebook import inline_progress
 from rollyard.core.errors import InputError
+from rollyard.core.player_names import REF_PREFIX, names_a_model
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.callables import by_name
-from rollyard.tasks.config.gate import REF_PREFIX, GateConfig, GateSettings, names_a_model
+from rollyard.tasks.config.gate import GateConfig, GateSettings
 from rollyard.tasks.config.loading import Source, combine, validate_as
 from rollyard.tasks.config.players import player_name
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rollyard.api.notebook import inline_progress
 from rollyard.core.errors import InputError
+from rollyard.core.player_names import names_an_external_player
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config.callables import by_name
-from rollyard.tasks.config.gate import names_an_external_player
 from rollyard.tasks.config.loading import Source, validate_as
 from rollyard.tasks.config.players import PlayCounts, player_name
 
@@ -106,6 +106,7 @@ def export(
     minari: str | None = None,
     task: int | None = None,
     subpolicy: int | None = None,
+    agent: str | None = None,
     store: "Location | None" = None,
     trust: bool = False,
 ) -> "ExportSummary":
@@ -120,6 +121,7 @@ def export(
         minari: Make the rollout a dataset of this id, such as `cartpole/ppo-v0`.
         task: For MLSH: export only this task's master.
         subpolicy: For MLSH: export only this sub-policy.
+        agent: With agents of several types: export the model that plays this one.
     """
     name, changes = player_name(ref), _with_flags(config, task=task, subpolicy=subpolicy)
     if names_an_external_player(name):
@@ -141,6 +143,8 @@ def export(
     if minari is not None:
         minari_dataset.vacant_folder(minari)
         saved = saved_rollouts.find_saved_rollout(name, opened)
+        if saved.spaces.agents:
+            raise InputError("--minari: a Minari dataset holds one agent, and this has several.")
     if onnx is not None:
         require_onnx()
         target = destination(os.fspath(onnx))
@@ -149,7 +153,7 @@ def export(
         with open_evaluator(name, opened, changes, None, trust) as evaluator:
             if evaluator.snapshot.folder.key_of(target.uri):
                 raise InputError(f"--onnx: {onnx} is inside the snapshot, which never changes.")
-            exported = export_onnx(evaluator)
+            exported = export_onnx(evaluator, agent)
         target.parent.write(target.name, exported.model)
         summary = summary.but(
             snapshot=evaluator.snapshot.folder.uri,

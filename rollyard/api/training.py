@@ -110,7 +110,7 @@ def load_policy(
         task: For MLSH: act with the master that was adapted to this task. By default, task 0.
         subpolicy: For MLSH: have this sub-policy act throughout.
     """
-    from rollyard.tasks.config.gate import names_a_model
+    from rollyard.core.player_names import names_a_model
     from rollyard.tasks.evaluation.policies import Policy
     from rollyard.tasks.records.model_registry import find_version
     from rollyard.tasks.runs.lookup import find_snapshot

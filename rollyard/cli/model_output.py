@@ -8,8 +8,8 @@ from typing import Any
 from rich.text import Text
 
 from rollyard.cli import printing
+from rollyard.core.player_names import REF_PREFIX
 from rollyard.envs.config import EnvConfig
-from rollyard.tasks.config.gate import REF_PREFIX
 from rollyard.tasks.config.loading import validate
 from rollyard.tasks.config.merging import leaves
 from rollyard.tasks.dependencies.changes_on_resume import listed

@@ -133,6 +133,9 @@ def export(
     subpolicy: Annotated[
         int | None, typer.Option(min=0, help="For MLSH: export only this sub-policy.")
     ] = None,
+    agent: Annotated[
+        str | None, typer.Option(help="With agents of several types: export this one's model.")
+    ] = None,
     store: StoreUri = None,
     trust: Trust = False,
     json: Json = False,
@@ -146,6 +149,7 @@ def export(
             *overrides or [],
             onnx=onnx,
             minari=minari,
+            agent=agent,
             task=task,
             subpolicy=subpolicy,
             store=store,
@@ -171,11 +175,12 @@ def _onnx_text(summary: "ExportSummary") -> Text | None:
         return None
     steps = summary.checked_steps
     seen = [*metadata.observations, *metadata.action_masks]
-    inputs: list[Port] = [*seen, *metadata.state, *filter(None, [metadata.task])]
+    inputs: list[Port] = [*seen, *metadata.state, *filter(None, [metadata.task, metadata.agent_id])]
     outputs = [*metadata.actions, *(port.but(name=port.next) for port in metadata.state)]
     facts = [
         ("snapshot", summary.snapshot),
         ("model", summary.onnx),
+        *([("agents", ", ".join(metadata.agents))] if metadata.agents else []),
         *(("input", _port_text(port)) for port in inputs),
         *(("output", _port_text(port)) for port in outputs),
         ("actions", "the likeliest" if metadata.deterministic else "sampled"),

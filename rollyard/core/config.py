@@ -71,7 +71,7 @@ class Section(BaseModel):
             value = getattr(self, name)
             if HOUSEKEEPING in field.metadata:
                 continue
-            if isinstance(value, Section):
+            if isinstance(value, Section) and field.default is not False:  # or it is switched on
                 yield from ((f"{name}.{key}", v) for key, v in value._learning_keys(defaults))
             elif defaults or value != field.default:
                 yield name, plain[name]

@@ -21,8 +21,6 @@ from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.config.run_config import MOST_EPISODES
 
 MODEL_NAME = r"[^\W_][\w.-]{0,49}"
-CALLABLE = r"[^\W\d][\w.]*:[^\W\d][\w.]*"
-REF_PREFIX = "model:"
 _USUAL_MAX_EPISODES = 2000
 
 
@@ -33,23 +31,6 @@ def check_model_name(name: str) -> str:
             "starting with a letter or a digit."
         )
     return name
-
-
-def names_a_model(ref: str) -> bool:
-    return ref.lower().startswith(REF_PREFIX)
-
-
-def names_a_callable(ref: str) -> bool:
-    return bool(re.fullmatch(CALLABLE, ref)) and not names_a_model(ref)
-
-
-def names_an_onnx_file(ref: str) -> bool:
-    return ref.lower().endswith(".onnx") and not names_a_model(ref)
-
-
-def names_an_external_player(ref: str) -> bool:
-    """Whether it is a controller or an ONNX file, and so no snapshot's REF."""
-    return names_a_callable(ref) or names_an_onnx_file(ref)
 
 
 def _require_range(given: tuple[float, ...]) -> tuple[float, ...]:

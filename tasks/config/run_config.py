@@ -17,15 +17,23 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from rollyard.agents.capabilities import Adapts, LearnsFromActors, StepsOwnEnvs, TrainsOnRanks
+from rollyard.agents.capabilities import (
+    Adapts,
+    LearnsFromActors,
+    StepsOwnEnvs,
+    TrainsOnRanks,
+    plays_itself,
+)
 from rollyard.agents.config import AgentConfig, agent_config_class, agent_kinds
 from rollyard.agents.evaluator import AdaptationConfig, Evaluator
 from rollyard.core.config import HOUSEKEEPING, NamedSection, Section
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.player_names import RANDOM
 from rollyard.envs.config import BUILT_IN_METRICS, EnvConfig
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.placement import STEPS, ActorsConfig, JobsConfig, Placeable, Placement
@@ -182,7 +190,9 @@ class RunConfig(Section):
     """How long a run waits for a store that has stopped answering."""
     prefill: PrefillConfig = PrefillConfig()
     train: Annotated[TrainConfig, HOUSEKEEPING] = TrainConfig()
-    evaluate: Annotated[EvaluateConfig, HOUSEKEEPING] = EvaluateConfig()
+    evaluate: Annotated[EvaluateConfig, HOUSEKEEPING] = Field(
+        EvaluateConfig(), validate_default=True
+    )
     snapshot: Annotated[SnapshotConfig, HOUSEKEEPING] = SnapshotConfig()
     rollout: Annotated[RolloutConfig, HOUSEKEEPING] = RolloutConfig()
     stop: Annotated[StopConfig, HOUSEKEEPING] = StopConfig()
@@ -293,6 +303,19 @@ class RunConfig(Section):
             raise cls.refusal("kind", f"{problem} {suggest(kind, kinds)}{advice}")
         return agent_config_class(kind).model_validate({**given, "kind": kind})
 
+    @field_validator("evaluate")
+    @classmethod
+    def _self_play_has_opponents(
+        cls, given: EvaluateConfig, info: ValidationInfo
+    ) -> EvaluateConfig:
+        """Unless it is given others, self-play is scored against a random player."""
+        env, agent = info.data.get("env"), info.data.get("agent")
+        if not (env and agent and plays_itself(agent)) or env.opponents is not None:
+            return given
+        usual: dict[str, Any] = {"opponents": [] if given.env.get("players") else [RANDOM]}
+        own = {key: value for key, value in given.env.items() if value is not None}
+        return given.model_copy(update={"env": usual | own})
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.steps <= self.prefill.steps:
@@ -349,6 +372,11 @@ class RunConfig(Section):
             return self
         if mode is None:
             raise self.refusal("train.actors", f"{kind} cannot learn from actors. Remove the key.")
+        if plays_itself(self.agent):
+            reason = (
+                "are not sent self-play's opponents. Use train.resources.ranks or env.parallel."
+            )
+            raise self.refusal("train.actors", reason)
         if self.train.resources.ranks:
             raise self.refusal("train.actors", "cannot stand beside train.resources.ranks.")
         if self.env.count % count:

@@ -34,6 +34,7 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
 from rollyard.tasks.dependencies.secret_files import absolute, is_key_file
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import factory_of
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import File, digest, read_file, sha256
 from rollyard.tasks.records.manifests import CHANGED, EVALUATION, TRAINING, Dependencies
@@ -221,7 +222,7 @@ def open_env(
     """Open one environment, and yield it with the function to call at each of its steps."""
     with (
         Watchdog(config.stall_seconds, activity) as watchdog,
-        open_vec_env(Factory.of(env, spaces.version), 1, watchdog.beat) as envs,
+        open_vec_env(factory_of(env, spaces.version), 1, watchdog.beat) as envs,
     ):
         yield envs, watchdog.beat
 

@@ -33,7 +33,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".xml", ".ini", ".cfg")
 
 def named_paths(config: RunConfig) -> list[str]:
     """Return the files and folders that the arguments of the run's environments and hooks name."""
-    of_envs = map(input_paths.arguments, (config.env, config.evaluation_env))
+    of_envs = map(input_paths.named_paths, (config.env, config.evaluation_env))
     return input_paths.paths_among([*of_envs, *(hook.kwargs for hook in config.train.hooks)])
 
 

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from rollyard.core.errors import InputError
+from rollyard.core.player_names import names_a_callable
 from rollyard.envs.fingerprint import require_importable
 from rollyard.envs.input_paths import is_outside
 from rollyard.envs.portable.source_files import import_paths, sources_of
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import names_a_callable
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies import bundles, input_files, provenance
 from rollyard.tasks.dependencies.secret_files import FileFilter, remedy

@@ -5,6 +5,8 @@ import numpy as np
 from rollyard.core.errors import NonFiniteError, RollyardError
 from rollyard.core.protocols import Arrays, BatchPolicy
 from rollyard.core.seeds import generator
+from rollyard.envs.agents import shown
+from rollyard.envs.portable.joint_env import ACTING
 from rollyard.tasks.records import array_trees
 
 _OBSERVATIONS = 8
@@ -15,6 +17,8 @@ _MODES = [True, *[False] * 15]
 def record(policy: BatchPolicy, observation: Arrays) -> bytes:
     """Returns a probe: a few real observations, with the policy's actions and states on them."""
     few = {name: batch[:_OBSERVATIONS] for name, batch in observation.items()}
+    if ACTING in few:  # or no agent would act, where all episodes have just ended
+        few[ACTING] = shown(few)
     rng, states, actions = generator(0, "probe"), [_blank(policy, few)], []
     for deterministic in _MODES:
         action, state = policy.act(few, states[-1], rng, deterministic)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rollyard.agents.capabilities import ChecksMachine, StoresFramesOnce, check_agent
@@ -24,6 +24,8 @@ from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import factory_of
+from rollyard.tasks.players.policy_sources import PolicySource
 from rollyard.tasks.records.scores import Score, mean_of
 
 logger = logging.getLogger(__name__)
@@ -71,10 +73,14 @@ class EvaluationEnvs:
 
 @contextlib.contextmanager
 def open_evaluation_envs(
-    config: RunConfig, spaces: Spaces, tick: Callable[[], None]
+    config: RunConfig,
+    spaces: Spaces,
+    tick: Callable[[], None],
+    players: Mapping[str, PolicySource] | None = None,
 ) -> Iterator[EvaluationEnvs]:
+    """`players` are those of the fixed players that are already loaded."""
     env, rules = config.evaluation_env, config.evaluate
-    factory = Factory.of(env, spaces.version)
+    factory = factory_of(env, spaces.version, players)
     count = 1 if env.parallel == "none" else env.count
     if factory.is_batched:  # these are then for the gate, and for episodes outside any block
         count = min(count, usable_cores())
@@ -114,12 +120,12 @@ def warn_of_a_kept_normalizer() -> None:
 def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
     """The environment's spaces, if the agent and the evaluation environment agree with them."""
     with Watchdog(config.stall_seconds, "Building the environment"):
-        with open_vec_env(Factory.of(config.env, version), 1) as envs:
+        with open_vec_env(factory_of(config.env, version), 1) as envs:
             spaces = _with_grids_flattened(envs)
             if isinstance(config.agent, StoresFramesOnce):
                 spaces = replace(spaces, frame_stacks=_frame_stacks(envs))
         if config.evaluate.env:
-            with open_vec_env(Factory.of(config.evaluation_env, version), 1) as envs:
+            with open_vec_env(factory_of(config.evaluation_env, version), 1) as envs:
                 spaces.require_same(envs.spaces, "evaluate.env")
     check_agent(config.agent, spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")

@@ -9,22 +9,22 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from pydantic import Field
 
-from rollyard.agents.capabilities import TakesMixedActions
+from rollyard.agents.capabilities import TakesMixedActions, TrainsSeveralAgents
 from rollyard.agents.config import AgentConfig
 from rollyard.core.errors import InputError
+from rollyard.core.player_names import names_a_callable
 from rollyard.core.protocols import Array, Arrays, BatchPolicy
 from rollyard.envs.module_reload import is_outdated
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_a_callable
 from rollyard.tasks.config.loading import Source, combine, validate
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.secret_files import is_key_file
-from rollyard.tasks.evaluation.callable_policy import find_controller
-from rollyard.tasks.evaluation.policy_sources import (
+from rollyard.tasks.players.callable_policy import find_controller
+from rollyard.tasks.players.policy_sources import (
     PolicySource,
     find_policy_source,
     main_code_of_policy,
@@ -83,7 +83,7 @@ class ExternalPlayer:
         return validate(merged(given, {"agent": PlayerAgent(player=self), "steps": 10**9}))
 
 
-class PlayerAgent(AgentConfig, TakesMixedActions):
+class PlayerAgent(AgentConfig, TakesMixedActions, TrainsSeveralAgents):
     """Stands for the agent in the config with which an external player is played."""
 
     kind: str = "player"

@@ -12,13 +12,13 @@ from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.protocols import Arrays, Episode
 from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.block_player import Block, BlockPlayer
-from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, OnCrash, Player
 from rollyard.envs.vec_env import CrashError, VecEnv, open_vec_env
 from rollyard.tasks.distributed.ray.replicated import RayReplicated
 from rollyard.tasks.evaluation.environments import open_blocks, warm_evaluation_envs
-from rollyard.tasks.evaluation.policy_sources import PolicySource
 from rollyard.tasks.jobs.context import Replicated, StepContext, batched
+from rollyard.tasks.players.fixed_players import factory_of
+from rollyard.tasks.players.policy_sources import PolicySource
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def trained_player(
 def prefill_player(context: StepContext, source: PolicySource | None = None) -> RankPlayer:
     """Plays a policy or random actions in a training environment, which is open until `close`."""
     config, resources = context.config, context.resources.enter_context(contextlib.ExitStack())
-    factory = Factory.of(config.env, context.spaces.version).for_learning()
+    factory = factory_of(config.env, context.spaces.version).for_learning()
     envs = resources.enter_context(open_vec_env(factory, 1))
     blocks = resources.enter_context(open_blocks(factory, context.spaces, context.tick))
     spaces, repeat = context.spaces, config.env.action_repeat

@@ -1,5 +1,6 @@
 """Loads the policy of a snapshot."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from rollyard.core import protocols
 from rollyard.core.errors import EnvError, InputError, NonFiniteError
 from rollyard.envs.spaces import Spaces
 from rollyard.tasks.config.loading import validate
+from rollyard.tasks.evaluation.joint_observations import JointObservations
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 
@@ -53,7 +55,8 @@ class Policy:
         self._spaces = Spaces.from_description(manifest.spaces)
         self._agent = agent = validate(manifest.config).agent
         self._estimates: protocols.Estimates | None = None
-        if isinstance(agent, GivesEstimates) and task is None and subpolicy is None:
+        is_plain = task is None and subpolicy is None and not self._spaces.agents
+        if isinstance(agent, GivesEstimates) and is_plain:
             self._estimates = agent.estimating_policy(self._spaces, snapshot.arrays(WEIGHTS))
         self._policy = self._estimates or policy_of(snapshot, task, subpolicy)
         as_evaluated: bool = manifest.config["evaluate"]["deterministic"]
@@ -71,8 +74,11 @@ class Policy:
 
         `action_mask` is needed if training took masks from `action_masks()` or `info`. It is that
         mask or, if `env.action_mask` names parts, a dict of those masks by the same names.
+
+        With several agents, the observation, the masks and the action are dicts by agent, as in
+        PettingZoo. They hold only the agents that have to act.
         """
-        [action], state = self._act(*self._read([observation], state, [action_mask]))
+        [action], state = self.act_batch([observation], state, [action_mask])
         return action, state
 
     def act_batch(
@@ -96,9 +102,12 @@ class Policy:
                 "action_masks and episode_starts."
             )
         batch, memory = self._read(rows, state, masks)
-        for key, blank in self._policy.initial_state(len(rows)).items():
+        for key, blank in self._policy.initial_state(len(rows)).items() if starts.any() else ():
             memory[key] = np.where(starts.reshape(-1, *[1] * (blank.ndim - 1)), blank, memory[key])
         actions, state = self._act(batch, memory)
+        if is_list and self._spaces.agents:
+            pairs = zip(actions, rows, strict=True)
+            return [{agent: joint[str(agent)] for agent in row} for joint, row in pairs], state
         if is_list:
             return actions, state
         return concatenate(space, actions, create_empty_array(space, len(rows))), state
@@ -130,7 +139,9 @@ class Policy:
         self, observations: Sequence[Any], state: Any, masks: Sequence[Any]
     ) -> tuple[protocols.Arrays, protocols.Arrays]:
         spaces, count = self._spaces, len(observations)
-        if spaces.mask and spaces.outside_masks:
+        if spaces.agents:
+            observations = list(map(self._joint_observation, observations, masks))
+        elif spaces.mask and spaces.outside_masks:
             observations = list(
                 zip(observations, map(spaces.mask.read_outside, masks), strict=True)
             )
@@ -145,6 +156,10 @@ class Policy:
             raise InputError(f"Cannot act: the state is not that of {count} observations.")
         return batch, memory
 
+    @functools.cached_property
+    def _joint_observation(self) -> JointObservations:
+        return JointObservations(self._spaces)
+
     def _rows_of(self, batch: Any) -> list[Any]:
         try:
             return list(iterate(batch_space(self.observation_space), batch))
@@ -154,5 +169,6 @@ class Policy:
 
     def _required_estimates(self) -> protocols.Estimates:
         if self._estimates is None:
-            raise InputError(f"A policy of {self._agent.kind} gives no probabilities or values.")
+            whose = "several agents" if self._spaces.agents else self._agent.kind
+            raise InputError(f"A policy of {whose} gives no probabilities or values.")
         return self._estimates

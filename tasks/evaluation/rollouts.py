@@ -118,7 +118,9 @@ def roll_out(
                 recorded.append(index)
 
     if table:
-        summary = episode_table(score, list(eval_envs.factory.config.metrics))
+        summary = episode_table(
+            score, [*dict.fromkeys([*eval_envs.factory.config.metrics, *score.metrics])]
+        )
         files |= write_files(folder, {"episodes.csv": summary, **table.take()}, below)
     rollout = Rollout(
         files=files,

@@ -4,16 +4,16 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rollyard.core.errors import InputError, RollyardError, StoreError
+from rollyard.core.player_names import names_an_external_player
 from rollyard.core.seeds import Purpose
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_an_external_player
 from rollyard.tasks.config.loading import Source, combine, is_override, validate
 from rollyard.tasks.config.merging import leaves, merged
 from rollyard.tasks.config.passwords import refuse_passwords
@@ -28,6 +28,7 @@ from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import with_pins, without_pins_for
 from rollyard.tasks.records.commits import Stored, digest
 from rollyard.tasks.records.manifests import (
     PLAYED_BY_COMMANDS,
@@ -178,7 +179,7 @@ def playable(snapshot: Stored[Snapshot], overrides: Sequence[Source] = ()) -> Pl
     return Playable(snapshot, config, Spaces.from_description(snapshot.manifest.spaces))
 
 
-def external_playable(player: ExternalPlayer, sources: Sequence[Source]) -> Playable:
+def external_playable(player: ExternalPlayer, sources: Sequence[Source], store: Store) -> Playable:
     """Plays it as a run of these sources would be evaluated."""
     changeable = (*_CHANGEABLE, "seed", "rollout.episodes", "rollout.videos")
     # Overrides also replace what the config sets in `evaluate.env`. So do mappings of such keys
@@ -193,7 +194,7 @@ def external_playable(player: ExternalPlayer, sources: Sequence[Source]) -> Play
     refuse_passwords(whole.plain())
     config = _overridden(whole, overrides, changeable)
     agent = PlayerAgent(player=player, action_repeat=config.env.action_repeat)
-    config = config.model_copy(update={"agent": agent})
+    config = config.model_copy(update={"agent": agent, "env": with_pins(config.env, store)})
     return Playable(PlayerSnapshot.of(player), config, fitting_spaces(config))
 
 
@@ -205,14 +206,15 @@ def find_playable(
     if imports and not from_rllib:
         raise InputError(f"--import is for a checkpoint that RLlib wrote, which {ref} is not.")
     if is_external:
-        return external_playable(ExternalPlayer.find(ref, store), overrides)
+        return external_playable(ExternalPlayer.find(ref, store), overrides, store)
     found = playable(from_rllib or find_snapshot(ref, store), overrides)
     if not trust and store.key_of(uri := found.snapshot.folder.uri) is None:
         raise InputError(
             f"{uri} is outside the store {store.uri}, and playing it imports and runs the code "
             f"that it names ({found.config.env.id}). If you trust its author, add --trust."
         )
-    return found
+    env = with_pins(found.config.env, store)
+    return replace(found, config=found.config.model_copy(update={"env": env}))
 
 
 @contextlib.contextmanager
@@ -260,9 +262,9 @@ def _overridden(
                 f"{key} cannot be set for a policy that is only played. Give key=value for a key "
                 f"of env, or for {', '.join(changeable[1:])}."
             )
-    refuse_passwords(combine(overrides))
+    refuse_passwords(changes := combine(overrides))
     as_evaluated: dict[str, Any] = config.plain()
-    as_evaluated["env"] = config.evaluation_env.model_dump(mode="json")
+    as_evaluated["env"] = without_pins_for(config.evaluation_env, changes.get("env"))
     if isinstance(config.agent, PlayerAgent):
         as_evaluated["agent"] = config.agent
     if config.evaluator:
@@ -271,4 +273,4 @@ def _overridden(
         as_evaluated[step] |= {"pool": None, "resources": {}}
     as_evaluated["evaluate"] |= {"env": {}, "metric": "return"}
     as_evaluated["rollout"] |= {"task": None, "subpolicy": None}
-    return validate(merged(as_evaluated, combine(overrides)))
+    return validate(merged(as_evaluated, changes))

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rollyard.agents.capabilities import forcing
-from rollyard.agents.nn.onnx.contract import ACTION, NEXT_STATE, STATE, TASK, Exportable
-from rollyard.core.errors import InputError
+from rollyard.agents.nn.onnx.contract import ACTION, METADATA, NEXT_STATE, STATE, TASK, Exportable
+from rollyard.core.errors import InputError, suggest
 from rollyard.core.libraries import require_extra
-from rollyard.core.protocols import MultiTaskPolicy
+from rollyard.core.protocols import BatchPolicy, MultiTaskPolicy
 from rollyard.core.secret_detection import masked
+from rollyard.envs.agents import AGENT
+from rollyard.envs.joint_policy import JointPolicy
 from rollyard.envs.observations import Leaf
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.evaluation.environments import warm_evaluation_envs
 from rollyard.tasks.evaluation.standalone import StandaloneEvaluator
@@ -25,8 +28,6 @@ if TYPE_CHECKING:
 
     from rollyard.tasks.exports.per_frame import PerFrame
 
-KEY = "rollyard"
-"""The key of `OnnxMetadata` among the model's metadata."""
 _ENV = {"id", "kwargs", "wrappers", "action_repeat", "time_limit"}
 
 
@@ -76,6 +77,10 @@ class OnnxMetadata(Record):
     """None for a Dict or Tuple."""
     actions: list[LeafPort] = []
     """Each leaf of the action."""
+    agents: list[str] = []
+    """In a PettingZoo environment, the agents that the model plays, one in each row."""
+    agent_id: Port | None = None
+    """If there are several: the input that takes each row's index in `agents`."""
 
     @classmethod
     def of(
@@ -86,7 +91,7 @@ class OnnxMetadata(Record):
         per_frame: "PerFrame",
     ) -> Self:
         snapshot, context = evaluator.snapshot.manifest, evaluator.context
-        env = per_frame.remaining(context.config.evaluation_env)
+        env, spaces = per_frame.remaining(context.config.evaluation_env), per_frame.spaces
         ports = {x.name: _port(x) for x in (*model.graph.input, *model.graph.output)}
 
         def ports_of(leaves: Sequence[Leaf]) -> list[LeafPort]:
@@ -103,10 +108,10 @@ class OnnxMetadata(Record):
             frame_stack=per_frame.stack_size,
             action_repeat=per_frame.action_repeat,
             max_frames=context.warm(warm_evaluation_envs).max_frames,
-            spaces=context.spaces.describe(),
+            spaces=spaces.describe(),
             deterministic=context.config.evaluate.deterministic,
-            observations=ports_of(context.spaces.observed),
-            action_masks=ports_of(context.spaces.outside_masks),
+            observations=ports_of(spaces.observed),
+            action_masks=ports_of(spaces.outside_masks),
             state=[
                 StatePort(**port, next=NEXT_STATE + name.removeprefix(STATE))
                 for name, port in ports.items()
@@ -115,7 +120,9 @@ class OnnxMetadata(Record):
             task=Port(**ports[TASK]) if TASK in ports else None,
             tasks=tasks,
             action=Port(**ports[ACTION]) if ACTION in ports else None,
-            actions=ports_of(context.spaces.action_leaves),
+            actions=ports_of(spaces.action_leaves),
+            agents=list(spaces.shared_by),
+            agent_id=Port(**ports[AGENT]) if AGENT in ports else None,
         )
 
 
@@ -140,8 +147,11 @@ def require_onnx() -> None:
     require_extra("onnx", "An ONNX export", "onnx", "onnxruntime")
 
 
-def export_onnx(evaluator: StandaloneEvaluator) -> Export:
-    """Exports the policy as the evaluator plays it: sampling or not, and with its chosen task."""
+def export_onnx(evaluator: StandaloneEvaluator, agent: str | None = None) -> Export:
+    """Exports the policy as the evaluator plays it: sampling or not, and with its chosen task.
+
+    Of several agents, it exports the policy of `agent`'s type, for one agent in each row.
+    """
     require_onnx()
     import onnx
 
@@ -152,7 +162,11 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
     weights = evaluator.snapshot.arrays(WEIGHTS)
     policy = forcing(config.agent, config.rollout.subpolicy).policy(context.spaces, weights)
     tasks = policy.tasks if isinstance(policy, MultiTaskPolicy) else []
-    exported = policy
+    exported, spaces = policy, context.spaces
+    if isinstance(policy, JointPolicy):
+        exported, spaces = _policy_of_one_type(policy, agent)
+    elif agent is not None:
+        raise InputError(f"--agent is for several agents, and {config.env.id} has one.")
     if isinstance(policy, MultiTaskPolicy) and config.rollout.task is not None:
         exported, tasks = policy.for_task(config.rollout.task), [config.rollout.task]
     if not isinstance(exported, Exportable):
@@ -161,14 +175,25 @@ def export_onnx(evaluator: StandaloneEvaluator) -> Export:
             f"{type(policy).__name__}, offers no ONNX graph. Play it with evaluate or rollout."
         )
 
-    per_frame = PerFrame.of(config.evaluation_env, context.spaces)
+    per_frame = PerFrame.of(config.evaluation_env, spaces)
     model = per_frame.around(exported.graph(config.evaluate.deterministic))
     metadata = OnnxMetadata.of(model, evaluator, tasks, per_frame)
     model.producer_name, model.producer_version = "rollyard", version("rollyard")
-    onnx.helper.set_model_props(model, {KEY: metadata.encode().decode()})
-    steps = real_steps(evaluator, policy, tasks)
-    check(model, steps, context)
+    onnx.helper.set_model_props(model, {METADATA: metadata.encode().decode()})
+    steps = real_steps(evaluator, policy, tasks, spaces)
+    check(model, steps, context, spaces)
     return Export(model.SerializeToString(), metadata, len(steps))
+
+
+def _policy_of_one_type(joint: JointPolicy, agent: str | None) -> tuple[BatchPolicy, Spaces]:
+    found = [(policy, own.spaces) for own, policy in joint.policies if agent in (None, *own.agents)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        firsts = " and ".join(spaces.shared_by[0] for _, spaces in found)
+        raise InputError(f"{firsts} each have a model of their own. Choose one with --agent NAME.")
+    hint = suggest(str(agent), [name for own, _ in joint.policies for name in own.agents])
+    raise InputError(f"--agent: the policy does not play {agent}. {hint}")
 
 
 def destination(file: str) -> Store:

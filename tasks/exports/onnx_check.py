@@ -11,10 +11,12 @@ from gymnasium import spaces as gs
 from rollyard.agents.nn.onnx.contract import DRAW, NEXT_STATE, STATE, TASK, per_decision_inputs
 from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.agents.nn.onnx.subgraphs import shape_and_type
-from rollyard.core.errors import RollyardError
+from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays, BatchPolicy, MultiTaskPolicy
 from rollyard.core.seeds import Purpose, generator
 from rollyard.envs.actions import Continuous
+from rollyard.envs.collector import cut
+from rollyard.envs.joint_policy import JointPolicy
 from rollyard.envs.observations import concatenate
 from rollyard.envs.player import episode_specs
 from rollyard.envs.spaces import Spaces
@@ -40,32 +42,38 @@ class Step(NamedTuple):
 
 
 def real_steps(
-    evaluator: StandaloneEvaluator, policy: BatchPolicy, tasks: Sequence[int]
+    evaluator: StandaloneEvaluator, policy: BatchPolicy, tasks: Sequence[int], spaces: Spaces
 ) -> list[Step]:
-    """Plays the beginnings of several episodes, and at least one for each task."""
+    """Plays the beginnings of several episodes, and at least one for each task.
+
+    Of a `JointPolicy`, the steps are those of the type that has these spaces.
+    """
     context, steps = evaluator.context, list[Step]()
     eval_envs, least = context.warm(warm_evaluation_envs), max(_LEAST_EPISODES, len(tasks))
     frames = -(-_STEPS // least) * context.config.evaluation_env.action_repeat
     planned = episode_specs(evaluator.seed, Purpose.ROLLOUT, None, tasks)
     for number, episode in enumerate(planned, 1):
-        recorder = _RecordingPolicy(policy, episode.task)
-        player = eval_envs.player(recorder, on_crash="mark")
+        player = eval_envs.player(_recording(policy, episode.task, spaces, steps), on_crash="mark")
         next(player.play(eval_envs.envs, [episode._replace(max_frames=frames)]))
-        steps += recorder.steps
-        if len(steps) >= _STEPS and number >= least:
+        if (len(steps) >= _STEPS and number >= least) or number >= max(least, _STEPS):
             break
+    if not steps:
+        raise InputError(
+            f"The policy never acted in {number} episodes, so its export cannot be checked. If "
+            "fixed players took its seats, choose others with env.players."
+        )
     return steps
 
 
-def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> None:
+def check(model: onnx.ModelProto, steps: list[Step], context: StepContext, spaces: Spaces) -> None:
     """Raises if the model acts otherwise than the policy.
 
     Each step starts from the policy's own state, so that rounding does not build up.
     """
-    flipped, boxes = 0, _boxes(context.spaces)
+    flipped, boxes = 0, _boxes(spaces)
     for step, found in zip(steps, _model_outputs(model, steps), strict=True):
         context.tick()
-        wanted = _policy_outputs(step, found, context)
+        wanted = _policy_outputs(step, found, context, spaces)
         differing = [
             name for name, x in wanted.items() if not _is_same(found[name], x, boxes.get(name))
         ]
@@ -80,13 +88,13 @@ def check(model: onnx.ModelProto, steps: list[Step], context: StepContext) -> No
             )
 
 
-def _policy_outputs(step: Step, found: Arrays, context: StepContext) -> Arrays:
+def _policy_outputs(step: Step, found: Arrays, context: StepContext, spaces: Spaces) -> Arrays:
     """The policy's action and next state. If it samples, it is given the model's draws."""
     deterministic = context.config.evaluate.deterministic
     rng: Any = generator(0) if deterministic else _RepeatedDraws(found)
     chosen, state = step.policy.act(step.observation, step.state, rng, deterministic)
     kept = {NEXT_STATE + key: x for key, x in state.items() if NEXT_STATE + key in found}
-    return kept | context.spaces.split_actions(context.spaces.actions.to_env(chosen))
+    return kept | spaces.split_actions(spaces.actions.to_env(chosen))
 
 
 def _boxes(spaces: Spaces) -> dict[str, Continuous]:
@@ -134,12 +142,25 @@ def _inputs(step: Step) -> Arrays:
     return step.observation | state | {TASK: np.array([step.task or 0], np.int64)}
 
 
+def _recording(
+    policy: BatchPolicy, task: int | None, spaces: Spaces, steps: list[Step]
+) -> BatchPolicy:
+    """The policy for one episode, which adds its inputs to `steps`."""
+    if not isinstance(policy, JointPolicy):
+        return _RecordingPolicy(policy, task, steps)
+    return JointPolicy(
+        [
+            (own, _RecordingPolicy(inner, task, steps) if own.spaces is spaces else inner)
+            for own, inner in policy.policies
+        ]
+    )
+
+
 class _RecordingPolicy:
-    def __init__(self, policy: BatchPolicy, task: int | None) -> None:
+    def __init__(self, policy: BatchPolicy, task: int | None, steps: list[Step]) -> None:
         if task is not None and isinstance(policy, MultiTaskPolicy):
             policy = policy.for_task(task)
-        self._policy, self._task = policy, task
-        self.steps: list[Step] = []
+        self._policy, self._task, self._steps, self._is_first = policy, task, steps, True
 
     def initial_state(self, batch: int) -> Arrays:
         return self._policy.initial_state(batch)
@@ -147,7 +168,10 @@ class _RecordingPolicy:
     def act(
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
-        self.steps.append(Step(self._policy, observation, state, self._task, not self.steps))
+        for row in range(len(next(iter(observation.values())))):
+            seen, remembered = cut(observation, [row]), cut(state, [row])
+            self._steps.append(Step(self._policy, seen, remembered, self._task, self._is_first))
+        self._is_first = False
         return self._policy.act(observation, state, rng, deterministic)
 
 

@@ -16,9 +16,9 @@ from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.changes_on_resume import listed
 from rollyard.tasks.dependencies.env_dependencies import open_env
-from rollyard.tasks.evaluation.policy_sources import PolicySource, find_policy_source
 from rollyard.tasks.planning.env_check import EnvCheck
 from rollyard.tasks.planning.single_instance import with_finding
+from rollyard.tasks.players.policy_sources import PolicySource, find_policy_source
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import find
 from rollyard.tasks.records.imported_episodes import checked_episodes, find_episodes

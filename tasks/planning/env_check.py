@@ -12,8 +12,8 @@ from rollyard.core.protocols import Episode
 from rollyard.core.seeds import Purpose, episode_seed, generator
 from rollyard.envs import recorded_episodes
 from rollyard.envs.config import VERSION
-from rollyard.envs.factory import Factory
 from rollyard.envs.goals import require_goal_rewards
+from rollyard.envs.joint_policy import policy_spaces
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
@@ -23,7 +23,9 @@ from rollyard.tasks.dependencies.env_dependencies import Discovery, discover, en
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import single_instance
+from rollyard.tasks.planning.multi_agent_check import require_meaningful_scores
 from rollyard.tasks.planning.scaling_summary import report_removed_wrappers
+from rollyard.tasks.players.fixed_players import factory_of
 from rollyard.tasks.records import array_trees
 
 logger = logging.getLogger(__name__)
@@ -57,9 +59,12 @@ def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
         repeatable = _repeats(config, spaces, version)
     if relabels_goals(config.agent):
         _try_goals(config, spaces)
+    if spaces.agents:
+        require_meaningful_scores(config, spaces)
     if encoder := encoder_of(config.agent):
         devices.choose_threads(config, None)  # which the first call of Keras fixes
-        UserEncoder.built(encoder, spaces)
+        for own in policy_spaces(spaces):
+            UserEncoder.built(encoder, own)
     _warn_if_too_short(config)
     discoveries = {key: discover(config, key, spaces, known) for key, known in named.items()}
     repeatable &= all(found.repeatable for found in discoveries.values())
@@ -75,7 +80,7 @@ def _repeats(config: RunConfig, spaces: Spaces, version: int) -> bool:
     game = EpisodeSpec(episode_seed(config.seed, Purpose.TRAIN, "trial"), task)
     with (
         Watchdog(config.stall_seconds, "Trying the environment") as watchdog,
-        open_vec_env(Factory.of(config.env, version), 2, watchdog.beat) as envs,
+        open_vec_env(factory_of(config.env, version), 2, watchdog.beat) as envs,
     ):
         player = Player(
             RandomPolicy(spaces), spaces, False, _FRAMES, True, watchdog.beat, "replace"

@@ -24,6 +24,7 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import demonstration_check, resume, single_instance, warm_start
 from rollyard.tasks.planning.demonstration_check import DemonstrationCheck, check_demonstrations
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
+from rollyard.tasks.players.fixed_players import warn_of_moved_pins, with_pins
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.runs.lookup import RunIndex, check_run_name, default_name
@@ -129,6 +130,7 @@ def plan(
     code = sibling.code if sibling else _load_code(config)
     names = RunIndex(store)
     existing = names.newest(name) if name else _same_config(names, config, fresh)
+    config = _with_pins(config, store, None if fresh else existing, sibling)
     if existing and not fresh:
         config = single_instance.with_finding(config, existing.config.env.single_instance)
         single_instance.require_fit(config)
@@ -191,6 +193,19 @@ def _plan_resume(
         logger.warning("Changed: %s. Earlier scores no longer count.", listed(changes.upgrades))
     discoveries = resume.rediscover(run, resumed, resumed_config, spaces, changes)
     return replace(plan, discoveries=discoveries)
+
+
+def _with_pins(
+    config: RunConfig, store: Store, run: Run | None, sibling: RunPlan | None
+) -> RunConfig:
+    """A REF among the fixed players keeps the meaning that it had at the run's first start."""
+    env, earlier = config.env, run or sibling
+    if earlier and not env.pinned:
+        env = env.model_copy(update={"pinned": earlier.config.env.pinned})
+        if run:
+            warn_of_moved_pins(run.name, env, store)
+    env = with_pins(env, store, config.evaluation_env.player_names)
+    return config.model_copy(update={"env": env})
 
 
 def _load_code(config: RunConfig) -> dict[str, str]:

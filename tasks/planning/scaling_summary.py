@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from rollyard.agents.capabilities import Normalization, normalization_of
 from rollyard.agents.config import AgentConfig
 from rollyard.envs.actions import Choices, Continuous, actions_of
+from rollyard.envs.joint_policy import policy_spaces
 from rollyard.envs.observations import Leaf
+from rollyard.envs.portable.joint_env import LARGEST_STATE
 from rollyard.envs.spaces import Spaces
 
 logger = logging.getLogger(__name__)
@@ -29,11 +32,16 @@ def entries(agent: AgentConfig, spaces: Spaces) -> list[EntryScaling]:
     reward = _BY_THE_AGENT
     if normalization:
         reward = "divided by the spread that is seen" if normalization.rewards else "none"
-    return [
-        *(_observation(leaf, spaces, normalization) for leaf in spaces.observed),
-        *(entry for leaf in spaces.action_leaves for entry in _actions(leaf, spaces)),
-        EntryScaling(name="reward", read_as="a number", scaling=reward),
-    ]
+    listed: list[EntryScaling] = []
+    for own in policy_spaces(spaces):
+        if own.shared_by:
+            read_as = "agents that share a policy" if own.shared_by[1:] else "an agent"
+            listed.append(EntryScaling(name=_names(own.shared_by), read_as=read_as, scaling="none"))
+        listed += [_observation(leaf, own, normalization) for leaf in own.observed]
+        listed += [entry for leaf in own.action_leaves for entry in _actions(leaf, own)]
+    if spaces.agents:
+        listed.append(_state(spaces.agents.state_size))
+    return [*listed, EntryScaling(name="reward", read_as="a number", scaling=reward)]
 
 
 def entry_lines(listed: list[EntryScaling]) -> list[str]:
@@ -52,6 +60,18 @@ def report_removed_wrappers(agent: AgentConfig, spaces: Spaces) -> None:
         "Taken out of the environment: %s. Scores, snapshots and exports use its raw %s. %s",
         *(", ".join(names), raw, instead),
     )
+
+
+def _names(agents: Sequence[str]) -> str:
+    return ", ".join(agents if len(agents) <= 4 else [*agents[:2], "...", agents[-1]])
+
+
+def _state(size: int) -> EntryScaling:
+    if size:
+        read_as = f"a vector of {size}, for the critic alone"
+        return EntryScaling(name="state()", read_as=read_as, scaling="standardised by what is seen")
+    read_as = f"not used: it is missing, ignored, or not up to {LARGEST_STATE:,} numbers"
+    return EntryScaling(name="state()", read_as=read_as, scaling="none")
 
 
 def _observation(leaf: Leaf, spaces: Spaces, normalization: Normalization | None) -> EntryScaling:

@@ -10,6 +10,7 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import factory_of
 
 logger = logging.getLogger(__name__)
 _STEPS_THAT_PLAY = ("prefill", "train", "evaluate", "rollout")
@@ -28,7 +29,7 @@ def diagnosed(config: RunConfig, version: int, error: EnvError | InputError) -> 
 
     Raises `error` if their number was not the cause.
     """
-    factory, name = Factory.of(config.env, version), config.env.id
+    factory, name = factory_of(config.env, version), config.env.id
     with Watchdog(config.stall_seconds, "Trying one environment at a time"):
         if config.env.single_instance is not None or not (refusal := _failure(factory, 2)):
             raise error

@@ -40,6 +40,9 @@ def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | No
     whose = f"init_from ({config.init_from})"
     theirs = Spaces.from_description(source.manifest.spaces)
     spaces.require_same(theirs, whose)
+    if spaces.agents and theirs.agents and spaces.agents.fixed != theirs.agents.fixed:
+        fixed = ", ".join(theirs.agents.fixed) or "no agent"
+        raise InputError(f"env.players does not fit {whose}, in which {fixed} had a fixed player.")
     if spaces.images != theirs.images:
         keys = ", ".join(leaf.key for leaf in theirs.leaves if leaf.name in theirs.images)
         raise InputError(f"The images do not fit {whose}. Set env.images=[{keys}].")

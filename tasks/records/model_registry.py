@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from rollyard.core.errors import DamagedError, InputError, suggest
+from rollyard.core.player_names import REF_PREFIX
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import MODEL_NAME, REF_PREFIX, check_model_name
+from rollyard.tasks.config.gate import MODEL_NAME, check_model_name
 from rollyard.tasks.records import commits
 from rollyard.tasks.records.append_log import AppendLog
 from rollyard.tasks.records.commits import File, Link, M, Manifest, Part, Record, Stored

@@ -6,9 +6,10 @@ import secrets
 from dataclasses import dataclass, replace
 
 from rollyard.core.errors import InputError, StoreError
+from rollyard.core.player_names import names_an_external_player
 from rollyard.envs.config import EnvConfig
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import GateConfig, names_an_external_player
+from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.dependencies import bundles, input_files
 from rollyard.tasks.dependencies.changes_on_resume import listed
 from rollyard.tasks.dependencies.provenance import differing, differing_in_common

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.player_names import names_a_model
 from rollyard.infra.stores import Store, at_once, open_store
-from rollyard.tasks.config.gate import names_a_model
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.records.commits import Stored, digest, find, in_memory
 from rollyard.tasks.records.manifests import RunManifest, Snapshot

@@ -9,9 +9,9 @@ from rollyard.core.errors import InputError, Interrupted
 from rollyard.core.protocols import Episode
 from rollyard.infra.stores import Store
 from rollyard.tasks.evaluation.players import Players, prefill_episode_specs, prefill_player
-from rollyard.tasks.evaluation.policy_sources import PolicySource, find_policy_source
 from rollyard.tasks.jobs.job import Job
 from rollyard.tasks.jobs.progress import report
+from rollyard.tasks.players.policy_sources import PolicySource, find_policy_source
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import Ref, Stored, commit, write_files
 from rollyard.tasks.records.heartbeats import Progress

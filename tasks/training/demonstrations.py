@@ -11,7 +11,7 @@ from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
 from rollyard.tasks.config.run_config import PrefillConfig, RunConfig
 from rollyard.tasks.dependencies.provenance import differing_in_common
-from rollyard.tasks.evaluation.policy_sources import find_policy_source, main_code_of_policy
+from rollyard.tasks.players.policy_sources import find_policy_source, main_code_of_policy
 from rollyard.tasks.records.imported_episodes import find_episodes
 from rollyard.tasks.runs.run import Run
 

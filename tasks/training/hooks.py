@@ -11,10 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from rollyard.core.errors import HookError, Interrupted, RollyardError
 from rollyard.core.protocols import State
-from rollyard.envs.portable.instance import offers_state
 from rollyard.envs.portable.runner import Call
 from rollyard.envs.portable.unseeded_state import (
     has_unseeded_generator,
+    offers_state,
     watching_global_draws,
 )
 from rollyard.tasks.config.run_config import HookConfig

@@ -18,12 +18,12 @@ from rollyard.core.protocols import (
 )
 from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
-from rollyard.envs.factory import Factory
 from rollyard.envs.goals import ask_for_outcomes
 from rollyard.envs.portable.runner import Call
 from rollyard.envs.vec_env import BatchedVecEnv, VecEnv, open_training_envs, open_vec_env
 from rollyard.tasks.distributed.mpi.collector import RankBatchCollector, RankCollector
 from rollyard.tasks.jobs.context import StepContext
+from rollyard.tasks.players.fixed_players import factory_of
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import sha256
 
@@ -99,7 +99,7 @@ class RankTrainer:
     @functools.cached_property
     def _spare_env(self) -> VecEnv:
         """It gives goals' rewards, and shows a hook's mistake before an actor would meet it."""
-        factory = Factory.of(self._context.config.env, self._context.spaces.version)
+        factory = factory_of(self._context.config.env, self._context.spaces.version)
         return self._context.resources.enter_context(open_vec_env(factory, 1))
 
     def _own_envs(self) -> "VecEnv | BatchedVecEnv | ActorExperience":
@@ -121,7 +121,7 @@ def _experience(context: StepContext, run: str, step: int) -> Experience:
         workers = Workers(given.env_runners or 0, given.learners or 0, given.gpus)
         return agent.own_experience(env, context.spaces, step, workers)
     count = len(communicator.share(env.count))
-    factory = Factory.of(env, context.spaces.version).for_learning()
+    factory = factory_of(env, context.spaces.version).for_learning()
     envs: Any = context.resources.enter_context(open_training_envs(factory, count, context.beat))
     envs.require_spaces(context.spaces, f"the run {run}")
     arguments, is_shared = (context.config.seed, step, communicator), communicator.size > 1

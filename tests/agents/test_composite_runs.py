@@ -15,13 +15,13 @@ import rollyard
 from rollyard.core.seeds import generator
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.callable_policy import CallablePolicy
 from rollyard.tasks.evaluation.environments import fitting_spaces
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.minari_dataset import export_minari
 from rollyard.tasks.exports.onnx import export_onnx
 from rollyard.tasks.exports.saved_rollouts import find_saved_rollout
 from rollyard.tasks.planning import scaling_summary
+from rollyard.tasks.players.callable_policy import CallablePolicy
 from rollyard.tasks.records.imported_episodes import checked_episodes, find_episodes
 from rollyard.tasks.records.manifests import WEIGHTS
 from rollyard.tasks.runs.lookup import find_snapshot

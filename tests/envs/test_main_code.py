@@ -19,7 +19,7 @@ from rollyard.envs.portable.main_code import MainCode
 from rollyard.tasks.config.callables import by_name
 from rollyard.tasks.config.players import player_name
 from rollyard.tasks.dependencies.env_dependencies import variable_checksums
-from rollyard.tasks.evaluation.policy_sources import find_policy_source
+from rollyard.tasks.players.policy_sources import find_policy_source
 from tests.support.pipelines import ENVS, ROOT, TOY
 
 CELL = """

@@ -34,7 +34,9 @@ class Drawing(gym.Env):
 @pytest.mark.parametrize(("draws_in", "is_unseeded"), [("step", True), ("build", False)])
 def test_an_evaluation_during_an_episode_neither_hides_a_draw_nor_adds_one(draws_in, is_unseeded):
     def built():
-        return Instance(EnvBuilder("drawing", Drawing, []), [{"draws_in": draws_in}], None, False)
+        return Instance(
+            EnvBuilder("drawing", Drawing, [], []), [{"draws_in": draws_in}], None, False
+        )
 
     training = built()
     training.reset({"seed": 0})

@@ -20,10 +20,10 @@ from rollyard.envs.factory import Factory
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.onnx_policy import OnnxPolicy
 from rollyard.tasks.evaluation.policies import policy_of
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import destination, export_onnx
+from rollyard.tasks.players.onnx_policy import OnnxPolicy
 from rollyard.tasks.records.commits import load
 from rollyard.tasks.records.manifests import Snapshot
 from tests.agents.test_rllib import sources as rllib

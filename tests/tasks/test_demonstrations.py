@@ -16,9 +16,9 @@ import rollyard
 from rollyard.core.errors import InputError
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.policy_sources import find_policy_source
 from rollyard.tasks.evaluation.standalone import open_evaluator
 from rollyard.tasks.exports.onnx import export_onnx
+from rollyard.tasks.players.policy_sources import find_policy_source
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.commits import load
 from rollyard.tasks.records.imported_episodes import checked_episodes, find_episodes

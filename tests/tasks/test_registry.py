@@ -16,8 +16,8 @@ from rollyard.core.errors import DamagedError, StoreError
 from rollyard.core.seeds import Purpose, purpose_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import open_store
-from rollyard.tasks.evaluation.callable_policy import CallablePolicy
 from rollyard.tasks.evaluation.standalone import open_evaluator
+from rollyard.tasks.players.callable_policy import CallablePolicy
 from rollyard.tasks.records.model_registry import Comparison, Model, all_models
 from rollyard.tasks.registry.gate.comparison import compare
 from rollyard.tasks.registry.promotion import roll_back

@@ -9,6 +9,8 @@ from rollyard.core.protocols import Arrays
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+METADATA = "rollyard"
+"""The key of `OnnxMetadata` among a model's metadata."""
 ACTION = "action"
 TASK = "task"
 STATE = "state."

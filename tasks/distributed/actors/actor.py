@@ -12,7 +12,6 @@ from rollyard.core.communicator import Communicator
 from rollyard.core.errors import DamagedError, RollyardError
 from rollyard.core.protocols import BatchPolicy
 from rollyard.envs.collector import Collector
-from rollyard.envs.factory import Factory
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.infra.redis.streams import RedisDataLost, RedisUnavailable, Streams
 from rollyard.infra.stores import Store
@@ -20,6 +19,7 @@ from rollyard.tasks.dependencies import provenance
 from rollyard.tasks.distributed.actors import messages, redis_connection
 from rollyard.tasks.distributed.actors.messages import Assignment, BatchHeader, Hello
 from rollyard.tasks.jobs.context import StepContext
+from rollyard.tasks.players.fixed_players import factory_of
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.actor_batch_counts import write_sent_count
 from rollyard.tasks.records.commits import read_file
@@ -166,7 +166,7 @@ class Actor:
         context, env = self._context, self._context.config.env
         self._environments.close()
         count = len(self._communicator.share(env.count))
-        factory = Factory.of(env, context.spaces.version).for_learning()
+        factory = factory_of(env, context.spaces.version).for_learning()
         envs = self._environments.enter_context(open_vec_env(factory, count, context.beat))
         envs.require_spaces(context.spaces, "the run")
         return Collector(envs, context.config.seed, 0, self._communicator)

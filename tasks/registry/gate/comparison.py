@@ -1,5 +1,6 @@
 """Compares two policies by playing both in one environment, on the same seeds."""
 
+import functools
 import itertools
 import logging
 import secrets
@@ -8,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from rollyard.core.errors import InputError, suggest
+from rollyard.core.player_names import names_a_model, names_an_external_player
 from rollyard.core.protocols import BatchPolicy, Episode, MultiTaskPolicy
 from rollyard.core.seeds import Purpose
 from rollyard.envs.config import BUILT_IN_METRICS, MetricConfig
 from rollyard.envs.player import episode_specs
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
-from rollyard.tasks.config.gate import GateConfig, names_a_model, names_an_external_player
+from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.env_dependencies import variable_checksums
 from rollyard.tasks.evaluation.env_changes import Changes
@@ -29,6 +31,8 @@ from rollyard.tasks.evaluation.standalone import (
 )
 from rollyard.tasks.jobs.progress import report
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import with_pins
+from rollyard.tasks.players.policy_sources import PolicySource, SnapshotSource
 from rollyard.tasks.records.commits import Stored, commit, now
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
@@ -104,6 +108,12 @@ class Competitor:
         gate_env.spaces.require_same(source.spaces, self.name)
         return source.config.agent.policy(source.spaces, source.snapshot.arrays(WEIGHTS))
 
+    @functools.cached_property
+    def as_opponent(self) -> PolicySource:
+        if isinstance(self.source, ExternalPlayer):
+            return self.source.source
+        return SnapshotSource.of(self.name, self.source.snapshot)
+
     def side(self, score: Score) -> Side:
         side = Side(name=self.name, weights_sha256=None, score=score)
         if isinstance(self.source, ExternalPlayer):
@@ -125,18 +135,20 @@ def compare(
     candidate, incumbent = (
         Competitor.find(ref, store, trust, imports if ref in foreign else ()) for ref in refs
     )
-    gate_env = _env_for(candidate, incumbent, gate)
+    gate_env = _env_for(candidate, incumbent, gate, store)
     store.probe()
     comparison = play_comparison(gate_env, candidate, incumbent, gate, secrets.randbits(64), store)
     return _save(comparison, store)
 
 
-def _env_for(candidate: Competitor, incumbent: Competitor, gate: GateConfig) -> GateEnv:
+def _env_for(
+    candidate: Competitor, incumbent: Competitor, gate: GateConfig, store: Store
+) -> GateEnv:
     """A model's environment comes before a run's, and the incumbent's before the candidate's."""
     first, last = candidate.trained or incumbent.trained, incumbent.trained or candidate.trained
     if not (first and last):
         assert isinstance(incumbent.source, ExternalPlayer)
-        found = external_playable(incumbent.source, [{"env": gate.env}])
+        found = external_playable(incumbent.source, [{"env": gate.env}], store)
         return GateEnv("gate.env", found.config, found.spaces, is_other_env=True)
     model = incumbent.model or candidate.model
     gate_env = GateEnv.of_model(model) if model else GateEnv.of(last, last.name)
@@ -180,7 +192,12 @@ def play_comparison(
 
     planned = episode_specs(seed, Purpose.GATE, None, _tasks(policies.values()))
     played: dict[str, list[Episode]] = {role: [] for role in competitors}
-    changes = Changes(_earlier_snapshots(gate_env, candidate), config.env, gate_env.is_other_env)
+    seatings = {
+        "candidate": _seated(config, incumbent, store),
+        "incumbent": _seated(config, candidate, store),
+    }
+    played_env = seatings["candidate"][0].env
+    changes = Changes(_earlier_snapshots(gate_env, candidate), played_env, gate_env.is_other_env)
     recorded_env, decision = config.env.model_dump(mode="json"), None
     variables = variable_checksums(config.env, with_paths=True)
     with Watchdog(config.stall_seconds, "Playing") as watchdog:
@@ -188,7 +205,8 @@ def play_comparison(
             batch = list(itertools.islice(planned, count - len(played["candidate"])))
             for role, competitor in competitors.items():
                 own, spaces = competitor.trained, competitor.spaces(gate_env)
-                with open_evaluation_envs(config, spaces, watchdog.beat) as eval_envs:
+                seated, opponents = seatings[role]
+                with open_evaluation_envs(seated, spaces, watchdog.beat, opponents) as eval_envs:
                     if not played["candidate"]:
                         changes.before_playing(eval_envs)
                     deterministic = own.config.evaluate.deterministic if own else True
@@ -236,6 +254,19 @@ def play_comparison(
         _save(comparison, store)  # so that the next comparison knows of the episode
         raise InputError(refusal)
     return comparison
+
+
+def _seated(
+    config: RunConfig, rival: Competitor | None, store: Store
+) -> tuple[RunConfig, dict[str, PolicySource]]:
+    """In a game of two sides, the rival takes the place of the fixed opponents.
+
+    A seed decides the policy's side, so the two competitors meet on each seed from both seats.
+    """
+    opponents = {rival.name: rival.as_opponent} if rival and config.env.opponents else {}
+    env = with_pins(config.env, store)
+    env = env.model_copy(update={"opponents": (*opponents,)}) if opponents else env
+    return config.model_copy(update={"env": env}), opponents
 
 
 def _save(comparison: Comparison, store: Store) -> Stored[Comparison]:

@@ -10,7 +10,6 @@ from typing import Any, Self
 from rollyard.core.errors import InputError
 from rollyard.core.secret_detection import masked
 from rollyard.envs.config import VERSION, EnvConfig, MetricConfig
-from rollyard.envs.factory import Factory
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.config.gate import GateConfig
@@ -20,6 +19,7 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.provenance import differing
 from rollyard.tasks.evaluation.standalone import Playable, playable
 from rollyard.tasks.jobs.watchdog import Watchdog
+from rollyard.tasks.players.fixed_players import factory_of, without_pins_for
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.model_registry import Model
@@ -80,13 +80,13 @@ class GateEnv:
             return self.spaces
         with (
             Watchdog(self.config.stall_seconds, "Building the environment"),
-            open_vec_env(Factory.of(self.config.env), 1) as envs,
+            open_vec_env(factory_of(self.config.env), 1) as envs,
         ):
             return envs.spaces
 
     def with_changes(self, changes: Mapping[str, Any]) -> Self:
         """This environment with the keys of `gate.env`."""
-        given = merged({"env": self.config.env.model_dump(mode="json")}, {"env": changes})["env"]
+        given = merged({"env": without_pins_for(self.config.env, changes)}, {"env": changes})["env"]
         try:
             return self._with_env(validate_as(EnvConfig, given))
         except InputError as error:

@@ -1,22 +1,26 @@
 """Finds a policy that is only played: a snapshot's REF, a `module:callable`, or an ONNX file."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.libraries import require_extra
+from rollyard.core.player_names import RANDOM, names_a_callable, names_an_onnx_file
 from rollyard.core.protocols import Arrays, BatchPolicy
+from rollyard.envs.joint_policy import AgentType, JointPolicy, free_agents
 from rollyard.envs.portable.builder import search_working_directory
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.main_code import PREFIX, MainCode
 from rollyard.envs.portable.source_files import sources_of
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
-from rollyard.tasks.config.gate import names_a_callable, names_an_onnx_file
 from rollyard.tasks.config.loading import validate
-from rollyard.tasks.evaluation.callable_policy import CallablePolicy, find_controller
-from rollyard.tasks.records.commits import digest, sha256
+from rollyard.tasks.players.callable_policy import CallablePolicy, find_controller
+from rollyard.tasks.records.commits import Stored, digest, sha256
 from rollyard.tasks.records.manifests import WEIGHTS, Snapshot
 from rollyard.tasks.runs.lookup import find_snapshot
 
@@ -40,9 +44,8 @@ def find_policy_source(name: str, store: Store) -> PolicySource:
     if names_an_onnx_file(name):
         return _OnnxSource(name, _read_onnx(name))
     if names_a_callable(name):
-        return _CallableSource(name)
-    snapshot = find_snapshot(name, store).verify()
-    return _SnapshotSource(name, snapshot.manifest, snapshot.arrays(WEIGHTS))
+        return CallableSource(name)
+    return SnapshotSource.of(name, find_snapshot(name, store))
 
 
 def main_code_of_policy(name: str) -> MainCode:
@@ -55,22 +58,30 @@ def main_code_of_policy(name: str) -> MainCode:
 
 
 @dataclass(frozen=True)
-class _SnapshotSource:
+class SnapshotSource:
     name: str
     snapshot: Snapshot
     weights: Arrays
+
+    @classmethod
+    def of(cls, name: str, snapshot: Stored[Snapshot]) -> Self:
+        return cls(name, snapshot.manifest, snapshot.verify().arrays(WEIGHTS))
 
     @property
     def checksum(self) -> str:
         return self.snapshot.files[WEIGHTS].sha256
 
-    @property
+    @functools.cached_property
     def deterministic(self) -> bool:
         return validate(self.snapshot.config).evaluate.deterministic
 
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
         config, own = validate(self.snapshot.config), Spaces.from_description(self.snapshot.spaces)
+        if spaces.agents and not own.agents:
+            return _for_each_agent(self, spaces)
         spaces.require_same(own, self.name)
+        if own.agents and (untrained := set(own.agents.fixed).intersection(free_agents(spaces))):
+            raise InputError(f"{min(untrained)} had a fixed player in the training of {self.name}.")
         if (trained := config.env.action_repeat) != action_repeat:
             raise InputError(f"{self.name} was trained with env.action_repeat={trained}. Set that.")
         if config.evaluator:
@@ -81,8 +92,10 @@ class _SnapshotSource:
 
 
 @dataclass(frozen=True)
-class _CallableSource:
+class CallableSource:
     name: str
+    found: Callable[..., Any] | None = None
+    """The callable itself, for a process that could not look its name up."""
     deterministic = True
 
     @property
@@ -94,7 +107,9 @@ class _CallableSource:
         return digest(found) if found else ""
 
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
-        return CallablePolicy(self.name, spaces)
+        if spaces.agents:
+            return _for_each_agent(self, spaces)
+        return CallablePolicy(self.name, spaces, self.found)
 
 
 @dataclass(frozen=True)
@@ -108,9 +123,24 @@ class _OnnxSource:
         return sha256(self.model)
 
     def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
-        from rollyard.tasks.evaluation.onnx_policy import OnnxPolicy
+        from rollyard.tasks.players.onnx_policy import OnnxPolicy
 
+        if spaces.agents:
+            return _for_each_agent(self, spaces)
         return OnnxPolicy(self.name, self.model, spaces, action_repeat)
+
+
+class RandomSource:
+    checksum, deterministic = RANDOM, False
+
+    def policy(self, spaces: Spaces, action_repeat: int) -> BatchPolicy:
+        return RandomPolicy(spaces)
+
+
+def _for_each_agent(source: PolicySource, spaces: Spaces) -> JointPolicy:
+    """A policy of one agent, in each seat that has no other player."""
+    seats = [AgentType(spaces, [agent]) for agent in free_agents(spaces)]
+    return JointPolicy([(seat, source.policy(seat.spaces, 1)) for seat in seats])
 
 
 def _read_onnx(name: str) -> bytes:

@@ -1,14 +1,16 @@
 """An ONNX model as a policy: one that Rollyard has exported, or one from another library."""
 
+import json
 from typing import Any
 
 import numpy as np
 import onnx
 
-from rollyard.agents.nn.onnx.contract import NEXT_STATE, STATE, per_decision_inputs
+from rollyard.agents.nn.onnx.contract import METADATA, NEXT_STATE, STATE, per_decision_inputs
 from rollyard.agents.nn.onnx.sessions import open_session
 from rollyard.core.errors import InputError, RollyardError
 from rollyard.core.protocols import Array, Arrays
+from rollyard.envs.agents import AGENT
 from rollyard.envs.spaces import Spaces
 
 _SAMPLING = ("Random", "Multinomial", "Bernoulli")
@@ -25,7 +27,7 @@ class OnnxPolicy:
     def __init__(self, name: str, model: bytes, spaces: Spaces, action_repeat: int) -> None:
         self._name, self._spaces, self._action_repeat = name, spaces, action_repeat
         self._session = self._call(open_session, model)
-        graph = onnx.load_from_string(model).graph
+        graph, metadata = _graph_and_metadata(model)
         if any(node.op_type.startswith(_SAMPLING) for node in graph.node):
             raise InputError(
                 f"{name} samples its actions from a generator that cannot be seeded. Export the "
@@ -34,7 +36,9 @@ class OnnxPolicy:
         fed = {port.name for port in self._session.get_inputs()}
         self._types = {x.name: x.type.tensor_type for x in graph.input if x.name in fed}
         self._states = [port for port in self._types if port.startswith(STATE)]
-        self._inputs = self._leaves_of([port for port in self._types if port not in self._states])
+        ports = [port for port in self._types if port not in self._states]
+        self._agent_id = self._id_among(metadata.get("agents", []))
+        self._inputs = self._leaves_of([port for port in ports if port not in self._agent_id])
         outputs = [port.name for port in graph.output]
         self._actions = [leaf.name for leaf in spaces.action_leaves]
         if missing := [leaf for leaf in self._actions if leaf not in outputs]:
@@ -53,12 +57,14 @@ class OnnxPolicy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         given = {port: observation[leaf] for port, leaf in self._inputs.items()}
+        count = len(next(iter(observation.values())))
+        given |= {port: np.full(count, index) for port, index in self._agent_id.items()}
         given = {port: x.astype(self._dtype(port)) for port, x in given.items()} | state
         given = per_decision_inputs(given, self._action_repeat > 1)
         wanted = [*self._actions, *(NEXT_STATE + port.removeprefix(STATE) for port in self._states)]
         rows = [  # many exports have a fixed batch of one
             self._call(self._session.run, wanted, {k: x[row : row + 1] for k, x in given.items()})
-            for row in range(len(next(iter(observation.values()))))
+            for row in range(count)
         ]
         outputs = [
             np.concatenate([*map(np.atleast_1d, column)]) for column in zip(*rows, strict=True)
@@ -74,6 +80,14 @@ class OnnxPolicy:
         except RollyardError as error:
             raise InputError(f"The output of {self._name} is not an action: {error}.") from None
         return spaces.actions.from_env(spaces.join_actions(leaves), np.float64)
+
+    def _id_among(self, agents: list[str]) -> dict[str, int]:
+        """The input that tells an export of several agents which one it is playing."""
+        if not (agents and self._spaces.shared_by):
+            return {}
+        if (agent := self._spaces.shared_by[0]) not in agents:
+            raise InputError(f"{self._name} was trained for {', '.join(agents)}, and not {agent}.")
+        return {AGENT: agents.index(agent)} if AGENT in self._types else {}
 
     def _leaves_of(self, ports: list[str]) -> dict[str, str]:
         """Return the name of the leaf that each input is fed."""
@@ -100,3 +114,10 @@ class OnnxPolicy:
         except Exception as error:  # onnxruntime's errors have no base class of their own
             reason = " ".join(str(error).split())
             raise InputError(f"{self._name} cannot act in this environment: {reason}") from None
+
+
+def _graph_and_metadata(model: bytes) -> tuple[onnx.GraphProto, dict[str, Any]]:
+    """The metadata is Rollyard's own, and empty for another library's model."""
+    parsed = onnx.load_from_string(model)
+    properties = {entry.key: entry.value for entry in parsed.metadata_props}
+    return parsed.graph, json.loads(properties.get(METADATA, "{}"))

@@ -1,8 +1,9 @@
 """A user's `module:callable`, such as a hand-written controller, as a policy."""
 
+import functools
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,17 @@ class CallablePolicy:
     """Calls `action = function(observation)` in the environment's spaces, one episode at a time.
 
     A class is instantiated for each episode, and the instance is called, so it may keep a state.
+    For one of several agents, it also gets `agent` and `action_mask`, if it has such parameters.
     """
 
     is_unbatched = True
 
-    def __init__(self, name: str, spaces: Spaces) -> None:
-        self._name, self._found, self._spaces = name, find_controller(name), spaces
+    def __init__(self, name: str, spaces: Spaces, found: Callable[..., Any] | None = None) -> None:
+        self._name, self._found, self._spaces = name, found or find_controller(name), spaces
+        self._parameters: Collection[str] = ()
+        if spaces.shared_by:
+            called = self._found.__call__ if inspect.isclass(self._found) else self._found
+            self._parameters = inspect.signature(called).parameters
 
     def initial_state(self, batch: int) -> Arrays:
         actor = np.empty(1, object)
@@ -37,7 +43,16 @@ class CallablePolicy:
         self, observation: Arrays, state: Arrays, rng: np.random.Generator, deterministic: bool
     ) -> tuple[Array, Arrays]:
         seen = self._spaces.first_of(observation)
-        return self._in_agent_units(self._call(state["actor"][0], seen)), state
+        actor = functools.partial(state["actor"][0], **self._keywords(observation))
+        return self._in_agent_units(self._call(actor, seen)), state
+
+    def _keywords(self, observation: Arrays) -> dict[str, Any]:
+        if not self._parameters:
+            return {}
+        masks = self._spaces.mask.names if self._spaces.mask else []
+        mask = np.concatenate([observation[name].ravel() for name in masks]) if masks else None
+        offered = {"agent": self._spaces.shared_by[0], "action_mask": mask}
+        return {key: value for key, value in offered.items() if key in self._parameters}
 
     def _in_agent_units(self, action: Any) -> Array:
         try:

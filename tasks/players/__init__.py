@@ -1,0 +1,1 @@
+"""Policies that are only played: snapshots, controllers and ONNX files."""
