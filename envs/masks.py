@@ -77,7 +77,7 @@ class ActionMask:
         return allowed
 
     def require_an_action(
-        self, observation: Arrays, ended: Sequence[int], is_idle: Array | None = None
+        self, observation: Arrays, ended: Sequence[int], is_idle: Array | bool = False
     ) -> None:
         """Raises EnvError if a part has no option left, in a row that does not end its episode.
 
@@ -88,10 +88,8 @@ class ActionMask:
                 raise EnvError(
                     f"{name} holds {lowest:g}. A mask is 1 for an allowed action, and otherwise 0"
                 )
-        has_option = np.any(self.allowed(observation), axis=2)
+        has_option = np.any(self.allowed(observation), axis=2) | is_idle
         has_option[list(ended)] = True
-        if is_idle is not None:
-            has_option |= is_idle
         if not has_option.all():
             part = np.argwhere(~has_option)[0, 1]
             path = self._paths[self._options[:part].sum()]

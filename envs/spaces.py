@@ -264,14 +264,19 @@ class Spaces:
         self.mask.require_an_action(batch, ended)
         return batch
 
+    def idle_parts(self, observation: Arrays) -> Array | bool:
+        """`[batch, part]`: the discrete parts of the action that belong to agents not acting."""
+        if not (self.agents and self.choices):
+            return False
+        return np.logical_not(observation[ACTING][:, self.action_owners[: self.choices.width]])
+
     def _read_joint(self, agents: Agents, *columns: Sequence[Any]) -> Arrays:
         observations, masks, entries = columns
         batch = {leaf.name: leaf.read(observations) for leaf in self.observed}
         batch |= self._read_outside(masks)
         batch |= {leaf.name: leaf.read([x[leaf.name] for x in entries]) for leaf in agents.leaves}
-        if self.mask and self.choices:
-            is_idle = ~batch[ACTING][:, self.action_owners[: self.choices.width]]
-            self.mask.require_an_action(batch, (), is_idle)
+        if self.mask:
+            self.mask.require_an_action(batch, (), self.idle_parts(batch))
         return batch
 
     def _read_outside(self, masks: Sequence[Sequence[Array]]) -> Arrays:

@@ -24,6 +24,7 @@ from rollyard.agents.capabilities import (
     TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
+    TrainsSeveralAgents,
     Tunable,
     check_imitation,
 )
@@ -74,6 +75,7 @@ class PPOConfig(
     Preloads,
     TakesEncoder,
     TakesMixedActions,
+    TrainsSeveralAgents,
     Tunable,
 ):
     n_steps: PositiveInt = 256

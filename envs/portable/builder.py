@@ -20,12 +20,14 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ...core.errors import InputError, RollyardError, suggest
 from . import file_accesses, main_code, mistakes
-from .pettingzoo_apis import is_pettingzoo
+from .pettingzoo_apis import is_pettingzoo, registered_spec
 
 Env = gym.Env[Any, Any]
 _REGISTERED_BY = {
     "ale_py": r"ALE/.*|\w+NoFrameskip-v[04]|(Pong|Breakout|Qbert|Seaquest|SpaceInvaders)-v[04]",
     "minigrid": r"(MiniGrid|BabyAI)-.*",
+    "mpe2": r"mpe/.*",
+    "pettingzoo": r"(butterfly|classic|sisl)/.*",
 }
 """Well-known ids, by the module whose import registers them."""
 _EXTRAS = {
@@ -123,6 +125,8 @@ def find_maker(
     try:
         spec = gym.spec(registered)
     except gym.error.Error as error:
+        if module and (found := registered_spec(registered)):
+            return _pettingzoo_maker(found)
         if not module and (owner := _registering_module(name)):
             advice = "" if importlib.util.find_spec(owner) else _installation(owner)
             raise InputError(
@@ -139,6 +143,13 @@ def find_maker(
             return replace(spec, entry_point=find_callable(spec.entry_point, "env.id"))
         _import(spec.entry_point.partition(":")[0], "env.id")
     return spec
+
+
+def _pettingzoo_maker(spec: Any) -> Callable[..., Any]:
+    entry = spec.entry_point
+    make = find_callable(entry, "env.id") if isinstance(entry, str) else entry
+    defaults = {"max_cycles": spec.max_cycles} if spec.max_cycles not in (None, -1) else {}
+    return functools.update_wrapper(functools.partial(make, **{**defaults, **spec.kwargs}), make)
 
 
 def find_callable(name: str, key: str) -> Callable[..., Any]:

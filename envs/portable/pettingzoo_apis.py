@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections.abc import Mapping
@@ -32,6 +33,15 @@ AgentSteps = dict[Any, AgentStep]
 def is_pettingzoo(env: object) -> bool:
     library = sys.modules.get("pettingzoo")
     return bool(library and isinstance(env, (library.AECEnv, library.ParallelEnv)))
+
+
+def registered_spec(env_id: str) -> Any:
+    """The id's entry in PettingZoo's registries, if it has one. Parallel steps are the faster."""
+    library = sys.modules.get("pettingzoo")
+    for kind in ("parallel", "aec") if hasattr(library, "spec") else ():
+        with contextlib.suppress(Exception):  # of several classes, none of which is exported
+            return sys.modules["pettingzoo"].spec(kind, env_id)
+    return None
 
 
 def api_of(env: Any) -> ParallelAPI | TurnAPI:

@@ -1,5 +1,5 @@
 # Three agents share a policy, and cover three landmarks; needs the pettingzoo extra
-env: {id: "mpe2.simple_spread_v4:parallel_env", count: 32}
+env: {id: "mpe2:mpe/simple_spread-v4", count: 32}
 agent:
   kind: ppo
   n_steps: 25

@@ -1,5 +1,5 @@
 # Tic-tac-toe by self-play, scored against a random player; needs the pettingzoo extra
-env: {id: "pettingzoo.classic.tictactoe_v3:env", count: 64}
+env: {id: "pettingzoo:classic/tictactoe-v3", count: 64}
 agent:
   kind: ppo
   self_play: true

@@ -66,7 +66,7 @@ def obeys_masks(steps: Arrays, spaces: Spaces) -> bool:
     actions = spaces.actions
     chosen = actions.from_env(steps["action"])
     indices = actions.split(chosen)[0] if isinstance(actions, Mixed) else chosen
-    allowed = spaces.mask.allowed(steps)[:-1]
+    allowed = (spaces.mask.allowed(steps) | np.expand_dims(spaces.idle_parts(steps), -1))[:-1]
     return bool(np.take_along_axis(allowed, indices.astype(int)[..., None], axis=2).all())
 
 
