@@ -276,6 +276,7 @@ def test_every_preset_is_complete_and_survives_being_stored():
         *("dreamer-control", "dreamer-distractors", "tia-distractors"),
         *("sac-pendulum", "sac-plain", "sac-xqc", "dqn-cartpole", "dqn-lunarlander"),
         *("mlsh-bandits", "mlsh-fourrooms", "rllib-cartpole", "rllib-pendulum"),
+        *("simple-spread", "tictactoe"),
     }
     for name, path in presets().items():
         config = config_of("tia-dmc", name) if name == "debug" else config_of(name)
