@@ -56,14 +56,14 @@ def steady() -> None:
     """CartPole with PPO's defaults. The numbers of updates give each about ten seconds."""
     peers = {"sb3": 8, "sbx": 16, "rllib": 4}
     timers = {name: partial(_peer_speed, SMALL, name, count) for name, count in peers.items()}
-    compare(partial(_our_speed, SMALL, 80), timers)
+    compare(partial(our_speed, SMALL, 80), timers)
 
 
 def pictures() -> None:
     timers = {
         f"sb3, {n} threads": partial(_peer_speed, PICTURES, "sb3", 3, "pictures", n) for n in "12"
     }
-    compare(partial(_our_speed, PICTURES, 6), timers)
+    compare(partial(our_speed, PICTURES, 6), timers)
 
 
 def wide() -> None:
@@ -72,13 +72,13 @@ def wide() -> None:
         for envs, updates in (("wide", 30), ("batched", 100))
         for n in "12"
     }
-    compare(partial(_our_speed, WIDE, 300), timers)
+    compare(partial(our_speed, WIDE, 300), timers)
 
 
 def recurrent() -> None:
     """The settings of `steady`, with memories of 64 for actor and critic. The peer's are LSTMs."""
     timer = partial(_peer_speed, RECURRENT, "sb3", 2, "recurrent", "1")
-    compare(partial(_our_speed, RECURRENT, 20), {"sb3-contrib": timer})
+    compare(partial(our_speed, RECURRENT, 20), {"sb3-contrib": timer})
 
 
 def encoder() -> None:
@@ -89,7 +89,7 @@ def encoder() -> None:
         theirs = work._replace(settings=(*work.settings, *own, *apart))
         print(name)
         compare(
-            partial(_our_speed, theirs, updates), {"built-in": partial(_our_speed, work, updates)}
+            partial(our_speed, theirs, updates), {"built-in": partial(our_speed, work, updates)}
         )
 
 
@@ -162,11 +162,11 @@ def _spread(ratios: list[float]) -> str:
 def _peer_speed(work: Work, peer: str, updates: int, *arguments: str) -> float:
     script = HERE / f"peers/{peer}_ppo.py"
     result = measure([PEERS, script, str(work.warm_up), str(updates), *arguments]).result
-    _require_equal_work(work, peer, result["steps"], result["gradient_steps"])
+    require_equal_work(work, peer, result["steps"], result["gradient_steps"])
     return float(result["steps"] / result["seconds"])
 
 
-def _our_speed(work: Work, updates: int) -> float:
+def our_speed(work: Work, updates: int) -> float:
     """From the clock times in a real run's curve, with all of its checks and bookkeeping on."""
     steps = 1000 + (work.warm_up + updates) * work.steps
     brief = (f"evaluate.every={steps}", "rollout={episodes: 1, videos: 0}")
@@ -176,11 +176,11 @@ def _our_speed(work: Work, updates: int) -> float:
     counts = [key for key in start if key.endswith("_gradient_steps")]
     assert counts, "The curve counts no gradient steps."
     for key in counts:
-        _require_equal_work(work, "rollyard", taken, sum(row[key] for row in timed))
+        require_equal_work(work, "rollyard", taken, sum(row[key] for row in timed))
     return taken / (timed[-1]["time"] - start["time"])
 
 
-def _require_equal_work(work: Work, name: str, steps: float, gradient_steps: float) -> None:
+def require_equal_work(work: Work, name: str, steps: float, gradient_steps: float) -> None:
     if abs(gradient_steps / steps * work.steps / work.gradient_steps - 1) > 0.05:
         sys.exit(f"{name} took {gradient_steps} gradient steps for {steps} steps.")
 

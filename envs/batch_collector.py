@@ -94,7 +94,11 @@ class BatchCollector(BaseCollector[BatchedVecEnv]):
 
     def _env_states(self) -> list[State]:
         """The first environment's entry holds the whole batch."""
-        batch = self._envs.state()
+        try:
+            batch = self._envs.state()
+        except CrashError as crash:  # its subprocess has died since the last step
+            self.dropped += 0 if self._due else len(crash.lost)
+            self._due, batch = crash.lost, self._envs.state()
         own = {"batch": batch, "first": self._first, "queues": self._queues.state()}
         states: list[State] = [{"env": None} for _ in range(self._envs.num_envs)]
         states[0] |= own | {"draws_unseeded": batch["draws_unseeded"]}

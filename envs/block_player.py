@@ -99,6 +99,9 @@ class BlockPlayer:
         try:
             shared = width > 1 and _retried(lambda: self._shared_draw(min(width, _TRIAL_ENVS)))
         except CrashError:
+            logger.warning(
+                "%s keeps crashing in a batch, so it plays one episode at a time.", config.id
+            )
             return 1
         if shared:
             logger.info(

@@ -41,12 +41,8 @@ class Minibatches(NamedTuple):
     """`learning_rate`, and any other numbers that every minibatch holds for the loss. With
     `steps`, the update ends after so many."""
 
-    def padded(self) -> "Minibatches":
-        """The same update in one of a few shapes, since each shape has to be compiled."""
-        (steps, size), length = self.rows.shape, len(keras.tree.flatten(self.batch)[0])
-        unit = 1 << max(0, max(length, size).bit_length() - 3)
-        capacity = -(-max(length, size) // unit) * unit
-        most_steps = steps // max(1, length // size) * (capacity // size)
+    def padded(self, capacity: int, most_steps: int) -> "Minibatches":
+        """The same update with so many rows and steps, since each shape has to be compiled."""
 
         def lengthened(array: Tensor, rows: int) -> Tensor:
             return np.resize(array, (rows, *array.shape[1:]))
@@ -55,7 +51,7 @@ class Minibatches(NamedTuple):
             keras.tree.map_structure(lambda x: lengthened(x, capacity), self.batch),
             lengthened(self.rows, most_steps),
             {name: lengthened(x, most_steps) for name, x in self.columns.items()},
-            self.scalars | {"steps": np.array(steps, np.int32)},
+            self.scalars | {"steps": np.array(len(self.rows), np.int32)},
         )
 
 

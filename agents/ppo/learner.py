@@ -42,20 +42,21 @@ class Learner:
         batch: Batch,
         segment: Segment,
         inputs_of: Callable[[Arrays], Arrays],
-        varies: bool,
+        most_rows: int | None,
     ) -> list[Array]:
         """Return each action's log-probability, and the values before and after it, as `[row]`.
 
-        `parameters` are each optimiser's, and `batch` holds the segment's inputs and actions. If
-        the number of rows `varies` between updates, they are padded, so as to compile only once.
+        `parameters` are each optimiser's, and `batch` holds the segment's inputs and actions. With
+        `most_rows`, their number varies between updates, and is padded so as to compile only once.
         """
         first, following = segment["first"], as_rows(segment["next_observation"])
         on_device = backend.to_device(parameters)
-        size = _IMAGES_AT_ONCE if self._model.images else _ROWS_AT_ONCE if varies else first.size
+        size = min(most_rows, _ROWS_AT_ONCE) if most_rows else first.size
+        size = _IMAGES_AT_ONCE if self._model.images else size
         if notes := as_rows(segment.get("notes", {})):
             state = {STATE: batch["inputs"][STATE]} if self._model.state_size else {}
             batch = batch | {"inputs": notes | state}
-        if varies:
+        if most_rows:
             batch = _part(batch, _padded(np.arange(first.size), size))
         estimated = _in_parts(self._of_actions, on_device, batch, size)
         log_p, value = (column[: first.size] for column in estimated)

@@ -35,10 +35,14 @@ class MultiAgentTrainer:
         self._types, size = agent_types(spaces), spaces.agents.state_size
         self._transitions = list(map(AgentTransitions, self._types))
         self._handed = _HandedExperience(experience)
-        self._trainers = [
-            PPOTrainer(config, own.spaces, self._handed, derive(seed, "type", index), steps, size)
-            for index, own in enumerate(self._types)
-        ]
+        self._trainers = []
+        for index, own in enumerate(self._types):
+            own_seed, rows = derive(seed, "type", index), config.n_steps * experience.count
+            self._trainers.append(
+                PPOTrainer(
+                    config, own.spaces, self._handed, own_seed, steps, size, rows * len(own.agents)
+                )
+            )
         self._state_statistics, self._outliers = Normalizer.blank(size), Outliers()
         self._pool = None
         if isinstance(config.self_play, SelfPlay):

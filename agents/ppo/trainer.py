@@ -37,12 +37,14 @@ class PPOTrainer:
         seed: int,
         steps: int,
         state_size: int = 0,
+        most_rows: int | None = None,
     ) -> None:
+        """The last two are for several agents, whose segments have up to `most_rows` steps."""
         self._config, self._seed, self._steps = config, seed, steps
         self._experience, self._communicator = experience, experience.communicator
         self._encoder = UserEncoder.built(config.encoder, spaces)
         self._networks = networks = PPONetworks(config, spaces, self._encoder, state_size)
-        self._rows_vary = bool(spaces.shared_by)  # as agents take turns, leave and join
+        self._most_rows = most_rows
         self._normalization = RunningNormalization(networks.features, experience, config.gamma)
         self._scales_rewards = config.normalization(spaces).rewards
         self._updates = 0
@@ -72,7 +74,7 @@ class PPOTrainer:
             batch,
             segment,
             functools.partial(networks.inputs, statistics=statistics),
-            self._rows_vary,
+            self._most_rows,
         )
         reward, rows = self._rewards(segment), self._minibatch_rows(segment["reward"].shape)
         if networks.has_statistics:  # `inputs` are already scaled, as they were for acting
@@ -178,7 +180,10 @@ class PPOTrainer:
             "shared": Minibatches(for_actor | for_critic, rows, {"advantage": advantage}, scalars),
         }
         chosen = [data[name] for name in self._optimizers]
-        return [one.padded() for one in chosen] if self._rows_vary else chosen
+        if most := self._most_rows:
+            steps = self._config.n_epochs * max(1, most // self._config.batch_size)
+            return [one.padded(most, steps) for one in chosen]
+        return chosen
 
     def _minibatch_rows(self, shape: tuple[int, ...]) -> Array:
         """Return `[gradient step, row]`. Each epoch takes this rank's rows in a new order."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,9 +26,10 @@ class AgentMasks:
         configured: MaskSetting,
         observation: gs.Dict,
         action: gs.Dict,
-        first_infos: Iterable[Mapping[str, Any]],
+        first_infos: Mapping[str, Mapping[str, Any]],
     ) -> None:
-        self._observation, self._action, self._first_infos = observation, action, list(first_infos)
+        """`first_infos` are those of the agents that act first in an episode."""
+        self._observation, self._action, self._first_infos = observation, action, first_infos
         self.setting: dict[str, str] = {}
         """The masks of the joint spaces, whose parts and keys start with an agent's name."""
         if configured is None:
@@ -43,14 +44,24 @@ class AgentMasks:
                 )
             self.setting.update(found)
         self.setting = dict(sorted(self.setting.items()))
+        sources = mask_sources(self.setting, observation, action)
         self._readers = [
             (str(source.path[0]), source.key, MaskReader(source.space))
-            for source in mask_sources(self.setting, observation, action)
+            for source in sources
             if source.is_outside
         ]
+        masked = {source.path[0] for source in sources}
+        self._unmasked = set(action.spaces) - masked if configured is None else set()
 
     def outside(self, infos: Mapping[str, Mapping[str, Any]]) -> list[Array]:
         """The masks that are in infos. As in PettingZoo, an agent without one may do anything."""
+        for agent in self._unmasked.intersection(infos):
+            if infos[agent].get(_USUAL_KEY) is not None:
+                raise EnvError(
+                    f"{agent} has an {_USUAL_KEY} in its info, which is only used if it has one "
+                    "from the reset on, and discrete actions. Give it one there, or train "
+                    "without masks: env.action_mask={}"
+                )
         masks = []
         for agent, key, reader in self._readers:
             mask = look_up(infos.get(agent, {}), key.removeprefix(INFO))
@@ -61,11 +72,14 @@ class AgentMasks:
         return masks
 
     def _found(self, part: str, key: str) -> dict[str, str]:
-        is_in_info = key.startswith(INFO) and any(
-            look_up(info, key.removeprefix(INFO)) is not None for info in self._first_infos
-        )
+        """An agent that is yet to act is taken to have a mask in its info, if any has."""
+        has_key = {
+            agent: key.startswith(INFO) and look_up(info, key.removeprefix(INFO)) is not None
+            for agent, info in self._first_infos.items()
+        }
         found = {}
         for agent, action in self._action.spaces.items():
+            is_in_info = has_key.get(agent, any(has_key.values()))
             observed = {dotted(path) for path, _ in entries(self._observation[agent])}
             for path, space in entries(action):
                 is_discrete = any(isinstance(leaf, DISCRETE) for _, leaf in leaves(space))

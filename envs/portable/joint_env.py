@@ -69,7 +69,7 @@ class JointEnv(gym.Env):  # type: ignore[type-arg]
         action = gs.Dict([(name, env.action_space(x)) for name, x in self._ids.items()])
         self.observation_space, self.action_space = observation, action
         self._blank = {name: blank(space) for name, space in observation.spaces.items()}
-        infos = (step.info for step in first.values())
+        infos = {str(agent): step.info for agent, step in first.items()}
         self._masks = AgentMasks(action_mask, observation, action, infos)
         self.action_mask = self._masks.setting or None
         self._state = self._first_state() if settings.gives_state else None

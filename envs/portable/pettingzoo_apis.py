@@ -97,6 +97,8 @@ class TurnAPI:
         self._env = env
 
     def reset(self, seed: int | None) -> AgentSteps:
+        # The base class leaves this behind, and it would count as state that outlives an episode.
+        vars(self._env.unwrapped).pop("_skip_agent_selection", None)
         self._env.reset(seed=seed)
         return self._until_a_turn()
 

@@ -6,7 +6,7 @@ import copy
 import logging
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -79,6 +79,18 @@ class EpisodePosition(NamedTuple):
         return f"{name}, at frame {self.frames} of the episode with seed {self.seed}"
 
 
+class DueCalls:
+    """Hooks' calls that a new environment has to repeat. The last wait for `times` of a replay."""
+
+    def __init__(self, calls: Sequence[Call] = (), times: Sequence[int] = ()) -> None:
+        self.waiting = list(zip([*[-1] * (len(calls) - len(times)), *times], calls))
+
+    def take(self, now: float) -> Iterator[Call]:
+        """At -1, these are the calls from before the episode."""
+        while self.waiting and self.waiting[0][0] <= now:
+            yield self.waiting.pop(0)[1]
+
+
 class EnvRunner:
     """One environment of a `VecEnv`, which documents the methods of the same names."""
 
@@ -100,7 +112,7 @@ class EnvRunner:
         self._lives: float | None
         self._has_lost_life: bool
         self._call_frames: list[int]  # where this episode has had a `call`
-        self._due_calls: list[tuple[int, Call]] = []  # for a replay to make, each at its frame
+        self._due_calls = DueCalls()
         self._begin_episode(seed=0)
 
     @property
@@ -146,7 +158,7 @@ class EnvRunner:
             raise self._explained(error) from None
 
     def step(self, action: Array) -> Step:
-        if self._due_calls:
+        if self._due_calls.waiting:
             self.make_due_calls(self._frames)
         total, frames = 0.0, 0
         try:
@@ -209,14 +221,12 @@ class EnvRunner:
 
     def repeat_calls(self, calls: Sequence[Call], frames: Sequence[int]) -> None:
         """Makes the calls of earlier episodes. The last ones wait for these frames of a replay."""
-        earlier = len(calls) - len(frames)
-        self._due_calls = [(-1, call) for call in calls[:earlier]]
-        self._due_calls += zip(frames, calls[earlier:])
+        self._due_calls = DueCalls(calls, frames)
         self.make_due_calls(-1)
 
     def make_due_calls(self, frame: float = math.inf) -> None:
-        while self._due_calls and self._due_calls[0][0] <= frame:
-            self.call(*self._due_calls.pop(0)[1])
+        for call in self._due_calls.take(frame):
+            self.call(*call)
 
     def position(self) -> EpisodePosition:
         return EpisodePosition(self._id, self._task, self._seed, self._frames)

@@ -17,7 +17,7 @@ from rollyard.envs.batched.runner import BatchRunner
 from rollyard.envs.factory import Factory
 from rollyard.envs.portable import env_subprocesses
 from rollyard.envs.portable.file_accesses import Accesses
-from rollyard.envs.portable.runner import Call
+from rollyard.envs.portable.runner import Call, DueCalls
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env.crashes import CrashError, Restarts, advise_if_exited
 from rollyard.envs.vec_env.interface import BaseVecEnv
@@ -61,7 +61,7 @@ class BatchedVecEnv(BaseVecEnv):
         self._checksum = 0
         self._calls: list[Call] = []
         self._call_steps: list[int] = []  # where, among `_actions`, the last calls were made
-        self._due_calls: list[tuple[int, Call]] = []  # for a replay to make, each at its step
+        self._due_calls = DueCalls()
 
     @functools.cached_property
     def spaces(self) -> Spaces:
@@ -103,13 +103,12 @@ class BatchedVecEnv(BaseVecEnv):
     def repeat_calls(self, calls: Sequence[Call], states: Sequence[State]) -> None:
         """Makes earlier calls in a new simulator. Those since its reset wait for `restore`."""
         steps = states[0].get("batch", {}).get("call_steps", [])
-        earlier, self._calls = len(calls) - len(steps), []
-        self._due_calls = list(zip([-1] * earlier + steps, calls, strict=True))
+        self._calls, self._due_calls = [], DueCalls(calls, steps)
         self.make_due_calls(-1)
 
     def make_due_calls(self, step: float = math.inf) -> None:
-        while self._due_calls and self._due_calls[0][0] <= step:
-            self.call(*self._due_calls.pop(0)[1])
+        for call in self._due_calls.take(step):
+            self.call(*call)
 
     def renew(self, num_envs: int) -> None:
         """Builds the simulator again, with this many environments. It then needs a reset."""

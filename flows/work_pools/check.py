@@ -85,7 +85,7 @@ def try_pools(plan: RunPlan) -> None:
 def _require_success(
     pools: PoolClient, child: PoolFlowRun, placement: Placement, seconds: float
 ) -> None:
-    state, subject = child.state, f"{placement.key}.pool: a trial job on {placement.pool}"
+    state, subject = child.state, f"{placement.key}.pool: a probe job on {placement.pool}"
     if not child.has_ended:
         limit = f"{seconds:g} s (jobs.start_seconds)"
         raise InputError(f"{subject} did not finish within {limit}. {pools.cause(child)}")

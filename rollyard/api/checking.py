@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 class RunCheck(BaseModel):
     """What `rollyard.check` has found of a run, and what `check --json` prints."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
+    )
 
     run: str
     uri: str

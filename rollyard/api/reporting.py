@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 class ReportSummary(BaseModel):
     """What `rollyard.report` returns, and what `report --json` prints. A notebook shows it."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
+    )
 
     report: str | None
     """The page's URI, if it was written."""

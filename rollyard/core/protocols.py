@@ -221,7 +221,7 @@ class PausesInBursts(Protocol):
 
     @property
     def burst_updates(self) -> int:
-        """The updates so far of a burst that `advance` has not yet reported, and otherwise 0."""
+        """The updates that `advance` has made and not yet reported."""
 
 
 class RelabelsGoals(Protocol):

@@ -22,7 +22,7 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A preset's name, a YAML file, a `key.path=value` override, or a mapping."""
 
 S = TypeVar("S", bound=Section)
-_OVERRIDE = re.compile(r"(\w[\w.-]*)\s*=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"(\w[\w.*-]*)\s*=(.*)", re.DOTALL)
 
 
 def presets() -> dict[str, Path]:

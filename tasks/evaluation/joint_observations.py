@@ -29,10 +29,12 @@ class JointObservations:
             if not (own := self._spaces.get(agent)):
                 hint = suggest(agent, self._spaces)
                 raise InputError(f"Cannot act: there is no agent {agent}. {hint}")
+            if agent in given and given[agent] is None:  # its info has no mask
+                continue
             if own.mask and own.outside_masks:
                 read = zip(own.outside_masks, own.mask.read_outside(given.get(agent)), strict=True)
                 outside |= {(agent, *leaf.path): mask for leaf, mask in read}
-            elif given.get(agent) is not None:
+            elif agent in given:
                 raise InputError(f"Cannot act: {agent} has no mask outside its observation.")
         entries = self._entries | {ACTING: self._agents.flags(list(seen))}
         return self._blank | seen, list(outside.values()), entries

@@ -10,6 +10,7 @@ from rollyard.core.seeds import Purpose, episode_seed
 from rollyard.envs.player import EpisodeSpec, Player
 from rollyard.envs.portable import file_accesses
 from rollyard.envs.portable.checksums import entry_checksum
+from rollyard.envs.portable.normalizers import OBSERVATION
 from rollyard.envs.portable.unseeded_state import watching_global_draws
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store
@@ -67,6 +68,13 @@ def require_use(config: RunConfig) -> None:
 def check_demonstrations(config: RunConfig, env: EnvCheck, store: Store) -> DemonstrationCheck:
     """Read an episode of `prefill.episodes`, and play a few steps with `prefill.policy`."""
     config, spaces = with_finding(config, env.is_single_instance), env.spaces
+    key = POLICY_KEY if config.prefill.policy else config.prefill.episodes and EPISODES_KEY
+    if key and OBSERVATION in spaces.kept_normalizers:
+        raise InputError(
+            f"{key}: init_from was trained behind a NormalizeObservation, which this run has to "
+            "keep, so demonstrations would not see the environment's own observations. Remove "
+            "one of the two keys."
+        )
     checksums, inexact = {}, []
     frames = config.prefill.steps if config.prefill.policy else 0
     if config.prefill.episodes:

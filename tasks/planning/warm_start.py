@@ -65,6 +65,6 @@ def warn_of_a_moved_source(run: Run, store: Store) -> None:
         with contextlib.suppress(RollyardError):
             if find_snapshot(ref, store).manifest.files[WEIGHTS].sha256 != origin.weights_sha256:
                 logger.warning(
-                    "%s started from what %s meant then. Add --fresh to start from today's.",
+                    "%s started from what %s meant then. A new run would start from today's.",
                     *(run.name, ref),
                 )

@@ -73,7 +73,7 @@ def warn_of_moved_pins(run: str, env: EnvConfig, store: Store) -> None:
             continue
         if has_moved:
             logger.warning(
-                "%s plays with what %s meant at its start. Add --fresh for today's.", run, ref
+                "%s plays with what %s meant at its start. A new run would take today's.", run, ref
             )
 
 

@@ -19,6 +19,8 @@ Labelled: TypeAlias = tuple[str, list[RunResult]]
 """A group's label and its runs."""
 _ENV_KEYS = {"id", "kwargs", "wrappers", "time_limit"}
 """The keys of `env` that can change what a score means."""
+_SEAT_KEYS = ("players", "opponents", "sides", "pinned")
+"""Further such keys, which only a multi-agent environment sets."""
 _SELECTION_KEYS: dict[str, Any] = {
     "steps": True,
     "stop": True,
@@ -131,7 +133,8 @@ def _setting(key: str, keys: Keys) -> str:
 
 
 def _env_keys(env: EnvConfig) -> Keys:
-    return flattened({"env": env.model_dump(mode="json", include=_ENV_KEYS)})
+    keys = _ENV_KEYS | {key for key in _SEAT_KEYS if getattr(env, key)}
+    return flattened({"env": env.model_dump(mode="json", include=keys)})
 
 
 def _text(value: Any) -> str:

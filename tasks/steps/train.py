@@ -28,7 +28,7 @@ def train(job: Job, after: Ref) -> Ref:
     end = min(end, config.stop.at_step or end)
     episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
-    saved_updates = training.burst_updates
+    saved_updates, limit = training.burst_updates, None
 
     def pause() -> bool:
         job.beat()
@@ -36,7 +36,8 @@ def train(job: Job, after: Ref) -> Ref:
             return True
         # At least one step or update between checkpoints, however short their interval.
         if collector.step == saved_step:
-            return training.burst_updates > saved_updates and time.monotonic() > until
+            has_learned = training.burst_updates > saved_updates
+            return has_learned and not limit and time.monotonic() > until
         return (
             collector.step >= end or collector.episodes >= episodes_due or time.monotonic() > until
         )

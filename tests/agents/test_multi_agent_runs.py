@@ -186,11 +186,9 @@ def test_the_gate_has_the_candidate_play_production_from_both_seats(game, home, 
     assert rollyard.promote("game", model="ttt", store=store).verdict == "promote"
     found = rollyard.compare(f"{GAMES}:blocking", "model:ttt", "gate.episodes=30", store=store)
     assert found.verdict == "promote"
-    ours, theirs = found.candidate.score, found.incumbent.score
-    as_first = [{*one.metrics["return.player_1"]} - {None} for one in (ours, theirs)]
-    as_second = [{*one.metrics["return.player_2"]} - {None} for one in (theirs, ours)]
-    assert as_first == [{-value for value in values} for values in as_second]
-    assert as_first[0] == {1}
+    ours, theirs = found.candidate.metrics, found.incumbent.metrics
+    assert ours["return.player_1"] == -theirs["return.player_2"] == 1
+    assert ours["return.player_2"] == -theirs["return.player_1"]
 
 
 def test_a_snapshot_as_a_fixed_player_stays_the_one_of_the_first_start(game, home, store, caplog):
@@ -245,7 +243,10 @@ def test_check_refuses_what_cannot_work(keys, message, store):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("placement", ["train.resources.ranks=2", "train.actors.count=2"])
+@pytest.mark.parametrize(
+    "placement",
+    [pytest.param("train.resources.ranks=2", marks=pytest.mark.slow), "train.actors.count=2"],
+)
 def test_ranks_and_actors_share_the_collecting_and_resume_exactly(placement, store, tmp_path):
     rollyard.run(*DEPOT, placement, "steps=148", store=store)
     parts, whole = (rollyard.run(*DEPOT, placement, store=x) for x in (store, tmp_path / "whole"))

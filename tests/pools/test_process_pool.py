@@ -239,7 +239,7 @@ def test_check_and_run_ask_the_pool_for_its_gpu(site):
     for command in ("check", "run"):
         error = " ".join(site.command(command, *arguments, status=2)[1].split())
         assert "train.resources.gpus asks for a GPU, but NVIDIA's driver shows none" in error
-        assert ("a trial job on process failed" in error) == (command == "check")
+        assert ("a probe job on process failed" in error) == (command == "check")
     assert stored_run(site.store, "no-gpu").state.checkpoints == []
 
 

@@ -56,7 +56,7 @@ class Relay(AECEnv):
 
 
 class Depot(ParallelEnv):
-    """Three trucks and a crane, for six steps. `truck_2` joins with step 2, `truck_1` leaves with 3.
+    """Three trucks and a crane, for six steps. `truck_2` joins at step 2, `truck_1` leaves at 3.
 
     A truck earns 1 for the action of its own number, and its info masks one of the others. The
     crane earns for lifting at a speed of 5. All get a bonus that only `state()` tells.

@@ -82,7 +82,10 @@ def actor_states_from(state: State, count: int) -> list[ActorState]:
 
 
 def saved_actor_states(actors: Sequence[ActorState]) -> State:
-    kept = [
-        {"state": actor.state, "after": actor.after, "machine": actor.machine} for actor in actors
-    ]
+    """Only the joined state has the file accesses, where `take_accesses` removes them."""
+    kept = []
+    for actor in actors:
+        envs = [{k: x for k, x in env.items() if k != "accesses"} for env in actor.state["lanes"]]
+        state = actor.state | {"lanes": envs}
+        kept.append({"state": state, "after": actor.after, "machine": actor.machine})
     return _between_episodes([actor.state for actor in actors]) | {"actors": kept}

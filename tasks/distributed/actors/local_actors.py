@@ -131,8 +131,8 @@ def _act(setup: dict[str, Any], resources: contextlib.ExitStack) -> None:
     forward_logs(_STDOUT, logging.INFO if config.train.actors.logs else logging.WARNING)
     watchdog = resources.enter_context(Watchdog(config.stall_seconds, "It"))
     folder = replace(run.folder, patience=config.outage_seconds, on_wait=watchdog.beat)
+    url = os.environ.pop(redis_connection.URL_VARIABLE)  # before an environment could pass it on
     actor = Actor(StepContext(config, spaces, watchdog, resources), folder, setup["index"])
-    url = os.environ.pop(redis_connection.URL_VARIABLE)
     streams = redis_connection.open_streams(url, run.name, setup["handle"]["attempt"])
     while True:
         with contextlib.suppress(RedisUnavailable):  # the trainer keeps the deadline for an outage
