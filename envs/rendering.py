@@ -1,11 +1,15 @@
 """Chooses and checks the graphics library for rendering without a display."""
 
 import ctypes.util
+import functools
+import logging
 import os
 import sys
+from importlib.metadata import distributions
 
 from rollyard.core.errors import InputError
 
+logger = logging.getLogger(__name__)
 _LIBRARIES = {"egl": ("EGL", "libegl1"), "osmesa": ("OSMesa", "libosmesa6")}
 
 
@@ -36,4 +40,14 @@ def require_renderer() -> None:
         raise InputError(
             "Rendering without a display needs libEGL or libOSMesa, and both are missing. "
             "Install libegl1 or libosmesa6."
+        )
+
+
+@functools.cache
+def warn_of_two_pygames() -> None:
+    """Pip installs one over the other without a word."""
+    if all(any(distributions(name=name)) for name in ("pygame", "pygame-ce")):
+        logger.warning(
+            "pygame and pygame-ce are both installed, and have overwritten each other's files. "
+            "Run: pip uninstall pygame pygame-ce && pip install pygame-ce"
         )

@@ -17,6 +17,7 @@ from rollyard.agents.capabilities import (
     TakesEncoder,
     TakesMixedActions,
     TrainsOnRanks,
+    TrainsSeveralAgents,
     Tunable,
     UsesGoals,
 )
@@ -48,11 +49,14 @@ from rollyard.core.protocols import (
     Trainer,
 )
 from rollyard.core.seeds import generator
+from rollyard.envs.agent_transitions import AgentTransitions
+from rollyard.envs.joint_policy import JointPolicy, agent_types, of_type
 from rollyard.envs.spaces import Spaces
 
 __all__ = [
     "Adapts",
     "AgentConfig",
+    "AgentTransitions",
     "Arrays",
     "BatchPolicy",
     "ChecksMachine",
@@ -67,6 +71,7 @@ __all__ = [
     "HasSchedules",
     "Illustrates",
     "InputError",
+    "JointPolicy",
     "KeepsReplay",
     "Layers",
     "LearnsFromActors",
@@ -89,15 +94,18 @@ __all__ = [
     "TakesMixedActions",
     "Trainer",
     "TrainsOnRanks",
+    "TrainsSeveralAgents",
     "Tunable",
     "UserEncoder",
     "UsesGoals",
+    "agent_types",
     "allowed_options",
     "choose",
     "encode",
     "episode_rows",
     "generator",
     "head_shape",
+    "of_type",
     "row_layout",
     "trace_policy",
     "why_keras_is_inexact",

@@ -28,7 +28,7 @@ PAGES = sorted(ROOT.glob("docs/**/*.md"))
 GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.stem != "extending"]
 # The other guides open with the first run's commands, or need a server, Redis, MPI or Ray.
 LOCAL_GUIDES = ["running", "environments", "ppo", "off-policy", "world-models", "mlsh"]
-LOCAL_GUIDES += ["sweeps", "reports"]
+LOCAL_GUIDES += ["sweeps", "reports", "multi-agent"]
 COMMANDS = typer.main.get_command(app).commands
 
 

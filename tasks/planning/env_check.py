@@ -15,6 +15,7 @@ from rollyard.envs.config import VERSION
 from rollyard.envs.goals import require_goal_rewards
 from rollyard.envs.joint_policy import policy_spaces
 from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.rendering import warn_of_two_pygames
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import VecEnv, open_vec_env
 from rollyard.tasks.config.run_config import RunConfig
@@ -48,6 +49,7 @@ class EnvCheck:
 def check_environments(config: RunConfig, version: int = VERSION) -> EnvCheck:
     """Play the same few steps in two new environments and compare them, and then whole episodes."""
     single_instance.require_fit(config)
+    warn_of_two_pygames()
     before = input_files.named_inputs(config)
     named = {key: env_dependencies.from_config(env) for key, env in environments(config).items()}
     spaces = fitting_spaces(config, version)

@@ -184,11 +184,16 @@ def test_a_loaded_policy_and_its_export_take_turns_with_their_memory(game, home,
 def test_the_gate_has_the_candidate_play_production_from_both_seats(game, home, store):
     shutil.copytree(home / "game", store / "game")
     assert rollyard.promote("game", model="ttt", store=store).verdict == "promote"
-    found = rollyard.compare(f"{GAMES}:blocking", "model:ttt", "gate.episodes=30", store=store)
-    assert found.verdict == "promote"
+    gate = "gate={episodes: 20, max_episodes: 20}"
+    found = rollyard.compare(f"{GAMES}:blocking", "model:ttt", gate, store=store)
     ours, theirs = found.candidate.metrics, found.incumbent.metrics
-    assert ours["return.player_1"] == -theirs["return.player_2"] == 1
-    assert ours["return.player_2"] == -theirs["return.player_1"]
+    assert ours["return.player_1"] == -theirs["return.player_2"] in (-1, 0, 1)
+    assert ours["return.player_2"] == -theirs["return.player_1"] in (-1, 0, 1)
+
+    players = f"{GAMES}:blocking", f"{GAMES}:first_free"
+    env = "gate.env={id: 'pettingzoo:classic/tictactoe-v3', opponents: random}"
+    found = rollyard.compare(*players, gate, env, store=store)
+    assert (found.verdict, found.difference) == ("promote", 2)
 
 
 def test_a_snapshot_as_a_fixed_player_stays_the_one_of_the_first_start(game, home, store, caplog):

@@ -312,6 +312,19 @@ def test_a_kill_in_a_long_burst_loses_one_call_of_updates(store, tmp_path, monke
     assert curve(resumed.uri) == curve(whole.uri) != []
 
 
+def test_a_time_limit_that_falls_in_a_burst_ends_training_after_it(store, monkeypatch):
+    calls = []
+
+    def limit_reached(config, step, *_):
+        calls.append(step)
+        assert len(calls) < 500, "Training neither goes on nor ends."
+        return "stop.seconds" if calls.count(164) > 1 else None
+
+    monkeypatch.setattr("rollyard.tasks.steps.train.limit_reached", limit_reached)
+    sources = [*DQN, "agent.gradient_steps=128", "evaluate.every=164", "steps=168"]
+    assert rollyard.run(*sources, "train.checkpoint_seconds=1e-9", store=store).steps == 168
+
+
 def test_a_loss_that_is_not_finite_is_named_and_leaves_the_weights_as_they_were():
     huge = ["env.kwargs.scale=1e38", "agent.normalize_rewards=false"]
     with trainer_for(*huge, base=DQN) as (trainer, collector), np.errstate(all="ignore"):

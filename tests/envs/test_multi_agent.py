@@ -12,6 +12,7 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.joint_policy import agent_types
 from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.rendering import warn_of_two_pygames
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import open_vec_env
 from rollyard.tasks.players.fixed_players import factory_of
@@ -173,6 +174,7 @@ def broken(mistake):
         (broken("old_reset"), "reset must return `observations, infos`"),
         (broken("stranger"), "x is in `agents`, but was given no observation"),
         (broken("growing_state"), r"state\(\) has 4 numbers, and had 3.*env.ignore"),
+        (broken("late_mask"), "truck_0 has an action_mask in its info, which is only used if"),
         (broken("reward"), r"the reward of truck_0 is \[1, 2\]"),
         ({"id": DEPOT, "players": {"truk_0": "random"}}, "no agent truk_0. Did you mean truck_0"),
         ({"id": DEPOT, "players": {"*": "random"}}, "every agent has a fixed player"),
@@ -188,3 +190,12 @@ def broken(mistake):
 def test_a_mistake_is_named(keys, message):
     with pytest.raises((InputError, EnvError), match=message):
         played(**keys)
+
+
+def test_all_extras_bring_one_pygame_and_a_second_is_named(tmp_path, monkeypatch, caplog):
+    warn_of_two_pygames.__wrapped__()
+    assert not caplog.text
+    (tmp_path / "pygame-2.6.1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    warn_of_two_pygames.__wrapped__()
+    assert "pygame and pygame-ce are both installed" in caplog.text

@@ -185,6 +185,9 @@ def broken(mistake):
         env.reset = lambda seed: (Depot.reset(env, seed), env.agents.append("x"))[0]
     if mistake == "growing_state":
         env.state = lambda: np.zeros(len(env.agents))
+    if mistake == "late_mask":
+        env.reset = lambda seed: (Depot.reset(env, seed)[0], {})
+        env._reward = lambda agent, action: 0
     if mistake == "reward":
         env._reward = lambda agent, action: [1, 2]
     return env

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from rollyard.tasks.records.manifests import STATE, Checkpoint
 from rollyard.tasks.records.metrics import read_rows
 from tests.support import servers
 from tests.support.actors import actors_of
+from tests.support.environments import Walk
 from tests.support.pipelines import (
     ENVS,
     MLSH,
@@ -263,3 +265,17 @@ def test_a_missing_server_is_named(run, monkeypatch):
     monkeypatch.setenv("PATH", os.devnull)
     with pytest.raises(InputError, match="Install redis-server"):
         run("train.actors.count=2")
+
+
+def reading(folder):
+    Path(folder, "demand.csv").read_text()
+    return Walk()
+
+
+def test_a_variable_in_a_path_that_an_actor_reads_is_not_stored(run, store, tmp_path, monkeypatch):
+    (tmp_path / "hunter2xyzzy").mkdir()
+    (tmp_path / "hunter2xyzzy/demand.csv").write_text("1")
+    monkeypatch.setenv("DATA_TOKEN", str(tmp_path / "hunter2xyzzy"))
+    env = "env.id=tests.tasks.test_actors:reading", "env.kwargs.folder=${env:DATA_TOKEN}"
+    run(*env, "steps=200", "train.actors.count=1")
+    assert not [x for x in store.rglob("*") if x.is_file() and b"hunter2xyzzy" in x.read_bytes()]

@@ -255,3 +255,10 @@ def test_a_cloned_gaussian_keeps_some_noise():
         policy, rows = trainer.policy(), {"observation": np.tile(seen[:1], (2000, 1))}
     actions = policy.act(rows, {}, rng, False)[0]
     assert (actions.mean(), actions.std()) == pytest.approx((-seen[0, 1] / 2, 0.2), abs=0.03)
+
+
+def test_demonstrations_are_refused_behind_a_normaliser_that_a_warm_start_keeps(store, monkeypatch):
+    monkeypatch.setattr("rollyard.tasks.planning.warm_start.spaces_version", lambda source: 1)
+    wrapper = "env.wrappers=gymnasium.wrappers:NormalizeObservation"
+    with pytest.raises(InputError, match="would not see the environment's own observations"):
+        rollyard.check(*PPO, "env.id=CartPole-v1", LEAN, "agent.imitate=1", wrapper, store=store)
