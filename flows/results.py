@@ -31,7 +31,8 @@ class RollyardStore(WritableFileSystem):
         # Runs that start together on a new server race for each, and a loser need only look again.
         for may_lose in (True, True, False):
             try:
-                block.save(block_name(folder), overwrite=True)
+                # Beside a notebook's event loop, Prefect would otherwise return a coroutine.
+                block.save(block_name(folder), overwrite=True, _sync=True)  # type: ignore[call-arg]
                 break
             except ObjectAlreadyExists:
                 if not may_lose:

@@ -52,8 +52,9 @@ class MemberQueue:
         self._forkserver = forkserver
         self._options = options
         self._owner = group.state.owner
+        untuned = "untuned " if group.state.search else ""
         self._waiting = deque(
-            _MemberRun(run, one.title)
+            _MemberRun(run, untuned * (one.trial is None) + one.title)
             for one, run in group.members()
             if isinstance(run, Run)
             and (run.state.owner, run.state.status) == (self._owner, "queued")
@@ -100,7 +101,8 @@ class MemberQueue:
         for name, message in self._forkserver.messages():
             member_run = self._working[name]
             match message:
-                case Logged(level, text):
+                # A search has dozens of runs, so only their warnings are relayed.
+                case Logged(level, text) if level > logging.INFO or not self._search:
                     logger.log(level, "[%s] %s", member_run.label, text)
                 case Progress():
                     report(MemberProgress(**vars(message), member=member_run.label))

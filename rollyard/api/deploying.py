@@ -1,11 +1,7 @@
 """Setting up a Prefect server."""
 
-import asyncio
-import contextvars
-import functools
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from rollyard.infra.stores import open_store
@@ -32,15 +28,7 @@ def deploy(*site: Source, store: "Location | None" = None) -> list["Change"]:
 
     from rollyard.flows.server_setup.deploy import deploy
 
-    work = functools.partial(deploy, desired, bool(store or os.environ.get("ROLLYARD_STORE")))
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # as in a notebook, where Prefect would return a coroutine in place of saving a block
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, work).result()
-    return work()
+    return deploy(desired, bool(store or os.environ.get("ROLLYARD_STORE")))
 
 
 def desired_state_of(
