@@ -234,11 +234,16 @@ class Spaces:
                     f"The environment does not fit {whose}: its {part} is "
                     f"{getattr(self, part)}, but was {getattr(other, part)}."
                 )
-        sizes = [spaces.agents.state_size if spaces.agents else "no" for spaces in (self, other)]
-        if sizes[0] != sizes[1]:
+        if bool(self.agents) != bool(other.agents):
+            raise InputError(f"The environment does not fit {whose}: only one has several agents.")
+
+    def require_same_for_learning(self, other: Self, whose: str) -> None:
+        """Like `require_same`, and with what only a critic reads."""
+        self.require_same(other, whose)
+        if self.agents and other.agents and self.agents.state_size != other.agents.state_size:
             raise InputError(
-                f"The environment does not fit {whose}: its agents have a state() of {sizes[0]} "
-                f"numbers, but had one of {sizes[1]}."
+                f"The environment does not fit {whose}: {self.agents.state_size} numbers of its "
+                f"state() are used, where {other.agents.state_size} were."
             )
 
     def require_task(self, task: int | None, key: str) -> None:

@@ -14,8 +14,9 @@ from .nesting import dotted, entries, leaves, look_up
 
 if TYPE_CHECKING:
     from ...core.protocols import Array
+    from .pettingzoo_apis import AgentStep
 
-_USUAL_KEY = "action_mask"
+USUAL_KEY = "action_mask"
 
 
 class AgentMasks:
@@ -26,14 +27,15 @@ class AgentMasks:
         configured: MaskSetting,
         observation: gs.Dict,
         action: gs.Dict,
-        first_infos: Mapping[str, Mapping[str, Any]],
+        first_steps: Mapping[str, AgentStep],
     ) -> None:
-        """`first_infos` are those of the agents that act first in an episode."""
-        self._observation, self._action, self._first_infos = observation, action, first_infos
+        """`first_steps` are the agents' steps at a reset, as far as they are known."""
+        self._observation, self._action, self._first_steps = observation, action, first_steps
         self.setting: dict[str, str] = {}
         """The masks of the joint spaces, whose parts and keys start with an agent's name."""
         if configured is None:
-            self.setting = {**self._found("", INFO + _USUAL_KEY), **self._found("", _USUAL_KEY)}
+            self._require_declared_masks()
+            self.setting = {**self._found("", INFO + USUAL_KEY), **self._found("", USUAL_KEY)}
         parts = {"": configured} if isinstance(configured, str) else configured or {}
         for part, key in parts.items():
             if not (found := self._found(part, key)):
@@ -55,10 +57,10 @@ class AgentMasks:
 
     def outside(self, infos: Mapping[str, Mapping[str, Any]]) -> list[Array]:
         """The masks that are in infos. As in PettingZoo, an agent without one may do anything."""
-        for agent in self._unmasked.intersection(infos):
-            if infos[agent].get(_USUAL_KEY) is not None:
+        for agent in sorted(self._unmasked.intersection(infos)):
+            if infos[agent].get(USUAL_KEY) is not None:
                 raise EnvError(
-                    f"{agent} has an {_USUAL_KEY} in its info, which is only used if it has one "
+                    f"{agent} has an {USUAL_KEY} in its info, which is only used if it has one "
                     "from the reset on, and discrete actions. Give it one there, or train "
                     "without masks: env.action_mask={}"
                 )
@@ -71,11 +73,21 @@ class AgentMasks:
                 raise EnvError(f"{agent}'s {key} {error}") from None
         return masks
 
+    def _require_declared_masks(self) -> None:
+        for agent, space in self._observation.spaces.items():
+            seen = self._first_steps[agent].observation if agent in self._first_steps else None
+            is_declared = isinstance(space, gs.Dict) and USUAL_KEY in space.spaces
+            if isinstance(seen, Mapping) and USUAL_KEY in seen and not is_declared:
+                raise EnvError(
+                    f"{agent}'s observation has an {USUAL_KEY}, but its observation_space has "
+                    f"none. Declare it, as in Dict(observation=..., {USUAL_KEY}=MultiBinary(n))"
+                )
+
     def _found(self, part: str, key: str) -> dict[str, str]:
         """An agent that is yet to act is taken to have a mask in its info, if any has."""
         has_key = {
-            agent: key.startswith(INFO) and look_up(info, key.removeprefix(INFO)) is not None
-            for agent, info in self._first_infos.items()
+            agent: key.startswith(INFO) and look_up(step.info, key.removeprefix(INFO)) is not None
+            for agent, step in self._first_steps.items()
         }
         found = {}
         for agent, action in self._action.spaces.items():

@@ -17,7 +17,7 @@ from gymnasium import spaces as gs
 
 from ...core.errors import EnvError, InputError, RollyardError
 from . import mistakes
-from .agent_masks import AgentMasks
+from .agent_masks import USUAL_KEY, AgentMasks
 from .mask_sources import MaskSetting
 from .nesting import Space, leaves, look_up, nested
 from .pettingzoo_apis import AgentStep, AgentSteps, api_of, layers_of
@@ -69,8 +69,9 @@ class JointEnv(gym.Env):  # type: ignore[type-arg]
         action = gs.Dict([(name, env.action_space(x)) for name, x in self._ids.items()])
         self.observation_space, self.action_space = observation, action
         self._blank = {name: blank(space) for name, space in observation.spaces.items()}
-        infos = {str(agent): step.info for agent, step in first.items()}
-        self._masks = AgentMasks(action_mask, observation, action, infos)
+        masked = {x: step for x, step in self._api.waiting().items() if USUAL_KEY in step.info}
+        first_steps = {str(agent): step for agent, step in {**masked, **first}.items()}
+        self._masks = AgentMasks(action_mask, observation, action, first_steps)
         self.action_mask = self._masks.setting or None
         self._state = self._first_state() if settings.gives_state else None
         self._seating = Seating(list(self._ids), settings)
@@ -222,6 +223,7 @@ class SavingJointEnv(JointEnv):
     def get_state(self) -> dict[str, Any]:
         return {
             "env": self._env.get_state(),
+            "random": self._bits and self._bits.state,
             "frames": self._frames,
             "scored": list(self._scored),
             "returns": list(self._returns.items()),
@@ -232,10 +234,17 @@ class SavingJointEnv(JointEnv):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._env.set_state(state["env"])
+        if self._bits and state["random"]:
+            self._bits.state = state["random"]
         self._frames, self._scored = state["frames"], tuple(state["scored"])
         self._returns, self._ended = dict(state["returns"]), set(state["ended"])
         self._acting = {name: _ABSENT._replace(observation=x) for name, x in state["acting"]}
         self._state = state["state"]
+
+    @property
+    def _bits(self) -> np.random.BitGenerator | None:
+        """Those of the environment's `np_random`, which is saved for it as for Gymnasium's."""
+        return getattr(getattr(self._env, "np_random", None), "bit_generator", None)
 
 
 def joint_env(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...core.errors import EnvError
+from ...core.errors import EnvError, InputError
 
 
 class AgentStep(NamedTuple):
@@ -37,10 +36,15 @@ def is_pettingzoo(env: object) -> bool:
 
 def registered_spec(env_id: str) -> Any:
     """The id's entry in PettingZoo's registries, if it has one. Parallel steps are the faster."""
-    library = sys.modules.get("pettingzoo")
+    library, near_miss = sys.modules.get("pettingzoo"), None
     for kind in ("parallel", "aec") if hasattr(library, "spec") else ():
-        with contextlib.suppress(Exception):  # of several classes, none of which is exported
+        try:
             return sys.modules["pettingzoo"].spec(kind, env_id)
+        except Exception as error:  # of several classes, none of which is exported
+            if "/" in env_id and type(error).__name__ in ("NameNotFound", "VersionNotFound"):
+                near_miss = error
+    if near_miss:  # Gymnasium would say that the namespace is missing
+        raise InputError(f"env.id: {near_miss}")
     return None
 
 
@@ -60,6 +64,7 @@ class ParallelAPI:
         self._env = env
 
     def reset(self, seed: int | None) -> AgentSteps:
+        _forget_last_episode(self._env)
         returned = self._env.reset(seed=seed)
         if not (isinstance(returned, tuple) and len(returned) == 2):
             raise EnvError("reset must return `observations, infos`, two dicts by agent")
@@ -97,13 +102,19 @@ class TurnAPI:
         self._env = env
 
     def reset(self, seed: int | None) -> AgentSteps:
-        # The base class leaves this behind, and it would count as state that outlives an episode.
-        vars(self._env.unwrapped).pop("_skip_agent_selection", None)
+        _forget_last_episode(self._env)
         self._env.reset(seed=seed)
         return self._until_a_turn()
 
     def step(self, actions: dict[Any, Any]) -> AgentSteps:
-        self._env.step(actions[self._env.agent_selection])
+        env, before = self._env, list(self._env.agents)
+        env.step(actions[env.agent_selection])
+        if gone := [agent for agent in before if agent not in env.agents]:
+            raise EnvError(
+                f"{gone[0]} left `agents` without having been told of its end, so its last reward "
+                "would be lost. Set its entry of `terminations` or `truncations`, and leave the "
+                "removal to self._was_dead_step(action)"
+            )
         return self._until_a_turn()
 
     def waiting(self) -> AgentSteps:
@@ -115,7 +126,7 @@ class TurnAPI:
                 env._cumulative_rewards[agent],
                 bool(env.terminations[agent]),
                 True,
-                env.infos[agent],
+                env.infos[agent] or {},
             )
             for agent in env.agents
             if agent != env.agent_selection
@@ -138,6 +149,11 @@ class TurnAPI:
             steps[agent] = step._replace(observation=copy.deepcopy(observation))
             env.step(None)
         return steps
+
+
+def _forget_last_episode(env: Any) -> None:
+    """`AECEnv` leaves this behind, also below a parallel wrapper. It would count as state."""
+    vars(env.unwrapped).pop("_skip_agent_selection", None)
 
 
 def _of(agent: Any, observations: Mapping[Any, Any]) -> Any:

@@ -111,9 +111,10 @@ def _matching(pattern: str, agents: Sequence[str], key: str) -> list[str]:
     return found
 
 
-def _widest_first(entry: tuple[str, str]) -> tuple[int, str]:
-    """The longer of two patterns wins, whatever their order in a config."""
-    return len(entry[0].replace("*", "")), entry[0]
+def _widest_first(entry: tuple[str, str]) -> tuple[bool, int, str]:
+    """A name wins over a pattern, and the longer of two patterns, whatever their order."""
+    pattern = entry[0]
+    return not re.search(r"[*?[]", pattern), len(pattern.replace("*", "")), pattern
 
 
 def _sides_by_name(agents: Sequence[str]) -> list[list[str]]:

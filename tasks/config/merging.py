@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Set
+from fnmatch import fnmatchcase
 from typing import Any
 
 from rollyard.core.errors import InputError
@@ -20,6 +21,9 @@ def merged(
     `path` holds the keys that lead to these two sections.
     """
     result = dict(base)
+    if path[-2:] == ("env", "players"):  # or an earlier name would win over a later pattern
+        covered = {old for new in over for old in base if fnmatchcase(str(old), str(new))}
+        result = {key: x for key, x in base.items() if key in over or key not in covered}
     for key, value in over.items():
         old = result.get(key)
         if isinstance(value, Mapping):

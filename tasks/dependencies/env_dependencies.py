@@ -244,7 +244,8 @@ def recording_of(known: Dependencies, run_folder: Store) -> list[RecordedEpisode
 def warn_of_randomness(env: EnvConfig) -> None:
     logger.warning(
         "%s played differently twice from one seed, so this run cannot be repeated exactly. "
-        "Call super().reset(seed=seed), and draw from self.np_random.",
+        "Call super().reset(seed=seed), and draw from self.np_random. In PettingZoo, make that in "
+        "reset, by np.random.default_rng(seed).",
         env.id,
         extra={"once": True},
     )

@@ -21,6 +21,7 @@ from rollyard.core.keras_import import import_quietly, importing_for_forks
 from rollyard.core.libraries import THREAD_VARIABLES, usable_cores
 from rollyard.envs.factory import Factory
 from rollyard.envs.fingerprint import code_fingerprint
+from rollyard.envs.joint_policy import policy_spaces
 from rollyard.envs.portable.builder import find_callable
 from rollyard.envs.portable.checksums import checksum
 from rollyard.envs.portable.main_code import PREFIX, MainCode
@@ -113,9 +114,10 @@ def agent_code(agent: AgentConfig) -> dict[str, str]:
 
 def encoder_facts(agent: AgentConfig, spaces: Spaces) -> dict[str, str]:
     """Return what a user's encoder adds to `machine`. Its graph holds any data that it has read."""
-    if not (encoder := UserEncoder.built(encoder_of(agent), spaces)):
+    built = (UserEncoder.built(encoder_of(agent), own) for own in policy_spaces(spaces))
+    if not (graphs := b"".join(encoder.graph for encoder in built if encoder)):
         return {}
-    return {"agent.encoder": sha256(encoder.graph), "onnxruntime": metadata.version("onnxruntime")}
+    return {"agent.encoder": sha256(graphs), "onnxruntime": metadata.version("onnxruntime")}
 
 
 def plugged_in_code(config: RunConfig) -> dict[str, dict[str, str]]:

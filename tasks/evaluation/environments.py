@@ -126,7 +126,7 @@ def fitting_spaces(config: RunConfig, version: int = VERSION) -> Spaces:
                 spaces = replace(spaces, frame_stacks=_frame_stacks(envs))
         if config.evaluate.env:
             with open_vec_env(factory_of(config.evaluation_env, version), 1) as envs:
-                spaces.require_same(envs.spaces, "evaluate.env")
+                spaces.require_same_for_learning(envs.spaces, "evaluate.env")
     check_agent(config.agent, spaces, config.env.count)
     spaces.require_task(config.rollout.task, "rollout.task")
     if isinstance(config.agent, ChecksMachine) and not config.train.pool:

@@ -49,7 +49,8 @@ class StepTable:
         """Yields each part that gets full, by its name."""
         length = len(steps["reward"])
         notes = [name for name in steps if name not in (*_FIRST, *self._leaves)]
-        shapes = {name: steps[name].shape[1:] for name in (*_FIRST, *notes)} | self._shapes
+        names = (*_FIRST, *notes, *self._shapes)
+        shapes = {name: steps[name].shape[1:] for name in names if name in steps}
         columns = [
             steps[name] if steps[name].ndim else np.full(length, steps[name]) for name in shapes
         ]

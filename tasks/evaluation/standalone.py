@@ -28,7 +28,7 @@ from rollyard.tasks.evaluation.rollouts import roll_out
 from rollyard.tasks.evaluation.scoring import score_weights
 from rollyard.tasks.jobs.context import StepContext
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.players.fixed_players import with_pins, without_pins_for
+from rollyard.tasks.players.fixed_players import pinned_snapshots, with_pins, without_pins_for
 from rollyard.tasks.records.commits import Stored, digest
 from rollyard.tasks.records.manifests import (
     PLAYED_BY_COMMANDS,
@@ -150,6 +150,7 @@ class StandaloneEvaluator:
         """A checksum of all in the command that decides its episodes."""
         config = self.context.config
         env = config.env.learning_keys() | config.env.model_dump(include={"metrics", "restore"})
+        env |= {"pinned": pinned} if (pinned := pinned_snapshots(config.env)) else {}
         rules = config.evaluate.model_dump(include={"deterministic", "max_frames", "adaptation"})
         policy = self.snapshot.sha256, self.snapshot.manifest.files[WEIGHTS].sha256
         choice = config.rollout.task, config.rollout.subpolicy

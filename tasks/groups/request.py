@@ -87,7 +87,8 @@ def requested_config(sources: Sequence[Source], name: str | None, store: Store) 
         from rollyard.tasks.runs.lookup import RunIndex, check_run_name
 
         if existing := RunIndex(store).newest(check_run_name(name, store)):
-            given = merged(existing.state.config, given)
+            # The plan restores its pins, unless the run starts anew.
+            given = merged(merged(existing.state.config, {"env": {"pinned": []}}), given)
     return validate(given)
 
 

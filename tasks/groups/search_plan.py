@@ -27,6 +27,7 @@ from rollyard.tasks.groups.trials import SKIPPED, Search, Trial, rungs_of
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.planning import run_plan, warm_start
 from rollyard.tasks.planning.run_plan import RunPlan
+from rollyard.tasks.players.fixed_players import run_with_pins
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.manifests import Rollout
 from rollyard.tasks.runs.lookup import RunIndex, default_name
@@ -80,6 +81,7 @@ def _new(request: SearchRequest, store: Store) -> Search:
         retest=request.search.retest,
         seeds=_fresh_seeds(request),
         init_from=source.folder.uri if source else None,
+        pinned=list(run_with_pins(config, store).env.pinned),
     )
 
 
@@ -243,14 +245,15 @@ class _StagePlanner:
         return replace(plan, local=self._local)
 
     def _config(self, search: Search, *changes: dict[str, Any]) -> RunConfig:
-        return self._request.config_with({"init_from": search.init_from}, *changes)
+        as_at_first = {"init_from": search.init_from, "env.pinned": search.pinned}
+        return self._request.config_with(as_at_first, *changes)
 
     def _check(self, search: Search, overrides: dict[str, Any]) -> None:
         config = self._config(search, overrides, {"stop.at_step": search.rungs[0]})
         source = warm_start.warm_source(config, self._group.store)
         version = warm_start.spaces_version(source)
         if version not in self._spaces:
-            self._spaces[version] = fitting_spaces(self._request.config, version)
+            self._spaces[version] = fitting_spaces(self._config(search), version)
         check_agent(config.agent, self._spaces[version], config.env.count)
         warm_start.require_fit(config, self._spaces[version], source)
 

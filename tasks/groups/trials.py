@@ -41,6 +41,8 @@ class Search(Part):
     """The fresh seeds."""
     init_from: str | None = None
     """The URI of what the config's `init_from` meant at first, so that all runs start alike."""
+    pinned: list[tuple[str, str]] = []
+    """The same for the REFs among the fixed players."""
     trials: list[Trial] = []
     finalists: list[int] = []
     """The trials that are trained again. A search that is extended keeps the earlier ones."""

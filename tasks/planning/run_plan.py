@@ -24,7 +24,7 @@ from rollyard.tasks.jobs.watchdog import Watchdog
 from rollyard.tasks.planning import demonstration_check, resume, single_instance, warm_start
 from rollyard.tasks.planning.demonstration_check import DemonstrationCheck, check_demonstrations
 from rollyard.tasks.planning.env_check import EnvCheck, check_environments
-from rollyard.tasks.players.fixed_players import warn_of_moved_pins, with_pins
+from rollyard.tasks.players.fixed_players import run_with_pins, warn_of_moved_pins
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.runs.lookup import RunIndex, check_run_name, default_name
@@ -185,7 +185,7 @@ def _plan_resume(
         return replace(plan, finished=True)
     sibling = None if sibling and sibling.finished else sibling
     found = sibling.spaces if sibling else fitting_spaces(config, spaces.version)
-    found.require_same(spaces, f"the run {run.name}")
+    found.require_same_for_learning(spaces, f"the run {run.name}")
     plan = replace(plan, spaces=replace(spaces, kept_normalizers=found.kept_normalizers))
     if not sibling:
         store.probe()
@@ -199,13 +199,13 @@ def _with_pins(
     config: RunConfig, store: Store, run: Run | None, sibling: RunPlan | None
 ) -> RunConfig:
     """A REF among the fixed players keeps the meaning that it had at the run's first start."""
-    env, earlier = config.env, run or sibling
-    if earlier and not env.pinned:
-        env = env.model_copy(update={"pinned": earlier.config.env.pinned})
-        if run:
-            warn_of_moved_pins(run.name, env, store)
-    env = with_pins(env, store, config.evaluation_env.player_names)
-    return config.model_copy(update={"env": env})
+    earlier = run or sibling
+    pins = dict(earlier.config.env.pinned if earlier else ()) | dict(config.env.pinned)
+    env = config.env.model_copy(update={"pinned": tuple(pins.items())})
+    config = run_with_pins(config.model_copy(update={"env": env}), store)
+    if run:
+        warn_of_moved_pins(run.name, config.env, store)
+    return config
 
 
 def _load_code(config: RunConfig) -> dict[str, str]:

@@ -39,7 +39,7 @@ def require_fit(config: RunConfig, spaces: Spaces, source: Stored[Snapshot] | No
         return
     whose = f"init_from ({config.init_from})"
     theirs = Spaces.from_description(source.manifest.spaces)
-    spaces.require_same(theirs, whose)
+    spaces.require_same_for_learning(theirs, whose)
     if spaces.agents and theirs.agents and spaces.agents.fixed != theirs.agents.fixed:
         fixed = ", ".join(theirs.agents.fixed) or "no agent"
         raise InputError(f"env.players does not fit {whose}, in which {fixed} had a fixed player.")

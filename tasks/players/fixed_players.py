@@ -20,6 +20,7 @@ from rollyard.envs.portable.seating import Act, StartEpisode
 from rollyard.envs.spaces import Spaces
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.merging import leaves
+from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.players.policy_sources import (
     CallableSource,
     PolicySource,
@@ -27,6 +28,8 @@ from rollyard.tasks.players.policy_sources import (
     SnapshotSource,
     find_policy_source,
 )
+from rollyard.tasks.records.manifests import Snapshot
+from rollyard.tasks.records.model_registry import MODELS
 from rollyard.tasks.runs.lookup import find_snapshot
 
 logger = logging.getLogger(__name__)
@@ -53,8 +56,19 @@ def with_pins(env: EnvConfig, store: Store, others: Sequence[str] = ()) -> EnvCo
     """
     known = dict(env.pinned)
     refs = sorted(filter(_is_a_ref, {*env.player_names, *others}))
-    pinned = tuple((ref, known.get(ref) or _uri(ref, store)) for ref in refs)
-    return env.model_copy(update={"pinned": pinned})
+    uris = (_in_store(known[ref], store) if ref in known else _uri(ref, store) for ref in refs)
+    return env.model_copy(update={"pinned": tuple(zip(refs, uris, strict=True))})
+
+
+def run_with_pins(config: RunConfig, store: Store) -> RunConfig:
+    """Pins the fixed players of training and of evaluations."""
+    env = with_pins(config.env, store, config.evaluation_env.player_names)
+    return config.model_copy(update={"env": env})
+
+
+def pinned_snapshots(env: EnvConfig) -> dict[str, str]:
+    """The folder's name for each fixed player that is a REF. It holds a checksum."""
+    return {ref: uri.rpartition("/")[2] for ref, uri in env.pinned if ref in env.player_names}
 
 
 def without_pins_for(env: EnvConfig, changes: Any) -> dict[str, Any]:
@@ -134,6 +148,15 @@ def _source(name: str, env: EnvConfig) -> PolicySource:
 
 def _is_a_ref(name: str) -> bool:
     return name != RANDOM and not names_an_external_player(name)
+
+
+def _in_store(uri: str, store: Store) -> str:
+    """The store's own copy of a run's or a model's snapshot, since the store may have moved."""
+    if store.key_of(uri) is not None:
+        return uri
+    parts = uri.split("/")
+    own = store / "/".join(parts[-4:] if parts[-4:-3] == [MODELS] else parts[-3:])
+    return own.uri if own.read(Snapshot.filename) else uri
 
 
 def _uri(ref: str, store: Store) -> str:

@@ -11,5 +11,5 @@ agent:
   ent_coef: 0.05
   activation: relu
   net_arch: [128, 128]
-steps: 500_000
+steps: 300_000
 evaluate: {episodes: 300}

@@ -2,12 +2,14 @@
 
 import logging
 
+from rollyard.envs.joint_policy import policy_spaces
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.dependencies.env_dependencies import open_env
 from rollyard.tasks.evaluation.environments import fitting_spaces
-from rollyard.tasks.evaluation.standalone import open_evaluator
+from rollyard.tasks.evaluation.standalone import open_evaluator, playable
 from rollyard.tasks.exports.onnx import export_onnx, require_onnx
+from rollyard.tasks.players.fixed_players import run_with_pins
 from rollyard.tasks.records.commits import commit, find, write_files
 from rollyard.tasks.records.model_registry import ONNX, Exported, Model, Version
 from rollyard.tasks.records.score_ranges import ScoreRanges
@@ -36,6 +38,7 @@ def warm_start(model: Model, name: str) -> dict[str, str | None]:
 def require_fit(config: RunConfig, model: Model, gate: GateConfig) -> None:
     """Refuses before training what the gate or the export would refuse after it."""
     require_onnx()
+    config = run_with_pins(config, model.store)
     rules = config.evaluate.model_copy(update={"env": {}})
     evaluated = config.model_copy(update={"env": config.evaluation_env, "evaluate": rules})
     own = GateEnv("the run", evaluated, fitting_spaces(config))
@@ -59,8 +62,11 @@ def judge(run: Run, model: Model, gate: GateConfig) -> PromotionResult:
     return result
 
 
-def export(model: Model, version: Version) -> str:
+def export(model: Model, version: Version) -> str | None:
     """Exports the version as ONNX unless that has been done, and returns the file's URI."""
+    if len(policy_spaces(playable(model.snapshot(version)).spaces)) > 1:
+        logger.info("Each type of agent has its own ONNX model. Export them with --agent.")
+        return None
     folder = model.export_folder(version)
     if not (stored := find(folder, Exported)):
         with open_evaluator(model.ref(version), model.store, [], None, False) as evaluator:

@@ -124,13 +124,18 @@ def _exported(snapshot: str, store: Store) -> OnnxFile | None:
         return None
 
     from rollyard.agents.nn.onnx.contract import Exportable
+    from rollyard.envs.joint_policy import JointPolicy
     from rollyard.tasks.evaluation.policies import policy_of
     from rollyard.tasks.evaluation.standalone import open_evaluator, playable
     from rollyard.tasks.exports.onnx import export_onnx
     from rollyard.tasks.runs.lookup import find_snapshot
 
     try:
-        if not isinstance(policy_of(stored := find_snapshot(snapshot, store)), Exportable):
+        policy = policy_of(stored := find_snapshot(snapshot, store))
+        if not isinstance(policy, Exportable | JointPolicy):
+            return None
+        if isinstance(policy, JointPolicy) and len(policy.policies) > 1:
+            logger.info("MLflow is sent no ONNX file, as each type of agent has its own.")
             return None
         if playable(stored).config.env.restore == "reset":
             logger.info(

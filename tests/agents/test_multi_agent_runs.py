@@ -10,10 +10,22 @@ import pytest
 
 import rollyard
 from rollyard import InputError
+from rollyard.agents.nn.user_encoder import UserEncoder
 from rollyard.agents.ppo.self_play import LEARNS
 from rollyard.envs.portable.joint_env import ACTING
+from rollyard.infra.stores import open_store
+from rollyard.tasks.dependencies import provenance
+from rollyard.tasks.evaluation.environments import fitting_spaces
+from rollyard.tasks.groups.request import requested_config
+from rollyard.tasks.groups.search_plan import plan_search
+from rollyard.tasks.groups.search_request import requested_search
+from rollyard.tasks.planning import run_plan
+from rollyard.tasks.records.model_registry import Model
+from rollyard.tasks.registry import retraining
+from rollyard.tasks.tracking import sender
 from tests.support.games import DEPOT, GAMES, SELF_PLAY, TICTACTOE, Depot
-from tests.support.pipelines import command, curve, trainer_for
+from tests.support.gate_policies import gate_of
+from tests.support.pipelines import command, config_of, curve, trainer_for
 
 LEARNING = [
     *DEPOT,
@@ -205,10 +217,45 @@ def test_a_snapshot_as_a_fixed_player_stays_the_one_of_the_first_start(game, hom
     parts = rollyard.run(*keys, name="parts", store=store)
     assert parts.exact and parts.weights_sha256 == whole.weights_sha256
     assert "plays with what game@latest meant at its start" in caplog.text
+    for fresh, step in [(False, 400), (True, 600)]:
+        stored = requested_config([], "parts", open_store(store))
+        config = run_plan.plan(stored, open_store(store), "parts", fresh, False).config
+        assert f"{step}-" in dict(config.env.pinned)["game@latest"]
+    store = store.rename(store.with_name("moved"))
+    assert rollyard.evaluate("parts", episodes=1, store=store).returns
     shutil.rmtree(next(store.glob("game/snapshots/*400-*")))
     with pytest.raises(InputError, match="The fixed player game@latest was the snapshot at"):
         rollyard.evaluate("parts", episodes=1, store=store)
     assert rollyard.evaluate("parts", "env.opponents=game@latest", episodes=1, store=store).returns
+
+
+def test_searches_schedules_and_models_pin_their_fixed_players(game, home, store):
+    shutil.copytree(home / "game", store / "game")
+    keys, opened = [*TICTACTOE, "env.opponents=game"], open_store(store)
+    request = requested_search([*keys, "steps=4000"], None, opened, trials=2)
+    plan = plan_search(request, opened, None, False, False, True)
+    assert list(dict(plan.search.pinned)) == ["game"]
+
+    model = Model(opened, "ttt")
+    retraining.require_fit(config_of(*keys), model, gate_of("env.opponents=game@latest"))
+    rollyard.promote("game", "gate.env.opponents=game", model="ttt", store=store)
+    assert list(dict(Model.existing(opened, "ttt").env["pinned"])) == ["game"]
+
+
+def test_a_policy_of_one_type_is_exported_unasked(game, depot, home, store):
+    shutil.copytree(home / "depot", store / "depot")
+    assert sender._exported(game.snapshot, open_store(home))
+    rollyard.promote("depot", "gate.episodes=10", model="depot", store=store)
+    model = Model.existing(open_store(store), "depot")
+    assert retraining.export(model, model.production) is None
+
+
+def test_an_encoder_is_only_given_one_agents_space(monkeypatch):
+    given = []
+    monkeypatch.setattr(UserEncoder, "built", lambda name, own: given.append(own.shared_by))
+    config = config_of(*DEPOT, "agent.encoder=nets:encoder")
+    provenance.encoder_facts(config.agent, fitting_spaces(config))
+    assert given == [["truck_0", "truck_1", "truck_2"], ["crane"]]
 
 
 def test_a_policy_is_not_played_in_a_seat_that_it_never_learned(store):
@@ -223,6 +270,20 @@ def test_a_policy_is_not_played_in_a_seat_that_it_never_learned(store):
         rollyard.export("trucks", minari="depot/trucks-v0", store=store)
 
 
+def test_the_state_has_to_fit_for_learning_and_not_for_playing(depot, home, tmp_path):
+    stateless = "env.ignore=[state()]"
+    with pytest.raises(InputError, match=r"0 numbers of its state\(\) are used, where 2 were"):
+        rollyard.check(*DEPOT, stateless, "init_from=depot", store=home)
+    played = rollyard.rollout("depot", stateless, videos=0, out=tmp_path / "out", store=home)
+    assert played.mean_return == depot.mean_return
+
+
+@pytest.mark.parametrize(("game", "warns"), [("tag", True), ("speaker_listener", False)])
+def test_check_warns_of_sides_that_may_compete(game, warns, store, caplog):
+    rollyard.check(*DEPOT, f"env.id=mpe2:mpe/simple_{game}", store=store)
+    assert ("do not rise together" in caplog.text) == warns
+
+
 def test_self_play_is_another_run_than_the_same_game_without_it(store):
     keys = [*TICTACTOE, "evaluate.env.opponents=random"]
     runs = [rollyard.check(*keys, f"agent.self_play={x}", store=store) for x in ("true", "false")]
@@ -233,6 +294,7 @@ def test_self_play_is_another_run_than_the_same_game_without_it(store):
     ("keys", "message"),
     [
         (TICTACTOE, "zero-sum game.*agent.self_play=true"),
+        ([*DEPOT, f"env.id={GAMES}:Split"], "constant-sum game"),
         ([*SELF_PLAY, "env.opponents=random"], "write evaluate.env.opponents"),
         ([*SELF_PLAY, "train.actors.count=2"], "train.actors: are not sent self-play's"),
         ([*SELF_PLAY, "env.id=CartPole-v1"], "is for PettingZoo|needs a PettingZoo"),

@@ -12,9 +12,11 @@ from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
 from rollyard.envs.joint_policy import agent_types
 from rollyard.envs.player import EpisodeSpec, Player
+from rollyard.envs.portable.seating import Seating, SeatSettings
 from rollyard.envs.rendering import warn_of_two_pygames
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import open_vec_env
+from rollyard.tasks.config.loading import combine, validate
 from rollyard.tasks.players.fixed_players import factory_of
 from rollyard.tasks.records import array_trees
 from tests.support.games import GAMES
@@ -122,6 +124,11 @@ def test_controllers_are_told_their_agent_and_keep_a_state_for_one_episode():
     assert played(**sides)[0]["outcome"]["metrics"].keys() >= {"return.crane", "return.truck_1"}
 
 
+def test_a_mask_is_found_in_the_info_of_an_agent_that_moves_later():
+    with opened(id=f"{GAMES}:MaskedRelay") as envs:
+        assert envs.spaces.action_mask["c"] == "info.action_mask"
+
+
 def test_an_info_key_is_the_mean_over_agents_or_one_agents_own():
     metrics = {"number": "max", "truck_1.number": "sum"}
     found = played(id=DEPOT, metrics=metrics)[0]["outcome"]["metrics"]
@@ -138,6 +145,25 @@ def test_the_seed_decides_the_side_whoever_the_opponent_is():
 
     first = sides("random")
     assert first == sides([f"{GAMES}:blocking", "random"]) and 4 < sum(first) < 12
+
+
+def test_a_name_wins_over_a_pattern_and_an_override_over_both():
+    seats = SeatSettings({"a": "named", "a*": "wide", "[ab]": "other"}, (), (), True, {})
+    assert Seating(list("abc"), seats).fixed == {"a": "named", "b": "other"}
+    keys = [f"env.id={DEPOT}", "agent.kind=ppo", "steps=1e4", "env.players={truck_0: x, crane: x}"]
+    config = validate(combine([*keys, "evaluate.env.players.truck_*=random"]))
+    assert config.evaluation_env.players == {"crane": "x", "truck_*": "random"}
+
+
+@pytest.mark.parametrize("env", ["mpe2:mpe/simple_spread-v4", f"{GAMES}:DrawingDepot"])
+def test_a_later_episode_is_restored_exactly(env):
+    with opened(id=env) as envs, opened(id=env) as others:
+        whole, resumed = Collector(envs, 0, 0), Collector(others, 0, 0)
+        policy = RandomPolicy(envs.spaces)
+        whole.collect(policy, 27, bool)
+        assert not resumed.load(array_trees.unpack(array_trees.pack(whole.state())), bool)
+        ours, theirs = (array_trees.pack(x.collect(policy, 3, bool)) for x in (whole, resumed))
+    assert ours == theirs
 
 
 KINDS = {
@@ -175,6 +201,9 @@ def broken(mistake):
         (broken("stranger"), "x is in `agents`, but was given no observation"),
         (broken("growing_state"), r"state\(\) has 4 numbers, and had 3.*env.ignore"),
         (broken("late_mask"), "truck_0 has an action_mask in its info, which is only used if"),
+        (broken("undeclared_mask"), "crane's observation has an action_mask, but its"),
+        ({"id": f"{GAMES}:AbruptRelay"}, "a left `agents` without having been told"),
+        ({"id": "pettingzoo:classic/tictactoe-v99"}, "Available version: v3"),
         (broken("reward"), r"the reward of truck_0 is \[1, 2\]"),
         ({"id": DEPOT, "players": {"truk_0": "random"}}, "no agent truk_0. Did you mean truck_0"),
         ({"id": DEPOT, "players": {"*": "random"}}, "every agent has a fixed player"),

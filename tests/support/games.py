@@ -141,6 +141,39 @@ class SavingDepot(Depot):
         vars(self).update({key: value for key, value in state.items() if key != "rng"})
 
 
+class DrawingDepot(Depot):
+    """It leaves `np_random` out of its state, as a Gymnasium environment may."""
+
+    rng = property(lambda self: self.np_random, lambda self, x: setattr(self, "np_random", x))
+
+    def get_state(self):
+        return {key: vars(self)[key] for key in ("next_bonus", "time", "agents", "masks")}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+class AbruptRelay(Relay):
+    def step(self, action):
+        super().step(action)
+        self.agents = [] if self.moves == 3 else self.agents
+
+
+class Split(Depot):
+    """The crane and the first truck share a reward of 1."""
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        shares = {"truck_0": rewards["truck_0"], "crane": 1 - rewards["truck_0"]}
+        return observations, dict.fromkeys(rewards, 0) | shares, *rest
+
+
+class MaskedRelay(Relay):
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.infos["c"] = {"action_mask": np.int8([0, 1])}
+
+
 def own_number(observation, agent):
     return int(agent[-1])
 
@@ -188,6 +221,11 @@ def broken(mistake):
     if mistake == "late_mask":
         env.reset = lambda seed: (Depot.reset(env, seed)[0], {})
         env._reward = lambda agent, action: 0
+    if mistake == "undeclared_mask":
+        env.reset = lambda seed: (
+            Depot.reset(env, seed)[0] | {"crane": {"observation": 1, "action_mask": [1, 0]}},
+            {},
+        )
     if mistake == "reward":
         env._reward = lambda agent, action: [1, 2]
     return env

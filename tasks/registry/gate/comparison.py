@@ -152,7 +152,8 @@ def _env_for(
         return GateEnv("gate.env", found.config, found.spaces, is_other_env=True)
     model = incumbent.model or candidate.model
     gate_env = GateEnv.of_model(model) if model else GateEnv.of(last, last.name)
-    return gate_env.with_changes(gate.env).for_candidate(first.config, first.spaces, gate.env)
+    gate_env = gate_env.with_changes(gate.env, store)
+    return gate_env.for_candidate(first.config, first.spaces, gate.env)
 
 
 def require_decidable(gate: GateConfig, config: RunConfig, earlier: ScoreRanges) -> None:
@@ -196,6 +197,8 @@ def play_comparison(
         "candidate": _seated(config, incumbent, store),
         "incumbent": _seated(config, candidate, store),
     }
+    if incumbent and config.env.opponents:
+        logger.info("They play each other, and not %s.", ", ".join(config.env.opponents))
     played_env = seatings["candidate"][0].env
     changes = Changes(_earlier_snapshots(gate_env, candidate), played_env, gate_env.is_other_env)
     recorded_env, decision = config.env.model_dump(mode="json"), None

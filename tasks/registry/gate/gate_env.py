@@ -12,14 +12,20 @@ from rollyard.core.secret_detection import masked
 from rollyard.envs.config import VERSION, EnvConfig, MetricConfig
 from rollyard.envs.spaces import Spaces
 from rollyard.envs.vec_env import open_vec_env
+from rollyard.infra.stores import Store
 from rollyard.tasks.config.gate import GateConfig
 from rollyard.tasks.config.loading import validate_as
 from rollyard.tasks.config.merging import merged
 from rollyard.tasks.config.run_config import RunConfig
-from rollyard.tasks.dependencies.provenance import differing
+from rollyard.tasks.dependencies.provenance import differing, differing_in_common
 from rollyard.tasks.evaluation.standalone import Playable, playable
 from rollyard.tasks.jobs.watchdog import Watchdog
-from rollyard.tasks.players.fixed_players import factory_of, without_pins_for
+from rollyard.tasks.players.fixed_players import (
+    factory_of,
+    pinned_snapshots,
+    with_pins,
+    without_pins_for,
+)
 from rollyard.tasks.records.commits import Stored
 from rollyard.tasks.records.manifests import Snapshot
 from rollyard.tasks.records.model_registry import Model
@@ -62,7 +68,8 @@ class GateEnv:
         present, env = cls.of_model(model) if model.production else own, own.config.env
         own.spaces.require_same(present.spaces, present.owner)
         present.require_same_serving(env)
-        asked = (present._with_env(env) if is_scheduled else present).with_changes(gate.env)
+        asked = present._with_env(env) if is_scheduled else present
+        asked = asked.with_changes(gate.env, model.store)
         for key in _SERVING:
             if getattr(asked.config.env, key) != getattr(env, key):
                 raise InputError(
@@ -84,13 +91,14 @@ class GateEnv:
         ):
             return envs.spaces
 
-    def with_changes(self, changes: Mapping[str, Any]) -> Self:
+    def with_changes(self, changes: Mapping[str, Any], store: Store) -> Self:
         """This environment with the keys of `gate.env`."""
         given = merged({"env": without_pins_for(self.config.env, changes)}, {"env": changes})["env"]
         try:
-            return self._with_env(validate_as(EnvConfig, given))
+            env = validate_as(EnvConfig, given)
         except InputError as error:
             raise InputError(f"gate.env.{error}") from None
+        return self._with_env(with_pins(env, store, list(dict(env.pinned))) if changes else env)
 
     def for_candidate(self, candidate: RunConfig, spaces: Spaces, given: Collection[str]) -> Self:
         """Adds the candidate's further metrics and its way to start the environment.
@@ -134,4 +142,5 @@ class GateEnv:
 
 def differing_settings(old: EnvConfig, new: EnvConfig) -> list[str]:
     """The keys that make the episodes of two environments differ."""
-    return [key for key in differing(old.learning_keys(), new.learning_keys()) if key != "count"]
+    keys = [key for key in differing(old.learning_keys(), new.learning_keys()) if key != "count"]
+    return keys + ["pinned"] * bool(differing_in_common(*map(pinned_snapshots, (old, new))))
