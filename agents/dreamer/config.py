@@ -68,7 +68,7 @@ class DreamerConfig(
     precision: Literal["32", "16", "bfloat16"] = "32"
     """What layers compute in while they learn. `16` scales its losses. Weights stay float32."""
     xla: bool | None = None
-    """Whether TensorFlow compiles updates with XLA. By default, only on a GPU."""
+    """Whether TensorFlow compiles updates with XLA. By default, where that is faster."""
 
     replay_capacity: int = Field(default=500_000, ge=2)
     """The most rows that are kept: one for each decision, and one more for each episode."""

@@ -14,6 +14,7 @@ from rollyard.agents.dreamer.networks import Latent
 from rollyard.agents.dreamer.preprocessing import Shapes
 from rollyard.agents.dreamer.unrolling import SEEDS, Noise
 from rollyard.agents.nn import backend
+from rollyard.agents.nn.fast_ops import FAST_OPS
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors, WeightRecorder
 from rollyard.agents.nn.optimizers import GroupedAdam, Groups, ParameterGroup
 from rollyard.core.protocols import Arrays
@@ -21,6 +22,8 @@ from rollyard.core.protocols import Arrays
 _DTYPES = {"32": "float32", "16": "float16", "bfloat16": "bfloat16"}
 _MODEL_GROUPS, _ADVERSARY = ("model", "disen", "decode"), "disen_reward"
 _RANGE_RATE = 0.01
+_MANY_STEPS = 12  # of the RSSM in an update: enough to repay XLA's seconds of compiling
+_SMALL_LAYER = 2**19  # products, in one step of imagination
 
 
 class LearnerState(NamedTuple):
@@ -40,12 +43,12 @@ class Learner:
         rates = dict.fromkeys(_MODEL_GROUPS, c.model_lr)
         rates |= {"actor": c.actor_lr, "value": c.value_lr}
         rates |= {_ADVERSARY: c.disen_reward_lr} if isinstance(c, TIAConfig) else {}
-        self._recorder = WeightRecorder(ops)
+        self._recorder = WeightRecorder(FAST_OPS)
         backend.dry_run(functools.partial(self._use_every_weight, self._recorder, shapes))
         self.optimizer = GroupedAdam(
             self._recorder.shapes, rates, c.grad_clip, c.weight_decay, _DTYPES[c.precision]
         )
-        self.update = backend.jit(self._update, xla=backend.has_gpu() if c.xla is None else c.xla)
+        self.update = backend.jit(self._update, xla=_uses_xla(config, shapes))
 
     def initial_weights(self, seed: int) -> Arrays:
         return self._recorder.initial_weights(seed)
@@ -56,7 +59,7 @@ class Learner:
 
     def layers(self, groups: Groups) -> Layers:
         vectors = {name: group.vector for name, group in groups.items()}
-        return Layers(self.optimizer.tensors(vectors), backend.fast_ops, self.optimizer.dtype)
+        return Layers(self.optimizer.tensors(vectors), FAST_OPS, self.optimizer.dtype)
 
     def _update(self, old: LearnerState, batch: Tensors) -> tuple[LearnerState, Tensors]:
         """All three losses see the weights as they were before the update."""
@@ -109,7 +112,7 @@ class Learner:
         self, adversary: ParameterGroup, adversary_loss: Callable[[Layers], Tensor]
     ) -> ParameterGroup:
         def loss(weights: Tensors) -> tuple[Tensor, None]:
-            return adversary_loss(Layers(weights, backend.fast_ops)), None
+            return adversary_loss(Layers(weights, FAST_OPS)), None
 
         def step(_index: Tensor, group: ParameterGroup) -> ParameterGroup:
             stepped, _, _ = self.optimizer.step({_ADVERSARY: group}, loss, dtype="float32")
@@ -152,6 +155,16 @@ class Learner:
         model = losses.model_for(brief, shapes)
         _, seen = model.losses(layers, batch, noise, lambda _: layers)
         losses.imagine_trajectories(layers, model.heads, seen.latent, batch["continues"], noise)
+
+
+def _uses_xla(c: DreamerConfig, shapes: Shapes) -> bool | None:
+    """On a CPU, XLA speeds up many small steps, but slows down convolutions and large layers."""
+    if c.xla is not None:
+        return c.xla
+    starts = min(c.imagine_starts, c.batch_size * c.batch_length)
+    is_small = not shapes.images and starts * max(c.deter_size, c.num_units) ** 2 <= _SMALL_LAYER
+    gains = backend.has_gpu() or (is_small and c.batch_length + c.horizon >= _MANY_STEPS)
+    return True if gains else None
 
 
 learner_for = functools.cache(Learner)

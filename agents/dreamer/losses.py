@@ -33,6 +33,7 @@ from rollyard.agents.dreamer.unrolling import (
     log_probabilities,
     observe,
 )
+from rollyard.agents.nn.fast_ops import sum_of_squares
 from rollyard.agents.nn.layers import Layers, Tensor, Tensors
 
 FitAdversary: TypeAlias = Callable[[Callable[[Layers], Tensor]], Layers]
@@ -305,7 +306,7 @@ def _added(terms: list[Tensor]) -> Tensor:
 
 def _gaussian_nll(predicted: Tensor, true: Tensor) -> Tensor:
     """Return a unit Gaussian's negative log-likelihood, less its constant, summed within a row."""
-    return 0.5 * ops.sum(ops.square(predicted - true)) / predicted.shape[0]
+    return 0.5 * sum_of_squares(predicted - true) / predicted.shape[0]
 
 
 def _bernoulli_nll(logits: Tensor, true: Tensor) -> Tensor:

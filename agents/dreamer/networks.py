@@ -49,6 +49,17 @@ class Encoders:
             targets[key] = (pixels - image.low) / (image.high - image.low) - 0.5
         return targets
 
+    def cropped(self, targets: Tensors) -> Tensors:
+        """Drop the columns that no embedding depends on. They make widths odd, which is slower."""
+        cropped = dict(targets)
+        for key, image in self.shapes.named_images.items():
+            if papers := _papers_sizes(image):
+                size, _, width = papers
+                for _layer in range(4):
+                    width = 2 * (width - 1) + size
+                cropped[key] = targets[key][:, :, :width]
+        return cropped
+
     def encode(self, layers: Layers, name: str, targets: Tensors) -> Tensor:
         parts = [
             self._encode_image(layers, f"{name}.{key}", layers.to_dtype(targets[key]), image)

@@ -67,7 +67,7 @@ def observe(
     layers: Layers, rssm: RSSM, batch: Tensors, targets: Tensors, noise: Noise, length: int
 ) -> Observed:
     """Infer a batch's states. Each sequence starts from zeros, as does each episode inside it."""
-    embedding = rssm.embed(layers, targets)
+    embedding = rssm.embed(layers, rssm.encoders.cropped(targets))
     size = embedding.shape[0] // length
 
     def step(before: tuple[Latent, Normal], given: list[Tensor]) -> tuple[Latent, Normal]:

@@ -25,7 +25,6 @@ Initializer: TypeAlias = Literal["glorot", "orthogonal", "zeros", "ones"]
 
 UNTRAINED = ".untrained."
 """Marks the name of a weight that its layer sets itself. Its gradient is the amount to subtract."""
-_FEW_CHANNELS = 8  # too few to fill a CPU's vector registers
 
 
 def _sigmoid(x: Array) -> Array:
@@ -74,7 +73,7 @@ class Layers:
     """Applies layers, each of which finds its weights by its name: `NAME.kernel` and `NAME.bias`.
 
     Inputs are `[row, feature]` or `[row, height, width, channel]`, of the type `dtype`. `ops` is
-    `keras.ops` or `NUMPY`. An activation is the name of one of its functions, such as `"relu"`.
+    `keras.ops`, `FAST_OPS` or `NUMPY`. An activation names one of its functions, such as `"relu"`.
     """
 
     def __init__(
@@ -150,17 +149,10 @@ class Layers:
     def conv_transpose(
         self, name: str, x: Tensor, channels: int, size: int, padding: str
     ) -> Tensor:
-        """A transposed convolution with a stride of two. It runs in Keras only."""
-        ops, (_, height, width, inputs) = self.ops, x.shape
-        kernel = self.weight(f"{name}.kernel", (size, size, channels, inputs), "glorot")
+        """A transposed convolution with a stride of two. It runs on `FAST_OPS` only."""
+        kernel = self.weight(f"{name}.kernel", (size, size, channels, x.shape[-1]), "glorot")
         bias = self.weight(f"{name}.bias", (channels,), "zeros")
-        if (height, width, padding) == (1, 1, "valid"):  # the same sum, as a far faster product
-            rows = ops.reshape(x, (-1, inputs))
-            product = rows @ ops.transpose(ops.reshape(kernel, (-1, inputs)))
-            return ops.reshape(product, (-1, size, size, channels)) + bias
-        if channels < _FEW_CHANNELS:
-            return _subpixel_conv(ops, x, kernel, bias, padding)
-        return ops.conv_transpose(x, kernel, 2, padding, data_format="channels_last") + bias
+        return self.ops.upsample(x, kernel, bias, padding)
 
     def _convolve(self, x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
         return self.ops.conv(x, kernel, stride, padding, "channels_last")
@@ -253,26 +245,6 @@ def conv_output_shape(images: Shape, kernel: Shape, stride: int, padding: str) -
         for side, size in zip(images[1:3], kernel[:2], strict=True)
     )
     return images[0], height, width, kernel[-1]
-
-
-def _subpixel_conv(ops: Any, x: Tensor, kernel: Tensor, bias: Tensor, padding: str) -> Tensor:
-    """Compute a transposed convolution as a plain one with channels for each of 2 x 2 pixels."""
-    size, _, channels, inputs = kernel.shape
-    taps, is_odd = (size + 1) // 2, size % 2
-    kernel = ops.pad(kernel, [(0, is_odd), (0, is_odd), (0, 0), (0, 0)])
-    kernel = ops.flip(ops.reshape(kernel, (taps, 2, taps, 2, channels, inputs)), (0, 2))
-    kernel = ops.reshape(ops.transpose(kernel, (0, 2, 5, 1, 3, 4)), (taps, taps, inputs, -1))
-    x = ops.pad(x, [(0, 0), (taps - 1, taps - 1), (taps - 1, taps - 1), (0, 0)])
-    blocks = ops.conv(x, kernel, 1, "valid", "channels_last") + ops.tile(bias, [4])
-    _, height, width, _ = blocks.shape
-    lines = ops.transpose(ops.reshape(blocks, (-1, width, 2, 2 * channels)), (0, 2, 1, 3))
-    # It is cropped with a line's pixels in one axis, where the gradient is many times faster.
-    grown = ops.reshape(lines, (-1, 2 * height, 2 * width * channels))
-    edge, excess = (0, is_odd) if padding == "valid" else ((size - 2) // 2, 2 * (taps - 1))
-    rows, height, width = x.shape[0], 2 * height - excess, 2 * width - excess
-    if excess:
-        grown = ops.slice(grown, (0, edge, edge * channels), (rows, height, width * channels))
-    return ops.reshape(grown, (rows, height, width, channels))
 
 
 def _initial(rng: np.random.Generator, shape: Shape, initializer: Initializer) -> Array:

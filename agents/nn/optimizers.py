@@ -4,6 +4,7 @@ Keras's optimisers cannot be called without state on TensorFlow. They also updat
 tensor, which for small networks takes longer than the gradient does.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ from rollyard.core.protocols import Arrays
 Extra = TypeVar("Extra")
 _BETA1, _BETA2 = 0.9, 0.999
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
+_MANY_WEIGHTS = 200_000  # too many for a CPU's cache, so Adam's dozen passes are fused into one
 
 
 class Moments(NamedTuple):
@@ -139,14 +141,23 @@ class GroupedAdam:
         stepped, norms = {}, {}
         for name, old in groups.items():
             gain = (gains or {}).get(name, 1.0) / scale
-            gradient, norm = clip_by_norm(gradients[name] * gain, self._max_norm)
-            vector = old.vector * (1 - self._decay) if self._decay else old.vector
-            vector, moments = adam(vector, gradient, old.moments, self._rates[name], 1e-7)
-            new = ParameterGroup(vector, moments, old.loss_scale)
+            descend = functools.partial(
+                self._descend, old, gradients[name], gain, self._rates[name]
+            )
+            new, norm = backend.fused(descend, if_=self.layouts[name].size > _MANY_WEIGHTS)
             if is_scaled:
                 new, norm = _skip_overflow(new, old, norm, scale)
             stepped[name], norms[f"{name}_grad_norm"] = new, norm
         return stepped, norms, extra
+
+    def _descend(
+        self, old: ParameterGroup, gradient: Tensor, gain: Tensor, rate: float
+    ) -> tuple[ParameterGroup, Tensor]:
+        gradient, norm = clip_by_norm(gradient * gain, self._max_norm)
+        vector = old.vector * (1 - self._decay) if self._decay else old.vector
+        return ParameterGroup(
+            *adam(vector, gradient, old.moments, rate, 1e-7), old.loss_scale
+        ), norm
 
 
 def _skip_overflow(

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces as gs
 from keras import ops
 
-from rollyard.agents.dreamer.learner import learner_for
+from rollyard.agents.dreamer.learner import _uses_xla, learner_for
 from rollyard.agents.dreamer.losses import (
     actor_loss,
     imagine_trajectories,
@@ -22,7 +22,9 @@ from rollyard.agents.dreamer.policy import _acting_network
 from rollyard.agents.dreamer.preprocessing import DreamerInputs
 from rollyard.agents.dreamer.unrolling import SEEDS, Noise
 from rollyard.agents.nn import backend
+from rollyard.agents.nn.fast_ops import FAST_OPS, sum_of_squares
 from rollyard.agents.nn.layers import Layers, WeightRecorder
+from rollyard.agents.nn.network import Network
 from rollyard.agents.nn.optimizers import GroupedAdam
 from rollyard.agents.nn.outliers import Outliers
 from rollyard.envs.spaces import Spaces
@@ -59,7 +61,7 @@ class Rig:
         return backend.to_device(self.inputs.batch(self.rows) | extra)
 
     def terms(self, weights):
-        layers, batch = Layers(weights, ops), self.batch()
+        layers, batch = Layers(weights, FAST_OPS), self.batch()
         noise = Noise(batch["seeds"])
         fixed = {k: ops.stop_gradient(w) for k, w in weights.items() if k.startswith("disen_rew")}
         terms, seen = self.learner.model.losses(
@@ -240,12 +242,6 @@ def test_the_entropy_bonus_pulls_back_an_actor_that_tanh_has_saturated():
     assert np.all(gradients["actor.head.out.bias"][:2] * np.float32([1, -1]) > 1e-4)
 
 
-def test_the_faster_elu_has_the_same_gradient():
-    x = ops.convert_to_tensor(np.float32([-9, -1, 0, 2]))
-    slope, _ = backend.gradient(lambda x: (ops.sum(backend.fast_ops.elu(x)), None), x)
-    np.testing.assert_allclose(slope, np.exp(np.minimum(x, 0)), atol=1e-6)
-
-
 def test_no_head_learns_the_filler_reward_of_a_first_row():
     rig = Rig("tia", observation=BOX)
     rig.rows["first"][2] = True
@@ -310,21 +306,59 @@ def test_acting_in_numpy_follows_the_states_that_learning_computes():
 def test_a_decoder_gives_the_images_shape(shape):
     config = config_of(*WORLD).agent
     shapes = DreamerInputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
-    encoders, layers = Encoders(config, shapes, 2), WeightRecorder(ops)
+    encoders, layers = Encoders(config, shapes, 2), WeightRecorder(FAST_OPS)
     embedding = encoders.encode(layers, "in", {"image_0": ops.zeros((3, *shape))})
     assert encoders.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
+
+
+def assert_same_with_gradients(ours, theirs, *shapes):
+    at = backend.to_device([np.float32(rng.normal(size=shape)) for shape in shapes])
+    upstream = np.float32(rng.normal(size=theirs(*at).shape))
+
+    def results(function):
+        gradients, _ = backend.gradient(lambda at: (ops.sum(function(*at) * upstream), None), at)
+        return function(*at), *gradients
+
+    for found, expected in zip(results(ours), results(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("sides", "size", "padding"),
     [((1, 1), 5, "valid"), ((3, 4), 6, "valid"), ((4, 3), 5, "valid"), ((3, 5), 4, "same")],
 )
-def test_the_faster_deconvolutions_equal_the_real_one(sides, size, padding):
-    shapes = [(2, *sides, 4), (size, size, 3, 4), (3,)]
-    x, kernel, bias = (np.float32(rng.normal(size=shape)) for shape in shapes)
-    layers = Layers(backend.to_device({"a.kernel": kernel, "a.bias": bias}), ops)
-    grown = layers.conv_transpose("a", ops.convert_to_tensor(x), 3, size, padding)
-    np.testing.assert_allclose(grown, ops.conv_transpose(x, kernel, 2, padding) + bias, atol=1e-5)
+def test_the_faster_transposed_convolutions_equal_the_real_one(sides, size, padding):
+    assert_same_with_gradients(
+        lambda x, kernel, bias: FAST_OPS.upsample(x, kernel, bias, padding),
+        lambda x, kernel, bias: ops.conv_transpose(x, kernel, 2, padding) + bias,
+        *[(2, *sides, 4), (size, size, 3, 4), (3,)],
+    )
+
+
+@pytest.mark.parametrize("width", [8, 9])
+def test_the_faster_convolution_equals_the_real_one(width):
+    assert_same_with_gradients(
+        lambda x, kernel: FAST_OPS.conv(x, kernel, 2, "valid"),
+        lambda x, kernel: ops.conv(x, kernel, 2, "valid"),
+        *[(2, 7, width, 3), (4, 4, 3, 5)],
+    )
+
+
+def test_the_faster_elu_and_sum_of_squares_equal_the_real_ones():
+    assert_same_with_gradients(FAST_OPS.elu, ops.elu, (4, 5))
+    assert_same_with_gradients(sum_of_squares, lambda x: ops.sum(x * x), (4, 5))
+
+
+@pytest.mark.parametrize(("side", "width"), [(32, 31), (64, 62), (84, 78), (20, 20)])
+def test_cropping_an_image_does_not_change_its_embedding(side, width):
+    config, shape = config_of(*WORLD, "agent.cnn_act=elu").agent, (side, side, 3)
+    shapes = DreamerInputs.blank(config, Spaces(gs.Box(0, 255, shape, np.uint8), BOX)).shapes
+    encoders = Encoders(config, shapes, 2)
+    network = Network(lambda layers, x: encoders.encode(layers, "in", x), {"image_0": shape})
+    embed = network.bind(network.initial_weights(0))
+    whole = {"image_0": rng.standard_normal((1, *shape), np.float32)}
+    assert encoders.cropped(whole)["image_0"].shape == (1, side, width, 3)
+    np.testing.assert_allclose(embed(encoders.cropped(whole)), embed(whole), atol=1e-5)
 
 
 def test_the_papers_sizes_have_the_papers_weights():
@@ -349,6 +383,37 @@ def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
             expected
         )
     assert float(norms["a_grad_norm"]) == 4
+
+
+def test_noise_under_xla_is_normal_and_follows_its_seed():
+    draw = backend.jit(lambda seed: backend.normal((50_000,), seed), xla=True)
+    first, again, other = (np.asarray(draw(np.uint32([1, last]))) for last in (2, 2, 3))
+    assert np.array_equal(first, again) and abs(np.corrcoef(first, other)[0, 1]) < 0.02
+    quantiles = np.quantile(first, [0.0228, 0.1587, 0.5, 0.8413, 0.9772])
+    np.testing.assert_allclose(quantiles, [-2, -1, 0, 1, 2], atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "observation", "xla"),
+    [
+        ([], BOX, True),
+        (["agent.xla=false"], BOX, False),
+        (["agent.num_units=400"], BOX, None),
+        ([], PICTURE, None),
+    ],
+)
+def test_a_cpu_compiles_whole_updates_only_of_small_models(overrides, observation, xla):
+    config = config_of("dreamer-pendulum", *overrides).agent
+    assert _uses_xla(config, DreamerInputs.blank(config, Spaces(observation, BOX)).shapes) is xla
+
+
+def test_a_large_group_takes_the_same_step_with_xla():
+    optimizer = GroupedAdam({"a.w": (300_000,)}, {"a": 0.1}, 100, 0.01, "float32")
+    groups = optimizer.initial_groups({"a.w": rng.standard_normal(300_000, np.float32)})
+    step = lambda groups: optimizer.step(groups, lambda w: (sum_of_squares(w["a.w"]), ()))[0]  # noqa: E731
+    plain, fused = (backend.jit(step, xla=xla)(groups)["a"] for xla in (False, None))
+    np.testing.assert_allclose(fused.vector, plain.vector, atol=1e-5)
+    np.testing.assert_allclose(fused.moments.first, plain.moments.first, rtol=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["16", "bfloat16"])

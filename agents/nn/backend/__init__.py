@@ -1,12 +1,10 @@
 """What agents need from TensorFlow or JAX beyond `keras.ops`, under one set of names."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from rollyard.core.errors import InputError
 
@@ -19,16 +17,18 @@ else:
 
 has_gpu = _engine.has_gpu
 jit = _engine.jit
+fused = _engine.fused
 bind = _engine.bind
 dry_run = _engine.dry_run
 gradient = _engine.gradient
+vjp = _engine.vjp
+custom_gradient = _engine.custom_gradient
 scan = _engine.scan
 normal = _engine.normal
 uniform = _engine.uniform
 take_rows = _engine.take_rows
 on_host = _engine.on_host
-fast_ops = SimpleNamespace(**vars(ops) | {"elu": _engine.elu})
-"""`keras.ops` for `Layers`, with faster gradients that round differently."""
+elu = _engine.elu
 
 
 def suits_xla(convolutional: bool) -> bool:
@@ -43,7 +43,7 @@ def compiled(function: Callable[..., Any], *, convolutional: bool) -> Callable[.
 
 
 def to_device(arrays: Any) -> Any:
-    return keras.tree.map_structure(ops.convert_to_tensor, arrays)
+    return keras.tree.map_structure(_engine.to_tensor, arrays)
 
 
 def to_host(tensors: Any) -> Any:

@@ -9,18 +9,25 @@ import numpy as np
 from jax.experimental import io_callback
 
 Extra = TypeVar("Extra")
+Result = TypeVar("Result")
 
 
 def has_gpu() -> bool:
     return bool(jax.default_backend() != "cpu")
 
 
-def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+def jit(function: Callable[..., Any], *, xla: bool | None) -> Callable[..., Any]:
     compiled: Callable[..., Any] = jax.jit(function)
     return compiled
 
 
+def fused(part: Callable[[], Result], *, if_: bool) -> Result:
+    return part()
+
+
+to_tensor = jax.numpy.asarray
 bind = functools.partial
+custom_gradient = jax.custom_gradient
 elu = jax.nn.elu
 
 
@@ -31,6 +38,11 @@ def dry_run(function: Callable[[], object]) -> None:
 def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any, Extra]:
     found: tuple[Any, Extra] = jax.grad(function, has_aux=True)(at)
     return found
+
+
+def vjp(function: Callable[[Any], Any], at: Any, upstream: Any) -> tuple[Any, Any]:
+    result, backward = jax.vjp(function, at)
+    return result, backward(upstream)[0]
 
 
 def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:

@@ -8,13 +8,19 @@ import optree
 import tensorflow as tf
 
 Extra = TypeVar("Extra")
+Result = TypeVar("Result")
 # In a plain graph, a short loop runs faster written out. XLA would take far longer to compile it.
 _MOST_UNROLLED = 20
-_may_unroll = ContextVar("may_unroll", default=True)
+_xla: ContextVar[bool | None] = ContextVar("xla", default=False)  # of the function being traced
 
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+def to_tensor(x: Any) -> Any:
+    """Do `keras.ops.convert_to_tensor`, without its slow checks."""
+    return x if isinstance(x, tf.Tensor) else tf.constant(x)
 
 
 class _Graphs:
@@ -23,7 +29,7 @@ class _Graphs:
     `tf.function` keeps such graphs too, but needs half a millisecond of Python to choose one.
     """
 
-    def __init__(self, function: Callable[..., Any], xla: bool) -> None:
+    def __init__(self, function: Callable[..., Any], xla: bool | None) -> None:
         self._function, self._xla = function, xla
         self._graphs: dict[object, Any] = {}
 
@@ -38,16 +44,11 @@ class _Graphs:
         """
         leaves: list[Any]
         leaves, structure = optree.tree_flatten(cast(Any, arguments))
-        tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in leaves]
+        tensors = list(map(to_tensor, leaves))
         key = (structure, *((x.dtype, x.shape) for x in tensors))
         if key not in self._graphs:
             specs = structure.unflatten(tf.TensorSpec(x.shape, x.dtype) for x in tensors)
-            function = tf.function(self._function, jit_compile=self._xla, autograph=False)
-            token = _may_unroll.set(not self._xla)
-            try:
-                self._graphs[key] = function.get_concrete_function(*specs)
-            finally:
-                _may_unroll.reset(token)
+            self._graphs[key] = _traced(self._function, self._xla, *specs)
         graph = self._graphs[key]
         inputs = [x for x in tf.nest.flatten(structure.unflatten(tensors)) if x is not None]
         return lambda: graph.function_type.pack_output(
@@ -55,9 +56,26 @@ class _Graphs:
         )
 
 
-def jit(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
-    """Compile a pure function of nested tensors. Its results stay on the device."""
+def _traced(function: Callable[..., Any], xla: bool | None, *specs: Any) -> Any:
+    traceable = tf.function(function, jit_compile=bool(xla), autograph=False)
+    token = _xla.set(xla)
+    try:
+        return traceable.get_concrete_function(*specs)
+    finally:
+        _xla.reset(token)
+
+
+def jit(function: Callable[..., Any], *, xla: bool | None) -> Callable[..., Any]:
+    """Compile a pure function of nested tensors. Its results stay on the device.
+
+    If `xla` is None, XLA compiles only the parts that are `fused`.
+    """
     return _Graphs(function, xla)
+
+
+def fused(part: Callable[[], Result], *, if_: bool) -> Result:
+    """Call a part of a `jit` function that suits XLA, and through which no gradient passes."""
+    return cast(Result, _traced(part, True)()) if if_ and _xla.get() is None else part()
 
 
 bind: Callable[..., Callable[[], Any]] = _Graphs.bind
@@ -77,10 +95,25 @@ def gradient(function: Callable[[Any], tuple[Any, Extra]], at: Any) -> tuple[Any
     return tape.gradient(loss, at, unconnected_gradients=tf.UnconnectedGradients.ZERO), extra
 
 
+def vjp(function: Callable[[Any], Any], at: Any, upstream: Any) -> tuple[Any, Any]:
+    """Return a function's result at a tensor, and the tensor's gradient given the result's."""
+    with tf.GradientTape() as tape:
+        tape.watch(at)
+        result = function(at)
+    return result, tape.gradient(result, at, upstream)
+
+
+def custom_gradient(
+    function: Callable[..., tuple[Any, Callable[[Any], Any]]],
+) -> Callable[..., Any]:
+    """The function returns its result, and what maps the result's gradient to the arguments'."""
+    return cast(Callable[..., Any], tf.custom_gradient(function))
+
+
 def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
     """Run `state = step(state, input)` along the inputs' first axis, and stack all the states."""
     columns = tf.nest.flatten(inputs)
-    if not _may_unroll.get() or columns[0].shape[0] > _MOST_UNROLLED:
+    if _xla.get() or columns[0].shape[0] > _MOST_UNROLLED:
         return tf.scan(step, inputs, first, parallel_iterations=1)
     states = [first]
     for given in zip(*map(tf.unstack, columns), strict=True):
@@ -88,7 +121,7 @@ def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
     return tf.nest.map_structure(lambda *parts: tf.stack(parts), *states[1:])
 
 
-@tf.custom_gradient  # type: ignore[untyped-decorator]
+@custom_gradient
 def elu(x: Any) -> Any:
     """Do `keras.ops.elu`, with a gradient that is one operation on its result, and not three."""
     y = tf.nn.elu(x)
@@ -109,8 +142,13 @@ def on_host(function: Callable[[Any], Any], tensor: Any) -> Any:
 
 def normal(shape: tuple[int, ...], seed: Any) -> Any:
     """Draw from a seed of two uint32. On TensorFlow, `keras.random` takes no tensor as a seed."""
-    return tf.random.stateless_normal(shape, tf.cast(seed, tf.int32))
+    if not _xla.get():
+        return tf.random.stateless_normal(shape, tf.cast(seed, tf.int32))
+    # XLA's own normals need a sine and a cosine, which a CPU computes one at a time.
+    centred = 2 * uniform(shape, seed) - (1 - 2**-23)  # strictly between -1 and 1
+    return 2**0.5 * tf.math.erfinv(centred)
 
 
 def uniform(shape: tuple[int, ...], seed: Any) -> Any:
-    return tf.random.stateless_uniform(shape, tf.cast(seed, tf.int32))
+    generator = "threefry" if _xla.get() else "auto_select"  # on a CPU, XLA's default is slow
+    return tf.random.stateless_uniform(shape, tf.cast(seed, tf.int32), alg=generator)
