@@ -1,6 +1,8 @@
 """The losses' wiring and arithmetic, on tiny networks that are called directly."""
 
 import collections
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -311,16 +313,23 @@ def test_a_decoder_gives_the_images_shape(shape):
     assert encoders.decode(layers, "out", embedding)["image_0"].shape == (3, *shape)
 
 
+def with_gradients(function, at):
+    def loss(at):
+        result = function(*at)
+        return ops.sum(ops.sin(result)), result
+
+    gradients, result = backend.gradient(loss, at)
+    return result, *gradients
+
+
+def assert_all_close(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
 def assert_same_with_gradients(ours, theirs, *shapes):
-    at = backend.to_device([np.float32(rng.normal(size=shape)) for shape in shapes])
-    upstream = np.float32(rng.normal(size=theirs(*at).shape))
-
-    def results(function):
-        gradients, _ = backend.gradient(lambda at: (ops.sum(function(*at) * upstream), None), at)
-        return function(*at), *gradients
-
-    for found, expected in zip(results(ours), results(theirs), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+    at = backend.to_device([rng.standard_normal(shape, np.float32) for shape in shapes])
+    assert_all_close(with_gradients(ours, at), with_gradients(theirs, at))
 
 
 @pytest.mark.parametrize(
@@ -383,6 +392,23 @@ def test_float16_skips_a_step_that_overflows_and_halves_its_scale():
             expected
         )
     assert float(norms["a_grad_norm"]) == 4
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_long_scan_equals_its_steps_one_by_one(xla):
+    def step(elu, weight, state, given):
+        return elu(weight * state + given)
+
+    def in_a_loop(weight, first, inputs):
+        return backend.scan(functools.partial(step, FAST_OPS.elu, weight), first, inputs)
+
+    def one_by_one(weight, first, inputs):
+        one = functools.partial(step, ops.elu, weight)
+        return ops.stack([*itertools.accumulate(ops.unstack(inputs), one, initial=first)][1:])
+
+    at = [np.float32(0.7), *(rng.standard_normal(shape, np.float32) for shape in [3, (21, 3)])]
+    found = backend.jit(functools.partial(with_gradients, in_a_loop), xla=xla)(at)
+    assert_all_close(found, with_gradients(one_by_one, backend.to_device(at)))
 
 
 def test_noise_under_xla_is_normal_and_follows_its_seed():

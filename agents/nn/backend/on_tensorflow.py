@@ -114,17 +114,45 @@ def scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
     """Run `state = step(state, input)` along the inputs' first axis, and stack all the states."""
     columns = tf.nest.flatten(inputs)
     if _xla.get() or columns[0].shape[0] > _MOST_UNROLLED:
-        return tf.scan(step, inputs, first, parallel_iterations=1)
+        return _loop(step, first, inputs)
     states = [first]
     for given in zip(*map(tf.unstack, columns), strict=True):
         states.append(step(states[-1], tf.nest.pack_sequence_as(inputs, given)))
     return tf.nest.map_structure(lambda *parts: tf.stack(parts), *states[1:])
 
 
+def _loop(step: Callable[[Any, Any], Any], first: Any, inputs: Any) -> Any:
+    """Do `tf.scan`, but push the states onto lists.
+
+    `tf.scan` writes them by index, and XLA's gradient of that copies all of them in every step.
+    """
+    raw, each, length = tf.raw_ops, tf.nest.map_structure, tf.nest.flatten(inputs)[0].shape[0]
+    arrays = each(lambda x: tf.TensorArray(x.dtype, length).unstack(x), inputs)
+
+    def like(x: Any) -> dict[str, Any]:
+        return {"element_shape": tf.shape(x), "element_dtype": x.dtype}
+
+    def body(index: Any, state: Any, lists: Any) -> Any:
+        state = step(state, each(lambda array: array.read(index), arrays))
+        lists = each(lambda to, x: raw.TensorListPushBack(input_handle=to, tensor=x), lists, state)
+        return index + 1, state, lists
+
+    def stacked(states: Any, x: Any) -> Any:
+        whole = raw.TensorListStack(input_handle=states, num_elements=length, **like(x))
+        return tf.ensure_shape(whole, (length, *x.shape))
+
+    empty = each(lambda x: raw.EmptyTensorList(max_num_elements=length, **like(x)), first)
+    *_, lists = tf.while_loop(
+        lambda *_: True, body, (0, first, empty), parallel_iterations=1, maximum_iterations=length
+    )
+    return each(stacked, lists, first)
+
+
 @custom_gradient
 def elu(x: Any) -> Any:
     """Do `keras.ops.elu`, with a gradient that is one operation on its result, and not three."""
-    y = tf.nn.elu(x)
+    # TensorFlow's own kernel has this formula. XLA's has `expm1`, which takes twice as long.
+    y = tf.where(x > 0, x, tf.exp(x) - 1) if _xla.get() and x.dtype == tf.float32 else tf.nn.elu(x)
     return y, lambda gradient: tf.raw_ops.EluGrad(gradients=gradient, outputs=y)
 
 
