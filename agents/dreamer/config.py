@@ -217,7 +217,7 @@ class DreamerConfig(
 
 class InverseConfig(DreamerConfig):
     action_layers: PositiveInt = 2
-    """Hidden layers in the head that tells the action from two embeddings."""
+    """Hidden layers in the head that predicts the action from two embeddings."""
 
 
 class TIAConfig(DreamerConfig):
@@ -232,10 +232,11 @@ class TIAConfig(DreamerConfig):
     disen_rec_scale: NonNegativeFloat = 1.5
     """The weight of reconstructing the observation from the distractor state alone."""
     reward_scale: NonNegativeFloat | None = None  # type: ignore[assignment]
-    """The weight of the reward's loss. By default as `disen_neg_rew_scale`, with 1 for its 5."""
+    """The weight of the reward's loss. By default 1 for every 128 values of the images, divided by
+    the scaled rewards' variance; but 1 without images or `normalize`."""
     disen_neg_rew_scale: NonNegativeFloat | None = None
-    """The weight of hiding the reward from the distractor state. By default 5 for every 128 values
-    of the images, divided by the scaled rewards' variance; but 1 without images or `normalize`."""
+    """The weight of hiding the reward from the distractor state. By default five times the default
+    `reward_scale`; but 1 without images or `normalize`."""
     crisp_mask: bool = True
     """Start the mask near 0, charge for opening it, and bound both pictures so that none can shine
     through a low mask."""

@@ -15,7 +15,7 @@ from rollyard.agents.dreamer.trainer import DreamerTrainer
 from rollyard.infra.stores import open_store
 from rollyard.tasks.records import array_trees, replay_chunks
 from rollyard.tasks.records.manifests import ROWS
-from rollyard.tasks.runs.garbage_collection import collect
+from rollyard.tasks.runs.garbage_collection import _unreferenced, collect
 from rollyard.tasks.runs.verification import verify
 from tests.support.pipelines import ENVS, WORLD, curve, flip_a_bit, stored_run
 
@@ -173,8 +173,9 @@ def kill_before(update, patch):
         "env.count=4",
         pytest.param("env.id=tests.support.batched:SavingLadders", marks=pytest.mark.slow),
         pytest.param("train.actors={count: 1, max_lag: 0}", marks=pytest.mark.slow),
+        pytest.param("agent.xla=true", marks=pytest.mark.slow),
     ],
-    ids=["plain", "batched", "actors"],
+    ids=["plain", "batched", "actors", "xla"],
 )
 def test_a_kill_in_a_long_burst_costs_one_checkpoint_interval(run, store, tmp_path, source):
     """Pretraining is updates 0 to 11. A round ends at step 164, before updates 12 to 23."""
@@ -187,6 +188,10 @@ def test_a_kill_in_a_long_burst_costs_one_checkpoint_interval(run, store, tmp_pa
             with pytest.raises(Killed) if update else contextlib.nullcontext():
                 resumed = run(*often)
         assert saved <= sampled[0]
+        in_bursts = [path.name for path in store.glob("*/checkpoints/*-u*")]
+        assert in_bursts or not update
+        doomed = [file.key for file in _unreferenced(stored_run(store, whole.run))]
+        assert not any(name in key for name in in_bursts for key in doomed)  # gc keeps them
     assert resumed.exact and resumed.weights_sha256 == whole.weights_sha256
     assert curve(resumed.uri) == curve(whole.uri)
     assert verify(stored_run(store, resumed.run)).problems == []
