@@ -82,7 +82,7 @@ def _trained(preset: str, episodes: int) -> list[Any]:
             ask = "evaluate", "it", "--episodes", str(episodes), "--store", store, "--json"
             return measure(rollyard(*ask)).result
 
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(len(SEEDS)) as pool:
         return list(pool.map(run, SEEDS))
 
 

@@ -135,6 +135,51 @@ def test_gc_leaves_every_kind_of_run_whole(fourth):
     assert [verify(stored_run(fourth, kind)).problems for kind in KINDS] == [[]] * len(KINDS)
 
 
+FIFTH_KINDS = [*KINDS, "sac", "dqn"]
+GAMES = ["self-play", "two-types"]
+
+
+@pytest.fixture
+def fifth(store):
+    """A run of each kind, PPO's with memory; two of several agents; a search; and a model."""
+    return shutil.copytree(ROOT / "tests/fixtures/format-5", store)
+
+
+def test_format_5_is_whole_after_gc_and_acts_as_it_did(fifth):
+    store = open_store(fifth)
+    assert collect(store, RunIndex(store).all(), hours=0, dry_run=False).skipped == {}
+    for run in RunIndex(store).all():
+        assert verify(run).problems == [] and summarize(run).status == "completed"
+    for kind in FIFTH_KINDS:
+        assert_acts_as_in(fifth / kind, kind, fifth)
+    for game in GAMES:
+        stored = summarize(stored_run(fifth, game)).metrics
+        assert rollyard.evaluate(game, store=fifth).means() == pytest.approx(stored)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [  # format 4 resumes the others in CI
+        pytest.param(k, marks=[pytest.mark.slow] * (k in (*KINDS, "two-types")))
+        for k in FIFTH_KINDS + GAMES
+    ],
+)
+def test_format_5_resumes(fifth, kind):
+    before = curve(fifth / kind)
+    summary = rollyard.run("steps=300", name=kind, store=fifth)
+    assert summary.status == "completed" and summary.steps >= 300
+    assert curve(fifth / kind)[: len(before)] == before != curve(fifth / kind)
+    assert not [reason for reason in summary.inexact_reasons if "episode" in reason]
+
+
+def test_format_5_has_a_search_and_a_model_whose_environment_has_moved(fifth, tmp_path):
+    search = rollyard.show("search", store=fifth)
+    assert len(search.trials) == 2 and search.best_return is not None
+    assert_acts_as_in((fifth / "sac").rename(tmp_path / "sac"), "model:swing", fifth)
+    found = rollyard.compare("ppo", "model:swing", "gate.max_episodes=10", store=fifth)
+    assert found.candidate.metrics["length"] == 10
+
+
 @pytest.mark.parametrize(
     "ask", ["show ppo", "evaluate ppo", "cancel ppo", "run --name ppo steps=1e3"]
 )
