@@ -12,7 +12,7 @@ from gymnasium import spaces as gs
 from rollyard.core.errors import InputError, suggest
 from rollyard.core.protocols import Array, Arrays
 from rollyard.envs.actions import Actions, Choices, Continuous, Mixed, actions_of
-from rollyard.envs.agents import AGENT, Agents
+from rollyard.envs.agents import AGENT, Agents, keys_of_each_agent, require_usable_keys
 from rollyard.envs.config import VERSION, EnvConfig
 from rollyard.envs.frame_stacks import FrameStack
 from rollyard.envs.masks import ActionMask
@@ -66,11 +66,13 @@ class Spaces:
     @classmethod
     def of(cls, found: EnvSpaces, config: EnvConfig, version: int) -> Self:
         """The spaces of a built environment, read as its config says."""
-        _require_usable_keys(config, has_agents=bool(found.agents))
+        require_usable_keys(config, has_agents=bool(found.agents))
         masks, ignored, images = found.action_mask, config.ignore, config.images
         if found.agents:
-            ignored = _of_each_agent(found.observation, [k for k in ignored if k != IGNORED_STATE])
-            images = images and _of_each_agent(found.observation, images)
+            ignored = keys_of_each_agent(
+                found.observation, [k for k in ignored if k != IGNORED_STATE]
+            )
+            images = images and keys_of_each_agent(found.observation, images)
         for key in masks.values() if isinstance(masks, dict) else filter(None, [masks]):
             if key in ignored:
                 raise InputError(f"env.ignore: {key} is needed for env.action_mask. Leave it in.")
@@ -317,30 +319,6 @@ class Spaces:
     def env_action(self, action: Array) -> Any:
         """One row of what `actions.to_env` gives, as a member of the action space."""
         return self.action_rows.action(action) if self.action_rows else action
-
-
-def _require_usable_keys(config: EnvConfig, has_agents: bool) -> None:
-    if not has_agents:
-        for key in ("players", "opponents", "sides"):
-            if getattr(config, key):
-                raise InputError(f"env.{key} is for PettingZoo, and {config.id} has one agent.")
-    elif config.lives:
-        raise InputError("env.lives is for one agent. Have the environment end an agent's episode.")
-    elif config.action_repeat > 1:
-        raise InputError(
-            "env.action_repeat is for one agent, since others may leave, join or have a turn "
-            "meanwhile. Repeat actions with a wrapper of PettingZoo's (env.wrappers)."
-        )
-
-
-def _of_each_agent(joint: Space, keys: Sequence[str]) -> tuple[str, ...]:
-    """Turns keys of an agent's observation into the joint one's. An unknown key stays as it is."""
-    paths = [path for path, _ in nesting.entries(joint) if path]
-    found: list[str] = []
-    for key in keys:
-        own = [path for path in paths if (nesting.dotted(path[1:]) or "observation") == key]
-        found += map(nesting.dotted, own) if own else [key]
-    return tuple(found)
 
 
 def _without(observation: Space, ignored: Collection[str]) -> Space:

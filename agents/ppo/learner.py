@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 2048
 _USUAL_EPISODE = 16  # calls have a fixed size, and take one last observation for so many steps
 
 
-class Learner:
+class PPOLearner:
     """Holds no run's weights, so one serves every trainer of its shape, compiled once."""
 
     def __init__(self, config: PPOConfig, model: ActorCritic) -> None:
@@ -94,7 +94,7 @@ class Learner:
         return list(map(SGD.layers, self._blank.values(), parameters))
 
 
-learner_for = functools.lru_cache(16)(Learner)
+learner_for = functools.lru_cache(16)(PPOLearner)
 
 
 def _blank_optimizers(config: PPOConfig, model: ActorCritic) -> dict[str, SGD]:

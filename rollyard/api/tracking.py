@@ -8,7 +8,7 @@ from rollyard.core.libraries import require_extra
 from rollyard.infra.stores import Store, open_store
 from rollyard.tasks.config.loading import validate_as
 from rollyard.tasks.config.run_config import TrackConfig
-from rollyard.tasks.tracking.messages import Request, ServerError, Target, TrackedRun
+from rollyard.tasks.tracking.messages import Destination, Request, ServerError, TrackedRun
 
 if TYPE_CHECKING:
     from rollyard.api.training import Location
@@ -80,8 +80,8 @@ def _selected(store: Store, names: tuple[str, ...]) -> list[tuple["Run", str | N
     return [(run, groups.get(uri)) for uri, run in runs.items()]
 
 
-def _target(run: "Run", overrides: dict[str, str]) -> Target:
+def _target(run: "Run", overrides: dict[str, str]) -> Destination:
     rules = validate_as(TrackConfig, run.state.config.get("track", {}) | overrides)
     if not rules.mlflow:
         raise InputError(f"{run.name} has no track.mlflow. Name a server with --mlflow URL.")
-    return Target(rules.mlflow, rules.experiment)
+    return Destination(rules.mlflow, rules.experiment)

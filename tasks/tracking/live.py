@@ -13,7 +13,7 @@ from rollyard.core.periodic import repeating
 from rollyard.infra.stores.store import Outage
 from rollyard.tasks.jobs import signals
 from rollyard.tasks.runs.run import Run
-from rollyard.tasks.tracking.messages import Request, Target
+from rollyard.tasks.tracking.messages import Destination, Request
 from rollyard.tasks.tracking.sender import Sender, open_sender
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def tracking(run: Run) -> Iterator[None]:
         yield
         return
     with open_sender(is_beside_training=True) as sender:
-        follower = _Follower(run, Target(rules.mlflow, rules.experiment), sender)
+        follower = _Follower(run, Destination(rules.mlflow, rules.experiment), sender)
         try:
             with repeating(follower.poll, _POLL_SECONDS):
                 yield
@@ -44,7 +44,7 @@ def tracking(run: Run) -> Iterator[None]:
 
 
 class _Follower:
-    def __init__(self, run: Run, target: Target, sender: Sender) -> None:
+    def __init__(self, run: Run, target: Destination, sender: Sender) -> None:
         self._run, self._sender = run, sender
         self._request = Request(target, run.name, run.folder.uri)
         self._stall_seconds = run.config.stall_seconds

@@ -12,7 +12,7 @@ class ServerError(RollyardError):
     """MLflow's server cannot be reached, or has refused a request."""
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     url: str
     experiment: str
 
@@ -27,7 +27,7 @@ class OnnxFile(NamedTuple):
 class Request:
     """Asks for all that MLflow lacks of a run."""
 
-    target: Target
+    target: Destination
     run: str
     uri: str
     group: str | None = None

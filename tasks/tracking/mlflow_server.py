@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from rollyard.core.secret_detection import masked_text
 from rollyard.tasks.tracking.entries import Point, Values
-from rollyard.tasks.tracking.messages import ServerError, Target
+from rollyard.tasks.tracking.messages import Destination, ServerError
 
 T = TypeVar("T")
 # A request holds at most 1 MB, and the client splits only by count.
@@ -35,7 +35,7 @@ class MlflowRun(NamedTuple):
 class MlflowServer:
     """One experiment on a server. A request that fails raises ServerError."""
 
-    def __init__(self, target: Target, note_waiting: Callable[[float | None], None]) -> None:
+    def __init__(self, target: Destination, note_waiting: Callable[[float | None], None]) -> None:
         """`note_waiting` gets the seconds that sending a request may take, and None at its end."""
         self._url, self._note_waiting = target.url, note_waiting
         self._client: Any = MlflowClient(target.url)

@@ -309,6 +309,21 @@ def test_check_refuses_what_cannot_work(keys, message, store):
         rollyard.check(*keys, store=store)
 
 
+class Bonus:
+    def after_update(self, run):
+        run.call_envs("set_bonus", run.step / 100)
+
+
+@pytest.mark.slow
+def test_a_hook_reaches_the_environments_and_a_search_ends(store, tmp_path):
+    keys = [*DEPOT, f"train.hooks={__name__}:Bonus", "env.players.crane=random"]
+    rollyard.run(*keys, "steps=131", store=store)
+    parts, whole = (rollyard.run(*keys, store=one) for one in (store, tmp_path / "whole"))
+    assert parts.exact and parts.weights_sha256 == whole.weights_sha256
+    search = "search={trials: 2, retest: 1, seeds: 2, space: {agent.ent_coef: [0, 0.1]}}"
+    assert rollyard.tune(*SELF_PLAY, search, store=store).best_return is not None
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(
     "placement",

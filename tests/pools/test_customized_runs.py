@@ -33,3 +33,17 @@ def test_it_ends_on_the_unbroken_hash(site, tmp_path, example):
     summary, _ = site.command(*run, "evaluate.pool=second", "train.pool=process", cwd=tmp_path)
     assert summary["exact"] and summary["weights_sha256"] == unbroken["weights_sha256"]
     assert curve(summary["uri"]) == curve(unbroken["uri"])
+
+
+@pytest.mark.slow
+def test_self_play_and_its_fixed_opponents_reach_the_pools(site, tmp_path):
+    (tmp_path / "bots.py").write_text("def first(seen):\n    return seen['action_mask'].argmax()\n")
+    run = ["run", "tictactoe", "steps=5000", "evaluate.every=2500", *BRIEF]
+    site.command(*run, "--name", "elder", cwd=tmp_path)
+    site.command("export", "elder", "--onnx", "elder.onnx", cwd=tmp_path)
+    run += ["evaluate.env.opponents=[bots:first, elder, elder.onnx]", "evaluate.episodes=12"]
+    here, _ = site.command(*run, "--name", "here", cwd=tmp_path)
+    pools = "evaluate.pool=second", "rollout.pool=second", "train.pool=process"
+    there, _ = site.command(*run, *pools, "rollout.videos=1", "--name", "there", cwd=tmp_path)
+    assert there["exact"] and there["videos"]
+    assert (there["weights_sha256"], there["metrics"]) == (here["weights_sha256"], here["metrics"])

@@ -19,7 +19,7 @@ from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.request import requested
 from rollyard.tasks.records import metrics
-from rollyard.tasks.tracking.messages import Request, Target
+from rollyard.tasks.tracking.messages import Destination, Request
 from tests.support import servers
 from tests.support.pipelines import (
     PPO,
@@ -64,7 +64,9 @@ def send(mlflow, store):
 
     def send(name, is_final=True):
         uri = stored_run(store, name).folder.uri
-        return answerer.answer(Request(Target(mlflow.url, mlflow.name), name, uri, None, is_final))
+        return answerer.answer(
+            Request(Destination(mlflow.url, mlflow.name), name, uri, None, is_final)
+        )
 
     return send
 
@@ -135,7 +137,7 @@ def test_an_upload_is_a_wait_for_the_server_with_time_for_its_size(mlflow):
     from rollyard.tasks.tracking.mlflow_server import MlflowServer
 
     notes = []
-    server = MlflowServer(Target(mlflow.url, mlflow.name), notes.append)
+    server = MlflowServer(Destination(mlflow.url, mlflow.name), notes.append)
     server.upload(server.create("walk", 0, {}), "model.onnx", bytes(300_000))
     assert notes[-4:] == [0, None, 3, None]
     assert len(mlflow.file("walk", "model.onnx")) == 300_000
@@ -266,7 +268,7 @@ def test_two_senders_that_start_at_once_agree_on_one_run(mlflow, unbroken, store
     from rollyard.tasks.tracking.mirror import Mirror
     from rollyard.tasks.tracking.mlflow_server import MlflowServer
 
-    ours, theirs = (MlflowServer(Target(mlflow.url, mlflow.name), print) for _ in range(2))
+    ours, theirs = (MlflowServer(Destination(mlflow.url, mlflow.name), print) for _ in range(2))
     folder, create, rivals = open_store(store / "walk"), ours.create, []
 
     def create_late(*arguments):
