@@ -2,13 +2,13 @@
 
 import json
 import sys
-import time
 
 import torch
 from mpe2.simple_spread_v4 import parallel_env
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 from ray.tune import register_env
+from rllib_timing import print_timing
 
 warm_up, updates, agent, count = map(json.loads, sys.argv[1:])
 torch.set_num_threads(1)
@@ -30,19 +30,4 @@ algorithm = (
     .debugging(seed=0)
     .build_algo()
 )
-optimizer = algorithm.learner_group._learner.get_optimizer("shared")
-
-
-def train(count: int) -> tuple[int, int]:
-    """Environment steps and gradient steps so far."""
-    results = [algorithm.train() for _ in range(count)]
-    taken = max(int(state["step"]) for state in optimizer.state.values())
-    return int(results[-1]["num_env_steps_sampled_lifetime"]), taken
-
-
-before = train(warm_up)
-start = time.perf_counter()
-after = train(updates)
-seconds = time.perf_counter() - start
-steps, taken = after[0] - before[0], after[1] - before[1]
-print(json.dumps({"steps": steps, "seconds": seconds, "gradient_steps": taken}))
+print_timing(algorithm, "shared", warm_up, updates)
