@@ -141,9 +141,7 @@ class GroupedAdam:
         stepped, norms = {}, {}
         for name, old in groups.items():
             gain = (gains or {}).get(name, 1.0) / scale
-            descend = functools.partial(
-                self._descend, old, gradients[name], gain, self._rates[name]
-            )
+            descend = functools.partial(self._descend, name, old, gradients[name], gain)
             new, norm = backend.fused(descend, if_=self.layouts[name].size > _MANY_WEIGHTS)
             if is_scaled:
                 new, norm = _skip_overflow(new, old, norm, scale)
@@ -151,13 +149,12 @@ class GroupedAdam:
         return stepped, norms, extra
 
     def _descend(
-        self, old: ParameterGroup, gradient: Tensor, gain: Tensor, rate: float
+        self, name: str, old: ParameterGroup, gradient: Tensor, gain: Tensor
     ) -> tuple[ParameterGroup, Tensor]:
         gradient, norm = clip_by_norm(gradient * gain, self._max_norm)
         vector = old.vector * (1 - self._decay) if self._decay else old.vector
-        return ParameterGroup(
-            *adam(vector, gradient, old.moments, rate, 1e-7), old.loss_scale
-        ), norm
+        vector, moments = adam(vector, gradient, old.moments, self._rates[name], 1e-7)
+        return ParameterGroup(vector, moments, old.loss_scale), norm
 
 
 def _skip_overflow(
