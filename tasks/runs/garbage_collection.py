@@ -25,7 +25,7 @@ _TAG = r"\d{12}-[0-9a-f]{8}"
 _ATTEMPT = "[0-9a-f]{12}"
 # For each kind of file that can be left over: its path, with the folder whose manifest may name it.
 _DISPOSABLE = re.compile(
-    rf"(checkpoints/\d{{12}}-(?:u\d{{9}}-)?{_ATTEMPT})/\w+\.(?:safetensors|jsonl|json)"
+    rf"(checkpoints/\d{{12}}(?:-u\d{{9}})?(?:-{_ATTEMPT})+)/\w+\.(?:safetensors|jsonl|json)"
     rf"|(prefill/(?:imported-)?\d{{9}})/{_ATTEMPT}/episodes\.safetensors"
     rf"|(snapshots/{_TAG})/\w+\.(?:safetensors|onnx)"
     rf"|(evaluations/{_TAG})/{_ATTEMPT}/\w+\.safetensors"

@@ -28,7 +28,7 @@ def train(job: Job, after: Ref) -> Ref:
     end = min(end, config.stop.at_step or end)
     episodes_due = _episodes_due(config, collector.episodes)
     saved_step, saved_seconds = collector.step, training.seconds
-    saved_updates, limit = training.burst_updates, None
+    saved_updates = training.burst_updates
 
     def pause() -> bool:
         job.beat()
@@ -36,8 +36,7 @@ def train(job: Job, after: Ref) -> Ref:
             return True
         # At least one step or update between checkpoints, however short their interval.
         if collector.step == saved_step:
-            has_learned = training.burst_updates > saved_updates
-            return has_learned and not limit and time.monotonic() > until
+            return training.burst_updates > saved_updates and time.monotonic() > until
         return (
             collector.step >= end or collector.episodes >= episodes_due or time.monotonic() > until
         )
@@ -63,7 +62,7 @@ def train(job: Job, after: Ref) -> Ref:
             return training.save(ends_round=True).ref
         has_news = (collector.step, training.burst_updates) > (saved_step, saved_updates)
         is_due = training.seconds >= due or collector.episodes >= episodes_due
-        if has_news and not is_over and (is_due or job.must_stop()):
+        if has_news and (is_due or job.must_stop()):
             training.save(ends_round=False)
             saved_step, saved_seconds = collector.step, training.seconds
             saved_updates, has_news = training.burst_updates, False

@@ -18,6 +18,7 @@ DEAD = "0123456789ab"
 LEFTOVERS = [
     f"checkpoints/000000001300-{DEAD}/weights.safetensors",
     f"checkpoints/000000001300-u000000007-{DEAD}/weights.safetensors",
+    f"checkpoints/000000001300-{DEAD}-{DEAD}/weights.safetensors",
     f"code/{'0' * 64}.zip",
     f"log/.{'0' * 32}.part",
     f"prefill/000000000/{DEAD}/episodes.safetensors",
@@ -111,7 +112,7 @@ def test_the_command_lists_before_it_removes(store, unbroken):
     littered(store, unbroken)
     age(store, 3700)
     listed, _ = command("gc", "--dry-run", "--older-than", 0, "--store", store)
-    assert listed.endswith("Would remove 10 files, 50 bytes.\n")
+    assert listed.endswith("Would remove 11 files, 55 bytes.\n")
     removed, _ = command("gc", unbroken.run, "--older-than", 0, "--store", store, "--json")
     assert removed["removed"] == listed.splitlines()[:-1]
     assert not any(Path(path).exists() for path in removed["removed"])
