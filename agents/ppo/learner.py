@@ -42,7 +42,7 @@ class PPOLearner:
         batch: Batch,
         segment: Segment,
         inputs_of: Callable[[Arrays], Arrays],
-        most_rows: int | None,
+        most_rows: int | None = None,
     ) -> list[Array]:
         """Return each action's log-probability, and the values before and after it, as `[row]`.
 
