@@ -37,7 +37,7 @@ def test_few_calls_lie_between_the_command_and_a_loss(with_prefect, store, monke
         return actor_loss(*arguments)
 
     monkeypatch.setattr(losses, "actor_loss", traced_loss)
-    monkeypatch.setattr(trainer, "learner_for", learner.Learner)  # one that is not yet compiled
+    monkeypatch.setattr(trainer, "learner_for", learner.PPOLearner)  # one that is not yet compiled
     result = CliRunner().invoke(app, ["run", *PPO, "steps=200", "--store", str(store)])
     assert result.exit_code == 0, result.output
     command, *between = max(stacks, key=len)
