@@ -149,11 +149,7 @@ class SGD:
         rows = take(minibatches.rows, index)
         minibatch = keras.tree.map_structure(lambda x: take(x, rows), minibatches.batch)
         minibatch |= {name: take(x, index) for name, x in minibatches.columns.items()}
-
-        def loss(parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
-            given = minibatch | minibatches.scalars
-            return training_loss(self._loss, self.layers(parameters), given)
-
+        loss = training_loss(self._loss, self.layers, minibatch | minibatches.scalars)
         gradient, terms = backend.gradient(loss, state.parameters)
         return gradient, ops.stack(terms)
 

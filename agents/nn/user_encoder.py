@@ -102,12 +102,17 @@ class UserEncoder:
 
 
 def training_loss(
-    loss: Callable[..., tuple[Tensor, Extra]], layers: Layers, *arguments: Any
-) -> tuple[Tensor, Extra]:
-    """Call a loss with any user's encoder in training mode, and add that encoder's own terms."""
-    layers.is_training = True
-    value, extra = loss(layers, *arguments)
-    return sum(layers.losses, value), extra
+    loss: Callable[..., tuple[Tensor, Extra]], layers_of: Callable[[Any], Layers], *arguments: Any
+) -> Callable[[Any], tuple[Tensor, Extra]]:
+    """The loss as a function of weights. A user's encoder is in training mode, and adds terms."""
+
+    def of_weights(weights: Any) -> tuple[Tensor, Extra]:
+        layers = layers_of(weights)
+        layers.is_training = True
+        value, extra = loss(layers, *arguments)
+        return sum(layers.losses, value), extra
+
+    return of_weights
 
 
 @functools.lru_cache(16)

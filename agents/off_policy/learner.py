@@ -107,10 +107,7 @@ class OffPolicyLearner(abc.ABC):
         max_norm: float | None = None,
     ) -> tuple[OffPolicyState, Extra]:
         """Take one step of Adam on these groups. Also returns the loss's second result."""
-
-        def whole_loss(trained: Tensors) -> tuple[Tensor, Extra]:
-            return training_loss(loss, self.layers(state.vectors | trained))
-
+        whole_loss = training_loss(loss, lambda trained: self.layers(state.vectors | trained))
         gradients, extra = backend.gradient(whole_loss, {x: state.vectors[x] for x in groups})
         vectors, moments = dict(state.vectors), dict(state.moments)
         for group, whole in gradients.items():

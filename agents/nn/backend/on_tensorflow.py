@@ -1,6 +1,7 @@
 """The back end on TensorFlow. Its docstrings hold for JAX too."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -48,7 +49,8 @@ class _Graphs:
         key = (structure, *((x.dtype, x.shape) for x in tensors))
         if key not in self._graphs:
             specs = structure.unflatten(tf.TensorSpec(x.shape, x.dtype) for x in tensors)
-            self._graphs[key] = _traced(self._function, self._xla, *specs)
+            with _tracing(self._function, self._xla) as traceable:
+                self._graphs[key] = traceable.get_concrete_function(*specs)
         graph = self._graphs[key]
         inputs = [x for x in tf.nest.flatten(structure.unflatten(tensors)) if x is not None]
         return lambda: graph.function_type.pack_output(
@@ -56,11 +58,11 @@ class _Graphs:
         )
 
 
-def _traced(function: Callable[..., Any], xla: bool | None, *specs: Any) -> Any:
-    traceable = tf.function(function, jit_compile=bool(xla), autograph=False)
+@contextlib.contextmanager
+def _tracing(function: Callable[..., Any], xla: bool | None) -> Iterator[Any]:
     token = _xla.set(xla)
     try:
-        return traceable.get_concrete_function(*specs)
+        yield tf.function(function, jit_compile=bool(xla), autograph=False)
     finally:
         _xla.reset(token)
 
@@ -75,7 +77,11 @@ def jit(function: Callable[..., Any], *, xla: bool | None) -> Callable[..., Any]
 
 def fused(part: Callable[[], Result], *, if_: bool) -> Result:
     """Call a part of a `jit` function that suits XLA, and through which no gradient passes."""
-    return cast(Result, _traced(part, True)()) if if_ and _xla.get() is None else part()
+    if not if_ or _xla.get() is not None:
+        return part()
+    with _tracing(part, True) as traceable:
+        graph = traceable.get_concrete_function()
+    return cast(Result, graph())
 
 
 bind: Callable[..., Callable[[], Any]] = _Graphs.bind
