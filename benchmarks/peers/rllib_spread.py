@@ -23,7 +23,7 @@ algorithm = (
     )
     .training(
         train_batch_size_per_learner=count * agent["n_steps"],
-        minibatch_size=agent["batch_size"],
+        minibatch_size=agent["batch_size"] * 26 // 25,  # it adds a row to each episode of 25 steps
         num_epochs=agent["n_epochs"],
     )
     .rl_module(model_config=model | {"vf_share_layers": False})
