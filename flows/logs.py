@@ -72,7 +72,7 @@ class _Printed(io.TextIOWrapper):
         for line in text.removesuffix("\n").split("\n") if text else ():
             self._lines += 1
             if self._lines <= _MOST_LOGGED_LINES:
-                logger.info("%s", line)
+                logger.info("%s", shown_text(line))
                 continue
             if self._lines == _MOST_LOGGED_LINES + 1:
                 logger.info("What the environment prints from here on stays with its pool.")

@@ -18,8 +18,8 @@ from rollyard.core import strict_json
 from rollyard.core.display import mean as mean
 from rollyard.core.display import number as number
 from rollyard.core.display import time as time
-from rollyard.core.errors import Interrupted, RollyardError
-from rollyard.core.secret_detection import masked, masked_text
+from rollyard.core.errors import Interrupted, RollyardError, shown_text
+from rollyard.core.secret_detection import masked
 
 
 class Output(NamedTuple):
@@ -102,7 +102,7 @@ class _LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        line = Text.assemble((prefix, "yellow"), masked_text(record.getMessage()))
+        line = Text.assemble((prefix, "yellow"), shown_text(record.getMessage()))
         self._console.print(line)
         if prefix:
             self.warnings[line.plain] = None

@@ -1,10 +1,12 @@
 """The path from the command to a loss is short enough to follow by reading."""
 
+import logging
 import sys
 import threading
 import traceback
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 import rollyard.flows.pipeline  # noqa: F401  Prefect must set up logging before stderr is replaced
@@ -23,6 +25,16 @@ def own_calls(frame):
         for path, name in stack
         if any(map(path.is_relative_to, SOURCE))
     ]
+
+
+@pytest.fixture(autouse=True)
+def restored_logger():
+    """A command takes over the logger for the rest of its process, which other tests share."""
+    logger = logging.getLogger("rollyard")
+    level, propagate, handlers = logger.level, logger.propagate, logger.handlers
+    yield
+    logger.setLevel(level)
+    logger.propagate, logger.handlers = propagate, handlers
 
 
 def test_few_calls_lie_between_the_command_and_a_loss(with_prefect, store, monkeypatch):

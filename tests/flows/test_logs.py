@@ -32,3 +32,9 @@ def test_a_variable_of_several_lines_is_redacted(config, caplog, monkeypatch):
     with logging_prints(config):
         print("Using", licence)
     assert caplog.messages == ["Using ${env:LICENCE}"]
+
+
+def test_printed_text_is_logged_in_a_form_that_any_handler_can_encode(config, caplog):
+    with logging_prints(config):
+        print("raw \0 \udcff bytes")
+    assert caplog.messages == [r"raw \x00 \udcff bytes"]
