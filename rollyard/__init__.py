@@ -1,4 +1,4 @@
-"""Reinforcement-learning pipelines that survive preemption.
+"""Tune, train and ship reinforcement-learning policies, in runs that survive preemption.
 
 The names in `__all__` are the public API. They load on first use, so importing this is cheap.
 """

@@ -23,7 +23,7 @@ from rollyard.cli import (
 from rollyard.core.errors import Interrupted
 
 app = typer.Typer(
-    help="Reinforcement-learning pipelines that survive preemption.",
+    help="Tune, train and ship RL policies, in runs that survive preemption.",
     epilog="A first run: rollyard run cartpole",
     rich_markup_mode=None,  # rich's tables cut long keys short
     add_completion=False,
