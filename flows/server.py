@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +12,7 @@ import httpx
 from prefect import settings
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.context import SettingsContext, get_settings_context
+from prefect.events.worker import EventsWorker
 
 from rollyard.core.errors import InputError, LostError, RollyardError
 from rollyard.flows import temporary_server
@@ -103,6 +105,7 @@ def connection() -> Iterator[None]:
         patience: dict[Any, Any] = {settings.PREFECT_CLIENT_RETRY_EXTRA_CODES: codes}
         advice = "The store has all that was committed: run the same command again."
         with naming_outages(advice), settings.temporary_settings(_HEARTBEATS | patience):
+            _send_events_to(settings.get_current_settings().api.url)
             yield
         return
     server = temporary_server.start()
@@ -119,7 +122,18 @@ def connection() -> Iterator[None]:
         settings.PREFECT_LOGGING_TO_API_ENABLED: False,
     }
     with sharing(is_temporary=True), settings.temporary_settings(updates):
+        _send_events_to(server.url)
         yield
+
+
+@functools.lru_cache(maxsize=1)
+def _send_events_to(url: str | None) -> None:
+    """Replaces Prefect's events worker when the server changes, as it may in a notebook.
+
+    A process has one worker, which would go on sending task runs to the first server that it met.
+    """
+    with ThreadPoolExecutor(1) as thread:  # in a running event loop, the call is a coroutine
+        thread.submit(EventsWorker.drain_all, timeout=0).result()
 
 
 @contextlib.contextmanager

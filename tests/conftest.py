@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -83,6 +84,14 @@ def tls_bucket(tls_minio, monkeypatch):
 @pytest.fixture(params=["directory", "s3"])
 def any_store(request, tmp_path):
     return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture(autouse=True)
+def own_events_worker():
+    """Prefect's worker keeps to the first server that it meets, which may be another test's."""
+    yield
+    if module := sys.modules.get("prefect.events.worker"):
+        module.EventsWorker.drain_all(timeout=0)
 
 
 @pytest.fixture

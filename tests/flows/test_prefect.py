@@ -163,6 +163,14 @@ def test_a_failure_is_a_failed_flow_run_and_one_message(server, store):
     assert flow_run_named(server, "bad")["state_type"] == "FAILED"
 
 
+def test_task_runs_reach_a_server_that_is_named_after_a_run_without_one(server, with_prefect, run):
+    run("steps=200", name="before")
+    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}):
+        run("steps=200", name="after")
+    tasks = query(server, "task_runs", flow_run_named(server, "after")["id"], lambda t: len(t) > 4)
+    assert {"prefill", "rollout"} <= {task["name"].partition("-")[0] for task in tasks}
+
+
 @pytest.fixture
 def fire(server, store, caplog):
     """Deploys, and runs a deployment as a worker would. Returns the flow run once it has ended."""
