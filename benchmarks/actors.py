@@ -81,6 +81,7 @@ def ready_made(space: gym.spaces.Box, length: int, num_envs: int) -> bytes:
     segment |= {"action": rng.random((*shape, 6), np.float32), "terminated": np.zeros(shape, bool)}
     segment["first"] = rng.random(shape) < 1 / 200
     env = {"seed": 0, "frames": 0, "reward": 0.0, "info": {}, "env": None}
+    env |= {"ended": False, "attributes": {}, "draws_unseeded": False}
     outcomes = [{"seed": 0, "reward": 0.0, "frames": 200, "metrics": {}}] * segment["first"].sum()
     state = {"started": [1] * num_envs, "due": [], "memory": {}, "lanes": [env] * num_envs}
     rest = {"inexact": [], "collect_seconds": 0.0, "transfer_seconds": 0.0}

@@ -6,14 +6,19 @@ import pickle
 import socket
 import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
+from benchmarks.actors import VECTORS, ready_made
 from benchmarks.proxy import Proxy
+from rollyard.agents.nn.sampling import RandomPolicy
 from rollyard.agents.replay.buffer import Replay
 from rollyard.core.errors import InputError, LostError, RollyardError, StallError
 from rollyard.envs.collector import Collector
+from rollyard.envs.spaces import Spaces
 from rollyard.infra.redis.streams import RedisUnavailable, Streams
+from rollyard.tasks.distributed.actors.messages import unpack_batch
 from rollyard.tasks.records import array_trees
 from rollyard.tasks.records.actor_batch_counts import batch_totals
 from tests.support import servers
@@ -314,3 +319,9 @@ def test_no_wait_is_endless(rig, store):
     server.stop()
     with pytest.raises(LostError, match=f"Redis at 127.0.0.1:{server.port} .* outage_seconds"):
         orphan.learn(1)
+
+
+def test_the_batch_that_the_benchmark_sends_passes_the_trainers_checks():
+    spaces = Spaces(VECTORS, gym.spaces.Box(-1, 1, (6,)))
+    _, segment = unpack_batch(ready_made(VECTORS, 4, 2), spaces, RandomPolicy(spaces), (4, 2))
+    assert segment["reward"].shape == (4, 2)
