@@ -56,7 +56,8 @@ def waiting(overrides: list[str]) -> None:
             assert run.stderr
             next(line for line in run.stderr if line.startswith("train"))
             children = psutil.Process(run.pid).children(recursive=True)
-            [rank] = [child for child in children if child.environ().get("PMI_RANK") == "1"]
+            family = [child for child in children if child.environ().get("PMI_RANK") == "1"]
+            [rank] = [child for child in family if child.parent() not in family]
             print(f"A waiting rank takes {rank.cpu_percent(10):.1f}% of a core")
             rank.kill()
             start = time.perf_counter()
