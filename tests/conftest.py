@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -6,7 +7,7 @@ import pytest
 
 import rollyard
 from rollyard.flows import foreground, temporary_server
-from tests.support import command_server, direct, servers
+from tests.support import command_server, direct, servers, shortcuts
 from tests.support.environments import Meter
 from tests.support.pipelines import TOY, command_variables
 
@@ -28,11 +29,23 @@ def pytest_configure(config):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "OPENBLAS_THREAD_TIMEOUT": "4",  # idle threads would spin on the other worker's core
     }
     # Many tests compile the same update. Workers and commands inherit this cache.
     os.environ.setdefault("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={home.name}/xla")
     foreground.run_in_foreground = direct.run_in_foreground
-    direct.skip_fsync()
+    shortcuts.skip_fsync()
+    shortcuts.read_numpy_once()
+    shortcuts.index_modules()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's quick tests stay in one process, where they share fixtures and compiled updates."""
+    for item in items:
+        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("integration")):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -46,9 +46,11 @@ def test_a_forked_child_keeps_a_handler_of_the_users_own():
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_an_environment_that_terminates_its_children_trains(run):
-    summary = run("env.id=tests.support.forking:Signalling", "steps=200", "env.count=1")
-    assert (summary.status, summary.mean_return) == ("completed", 50)
+def test_an_environment_that_terminates_its_children_trains(store):
+    """In a new process, since each of its many forks would copy the tests' large one."""
+    env = "env.id=tests.support.forking:Signalling", "steps=200", "env.count=1"
+    summary, _ = command("run", *TOY, *env, "--store", store, "--json", under=())
+    assert (summary["status"], summary["mean_return"]) == ("completed", 50)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ import subprocess
 import sys
 import threading
 
+from tests.support.shortcuts import index_modules
+
 PRELOADED = (
     "rollyard.cli.app",
     "rollyard.api.training",
@@ -55,7 +57,8 @@ def start_module(module, arguments, **options):
 
 
 def _read_by_imports(variables):
-    return {name: value for name, value in variables.items() if name.startswith(READ_BY_IMPORTS)}
+    names = variables.keys() - {"PYTHONBREAKPOINT"}  # which Ray sets in the test's process
+    return {name: variables[name] for name in names if name.startswith(READ_BY_IMPORTS)}
 
 
 class _Server:
@@ -139,6 +142,7 @@ def _main():
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
+    index_modules()
     gc.freeze()
     gc.enable()
     set_by_imports = dict(os.environ.items() - given.items())

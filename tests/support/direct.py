@@ -10,6 +10,7 @@ import sys
 
 from rollyard.agents.capabilities import preload
 from rollyard.cli import app
+from tests.support.shortcuts import skip_fsync
 
 SHARED_SERVER = "TEST_SHARED_SERVER"
 
@@ -61,11 +62,6 @@ def run_group_in_foreground(plan):
             if plan := plan_next_stage(group, local=True):
                 group.update_as(attempt, lambda s, p=plan: s.next_stage(p.listed, p.search))
         lifecycle.close(group, attempt, publish_group)
-
-
-def skip_fsync():
-    """No test cuts the power, and waiting for the disk takes a third of a small run."""
-    os.fsync = lambda descriptor: None
 
 
 def main():

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from rollyard.agents.nn.sampling import RandomPolicy
+from rollyard.core.libraries import users_variables
 from rollyard.envs.batch_collector import BatchCollector
 from rollyard.envs.collector import Collector
 from rollyard.envs.config import EnvConfig
@@ -110,7 +111,8 @@ def flip_a_bit(path):
 
 def command_variables(**more):
     paths = os.pathsep.join(map(str, [ROOT, ROOT / "tests/support/site"]))
-    return os.environ | {"PYTHONPATH": paths} | {name: str(value) for name, value in more.items()}
+    given = {name: str(value) for name, value in more.items()}
+    return users_variables() | {"PYTHONPATH": paths} | given
 
 
 def start(*arguments, cwd=None, fault=None, umask=-1, under=None, prefect=False, **variables):

@@ -1,6 +1,7 @@
 """Real servers, on loopback or where a test cluster's pods can reach them."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -66,13 +67,17 @@ class Minio(Server):
 
     def new_bucket(self, monkeypatch):
         """Points this process at the server, and returns the URI of a prefix in a new bucket."""
-        import boto3
-
         for variable, value in self.client_variables.items():
             monkeypatch.setenv(variable, value)
         name = uuid.uuid4().hex
-        boto3.Session().client("s3").create_bucket(Bucket=name)
+        self._client.create_bucket(Bucket=name)
         return f"s3://{name}/some/prefix"
+
+    @functools.cached_property
+    def _client(self):
+        import boto3
+
+        return boto3.Session().client("s3")
 
 
 def minio(folder, host="127.0.0.1", tls=False):

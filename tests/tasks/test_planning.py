@@ -130,7 +130,7 @@ def test_edited_code_is_noticed_and_never_given_the_old_score(run, project):
 
 
 def test_a_module_that_is_named_only_in_a_text_is_watched_too(project):
-    (project / "door.py").write_text("ENTRY = 'plant.sim:make'\nmake = print\n")
+    (project / "door.py").write_text("ENTRY = 'plant.sim:make'\nmake = len\n")
     watched = code_fingerprint(Factory.of(EnvConfig(id="plant.door:make")))
     assert "plant/prices.py" in watched and "plant/unused.py" not in watched
 

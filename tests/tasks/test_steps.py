@@ -262,9 +262,9 @@ def test_a_subprocess_that_dies_is_reported(run):
         )
 
 
-@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
-def test_a_hung_environment_is_caught_with_its_stack(run, capfd, parallel):
+@pytest.mark.parametrize(("parallel", "seconds"), [("none", 3), ("thread", 3), ("process", 8)])
+def test_a_hung_environment_is_caught_with_its_stack(run, capfd, parallel, seconds):
     hanging = (f"env.id={ENVS}:Faulty", "env.kwargs.fault=hang", f"env.parallel={parallel}")
-    with pytest.raises(StallError, match="The prefill step made no progress for 8 s"):
-        run(*hanging, "stall_seconds=8")
+    with pytest.raises(StallError, match=f"The prefill step made no progress for {seconds} s"):
+        run(*hanging, f"stall_seconds={seconds}")
     assert re.search(r'environments.py", line \d+ in step', capfd.readouterr().err)
