@@ -31,6 +31,8 @@ _MOST_CANCELLED, _PAGE = 50, 200  # the most that a server takes by default
 _CANCEL_TRIES = 3  # tries, since nobody will ask again
 _LATENESS = timedelta(seconds=30)  # logs come in batches, from processes with different clocks
 _ENGINE_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
+# After these, a worker leaves a flow run alone, unless that is still Scheduled.
+_WORKER_GIVES_UP = ("Failed to update state of flow run", "Failed to submit flow run")
 _SERVER_ERRORS = (httpx.HTTPError, ObjectNotFound, ValueError)  # the last for a proxy's page
 
 
@@ -44,6 +46,8 @@ class PoolFlowRun:
     """Whether only its warnings are relayed."""
     run: FlowRun | None = None
     worker_warning: Log | None = None
+    given_up_at: datetime | None = None
+    """When a worker last failed to start it, or to tell the server what became of it."""
     refusal: str = ""
     """Why it could not be submitted."""
 
@@ -54,6 +58,12 @@ class PoolFlowRun:
     @property
     def has_ended(self) -> bool:
         return self.id is None or (self.state is not None and self.state.is_final())
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether a worker took it and then gave up, so that it would stay Pending for ever."""
+        state, at = self.state, self.given_up_at
+        return bool(state and at and state.is_pending() and state.timestamp <= at)
 
 
 class PoolClient:
@@ -233,6 +243,8 @@ def _relay(log: Log, child: PoolFlowRun) -> None:
         logger.log(log.level, "[%s] %s", child.label, log.message)
     elif log.level >= logging.WARNING and log.name not in _ENGINE_LOGGERS:
         child.worker_warning = log
+        if log.message.startswith(_WORKER_GIVES_UP):
+            child.given_up_at = log.timestamp
         logger.warning("[%s] %s", child.label, _last_line(log))
 
 

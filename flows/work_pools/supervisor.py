@@ -48,6 +48,8 @@ class _WatchedJob:
     is_inherited: bool
     due_since: float | None = None
     """When this parent began to wait for the job's start."""
+    has_met_outage: bool = False
+    """Whether the server has failed this parent or a worker during that wait."""
     silence: SilenceTimer = field(default_factory=SilenceTimer)
     shown: list[Progress] = field(default_factory=list)
 
@@ -132,16 +134,27 @@ class Supervisor:
             return False
         if state and state.is_failed():  # had it started, the log would say so by now
             raise error_for(state, spec.title)
-        if state and (state.is_final() or state.is_cancelling()):
+        watch.due_since = watch.due_since or time.monotonic()
+        is_overdue = time.monotonic() - watch.due_since > self._rules.start_seconds
+        if self._is_lost_before_start(watch, is_overdue):
             self._replace(run, spec, self._pools.cause(watch.child))
             return False
-        watch.due_since = watch.due_since or time.monotonic()
-        if time.monotonic() - watch.due_since > self._rules.start_seconds:
+        if is_overdue:
             raise RollyardError(
                 f"{spec.title} did not start within {self._rules.start_seconds:g} s "
                 f"(jobs.start_seconds). {self._pools.cause(watch.child)}"
             )
         return True
+
+    def _is_lost_before_start(self, watch: _WatchedJob, is_overdue: bool) -> bool:
+        """An outage can lose a worker's report of a crash, and its log line about that too."""
+        child, is_answering = watch.child, self._pools.is_answering
+        if not (state := child.state):
+            return False
+        watch.has_met_outage |= not is_answering or child.given_up_at is not None
+        may_be_unreported = state.is_pending() and watch.has_met_outage and is_answering
+        has_ended = state.is_final() or state.is_cancelling()
+        return has_ended or child.is_abandoned or (is_overdue and may_be_unreported)
 
     def _start(self, specs: list[JobSpec]) -> None:
         """Submits the steps' jobs and one batch of actors, and records their flow runs."""
@@ -233,8 +246,11 @@ class Supervisor:
         run.update_as(self._attempt, lambda state: state.replace_job(spec, retries, cause))
         if all(other.id != spec.id for other in run.state.jobs):
             logger.warning("%s was lost, and is replaced. %s", spec.title, cause)
-            self._replaced += [(watch.child, time.monotonic())] if spec.attempt else []
-            if spec.attempt and spec.attempt.ending is None and not watch.child.has_ended:
+            is_pending = bool(watch.child.state and watch.child.state.is_pending())
+            may_be_alive = spec.attempt.ending is None if spec.attempt else is_pending
+            if spec.attempt or is_pending:
+                self._replaced.append((watch.child, time.monotonic()))
+            if may_be_alive and not watch.child.has_ended:
                 self._unwanted.append(watch.child.id)
 
     def _watch_new_jobs(self, run: Run) -> None:

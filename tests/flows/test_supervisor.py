@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import http.server
+import inspect
 import itertools
 import logging
 import signal
 import threading
 import time
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 from uuid import UUID
 
 import httpx
@@ -18,6 +19,7 @@ from prefect import settings
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
+from prefect.workers.base import BaseWorker
 
 from rollyard.core.errors import Cancelled, Interrupted, SupersededError
 from rollyard.core.periodic import repeating
@@ -38,6 +40,8 @@ from rollyard.tasks.runs.run import open_run_handle
 from rollyard.tasks.runs.state import JobSpec
 from tests.support.pipelines import PPO, config_of
 from tests.support.sites import deploy_here, until
+
+NO_ANSWER = httpx.ConnectError("refused")
 
 
 @pytest.fixture
@@ -132,6 +136,56 @@ def test_256_jobs_take_a_few_requests_a_poll_and_a_lost_one_none(
         return [run.id for run in found] == ids, sum("filter" in r.url.path for r in requests)
 
     assert asyncio.run(watch()) == (True, 3)  # as a worker reads them
+
+
+def worker_cannot_set_state(http, flow_run):
+    """What a worker logs when the server answers it with a 500."""
+    message = f"Failed to update state of flow run '{flow_run}'"
+    assert "Failed to update state of flow run '" in inspect.getsource(BaseWorker)
+    line = {"name": "prefect.flow_runs.worker", "level": logging.ERROR, "message": message}
+    line |= {"flow_run_id": flow_run, "timestamp": now().isoformat()}
+    http.post("logs/", json=[line]).raise_for_status()
+
+
+def test_a_job_that_its_worker_has_given_up_is_replaced_unless_it_is_taken_again(
+    new_run, http, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "STOP_SECONDS", 0)
+    run = new_run(2)
+    with parent_of(run, http) as parent:
+        parent.poll()
+        dropped, retried = (job.flow_run for job in run.state.jobs)
+        set_state(http, dropped, "PENDING")
+        worker_cannot_set_state(http, dropped)
+        worker_cannot_set_state(http, retried)
+        parent.poll()
+        set_state(http, retried, "PENDING")
+        parent.poll()
+        parent.poll()
+    assert [job.failures for job in run.state.jobs] == [1, 0] and run.state.is_live
+    assert run.state.jobs[0].flow_run not in (None, dropped)
+    assert http.get(f"flow_runs/{dropped}").json()["state_type"] == "CANCELLED"
+
+
+@pytest.mark.parametrize("has_outage", [True, False])
+def test_a_job_that_stays_pending_fails_the_run_unless_an_outage_may_have_hidden_its_crash(
+    new_run, http, monkeypatch, has_outage
+):
+    run = new_run(1)
+    with parent_of(run, http) as parent:
+        parent.poll()
+        set_state(http, run.state.jobs[0].flow_run, "PENDING")
+        parent.poll()
+        with monkeypatch.context() as outage:
+            if has_outage:
+                outage.setattr(httpx.HTTPTransport, "handle_request", Mock(side_effect=NO_ANSWER))
+            parent.poll()
+        parent.poll()
+        assert run.state.is_live and not run.state.jobs[0].failures
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 901)
+        monkeypatch.setattr(supervisor, "time", later)
+        parent.poll()
+    assert (run.state.is_live, run.state.jobs[0].failures) == (has_outage, int(has_outage))
 
 
 def test_the_members_of_a_group_share_one_parents_rate_of_polls(new_run, http):
