@@ -25,7 +25,7 @@ HEARTBEAT = 30
 _IMPATIENCE: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
 """One retry, for a user's own server on SQLite: it answers 503 when two writes meet."""
 _HEARTBEATS: dict[Any, Any] = {settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT}
-_DATABASE_IS_AWAY = 500  # the status while PostgreSQL restarts, which Prefect would not retry
+_DATABASE_IS_AWAY = 500  # from `prefect server start` while PostgreSQL restarts
 _START_SECONDS = 300
 _ANSWER_SECONDS = 10
 _is_temporary = ContextVar("is_temporary", default=False)

@@ -21,6 +21,15 @@ from rollyard.flows.server import VIEWER, media_type
 from rollyard.infra.stores import open_store
 
 _create_app = prefect_server.create_app
+_is_retryable = prefect_server.is_client_retryable_exception
+
+
+def _may_pass(error: Exception) -> bool:
+    """For these the server answers 503, which every client retries, and workers too.
+
+    Prefect answers 500 when PostgreSQL resets a connection, or when its socket is missing.
+    """
+    return isinstance(error, OSError) or _is_retryable(error)
 
 
 def _with_viewer(*arguments: Any, **options: Any) -> FastAPI:
@@ -55,5 +64,6 @@ def _file(request: Request) -> Response:
 if __name__ == "__main__":
     serialize_transactions()
     prefect_server.create_app = _with_viewer
+    prefect_server.is_client_retryable_exception = _may_pass  # type: ignore[assignment]
     sys.argv[1:1] = ["server", "start"]
     cli.app()

@@ -34,6 +34,7 @@ spec:
             - {name: USER, value: rollyard}
             - {name: DO_NOT_TRACK, value: "1"}
             - {name: PREFECT_WORKER_QUERY_SECONDS, value: "2"}
+            - {name: PREFECT_CLIENT_RETRY_EXTRA_CODES, value: "500"}  # while PostgreSQL restarts
             - name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: PREFECT_API_AUTH_STRING

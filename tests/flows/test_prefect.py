@@ -340,16 +340,29 @@ def test_a_restart_of_postgres_is_waited_out_or_loses_only_the_job(server, store
         server.database.stop()
         try:
             with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-                with pytest.raises(LostError, match=r"stopped answering.*500.*same command"):
+                with pytest.raises(LostError, match=r"stopped answering.*503.*same command"):
                     require_ready(run.config.placements())
                 with pytest.raises(LostError, match="stopped answering"):
                     deployed._run_job(job)
         finally:
             restart.start()
-        with connection(), get_client(sync_client=True) as client:
+        with get_client(sync_client=True) as client:  # with the settings that a worker has
             client.read_flows()
     restart.join()
     assert run.refresh().is_live and "stopped answering" in run.state.jobs[0].attempt.ending
+
+
+def test_the_500_that_another_server_answers_during_a_restart_is_retried(server, monkeypatch):
+    send, failures = httpx.HTTPTransport.handle_request, [httpx.Response(500)]
+
+    def answer(transport, request):
+        fails = failures and request.url.path.endswith("flows/filter")
+        return failures.pop() if fails else send(transport, request)
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+    named = temporary_settings({PREFECT_API_URL: f"{server.url}/api"})
+    with named, connection(), get_client(sync_client=True) as client:
+        assert isinstance(client.read_flows(), list) and not failures
 
 
 def messages_of(runs):
