@@ -211,7 +211,8 @@ class Victim(contextlib.ExitStack):
         self._observe()
         said, status = "".join(self.said), self.process.returncode
         assert status in (0, 1, 2, 143, -9, -15) and "Traceback" not in said, said
-        assert status not in (1, 2) or re.search(_EXPLAINED, said.rpartition("Error: ")[2]), said
+        error = ("\n" + said).rpartition("\nError: ")[2]
+        assert status not in (1, 2) or re.search(_EXPLAINED, error), said
         resumed = [int(n.replace(",", "")) for n in re.findall(r"ming from step ([\d,]+)", said)]
         if "train " in said and self.began_at and not self.placement:
             assert resumed and resumed[0] >= self.began_at, said

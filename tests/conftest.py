@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import sys
 import tempfile
@@ -104,7 +105,9 @@ def own_events_worker():
     """Prefect's worker keeps to the first server that it meets, which may be another test's."""
     yield
     if module := sys.modules.get("prefect.events.worker"):
-        module.EventsWorker.drain_all(timeout=0)
+        waiting = module.EventsWorker.drain_all(timeout=0)
+        if inspect.iscoroutine(waiting):
+            waiting.close()  # under Playwright's event loop; the workers have been told to stop
 
 
 @pytest.fixture

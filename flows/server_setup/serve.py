@@ -24,10 +24,11 @@ _create_app = prefect_server.create_app
 _is_retryable = prefect_server.is_client_retryable_exception
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_worth_retrying(error: Exception) -> bool:
     """For these the server answers 503, which every client retries, and workers too.
 
-    Prefect answers 500 when PostgreSQL resets a connection, or when its socket is missing.
+    Prefect answers 500 when PostgreSQL resets a connection, or when its socket is missing. Those
+    come as plain `OSError`s, which cannot be told from others. The server logs them all the same.
     """
     return isinstance(error, OSError) or _is_retryable(error)
 
@@ -64,6 +65,6 @@ def _file(request: Request) -> Response:
 if __name__ == "__main__":
     serialize_transactions()
     prefect_server.create_app = _with_viewer
-    prefect_server.is_client_retryable_exception = _may_pass  # type: ignore[assignment]
+    prefect_server.is_client_retryable_exception = _is_worth_retrying  # type: ignore[assignment]
     sys.argv[1:1] = ["server", "start"]
     cli.app()

@@ -60,10 +60,14 @@ class PoolFlowRun:
         return self.id is None or (self.state is not None and self.state.is_final())
 
     @property
+    def is_pending(self) -> bool:
+        return self.state is not None and self.state.is_pending()
+
+    @property
     def is_abandoned(self) -> bool:
         """Whether a worker took it and then gave up, so that it would stay Pending for ever."""
         state, at = self.state, self.given_up_at
-        return bool(state and at and state.is_pending() and state.timestamp <= at)
+        return bool(state and at and self.is_pending and state.timestamp <= at)
 
 
 class PoolClient:

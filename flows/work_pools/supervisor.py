@@ -136,6 +136,8 @@ class Supervisor:
             raise error_for(state, spec.title)
         watch.due_since = watch.due_since or time.monotonic()
         is_overdue = time.monotonic() - watch.due_since > self._rules.start_seconds
+        if state and (not self._pools.is_answering or watch.child.given_up_at):
+            watch.has_met_outage = True
         if self._is_lost_before_start(watch, is_overdue):
             self._replace(run, spec, self._pools.cause(watch.child))
             return False
@@ -148,11 +150,10 @@ class Supervisor:
 
     def _is_lost_before_start(self, watch: _WatchedJob, is_overdue: bool) -> bool:
         """An outage can lose a worker's report of a crash, and its log line about that too."""
-        child, is_answering = watch.child, self._pools.is_answering
+        child = watch.child
         if not (state := child.state):
             return False
-        watch.has_met_outage |= not is_answering or child.given_up_at is not None
-        may_be_unreported = state.is_pending() and watch.has_met_outage and is_answering
+        may_be_unreported = child.is_pending and watch.has_met_outage and self._pools.is_answering
         has_ended = state.is_final() or state.is_cancelling()
         return has_ended or child.is_abandoned or (is_overdue and may_be_unreported)
 
@@ -246,9 +247,8 @@ class Supervisor:
         run.update_as(self._attempt, lambda state: state.replace_job(spec, retries, cause))
         if all(other.id != spec.id for other in run.state.jobs):
             logger.warning("%s was lost, and is replaced. %s", spec.title, cause)
-            is_pending = bool(watch.child.state and watch.child.state.is_pending())
-            may_be_alive = spec.attempt.ending is None if spec.attempt else is_pending
-            if spec.attempt or is_pending:
+            may_be_alive = spec.attempt.ending is None if spec.attempt else watch.child.is_pending
+            if spec.attempt or watch.child.is_pending:
                 self._replaced.append((watch.child, time.monotonic()))
             if may_be_alive and not watch.child.has_ended:
                 self._unwanted.append(watch.child.id)

@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+import yaml
 from prefect import flow, get_client, states
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
@@ -24,7 +25,12 @@ from prefect.events import Event
 from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
-from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_CLIENT_RETRY_EXTRA_CODES,
+    temporary_settings,
+)
 from prefect.utilities.names import generate_slug
 
 import rollyard
@@ -46,7 +52,7 @@ from rollyard.tasks.runs.run import RunHandle, open_run_handle
 from tests.support import servers
 from tests.support.gate_policies import FAIR, GOOD, ask, shelve
 from tests.support.jobs import claimed
-from tests.support.pipelines import ENVS, TOY, combine, command, config_of, stored_run
+from tests.support.pipelines import ENVS, ROOT, TOY, combine, command, config_of, stored_run
 from tests.support.scored_runs import failed_group, seeds
 from tests.support.sites import deploy_here, until
 
@@ -352,7 +358,18 @@ def test_a_restart_of_postgres_is_waited_out_or_loses_only_the_job(server, store
     assert run.refresh().is_live and "stopped answering" in run.state.jobs[0].attempt.ending
 
 
-def test_the_500_that_another_server_answers_during_a_restart_is_retried(server, monkeypatch):
+def with_the_kubernetes_workers_settings():
+    manifest = next(yaml.safe_load_all((ROOT / "infra/kubernetes/worker.yaml").read_text()))
+    worker = manifest["spec"]["template"]["spec"]["containers"][0]
+    variables = {each["name"]: each.get("value") for each in worker["env"]}
+    codes = PREFECT_CLIENT_RETRY_EXTRA_CODES
+    return temporary_settings({codes: variables[codes.name]})
+
+
+@pytest.mark.parametrize("settings", [connection, with_the_kubernetes_workers_settings])
+def test_the_500_that_another_server_answers_during_a_restart_is_retried(
+    server, monkeypatch, settings
+):
     send, failures = httpx.HTTPTransport.handle_request, [httpx.Response(500)]
 
     def answer(transport, request):
@@ -361,7 +378,7 @@ def test_the_500_that_another_server_answers_during_a_restart_is_retried(server,
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
     named = temporary_settings({PREFECT_API_URL: f"{server.url}/api"})
-    with named, connection(), get_client(sync_client=True) as client:
+    with named, settings(), get_client(sync_client=True) as client:
         assert isinstance(client.read_flows(), list) and not failures
 
 
