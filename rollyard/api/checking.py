@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict
-
 from rollyard.api.notebook import inline_progress
 from rollyard.api.training import Location, plan_any
 from rollyard.core.secret_detection import masked
+from rollyard.core.summary import Summary
 from rollyard.infra.stores import open_store
 from rollyard.tasks.config import loading
 from rollyard.tasks.config.loading import Source
@@ -18,12 +17,8 @@ if TYPE_CHECKING:
     from rollyard.tasks.planning.run_plan import RunPlan
 
 
-class RunCheck(BaseModel):
+class RunCheck(Summary):
     """What `rollyard.check` has found of a run, and what `check --json` prints."""
-
-    model_config = ConfigDict(
-        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
-    )
 
     run: str
     uri: str
@@ -62,10 +57,8 @@ class RunCheck(BaseModel):
         )
 
 
-class GroupCheck(BaseModel):
+class GroupCheck(Summary):
     """What `rollyard.check` has found of a group."""
-
-    model_config = ConfigDict(frozen=True)
 
     group: str
     uri: str

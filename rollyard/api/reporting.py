@@ -4,21 +4,18 @@ import html
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from rollyard.core.errors import InputError
+from rollyard.core.summary import Summary
 from rollyard.infra.stores import open_store
 
 if TYPE_CHECKING:
     from rollyard.api.training import Location
 
 
-class ReportSummary(BaseModel):
+class ReportSummary(Summary):
     """What `rollyard.report` returns, and what `report --json` prints. A notebook shows it."""
-
-    model_config = ConfigDict(
-        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
-    )
 
     report: str | None
     """The page's URI, if it was written."""

@@ -4,16 +4,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
 
 from rollyard.core.config import Section
+from rollyard.tasks.config.json_values import json_values
 from rollyard.tasks.config.sweep import MOST_MEMBERS
 
 MOST_TRIALS = 300
@@ -134,9 +128,7 @@ def _choices(key: str, given: Any) -> list[Any]:
     listed = given if isinstance(given, list | tuple | range) else [given]
     if not 0 < len(listed) <= _MOST_CHOICES:
         raise SearchConfig.refusal(key, f"must have from 1 to {_MOST_CHOICES} values.")
-    values: list[Any] = TypeAdapter(list[Any]).dump_python(
-        list(listed), mode="json", fallback=lambda value: getattr(value, "tolist", value.__repr__)()
-    )
+    values = json_values(list(listed))
     return [value for index, value in enumerate(values) if value not in values[:index]]
 
 

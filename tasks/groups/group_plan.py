@@ -10,9 +10,10 @@ from gymnasium.envs.registration import EnvSpec
 from rollyard.core.errors import InputError, Interrupted, RollyardError
 from rollyard.envs.factory import Factory
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.json_values import json_values
 from rollyard.tasks.config.passwords import refuse_passwords
 from rollyard.tasks.groups.group import Group, Member, groups_of
-from rollyard.tasks.groups.request import GroupRequest, label, plain, require_within_limit
+from rollyard.tasks.groups.request import GroupRequest, label, require_within_limit
 from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.planning import run_plan
 from rollyard.tasks.planning.run_plan import RunPlan
@@ -88,7 +89,7 @@ def plan_group(
     seeds = _seeds(request, existing)
     require_within_limit(len(request.recipes), len(seeds))
     sweep = request.sweep.model_dump(exclude_defaults=True) | {"seeds": seeds}
-    given = plain({**request.base, "sweep": sweep})
+    given = json_values({**request.base, "sweep": sweep})
     refuse_passwords(given, existing.state.config if existing else None)
     retired = {member.folder for group in earlier for member in group.state.members}
     retired -= {member.folder for member in existing.state.members} if existing else set()

@@ -10,12 +10,13 @@ from typing import Any
 from rollyard.core import display
 from rollyard.core.errors import DamagedError, InputError, RollyardError
 from rollyard.core.secret_detection import masked
+from rollyard.core.summary import Summary
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.request import label
 from rollyard.tasks.records.commits import digest
 from rollyard.tasks.records.heartbeats import Progress
 from rollyard.tasks.records.manifests import REPORT_FILE
-from rollyard.tasks.runs.run_summary import RunSummary, Summary, columns, summarize
+from rollyard.tasks.runs.run_summary import RunSummary, columns, summarize
 
 logger = logging.getLogger(__name__)
 _MOST_NAMED = 10

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
+from rollyard.core import strict_json
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.core.secret_detection import masked
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.json_values import json_values
 from rollyard.tasks.config.loading import Source, combine, is_override, validate, validate_as
 from rollyard.tasks.config.merging import expanded, leaves, merged
 from rollyard.tasks.config.run_config import RunConfig
@@ -108,14 +108,6 @@ def require_within_limit(recipes: int, seeds: int) -> None:
         )
 
 
-def plain(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert a config to JSON values. From Python, it may have tuples and NumPy's numbers."""
-    found: dict[str, Any] = to_jsonable_python(
-        given, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value)
-    )
-    return found
-
-
 def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
     """Format overrides as one would type them, with passwords masked."""
     every = {**masked(overrides), **({} if seed is None else {"seed": seed})}
@@ -123,7 +115,9 @@ def label(overrides: Mapping[str, Any], seed: int | None = None) -> str:
 
 
 def value_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return strict_json.dumps(value, nan=".nan", ensure_ascii=False)
 
 
 def _changes(sweep: SweepConfig) -> Iterator[dict[str, Any]]:
@@ -145,7 +139,7 @@ def _recipe(base: dict[str, Any], change: dict[str, Any]) -> SweepPoint:
     except InputError as error:
         if not change:
             raise
-        where = label(plain(dict(leaves(change))))
+        where = label(json_values(dict(leaves(change))))
         raise InputError(f"In the sweep, with {where}: {error}") from None
     return SweepPoint(dict(leaves(_picked(config.plain(), change))), config)
 

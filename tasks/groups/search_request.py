@@ -8,12 +8,13 @@ from rollyard.agents.capabilities import Tunable
 from rollyard.core.config import Section
 from rollyard.core.errors import InputError
 from rollyard.infra.stores import Store
+from rollyard.tasks.config.json_values import json_values
 from rollyard.tasks.config.loading import Source, combine, is_override, validate, validate_as
 from rollyard.tasks.config.merging import expanded, leaves, merged
 from rollyard.tasks.config.placement import Placeable
 from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.config.search import Range, SearchConfig, Space
-from rollyard.tasks.groups.request import label, plain, sweep_of, with_stored_config
+from rollyard.tasks.groups.request import label, sweep_of, with_stored_config
 
 _FREE_SECTIONS = ("agent.", "prefill.", "train.hooks", "init_from")
 _FREE_ENV_KEYS = ("env.count", "env.action_repeat", "env.lives", "env.images", "env.ignore")
@@ -33,7 +34,9 @@ class SearchRequest:
     search: SearchConfig
 
     def plain(self) -> dict[str, Any]:
-        return plain({**self.base, "search": self.search.model_dump(exclude_defaults=True)})
+        search = self.search.model_dump(exclude_defaults=True)
+        found: dict[str, Any] = json_values({**self.base, "search": search})
+        return found
 
     def config_with(self, *changes: dict[str, Any]) -> RunConfig:
         """Return the config with these values, by dotted key."""

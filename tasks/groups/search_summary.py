@@ -10,13 +10,13 @@ import yaml
 
 from rollyard.core import display
 from rollyard.core.secret_detection import masked
+from rollyard.core.summary import Summary
 from rollyard.tasks.config.merging import expanded
 from rollyard.tasks.config.search import Space
 from rollyard.tasks.groups.group import Group
 from rollyard.tasks.groups.group_summary import GroupSummary, MemberSummary, causes, summarize_group
 from rollyard.tasks.groups.trials import Search
 from rollyard.tasks.records.scores import mean_of
-from rollyard.tasks.runs.run_summary import Summary
 
 _FEWEST_SEEDS, _ERROR = 3, 0.05
 

@@ -4,10 +4,9 @@ import logging
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
 from rollyard.core import display
 from rollyard.core.errors import DamagedError, InputError
+from rollyard.core.summary import Summary
 from rollyard.infra.stores import Store, at_once
 from rollyard.tasks.records.actor_batch_counts import batch_totals
 from rollyard.tasks.records.caches import SUMMARY_CACHE, read_cache
@@ -19,14 +18,6 @@ from rollyard.tasks.runs.run import Run
 
 logger = logging.getLogger(__name__)
 LIST_COLUMNS = ["run", "status", "steps", "return", "env", "agent", "updated"]
-
-
-class Summary(BaseModel):
-    """A result for the user. Pydantic's default would write an infinite value as null."""
-
-    model_config = ConfigDict(
-        frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings"
-    )
 
 
 class RunSummary(Summary):

@@ -1,6 +1,7 @@
 """Reading and looking after a store from Python."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -135,6 +136,12 @@ def test_check_tries_a_run_or_a_group_and_creates_neither(store):
     group = rollyard.check(*TOY, seeds=[3, 4], store=store)
     assert [run.config["seed"] for run in group.runs] == [3, 4]
     assert rollyard.list_runs(store=store) == [] and "cartpole" in rollyard.presets()
+
+
+def test_the_check_of_a_group_keeps_an_infinite_value_in_its_json(store):
+    group = rollyard.check(*TOY, "env.kwargs.horizon=.inf", seeds=[3], store=store)
+    [run] = group.model_dump(mode="json")["runs"]
+    assert run["config"]["env"]["kwargs"]["horizon"] == math.inf
 
 
 def test_verify_gc_and_cancel(unbroken, store):

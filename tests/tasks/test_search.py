@@ -1,6 +1,7 @@
 """Searches: their spaces, proposals and rungs, and whole ones whose members run in this process."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -86,6 +87,15 @@ def test_a_space_is_the_same_however_it_is_written(given):
         "agent.gamma": Range(logit=(0.9, 0.99)),
         "agent.n_epochs": [1, 2],
     }
+
+
+def test_infinity_is_a_choice_like_any_other(store):
+    search = "search={space: {env.kwargs.horizon: [60, .inf]}, retest: 1, seeds: 1}"
+    rollyard.tune(*TOY, search, "evaluate.env.kwargs.horizon=60", name="s", store=store)
+    trials = command("show", "s", "--store", store, "--json")[0]["trials"]
+    tried = [trial["overrides"]["env.kwargs.horizon"] for trial in trials]
+    trained = [stored_run(store, trial["run"]).config.env.kwargs["horizon"] for trial in trials]
+    assert tried == trained and set(tried) == {60, math.inf}
 
 
 def test_whole_bounds_give_whole_numbers_unless_the_key_takes_any():

@@ -14,8 +14,8 @@ from rollyard.tasks.config.run_config import RunConfig
 from rollyard.tasks.groups import lifecycle
 from rollyard.tasks.groups.group_plan import plan_group
 from rollyard.tasks.groups.group_summary import summarize_group
-from rollyard.tasks.groups.request import requested
-from tests.support.pipelines import ENVS, TOY
+from rollyard.tasks.groups.request import label, requested
+from tests.support.pipelines import ENVS, TOY, config_of
 
 
 def ask(*sources, seeds=None):
@@ -156,3 +156,9 @@ def test_an_infinite_value_stays_infinite_in_a_groups_json(store):
     lifecycle.claim(planned, "owner")
     recipes = summarize_group(planned.group).model_dump(mode="json")["recipes"]
     assert [recipe["overrides"]["env.kwargs.prices.most"] for recipe in recipes] == [60, math.inf]
+
+
+@pytest.mark.parametrize("value", [math.inf, [-math.inf, 1], None, {"é": 1e-7}])
+def test_a_label_can_be_typed_as_an_override(value):
+    typed = label({"env.kwargs.most": value})
+    assert config_of(*TOY, typed).env.kwargs == {"most": value}
